@@ -45,7 +45,7 @@ def test_a_flag_that_asks_for_what_happens_anyway_is_accepted(caplog):
 @pytest.mark.parametrize(
     ("flags", "name"),
     [
-        ("-tp 2", "--tensor-parallel-size '2'"),
+        ("-pp 2", "--pipeline-parallel-size '2'"),
         ("-q awq", "--quantization .*'awq'"),
         ("--pooler-config.normalize true", "--pooler-config"),
         ("--kv_cache_dtype=fp8", "--kv-cache-dtype .*use int8.*'fp8'"),

@@ -12,6 +12,7 @@ from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.device import DeviceSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
 from ebbtide.config.model import ModelSettings
+from ebbtide.config.parallel import ParallelSettings
 from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.resolve import Given, settings_of
 from ebbtide.config.scheduler import SchedulerSettings
@@ -22,7 +23,7 @@ from ebbtide.types.errors import SettingsError
 
 MODEL_GROUPS = (ModelSettings, TextSettings, SchedulerSettings, CacheSettings, SpeculationSettings)
 # One value for all the models of a process.
-PROCESS_GROUPS = (DeviceSettings, CpuSettings, BudgetSettings, ProfileSettings)
+PROCESS_GROUPS = (DeviceSettings, CpuSettings, ParallelSettings, BudgetSettings, ProfileSettings)
 ENGINE_GROUPS = (*MODEL_GROUPS, *PROCESS_GROUPS)
 ALL_GROUPS = (*ENGINE_GROUPS, ServerSettings)
 
@@ -35,6 +36,7 @@ class EngineSettings:
     cache: CacheSettings = dataclasses.field(default_factory=CacheSettings)
     device: DeviceSettings = dataclasses.field(default_factory=DeviceSettings)
     cpu: CpuSettings = dataclasses.field(default_factory=CpuSettings)
+    parallel: ParallelSettings = dataclasses.field(default_factory=ParallelSettings)
     budget: BudgetSettings = dataclasses.field(default_factory=BudgetSettings)
     profile: ProfileSettings = dataclasses.field(default_factory=ProfileSettings)
     speculation: SpeculationSettings = dataclasses.field(default_factory=SpeculationSettings)
@@ -76,6 +78,7 @@ class EngineSettings:
             speculation=checked.build(SpeculationSettings),
             device=checked.build(DeviceSettings),
             cpu=checked.build(CpuSettings),
+            parallel=checked.build(ParallelSettings),
             budget=checked.build(BudgetSettings),
             profile=checked.build(ProfileSettings),
             sources={name: source for name, source in checked.sources.items() if name in names},
@@ -92,6 +95,7 @@ class EngineSettings:
             added,
             device=self.device,
             cpu=self.cpu,
+            parallel=self.parallel,
             budget=self.budget,
             profile=self.profile,
             sources={**sources, **added.sources},
@@ -115,7 +119,7 @@ class EngineSettings:
     def public(self) -> dict[str, Any]:
         """Every setting but the secret ones, by name, for logs and saved results."""
         of_model = (self.model, self.text, self.scheduler, self.cache, self.speculation)
-        groups = (*of_model, self.device, self.cpu, self.budget, self.profile)
+        groups = (*of_model, self.device, self.cpu, self.parallel, self.budget, self.profile)
         return {name: value for group in groups for name, value in public_values(group).items()}
 
     def to_wire(self) -> dict[str, Any]:

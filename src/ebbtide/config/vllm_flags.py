@@ -80,7 +80,7 @@ _TABLE = [
         switches="enable_prompt_tokens_details enable_request_id_headers enable_reasoning",
     ),
     *_harmless(
-        "a model runs in one process",
+        "tensor parallelism has one way to split, load and reduce",
         switches="disable_custom_all_reduce enable_expert_parallel",
         values="max_parallel_loading_workers",
     ),
@@ -122,8 +122,7 @@ _TABLE = [
         "allowed_local_media_path allowed_media_domains... media_io_kwargs",
     ),
     *_refused(
-        "a model runs in one process, on all its threads",
-        tensor_parallel_size=_ONE,
+        "a model is split by --tensor-parallel-size alone, and Ray reaches other machines",
         data_parallel_size=_ONE,
         pipeline_parallel_size=_ONE,
         data_parallel_size_local=_ONE,
@@ -131,7 +130,6 @@ _TABLE = [
         prefill_context_parallel_size=_ONE,
         nnodes=_ONE,
         node_rank=("0",),
-        distributed_executor_backend=("mp", "uni"),
     ),
     *_refused(
         "there is no fp8 KV cache, and --kv-cache-dtype int8 needs no calibration",
@@ -190,7 +188,6 @@ _TABLE = [
 VLLM_FLAGS = {flag.name: flag for flag in _TABLE}
 
 SHORT_FLAGS = {
-    "tensor_parallel_size": ("-tp",),
     "data_parallel_size": ("-dp",),
     "pipeline_parallel_size": ("-pp",),
     "compilation_config": ("-cc",),
