@@ -1,0 +1,1 @@
+"""Ray: the connection to it, replicas on Ray Serve and batch jobs on Ray Data."""
