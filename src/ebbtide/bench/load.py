@@ -44,10 +44,15 @@ def run_load(
     requests: Sequence[Request],
     max_concurrency: int | None = None,
     on_outcome: Callable[[Outcome], object] = lambda outcome: None,
+    time_limit: float | None = None,
 ) -> LoadResult:
-    """Sends each request at its arrival time, or as soon after as `max_concurrency` allows."""
+    """Sends each request at its arrival time, or as soon after as `max_concurrency` allows.
+
+    Raises TimeoutError if they have not all ended after `time_limit` seconds.
+    """
     _allow_many_sockets()
-    return uvloop.run(_Load(target, max_concurrency or len(requests), on_outcome).run(requests))
+    load = _Load(target, max_concurrency or len(requests), on_outcome)
+    return uvloop.run(asyncio.wait_for(load.run(requests), time_limit))
 
 
 class _Load:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ebbtide.config.resolve import flag_of
+from ebbtide.config.resolve import flag_of, notice
 from ebbtide.config.values import parse_int, parse_json_object
 from ebbtide.types.errors import SettingsError
 
@@ -67,6 +67,14 @@ def refuse_unused(args: argparse.Namespace, names: str, reason: str) -> None:
     for name in names.split():
         if getattr(args, name) is not None:
             raise SettingsError(f"{flag_of(name)} does nothing {reason}. Leave it out.")
+
+
+def drop_unused(args: argparse.Namespace, names: str, reason: str) -> None:
+    """For flags that vLLM passes over, where a refusal would stop a working script."""
+    for name in names.split():
+        if getattr(args, name) is not None:
+            notice(flag_of(name), reason)
+            setattr(args, name, None)
 
 
 def _refusal(expected: str, text: str) -> argparse.ArgumentTypeError:

@@ -21,7 +21,7 @@ from ebbtide.bench import (
     serve_options,
     server_facts,
     summary,
-    traces,
+    workload_options,
 )
 from ebbtide.bench.datasets import Request
 from ebbtide.bench.http_client import HttpError
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     path = _result_path(args, model)
     results.check_writable(path)
     tokenizer_name, words = _load_words(args, model)
-    requests = _make_requests(args, words)
+    requests = workload_options.make_requests(args, words)
     _warn_of_long_requests(requests, model)
     server = server_facts.describe_server(address, models) if path else None
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         print(summary.report(figures, args.percentile_metrics))
         drafts = acceptance.figures(drafts_before, server_facts.read_draft_counts(address))
         acceptance.print_report(drafts)
-        if drafts and args.dataset_name in ("random", "azure", "mooncake"):
+        if drafts and args.dataset_name in workload_options.OF_RANDOM_WORDS:
             logger.warning(
                 "the server used drafts, which do unusually well on random prompts. For figures "
                 "that hold for real ones, start it with --speculative-config off."
@@ -107,52 +107,6 @@ def _load_words(args: argparse.Namespace, model: ServedModel) -> tuple[str | Non
                 problem = str(error)
     logger.warning("prompt lengths are estimates without --tokenizer: %s", problem)
     return None, Words()
-
-
-def _make_requests(args: argparse.Namespace, words: Words) -> list[Request]:
-    count = args.num_prompts or serve_options.DEFAULT_NUM_PROMPTS
-    output_len = args.output_len or serve_options.DEFAULT_OUTPUT_LEN
-    if args.dataset_name == "random":
-        requests = datasets.random_requests(
-            words,
-            count,
-            args.input_len or serve_options.DEFAULT_INPUT_LEN,
-            output_len,
-            prefix_len=args.random_prefix_len or 0,
-            range_ratio=args.random_range_ratio or 0.0,
-            seed=args.seed,
-        )
-    elif args.dataset_name == "sharegpt":
-        requests = datasets.sharegpt_requests(
-            words, args.dataset_path, count, output_len=args.output_len, seed=args.seed
-        )
-    elif args.dataset_name == "mt-bench":
-        requests = datasets.mt_bench_requests(
-            words,
-            args.dataset_path,
-            args.num_prompts,
-            output_len,
-            system_prompt_len=args.system_prompt_len or 0,
-        )
-    else:
-        requests = _replay(args, words, count)
-    if args.request_rate is None:
-        return requests
-    return datasets.with_arrivals(requests, args.request_rate, args.burstiness or 1.0, args.seed)
-
-
-def _replay(args: argparse.Namespace, words: Words, count: int) -> list[Request]:
-    read = traces.read_azure_trace if args.dataset_name == "azure" else traces.read_mooncake_trace
-    entries = read(args.dataset_path)
-    logger.info("replaying %d of the trace's %d requests", min(count, len(entries)), len(entries))
-    return datasets.trace_requests(
-        words,
-        entries[:count],
-        time_scale=args.time_scale or 1.0,
-        input_scale=args.length_scale or 1.0,
-        output_scale=args.output_length_scale or args.length_scale or 1.0,
-        seed=args.seed,
-    )
 
 
 def _warn_of_long_requests(requests: list[Request], model: ServedModel) -> None:

@@ -1,34 +1,15 @@
 """The flags of `ebbtide bench serve`, and the checks between them."""
 
 import argparse
-import math
 import os
 from typing import Any
 
-from ebbtide.bench import options, workloads
+from ebbtide.bench import options, workload_options
 from ebbtide.bench.http_client import Address
 from ebbtide.bench.load import DEFAULT_TIMEOUT
 from ebbtide.bench.summary import LATENCIES
-from ebbtide.config.resolve import flag_of, notice
 from ebbtide.types.errors import SettingsError
 
-TRACES = ("azure", "mooncake")
-DEFAULT_NUM_PROMPTS = 1000
-DEFAULT_INPUT_LEN = 1024
-DEFAULT_OUTPUT_LEN = 128
-
-# The flags that only some data sets use.
-_DATASET_FLAGS = {
-    "dataset_path": ("sharegpt", "mt-bench", *TRACES),
-    "output_len": ("random", "sharegpt", "mt-bench"),
-    "system_prompt_len": ("mt-bench",),
-    "time_scale length_scale output_length_scale": TRACES,
-}
-# The same, of vLLM's. It passes over them, so scripts give them whatever the data set.
-_VLLM_DATASET_FLAGS = {
-    "input_len random_output_len random_prefix_len random_range_ratio": "random",
-    "sharegpt_output_len": "sharegpt",
-}
 _SAMPLING_FIELDS = {
     "temperature": float,
     "top_p": float,
@@ -43,7 +24,7 @@ _SAMPLING_FIELDS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_server_flags(parser.add_argument_group("server").add_argument)
-    _add_dataset_flags(parser.add_argument_group("data set").add_argument)
+    workload_options.add_dataset_flags(parser.add_argument_group("data set").add_argument)
     _add_load_flags(parser.add_argument_group("load").add_argument)
     _add_request_flags(parser.add_argument_group("requests").add_argument)
     _add_result_flags(parser.add_argument_group("result").add_argument)
@@ -51,49 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def complete(args: argparse.Namespace) -> None:
     """Fills in the defaults that depend on other flags, and refuses flags that conflict."""
-    own_output_len = args.output_len
-    defaults = _workload_defaults(args.workload)
-    if defaults and args.dataset_name not in (None, defaults["dataset_name"]):
-        raise SettingsError(
-            f"--workload {args.workload} uses the {defaults['dataset_name']} data set, "
-            f"not {args.dataset_name}. Leave one of the two out."
-        )
-    for name, value in defaults.items():
-        if getattr(args, name) is None:
-            setattr(args, name, value)
-    dataset = args.dataset_name = args.dataset_name or "random"
-    for names, users in _DATASET_FLAGS.items():
-        if dataset not in users:
-            options.refuse_unused(args, names, f"with --dataset-name {dataset}")
-    for names, user in _VLLM_DATASET_FLAGS.items():
-        if dataset != user:
-            _drop_unused(args, names, f"the data set is {dataset}")
-    args.output_len = (
-        own_output_len or args.random_output_len or args.sharegpt_output_len or args.output_len
-    )
-    _drop_unused(args, "trust_remote_code", "code in a checkpoint is never run")
-    _drop_unused(args, "tokenizer_mode", "tokenizers are read from tokenizer.json")
-    if dataset != "random" and args.dataset_path is None:
-        raise SettingsError(f"the {dataset} data set needs --dataset-path FILE")
-    if args.request_rate is None or math.isinf(args.request_rate):
-        if args.burstiness == 1:
-            args.burstiness = None  # scripts pass the default along with any rate
-        _drop_unused(args, "burstiness", "there is no finite --request-rate")
-    if args.request_rate is not None:
-        options.refuse_unused(args, "time_scale", "when --request-rate replaces the trace's times")
+    workload_options.complete(args)
+    options.drop_unused(args, "trust_remote_code", "code in a checkpoint is never run")
+    options.drop_unused(args, "tokenizer_mode", "tokenizers are read from tokenizer.json")
     if args.skip_tokenizer_init:
         options.refuse_unused(args, "tokenizer", "with --skip-tokenizer-init")
     if not args.stream and (streamed := [name for name, _ in args.goodput if name != "e2el"]):
         raise SettingsError(f"--goodput {streamed[0]} needs a stream; with --no-stream use e2el")
     if args.backend is None:
         chat = args.endpoint.endswith("chat/completions") if args.endpoint else None
-        args.backend = (
-            "openai-chat" if chat or (chat is None and dataset == "mt-bench") else "openai"
-        )
+        has_turns = args.dataset_name == "mt-bench"
+        args.backend = "openai-chat" if chat or (chat is None and has_turns) else "openai"
     if args.backend != "openai-chat":
         options.refuse_unused(args, "chat_template_kwargs", "without --backend openai-chat")
-    if args.ignore_eos is None:
-        args.ignore_eos = dataset in ("random", *TRACES)
 
 
 def read_address(args: argparse.Namespace) -> Address:
@@ -101,7 +52,7 @@ def read_address(args: argparse.Namespace) -> Address:
     headers = (("Authorization", f"Bearer {key}"),) if key else ()
     shared = {"verify": not args.insecure, "uds": args.uds, "headers": (*headers, *args.header)}
     if args.base_url:
-        _drop_unused(args, "host port", "--base-url names the server")
+        options.drop_unused(args, "host port", "--base-url names the server")
         return Address.from_url(args.base_url, **shared)
     host = (args.host or "127.0.0.1").strip("[]")
     if "/" in host or host.count(":") == 1:
@@ -128,30 +79,6 @@ def read_extra_body(args: argparse.Namespace) -> dict[str, Any]:
     if "stream" in args.extra_body:
         raise SettingsError('--extra-body cannot set "stream"; use --stream or --no-stream')
     return body | dict(args.extra_body)
-
-
-def _drop_unused(args: argparse.Namespace, names: str, reason: str) -> None:
-    """For flags that vLLM passes over, where a refusal would stop a working script."""
-    for name in names.split():
-        if getattr(args, name) is not None:
-            notice(flag_of(name), reason)
-            setattr(args, name, None)
-
-
-def _workload_defaults(name: str | None) -> dict[str, Any]:
-    if name is None:
-        return {}
-    greedy = {"temperature": 0.0, "ignore_eos": True}
-    if name == "chat":
-        return greedy | {
-            "dataset_name": "mt-bench",
-            "system_prompt_len": workloads.CHAT_SYSTEM_PROMPT_LEN,
-            "output_len": workloads.CHAT_OUTPUT_LEN,
-            "max_concurrency": workloads.CHAT_CONCURRENCY,
-        }
-    workload = workloads.WORKLOADS[name]
-    lengths = {"input_len": workload.input_len, "output_len": workload.output_len}
-    return greedy | lengths | {"dataset_name": "random", "num_prompts": workload.requests}
 
 
 def _add_server_flags(add: Any) -> None:
@@ -183,54 +110,9 @@ def _add_server_flags(add: Any) -> None:
     )
 
 
-def _add_dataset_flags(add: Any) -> None:
-    length = {"type": options.count, "metavar": "N"}
-    optional_length = {"type": options.count_or_zero, "metavar": "N"}
-    factor = {"type": options.positive, "metavar": "X"}
-    add(
-        "--workload",
-        choices=(*workloads.WORKLOADS, "chat"),
-        help="a standard workload, whose settings other flags override",
-    )
-    add(
-        "--dataset-name",
-        type=lambda text: text.lower().replace("_", "-").replace("mtbench", "mt-bench"),
-        choices=("random", "sharegpt", "mt-bench", *TRACES),
-        help="(default: random)",
-    )
-    add("--dataset-path", type=options.path, metavar="FILE")
-    add(
-        "--num-prompts",
-        **length,
-        help=f"requests or conversations (default: {DEFAULT_NUM_PROMPTS}; all of mt-bench)",
-    )
-    add("--seed", type=options.whole(0, 2**63 - 1), default=0, help="of prompts and arrivals")
-    add("--input-len", "--random-input-len", **length, help=f"(default: {DEFAULT_INPUT_LEN})")
-    add(
-        "--output-len",
-        **length,
-        help=f"(default: {DEFAULT_OUTPUT_LEN}; for sharegpt, each recorded answer's)",
-    )
-    add("--random-output-len", **length, help="the same, for random alone")
-    add("--sharegpt-output-len", **length, help="the same, for sharegpt alone")
-    add("--random-prefix-len", **optional_length, help="shared tokens before each prompt")
-    add(
-        "--random-range-ratio",
-        type=options.number(0, 0.999),
-        metavar="X",
-        help="lengths vary by this share either way",
-    )
-    add("--system-prompt-len", **optional_length, help="mt-bench: tokens of one system prompt")
-    add("--time-scale", **factor, help="traces: multiplies times, so 2 halves the rate")
-    add("--length-scale", **factor, help="traces: multiplies prompt and output lengths")
-    add("--output-length-scale", **factor, help="traces: a factor of their own for outputs")
-
-
 def _add_load_flags(add: Any) -> None:
-    rate = {"type": options.positive_or_infinite, "metavar": "X"}
-    add("--request-rate", **rate, help="a second (default: inf, all at once; or a trace's times)")
-    add("--burstiness", **rate, help="1 is Poisson (default), less is burstier, inf is even")
-    add("--max-concurrency", type=options.count, metavar="N", help="the most open at once")
+    workload_options.add_arrival_flags(add)
+    add("--seed", type=options.whole(0, 2**63 - 1), default=0, help="of prompts and arrivals")
     add("--num-warmups", type=options.count_or_zero, default=0, metavar="N", help="not timed")
     add(
         "--request-timeout",
@@ -254,15 +136,7 @@ def _add_request_flags(add: Any) -> None:
 
 
 def _add_result_flags(add: Any) -> None:
-    add(
-        "--goodput",
-        type=_goodput_target,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME:MS",
-        help="count requests that meet every target for ttft, tpot or e2el",
-    )
+    workload_options.add_goodput_flag(add)
     add(
         "--metric-percentiles",
         type=lambda text: [options.number(0, 100)(part) for part in text.split(",")],
@@ -294,13 +168,6 @@ def _pairs() -> dict[str, Any]:
 
 def _route(text: str) -> str:
     return "/" + text.lstrip("/")
-
-
-def _goodput_target(text: str) -> tuple[str, float]:
-    name, colon, milliseconds = text.lower().partition(":")
-    if not colon or name not in ("ttft", "tpot", "e2el"):
-        raise argparse.ArgumentTypeError(f"must be ttft:MS, tpot:MS or e2el:MS, not {text!r}")
-    return name, options.number(0, options.MAX_FACTOR)(milliseconds)
 
 
 def _latency_names(text: str) -> list[str]:
