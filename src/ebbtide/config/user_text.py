@@ -28,12 +28,16 @@ def read_user_stream(stream: BinaryIO, max_bytes: int, name: str) -> str:
     return _decode(stream.read(max_bytes + 1), max_bytes, name)
 
 
+def encoding_of(start: bytes) -> str:
+    """The codec for a text that starts with these bytes. It drops the byte-order mark."""
+    return next((codec for mark, codec in _MARKS if start.startswith(mark)), "utf-8-sig")
+
+
 def _decode(data: bytes, max_bytes: int, name: str, first_line: int = 1) -> str:
     if len(data) > max_bytes:
         raise SettingsError(f"{name} is larger than the limit of {max_bytes / 2**20:g} MiB")
-    encoding = next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + first_line
         raise SettingsError(f"{name}, line {line}: this is not UTF-8; save it as UTF-8") from None

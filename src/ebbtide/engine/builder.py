@@ -150,6 +150,7 @@ class Blueprint:
             vocab_size=self._model.vocab_size,
             max_num_seqs=settings.scheduler.max_num_seqs,
             max_logprobs=settings.text.most_logprobs(self._model.vocab_size),
+            on_gpu=self._backend.gpu is not None,
         )
         engine = Engine(
             runner,

@@ -1,6 +1,8 @@
 """/v1/completions and /v1/chat/completions: admit a request, run it, and send what it produces."""
 
+import contextlib
 import functools
+from collections.abc import AsyncIterator, Callable
 
 from ebbtide.memory.admission import Ticket
 from ebbtide.server.context import Context
@@ -35,13 +37,9 @@ async def _generate(
     with context.admission.ticket() as ticket:
         prepare = functools.partial(_prepare, context, exchange, shape)
         order, writer = await context.from_body(exchange, ticket, prepare)
-        generation = order.generation
-        _check_queue(generation, context.settings.max_num_queued_reqs)
-        ticket.enqueue(generation.model.name, [job.request for job in generation.jobs])
-        with context.gateway.opened(generation):
-            await context.grammars.verify(generation)
+        async with queued(context, ticket, order.generation):
             respond = _stream if order.is_streamed else _reply
-            await respond(context, exchange, ticket, generation, writer)
+            await respond(context, exchange, ticket, order.generation, writer)
 
 
 def _prepare(
@@ -54,17 +52,34 @@ def _prepare(
     assert isinstance(request, CompletionRequest | ChatRequest)
     if request.request_id and not exchange.has_own_id:
         exchange.request_id = request.request_id
+    return order_and_writer(context, request, exchange.request_id, exchange.arrival)
+
+
+def order_and_writer(
+    context: Context, request: CompletionRequest | ChatRequest, request_id: str, arrival: float
+) -> tuple[Order, Writer]:
+    """Checks and tokenises a request. For a worker thread."""
     order = place_order(
         request,
         context.model_named(request.model),
         context.settings,
-        exchange.request_id,
-        exchange.arrival,
+        request_id,
+        arrival,
         context.gateway.new_request_id,
     )
     if isinstance(request, ChatRequest):
         return order, ChatWriter(request, order.generation, context.settings, order.reply_form)
     return order, CompletionWriter(request, order.generation, context.settings)
+
+
+@contextlib.asynccontextmanager
+async def queued(context: Context, ticket: Ticket, generation: Generation) -> AsyncIterator[None]:
+    """In the block the generation may be started. Leaving it aborts whatever is unfinished."""
+    _check_queue(generation, context.settings.max_num_queued_reqs)
+    ticket.enqueue(generation.model.name, [job.request for job in generation.jobs])
+    with context.gateway.opened(generation):
+        await context.grammars.verify(generation)
+        yield
 
 
 def _check_queue(generation: Generation, limit: int) -> None:
@@ -78,7 +93,8 @@ def _check_queue(generation: Generation, limit: int) -> None:
         )
 
 
-async def _start(context: Context, ticket: Ticket, generation: Generation) -> None:
+async def start(context: Context, ticket: Ticket, generation: Generation) -> None:
+    """Waits for room for the reply, and sends the generation to the engine."""
     requests = [job.request for job in generation.jobs]
     await ticket.admit(requests, generation.model.builder.limits, generation.echoed_bytes)
     context.gateway.submit(generation)
@@ -87,14 +103,18 @@ async def _start(context: Context, ticket: Ticket, generation: Generation) -> No
 async def _reply(
     context: Context, exchange: Exchange, ticket: Ticket, generation: Generation, writer: Writer
 ) -> None:
-    await _start(context, ticket, generation)
+    await start(context, ticket, generation)
+    await exchange.reply_bytes(await written_whole(context, generation, writer.whole))
+
+
+async def written_whole(
+    context: Context, generation: Generation, write: Callable[[], bytes]
+) -> bytes:
+    """Calls `write` once a started generation is over."""
     while not generation.is_over:
         await generation.news()
     size = sum(_estimated_bytes(job, with_prompt=True) for job in generation.jobs)
-    body = (
-        writer.whole() if size <= _INLINE_BYTES else await context.workers.run(size, writer.whole)
-    )
-    await exchange.reply_bytes(body)
+    return write() if size <= _INLINE_BYTES else await context.workers.run(size, write)
 
 
 async def _stream(
@@ -109,7 +129,7 @@ async def _stream(
     params = generation.jobs[0].request.params
     is_scored = params.logprobs is not None or params.prompt_logprobs is not None
     async with exchange.event_stream():
-        await _start(context, ticket, generation)
+        await start(context, ticket, generation)
         await exchange.write_events(b"")
         while not generation.is_over:
             # While this waits for a slow client, tokens gather and go out as one chunk.

@@ -24,7 +24,7 @@ class Usage(Struct, gc=False):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptTokensDetails
+    prompt_tokens_details: PromptTokensDetails | UnsetType
 
 
 class RankedLogprob(Struct, gc=False):
@@ -117,6 +117,9 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
     usage: Usage
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+WholeReply = Completion | ChatCompletion
 
 
 class ChatDelta(Struct, gc=False, kw_only=True):

@@ -65,13 +65,16 @@ class Writer:
         self._prompt_scores: dict[int, PromptScores] = {}  # by job
 
     def whole(self) -> bytes:
+        return msgspec.json.encode(self.reply())
+
+    def reply(self) -> replies.WholeReply:
         """For a generation that is over."""
         outputs = []
         for job in self._jobs:
             output = self.take(job)
             assert output is not None
             outputs.append(output)
-        return msgspec.json.encode(self._whole(outputs))
+        return self._whole(outputs)
 
     def chunks(self, job: Job) -> bytes:
         """An event for each choice that has news, with all that has come since its last."""
@@ -131,7 +134,7 @@ class Writer:
         scores = self._prompt_scores.get(job.index, [])
         return self._logprobs.for_prompt(scores, self._listed_for_prompt)
 
-    def _whole(self, outputs: Sequence[RequestOutput]) -> msgspec.Struct:
+    def _whole(self, outputs: Sequence[RequestOutput]) -> replies.WholeReply:
         raise NotImplementedError
 
     def _chunk(self, job: Job, output: RequestOutput, part: CompletionOutput) -> msgspec.Struct:

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal
 
 from ebbtide.config.user_text import read_user_text
@@ -42,6 +43,10 @@ class ChatFormatter:
     def __init__(self, templates: dict[str, str], variables: Mapping[str, Any]) -> None:
         self.templates = templates
         self._variables = variables
+
+    def stop_clock(self, moment: datetime) -> None:
+        """Some templates write today's date into the prompt. From now on they get this one."""
+        self._variables = {**self._variables, "strftime_now": moment.strftime}
 
     def render(self, messages: object, options: ChatOptions) -> str:
         return self.render_normalized(normalize_messages(messages), options)

@@ -250,15 +250,20 @@ def _refuse_if_set(**options: object) -> None:
             raise InvalidRequestError(f"This tokenizer does not support {name}.", name)
 
 
+def tokenizer_source(files: ModelFiles, settings: EngineSettings) -> Path | GgufModel:
+    text = settings.text
+    if text.tokenizer is None and text.tokenizer_revision is None:
+        return files.gguf or files.folder
+    name = text.tokenizer or settings.model.model
+    return locate_tokenizer(name, text.tokenizer_revision, settings.model)
+
+
 def load_tokenizer(files: ModelFiles, settings: EngineSettings) -> Tokenizer | None:
     """None under `skip_tokenizer_init`, and for dummy weights that come with no tokenizer."""
     text = settings.text
     if text.skip_tokenizer_init:
         return None
-    source = files.gguf or files.folder
-    if text.tokenizer is not None or text.tokenizer_revision is not None:
-        name = text.tokenizer or settings.model.model
-        source = locate_tokenizer(name, text.tokenizer_revision, settings.model)
+    source = tokenizer_source(files, settings)
     if (
         TOKENS in source.metadata
         if isinstance(source, GgufModel)

@@ -32,6 +32,7 @@ class ModelLimits(msgspec.Struct, frozen=True):
     vocab_size: int  # rows of the embedding, which may be more than the tokenizer has
     max_num_seqs: int
     max_logprobs: int
+    on_gpu: bool = False
 
 
 class BeamSpec(msgspec.Struct, frozen=True, gc=False):
