@@ -9,6 +9,8 @@ TEST_JOBS ?= 2
 SHELL := bash
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MODEL PYTHON
+# Container images often set this, and then each process would compile all of the checkout again.
+unexport PYTHONDONTWRITEBYTECODE
 
 INSTALL := $(VENV)/bin/python -m pip install --disable-pip-version-check
 # Without isolation the build folder stays valid, so only what has changed is compiled again.
@@ -39,8 +41,10 @@ build: $(VENV)/.built
 
 test: test-native test-python
 
+# Files go out in the order of their paths, so that a package's servers are started only once.
 test-python: $(VENV)/.extra-test
-	$(VENV)/bin/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 # It installs nothing, so that it works where there is no network.
 test-gpu:
@@ -74,9 +78,10 @@ $(VENV)/.built: $(VENV)/.tools $(NATIVE_SOURCES)
 	$(INSTALL_PROJECT) . --quiet
 	@touch $@
 
+# Most of an extra's modules are never imported, so none is compiled ahead.
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
 	@echo "Installing the $* extra."
-	$(INSTALL_PROJECT) '.[$*]' --quiet
+	$(INSTALL_PROJECT) '.[$*]' --quiet --no-compile
 	@touch $@
 
 # The native tests, built in a folder for each way of running them.

@@ -15,6 +15,9 @@ if not os.environ.get("EBBTIDE_TEST_GPU"):
     # Triton reads this once, as it is imported, and transformers may be the first to do that.
     os.environ["TRITON_INTERPRET"] = "1"
 
+# The test processes fill the cores already, and torch's threads spin while they wait for one.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # A shell's background job ignores Ctrl-C, and so would every program that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
