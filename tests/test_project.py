@@ -49,7 +49,7 @@ def test_the_dependencies_are_what_the_code_imports():
         for module in imported - sys.stdlib_module_names - {"ebbtide"}
     }
     extras = PROJECT["optional-dependencies"]
-    declared = PROJECT["dependencies"] + extras["plot"] + extras["cuda"]
+    declared = PROJECT["dependencies"] + extras["plot"] + extras["cuda"] + extras["cluster"]
     assert needed == {_plain(requirement) for requirement in declared}
 
 

@@ -23,7 +23,14 @@ def run(args: argparse.Namespace) -> int:
     from ebbtide.memory.system import HostLimits
     from ebbtide.weights.files import locate_model
 
-    models = read_serve_settings(args).models
+    served = read_serve_settings(args)
+    models = served.models
+    if served.cluster.most_replicas > 1:
+        from ebbtide.cluster.shares import Share, cluster_nodes
+
+        share = Share.of(served.cluster, models[0], cluster_nodes())
+        models = tuple(map(share.applied_to, models))
+        print(f"For each replica, with {share.per_node} on a machine like this one.")
     budget, host = models[0].budget, HostLimits().memory()
     with closing(_builder(models[0])) as builder:
         located = {

@@ -47,6 +47,8 @@ def ray_session(needed_by: str, address: str | None = None) -> Iterator[bool]:
     left on this machine, or `local` for a private cluster, which ends with the block. None is
     `auto` where there is such a cluster, and otherwise `local`. A process that is already
     connected keeps its connection, in the block and after it.
+
+    Workers do not run in this process's working directory.
     """
     require_ray(needed_by)
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
@@ -54,7 +56,8 @@ def ray_session(needed_by: str, address: str | None = None) -> Iterator[bool]:
         return
     head = _find_head(address)
     with contextlib.ExitStack() as stack:
-        with _sigterm_handler_kept():
+        # Ray puts the working directory on its workers' path, and it may hold a checkpoint's code.
+        with _sigterm_handler_kept(), contextlib.chdir("/"):
             if head is None:
                 _start(stack)
             else:

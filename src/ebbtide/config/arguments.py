@@ -3,10 +3,11 @@
 import argparse
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin
 
 from ebbtide.config import resolve
+from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import (
     ALL_GROUPS,
     ENGINE_GROUPS,
@@ -30,6 +31,7 @@ _PREFIX = "setting:"
 class ServeSettings:
     server: ServerSettings
     models: tuple[EngineSettings, ...]  # their `cpu`, `budget` and `profile` are equal
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, default_model: str | None = None) -> None:
@@ -54,12 +56,14 @@ def add_keyword_flags(parser: argparse.ArgumentParser) -> None:
     for name in settings_of(*ENGINE_GROUPS):
         if flag_of(name) not in parser._option_string_actions:
             add_keyword_flag(parser, name)
+    if flag_of("data_parallel_size") not in parser._option_string_actions:
+        add_keyword_flag(parser, "data_parallel_size")  # as in vLLM's, though only 1 will do
     _add_vllm_flags(parser, prefix="")
 
 
 def add_keyword_flag(parser: argparse.ArgumentParser, name: str) -> None:
     """One keyword of `LLM()`, under its own name. Its default reads as None."""
-    setting = settings_of(*ENGINE_GROUPS)[name]
+    setting = settings_of(*ALL_GROUPS)[name]
     form = _form(setting)
     if "action" not in form:
         form["type"] = functools.partial(_read_flag, setting)
@@ -69,7 +73,7 @@ def add_keyword_flag(parser: argparse.ArgumentParser, name: str) -> None:
 
 def read_keyword_flags(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `LLM()` that have a value in a namespace."""
-    known = settings_of(*ENGINE_GROUPS).keys() | VLLM_FLAGS.keys()
+    known = settings_of(*ENGINE_GROUPS).keys() | VLLM_FLAGS.keys() | {"data_parallel_size"}
     given = {name: value for name, value in vars(args).items() if value is not None}
     return {name: value for name, value in given.items() if name in known}
 
@@ -99,7 +103,7 @@ def read_serve_settings(args: argparse.Namespace) -> ServeSettings:
         own = {name: item for name, item in entry.items() if name not in flags}
         models.append(EngineSettings.from_checked(_override(common, own)))
     by_name(models)  # refuses a name that is used twice
-    return ServeSettings(common.build(ServerSettings), tuple(models))
+    return ServeSettings(common.build(ServerSettings), tuple(models), common.build(ClusterSettings))
 
 
 def _override(common: Checked, given: Mapping[str, Given]) -> Checked:

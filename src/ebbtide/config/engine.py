@@ -8,6 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from ebbtide.config import resolve
+from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.device import DeviceSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
@@ -25,7 +26,8 @@ MODEL_GROUPS = (ModelSettings, TextSettings, SchedulerSettings, CacheSettings, S
 # One value for all the models of a process.
 PROCESS_GROUPS = (DeviceSettings, CpuSettings, ParallelSettings, BudgetSettings, ProfileSettings)
 ENGINE_GROUPS = (*MODEL_GROUPS, *PROCESS_GROUPS)
-ALL_GROUPS = (*ENGINE_GROUPS, ServerSettings)
+SERVER_GROUPS = (ServerSettings, ClusterSettings)
+ALL_GROUPS = (*ENGINE_GROUPS, *SERVER_GROUPS)
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,14 @@ class EngineSettings:
     def from_given(cls, given: Mapping[str, Given]) -> Self:
         """For an engine without a server: the server's settings get a notice."""
         checked = resolve.check(given, ALL_GROUPS)
-        for name in settings_of(ServerSettings):
-            if name in checked.values:
+        if (replicas := checked.values.get("data_parallel_size", 1)) > 1:
+            item = given["data_parallel_size"]
+            raise item.error(
+                f"{item.spell('data_parallel_size')} {replicas} is not supported here, where there "
+                "is one engine. `ebbtide serve` and `ebbtide run-batch` run replicas."
+            )
+        for name in settings_of(*SERVER_GROUPS):
+            if name in checked.values and name != "data_parallel_size":
                 resolve.notice(given[name].spell(name), "it is a setting of `ebbtide serve`")
         return cls.from_checked(checked)
 
@@ -159,7 +167,7 @@ def public_values(group: Any) -> dict[str, Any]:
 def refuse_process_settings(given: Mapping[str, Given]) -> None:
     """Checks that what was given for one model among several can differ from model to model."""
     for name, item in given.items():
-        if name in settings_of(*PROCESS_GROUPS, ServerSettings):
+        if name in settings_of(*PROCESS_GROUPS, *SERVER_GROUPS):
             raise item.error(
                 f"{item.spell(name)} holds for all the models of a server and cannot be set for "
                 "one. Give it as a flag, or at the top level of the config file."

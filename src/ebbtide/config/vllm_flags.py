@@ -123,13 +123,18 @@ _TABLE = [
     ),
     *_refused(
         "a model is split by --tensor-parallel-size alone, and Ray reaches other machines",
-        data_parallel_size=_ONE,
         pipeline_parallel_size=_ONE,
-        data_parallel_size_local=_ONE,
         decode_context_parallel_size=_ONE,
         prefill_context_parallel_size=_ONE,
         nnodes=_ONE,
         node_rank=("0",),
+    ),
+    *_harmless("replicas always run on Ray", values="data_parallel_backend"),
+    *_refused(
+        "one command starts all the replicas, on the Ray cluster of --ray-address",
+        switches="headless data_parallel_hybrid_lb data_parallel_external_lb",
+        values="data_parallel_address data_parallel_rpc_port data_parallel_rank "
+        "data_parallel_start_rank",
     ),
     *_refused(
         "there is no fp8 KV cache, and --kv-cache-dtype int8 needs no calibration",
@@ -188,7 +193,6 @@ _TABLE = [
 VLLM_FLAGS = {flag.name: flag for flag in _TABLE}
 
 SHORT_FLAGS = {
-    "data_parallel_size": ("-dp",),
     "pipeline_parallel_size": ("-pp",),
     "compilation_config": ("-cc",),
     "optimization_level": ("-O",),

@@ -1,0 +1,107 @@
+"""Divides a cluster's nodes among replicas: what each reserves of Ray, and what it may then use."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ebbtide.config.cluster import MAX_REPLICAS_PER_NODE, ClusterSettings
+from ebbtide.config.engine import EngineSettings
+from ebbtide.memory.fitting import limit_in_bytes
+from ebbtide.memory.system import HostLimits, HostMemory, default_num_threads
+from ebbtide.types.errors import SettingsError
+
+Resources = Mapping[str, float]  # of one node, under Ray's names
+
+
+@dataclass(frozen=True)
+class Share:
+    """One replica's part of a node."""
+
+    per_node: int  # the most replicas on a node
+    num_cpus: float
+    num_gpus: int
+
+    @classmethod
+    def of(
+        cls, cluster: ClusterSettings, model: EngineSettings, nodes: Sequence[Resources]
+    ) -> Self:
+        """`model` is any of a replica's models."""
+        ranks = model.parallel.tensor_parallel_size
+        if ranks > 1 and model.parallel.distributed_executor_backend == "ray":
+            raise SettingsError(
+                "--distributed-executor-backend ray cannot be used with replicas: the ranks of "
+                "each are on one node. Leave it out, or run one server for each replica."
+            )
+        on_gpus = _runs_on_gpus(model.device.device, nodes)
+        usable = [node for node in nodes if node.get("GPU" if on_gpus else "CPU")]
+        per_node = cluster.data_parallel_size_local or min(
+            math.ceil(cluster.most_replicas / max(len(usable), 1)), MAX_REPLICAS_PER_NODE
+        )
+        per_node = min(per_node, cluster.most_replicas)
+        if on_gpus:
+            most_gpus = int(max((node["GPU"] for node in usable), default=ranks * per_node))
+            if most_gpus < ranks:
+                raise SettingsError(
+                    f"--tensor-parallel-size is {ranks}, and no node has more than {most_gpus} "
+                    "GPUs. The ranks of a replica are on one node."
+                )
+            return cls(min(per_node, most_gpus // ranks), 0, ranks)
+        # A cluster that adds nodes on demand may have none yet.
+        cpus = min((node["CPU"] for node in usable), default=os.cpu_count() or 1) / per_node
+        cpus = min(cpus, model.cpu.num_threads or cpus)
+        # Ray takes a fraction only below 1.
+        return cls(per_node, math.floor(cpus) or math.floor(cpus * 1000) / 1000, 0)
+
+    def applied_to(self, model: EngineSettings, node: Resources | None = None) -> EngineSettings:
+        """A replica's settings. Call it on the replica's own node, whose resources are `node`."""
+        host = HostLimits().memory()
+        # What was available before any replica started, so that a restarted one gets no less.
+        available = (node or {}).get("memory", host.available)
+        host = HostMemory(host.total, min(int(available), host.total))
+        budget, cpu = model.budget, model.cpu
+        if self.num_gpus:
+            limit = self._part_of(budget.host_memory_limit, host)
+            budget = dataclasses.replace(budget, host_memory_limit=limit)
+        else:
+            limit = self._part_of(budget.limit, host)
+            budget = dataclasses.replace(budget, memory_limit=limit, gpu_memory_utilization=None)
+            cores = min(default_num_threads() // self.per_node, int(self.num_cpus))
+            cpu = dataclasses.replace(cpu, num_threads=cpu.num_threads or max(cores, 1))
+        device = dataclasses.replace(model.device, device="cuda" if self.num_gpus else "cpu")
+        return dataclasses.replace(model, budget=budget, cpu=cpu, device=device)
+
+    def _part_of(self, limit: int | float | None, host: HostMemory) -> int:
+        return min(limit_in_bytes(limit, host), host.total) // self.per_node
+
+
+def cluster_nodes() -> list[Resources]:
+    """The live nodes. For a process that is not connected to Ray, this machine is the only one."""
+    ray = sys.modules.get("ray")
+    if ray is not None and ray.is_initialized():
+        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    from ebbtide.backends.cuda.discovery import find_gpu
+
+    gpu = find_gpu("auto")
+    return [{"CPU": default_num_threads(), "GPU": gpu.driver.count_devices() if gpu else 0}]
+
+
+def own_node() -> Resources:
+    """For a Ray worker: the node that it runs on."""
+    import ray
+
+    node_id = ray.get_runtime_context().get_node_id()
+    [resources] = [dict(node["Resources"]) for node in ray.nodes() if node["NodeID"] == node_id]
+    return resources
+
+
+def _runs_on_gpus(device: str, nodes: Sequence[Resources]) -> bool:
+    if device.startswith("cuda:"):
+        raise SettingsError(
+            f"--device {device} cannot be used with replicas: Ray gives each its GPUs. Use "
+            "--device cuda, and CUDA_VISIBLE_DEVICES where Ray starts."
+        )
+    return device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes))
