@@ -68,6 +68,17 @@ def test_stream_reads_the_same_however_it_is_cut(cuts, newline):
     assert (outcome.text, outcome.output_tokens, len(outcome.itls)) == ("éb", 2, 1)
 
 
+@pytest.mark.parametrize("count", [-5, 10**400])
+@pytest.mark.parametrize("name", ["prompt_tokens", "completion_tokens"])
+def test_a_count_that_cannot_be_fails_its_request_and_not_the_run(name, count):
+    counts = {"prompt_tokens": 1, "completion_tokens": 1, name: count}
+    stream = text("a", "stop") + event({"choices": [], "usage": counts})
+    outcome = Outcome(start=0.0, prompt_tokens=0)
+    read_reply(Response(200, [(1.0, stream)], 1.0), 0.0, True, outcome)
+    assert name in outcome.error
+    assert summarize(LoadResult(1.0, [outcome]))["failed"] == 1
+
+
 def test_figures_match_a_hand_calculation():
     outcomes = [
         Outcome(0.0, 10, latency=0.5, ttft=0.1, itls=[0.1, 0.3], output_tokens=3),

@@ -81,6 +81,21 @@ def test_unclear_azure_trace_is_refused_with_the_cause(tmp_path, content, messag
 
 
 @pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("1 Dec 2023 1:02", "1 Dec 2023 1:03 +99:00", "line 3: time"),
+        ("1:02:03", f"1:02 {'9' * 40}m", "line 3: time"),
+        ("-1e308", "1e308", "over 100 years"),
+        ("0", "1700000000000", "over 100 years"),
+    ],
+)
+def test_times_that_cannot_be_are_refused(tmp_path, first, second, message):
+    content = f"TIMESTAMP,ContextTokens,GeneratedTokens\n{first},1,1\n{second},1,1"
+    with pytest.raises(EbbtideError, match=message):
+        read_azure_trace(saved(tmp_path, content))
+
+
+@pytest.mark.parametrize(
     "content",
     [
         MOONCAKE,

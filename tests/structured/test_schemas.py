@@ -88,3 +88,9 @@ def test_no_value_that_matches_two_alternatives_can_be_written():
 )
 def test_schemas_as_their_generators_write_them_are_taken(schema, good, bad):
     assert accepted(schema, good + bad) == good
+
+
+@pytest.mark.parametrize("opening", ['"', "/"])
+def test_a_string_that_never_ends_is_scanned_once_and_hides_no_later_schema(opening):
+    grammar = "a: " + (opening + "\\") * 200_000 + "x\nstart: %json {}"
+    assert "whitespace_pattern" in to_lark("grammar", grammar, JsonStyle())

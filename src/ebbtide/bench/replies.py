@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,6 +13,8 @@ from ebbtide.bench.http_client import Response
 _MAX_ERROR_CHARACTERS = 300
 _CONTROL_CHARACTERS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _WHOLE_EVENT = re.compile(rb"data: (\{.*\})\n\n")  # what nearly every piece of a stream is
+
+_TokenCount = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 
 
 @dataclass(slots=True)
@@ -65,12 +67,12 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _PromptDetails(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: _TokenCount | None = None
 
 
 class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _TokenCount | None = None
+    completion_tokens: _TokenCount | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 

@@ -14,6 +14,7 @@ from ebbtide.bench.data_files import DataFileError, fold, read_records, read_tab
 
 TOKENS_PER_HASH = 512
 MAX_LENGTH = 100_000_000
+MAX_YEARS = 100  # from the first request to the last
 
 _AZURE_COLUMNS = {
     "TIMESTAMP": ("time", "arrival"),
@@ -44,7 +45,7 @@ def read_azure_trace(path: Path) -> list[TraceEntry]:
     times = _seconds(path, [(line, cells[0]) for line, cells in rows])
     inputs = _lengths(path, "ContextTokens", [(line, cells[1]) for line, cells in rows])
     outputs = _lengths(path, "GeneratedTokens", [(line, cells[2]) for line, cells in rows])
-    return _in_order(times, inputs, outputs, [()] * len(rows))
+    return _in_order(path, times, inputs, outputs, [()] * len(rows))
 
 
 def read_mooncake_trace(path: Path) -> list[TraceEntry]:
@@ -68,13 +69,20 @@ def read_mooncake_trace(path: Path) -> list[TraceEntry]:
         names = (str(id_).strip().removesuffix(".0") for id_ in ids)
         hashes.append(tuple(numbers.setdefault(name, len(numbers)) for name in names))
     input_lens = _lengths(path, "input_length", inputs)
-    return _in_order(times, input_lens, _lengths(path, "output_length", outputs), hashes)
+    return _in_order(path, times, input_lens, _lengths(path, "output_length", outputs), hashes)
 
 
 def _in_order(
-    times: list[float], inputs: list[int], outputs: list[int], hashes: Sequence[tuple[int, ...]]
+    path: Path,
+    times: list[float],
+    inputs: list[int],
+    outputs: list[int],
+    hashes: Sequence[tuple[int, ...]],
 ) -> list[TraceEntry]:
     first = min(times)
+    if max(times) - first > MAX_YEARS * 365 * 86_400:
+        problem = f"its times span over {MAX_YEARS} years. Check their unit, and for a stray one."
+        raise DataFileError(path, problem)
     arrivals = [round(time - first, 6) for time in times]
     entries = map(TraceEntry, arrivals, inputs, outputs, hashes)
     return sorted(entries, key=lambda entry: entry.arrival)
@@ -160,6 +168,8 @@ def _date(text: str, day_first: bool) -> datetime | None:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):  # an unknown zone name changes no gap
-            return dateutil.parser.parse(text, dayfirst=day_first and not text[:4].isdigit())
-    except (ValueError, OverflowError):
+            date = dateutil.parser.parse(text, dayfirst=day_first and not text[:4].isdigit())
+        date.utcoffset()  # an offset of a day or more is refused only as it is used
+    except (ValueError, ArithmeticError):
         return None
+    return date

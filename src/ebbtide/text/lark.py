@@ -13,9 +13,10 @@ from ebbtide.text.schemas import JsonStyle, prepared_schema
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
-# Strings, comments and regexes are matched too, so that the scan steps over them.
+# Strings, comments and regexes are matched too, so that the scan steps over them. So are those that
+# never end, or the rest of their line would be scanned again from each quote in it.
 _EMBEDDED_SCHEMA = re.compile(
-    r'"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\\n])+/|(?P<keyword>%json\s*)'
+    r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\\n])+/?|(?P<keyword>%json\s*)'
 )
 
 
