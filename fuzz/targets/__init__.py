@@ -1,0 +1,1 @@
+"""The targets, by the kind of input. `fuzz/target.py` lists them."""

@@ -1,0 +1,131 @@
+"""Request bodies, through the server's application and a real engine, with no socket."""
+
+import asyncio
+import contextlib
+import json
+import logging
+
+from ebbtide.config import arguments
+from ebbtide.config.engine import by_name
+from ebbtide.config.flag_parser import FlagParser
+from ebbtide.engine.process import EngineProcess
+from ebbtide.server.app import build_app
+from ebbtide.server.context import Context
+from ebbtide.server.gateway import Gateway
+from ebbtide.types.errors import InvalidRequestError
+from fuzz.target import Target, as_seeds
+from tests.checkpoints import write_checkpoint
+
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": true}'}}
+_MESSAGES = [
+    {"role": "system", "content": [{"type": "text", "text": "Be"}]},
+    {"role": "assistant", "content": None, "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "4"},
+]
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+BODIES = (
+    {"prompt": "Hello", "max_tokens": 2, "echo": True, "logprobs": 2, "stop": ["a"], "seed": 1},
+    {"prompt": [[5, 6], [7]], "n": 2, "logit_bias": {"5": 1.5}, "top_k": 3, "top_p": 0.5} | _STREAM,
+    {"prompt": [5], "use_beam_search": True, "best_of": 2, "length_penalty": 2, "priority": 1},
+    {"prompt": "a", "bad_words": ["red"], "allowed_token_ids": [5, 6], "min_tokens": 1}
+    | {"truncate_prompt_tokens": 1, "cache_salt": "a", "return_token_ids": True, "min_p": 0.1},
+    {"prompt": "a", "guided_choice": ["a", "b"], "temperature": 0, "repetition_penalty": 1.5},
+    {"messages": _MESSAGES, "logprobs": True, "top_logprobs": 1, "max_completion_tokens": 2},
+    {"messages": _MESSAGES[:1], "chat_template_kwargs": {"a": 1}, "documents": [{"a": "b"}]}
+    | {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
+    {"messages": _MESSAGES, "tool_choice": {"type": "function", "function": {"name": "f"}}}
+    | {"tools": [{"type": "function", "function": {"name": "f", "parameters": _SCHEMA}}]}
+    | _STREAM,
+    {"tokens": [5, 6]},
+)
+SOURCES = ["server/requests.py", "text/**/messages.py", "text/tools/offer.py"]
+
+
+def write_short_model(folder):
+    """Its replies are short unless a request says otherwise."""
+    return write_checkpoint(folder, generation_config={"max_new_tokens": 3})
+
+
+@contextlib.contextmanager
+def request_body(folder):
+    parser = FlagParser()
+    arguments.add_serve_arguments(parser)
+    words = [str(write_short_model(folder)), "--device", "cpu", "--num-threads", "1"]
+    settings = arguments.read_serve_settings(
+        parser.parse_command_line([*words, "--memory-limit", "512MiB"])
+    )
+    process = EngineProcess(by_name(settings.models), serving=True)
+    with contextlib.closing(process), asyncio.Runner() as runner, _logged_errors() as errors:
+        context = Context(settings, Gateway(process, settings.models))
+        app = build_app(context)
+
+        def parse(data):
+            errors.clear()
+            statuses = [runner.run(_post(context, app, path, data)) for path in _paths_for(data)]
+            if errors:
+                raise errors[0]
+            assert max(statuses) < 500, statuses
+            if min(statuses) != 200:
+                raise InvalidRequestError(f"statuses {statuses}")
+
+        try:
+            yield Target(parse, as_seeds(*BODIES), SOURCES)
+        finally:
+            context.workers.close()
+
+
+def _paths_for(body):
+    if b'"tokens"' in body:
+        return ["/detokenize"]
+    return ["/v1/chat/completions" if b'"messages"' in body else "/v1/completions", "/tokenize"]
+
+
+class _Connection:
+    """A client that stays, and for which every event takes the ordinary way."""
+
+    is_lost = False
+    on_lost = None
+
+    def is_keeping_up(self):
+        return False
+
+
+async def _post(context, app, path, body):
+    """Returns the status, having checked that the reply is strict JSON."""
+    context.gateway.client.attach()
+    sent = []
+
+    async def receive():
+        return {"type": "http.request", "body": body, "more_body": False}
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+    await app(scope | {"state": {"connection": _Connection()}}, receive, send)
+    start, *pieces = sent
+    reply = b"".join(piece["body"] for piece in pieces)
+    events = [line[6:] for line in reply.split(b"\n\n") if line.startswith(b"data: {")]
+    for document in events or [reply]:
+        json.loads(document, parse_constant=_refuse_constant)
+    return start["status"]
+
+
+def _refuse_constant(name):
+    raise AssertionError(f"the reply has {name}")
+
+
+@contextlib.contextmanager
+def _logged_errors():
+    """The server answers 500 and logs the exception, which says more."""
+    errors = []
+    handler = logging.Handler(logging.ERROR)
+    handler.emit = lambda record: errors.append(
+        record.exc_info[1] if record.exc_info else AssertionError(record.getMessage())
+    )
+    logging.getLogger("ebbtide").addHandler(handler)
+    try:
+        yield errors
+    finally:
+        logging.getLogger("ebbtide").removeHandler(handler)
