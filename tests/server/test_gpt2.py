@@ -29,8 +29,10 @@ def test_a_prompt_as_long_as_the_context_is_scored_and_a_longer_one_refused(serv
     logprobs = scored.json["choices"][0]["logprobs"]["token_logprobs"]
     assert len(logprobs) == 1024
     assert min(logprobs[-7:]) > -1  # the pattern is still followed at the last positions
-    usage = server.complete(prompt=token_ids[:1023], max_tokens=1).json["usage"]
-    assert usage["total_tokens"] == 1024
+    continued = server.complete(prompt=token_ids[:1023], echo=True, logprobs=1, max_tokens=1).json
+    assert continued["usage"]["total_tokens"] == 1024
+    assert continued["choices"][0]["logprobs"]["token_logprobs"] == logprobs
+    assert server.complete(prompt=token_ids[:1024], max_tokens=1).status == 400
     for max_tokens in (0, 1):
         refused = server.complete(prompt=token_ids, echo=True, logprobs=1, max_tokens=max_tokens)
         assert refused.status == 400

@@ -159,6 +159,16 @@ def test_so_do_rows_of_several_full_scans():
     compare_random_steps(9001, num_slots=8, num_steps=1, widths=[5, 256])
 
 
+def test_a_tiny_temperature_or_top_p_draws_the_best_token_in_half_precision():
+    rows = np.zeros((KINDS, 64))
+    rows[:, [7, 8]] = 39, 40  # over the temperature, far past the largest float16
+    rig = Rig(GivenLogits(rows), SHAPE, CONTEXT, dtype=torch.float16)
+    settings = [{"temperature": 1e-4}, {"temperature": 1e-5}, {"temperature": 2, "top_p": 1e-9}]
+    batch = rig.batch([Chunk(slot, 0, 1) for slot in range(12)])
+    batch.new_samplers = [(at, SamplerSpec(1, seed=at, **settings[at % 3])) for at in range(12)]
+    assert rig.step(batch).token_ids.tolist() == [8] * 12
+
+
 def test_a_token_that_is_still_on_the_device_counts_for_penalties_and_bad_words():
     rows = np.zeros((KINDS, 64))
     rows[:, [7, 8, 9]] = 3, 2, 1
