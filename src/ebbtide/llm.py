@@ -1,7 +1,6 @@
 """`LLM`: a model in this process, with the methods of vLLM's class of that name."""
 
 import contextlib
-import itertools
 import os
 import time
 import weakref
@@ -15,20 +14,19 @@ from ebbtide.config.logs import configure_logging
 from ebbtide.engine.fetch import fetch_model
 from ebbtide.engine.host import EngineHost
 from ebbtide.engine.metrics import snapshot
+from ebbtide.llm_arguments import JobMaker, as_list_of_prompts, refuse_unsupported
 from ebbtide.llm_calls import Calls, Job
-from ebbtide.text.builder import Prompt, RequestBuilder, Sampling
+from ebbtide.text.builder import RequestBuilder
 from ebbtide.text.chat import ChatOptions
-from ebbtide.text.chat_plan import ChatPlan
 from ebbtide.text.messages import is_batch_of_conversations
-from ebbtide.text.renderer import RequestRenderer
 from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
-from ebbtide.types.checks import checked_flag, checked_integer, is_list, refusal
-from ebbtide.types.errors import InvalidRequestError, SettingsError
+from ebbtide.types.checks import checked_integer, refusal
+from ebbtide.types.errors import SettingsError
 from ebbtide.types.metrics import Metric
 from ebbtide.types.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from ebbtide.types.prompts import PromptType
 from ebbtide.types.requests import BeamSpec
-from ebbtide.types.sampling import BeamSearchParams, RequestOutputKind, SamplingParams
+from ebbtide.types.sampling import BeamSearchParams, SamplingParams
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 # False, True, or something to call in place of `tqdm.tqdm`.
@@ -66,7 +64,7 @@ class LLM:
         except BaseException:
             host.close()
             raise
-        self._request_ids = itertools.count()
+        self._maker = JobMaker(self._builder)
         self._profile_folder = settings.profile.folder or "."
         self._calls = Calls(host, files.name)
         # Nothing on the engine's thread refers to this object, so `del` ends it.
@@ -111,13 +109,9 @@ class LLM:
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in order. Settings are one for all, or one each."""
-        _refuse_unsupported(lora_request, mm_processor_kwargs)
-        jobs = self._jobs(
-            _as_list_of_prompts(prompts),
-            self._encoder(tokenization_kwargs),
-            sampling_params,
-            priority,
-        )
+        refuse_unsupported(lora_request, mm_processor_kwargs)
+        encode = self._maker.encoder(tokenization_kwargs)
+        jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, sampling_params, priority)
         return self._collect(jobs, use_tqdm)
 
     def chat(
@@ -143,7 +137,7 @@ class LLM:
 
         With tools, or a model that thinks, each choice is a `ChatOutput`.
         """
-        _refuse_unsupported(lora_request, mm_processor_kwargs)
+        refuse_unsupported(lora_request, mm_processor_kwargs)
         options = ChatOptions(
             chat_template=chat_template,
             tools=tools,
@@ -155,9 +149,9 @@ class LLM:
             chat_template_content_format=chat_template_content_format,
         )
         conversations = list(messages) if is_batch_of_conversations(messages) else [messages]
-        plans, all_params = self._plan_chats(conversations, options, sampling_params)
-        encode = self._encoder(tokenization_kwargs, is_chat=True)
-        jobs = self._jobs([plan.prompt for plan in plans], encode, all_params, priority)
+        plans, all_params = self._maker.plan_chats(conversations, options, sampling_params)
+        encode = self._maker.encoder(tokenization_kwargs, is_chat=True)
+        jobs = self._maker.jobs([plan.prompt for plan in plans], encode, all_params, priority)
         outputs = self._collect(jobs, use_tqdm)
         for plan, output in zip(plans, outputs, strict=True):
             if plan.needs_reading:
@@ -168,16 +162,16 @@ class LLM:
         self, prompt: PromptType, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """Yields what is new after each step. Closing the generator aborts the request."""
-        encode = self._encoder(None)
-        return self._stream(self._jobs([prompt], encode, sampling_params, streamed=True))
+        encode = self._maker.encoder(None)
+        return self._stream(self._maker.jobs([prompt], encode, sampling_params, streamed=True))
 
     def stream_chat(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """`stream` for one conversation. The keywords are `chat`'s that concern the template."""
-        [plan], params = self._plan_chats([messages], ChatOptions(**options), sampling_params)
-        encode = self._encoder(None, is_chat=True)
-        return self._stream(self._jobs([plan.prompt], encode, params, streamed=True))
+        [plan], params = self._maker.plan_chats([messages], ChatOptions(**options), sampling_params)
+        encode = self._maker.encoder(None, is_chat=True)
+        return self._stream(self._maker.jobs([plan.prompt], encode, params, streamed=True))
 
     def count_chat_tokens(self, messages: Conversation, **options: Any) -> int:
         """The length of the prompt that `stream_chat` would make, even if it is too long."""
@@ -194,15 +188,14 @@ class LLM:
         priority: int | Sequence[int] | None = None,
     ) -> list[BeamSearchOutput]:
         """Returns the `beam_width` best continuations of each prompt."""
-        _refuse_unsupported(lora_request)
+        refuse_unsupported(lora_request)
         if not isinstance(params, BeamSearchParams):
             raise refusal("params", "a BeamSearchParams", params)
         each_beam = params.to_sampling_params()
         each_beam.logprobs = 0
         beam = BeamSpec(params.beam_width, params.length_penalty)
-        jobs = self._jobs(
-            _as_list_of_prompts(prompts), self._encoder(None), each_beam, priority, beam
-        )
+        encode = self._maker.encoder(None)
+        jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, each_beam, priority, beam)
         at_once = len(jobs) or 1
         if concurrency_limit is not None:
             at_once = checked_integer("concurrency_limit", concurrency_limit, 1)
@@ -258,92 +251,6 @@ class LLM:
         print(f"{report.table}\nTrace for https://ui.perfetto.dev: {report.path}", flush=True)
         return report.path
 
-    def _plan_chats(
-        self,
-        conversations: Sequence[object],
-        options: ChatOptions,
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
-    ) -> tuple[list[ChatPlan], list[SamplingParams]]:
-        plans, all_params = [], []
-        for index, params in enumerate(self._params_for_each(sampling_params, len(conversations))):
-            try:
-                plans.append(self._builder.chats.plan(conversations[index], options))
-                all_params.append(plans[-1].sampling_params(params))
-            except InvalidRequestError as error:
-                raise _placed(error, index, len(conversations)) from None
-        return plans, all_params
-
-    def _params_for_each(
-        self, given: SamplingParams | Sequence[SamplingParams] | None, count: int
-    ) -> Sequence[SamplingParams]:
-        if given is None:
-            given = self.get_default_sampling_params()
-        all_params = _one_each("sampling_params", given, count)
-        for params in all_params:
-            if not isinstance(params, SamplingParams):
-                raise refusal("sampling_params", "a SamplingParams or a list of them", params)
-        return all_params
-
-    def _encoder(
-        self, tokenization: Mapping[str, Any] | None, is_chat: bool = False
-    ) -> Callable[[object, SamplingParams], Prompt]:
-        """How one call turns each of its prompts into token ids."""
-        options = dict(tokenization or {})
-        add_special_tokens = options.pop("add_special_tokens", not is_chat)
-        keep = options.pop("truncate_prompt_tokens", None)
-        max_length = options.pop("max_length", None)
-        if checked_flag("truncation", options.pop("truncation", False)):
-            keep = -1 if max_length is None else checked_integer("max_length", max_length, 1)
-        elif max_length is not None:
-            raise InvalidRequestError("max_length needs truncation=True.", "max_length")
-        if options:
-            wanted = "add_special_tokens, truncate_prompt_tokens, truncation or max_length"
-            raise refusal("tokenization_kwargs", wanted, next(iter(options)))
-        builder = self._builder
-
-        def encode(prompt: object, params: SamplingParams) -> Prompt:
-            truncation = params.truncate_prompt_tokens if keep is None else keep
-            return builder.encode_prompt(prompt, add_special_tokens, truncation, params.max_tokens)
-
-        return encode
-
-    def _jobs(
-        self,
-        inputs: Sequence[object],
-        encode: Callable[[object, SamplingParams], Prompt],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
-        priority: int | Sequence[int] | None = None,
-        beam: BeamSpec | None = None,
-        streamed: bool = False,
-    ) -> list[Job]:
-        """Checks all of a call's requests, before any is queued."""
-        all_params = self._params_for_each(sampling_params, len(inputs))
-        priorities = _one_each("priority", 0 if priority is None else priority, len(inputs))
-        kind = RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY
-        checked: dict[int, Sampling] = {}  # by identity: a batch mostly shares its settings
-        jobs = []
-        for index, (given, params) in enumerate(zip(inputs, all_params, strict=True)):
-            try:
-                if id(params) not in checked:
-                    checked[id(params)] = self._builder.check_sampling(params, beam)
-                sampling = checked[id(params)]
-                prompt = encode(given, sampling.params)
-                request = self._builder.combine(
-                    next(self._request_ids),
-                    prompt,
-                    sampling,
-                    clip_max_tokens=True,
-                    priority=priorities[index],
-                )
-            except InvalidRequestError as error:
-                raise _placed(error, index, len(inputs)) from None
-            request.params.output_kind = kind
-            name = str(request.request_id)
-            jobs.append(
-                (request, RequestRenderer(name, request, prompt.text, self._builder.pieces))
-            )
-        return jobs
-
     def _stream(self, jobs: list[Job]) -> Generator[RequestOutput, None, None]:
         yield from self._calls.run(jobs)  # as a method, it keeps this LLM alive while it runs
 
@@ -367,41 +274,6 @@ class LLM:
                 beam.finish_reason,
                 beam.stop_reason,
             )
-
-
-def _as_list_of_prompts(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    listed = list(prompts)
-    is_one_list_of_ids = bool(listed) and not isinstance(listed[0], Iterable | None)
-    return [listed] if is_one_list_of_ids else listed
-
-
-def _one_each(name: str, value: object, count: int) -> Sequence[Any]:
-    if not is_list(value):
-        return [value] * count
-    if len(value) != count:
-        raise InvalidRequestError(
-            f"{name} has {len(value):,} entries for {count:,} prompts. Give one, or one each.", name
-        )
-    return list(value)
-
-
-def _placed(error: InvalidRequestError, index: int, count: int) -> InvalidRequestError:
-    place = f"At index {index} of the batch: " if count > 1 else ""
-    return InvalidRequestError(f"{place}{error}", error.param)
-
-
-def _refuse_unsupported(lora_request: object, mm_processor_kwargs: object = None) -> None:
-    adapters = lora_request if is_list(lora_request) else [lora_request]
-    if any(adapter is not None for adapter in adapters):
-        raise InvalidRequestError(
-            "lora_request is not supported. Merge the adapter into the model.", "lora_request"
-        )
-    if mm_processor_kwargs:
-        raise InvalidRequestError(
-            "mm_processor_kwargs is not supported: models take only text.", "mm_processor_kwargs"
-        )
 
 
 def _with_progress(

@@ -38,7 +38,7 @@ def requests(loaded):
         params = SamplingParams(
             n=1 + index % 3, seed=index, max_tokens=60, logprobs=1, structured_outputs=structure
         )
-        prompt = builder.encode_prompt("the red cat, " * (1 + index))
+        prompt = builder.prompts.encode("the red cat, " * (1 + index))
         built.append(builder.combine(index, prompt, builder.check_sampling(params), False))
     return built
 

@@ -28,7 +28,7 @@ def builder(tiny_llama):
 
 
 def build(builder, prompt="Hello", clip=False, beam=None, **fields):
-    encoded = builder.encode_prompt(prompt)
+    encoded = builder.prompts.encode(prompt)
     return builder.combine(1, encoded, builder.check_sampling(SamplingParams(**fields), beam), clip)
 
 
@@ -37,7 +37,7 @@ def build(builder, prompt="Hello", clip=False, beam=None, **fields):
     [[5, 6], (5, 6), np.array([5, 6]), [np.int64(5), 6], {"prompt_token_ids": range(5, 7)}],
 )
 def test_token_ids_may_come_in_any_sequence(builder, prompt):
-    token_ids = builder.encode_prompt(prompt).token_ids
+    token_ids = builder.prompts.encode(prompt).token_ids
     assert (token_ids.dtype, token_ids.tolist()) == (np.int32, [5, 6])
 
 
@@ -80,22 +80,22 @@ def test_huge_text_is_refused_or_truncated_without_tokenizing_it_all(builder, mo
     monkeypatch.setattr(builder.tokenizer, "encode_end", record)
     text = " the red cat" * 1_000_000 + " is blue"
     with pytest.raises(InvalidRequestError, match=r"12,000,008 characters, about 3,00.* 64 tokens"):
-        builder.encode_prompt(text)
-    kept = builder.encode_prompt(text, truncate_prompt_tokens=3).token_ids
+        builder.prompts.encode(text)
+    kept = builder.prompts.encode(text, truncate_prompt_tokens=3).token_ids
     assert kept.tolist() == encode(" cat is blue")
     assert 0 < sum(lengths) < len(text) / 50
 
 
 def test_truncation_keeps_the_end(builder):
     token_ids = list(range(100))
-    assert builder.encode_prompt(token_ids, True, -1).token_ids.tolist() == token_ids[-64:]
+    assert builder.prompts.encode(token_ids, True, -1).token_ids.tolist() == token_ids[-64:]
     with pytest.raises(InvalidRequestError, match="truncate_prompt_tokens"):
-        builder.encode_prompt(token_ids, True, 65)
+        builder.prompts.encode(token_ids, True, 65)
 
 
 @pytest.mark.parametrize(("max_tokens", "kept"), [(0, 64), (10, 54), (None, 63), (64, 63)])
 def test_truncating_to_fit_leaves_room_for_the_output(builder, max_tokens, kept):
-    assert len(builder.encode_prompt("0" * 100, True, -1, max_tokens).token_ids) == kept
+    assert len(builder.prompts.encode("0" * 100, True, -1, max_tokens).token_ids) == kept
 
 
 def test_unspaced_special_tokens_are_refused_only_where_the_decoder_spaces_them(builder, tmp_path):
@@ -157,7 +157,7 @@ def test_what_a_beam_search_cannot_honour_is_refused(builder, width, fields, nam
 def test_the_callers_params_are_left_alone(builder):
     params = SamplingParams(max_tokens=None, bad_words=["red"], temperature=1e-9)
     before = params.clone()
-    builder.combine(1, builder.encode_prompt("a"), builder.check_sampling(params), True)
+    builder.combine(1, builder.prompts.encode("a"), builder.check_sampling(params), True)
     assert params == before
 
 

@@ -207,7 +207,7 @@ class AsyncLLMEngine:
 
         def prepare() -> Generation:
             keep = params.truncate_prompt_tokens
-            prompt = builder.encode_prompt(given, True, keep, params.max_tokens)
+            prompt = builder.prompts.encode(given, True, keep, params.max_tokens)
             sampling = builder.check_sampling(params, tries_grammar=False)
             request = builder.combine(
                 self._gateway.new_request_id(),

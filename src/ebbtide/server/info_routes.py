@@ -111,7 +111,7 @@ def _tokenize(context: Context, body: bytes) -> bytes:
 def _detokenize(context: Context, body: bytes) -> bytes:
     request = decode_request(body, DetokenizeRequest)
     model = context.model_named(request.model)
-    model.builder.check_token_ids("tokens", request.tokens)
+    model.builder.prompts.check_token_ids("tokens", request.tokens)
     return msgspec.json.encode(replies.Text(_tokenizer_of(model).decode(request.tokens)))
 
 

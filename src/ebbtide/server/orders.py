@@ -19,9 +19,9 @@ from ebbtide.server.requests import (
     TokenizeRequest,
 )
 from ebbtide.server.structured import structured_outputs_of
-from ebbtide.text.builder import Prompt
 from ebbtide.text.chat import ChatOptions
 from ebbtide.text.chat_plan import ChatPlan
+from ebbtide.text.prompts import Prompt
 from ebbtide.text.reply_reader import ReplyForm
 from ebbtide.types.checks import check_count, checked_integer, refusal
 from ebbtide.types.errors import InvalidRequestError
@@ -79,7 +79,7 @@ def place_order(
     prompts: list[tuple[EngineRequest, str | None]] = []
     for index, item in enumerate(given):
         try:
-            prompt = builder.encode_prompt(
+            prompt = builder.prompts.encode(
                 item, add_special_tokens, params.truncate_prompt_tokens, output_room
             )
             built = builder.combine(

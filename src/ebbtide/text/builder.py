@@ -2,44 +2,34 @@
 
 import copy
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.text.chat_plan import ChatPlanner
 from ebbtide.text.detokenizer import TokenPieces
 from ebbtide.text.grammars import Constraint, GrammarChecker
-from ebbtide.text.tokenizer import Tokenizer
+from ebbtide.text.prompts import Prompt, PromptEncoder
+from ebbtide.text.tokenizer import Tokenizer, required_tokenizer
 from ebbtide.text.vocabulary import blank_vocabulary
-from ebbtide.types.arrays import Int32Array
 from ebbtide.types.checks import (
     INT64_MAX,
     checked_integer,
-    checked_integers,
     checked_text,
     refusal,
-    shown,
 )
 from ebbtide.types.errors import InvalidRequestError, SettingsError
 from ebbtide.types.requests import MAX_BEAM_WIDTH, BeamSpec, EngineRequest, ModelLimits
-from ebbtide.types.sampling import SamplingParams, checked_length_penalty, checked_truncation
+from ebbtide.types.sampling import SamplingParams, checked_length_penalty
 from ebbtide.weights.files import ModelFiles
 
 logger = logging.getLogger(__name__)
 
-MAX_PROMPT_LENGTH = 2**25  # characters or token ids, before truncation
 MAX_SALT_CHARACTERS = 4_096
 MAX_BAD_WORD_TOKENS = 2**16  # of all a request's bad words, with and without a space in front
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
-# Text is first tokenized in a window of this many characters for each token that could be used.
-_WINDOW_CHARACTERS_PER_TOKEN = 8
-# Cutting a text changes the tokens beside the cut, so this many there are not relied on.
-_WINDOW_MARGIN_TOKENS = 1_024
-_SMALLEST_WINDOW = 2**16
 _NEUTRAL = SamplingParams()
 _NOT_FOR_BEAMS = (
     "presence_penalty",
@@ -50,15 +40,6 @@ _NOT_FOR_BEAMS = (
     "bad_words",
     "structured_outputs",
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    """A prompt whose ids and length are checked."""
-
-    token_ids: Int32Array
-    text: str | None = None
-    cache_salt: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +65,7 @@ class RequestBuilder:
     ) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
+        self.prompts = PromptEncoder(tokenizer, limits)
         self._text_settings = settings.text
         self.vocabulary = (
             blank_vocabulary(limits.vocab_size) if tokenizer is None else tokenizer.vocabulary
@@ -128,57 +110,16 @@ class RequestBuilder:
 
     @cached_property
     def chats(self) -> ChatPlanner:
-        return ChatPlanner(self._tokenizer_for("messages"), self._text_settings)
+        return ChatPlanner(required_tokenizer(self.tokenizer, "messages"), self._text_settings)
 
     @cached_property
     def grammars(self) -> GrammarChecker:
         return GrammarChecker(
-            self._tokenizer_for("structured_outputs"),
+            required_tokenizer(self.tokenizer, "structured_outputs"),
             self.limits.vocab_size,
             self._end_token_ids,
             self._text_settings.structured_outputs,
         )
-
-    def encode_prompt(
-        self,
-        prompt: object,
-        add_special_tokens: bool = True,
-        truncate_prompt_tokens: int | None = None,
-        max_tokens: int | None = 0,
-    ) -> Prompt:
-        """Takes text, token ids, or a dict with `prompt` or `prompt_token_ids`.
-
-        A truncation of -1 leaves room for `max_tokens`, or for one token if that could never fit.
-        """
-        text, given_ids, cache_salt = _unpack_prompt(prompt)
-        context = self.limits.max_model_len
-        keep = None
-        if truncate_prompt_tokens is not None:
-            keep = checked_truncation(truncate_prompt_tokens)
-            if keep > context:
-                raise refusal("truncate_prompt_tokens", f"at most the context, {context:,}", keep)
-            if keep == -1:
-                keep = context - (1 if max_tokens is None or max_tokens >= context else max_tokens)
-        if given_ids is None:
-            given_ids = self._encode_text(text or "", add_special_tokens, keep)
-        if keep is None and isinstance(given_ids, list) and len(given_ids) > context:
-            raise self._too_long(f"{len(given_ids):,} tokens")
-        token_ids = self.check_token_ids("prompt", given_ids)
-        if keep is not None and len(token_ids) > keep:
-            token_ids = token_ids[len(token_ids) - keep :].copy()
-        if len(token_ids) > context:
-            raise self._too_long(f"{len(token_ids):,} tokens")
-        if not len(token_ids):
-            raise InvalidRequestError("prompt is empty. Send at least one token.", "prompt")
-        return Prompt(token_ids, text, cache_salt)
-
-    def check_token_ids(self, name: str, token_ids: object) -> Int32Array:
-        """A new array of the ids, all of which the model has."""
-        if hasattr(token_ids, "tolist"):  # a NumPy array or a tensor
-            token_ids = token_ids.tolist()
-        items = checked_integers(name, token_ids, MAX_PROMPT_LENGTH)
-        self._check_range(name, items)
-        return np.array(items, np.int32)
 
     def check_sampling(
         self, params: SamplingParams, beam: BeamSpec | None = None, *, tries_grammar: bool = True
@@ -189,11 +130,11 @@ class RequestBuilder:
             beam = self._checked_beam(beam, params)
         params.logprobs = self._checked_logprobs("logprobs", params.logprobs)
         params.prompt_logprobs = self._checked_logprobs("prompt_logprobs", params.prompt_logprobs)
-        self._check_range("stop_token_ids", params.stop_token_ids or ())
-        self._check_range("logit_bias", params.logit_bias or ())
-        self._check_range("allowed_token_ids", params.allowed_token_ids or ())
+        self.prompts.check_range("stop_token_ids", params.stop_token_ids or ())
+        self.prompts.check_range("logit_bias", params.logit_bias or ())
+        self.prompts.check_range("allowed_token_ids", params.allowed_token_ids or ())
         if params.stop:
-            self._tokenizer_for("stop")
+            required_tokenizer(self.tokenizer, "stop")
         if not (params.skip_special_tokens or params.spaces_between_special_tokens):
             self._check_special_tokens_are_unspaced()
         if params.temperature < GREEDY_BELOW:
@@ -234,47 +175,6 @@ class RequestBuilder:
             None if sampling.constraint is None else sampling.constraint.grammar,
         )
 
-    def _tokenizer_for(self, name: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise InvalidRequestError(
-                f"{name} is text, but this model was loaded without a tokenizer. Use token ids, "
-                "or name one with --tokenizer.",
-                name,
-            )
-        return self.tokenizer
-
-    def _encode_text(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
-        """Does work in proportion to the context, however long the text is."""
-        encode = self._tokenizer_for("prompt").encode_end
-        usable = keep or self.limits.max_model_len
-        window = max(_WINDOW_CHARACTERS_PER_TOKEN * usable, _SMALLEST_WINDOW)
-        while window < len(text):
-            token_ids, length = encode(text[-window:], add_special_tokens, keep)
-            if length > usable + _WINDOW_MARGIN_TOKENS:
-                if keep is None:
-                    estimate = length * len(text) // window
-                    raise self._too_long(f"{len(text):,} characters, about {estimate:,} tokens")
-                return token_ids
-            window *= 2
-        return encode(text, add_special_tokens, keep)[0]
-
-    def _too_long(self, size: str) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"prompt has {size}; this model's maximum context length is "
-            f"{self.limits.max_model_len:,} tokens. Shorten it or pass truncate_prompt_tokens.",
-            "prompt",
-        )
-
-    def _check_range(self, name: str, token_ids: Collection[int]) -> None:
-        vocab_size = self.limits.vocab_size
-        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id < vocab_size:
-                raise InvalidRequestError(
-                    f"{name} has token id {shown(token_id)}, which is out of range: this model's "
-                    f"vocabulary has ids 0 to {vocab_size - 1}.",
-                    name,
-                )
-
     def _fit_lengths(self, prompt_len: int, params: SamplingParams, clip: bool) -> None:
         context = self.limits.max_model_len
         room = context - prompt_len
@@ -313,12 +213,15 @@ class RequestBuilder:
 
     def _encode_bad_words(self, words: Collection[str]) -> tuple[tuple[int, ...], ...]:
         """Each word as it is tokenized at the start of a text, and after a space."""
+        if not words:
+            return ()
+        tokenizer = required_tokenizer(self.tokenizer, "bad_words")
         sequences: dict[tuple[int, ...], None] = {}
         num_tokens = 0
         for word in words:
             bare = word.lstrip()
             for spelling in (bare, " " + bare) if bare else (word,):
-                token_ids = self._tokenizer_for("bad_words").encode(spelling, False)
+                token_ids = tokenizer.encode(spelling, add_special_tokens=False)
                 num_tokens += len(token_ids)
                 if num_tokens > MAX_BAD_WORD_TOKENS:
                     raise InvalidRequestError(
@@ -386,35 +289,6 @@ class RequestBuilder:
                 "A request's priority has no effect without --scheduling-policy priority."
             )
         return priority
-
-
-def _unpack_prompt(prompt: object) -> tuple[str | None, object, str | None]:
-    """Returns the text, the token ids and the cache salt, each if it was given."""
-    fields: Mapping[Any, Any]
-    if isinstance(prompt, Mapping):
-        fields = {key: value for key, value in prompt.items() if value is not None}
-    elif isinstance(prompt, str):
-        fields = {"prompt": prompt}
-    elif isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist"):
-        fields = {"prompt_token_ids": prompt}
-    else:
-        raise refusal("prompt", "a string, token ids, or a dict that holds either", prompt)
-    for key, value in fields.items():
-        is_empty = isinstance(value, dict) and not value  # as in multi_modal_data={}
-        if key not in ("prompt", "prompt_token_ids", "cache_salt") and not is_empty:
-            raise InvalidRequestError(
-                f"prompt has the key {shown(key)}, which is not supported. Its keys are prompt, "
-                "prompt_token_ids and cache_salt.",
-                "prompt",
-            )
-    text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
-    if text is None and token_ids is None:
-        raise refusal("prompt", "a dict with prompt or prompt_token_ids", prompt)
-    if text is not None and len(checked_text("prompt", text)) > MAX_PROMPT_LENGTH:
-        raise InvalidRequestError(
-            f"prompt has {len(text):,} characters; the limit is {MAX_PROMPT_LENGTH:,}.", "prompt"
-        )
-    return text, token_ids, fields.get("cache_salt")
 
 
 def _checked_salt(salt: object) -> str | None:

@@ -250,6 +250,17 @@ def _refuse_if_set(**options: object) -> None:
             raise InvalidRequestError(f"This tokenizer does not support {name}.", name)
 
 
+def required_tokenizer(tokenizer: Tokenizer | None, field: str) -> Tokenizer:
+    """Refuses a request's `field`, which is text, if the model has no tokenizer."""
+    if tokenizer is None:
+        raise InvalidRequestError(
+            f"{field} is text, but this model was loaded without a tokenizer. Use token ids, "
+            "or name one with --tokenizer.",
+            field,
+        )
+    return tokenizer
+
+
 def tokenizer_source(files: ModelFiles, settings: EngineSettings) -> Path | GgufModel:
     text = settings.text
     if text.tokenizer is None and text.tokenizer_revision is None:
@@ -264,13 +275,12 @@ def load_tokenizer(files: ModelFiles, settings: EngineSettings) -> Tokenizer | N
     if text.skip_tokenizer_init:
         return None
     source = tokenizer_source(files, settings)
-    if (
-        TOKENS in source.metadata
-        if isinstance(source, GgufModel)
-        else has_tokenizer(names_in(source))
-    ):
+    if isinstance(source, GgufModel):
+        lacking = None if TOKENS in source.metadata else "vocabulary"
+    else:
+        lacking = None if has_tokenizer(names_in(source)) else TOKENIZER
+    if lacking is None:
         return Tokenizer(source, text)
-    lacking = "vocabulary" if isinstance(source, GgufModel) else TOKENIZER
     if settings.model.load_format == "dummy" and text.tokenizer is None:
         logger.info("%s has no %s, so prompts must be token ids.", files.name, lacking)
         return None
