@@ -5,6 +5,7 @@ import threading
 import weakref
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from ebbtide import InvalidRequestError, SamplingParams
@@ -13,6 +14,8 @@ from ebbtide.memory.request_sizes import TRIAL_PROCESS_BYTES
 from ebbtide.memory.sizes import MIB
 from ebbtide.sampling_params import StructuredOutputsParams
 from ebbtide.server.grammars import GrammarGate
+from ebbtide.text.trial_process import TrialProcess
+from tests.server.servers import wait_until
 
 
 def gate_with(room):
@@ -59,6 +62,16 @@ def test_a_trial_is_charged_for_as_long_as_it_holds_memory(loaded, monkeypatch):
         assert admission.held_bytes == 0
 
     asyncio.run(scenario())
+
+
+def test_an_idle_trial_process_leaves_no_zombie_and_is_started_again():
+    process = TrialProcess(idle_seconds=0.05)
+    vocabulary = {"size": 1, "special": [], "end": 0}
+    question = {"kind": "regex", "text": "yes", "style": [], "seconds": 5, "num_bytes": 64 * MIB}
+    for _ in range(2):
+        assert "yes" in process.ask(vocabulary, question)["lark"]
+        [child] = process._children
+        wait_until(lambda pid=child.pid: not psutil.pid_exists(pid), "the process to be gone")
 
 
 def test_sleep_gives_back_the_vocabularys_trees(llm):

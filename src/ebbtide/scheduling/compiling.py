@@ -3,7 +3,6 @@
 Each has passed a trial, so its time, memory and stack are known to be bounded.
 """
 
-import itertools
 import threading
 import time
 import weakref
@@ -79,9 +78,7 @@ class Compiler:
         with self._making_tokenizer:
             if self._tokenizer is None:
                 vocabulary, size = self._vocabulary, self._vocab_size
-                bounds = itertools.pairwise(vocabulary.offsets[: size + 1].tolist())
-                tokens = [vocabulary.data[start:end] for start, end in bounds]
-                tokens += [b""] * (size - len(tokens))
+                tokens = vocabulary.pieces(size)[:size]
                 special = np.flatnonzero(vocabulary.special[:size]).tolist()
                 self._tokenizer = matcher_tokenizer(tokens, special, self._end_token)
                 self.plain_mask_seconds = _time_a_plain_mask(self._tokenizer)

@@ -36,15 +36,9 @@ class TokenRules:
         self.end_tokens = end_token_ids(request)
         self._own_end = request.eos_token_ids[0]  # the one that matchers know
         self._puts_off_ending = request.params.ignore_eos
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._thinking_masks: dict[int, Int32Array] = {}
-
-    def bytes_of(self, token: int) -> bytes:
-        offsets = self._vocabulary.offsets
-        if token + 1 >= len(offsets):  # a draft may hold an id that the tokenizer lacks
-            return b""
-        return self._vocabulary.data[offsets[token] : offsets[token + 1]]
 
     def adjust_ends(self, mask: Int32Array) -> None:
         """End tokens are for where the text is complete, or where nothing else can follow."""
@@ -63,7 +57,7 @@ class TokenRules:
         """No token may end the text, or run on past the marker, where the grammar begins."""
         assert self.thinking is not None
         marker = self.thinking.end
-        begun = next(n for n in reversed(range(len(marker))) if tail.endswith(marker[:n]))
+        begun = max(size for size in range(len(marker)) if tail.endswith(marker[:size]))
         if begun not in self._thinking_masks:
             mask = ~self._end_mask
             for token in self._tokens_that_pass(marker, begun):
@@ -72,15 +66,20 @@ class TokenRules:
         return self._thinking_masks[begun]
 
     def _tokens_that_pass(self, marker: bytes, begun: int) -> list[int]:
-        data, offsets = self._vocabulary.data, self._vocabulary.offsets
+        """Those with bytes after the marker's end, once its first `begun` bytes are written."""
+        data, offsets = self.vocabulary.data, self.vocabulary.offsets
         found = []
         for rest in {marker, marker[begun:]}:
             place = -1
             while (place := data.find(rest, place + 1)) >= 0:
                 found.append(place)
         tokens = np.unique(np.searchsorted(offsets, found, side="right") - 1).tolist()
-        texts = ((token, marker[:begun] + self.bytes_of(token)) for token in tokens)
-        return [token for token, text in texts if token < self._vocab_size and marker in text[:-1]]
+
+        def runs_past(token: int) -> bool:
+            text = marker[:begun] + self.vocabulary.bytes_of(token)
+            return marker in text[:-1]
+
+        return [token for token in tokens if token < self._vocab_size and runs_past(token)]
 
     @cached_property
     def _end_mask(self) -> Int32Array:
@@ -117,7 +116,7 @@ class Cursor:
         """Takes a token that the mask allowed, and that did not end the text."""
         self.num_tokens += 1
         if self._tail is not None:
-            self._think(self._tail + self.rules.bytes_of(token))
+            self._think(self._tail + self.rules.vocabulary.bytes_of(token))
         elif self._num_opened is not None and token == self._next_opening_token():
             self._open(token, self._num_opened + 1)
         else:

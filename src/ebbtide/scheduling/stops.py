@@ -74,7 +74,7 @@ class StopRules:
             return b""
         if request.params.skip_special_tokens and vocabulary.special[token]:
             return b""
-        return vocabulary.data[vocabulary.offsets[token] : vocabulary.offsets[token + 1]]
+        return vocabulary.bytes_of(token)
 
 
 def _first_match(strings: tuple[bytes, ...], window: bytes, seen: int) -> tuple[bytes, int] | None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ebbtide.server.other_fields import check_other_fields
-from ebbtide.types.checks import shown
+from ebbtide.types.checks import is_nested_deeper, shown
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_NESTING = 64
@@ -51,8 +51,9 @@ def decode_object(body: bytes) -> dict[str, Any]:
         raise InvalidRequestError(_why_not_json(body, str(error))) from None
     if not isinstance(value, dict):
         raise InvalidRequestError(f"the body must be a JSON object, not {shown(value)}.")
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
-        _check_nesting(value)
+    num_containers = body.count(b"[") + body.count(b"{")  # at most; it spares most bodies the walk
+    if num_containers > MAX_NESTING and is_nested_deeper(value, MAX_NESTING):
+        raise _too_deep()
     return value
 
 
@@ -61,19 +62,6 @@ def _whole_number_as_int(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)
     return value
-
-
-def _check_nesting(value: dict[str, Any]) -> None:
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        level = [
-            item
-            for container in level
-            for item in (container.values() if isinstance(container, dict) else container)
-            if isinstance(item, (dict, list))
-        ]
-    if level:
-        raise _too_deep()
 
 
 def _too_deep() -> InvalidRequestError:

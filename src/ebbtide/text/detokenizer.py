@@ -7,7 +7,6 @@ of the text is safe to show before then.
 from bisect import bisect_right
 from codecs import utf_8_decode
 from collections.abc import Iterable
-from itertools import pairwise
 
 import numpy as np
 
@@ -19,11 +18,7 @@ class TokenPieces:
     """A vocabulary's bytes as lists by token id, which Python indexes faster than arrays."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
-        data = vocabulary.data
-        self.with_special = [
-            data[start:end] for start, end in pairwise(vocabulary.offsets.tolist())
-        ]
-        self.with_special += [b""] * (vocab_size - len(self.with_special))
+        self.with_special = vocabulary.pieces(vocab_size)
         self.without_special = self.with_special.copy()
         for token_id in np.flatnonzero(vocabulary.special).tolist():
             self.without_special[token_id] = b""

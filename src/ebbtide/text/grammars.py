@@ -1,12 +1,8 @@
 """Turns a request's `structured_outputs` into a grammar that is known to compile, or refuses it."""
 
-import contextlib
 import hashlib
 import json
-import subprocess
-import sys
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +15,8 @@ from ebbtide.config.structured import StructuredOutputsConfig
 from ebbtide.text.schemas import MAX_SCHEMA_DEPTH, JsonStyle
 from ebbtide.text.tokenizer import Tokenizer
 from ebbtide.text.tools.grammar import tool_refusal
-from ebbtide.types.errors import InvalidRequestError, OverloadedError
+from ebbtide.text.trial_process import TrialProcess
+from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.requests import Grammar, ThinkingMarkers
 from ebbtide.types.structured import StructuredOutputsParams, Thinking
 
@@ -73,7 +70,7 @@ class GrammarChecker:
         self._vocab_size = vocab_size
         self._end_token_ids = end_token_ids
         self._config = config
-        self._processes = {allowance: _TrialProcess() for allowance in ALLOWANCES}
+        self._processes = {allowance: TrialProcess(TRIAL_IDLE_SECONDS) for allowance in ALLOWANCES}
         self._lock = threading.Lock()
         self._verdicts: OrderedDict[bytes, _Verdict] = OrderedDict()  # the last used is last
         self._cached_characters = 0
@@ -158,66 +155,11 @@ class GrammarChecker:
     @cached_property
     def _introduction(self) -> dict[str, Any]:
         vocabulary = self._tokenizer.vocabulary
-        data, offsets = vocabulary.data, vocabulary.offsets
         special = [
-            (token, data[offsets[token] : offsets[token + 1]].decode(errors="replace"))
+            (token, vocabulary.bytes_of(token).decode(errors="replace"))
             for token in np.flatnonzero(vocabulary.special[: self._vocab_size]).tolist()
         ]
         return {"size": self._vocab_size, "special": special, "end": self._end_token_ids[0]}
-
-
-class _TrialProcess:
-    """Starts `grammar_trial` whenever it is needed. That ends itself when it is idle."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._children: list[subprocess.Popen[bytes]] = []  # one at most
-        weakref.finalize(self, _end, self._children)
-
-    def ask(self, introduction: dict[str, Any], question: dict[str, Any]) -> dict[str, Any]:
-        with self._lock:
-            try:
-                line = self._exchange(question) if self._children else b""
-                if not line:
-                    _end(self._children)
-                    self._children.append(_start())
-                    line = self._exchange(introduction, question)
-            except BaseException:
-                _end(self._children)  # or the next question would get this one's answer
-                raise
-        if not line:
-            raise OverloadedError("the process that compiles grammars has ended. Retry.")
-        answer: dict[str, Any] = json.loads(line)
-        return answer
-
-    def _exchange(self, *messages: dict[str, Any]) -> bytes:
-        """Empty if the process has ended."""
-        [child] = self._children
-        assert child.stdin is not None
-        assert child.stdout is not None
-        try:
-            child.stdin.writelines(json.dumps(each).encode() + b"\n" for each in messages)
-            child.stdin.flush()
-        except BrokenPipeError:
-            return b""
-        return child.stdout.readline()
-
-
-def _start() -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        # -P keeps the working directory, which may hold a checkpoint's code, off the path.
-        [sys.executable, "-P", "-m", "ebbtide.text.grammar_trial", str(TRIAL_IDLE_SECONDS)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        process_group=0,  # out of reach of the terminal's Ctrl-C
-    )
-
-
-def _end(children: "list[subprocess.Popen[bytes]]") -> None:
-    while children:
-        with contextlib.suppress(BrokenPipeError), children.pop() as child:
-            child.kill()
 
 
 def _as_text(asked: StructuredOutputsParams) -> str:

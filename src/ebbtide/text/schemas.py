@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ebbtide.text.one_of import keep_apart
+from ebbtide.types.checks import is_nested_deeper
 
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays
 # One space, or a new line with some indentation. With no bound, a model may write it for ever.
@@ -41,7 +42,8 @@ def prepared_schema(schema: Any, style: JsonStyle) -> str:
         schema = {}
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
-    _check_depth(schema)
+    if is_nested_deeper(schema, MAX_SCHEMA_DEPTH):
+        raise ValueError(f"it is nested too deeply, over {MAX_SCHEMA_DEPTH} levels")
     options = _options(schema.get("x-guidance", {}), style)
     parts = _subschemas(schema)
     for part in parts:
@@ -100,15 +102,6 @@ def _options(own: Any, style: JsonStyle) -> dict[str, Any]:
     if options["whitespace_flexible"] and not options.get("whitespace_pattern"):
         options["whitespace_pattern"] = style.whitespace_pattern or DEFAULT_WHITESPACE
     return options
-
-
-def _check_depth(schema: dict[str, Any]) -> None:
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        values = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in values for item in items if isinstance(item, dict | list)]
-    if level:
-        raise ValueError(f"it is nested too deeply, over {MAX_SCHEMA_DEPTH} levels")
 
 
 def _subschemas(schema: dict[str, Any]) -> list[dict[str, Any]]:

@@ -99,6 +99,19 @@ def checked_integers(name: str, value: object, max_items: int) -> list[int]:
     return list(map(int, items))
 
 
+def is_nested_deeper(value: dict[str, Any], levels: int) -> bool:
+    """For parsed JSON. The object itself is the first level."""
+    level: list[Any] = [value]
+    for _ in range(levels):
+        level = [
+            item
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
+            if isinstance(item, (dict, list))
+        ]
+    return bool(level)
+
+
 def check_count(name: str, count: int, max_items: int) -> None:
     if count > max_items:
         raise InvalidRequestError(

@@ -1,5 +1,6 @@
 """What goes into an engine and what comes out: token ids and bytes, never text."""
 
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -23,6 +24,18 @@ class Vocabulary(msgspec.Struct, frozen=True):
     offsets: Int32Array  # [ids + 1] token i is data[offsets[i]:offsets[i + 1]]
     special: BoolArray  # [ids] adds nothing under `skip_special_tokens`
     known: BoolArray  # [ids] false at ids that the tokenizer skips; these are never drawn
+
+    def bytes_of(self, token: int) -> bytes:
+        """Empty for an id past the tokenizer's, which a padded embedding has."""
+        if token >= len(self.known):
+            return b""
+        return self.data[self.offsets[token] : self.offsets[token + 1]]
+
+    def pieces(self, at_least: int) -> list[bytes]:
+        """`bytes_of` every id, and of as many more as it takes to make `at_least`."""
+        data = self.data
+        pieces = [data[start:end] for start, end in pairwise(self.offsets.tolist())]
+        return pieces + [b""] * (at_least - len(pieces))
 
 
 class ModelLimits(msgspec.Struct, frozen=True):
