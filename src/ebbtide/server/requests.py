@@ -150,6 +150,7 @@ class TokenizeRequest(Struct, kw_only=True):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+    # As in ChatRequest, and a struct takes fields from one base only. `plan_chat` reads either.
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[dict[str, str]] | None = None

@@ -108,10 +108,16 @@ class _Values:
             return self._constants.isdisjoint(other._constants)
         if all(self._excludes_as(name, other, levels) for name in self.types & other.types):
             return True
-        return levels > 0 and (
-            any(all(each.excludes(other, levels - 1) for each in union) for union in self._unions)
-            or any(all(self.excludes(each, levels - 1) for each in u) for u in other._unions)
-        )
+        if levels <= 0:
+            return False
+        # A value matches a member of each union, so one union whose members are all ruled out does.
+        for union in self._unions:
+            if all(member.excludes(other, levels - 1) for member in union):
+                return True
+        for union in other._unions:
+            if all(self.excludes(member, levels - 1) for member in union):
+                return True
+        return False
 
     def _excludes_as(self, type_name: str, other: "_Values", levels: int) -> bool:
         if type_name == "object":

@@ -9,7 +9,10 @@ _MISTRAL = ("[THINK]", "[/THINK]")
 def thinking_markers(parser: str, template: str) -> tuple[str, str] | None:
     """`parser` is the setting: under "auto", the markers that the template mentions."""
     if parser == "auto":
-        return next((pair for pair in (_TAGS, _MISTRAL) if any(m in template for m in pair)), None)
+        for start, end in (_TAGS, _MISTRAL):
+            if start in template or end in template:
+                return start, end
+        return None
     if parser == "none":
         return None
     return _MISTRAL if parser == "mistral" else _TAGS

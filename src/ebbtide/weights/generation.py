@@ -92,7 +92,8 @@ def _end_token_ids(fields: Fields) -> list[int]:
 
 
 def _refuse_unknown(overrides: Fields) -> None:
-    for key in overrides.unasked():
+    if unknown := overrides.unasked():
+        key = unknown[0]
         known = sorted(overrides.asked)
         nearest = difflib.get_close_matches(str(key), known, n=1)
         advice = f"Did you mean {nearest[0]}?" if nearest else f"It takes {', '.join(known)}."

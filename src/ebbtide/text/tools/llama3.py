@@ -26,11 +26,11 @@ class Llama3(ToolFormat):
         yield from scanner.skip_space()
         value = yield from scanner.json_value()
         calls = calls_in(value)
-        # With no marker, only these tell a call from an answer that is written in JSON.
-        if not is_tagged and not (
-            calls[0].name in names and {"parameters", "arguments"} & {*value}
-        ):
-            raise MalformedError
+        if not is_tagged:
+            # Only these tell a call from an answer that is written in JSON.
+            has_arguments = "parameters" in value or "arguments" in value
+            if not (calls[0].name in names and has_arguments):
+                raise MalformedError
         yield from scanner.skip_space()
         yield from scanner.accept(";")
         return calls

@@ -39,8 +39,11 @@ class GgufModel:
 
     def array(self, key: str, of_strings: bool, count: int | None = None) -> StoredArray:
         array = self.metadata.get(key)
-        is_right = isinstance(array, StoredArray) and array.holds_strings == of_strings
-        if not isinstance(array, StoredArray) or not is_right or count not in (None, array.count):
+        if not (
+            isinstance(array, StoredArray)
+            and array.holds_strings == of_strings
+            and count in (None, array.count)
+        ):
             size = "" if count is None else f"{count:,} "
             kind = "strings" if of_strings else "numbers"
             raise self.fields().wrong(key, f"a list of {size}{kind}")
