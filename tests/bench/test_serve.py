@@ -184,3 +184,22 @@ def test_ctrl_c_ends_a_run_whose_requests_are_open(mock):
         errors = process.communicate(timeout=60)[1]
     assert process.returncode in (130, -signal.SIGINT)
     assert "Traceback" not in errors
+
+
+def test_sweep_repeats_every_rate_with_a_salt_of_its_own(bench, mock, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    plot = tmp_path / "sweep.png"
+    sweep = bench(f"{SMALL} --sweep-rates inf 400 --repeats 2 --plot {plot}")["sweep"]
+    assert [point["request_rate"] for point in sweep] == [400, "inf"]
+    assert [[run["completed"] for run in point["repeats"]] for point in sweep] == [[5, 5]] * 2
+    assert len({body["cache_salt"] for body in mock.bodies}) == 4
+    assert len({body["prompt"] for body in mock.bodies}) == 5
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    saved = str(tmp_path / "out" / "result.json")
+    assert main(["bench", "compare", saved, saved]) == 0
+    assert "rate 400" in capsys.readouterr().out
+
+
+def test_salt_can_be_left_out(bench, mock):
+    bench(f'{SMALL} --repeats 2 --extra-body {{"cache_salt":null}}')
+    assert not any("cache_salt" in body for body in mock.bodies)

@@ -1,4 +1,4 @@
-"""Reads JSON and CSV files the way people save them, for the data sets and traces."""
+"""Reads JSON and CSV files the way people save them, for data sets, traces and results."""
 
 import csv
 import io
@@ -19,14 +19,20 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 class DataFileError(EbbtideError, ValueError):
-    """A data set or trace that cannot be read, or that could be read in two ways."""
+    """A data set, trace or result that cannot be read, or that could be read in two ways."""
 
     def __init__(self, path: Path, problem: str, line: int | None = None) -> None:
         super().__init__(f"{path}{f', line {line}' if line else ''}: {problem}")
 
 
 def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each object of a JSON array or of JSON Lines, with its line and its keys folded."""
+    """The file's objects, with their keys folded."""
+    for line, record in read_objects(path):
+        yield line, {fold(key): item for key, item in record.items()}
+
+
+def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each object of a JSON array or of JSON Lines, with its line."""
     text = read_user_text(path, MAX_FILE_BYTES, "data file")
     line, counted = 1, 0
     found = False
@@ -37,7 +43,7 @@ def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             if not isinstance(value, dict):
                 raise DataFileError(path, f"expected a JSON object, not {shown(value)}", line)
             found = True
-            yield line, {fold(key): item for key, item in value.items()}
+            yield line, value
     except json.JSONDecodeError as error:
         problem = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
         raise DataFileError(path, problem, error.lineno) from None

@@ -114,7 +114,11 @@ def run(args: argparse.Namespace) -> int:
 
     sampler = _SAMPLED if args.sample else _GREEDY
     cost = model_cost(model, args.quantization)
-    seconds = {name: _time_step(rig, step, sampler, args.repeats) for name, step in steps.items()}
+    repeats = {name: _time_step(rig, step, sampler, args.repeats) for name, step in steps.items()}
+    seconds = {
+        name: {kind: median(run[kind] for run in runs) for kind in runs[0]}
+        for name, runs in repeats.items()
+    }
     least = {name: _least_seconds(cost, step, limits) for name, step in steps.items()}
     print(f"{rig.runner.instruction_set} kernels on {num_threads} threads: {describe(limits)}")
     Console().print(_table(seconds, least))
@@ -126,6 +130,12 @@ def run(args: argparse.Namespace) -> int:
             "limits": asdict(limits),
             "seconds": seconds,
             "least_seconds": least,
+            "repeats": repeats,
+            "num_threads": num_threads,
+            "instruction_set": rig.runner.instruction_set,
+            "context": args.context,
+            "sample": args.sample,
+            "hf_overrides": args.hf_overrides,
         }
         write_result(args.output_json, "kernels", result)
     return 0
@@ -153,8 +163,8 @@ def _back_contexts(rig: Standalone, context: int) -> None:
 
 def _time_step(
     rig: Standalone, chunks: list[Chunk], sampler: SamplerSpec, repeats: int
-) -> dict[str, float]:
-    """The median seconds of each kind of op."""
+) -> list[dict[str, float]]:
+    """The seconds of each kind of op, in each repeat."""
     batch = rig.batch(chunks, sampler)
     runs = []
     for _ in range(repeats):
@@ -164,8 +174,8 @@ def _time_step(
         nanoseconds: Counter[str] = Counter()
         for span in rig.runner.stop_profile():
             nanoseconds[span.name] += span.end_ns - span.start_ns
-        runs.append(nanoseconds)
-    return {kind: median(run[kind] for run in runs) / 1e9 for kind in runs[0]}
+        runs.append({kind: spent / 1e9 for kind, spent in nanoseconds.items()})
+    return runs
 
 
 def _least_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[str, float]:

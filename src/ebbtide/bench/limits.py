@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import partial
 
 from ebbtide.backends.cpu.arena import Arena
@@ -75,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="default: as many as an engine would use",
     )
+    options.add_repeats(parser.add_argument)
     parser.add_argument("--output-json", type=options.path, metavar="FILE", help="save the result")
 
 
@@ -82,10 +83,11 @@ def run(args: argparse.Namespace) -> int:
     check_writable(args.output_json)
     num_threads = args.num_threads or default_num_threads()
     instruction_set = choose_kernels().name
-    limits = measure_limits(num_threads)
+    repeats = [measure_limits(num_threads) for _ in range(args.repeats)]
+    limits = Limits(*map(max, zip(*map(astuple, repeats), strict=True)))
     print(f"{cpu_name()}, {num_threads} threads, {instruction_set} kernels")
     print(describe(limits))
     if args.output_json:
         result = {"num_threads": num_threads, "instruction_set": instruction_set, **asdict(limits)}
-        write_result(args.output_json, "limits", result)
+        write_result(args.output_json, "limits", result | {"repeats": list(map(asdict, repeats))})
     return 0

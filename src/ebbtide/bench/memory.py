@@ -1,7 +1,6 @@
 """`ebbtide bench memory`: resident memory against a bursty load, elastic beside static."""
 
 import argparse
-import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from ebbtide.bench import options
 from ebbtide.bench.datasets import Request, random_requests, trace_requests
 from ebbtide.bench.load import LoadResult, Target, run_load
 from ebbtide.bench.local_server import local_server, sampled
-from ebbtide.bench.results import check_writable, write_result
+from ebbtide.bench.results import check_plot, check_writable, with_repeats, write_result
 from ebbtide.bench.summary import summarize
 from ebbtide.bench.traces import read_azure_trace, read_mooncake_trace
 from ebbtide.bench.words import Words
@@ -34,7 +33,6 @@ _SIZE_SETTINGS = (
 )
 _BURST_FLAGS = {"bursts": [12, 32, 6], "input_len": 300, "output_len": 48}
 _TRACE_FLAGS = {"num_prompts": 100, "time_scale": 1.0, "length_scale": 1.0}
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
 _SERVED_NAME = "bench"
 
 
@@ -52,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--length-scale", **factor, help="multiplies the trace's lengths")
     pause: dict[str, Any] = {"type": options.number(0, 3600), "default": 8.0, "metavar": "SECONDS"}
     add("--pause", **pause, help="of quiet after each burst, or after the trace (default: 8)")
+    options.add_repeats(add)
     add("--plot", **file, help="draw the runs: PNG, SVG or PDF; needs the `plot` extra")
     add("--output-json", **file, help="save the figures and every sample")
     add_engine_arguments(parser, default_model=DEFAULT_MODEL)
@@ -63,13 +62,23 @@ def run(args: argparse.Namespace) -> int:
     options.refuse_gpu(settings.device.device, "this benchmark samples the host's memory")
     served = _server_settings(settings) | {"device": "cpu"}
     bursts = _read_bursts(args, settings)
-    runs = {}
-    for name, elastic in (("elastic", True), ("static", False)):
-        print(f"Running the {name} cache...", flush=True)
-        runs[name] = _measure(settings, served | {"elastic_kv": elastic}, bursts, args.pause)
+    repeats: dict[str, list[dict[str, Any]]] = {"elastic": [], "static": []}
+    for _ in range(args.repeats):
+        for name, measured in repeats.items():
+            print(f"Running the {name} cache...", flush=True)
+            flags = served | {"elastic_kv": name == "elastic"}
+            measured.append(_measure(settings, flags, bursts, args.pause))
+    runs = {name: with_repeats(measured, "mean_bytes") for name, measured in repeats.items()}
     print(_report(runs, args.pause))
     if args.output_json:
-        result = {"model": settings.model.model, "settings": served, "runs": runs}
+        flags = (*(_TRACE_FLAGS if args.trace else _BURST_FLAGS), "pause")
+        workload = {name: getattr(args, name) for name in flags}
+        result = {
+            "model": settings.model.model,
+            "settings": served,
+            "workload": workload | {"trace": args.trace and args.trace.name},
+            "runs": runs,
+        }
         write_result(args.output_json, "memory", result)
     if args.plot:
         from ebbtide.bench.memory_plot import draw
@@ -77,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
         ttl = served["prefix_cache_ttl"]
         expiry = f"cached prefixes expire after {ttl:g} s" if ttl else "cached prefixes stay"
         draw(runs, f"{Path(settings.model.model).name}; {expiry}", args.plot)
-    return int(any(run["failed"] for run in runs.values()))
+    return int(any(run["failed"] for measured in repeats.values() for run in measured))
 
 
 def _check_flags(args: argparse.Namespace, settings: EngineSettings) -> None:
@@ -89,11 +98,7 @@ def _check_flags(args: argparse.Namespace, settings: EngineSettings) -> None:
     for name in ("elastic_kv", "served_model_name"):
         if settings.was_set(name):
             raise SettingsError(f"this benchmark sets {name} itself. Leave it out.")
-    if args.plot and args.plot.suffix.lower() not in _PLOT_FORMATS:
-        raise SettingsError(f"--plot is {args.plot}; it must end in {', '.join(_PLOT_FORMATS)}.")
-    if args.plot and importlib.util.find_spec("matplotlib") is None:
-        raise SettingsError("--plot needs matplotlib: pip install 'ebbtide[plot]'.")
-    check_writable(args.plot)
+    check_plot(args.plot)
     check_writable(args.output_json)
 
 

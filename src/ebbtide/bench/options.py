@@ -12,6 +12,7 @@ from ebbtide.types.errors import SettingsError
 
 MAX_COUNT = 10_000_000
 MAX_FACTOR = 1e9
+MAX_REPEATS = 1000
 
 
 def whole(lowest: int, highest: int = MAX_COUNT) -> Callable[[str], int]:
@@ -60,6 +61,16 @@ def pair(text: str) -> tuple[str, str]:
     if not (equals and key.strip()):
         raise argparse.ArgumentTypeError("must be KEY=VALUE")  # not shown: it may be a secret
     return key.strip(), value.strip()
+
+
+def add_repeats(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--repeats",
+        type=whole(1, MAX_REPEATS),
+        default=1,
+        metavar="N",
+        help="measure N times, which gives `bench compare` a spread (default: 1)",
+    )
 
 
 def refuse_unused(args: argparse.Namespace, names: str, reason: str) -> None:

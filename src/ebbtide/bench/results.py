@@ -1,9 +1,11 @@
 """Saves a benchmark's result with its format's version, the date and the machine."""
 
+import importlib.util
+import math
 import os
 import platform
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from ebbtide.types.errors import SettingsError
 FORMAT_VERSION = 1
 DATE_FORMAT = "%Y%m%d-%H%M%S"
 STANDARD_KEYS = ("format_version", "benchmark", "ebbtide_version", "date", "machine")
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def check_writable(path: Path | None) -> None:
@@ -32,6 +35,32 @@ def check_writable(path: Path | None) -> None:
             path.unlink()
     except OSError as error:
         raise SettingsError(f"cannot write the result to {path}: {error.strerror}") from None
+
+
+def check_plot(path: Path | None) -> None:
+    if path is None:
+        return
+    if path.suffix.lower() not in _PLOT_FORMATS:
+        raise SettingsError(f"--plot is {path}; it must end in {', '.join(_PLOT_FORMATS)}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise SettingsError("--plot needs matplotlib, which Ebbtide's `plot` extra installs.")
+    check_writable(path)
+
+
+def with_repeats(runs: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
+    """The run with the median `key`, and under "repeats" the numbers of every run, in order."""
+    median = sorted(runs, key=lambda run: run[key])[len(runs) // 2]
+    if len(runs) == 1:
+        return dict(median)
+    numbers = [{k: v for k, v in run.items() if isinstance(v, int | float)} for run in runs]
+    return {**median, "repeats": numbers}
+
+
+def plain(value: Any) -> Any:
+    """A flag's value as JSON can hold it."""
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, Path) or value == math.inf else value
 
 
 def write_result(
@@ -59,6 +88,7 @@ def describe_machine() -> dict[str, Any]:
         "usable_cores": default_num_threads(),
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.release()}",
+        "forced_instruction_set": os.environ.get("EBBTIDE_ISA") or None,
         "python": platform.python_version(),
     }
 

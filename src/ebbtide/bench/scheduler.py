@@ -6,12 +6,13 @@ import gc
 import statistics
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ebbtide.bench import options
 from ebbtide.bench.free_runner import VOCAB_SIZE, free_engine
-from ebbtide.bench.results import check_writable, write_result
+from ebbtide.bench.results import check_writable, with_repeats, write_result
 from ebbtide.cache.manager import BlockManager
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.collector import CollectorWatch
@@ -64,7 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--num-iters",
-        type=options.whole(1, 1000),
+        "--repeats",
+        type=options.whole(1, options.MAX_REPEATS),
         default=3,
         help="Runs of each case; the one with the median total is reported (3).",
     )
@@ -84,12 +86,14 @@ def run(args: argparse.Namespace) -> int:
     check_writable(args.output_json)
     measure(Case(batch_size=8, input_len=64, output_len=8))  # warms up the interpreter
     print(_HEADING)
+    # The cases take turns, so that each one's spread shows how the machine drifts.
+    runs = [[measure(case) for case in cases] for _ in range(args.num_iters - 1)]
     records = []
-    for case in cases:
-        runs = sorted((measure(case) for _ in range(args.num_iters)), key=lambda run: run.total_ms)
-        median = runs[len(runs) // 2]
+    for index, case in enumerate(cases):
+        own = [*(earlier[index] for earlier in runs), measure(case)]
+        median = with_repeats([dataclasses.asdict(run) for run in own], "total_ms")
         print(_row(case, median), flush=True)
-        records.append(dataclasses.asdict(case) | dataclasses.asdict(median))
+        records.append(dataclasses.asdict(case) | median)
     if args.output_json is not None:
         # The keys at the top are those of the one case, or of the matrix's default case.
         headline = records[0 if sizes else cases.index(Case())]
@@ -190,11 +194,11 @@ _HEADING = (
 )
 
 
-def _row(case: Case, result: Measurement) -> str:
-    step = "-" if result.decode_step_us is None else f"{result.decode_step_us:,.1f}"
+def _row(case: Case, result: dict[str, Any]) -> str:
+    step = "-" if result["decode_step_us"] is None else f"{result['decode_step_us']:,.1f}"
     return (
         f"{case.name:<15}{case.batch_size:>6}{case.block_size:>6}{case.input_len:>8}"
         f"{case.output_len:>7}{case.num_lookahead_slots:>6}{step:>9}"
-        f"{result.admit_us_per_request:>9,.1f}{result.total_ms:>9,.1f}"
-        f"{result.gc_collections:>4}{result.gc_full_collections:>5}"
+        f"{result['admit_us_per_request']:>9,.1f}{result['total_ms']:>9,.1f}"
+        f"{result['gc_collections']:>4}{result['gc_full_collections']:>5}"
     )

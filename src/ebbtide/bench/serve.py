@@ -1,32 +1,28 @@
 """`ebbtide bench serve`: puts a load on any OpenAI-compatible server and reports its latencies."""
 
 import argparse
-import contextlib
 import logging
 import math
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
-
 from ebbtide.bench import (
-    acceptance,
     datasets,
     results,
     serve_options,
+    serve_runs,
     server_facts,
     summary,
     workload_options,
 )
 from ebbtide.bench.datasets import Request
+from ebbtide.bench.figures import figures_of
 from ebbtide.bench.http_client import HttpError
-from ebbtide.bench.load import LoadResult, Target, run_load
-from ebbtide.bench.replies import Outcome
+from ebbtide.bench.load import Target, run_load
+from ebbtide.bench.saved import SavedResult
 from ebbtide.bench.server_facts import ServedModel
 from ebbtide.bench.words import Words
 from ebbtide.types.errors import ModelLoadError, SettingsError
@@ -50,36 +46,30 @@ def run(args: argparse.Namespace) -> int:
     target = Target(address, model.id, chat, args.stream, route, extra_body, args.request_timeout)
     path = _result_path(args, model)
     results.check_writable(path)
+    results.check_plot(args.plot)
     tokenizer_name, words = _load_words(args, model)
     requests = workload_options.make_requests(args, words)
     _warn_of_long_requests(requests, model)
     server = server_facts.describe_server(address, models) if path else None
 
     _warm_up(args, target, words, requests[0])
-    drafts_before = server_facts.read_draft_counts(address)
     if args.profile:
         server_facts.set_profiling(address, on=True)
     try:
-        with _progress_bar(requests, args.disable_tqdm) as advance:
-            load = run_load(target, requests, args.max_concurrency, advance)
-        _count_unreported_tokens(load, words)
-        figures = summary.summarize(load, args.metric_percentiles, dict(args.goodput))
-        print(summary.report(figures, args.percentile_metrics))
-        drafts = acceptance.figures(drafts_before, server_facts.read_draft_counts(address))
-        acceptance.print_report(drafts)
-        if drafts and args.dataset_name in workload_options.OF_RANDOM_WORDS:
-            logger.warning(
-                "the server used drafts, which do unusually well on random prompts. For figures "
-                "that hold for real ones, start it with --speculative-config off."
-            )
+        points = serve_runs.measure_each_rate(args, target, words, requests)
+        if args.sweep_rates:
+            print(f"\n{summary.sweep_report(points)}")
+        record = _describe_run(args, target, tokenizer_name, len(requests))
+        record |= {"sweep": points} if args.sweep_rates else points[0]
         if path:
-            record = _describe_run(args, target, tokenizer_name, len(requests)) | figures | drafts
-            record |= summary.details(load) if args.save_detailed else {}
             _save(args, path, record | {"server": server})
+        has_completed = any(point["completed"] for point in points)
+        if args.plot and has_completed:
+            _plot(record, args.plot)
     finally:
         if args.profile:
             server_facts.set_profiling(address, on=False)
-    return 0 if figures["completed"] else 1
+    return 0 if has_completed else 1
 
 
 def _choose_model(args: argparse.Namespace, models: list[ServedModel]) -> ServedModel:
@@ -136,42 +126,13 @@ def _warm_up(args: argparse.Namespace, target: Target, words: Words, like: Reque
         logger.warning("%d warm-up requests failed: %s", len(errors), errors[0])
 
 
-@contextlib.contextmanager
-def _progress_bar(requests: list[Request], disabled: bool) -> Iterator[Callable[[Outcome], None]]:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    # Drawing takes milliseconds from the cores that the server may be using.
-    with Progress(*columns, console=console, refresh_per_second=1, disable=disabled) as progress:
-        turns = sum(1 + len(request.follow_ups) for request in requests)
-        task = progress.add_task("Requests", total=turns)
-        failed = 0
-
-        def advance(outcome: Outcome) -> None:
-            nonlocal failed
-            failed += outcome.error is not None
-            description = f"Requests ({failed} failed)" if failed else "Requests"
-            progress.update(task, advance=1, description=description)
-
-        yield advance
-
-
-def _count_unreported_tokens(load: LoadResult, words: Words) -> None:
-    silent = [outcome for outcome in load.outcomes if not (outcome.error or outcome.has_usage)]
-    if silent:
-        logger.warning("%d replies had no usage, so their tokens are estimates", len(silent))
-    for outcome in silent:
-        # The number of chunks is already there, and is a better guess than one from characters.
-        if words.has_tokenizer or not outcome.output_tokens:
-            outcome.output_tokens = max(outcome.output_tokens, words.count(outcome.text))
-
-
 def _result_path(args: argparse.Namespace, model: ServedModel) -> Path | None:
     switches = args.save_result or args.save_detailed or args.append_result
     if not (switches or args.result_dir or args.result_filename or args.label or args.metadata):
         return None
     parts = [
         args.label or args.backend,
-        f"{args.request_rate or math.inf}qps",
+        "sweep" if args.sweep_rates else f"{args.request_rate or math.inf}qps",
         f"concurrency{args.max_concurrency}" if args.max_concurrency else "",
         model.id.rstrip("/").rpartition("/")[2][:100],
         time.strftime(results.DATE_FORMAT),
@@ -185,7 +146,7 @@ def _describe_run(
 ) -> dict[str, Any]:
     private = ("api_key", "header")
     arguments = {
-        name: str(value) if isinstance(value, Path) or value == math.inf else value
+        name: results.plain(value)
         for name, value in vars(args).items()
         if name not in private and value is not None and not callable(value)
     }
@@ -196,11 +157,16 @@ def _describe_run(
         "model_id": args.model or target.model,
         "tokenizer_id": tokenizer_name,
         "num_prompts": num_prompts,
-        "request_rate": arguments.get("request_rate", "inf"),
         "burstiness": arguments.get("burstiness", 1.0),
         "max_concurrency": args.max_concurrency,
         "arguments": arguments,
     }
+
+
+def _plot(record: dict[str, Any], path: Path) -> None:
+    from ebbtide.bench.sweep_plot import draw
+
+    draw({record["model_id"]: figures_of(SavedResult("serve", record, path, 0))}, path)
 
 
 def _save(args: argparse.Namespace, path: Path, record: dict[str, Any]) -> None:

@@ -32,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def complete(args: argparse.Namespace) -> None:
     """Fills in the defaults that depend on other flags, and refuses flags that conflict."""
-    workload_options.complete(args)
+    if args.sweep_rates:
+        options.refuse_unused(args, "request_rate", "with --sweep-rates")
+        args.sweep_rates = sorted(set(args.sweep_rates))
+    else:
+        options.refuse_unused(args, "plot", "without --sweep-rates")
+    workload_options.complete(args, args.sweep_rates or ())
     options.drop_unused(args, "trust_remote_code", "code in a checkpoint is never run")
     options.drop_unused(args, "tokenizer_mode", "tokenizers are read from tokenizer.json")
     if args.skip_tokenizer_init:
@@ -112,6 +117,15 @@ def _add_server_flags(add: Any) -> None:
 
 def _add_load_flags(add: Any) -> None:
     workload_options.add_arrival_flags(add)
+    add(
+        "--sweep-rates",
+        type=options.positive_or_infinite,
+        nargs="+",
+        action="extend",
+        metavar="X",
+        help="run at each of these rates, in place of --request-rate",
+    )
+    options.add_repeats(add)
     add("--seed", type=options.whole(0, 2**63 - 1), default=0, help="of prompts and arrivals")
     add("--num-warmups", type=options.count_or_zero, default=0, metavar="N", help="not timed")
     add(
@@ -152,6 +166,7 @@ def _add_result_flags(add: Any) -> None:
         help=f"which to print (default: {','.join(LATENCIES)})",
     )
     add("--disable-tqdm", action="store_true", help="no progress bar")
+    add("--plot", type=options.path, metavar="FILE", help="draw a sweep: PNG, SVG or PDF")
     add("--save-result", action="store_true", help="write JSON; each flag below implies it")
     add("--save-detailed", action="store_true", help="with every request's timings and text")
     add("--append-result", action="store_true", help="add a line to the file")

@@ -107,6 +107,24 @@ def report(summary: Mapping[str, Any], latencies: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
+def sweep_report(points: Sequence[Mapping[str, Any]]) -> str:
+    """A line for each rate."""
+    columns = {
+        "Requests/s": "request_throughput",
+        "Goodput": "request_goodput",
+        "Tokens/s": "output_throughput",
+        "TTFT (ms)": "mean_ttft_ms",
+        "TPOT (ms)": "mean_tpot_ms",
+        "E2EL (ms)": "mean_e2el_ms",
+    }
+    lines = ["".join(f"{title:>11}" for title in ("Rate", *columns, "Failed"))]
+    for point in points:
+        cells = ["-" if point[key] is None else f"{point[key]:.2f}" for key in columns.values()]
+        row = (f"{float(point['request_rate']):g}", *cells, point["failed"])
+        lines.append("".join(f"{cell:>11}" for cell in row))
+    return "\n".join(lines)
+
+
 def _line(label: str, value: float) -> str:
     figure = str(value) if isinstance(value, int) else f"{value:.2f}"
     return f"{label + ':':38}{figure:>12}"

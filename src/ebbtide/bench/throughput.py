@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="measure this machine's limit afterwards, which takes seconds (default: on)",
     )
+    options.add_repeats(add)
     add("--output-json", type=options.path, metavar="FILE")
     add_engine_arguments(parser, default_model=STANDARD_MODEL)
 
@@ -89,27 +90,13 @@ def run(args: argparse.Namespace) -> int:
         offline.check_context(llm.max_model_len, batch.lengths)
         params = [_sampling_params(args, output_len) for _, output_len in batch.lengths]
         _warm_up(args, llm, batch, random, model.vocab_size)
-        before = acceptance.from_metrics(llm.get_metrics())
-        start = time.perf_counter()
-        outputs = llm.generate(batch.prompts, params, use_tqdm=not args.disable_tqdm)
-        seconds = time.perf_counter() - start
-        drafts = acceptance.figures(before, acceptance.from_metrics(llm.get_metrics()))
+        runs = [_time_batch(args, llm, batch, params)]
+        while len(runs) < args.repeats:
+            llm.reset_prefix_cache()  # the prompts are the same
+            runs.append(_time_batch(args, llm, batch, params))
 
-    prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
-    output_tokens = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
-    result: dict[str, Any] = {
-        "model_id": settings.model.model,
-        "elapsed_time": seconds,
-        "num_requests": len(outputs),
-        "total_num_tokens": prompt_tokens + output_tokens,
-        "total_prompt_tokens": prompt_tokens,
-        "total_cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
-        "total_output_tokens": output_tokens,
-        "requests_per_second": len(outputs) / seconds,
-        "tokens_per_second": (prompt_tokens + output_tokens) / seconds,
-        "output_tokens_per_second": output_tokens / seconds,
-        **drafts,
-    }
+    result = {"model_id": settings.model.model, **results.with_repeats(runs, "elapsed_time")}
+    seconds = result["elapsed_time"]
     _print_rates(result)
     if args.measure_limit and find_gpu(settings.device.device):
         print("Share of the limit: not known for a GPU")
@@ -121,6 +108,29 @@ def run(args: argparse.Namespace) -> int:
             args.output_json, "throughput", result | {"settings": settings.public()}
         )
     return 0
+
+
+def _time_batch(
+    args: argparse.Namespace, llm: LLM, batch: _Batch, params: list[SamplingParams]
+) -> dict[str, Any]:
+    before = acceptance.from_metrics(llm.get_metrics())
+    start = time.perf_counter()
+    outputs = llm.generate(batch.prompts, params, use_tqdm=not args.disable_tqdm)
+    seconds = time.perf_counter() - start
+    prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+    output_tokens = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
+    return {
+        "elapsed_time": seconds,
+        "num_requests": len(outputs),
+        "total_num_tokens": prompt_tokens + output_tokens,
+        "total_prompt_tokens": prompt_tokens,
+        "total_cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
+        "total_output_tokens": output_tokens,
+        "requests_per_second": len(outputs) / seconds,
+        "tokens_per_second": (prompt_tokens + output_tokens) / seconds,
+        "output_tokens_per_second": output_tokens / seconds,
+        **acceptance.figures(before, acceptance.from_metrics(llm.get_metrics())),
+    }
 
 
 def _check_dataset_flags(args: argparse.Namespace) -> None:
@@ -184,6 +194,8 @@ def _print_rates(result: dict[str, Any]) -> None:
         f"Total num output tokens:  {result['total_output_tokens']}\n"
         f"Elapsed time: {result['elapsed_time']:.2f} s"
     )
+    if times := [run["elapsed_time"] for run in result.get("repeats", ())]:
+        print(f"That is the median of {len(times)} runs, of {min(times):.2f} to {max(times):.2f} s")
 
 
 def _compare_with_limit(

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ebbtide.bench import datasets, options, traces, workloads
@@ -93,7 +94,7 @@ def add_goodput_flag(add: Any) -> None:
     )
 
 
-def complete(args: argparse.Namespace) -> None:
+def complete(args: argparse.Namespace, sweep_rates: Sequence[float] = ()) -> None:
     """Fills in what follows from the workload, `temperature` and `ignore_eos` included."""
     own_output_len = args.output_len
     defaults = _workload_defaults(args.workload)
@@ -117,11 +118,12 @@ def complete(args: argparse.Namespace) -> None:
     )
     if dataset != "random" and args.dataset_path is None:
         raise SettingsError(f"the {dataset} data set needs --dataset-path FILE")
-    if args.request_rate is None or math.isinf(args.request_rate):
+    rates = sweep_rates if args.request_rate is None else [args.request_rate]
+    if all(map(math.isinf, rates)):
         if args.burstiness == 1:
             args.burstiness = None  # scripts pass the default along with any rate
         options.drop_unused(args, "burstiness", "there is no finite --request-rate")
-    if args.request_rate is not None:
+    if rates:
         options.refuse_unused(args, "time_scale", "when --request-rate replaces the trace's times")
     if args.ignore_eos is None:
         args.ignore_eos = dataset in OF_RANDOM_WORDS
@@ -154,9 +156,14 @@ def make_requests(args: argparse.Namespace, words: Words) -> list[Request]:
         )
     else:
         requests = _replay(args, words, count)
-    if args.request_rate is None:
+    return at_rate(args, requests, args.request_rate)
+
+
+def at_rate(args: argparse.Namespace, requests: list[Request], rate: float | None) -> list[Request]:
+    """With no rate, the requests keep their times."""
+    if rate is None:
         return requests
-    return datasets.with_arrivals(requests, args.request_rate, args.burstiness or 1.0, args.seed)
+    return datasets.with_arrivals(requests, rate, args.burstiness or 1.0, args.seed)
 
 
 def _replay(args: argparse.Namespace, words: Words, count: int) -> list[Request]:

@@ -53,6 +53,9 @@ BENCHMARKS = Menu(
         "memory": Command(
             "Replay bursts and plot resident memory against load.", "ebbtide.bench.memory"
         ),
+        "compare": Command(
+            "Compare two saved results, and fail on a regression.", "ebbtide.bench.compare"
+        ),
     },
 )
 PROGRAM = Menu(

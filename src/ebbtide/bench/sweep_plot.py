@@ -1,0 +1,74 @@
+"""Draws latency against throughput for results of `ebbtide bench serve`, a point for each load."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Drawing
+
+from ebbtide.bench.figures import Figure
+from ebbtide.bench.significance import Estimate, estimate
+from ebbtide.bench.summary import LATENCIES
+from ebbtide.config.logs import one_line
+from ebbtide.types.errors import SettingsError
+
+_COLOURS = ("#0b6e99", "#e08a1e")
+_THROUGHPUT = "output_throughput"
+
+Curve = dict[str, dict[str, Estimate]]  # by load, then by figure
+
+
+def draw(sides: Mapping[str, Sequence[Figure]], path: Path) -> None:
+    curves = {one_line(label): _curve(figures) for label, figures in sides.items()}
+    measured = {name for curve in curves.values() for point in curve.values() for name in point}
+    panels = [name for name in ("ttft", "tpot", "e2el") if f"mean_{name}_ms" in measured]
+    if not panels:
+        raise SettingsError("--plot has nothing to draw: no request completed.")
+    with matplotlib.rc_context({"text.parse_math": False}):  # the labels are a user's text
+        drawing = Drawing(figsize=(4 * len(panels) + 1, 4.2), dpi=110, layout="constrained")
+        (row,) = drawing.subplots(1, len(panels), squeeze=False)
+        for axes, name in zip(row, panels, strict=True):
+            for (label, curve), colour in zip(curves.items(), _COLOURS, strict=False):
+                _draw_curve(axes, curve, name, label, colour)
+            axes.set(title=LATENCIES[name], xlabel="output tokens a second", ylabel="ms")
+            axes.margins(0.15)
+            axes.set(xlim=(0, None), ylim=(0, None))
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.grid(alpha=0.3)
+        drawing.legend(*row[-1].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+        drawing.savefig(path)
+
+
+def _curve(figures: Sequence[Figure]) -> Curve:
+    """From the lightest load to the heaviest. Past saturation, throughput does not tell which."""
+    points: Curve = {}
+    for figure in figures:
+        points.setdefault(figure.part, {})[figure.name] = estimate(figure.samples)
+    return dict(sorted(points.items(), key=lambda item: _numbers_in(item[0])))
+
+
+def _numbers_in(load: str) -> list[float]:
+    words = load.replace(",", " ").split()
+    return [float(word) for word in words if word == "inf" or _is_decimal(word)]
+
+
+def _is_decimal(word: str) -> bool:
+    return word.replace(".", "", 1).isdecimal()
+
+
+def _draw_curve(axes: Axes, curve: Curve, latency: str, label: str, colour: str) -> None:
+    for statistic, style in (("mean", "o-"), ("p99", ".:")):
+        key = f"{statistic}_{latency}_ms"
+        points = {load: at for load, at in curve.items() if key in at and _THROUGHPUT in at}
+        if not points:
+            continue
+        rates = [at[_THROUGHPUT].value for at in points.values()]
+        times = [at[key].value for at in points.values()]
+        spreads = [at[key].spread or 0.0 for at in points.values()]
+        axes.errorbar(rates, times, spreads, fmt=style, color=colour, label=f"{label}, {statistic}")
+        if statistic == "mean":
+            for load, rate, time in zip(points, rates, times, strict=True):
+                text = one_line(load)[:40]
+                place = {"xytext": (4, -11), "textcoords": "offset points"}
+                axes.annotate(text, (rate, time), color=colour, fontsize="x-small", **place)
