@@ -38,3 +38,8 @@ endif()
 
 include(csrc/kernels.cmake)
 include(csrc/blocks.cmake)
+
+if(TARGET nanobind-static)
+  # Each of its files spends most of its time on the same headers.
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
