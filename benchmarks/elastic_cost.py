@@ -50,19 +50,14 @@ def main():
         local_server(models, **settings) as elastic,
     ):
 
-        def backed():
-            metrics = elastic.metrics()
-            unbacked = metrics.total("ebbtide:kv_memory_bytes", state="unbacked")
-            return metrics.total("ebbtide:kv_memory_bytes") - unbacked
-
         def run(server):
             time.sleep(3)  # both servers go idle, and give back what they will
-            before = backed()
+            before = elastic.backed_kv_bytes()
             load = run_load(Target(server.address, "model", extra_body=body), requests)
             summary = summarize(load)
             if summary["failed"]:
                 raise SystemExit(f"requests failed: {summary['failures']}")
-            return summary | {"pages_taken": backed() - before}
+            return summary | {"pages_taken": elastic.backed_kv_bytes() - before}
 
         body = {"ignore_eos": True, "temperature": 0}
         run(static)

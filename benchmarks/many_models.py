@@ -33,8 +33,7 @@ def settings(args):
 def limit_for_two(args):
     """What the plan needs for two of the model, and the KV room on top."""
     with local_server(entries(args, "ab"), **settings(args)) as roomy:
-        planned = re.search(r"Total without the KV cache +([\d,.]+) MiB", roomy.log.read_text())
-    return int((float(planned[1].replace(",", "")) + args.kv_mib) * MIB)
+        return roomy.planned_non_kv_bytes() + int(args.kv_mib * MIB)
 
 
 def burst(args, server, words, name, seed):

@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import contextlib
 import random
-import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -60,8 +59,7 @@ def flood(model, kv_bytes, num_requests, input_len, *, settle_seconds=5.0, **set
     models = [{"model": model, "served_model_name": name} for name in "ab"]
     settings = {"max_model_len": 2 * input_len, "prefix_cache_ttl": 2, **settings}
     with local_server(models, **settings) as roomy:
-        planned = re.search(r"Total without the KV cache +([\d,.]+) MiB", roomy.log.read_text())
-    planned_non_kv = int(float(planned[1].replace(",", "")) * MIB)
+        planned_non_kv = roomy.planned_non_kv_bytes()
     limit = planned_non_kv + kv_bytes
     bodies = _bodies(model, num_requests, input_len)
     with local_server(models, memory_limit=limit, enable_sleep_mode=True, **settings) as server:
@@ -149,14 +147,8 @@ def _resident_if_alone(pid) -> int:
 
 def _non_kv_bytes(server: LocalServer) -> int:
     """KV pages are counted before and after, so that new ones are not taken for anything else."""
-
-    def kv_bytes():
-        metrics = server.metrics()
-        unbacked = metrics.total("ebbtide:kv_memory_bytes", state="unbacked")
-        return int(metrics.total("ebbtide:kv_memory_bytes") - unbacked)
-
-    before, resident = kv_bytes(), _resident_if_alone(server.pid)
-    return resident - max(before, kv_bytes())
+    before, resident = server.backed_kv_bytes(), _resident_if_alone(server.pid)
+    return resident - max(before, server.backed_kv_bytes())
 
 
 def main():

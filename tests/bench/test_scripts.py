@@ -10,6 +10,9 @@ import pytest
 
 from benchmarks.pairs import compare
 from benchmarks.peers.driver import Job, run_steps
+from ebbtide.bench.http_client import Address
+from ebbtide.bench.local_server import LocalServer
+from ebbtide.memory.sizes import GIB, MIB, format_bytes
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 
@@ -19,6 +22,14 @@ def test_pairs_find_a_small_cost_on_a_machine_that_keeps_slowing():
     result = compare(lambda: next(slowness), lambda: 1.02 * next(slowness), pairs=8)
     assert result.ratio == pytest.approx(1.02, abs=0.002)
     assert result.control_ratio == pytest.approx(1.0, abs=0.002)
+
+
+@pytest.mark.parametrize("planned", [1500 * MIB, 16 * GIB])
+def test_a_servers_plan_is_read_in_whichever_unit_it_is_logged(tmp_path, planned):
+    log = tmp_path / "serve.log"
+    log.write_text(f"  Total without the KV cache  {format_bytes(planned)}\n  KV cache  1.0 MiB\n")
+    server = LocalServer(Address.from_url("http://127.0.0.1:8000"), pid=0, log=log)
+    assert server.planned_non_kv_bytes() == planned
 
 
 def test_driver_keeps_its_concurrency_and_feeds_answers_back():

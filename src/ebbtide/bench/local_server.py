@@ -18,6 +18,7 @@ import uvloop
 
 from ebbtide.bench.http_client import Address, HttpClient, Response
 from ebbtide.bench.scrape import Scrape
+from ebbtide.config.values import parse_bytes
 from ebbtide.memory.system import proportional_bytes
 from ebbtide.types.errors import EbbtideError
 
@@ -45,6 +46,18 @@ class LocalServer:
     def resident_bytes(self) -> int:
         """The proportional set size of all its processes."""
         return proportional_bytes(self.pid)
+
+    def backed_kv_bytes(self) -> int:
+        metrics = self.metrics()
+        unbacked = metrics.total("ebbtide:kv_memory_bytes", state="unbacked")
+        return int(metrics.total("ebbtide:kv_memory_bytes") - unbacked)
+
+    def planned_non_kv_bytes(self) -> int:
+        """What the plan in its log sets aside for everything but the KV cache."""
+        total = re.search(r"Total without the KV cache +([\d,.]+) (\w+)", self.log.read_text())
+        if total is None:
+            raise EbbtideError("the server did not log its memory plan.")
+        return parse_bytes(total[1].replace(",", "") + total[2])
 
 
 @contextlib.contextmanager
