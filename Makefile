@@ -18,7 +18,7 @@ INSTALL_PROJECT := $(INSTALL) --no-build-isolation --editable
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc)
 
 .PHONY: help serve build test test-python test-native test-asan test-tsan test-arm test-gpu lint \
-	format docs clean
+	format docs dist check-dist clean
 .NOTPARALLEL:
 
 help:
@@ -32,6 +32,8 @@ help:
 	@echo "make lint         run ruff, mypy and import-linter"
 	@echo "make format       format the Python code"
 	@echo "make docs         write the reference in docs/settings.md again"
+	@echo "make dist         write a source package and a wheel to dist/"
+	@echo "make check-dist   install that wheel afresh, serve from it, and try it on an old CPU"
 	@echo "make clean        remove $(VENV) and build/"
 
 serve: build
@@ -62,6 +64,12 @@ format: $(VENV)/.extra-lint
 
 docs: build
 	$(VENV)/bin/python scripts/settings_reference.py
+
+dist: $(VENV)/.extra-release
+	scripts/build_release.sh $(VENV)/bin/python
+
+check-dist: $(VENV)/.tools
+	.ci/check_base_install dist/*.whl
 
 clean:
 	rm -rf $(VENV) build
