@@ -18,7 +18,7 @@ INSTALL_PROJECT := $(INSTALL) --no-build-isolation --editable
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc)
 
 .PHONY: help serve build test test-python test-native test-asan test-tsan test-arm test-gpu lint \
-	format docs dist check-dist clean
+	format docs fuzz dist check-dist clean
 .NOTPARALLEL:
 
 help:
@@ -29,6 +29,7 @@ help:
 	@echo "make test-tsan    run them under ThreadSanitizer"
 	@echo "make test-arm     cross-compile them for Arm and run them under qemu"
 	@echo "make test-gpu     test and measure the CUDA backend on a GPU, with no network"
+	@echo "make fuzz         fuzz each parser for ten minutes; ARGS=... picks targets and --seconds"
 	@echo "make lint         run ruff, mypy and import-linter"
 	@echo "make format       format the Python code"
 	@echo "make docs         write the reference in docs/settings.md again"
@@ -51,6 +52,9 @@ test-python: $(VENV)/.extra-test
 # It installs nothing, so that it works where there is no network.
 test-gpu:
 	@scripts/test_gpu.sh $(ARGS)
+
+fuzz: $(VENV)/.extra-fuzz
+	$(VENV)/bin/python -m fuzz $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(VENV)/bin/ruff check .
