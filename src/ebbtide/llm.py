@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
+from ebbtide.config.choices import with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.logs import configure_logging
 from ebbtide.engine.fetch import fetch_model
@@ -64,6 +65,7 @@ class LLM:
         except BaseException:
             host.close()
             raise
+        self._settings = with_values(settings, limits.chosen)
         self._maker = JobMaker(self._builder)
         self._profile_folder = settings.profile.folder or "."
         self._calls = Calls(host, files.name)
@@ -84,6 +86,11 @@ class LLM:
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its output together."""
         return self._builder.limits.max_model_len
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every keyword's value as it is in effect, the preset's included, without secrets."""
+        return self._settings.public()
 
     def get_tokenizer(self) -> Tokenizer:
         if self._builder.tokenizer is None:

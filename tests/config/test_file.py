@@ -69,6 +69,7 @@ def test_flags_override_the_file_and_each_value_knows_its_source(config):
     settings = serve_settings(f"--max-model-len 100 {config(CLEAN)} other").models[0]
     assert (settings.model.model, settings.model.max_model_len) == ("other", 100)
     assert settings.sources == {
+        "port": "c.yaml, line 2",
         "model": "command line",
         "max_model_len": "command line",
         "enable_prefix_caching": "c.yaml, line 3",

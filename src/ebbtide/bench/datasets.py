@@ -66,7 +66,13 @@ def random_requests(
 
 
 def sharegpt_requests(
-    words: Words, path: Path, count: int, *, output_len: int | None = None, seed: int = 0
+    words: Words,
+    path: Path,
+    count: int,
+    *,
+    output_len: int | None = None,
+    seed: int = 0,
+    may_repeat: bool = True,
 ) -> list[Request]:
     """Each conversation's first question, asking for as many tokens as its answer had."""
     exchanges = list(_first_exchanges(path))
@@ -93,7 +99,7 @@ def sharegpt_requests(
             f"{SHAREGPT_MAX_PROMPT_TOKENS:,} tokens that is within "
             f"{SHAREGPT_MAX_TOTAL_TOKENS:,} tokens with its answer",
         )
-    return _repeat_to(count, requests, path)
+    return _repeat_to(count, requests, path) if may_repeat else requests
 
 
 def mt_bench_requests(

@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
             "percentiles": percentiles,
             **drafts,
             **{name: getattr(args, name) for name in shape},
-            "settings": settings.public(),
+            "settings": llm.settings,
         }
         results.write_result(args.output_json, "latency", result)
     return 0

@@ -104,9 +104,7 @@ def run(args: argparse.Namespace) -> int:
         result |= _compare_with_limit(settings, model, batch, args.n, seconds)
     acceptance.print_report(result)
     if args.output_json:
-        results.write_result(
-            args.output_json, "throughput", result | {"settings": settings.public()}
-        )
+        results.write_result(args.output_json, "throughput", result | {"settings": llm.settings})
     return 0
 
 

@@ -129,7 +129,10 @@ def complete(args: argparse.Namespace, sweep_rates: Sequence[float] = ()) -> Non
         args.ignore_eos = dataset in OF_RANDOM_WORDS
 
 
-def make_requests(args: argparse.Namespace, words: Words) -> list[Request]:
+def make_requests(
+    args: argparse.Namespace, words: Words, *, may_repeat: bool = True
+) -> list[Request]:
+    """Without `may_repeat`, a ShareGPT file with too few conversations gives what it has."""
     count = args.num_prompts or DEFAULT_NUM_PROMPTS
     output_len = args.output_len or DEFAULT_OUTPUT_LEN
     if args.dataset_name == "random":
@@ -144,7 +147,12 @@ def make_requests(args: argparse.Namespace, words: Words) -> list[Request]:
         )
     elif args.dataset_name == "sharegpt":
         requests = datasets.sharegpt_requests(
-            words, args.dataset_path, count, output_len=args.output_len, seed=args.seed
+            words,
+            args.dataset_path,
+            count,
+            output_len=args.output_len,
+            seed=args.seed,
+            may_repeat=may_repeat,
         )
     elif args.dataset_name == "mt-bench":
         requests = datasets.mt_bench_requests(

@@ -67,6 +67,16 @@ PROGRAM = Menu(
         "plan": Command(
             "Show how memory would be spent, without downloading weights.", "ebbtide.cli.plan"
         ),
+        "config": Command(
+            "Show every setting with its source and reason, or what differs from a file.",
+            "ebbtide.cli.config",
+            "WARNING",
+        ),
+        "tune": Command(
+            "Find the best settings for a workload, by running it.",
+            "ebbtide.bench.tune.command",
+            "WARNING",
+        ),
         "top": Command("Watch a server's memory, queues and throughput.", "ebbtide.cli.top"),
         "bench": BENCHMARKS,
     },

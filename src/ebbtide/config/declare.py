@@ -17,6 +17,7 @@ class Declaration:
     # Turns what the user gave into the value, where the field's type is not enough to say how.
     parse: Callable[[Any], Any] | None = None
     secret: bool = False  # kept out of logs and saved results
+    why: str = ""  # the default is what it is, for `ebbtide config`
 
 
 def setting(
@@ -28,7 +29,8 @@ def setting(
     maximum: float | None = None,
     parse: Callable[[Any], Any] | None = None,
     secret: bool = False,
+    why: str = "",
 ) -> Value:
     """Declares a field of a frozen settings dataclass. The annotation gives its type or choices."""
-    declaration = Declaration(help, aliases, minimum, maximum, parse, secret)
+    declaration = Declaration(help, aliases, minimum, maximum, parse, secret, why)
     return dataclasses.field(default=default, repr=not secret, metadata={Declaration: declaration})

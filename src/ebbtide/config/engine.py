@@ -42,7 +42,7 @@ class EngineSettings:
     budget: BudgetSettings = dataclasses.field(default_factory=BudgetSettings)
     profile: ProfileSettings = dataclasses.field(default_factory=ProfileSettings)
     speculation: SpeculationSettings = dataclasses.field(default_factory=SpeculationSettings)
-    # For each setting that the user set, where: "command line", "serve.yaml, line 3", ...
+    # Where the user set each setting, the server's too: "command line", "serve.yaml, line 3", ...
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
@@ -61,7 +61,7 @@ class EngineSettings:
                 "is one engine. `ebbtide serve` and `ebbtide run-batch` run replicas."
             )
         for name in settings_of(*SERVER_GROUPS):
-            if name in checked.values and name != "data_parallel_size":
+            if _asks_for_something(checked, name) and name != "data_parallel_size":
                 resolve.notice(given[name].spell(name), "it is a setting of `ebbtide serve`")
         return cls.from_checked(checked)
 
@@ -74,10 +74,9 @@ class EngineSettings:
             )
         if checked.values.get("preemption_mode") != "swap":
             for name in ("swap_space", "swap_dir"):
-                if checked.values.get(name):
+                if _asks_for_something(checked, name) and checked.values[name]:
                     spelling = Given(None, checked.sources[name]).spell(name)
                     resolve.notice(spelling, "nothing is swapped unless preemption_mode is swap")
-        names = settings_of(*ENGINE_GROUPS)
         return cls(
             model=checked.build(ModelSettings),
             text=checked.build(TextSettings),
@@ -89,7 +88,7 @@ class EngineSettings:
             parallel=checked.build(ParallelSettings),
             budget=checked.build(BudgetSettings),
             profile=checked.build(ProfileSettings),
-            sources={name: source for name, source in checked.sources.items() if name in names},
+            sources=dict(checked.sources),
         )
 
     def for_another_model(self, keywords: Mapping[str, Any]) -> Self:
@@ -97,7 +96,7 @@ class EngineSettings:
         given = resolve.from_keywords(keywords)
         refuse_process_settings(given)
         added = self.from_given(given)
-        shared = settings_of(*PROCESS_GROUPS)
+        shared = settings_of(*PROCESS_GROUPS, *SERVER_GROUPS)
         sources = {name: source for name, source in self.sources.items() if name in shared}
         return dataclasses.replace(
             added,
@@ -138,6 +137,14 @@ class EngineSettings:
     @classmethod
     def from_wire(cls, wire: Mapping[str, Any]) -> Self:
         return msgspec.convert(wire, cls)
+
+
+def _asks_for_something(checked: resolve.Checked, name: str) -> bool:
+    """A file that `ebbtide config` wrote states every default, and none of those needs a notice."""
+    if name not in checked.values:
+        return False
+    is_from_file = checked.sources[name] not in (resolve.COMMAND_LINE, resolve.KEYWORD)
+    return not (is_from_file and checked.values[name] == settings_of(*ALL_GROUPS)[name].default)
 
 
 def by_name(models: Iterable[EngineSettings]) -> dict[str, EngineSettings]:

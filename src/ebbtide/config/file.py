@@ -20,6 +20,8 @@ from ebbtide.types.errors import SettingsError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
+# Under this key `ebbtide config` records what the settings came to. It sets nothing.
+RECORD_KEY = "effective"
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {
@@ -37,8 +39,11 @@ class ConfigFile:
     models: list[dict[str, Given]]
 
 
-def read_config_file(path: str, known: Collection[str]) -> ConfigFile:
-    """`known` has the names of the settings. Their values are not checked here."""
+def read_config_file(path: str, known: Collection[str] | None) -> ConfigFile:
+    """`known` has the names of the settings. Their values are not checked here.
+
+    With None any name will do, and the record is among them.
+    """
     text = read_user_text(path, MAX_BYTES, "config file")
     try:
         root = yaml.compose(text, Loader=_BoundedLoader)
@@ -116,7 +121,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
 
 class _Reader:
-    def __init__(self, path: str, known: Collection[str]) -> None:
+    def __init__(self, path: str, known: Collection[str] | None) -> None:
         self._path = path
         self._known = known
 
@@ -149,17 +154,22 @@ class _Reader:
     def _given(self, entries: Entries) -> dict[str, Given]:
         given = {}
         for name, (key, node) in entries.items():
+            if name == RECORD_KEY and self._known is not None:
+                continue
             value = _text(node)
-            if name.startswith("no_") and name[3:] in self._known and value is not None:
+            if name.startswith("no_") and self._takes(name[3:]) and value is not None:
                 name, value = name[3:], not _switch(node)
                 if name in entries:
                     raise _problem(f"{key.value} is already set, without its `no`; keep one", key)
-            if name not in self._known:
+            if self._known is not None and name not in self._known:
                 keys = [other.replace("_", "-") for other in (*self._known, "models", "version")]
                 hint = suggestion(name.replace("_", "-"), keys)
                 raise _problem(f"unknown setting {key.value[:80]!r}{hint}", key)
             given[name] = Given(value, f"{self._path}, line {key.start_mark.line + 1}")
         return given
+
+    def _takes(self, name: str) -> bool:
+        return self._known is None or name in self._known
 
 
 def _entries(node: yaml.Node, are_settings: bool) -> Entries:

@@ -34,14 +34,21 @@ def parse_memory_limit(given: Any) -> int | float:
 
 @dataclass(frozen=True)
 class CacheSettings:
-    block_size: Literal[16, 32, 64, 128] = setting(16, "Tokens in a block of the KV cache.")
+    block_size: Literal[16, 32, 64, 128] = setting(
+        16,
+        "Tokens in a block of the KV cache.",
+        why="prefixes are shared in whole blocks, and larger ones are no faster on a CPU",
+    )
     enable_prefix_caching: bool = setting(
-        True, "Keep the KV of finished requests in free memory, for prompts that begin alike."
+        True,
+        "Keep the KV of finished requests in free memory, for prompts that begin alike.",
+        why="it uses only memory that nothing else wants",
     )
     prefix_cache_ttl: float = setting(
         600.0,
         "Seconds after which an unused cached prefix gives its memory back; 0 is never.",
         minimum=0,
+        why="it outlasts the pauses of a conversation, and an idle server still shrinks",
     )
     kv_cache_memory_bytes: int | None = setting(
         None,
@@ -95,6 +102,7 @@ class BudgetSettings:
         True,
         "Back the KV cache with memory only as it is used. Otherwise all of it is taken at start, "
         "in equal parts for each model.",
+        why="memory then follows the load",
     )
 
     def __post_init__(self) -> None:

@@ -92,6 +92,7 @@ class ModelSettings:
         "`int4` is a third of the size and loses some quality. Default: they stay as they are.",
         aliases=("-q",),
         parse=parse_quantization,
+        why="rounding changes answers, so only you choose it",
     )
     quantization_cache_dir: str | None = setting(
         None,
@@ -103,6 +104,7 @@ class ModelSettings:
         "`int8` keeps the KV cache in 8 bits, with a scale for each token and head: nearly twice "
         "the tokens fit, and nearly exactly. Otherwise it has 16 bits.",
         parse=_parse_kv_cache_dtype,
+        why="16 bits, since rounding to 8 changes answers",
     )
     max_model_len: int | None = setting(
         None,
@@ -112,7 +114,9 @@ class ModelSettings:
         parse=_parse_max_model_len,
     )
     enforce_eager: bool = setting(
-        False, "On a GPU, use no CUDA graphs: a quicker start and less memory, but slower steps."
+        False,
+        "On a GPU, use no CUDA graphs: a quicker start and less memory, but slower steps.",
+        why="on a GPU, CUDA graphs make small steps quicker",
     )
     max_seq_len_to_capture: int | None = setting(
         None,

@@ -9,8 +9,19 @@ from ebbtide.types.errors import SettingsError
 
 @dataclass(frozen=True)
 class SchedulerSettings:
+    preset: Literal["latency", "throughput", "offline"] | None = setting(
+        None,
+        "Chooses the size of steps and the like for a goal, from the model's shapes and the "
+        "machine: first tokens soonest, most tokens from a server, or most from a batch job. "
+        "Settings that are given win, and no answer changes.",
+        why="with no preset, the defaults suit a mixed load",
+    )
     max_num_seqs: int = setting(
-        128, "The most sequences in one step. Each choice and beam is one.", minimum=1, maximum=8192
+        128,
+        "The most sequences in one step. Each choice and beam is one.",
+        minimum=1,
+        maximum=8192,
+        why="on a CPU a larger batch is hardly faster, and slows every stream",
     )
     max_num_batched_tokens: int | None = setting(
         None,
@@ -19,22 +30,38 @@ class SchedulerSettings:
         maximum=1 << 22,
     )
     enable_chunked_prefill: bool = setting(
-        True, "Split a prompt over several steps, so that it does not hold up running requests."
+        True,
+        "Split a prompt over several steps, so that it does not hold up running requests.",
+        why="a long prompt then holds up others for one step at a time",
     )
     scheduling_policy: Literal["fcfs", "priority"] = setting(
-        "fcfs", "Serve in order of arrival, or by each request's `priority`, lowest first."
+        "fcfs",
+        "Serve in order of arrival, or by each request's `priority`, lowest first.",
+        why="clients cannot push ahead of each other",
     )
     preemption_mode: Literal["recompute", "swap"] = setting(
-        "recompute", "Whether a sequence that must give up its KV cache drops it or swaps it out."
+        "recompute",
+        "Whether a sequence that must give up its KV cache drops it or swaps it out.",
+        why="it needs no swap file, and what is still cached is not computed again",
     )
     num_lookahead_slots: int = setting(
-        0, "KV positions kept ready beyond each sequence's last token.", minimum=0, maximum=1024
+        0,
+        "KV positions kept ready beyond each sequence's last token.",
+        minimum=0,
+        maximum=1024,
+        why="drafts and further steps reserve their own",
     )
     num_scheduler_steps: int = setting(
-        1, "Decode steps run for each scheduling decision.", minimum=1, maximum=1024
+        1,
+        "Decode steps run for each scheduling decision.",
+        minimum=1,
+        maximum=1024,
+        why="a decision costs little, and steps that are decided ahead have no drafts",
     )
     multi_step_stream_outputs: bool = setting(
-        True, "With several steps to a decision, send tokens after each, not after the last."
+        True,
+        "With several steps to a decision, send tokens after each, not after the last.",
+        why="streams stay even",
     )
 
     def token_budget(self, max_model_len: int) -> int:

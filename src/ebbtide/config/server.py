@@ -1,11 +1,15 @@
 """Settings of the HTTP server: where it listens, who may call it, and its limits."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
 from ebbtide.config.declare import setting
 from ebbtide.config.values import parse_bytes
 from ebbtide.types.errors import SettingsError
+
+API_KEY_VARIABLES = ("EBBTIDE_API_KEY", "VLLM_API_KEY")
+ADMIN_VARIABLE = "VLLM_SERVER_DEV_MODE"
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,10 @@ class ServerSettings:
     )
 
     stream_interval: int = setting(
-        1, "Tokens to gather in each streamed chunk after the first.", minimum=1
+        1,
+        "Tokens to gather in each streamed chunk after the first.",
+        minimum=1,
+        why="each token is sent as soon as it is made",
     )
     sse_keep_alive_interval: float = setting(
         15.0, "Seconds of silence after which a stream gets a comment line; 0 is never.", minimum=0
@@ -84,6 +91,10 @@ class ServerSettings:
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = setting(
         "info", "How much the HTTP layer logs."
     )
+
+    @property
+    def offers_admin_routes(self) -> bool:
+        return self.enable_admin_routes or os.environ.get(ADMIN_VARIABLE) == "1"
 
     def __post_init__(self) -> None:
         if self.ssl_certfile is None:

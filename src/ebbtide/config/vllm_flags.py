@@ -65,8 +65,9 @@ _TABLE = [
     *_harmless(
         "nothing goes through torch.compile, and the sizes of CUDA graphs are fixed",
         values="compilation_config optimization_level cudagraph_capture_sizes... "
-        "max_cudagraph_capture_size performance_mode",
+        "max_cudagraph_capture_size",
     ),
+    *_harmless("--preset chooses the settings for a goal", values="performance_mode"),
     *_harmless(
         "the kernels are chosen for the processor",
         switches="disable_cascade_attn enable_flashinfer_autotune",

@@ -10,8 +10,11 @@ from ebbtide.backends.cuda.discovery import find_gpu, require_extra
 from ebbtide.backends.interface import Backend, StepShape
 from ebbtide.cache.drafting import DraftingBlockManager
 from ebbtide.cache.manager import BlockManager
+from ebbtide.config.choices import Choice, values_of, with_values
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.presets import Machine
+from ebbtide.engine.choosing import choose_for_preset, derived_choices
 from ebbtide.engine.drafting import DraftBlueprint
 from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosted import HostedModel
@@ -59,6 +62,14 @@ class Builder:
         self.backend.close()
 
 
+def _machine(backend: Backend[Any]) -> Machine:
+    if backend.gpu is not None:
+        return Machine.of_gpu(backend.gpu.total)
+    from ebbtide.backends.cpu.isa import choose_kernels
+
+    return Machine.of_cpu(choose_kernels().name, backend.num_threads)
+
+
 class Blueprint:
     """A model that has been checked, and can be sized without reading a weight."""
 
@@ -67,14 +78,31 @@ class Blueprint:
     ) -> None:
         self._backend = backend
         self._name = name
-        self._settings = settings = backend.adapt(settings)
+        self._files = files
+        settings = backend.adapt(settings)
         self._model = build_model(files, settings.model)
+        self._speculation = settings.speculation.chosen()
+        self._adopt(settings)
+        self._by_preset: dict[str, Choice] = {}
+        if settings.scheduler.preset is not None:
+            needs, config = self.size(self.candidate.context), self._model.config
+            machine = _machine(backend)
+            self._by_preset = choose_for_preset(settings, config, needs, machine, backend.gpu)
+            self._adopt(with_values(settings, values_of(self._by_preset)))
+
+    def _adopt(self, settings: EngineSettings) -> None:
+        self._settings = settings
         self._runners: dict[int, Runner] = {}  # by token budget
-        self._speculation = speculation = settings.speculation.chosen()
         self._draft: DraftBlueprint | None = None
-        if speculation is not None and speculation.method == "draft_model":
-            vocab_size = self._model.vocab_size
-            self._draft = DraftBlueprint(backend, speculation, settings, files, vocab_size)
+        if (speculation := self._speculation) is not None and speculation.method == "draft_model":
+            files, vocab_size = self._files, self._model.vocab_size
+            self._draft = DraftBlueprint(self._backend, speculation, settings, files, vocab_size)
+
+    def choices(self, needs: ModelNeeds) -> dict[str, Choice]:
+        """What was chosen for the user, now that the model has its place in a plan."""
+        backend, context = self._backend, self.candidate.context
+        derived = derived_choices(self._settings, needs, context, backend.num_threads, backend.gpu)
+        return derived | self._by_preset
 
     @property
     def candidate(self) -> Candidate:
@@ -151,6 +179,7 @@ class Blueprint:
             max_num_seqs=settings.scheduler.max_num_seqs,
             max_logprobs=settings.text.most_logprobs(self._model.vocab_size),
             on_gpu=self._backend.gpu is not None,
+            chosen=values_of(self.choices(needs)),
         )
         engine = Engine(
             runner,

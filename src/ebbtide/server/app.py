@@ -8,13 +8,12 @@ import re
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ebbtide.config.server import API_KEY_VARIABLES
 from ebbtide.server.context import Context
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openapi import openapi_document
 from ebbtide.server.routes import OPEN_PATHS, Operation, operations_for
-
-API_KEY_VARIABLES = ("EBBTIDE_API_KEY", "VLLM_API_KEY")
 
 
 def build_app(context: Context) -> ASGIApp:

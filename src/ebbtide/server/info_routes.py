@@ -37,8 +37,11 @@ async def version(context: Context, exchange: Exchange) -> None:
 
 
 async def server_info(context: Context, exchange: Exchange) -> None:
-    """The settings of the server and of each model, without secrets."""
-    models = {name: model.settings.public() for name, model in context.gateway.models.items()}
+    """The settings of the server and of each model as they are in effect, without secrets."""
+    models = {
+        name: model.settings.public() | model.builder.limits.chosen
+        for name, model in context.gateway.models.items()
+    }
     await exchange.reply(replies.ServerInfo(__version__, public_values(context.settings), models))
 
 

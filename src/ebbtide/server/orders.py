@@ -99,7 +99,8 @@ def place_order(
         # An echo shows the text as it was sent, unless only a part of it is used.
         prompts.append((built, prompt.text if params.truncate_prompt_tokens is None else None))
 
-    interval = request.stream_interval or settings.stream_interval
+    usual_interval = builder.limits.chosen.get("stream_interval", settings.stream_interval)
+    interval = request.stream_interval or usual_interval
     wait = min(interval, builder.limits.max_model_len) if request.stream else ONLY_AT_THE_END
     generation = Generation(name, model, prompts, wait, arrival, sampling.constraint)
     generation.echoed_bytes = params.n * sum(_echoed_bytes(request, *each) for each in prompts)

@@ -1,6 +1,5 @@
 """The table of routes, from which both the router and the OpenAPI document are made."""
 
-import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -83,7 +82,7 @@ _ADMIN = (
 
 
 def operations_for(settings: ServerSettings, profile: ProfileSettings) -> list[Operation]:
-    everything = settings.enable_admin_routes or os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    everything = settings.offers_admin_routes
     operations = list(_ALWAYS)
     if everything or settings.enable_sleep_mode:
         operations += _SLEEP

@@ -1,7 +1,7 @@
 """What goes into an engine and what comes out: token ids and bytes, never text."""
 
 from itertools import pairwise
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -46,6 +46,8 @@ class ModelLimits(msgspec.Struct, frozen=True):
     max_num_seqs: int
     max_logprobs: int
     on_gpu: bool = False
+    # The values that the engine chose for settings, by name: the preset's, and derived ones.
+    chosen: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 class BeamSpec(msgspec.Struct, frozen=True, gc=False):

@@ -1,0 +1,1 @@
+"""`ebbtide tune`: finds the settings that suit a workload, by running it."""

@@ -1,0 +1,185 @@
+"""The flags of `ebbtide tune`, the checks between them, and its files."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ebbtide.bench import options, results, workload_options
+from ebbtide.bench.datasets import Request, with_arrivals
+from ebbtide.bench.tune import report
+from ebbtide.bench.tune.runs import Runs
+from ebbtide.bench.tune.search import Search
+from ebbtide.bench.tune.space import Space
+from ebbtide.bench.tune.trials import Bench, Trial
+from ebbtide.bench.tune.verdict import Verdict
+from ebbtide.bench.words import Words
+from ebbtide.config.arguments import ServeSettings, add_serve_arguments, read_serve_settings
+from ebbtide.config.choices import groups_of
+from ebbtide.config.engine import EngineSettings
+from ebbtide.config.resolve import settings_of
+from ebbtide.models.build import fetch_model
+from ebbtide.text.tokenizer import load_tokenizer
+from ebbtide.types.errors import SettingsError
+
+_DEFAULT_SECONDS = 600.0
+_MOST_SECONDS = 7 * 24 * 3600
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+# The runs are on loopback, with no key. These are the server's settings that bear on speed.
+_SERVER_SETTINGS_IN_RUNS = ("stream_interval", "max_num_queued_reqs", "max_body_bytes")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tuning").add_argument
+    add(
+        "--goal",
+        choices=("throughput", "goodput"),
+        help="output tokens a second, or requests a second that meet --goodput (default: goodput "
+        "if that is given)",
+    )
+    workload_options.add_goodput_flag(add)
+    add(
+        "--time-budget",
+        type=_seconds,
+        default=_DEFAULT_SECONDS,
+        metavar="TIME",
+        help="such as 90s, 20m or 2h; without --num-prompts it also sets how many requests a run "
+        f"has (default: {_DEFAULT_SECONDS / 60:g}m)",
+    )
+    add(
+        "--output",
+        "-o",
+        type=options.path,
+        default="tuned.yaml",
+        metavar="FILE",
+        help="the config file to write (default: %(default)s)",
+    )
+    add("--output-json", type=options.path, metavar="FILE", help="save every run's figures")
+
+    add = parser.add_argument_group("workload").add_argument
+    workload_options.add_dataset_flags(add)
+    workload_options.add_arrival_flags(add)
+    switch = argparse.BooleanOptionalAction
+    add("--stream", action=switch, default=True, help="whether replies are streamed (default: on)")
+    add("--ignore-eos", action=switch, help="(default: on for random and traces)")
+    add("--temperature", type=options.number(0, 1e6), metavar="X", help="(default: the model's)")
+    add_serve_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_serve_settings(args)
+    model = _check(args, settings)
+    bench = _bench(args, settings, _fetch(model))
+    is_sized = args.num_prompts is not None
+    requests = workload_options.make_requests(args, bench.words, may_repeat=is_sized)
+    unit = "good requests/s" if args.goodput else "output tokens/s"
+    start = "given settings" if model.sources.keys() - {"model"} else "defaults"
+    runs = Runs(bench, requests, args.time_budget, unit, start)
+    first = runs.first() if is_sized else runs.first_of_a_size_that_fits(_spacing(args))
+
+    may_draft = model.speculation.is_default and "speculative_config" not in bench.settings
+    space = Space.around(
+        first, runs.requests, model.sources, streams=args.stream, may_draft=may_draft
+    )
+    verdict = Search(runs.run, space, first, runs.deadline).verdict()
+
+    lines = [
+        f"Tuned for {args.goal} with {len(runs.requests):,} {args.dataset_name} requests a run, "
+        f"in {len(runs.trials)} runs on {results.cpu_name()}.",
+        *report.conclusion(verdict, start, unit),
+        *report.remarks(first, verdict, runs.requests, bench.bounds_ms, is_sized),
+    ]
+    args.output.write_text(report.config_text(settings, verdict, lines), encoding="utf-8")
+    if args.output_json:
+        results.write_result(args.output_json, "tune", _result(args, first, verdict, runs))
+    print(*lines, f"Wrote {args.output}, for `ebbtide serve --config`.", sep="\n")
+    return 0
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|m|min|h|)", text.strip().lower())
+    seconds = float(found[1]) * _SECONDS_IN[found[2]] if found else 0.0
+    if not 0 < seconds <= _MOST_SECONDS:
+        expected = f"a time such as 90s, 20m or 2h, of at most {_MOST_SECONDS // 3600}h"
+        raise argparse.ArgumentTypeError(f"must be {expected}, not {text[:40]!r}")
+    return seconds
+
+
+def _check(args: argparse.Namespace, settings: ServeSettings) -> EngineSettings:
+    """Completes the flags, and returns the one model."""
+    if len(settings.models) > 1:
+        raise SettingsError(f"{len(settings.models)} models are given; tune one at a time.")
+    (model,) = settings.models
+    if settings.cluster.most_replicas > 1:
+        raise SettingsError("replicas are not tuned together. Tune one, and give its file to all.")
+    if model.text.skip_tokenizer_init:
+        raise SettingsError("--skip-tokenizer-init cannot be tuned: the prompts are sent as text.")
+    args.seed = model.model.seed % 2**63
+    workload_options.complete(args)
+    args.goal = args.goal or ("goodput" if args.goodput else "throughput")
+    if args.goal == "goodput" and not args.goodput:
+        raise SettingsError("--goal goodput needs bounds, such as --goodput ttft:500 tpot:80")
+    if args.goal == "throughput" and args.goodput:
+        raise SettingsError("--goodput does nothing with --goal throughput. Leave one out.")
+    for path in filter(None, (args.output, args.output_json)):
+        for source in filter(None, (args.config, args.dataset_path)):
+            if path.exists() and path.samefile(source):
+                raise SettingsError(f"{path} is read, and would be overwritten. Name another file.")
+        results.check_writable(path)
+    return model
+
+
+def _fetch(model: EngineSettings) -> Words:
+    """Downloads what the runs need, which is not counted against the time budget."""
+    files = fetch_model(model.model)
+    speculation = model.speculation.chosen()
+    if speculation is not None and speculation.method == "draft_model":
+        fetch_model(speculation.draft_settings(model.model))
+    return Words(load_tokenizer(files, model))
+
+
+def _spacing(args: argparse.Namespace) -> Callable[[Sequence[Request]], Sequence[Request]]:
+    """Gives a part of the workload exactly the rate that was asked for."""
+    if args.request_rate is None:
+        return lambda part: part
+    return lambda part: with_arrivals(part, args.request_rate, args.burstiness or 1.0, args.seed)
+
+
+def _bench(args: argparse.Namespace, settings: ServeSettings, words: Words) -> Bench:
+    (model,) = settings.models
+    values = {name: getattr(settings.server, name) for name in _SERVER_SETTINGS_IN_RUNS}
+    for _, group in groups_of(model):
+        values |= {name: getattr(group, name) for name in settings_of(type(group))}
+    given = {name: value for name, value in values.items() if name in model.sources}
+    if args.dataset_name in workload_options.OF_RANDOM_WORDS and model.speculation.is_default:
+        given["speculative_config"] = "off"  # on random words a model soon loops
+    # With a seed every run draws the same tokens, and so does the same work.
+    body = {"seed": args.seed, "ignore_eos": args.ignore_eos, "temperature": args.temperature}
+    chat = args.dataset_name == "mt-bench"
+    return Bench(given, words, chat, args.stream, body, args.max_concurrency, dict(args.goodput))
+
+
+def _result(args: argparse.Namespace, first: Trial, verdict: Verdict, runs: Runs) -> dict[str, Any]:
+    return {
+        "model_id": first.settings["model"],
+        "goal": args.goal,
+        "goodput_ms": dict(args.goodput),
+        "dataset_name": args.dataset_name,
+        "num_prompts": len(runs.requests),
+        "start_score": verdict.start_score,
+        "best_score": verdict.best_score,
+        "margin": verdict.margin if verdict.is_checked else None,
+        "share_of_best": verdict.share_of_best,
+        "best": verdict.best,
+        "advised": verdict.advised,
+        "pairs": verdict.pairs,
+        "runs": [
+            {
+                "why": why,
+                **{key: value for key, value in asdict(trial).items() if key != "settings"},
+            }
+            for why, trial in runs.trials
+        ],
+        "settings": first.settings,
+    }

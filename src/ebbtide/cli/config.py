@@ -1,0 +1,97 @@
+"""`ebbtide config`: shows the settings that `ebbtide serve` would run with, or what has changed."""
+
+import argparse
+import json
+from collections.abc import Sequence
+
+from ebbtide.cli.dry_run import DryRun, dry_run
+from ebbtide.config import writing
+from ebbtide.config.arguments import add_serve_arguments, has_flag, read_serve_settings
+from ebbtide.config.choices import Choice
+from ebbtide.config.diff import Difference, differences
+from ebbtide.config.effective import Effective, effective_settings
+from ebbtide.config.engine import EngineSettings
+from ebbtide.config.logs import one_line
+from ebbtide.memory.gpu_plan import GpuPlan
+from ebbtide.memory.sizes import format_bytes
+from ebbtide.types.errors import SettingsError
+
+DIFFERENT = 1
+_DIFF_FORMAT_VERSION = 1
+_WRITERS = {"text": writing.as_text, "json": writing.as_json, "yaml": writing.as_yaml}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        type=str.lower,
+        choices=_WRITERS,
+        default="text",
+        help="--config reads json and yaml back (default: text)",
+    )
+    parser.add_argument(
+        "--diff",
+        metavar="FILE",
+        help="list what differs from a config file or a benchmark's result, whose model is the "
+        f"default; the exit status is {DIFFERENT} if anything does",
+    )
+    add_serve_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.diff is None:
+        print(_WRITERS[args.format](_effective(args)), end="")
+        return 0
+    if args.format == "yaml":
+        raise SettingsError("--diff is written as text or json, not yaml.")
+    from ebbtide.bench.saved_settings import read_saved_settings
+
+    saved = read_saved_settings(args.diff)
+    if not (args.models or args.config or has_flag(args, "model")):
+        args.models = saved.model_ids
+    args.default_model = next(iter(saved.model_ids), None)
+    today = _effective(args)
+    found = differences(saved, today)
+    if args.format == "json":
+        listed = [each._replace(setting=writing.key_of(each.setting))._asdict() for each in found]
+        print(json.dumps({"version": _DIFF_FORMAT_VERSION, "differences": listed}, indent=2))
+    else:
+        print(_diff_text(found, args.diff, names_models=len(today.models) > 1))
+    return DIFFERENT if found else 0
+
+
+def _effective(args: argparse.Namespace) -> Effective:
+    settings = read_serve_settings(args)
+    planned = dry_run(settings)
+    limits = _limits(settings.models[0], planned)
+    return effective_settings(settings, [{**each, **limits} for each in planned.choices])
+
+
+def _limits(settings: EngineSettings, planned: DryRun) -> dict[str, Choice]:
+    plan, budget, chosen = planned.plan, settings.budget, {}
+    if budget.memory_limit is None:
+        rule = "most of what is available now"
+        if budget.gpu_memory_utilization is not None:
+            rule = "the share that gpu-memory-utilization gives"
+        if planned.replicas_here and not isinstance(plan, GpuPlan):
+            rule = f"for each of {planned.replicas_here} replicas, of {rule}"
+        chosen["memory_limit"] = Choice(
+            plan.limit, "derived", f"{format_bytes(plan.limit)}, {rule}"
+        )
+    if isinstance(plan, GpuPlan) and budget.host_memory_limit is None:
+        reason = f"{format_bytes(plan.host_limit)}, most of what the host has available now"
+        chosen["host_memory_limit"] = Choice(plan.host_limit, "derived", reason)
+    return chosen
+
+
+def _diff_text(found: Sequence[Difference], path: str, names_models: bool) -> str:
+    if not found:
+        return f"The settings in {one_line(path)} are the same as today's."
+    table = [("setting", "saved", "today", "today's source")]
+    for each in found:
+        whose = f" ({each.model})" if names_models and each.model else ""
+        label = one_line(writing.key_of(each.setting) + whose)
+        origin = one_line(f"{each.source}: {each.reason}")
+        table.append((label, writing.shown(each.saved), writing.shown(each.today), origin))
+    widths = [min(max(map(len, column)), 40) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
