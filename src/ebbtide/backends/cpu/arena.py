@@ -9,14 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
+from ebbtide.memory.sizes import round_up
 from ebbtide.types.arrays import ByteArray
 
 HUGE_PAGE_BYTES = 2 << 20
 _ALIGNMENT = 128
-
-
-def round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
 
 
 class Arena:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ebbtide._kernels import PANEL_WIDTH
-from ebbtide.backends.cpu.arena import Arena, round_up
+from ebbtide.backends.cpu.arena import Arena
+from ebbtide.memory.sizes import round_up
 
 _CACHE_LINE_BYTES = 64
 

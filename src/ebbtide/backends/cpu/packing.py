@@ -9,11 +9,12 @@ from functools import partial
 from itertools import groupby
 
 from ebbtide._kernels import PANEL_WIDTH, Kernels, PackedMatrix, Placement, WeightFormat
-from ebbtide.backends.cpu.arena import Arena, round_up
+from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.formats import format_of, stored_format
 from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
+from ebbtide.memory.sizes import round_up
 from ebbtide.ops import GatedLinear, Linear, TensorSource
 from ebbtide.types.quantized import GroupedSource
 from ebbtide.weights.views import reading_bytes

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebbtide._kernels import PANEL_WIDTH, Placement
-from ebbtide.backends.cpu.arena import Arena, round_up
+from ebbtide.backends.cpu.arena import Arena
+from ebbtide.memory.sizes import round_up
 from ebbtide.ops import LayerNorm, Norm, TensorSource
 
 _FLOAT_BYTES = 4
