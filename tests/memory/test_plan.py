@@ -144,6 +144,24 @@ def test_every_setting_that_a_refusal_offers_fits(plan, config_360m, folder, fla
         assert plan(*models, *flags.split(), *remedy)[0] == 0, text
 
 
+@pytest.mark.parametrize(
+    ("flags", "formats"),
+    [
+        ("--memory-limit 200MiB", []),
+        ("--memory-limit 650MiB", ["--quantization int4"]),
+        ("--memory-limit 850MiB", ["--quantization int8"]),
+        (
+            "--memory-limit 1150MiB --max-model-len 8192",
+            ["--quantization int8", "--kv-cache-dtype int8"],
+        ),
+    ],
+)
+def test_a_refusal_offers_the_most_exact_formats_that_fit(plan, config_360m, flags, formats):
+    _, text = plan(config_360m, *flags.split())
+    assert "does not fit" in text
+    assert re.findall(r"--[a-z-]+ int\d", text) == formats
+
+
 def test_a_context_that_does_not_fit_is_lowered_and_then_runs_whole(folder, caplog):
     limit = started(folder).non_kv_bytes + 8 * MIB
     with caplog.at_level(logging.WARNING, "ebbtide"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -18,7 +19,7 @@ from ebbtide.engine.choosing import choose_for_preset, derived_choices
 from ebbtide.engine.drafting import DraftBlueprint
 from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosted import HostedModel
-from ebbtide.memory.fitting import Candidate
+from ebbtide.memory.fitting import Candidate, Sizer
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.memory.plan import tokenizer_bytes
@@ -107,7 +108,16 @@ class Blueprint:
     @property
     def candidate(self) -> Candidate:
         asked = self._settings.model.max_model_len
-        return Candidate(self.size, asked or self._model.max_position_embeddings, bool(asked))
+        context = asked or self._model.max_position_embeddings
+        in_format = self._in_format if self._backend.gpu is None else None
+        return Candidate(self.size, context, bool(asked), in_format)
+
+    def _in_format(self, setting: str, number_format: str) -> Sizer:
+        variant, settings = copy.copy(self), with_values(self._settings, {setting: number_format})
+        if setting == "kv_cache_dtype":  # the model describes its cache, and a runner its weights
+            variant._model = build_model(self._files, settings.model)
+        variant._adopt(settings)
+        return variant.size
 
     def size(self, context: int, token_budget: int | None = None) -> ModelNeeds:
         settings, model = self._settings, self._model

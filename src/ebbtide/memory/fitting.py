@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
@@ -18,6 +18,8 @@ _DEFAULT_SHARE = 0.92  # of the host, and of what it has available
 # On a busy host the default limit is raised until this much context fits.
 _USEFUL_CONTEXT = 2048
 _SMALLER_TOKEN_BUDGETS = (1024, 512, 256, 128)
+# By setting, the most exact first.
+_SMALLER_FORMATS = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("int8",)}
 
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
@@ -34,6 +36,12 @@ class Candidate:
     size: Sizer
     context: int
     context_was_set: bool  # by the user, so that it may not be lowered
+    # Takes a setting and a number format. None where the device has only one format.
+    in_format: Callable[[str, str], Sizer] | None = None
+
+    @property
+    def modest_context(self) -> int:
+        return self.context if self.context_was_set else min(self.context, _USEFUL_CONTEXT)
 
 
 def limit_in_bytes(limit: int | float | None, host: HostMemory) -> int:
@@ -45,10 +53,7 @@ def limit_in_bytes(limit: int | float | None, host: HostMemory) -> int:
 
 def raise_default_limit(plan: Plan, candidates: Sequence[Candidate], host: HostMemory) -> Plan:
     """What is available is a figure of the moment, and no reason to refuse what the host holds."""
-    modest = [
-        each.size(each.context if each.context_was_set else min(each.context, _USEFUL_CONTEXT))
-        for each in candidates
-    ]
+    modest = [each.size(each.modest_context) for each in candidates]
     wanted = replace(plan, models=(*plan.models, *modest))
     # Twice the KV, since requests are left a part of it.
     needed = min(wanted.least_limit + sum(model.working_bytes * 2 for model in modest), host.total)
@@ -141,6 +146,7 @@ def _refusal(others: Plan, candidate: Candidate, longest: int) -> str:
         if budget < model.token_budget and _fits(others, candidate.size(context, budget)):
             remedies.append(f"--max-num-batched-tokens {budget}")
             break
+    remedies += _formats_that_fit(others, candidate)
     advice = f"It would fit with {', or with '.join(remedies)}."
     if _is_capped_too_low(model):
         return (
@@ -155,6 +161,17 @@ def _refusal(others: Plan, candidate: Candidate, longest: int) -> str:
         f"take {format_bytes(model.weights)}, {kv_use} {format_bytes(model.least_kv_bytes)} and "
         f"everything else {format_bytes(rest)}. {advice}"
     )
+
+
+def _formats_that_fit(others: Plan, candidate: Candidate) -> Iterator[str]:
+    if candidate.in_format is None:
+        return
+    for setting, formats in _SMALLER_FORMATS.items():
+        for number_format in formats:
+            size = candidate.in_format(setting, number_format)
+            if _fits(others, size(candidate.modest_context)):
+                yield f"--{setting.replace('_', '-')} {number_format}"
+                break
 
 
 def _is_capped_too_low(model: ModelNeeds) -> bool:
