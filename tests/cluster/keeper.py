@@ -29,13 +29,13 @@ def start_nodes(count):
     from ray.cluster_utils import Cluster
 
     cluster = Cluster(shutdown_at_exit=False, enable_token_auth=False)
-    for _ in range(count):
+    for index in range(count):
         cluster.add_node(
             num_cpus=CPUS_PER_NODE,
             num_gpus=0,
             object_store_memory=150 << 20,
             include_dashboard=False,
-            include_log_monitor=True,
+            include_log_monitor=index == 0,  # the nodes have one folder of logs
         )
     return cluster
 
@@ -45,7 +45,10 @@ def end_descendants():
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(processes, timeout=5)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        time.sleep(0.02)
 
 
 def main(folder, nodes, is_isolated):

@@ -65,12 +65,12 @@ class Reply:
 
 
 class Server:
-    def __init__(self, folder, *arguments, environment=None):
+    def __init__(self, folder, *arguments, environment=None, prefix=()):
         self.log_path = folder / "serve.log"
         self.tls = None
         self.headers = {}
         inherited = {key: value for key, value in os.environ.items() if "API_KEY" not in key}
-        command = [sys.executable, "-m", "ebbtide", "serve", *map(str, arguments)]
+        command = [*prefix, sys.executable, "-m", "ebbtide", "serve", *map(str, arguments)]
         if not {"--port", "--uds"} & set(command):
             command += ["--port", "0"]
         with self.log_path.open("wb") as log:
@@ -92,6 +92,11 @@ class Server:
         self.process.wait()
 
     def ready(self):
+        self.wait_for_url()
+        [self.engine] = psutil.Process(self.process.pid).children()
+        return self
+
+    def wait_for_url(self):
         def announced():
             has_ended = self.process.poll() is not None
             found = re.search(r"Serving .* at (\S+)\n", self.log)
@@ -99,8 +104,6 @@ class Server:
             return found
 
         self.url = wait_until(announced, "the server to start")[1]
-        [self.engine] = psutil.Process(self.process.pid).children()
-        return self
 
     @property
     def log(self):

@@ -23,4 +23,5 @@ class Scrape:
 
     @property
     def models(self) -> list[str]:
-        return [labels["model_name"] for labels, _ in self._samples["ebbtide:model_loaded"]]
+        names = (labels["model_name"] for labels, _ in self._samples["ebbtide:model_loaded"])
+        return list(dict.fromkeys(names))  # each replica lists them

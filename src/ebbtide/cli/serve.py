@@ -1,9 +1,13 @@
 """`ebbtide serve`: claims the address, starts the engine, and only then imports the server."""
 
 import argparse
+import os
+import socket
 
-from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
+from ebbtide.config.arguments import ServeSettings, add_serve_arguments, read_serve_settings
+from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import by_name
+from ebbtide.config.resolve import flag_of, notice
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.listeners import bound_sockets, raise_open_file_limit
 
@@ -14,14 +18,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_serve_settings(args)
-    models = by_name(settings.models)
     raise_open_file_limit()
     with bound_sockets(settings.server) as sockets:
-        process = EngineProcess(models, serving=True)
-        try:
-            from ebbtide.server.lifecycle import serve
+        if _needs_replicas(settings):
+            from ebbtide.cluster.launch import serve_replicas
 
-            serve(settings, sockets, process)
-        finally:
-            process.close()
+            serve_replicas(settings, sockets)
+        else:
+            _serve_one_engine(settings, sockets)
     return 0
+
+
+def _needs_replicas(settings: ServeSettings) -> bool:
+    """One replica is worth Ray only to be on the cluster that the user has named."""
+    cluster = settings.cluster
+    return cluster.most_replicas > 1 or (
+        cluster.ray_address is not None and not _has_ranks_on_ray(settings)
+    )
+
+
+def _has_ranks_on_ray(settings: ServeSettings) -> bool:
+    parallel = settings.models[0].parallel
+    return parallel.tensor_parallel_size > 1 and parallel.distributed_executor_backend == "ray"
+
+
+def _serve_one_engine(settings: ServeSettings, sockets: list[socket.socket]) -> None:
+    for name in ("routing_policy", "data_parallel_size_local", "autoscaling_config"):
+        if getattr(settings.cluster, name) not in (getattr(ClusterSettings, name), 1):
+            notice(flag_of(name), "there is one engine, and --data-parallel-size asks for more")
+    if settings.cluster.ray_address is not None:
+        os.environ["RAY_ADDRESS"] = settings.cluster.ray_address  # the engine starts the ranks
+    process = EngineProcess(by_name(settings.models), serving=True)
+    try:
+        from ebbtide.server.lifecycle import serve
+
+        serve(settings, sockets, process)
+    finally:
+        process.close()

@@ -95,7 +95,31 @@ def read_engine_settings(args: argparse.Namespace) -> EngineSettings:
 
 
 def read_serve_settings(args: argparse.Namespace) -> ServeSettings:
-    flags, shared, entries = _read_layers(args)
+    return _serve_settings(*_read_layers(args))
+
+
+def serve_settings_from(keywords: Mapping[str, Any]) -> ServeSettings:
+    """Takes the keys of a config file, `models` included, as plain values."""
+    shared = resolve.from_keywords(keywords)
+    if "models" not in shared:
+        return _serve_settings({}, shared, [{}])
+    listed = shared.pop("models").value
+    if "model" in shared:
+        raise SettingsError("give either model or models, not both")
+    if not isinstance(listed, list | tuple) or not 0 < len(listed) <= MAX_MODELS:
+        raise SettingsError(f"models must be a list of 1 to {MAX_MODELS} names or objects")
+    entries = [
+        resolve.from_keywords(entry if isinstance(entry, Mapping) else {"model": entry})
+        for entry in listed
+    ]
+    for entry in entries:
+        refuse_process_settings(entry)
+    return _serve_settings({}, shared, entries)
+
+
+def _serve_settings(
+    flags: dict[str, Given], shared: dict[str, Given], entries: list[dict[str, Given]]
+) -> ServeSettings:
     # What the models share is checked once, so that each notice is given once.
     common = resolve.check(shared | flags, ALL_GROUPS)
     models = []

@@ -5,20 +5,29 @@ import hashlib
 import hmac
 import os
 import re
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ebbtide.config.server import API_KEY_VARIABLES
-from ebbtide.server.context import Context
+from ebbtide.config.server import API_KEY_VARIABLES, ServerSettings
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openapi import openapi_document
-from ebbtide.server.routes import OPEN_PATHS, Operation, operations_for
+from ebbtide.server.routes import OPEN_PATHS, Operation
+
+Perform = Callable[[Operation, Exchange], Awaitable[None]]
 
 
-def build_app(context: Context) -> ASGIApp:
-    settings = context.settings
-    app = _App(context)
+def api_keys(settings: ServerSettings) -> tuple[str, ...]:
+    from_environment = tuple(key for key in map(os.environ.get, API_KEY_VARIABLES) if key)
+    return settings.api_key or from_environment[:1]
+
+
+def build_app(
+    settings: ServerSettings, operations: Sequence[Operation], perform: Perform
+) -> ASGIApp:
+    """`perform` gets each request that has a route and may use it."""
+    app = _App(settings, operations, perform)
     if not settings.allowed_origins:
         return app
     from starlette.middleware.cors import CORSMiddleware  # slow to import, and rarely wanted
@@ -39,20 +48,22 @@ def _digest(key: str) -> bytes:
 
 
 class _App:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        settings = context.settings
-        from_environment = [key for key in map(os.environ.get, API_KEY_VARIABLES) if key]
-        self._keys = [_digest(key) for key in settings.api_key or from_environment[:1]]
+    def __init__(
+        self, settings: ServerSettings, operations: Sequence[Operation], perform: Perform
+    ) -> None:
+        self._settings = settings
+        self._keys = [_digest(key) for key in api_keys(settings)]
         self._root_path = (settings.root_path or "").rstrip("/")
-        self._operations = operations_for(settings, context.first_model.profile)
+        self._operations = operations
+        self._perform = perform
+        self._describe = Operation("GET", "/openapi.json", lambda _, to: self._openapi(to))
         self._routes = [
             (re.compile(operation.path.replace("{model}", "(?P<model>.*)"), re.DOTALL), operation)
-            for operation in (*self._operations, Operation("GET", "/openapi.json", self._openapi))
+            for operation in (*operations, self._describe)
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(scope, receive, send, self._context.settings).answer_with(self._dispatch)
+        await Exchange(scope, receive, send, self._settings).answer_with(self._dispatch)
 
     async def _dispatch(self, exchange: Exchange) -> None:
         path, matches = self._match(exchange.scope["path"])
@@ -68,7 +79,10 @@ class _App:
         if method != "GET":
             self._check_origin(exchange)
         operation, exchange.path_fields = matches[method]
-        await operation.handler(self._context, exchange)
+        if operation is self._describe:
+            await self._openapi(exchange)
+        else:
+            await self._perform(operation, exchange)
 
     def _match(self, path: str) -> tuple[str, dict[str, tuple[Operation, dict[str, str]]]]:
         """A proxy may or may not take the root path off, and a client may add a slash."""
@@ -99,7 +113,7 @@ class _App:
     def _check_origin(self, exchange: Exchange) -> None:
         """A browser lets any page post a form without asking first. Only JSON makes it ask."""
         origin = exchange.header("origin")
-        allowed = self._context.settings.allowed_origins
+        allowed = self._settings.allowed_origins
         is_json = exchange.header("content-type").lower().startswith("application/json")
         if origin and not is_json and origin not in allowed and "*" not in allowed:
             message = (
@@ -111,5 +125,5 @@ class _App:
     def _document(self) -> dict[str, object]:
         return openapi_document(self._operations, self._root_path, needs_key=bool(self._keys))
 
-    async def _openapi(self, context: Context, exchange: Exchange) -> None:
+    async def _openapi(self, exchange: Exchange) -> None:
         await exchange.reply(self._document)

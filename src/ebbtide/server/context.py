@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 class Context:
     def __init__(self, settings: ServeSettings, gateway: Gateway) -> None:
         self.settings = settings.server
+        self.cluster = settings.cluster
+        self.replica: int | None = None  # its rank, if this server is one of several
         self.first_model = settings.models[0]  # added models share its budget and threads
         self.gateway = gateway
         self.workers = Workers()

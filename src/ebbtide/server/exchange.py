@@ -7,14 +7,13 @@ import os
 import string
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Protocol
 from urllib.parse import parse_qs, quote
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
 from ebbtide.config.server import ServerSettings
-from ebbtide.memory.admission import Ticket
-from ebbtide.server.connection import Connection
 from ebbtide.server.errors import HttpError, http_error_for
 from ebbtide.server.requests import MAX_REQUEST_ID_CHARACTERS
 from ebbtide.types.errors import EbbtideError
@@ -35,6 +34,22 @@ def event(value: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(value)
 
 
+class Peer(Protocol):
+    """The way to the client: a `Connection`, or what stands for one behind a relay."""
+
+    is_lost: bool
+    on_lost: Callable[[], None] | None
+
+    def is_keeping_up(self) -> bool: ...
+
+    def write_chunk(self, data: bytes) -> None: ...
+
+
+class BodyCharge(Protocol):
+    async def hold(self, num_bytes: int, /) -> None:
+        """Counts so much more of a body, or raises if there is no room for it."""
+
+
 class Exchange:
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, settings: ServerSettings
@@ -42,7 +57,7 @@ class Exchange:
         self.scope = scope
         self.path_fields: dict[str, str] = {}  # by their names in the route
         self.arrival = time.monotonic()
-        self.connection: Connection = scope["state"]["connection"]
+        self.connection: Peer = scope["state"]["connection"]
         self._receive = receive
         self._send = send
         self._settings = settings
@@ -78,7 +93,7 @@ class Exchange:
             if connection.on_lost is leave:
                 connection.on_lost = None
 
-    async def read_body(self, ticket: Ticket) -> bytes:
+    async def read_body(self, ticket: BodyCharge) -> bytes:
         """Charges the body to the ticket as it arrives."""
         if (encoding := self.header("content-encoding")) not in ("", "identity"):
             raise HttpError(415, f"Content-Encoding {encoding[:40]!r} is not supported.")
@@ -134,7 +149,11 @@ class Exchange:
         finally:
             if keeper is not None:
                 keeper.cancel()
-        await self._write(_END_OF_EVENTS, more=False)
+        await self.end_events(_END_OF_EVENTS)
+
+    async def end_events(self, events: bytes) -> None:
+        """Writes the last of a stream that has begun."""
+        await self._write(events, more=False)
 
     async def write_events(self, events: bytes) -> None:
         """Waits while the client is behind. With no events, it sends only the headers."""
@@ -173,7 +192,7 @@ class Exchange:
 
     async def _report(self, error: HttpError) -> None:
         if self._is_stream:
-            await self._write(event(error.to_reply()) + _END_OF_EVENTS, more=False)
+            await self.end_events(event(error.to_reply()) + _END_OF_EVENTS)
         elif not self._started:
             body = msgspec.json.encode(error.to_reply())
             await self.reply_bytes(body, status=error.status, headers=error.headers)

@@ -42,7 +42,8 @@ async def server_info(context: Context, exchange: Exchange) -> None:
         name: model.settings.public() | model.builder.limits.chosen
         for name, model in context.gateway.models.items()
     }
-    await exchange.reply(replies.ServerInfo(__version__, public_values(context.settings), models))
+    server = public_values(context.settings) | public_values(context.cluster)
+    await exchange.reply(replies.ServerInfo(__version__, server, models))
 
 
 async def metrics(context: Context, exchange: Exchange) -> None:

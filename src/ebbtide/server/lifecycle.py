@@ -8,10 +8,12 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.server import ServerSettings
@@ -21,32 +23,77 @@ from ebbtide.server.connection import Connection
 from ebbtide.server.context import Context
 from ebbtide.server.gateway import Gateway
 from ebbtide.server.listeners import BACKLOG, start_listening, url_of
+from ebbtide.server.routes import operations_for
 from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.server.tls import tls_context
 from ebbtide.types.errors import EngineDeadError
 
 # The event loop waits up to this long for the interpreter whenever a worker thread has it.
-_SWITCH_SECONDS = 0.001
+SWITCH_SECONDS = 0.001
 _FAREWELL_SECONDS = 0.5  # for the errors of requests that are cut short to be written
 _POLL_SECONDS = 0.02
 
 logger = logging.getLogger(__name__)
 
 
+class Service(Protocol):
+    """What answers behind the listener: an engine, or replicas."""
+
+    app: ASGIApp
+    title: str  # what is served, for the log
+
+    def start(self, stop: Callable[[], None]) -> None:
+        """Called on the event loop. `stop` ends the server at once."""
+
+    def fail_all(self, reason: str) -> None:
+        """Ends every open request with this error."""
+
+
+class _OwnEngine:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.title = ", ".join(context.gateway.models)
+        self.app = build_app(
+            context.settings,
+            operations_for(context.settings, context.first_model.profile),
+            lambda operation, exchange: operation.handler(context, exchange),
+        )
+
+    def start(self, stop: Callable[[], None]) -> None:
+        gateway = self._context.gateway
+        gateway.on_death = stop
+        gateway.client.attach()
+        if not self._context.settings.disable_log_stats:
+            self._stats_task = asyncio.create_task(log_stats_forever(gateway))
+
+    def fail_all(self, reason: str) -> None:
+        self._context.gateway.fail_all(reason)
+
+
 def serve(settings: ServeSettings, sockets: list[socket.socket], process: EngineProcess) -> None:
     """Returns after SIGTERM, once drained. Raises EngineDeadError if the engine dies."""
-    tls = tls_context(settings.server) if settings.server.ssl_certfile else None
-    _route_uvicorn_logs(settings.server)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    tls = tls_context(settings.server)
     context = Context(settings, Gateway(process, settings.models))
-    start_listening(sockets, settings.server)
     try:
-        # Not `uvloop.run`, which after Ctrl-C would wait for every task and thread.
-        uvloop.new_event_loop().run_until_complete(_Server(context, tls).serve(sockets))
+        listen(_OwnEngine(context), settings.server, sockets, tls)
     finally:
         context.workers.close()
     if context.gateway.client.death is not None:
         raise EngineDeadError(context.gateway.client.death)
+
+
+def listen(
+    service: Service,
+    settings: ServerSettings,
+    sockets: list[socket.socket],
+    tls: ssl.SSLContext | None,
+) -> None:
+    """Returns after SIGTERM, once drained, or when the service has stopped it."""
+    _route_uvicorn_logs(settings)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    start_listening(sockets, settings)
+    # Not `uvloop.run`, which after Ctrl-C would wait for every task and thread.
+    uvloop.new_event_loop().run_until_complete(_Server(service, settings, tls).serve(sockets))
 
 
 def _route_uvicorn_logs(settings: ServerSettings) -> None:
@@ -61,10 +108,11 @@ def _route_uvicorn_logs(settings: ServerSettings) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, context: Context, tls: ssl.SSLContext | None) -> None:
-        settings = context.settings
+    def __init__(
+        self, service: Service, settings: ServerSettings, tls: ssl.SSLContext | None
+    ) -> None:
         config = uvicorn.Config(
-            build_app(context),
+            service.app,
             http=Connection,
             ws="none",
             lifespan="off",
@@ -78,30 +126,24 @@ class _Server(uvicorn.Server):
             ssl_context_factory=None if tls is None else lambda *_: tls,
         )
         super().__init__(config)
-        self._context = context
+        self._service = service
+        self._settings = settings
         self._deadline = float("inf")  # for open requests, once the server is stopping
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Ctrl-C stays the command line's, which ends everything at once."""
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stop, self._context.settings.shutdown_timeout)
+        loop.add_signal_handler(signal.SIGTERM, self._stop, self._settings.shutdown_timeout)
         if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as under a script's `&`
             loop.add_signal_handler(signal.SIGINT, self._stop, 0)
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets is not None
-        context = self._context
-        gateway = context.gateway
-        gateway.on_death = lambda: self._stop(0)
-        gateway.client.attach()
+        self._service.start(stop=lambda: self._stop(0))
         await super().startup(sockets)
-        if not context.settings.disable_log_stats:
-            self._stats_task = asyncio.create_task(log_stats_forever(gateway))
-        logger.info(
-            "Serving %s at %s", ", ".join(gateway.models), url_of(sockets, context.settings)
-        )
+        logger.info("Serving %s at %s", self._service.title, url_of(sockets, self._settings))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         connections = self.server_state.connections
@@ -109,11 +151,11 @@ class _Server(uvicorn.Server):
             server.close()
         for connection in list(connections):
             connection.shutdown()
-        if self.server_state.tasks and self._context.gateway.client.death is None:
+        if self.server_state.tasks and time.monotonic() < self._deadline:
             logger.info("Stopping once %d open requests have ended.", len(self.server_state.tasks))
         while self._has_unfinished_replies() and time.monotonic() < self._deadline:
             await asyncio.sleep(_POLL_SECONDS)
-        self._context.gateway.fail_all("the server was shut down before this request ended.")
+        self._service.fail_all("the server was shut down before this request ended.")
         farewell = time.monotonic() + _FAREWELL_SECONDS
         while self._has_unfinished_replies() and time.monotonic() < farewell:
             await asyncio.sleep(_POLL_SECONDS)

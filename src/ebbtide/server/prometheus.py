@@ -25,7 +25,12 @@ class _Families(Collector):
         self.labels: dict[str, str] = {}
 
     def collect(self) -> Iterable[Metric]:
-        return [*self._metrics.values(), *_PROCESS.collect()]
+        return self._metrics.values()
+
+    def include(self, collector: Collector) -> None:
+        for metric in collector.collect():
+            metric.samples = [sample._replace(labels=self.labels) for sample in metric.samples]
+            self._metrics[metric.name] = metric
 
     def gauge(self, name: str, help: str, value: float, **labels: str) -> None:
         self._metric(name, help, "gauge").add_sample(name, self.labels | labels, value)
@@ -51,12 +56,15 @@ class _Families(Collector):
 def exposition(context: Context, resident_bytes: int) -> bytes:
     host = context.gateway.client.stats
     families = _Families()
+    # A replica's samples are shown beside the others', so all of them need vLLM's label.
+    own = families.labels = {} if context.replica is None else {"engine": str(context.replica)}
     _add_process(families, host, resident_bytes, context.collector.pauses)
+    families.include(_PROCESS)
     for name, model in context.gateway.models.items():
-        families.labels = {"model_name": name, "engine": "0"}
+        families.labels = {"model_name": name, "engine": "0"} | own
         _add_engine(families, model, host.models[name])
         _add_requests(families, model)
-        families.labels = {"model_name": name}
+        families.labels = {"model_name": name} | own
         _add_memory(families, host.models[name])
     return generate_latest(families)
 

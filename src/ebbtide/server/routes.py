@@ -80,6 +80,8 @@ _ADMIN = (
     ),
 )
 
+OPERATIONS = (*_ALWAYS, *_SLEEP, *_PROFILE, *_ADMIN)
+
 
 def operations_for(settings: ServerSettings, profile: ProfileSettings) -> list[Operation]:
     everything = settings.offers_admin_routes

@@ -6,8 +6,10 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.types.errors import SettingsError
 
 
-def tls_context(settings: ServerSettings) -> ssl.SSLContext:
-    assert settings.ssl_certfile is not None
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    """None if TLS is off."""
+    if settings.ssl_certfile is None:
+        return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.VerifyMode(settings.ssl_cert_reqs)
     key = settings.ssl_keyfile

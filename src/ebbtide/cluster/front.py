@@ -1,0 +1,257 @@
+"""The one endpoint before the replicas: sends each request to one of them, or to all."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Protocol
+
+import msgspec
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ebbtide.cluster.balancer import Balancer, Route
+from ebbtide.cluster.merging import merged_metrics, merged_reply
+from ebbtide.cluster.prefixes import prefix_keys
+from ebbtide.cluster.relay import Piece, Relayed
+from ebbtide.config.arguments import ServeSettings
+from ebbtide.server import admin_routes as admin
+from ebbtide.server import info_routes as info
+from ebbtide.server import prometheus
+from ebbtide.server.app import build_app
+from ebbtide.server.errors import HttpError
+from ebbtide.server.exchange import Exchange
+from ebbtide.server.replies import ErrorReply
+from ebbtide.server.routes import Operation, operations_for
+from ebbtide.server.workers import Workers
+from ebbtide.types.errors import EngineDeadError, OverloadedError
+
+MAX_HELD_BYTES = 1 << 30  # of the open requests, which are kept in case their replica dies
+_REQUEST_BYTES = 32 * 1024  # beside the body: the connection's objects and Ray's
+_INLINE_BYTES = 32 * 1024  # a larger body's keys are found in a thread
+_ANSWER_SECONDS = 3.0  # /health and /metrics count a replica that takes longer as absent
+# A request may be what killed its replica, so it gets one more and not all of them.
+_ATTEMPTS = 2
+
+_FOR_ALL = (
+    *(admin.reset_prefix_cache, admin.start_profile, admin.stop_profile),
+    *(admin.sleep, admin.wake_up, admin.is_sleeping),
+)
+_REFUSED = (admin.add_model, admin.remove_model, admin.set_memory_limit)
+
+logger = logging.getLogger(__name__)
+
+
+class ReplicaLostError(EngineDeadError):
+    def __init__(self) -> None:
+        super().__init__("the replica that held this request has died. Send the request again.")
+
+
+class Replicas(Protocol):
+    """The way to the replicas. A call raises ReplicaLostError if its replica dies."""
+
+    def ask_one(self, request: Relayed, route: Route) -> AsyncGenerator[Piece]:
+        """Waits while there is no replica. Closing the generator cancels the request there."""
+
+    async def ask_all(self, request: Relayed) -> Sequence[Coroutine[Any, Any, Piece]]:
+        """A whole reply from each running replica."""
+
+
+class Front(Collector):
+    """A `Service`, and the collector of the router's own metrics."""
+
+    def __init__(self, settings: ServeSettings, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._balancer = Balancer(settings.cluster.routing_policy)
+        self._reads_prompts = settings.cluster.routing_policy == "prefix" and any(
+            model.cache.enable_prefix_caching for model in settings.models
+        )
+        self._first_names: dict[str | None, str] = {
+            name: model.names[0] for model in settings.models for name in model.names
+        }
+        self._first_names[None] = settings.models[0].names[0]
+        self._room = _Room(max(MAX_HELD_BYTES, 2 * settings.server.max_body_bytes))
+        self._workers = Workers()
+        self._open: set[asyncio.Timeout] = set()
+        self._farewell = ""
+        self._num_answering = 0  # at the last scrape
+        self._lost = {"moved": 0, "failed": 0}
+        operations = operations_for(settings.server, settings.models[0].profile)
+        self.app = build_app(settings.server, operations, self._perform)
+        names = ", ".join(model.names[0] for model in settings.models)
+        self.title = f"{names} on Ray"
+
+    def start(self, stop: Callable[[], None]) -> None:
+        """Nothing here stops the server: Ray Serve replaces a replica that has died."""
+
+    def fail_all(self, reason: str) -> None:
+        self._farewell = reason
+        for deadline in self._open:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("ebbtide:replicas", "Replicas that answer.", self._num_answering)
+        for name, help, label, counts in (
+            ("ebbtide:router_choices", "Choices of a replica.", "reason", self._balancer.reasons),
+            ("ebbtide:router_lost_requests", "Their replica died.", "outcome", self._lost),
+        ):
+            family = CounterMetricFamily(name, help, labels=[label])
+            for value, count in counts.items():
+                family.add_metric([value], count)
+            yield family
+
+    async def _perform(self, operation: Operation, exchange: Exchange) -> None:
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._open.add(deadline)
+                await self._dispatch(operation, exchange)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise EngineDeadError(self._farewell) from None
+        finally:
+            self._open.discard(deadline)
+
+    async def _dispatch(self, operation: Operation, exchange: Exchange) -> None:
+        if operation.handler in _REFUSED:
+            raise HttpError(
+                400,
+                f"{operation.method} {operation.path} is not supported with replicas: one that "
+                "starts later would not have the change. Deploy again with the new settings.",
+                code="unsupported_with_replicas",
+            )
+        if operation.handler is info.health:
+            await self._health(Relayed.of(operation, exchange), exchange)
+        elif operation.handler is info.metrics:
+            await self._metrics(Relayed.of(operation, exchange), exchange)
+        elif operation.handler in _FOR_ALL:
+            await self._tell_all(operation, exchange)
+        else:
+            with contextlib.closing(_Charge(self._room)) as charge:
+                request = Relayed.of(operation, exchange, await exchange.read_body(charge))
+                keys = await self._keys_of(request.body) if operation.streams else []
+                with contextlib.closing(self._balancer.route(keys)) as route:
+                    await self._forward(request, route, _Reply(exchange))
+
+    async def _keys_of(self, body: bytes) -> list[int]:
+        if not self._reads_prompts:
+            return []
+        work = functools.partial(prefix_keys, body, self._first_names)
+        return work() if len(body) <= _INLINE_BYTES else await self._workers.run(len(body), work)
+
+    async def _forward(self, request: Relayed, route: Route, reply: "_Reply") -> None:
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                async with contextlib.aclosing(self._replicas.ask_one(request, route)) as pieces:
+                    async for piece in pieces:
+                        if piece.is_last:
+                            route.close()  # a slow client is no load on the replica
+                        await reply.write(piece)
+                return
+            except ReplicaLostError:
+                if reply.has_data or attempt == _ATTEMPTS:
+                    self._lost["failed"] += 1
+                    raise
+                self._lost["moved"] += 1
+                route.shun()
+
+    @contextlib.asynccontextmanager
+    async def _answers(self, request: Relayed) -> AsyncGenerator[list[asyncio.Task[Piece | None]]]:
+        """A task for each replica, which gives None if it dies."""
+
+        async def unless_lost(answer: Coroutine[Any, Any, Piece]) -> Piece | None:
+            with contextlib.suppress(ReplicaLostError):
+                return await answer
+            return None
+
+        answers = await self._replicas.ask_all(request)
+        tasks = [asyncio.create_task(unless_lost(answer)) for answer in answers]
+        try:
+            yield tasks
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _health(self, request: Relayed, exchange: Exchange) -> None:
+        async with self._answers(request) as tasks:
+            with contextlib.suppress(TimeoutError):
+                for answer in asyncio.as_completed(tasks, timeout=_ANSWER_SECONDS):
+                    if (piece := await answer) and piece.status == 200:
+                        return await _Reply(exchange).write(piece)
+        raise EngineDeadError("no replica is running and healthy.")
+
+    async def _metrics(self, request: Relayed, exchange: Exchange) -> None:
+        async with self._answers(request) as tasks:
+            if tasks:
+                await asyncio.wait(tasks, timeout=_ANSWER_SECONDS)
+            pieces = [task.result() for task in tasks if task.done()]
+        bodies = [piece.body for piece in pieces if piece and piece.status == 200]
+        self._num_answering = len(bodies)
+        body = merged_metrics([generate_latest(self), *bodies])
+        await exchange.reply_bytes(body, prometheus.CONTENT_TYPE)
+
+    async def _tell_all(self, operation: Operation, exchange: Exchange) -> None:
+        async with self._answers(Relayed.of(operation, exchange)) as tasks:
+            pieces = [piece for piece in await asyncio.gather(*tasks) if piece]
+        if not pieces:
+            raise EngineDeadError("no replica is running.")
+        if operation.handler is admin.reset_prefix_cache and pieces[0].status == 200:
+            self._balancer.forget_prefixes()
+        if refusals := [piece for piece in pieces if piece.status != 200]:
+            await _Reply(exchange).write(refusals[0])
+        else:
+            await exchange.reply(merged_reply(operation.reply, [piece.body for piece in pieces]))
+
+
+class _Reply:
+    """Writes pieces to the client. Until it `has_data`, another replica's reply may follow."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._is_stream = False
+        self.has_data = False
+
+    async def write(self, piece: Piece) -> None:
+        exchange = self._exchange
+        if piece.headers:
+            exchange.request_id = piece.headers["x-request-id"]
+            if not piece.is_stream:
+                return await self._write_whole(piece)
+            self._is_stream = True
+            await exchange.write_events(b"")
+        self.has_data = self.has_data or b"data:" in piece.body  # and not only keep-alives
+        await (exchange.end_events if piece.is_last else exchange.write_events)(piece.body)
+
+    async def _write_whole(self, piece: Piece) -> None:
+        self.has_data = True
+        if self._is_stream:  # the second replica has refused what the first had taken
+            error = msgspec.json.decode(piece.body, type=ErrorReply).error
+            raise HttpError(piece.status, error.message, param=error.param, code=error.code)
+        headers = {name: value for name, value in piece.headers.items() if name != "x-request-id"}
+        await self._exchange.reply_bytes(piece.body, status=piece.status, headers=headers)
+
+
+class _Room:
+    def __init__(self, num_bytes: int) -> None:
+        self.free = num_bytes
+
+
+class _Charge:
+    """One request's part of the room."""
+
+    def __init__(self, room: _Room) -> None:
+        self._room = room
+        self._held = 0
+
+    async def hold(self, num_bytes: int) -> None:
+        num_bytes += 0 if self._held else _REQUEST_BYTES
+        if num_bytes > self._room.free:
+            raise OverloadedError("the router holds as many requests as it can. Retry shortly.")
+        self._room.free -= num_bytes
+        self._held += num_bytes
+
+    def close(self) -> None:
+        self._room.free += self._held

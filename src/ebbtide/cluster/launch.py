@@ -1,0 +1,49 @@
+"""`ebbtide serve -dp N`: deploys the replicas, and listens for them in this process."""
+
+import logging
+import re
+import socket
+
+from ebbtide.cluster.session import ray_session
+from ebbtide.config.arguments import ServeSettings
+from ebbtide.server.tls import tls_context
+from ebbtide.types.errors import EbbtideError, ModelLoadError, SettingsError
+
+# Serve hands back a replica's error only as the text of its traceback.
+_OWN_ERROR = re.compile(r"^ebbtide\.types\.errors\.(\w+): (.*)$", re.MULTILINE)
+
+logger = logging.getLogger(__name__)
+
+
+def serve_replicas(settings: ServeSettings, sockets: list[socket.socket]) -> None:
+    """Returns after SIGTERM, once drained and with the replicas gone."""
+    tls = tls_context(settings.server)
+    with ray_session("--data-parallel-size", settings.cluster.ray_address) as is_private:
+        from ray import serve
+
+        from ebbtide.cluster.deployment import bind_replicas, check_deployment
+        from ebbtide.cluster.front import Front
+        from ebbtide.cluster.handles import ServeReplicas
+        from ebbtide.cluster.tenancy import Tenancy
+        from ebbtide.server.lifecycle import listen
+
+        check_deployment(settings)
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        tenancy = Tenancy.begin()
+        try:
+            replicas = bind_replicas(settings, None if is_private else tenancy)
+            try:
+                handle = serve.run(replicas, name=tenancy.app_name, route_prefix=None)
+            except RuntimeError as failure:
+                raise _cause_of(failure) from None
+            listen(Front(settings, ServeReplicas(handle)), settings.server, sockets, tls)
+        finally:
+            if not is_private:  # a private cluster ends with all that is on it
+                tenancy.end()
+
+
+def _cause_of(failure: RuntimeError) -> EbbtideError:
+    if found := _OWN_ERROR.findall(str(failure)):
+        kind, message = found[-1]
+        return SettingsError(message) if kind == "SettingsError" else ModelLoadError(message)
+    return ModelLoadError(f"the replicas did not start: {str(failure).strip().splitlines()[-1]}")

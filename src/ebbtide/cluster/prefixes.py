@@ -1,0 +1,52 @@
+"""Names the beginnings of a request's prompt, for routing, with no tokenizer and no template.
+
+Equal JSON gives equal tokens, so the JSON stands for them. A wrong guess costs only a cache miss.
+"""
+
+import codecs
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+BLOCK_BYTES = 128  # about 30 tokens
+MAX_BYTES = 1 << 20  # of a prompt; the rest has no say in where it goes
+
+
+class _Fields(msgspec.Struct):
+    """What decides the prompt's tokens and who may share them. The others are skipped unread."""
+
+    model: str | None = None
+    cache_salt: str | None = None
+    # In the order in which templates write them.
+    tools: msgspec.Raw = msgspec.Raw()
+    messages: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+
+
+def prefix_keys(body: bytes, first_names: Mapping[str | None, str]) -> list[int]:
+    """A key for each whole block, which covers all before it too. None for a faulty body.
+
+    `first_names` maps each way of naming a model to one. Keys mean nothing to another process.
+    """
+    try:
+        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Fields)
+        text = b"".join(map(_plain, (fields.tools, fields.messages, fields.prompt)))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return []  # a replica will say what is wrong with it
+    key = hash((first_names.get(fields.model or None), fields.cache_salt))
+    keys = []
+    for end in range(BLOCK_BYTES, min(len(text), MAX_BYTES) + 1, BLOCK_BYTES):
+        key = hash((key, text[end - BLOCK_BYTES : end]))
+        keys.append(key)
+    return keys
+
+
+def _plain(field: msgspec.Raw) -> bytes:
+    """Clients differ in spaces, escapes and the order of keys. A huge field is taken as it came."""
+    if not field or len(field) > MAX_BYTES:
+        return bytes(memoryview(field)[:MAX_BYTES])
+    value: Any = msgspec.json.decode(field)
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        value = value[0]  # of several prompts
+    return msgspec.json.encode(value, order="sorted") if value else b""

@@ -1,0 +1,123 @@
+"""A request as it travels to a replica, and the replica's reply, from the server's own routes."""
+
+import asyncio
+import functools
+from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple, Self
+
+from starlette.types import Message
+
+from ebbtide.server.context import Context
+from ebbtide.server.exchange import Exchange
+from ebbtide.server.routes import OPERATIONS, Operation
+
+_UNSENT_BYTES = 16 * 1024  # above this, a stream's tokens gather into one chunk
+_END_OF_EVENT = b"\n\n"
+_HANDLERS = {(operation.method, operation.path): operation.handler for operation in OPERATIONS}
+
+
+class Relayed(NamedTuple):
+    """A request that has a route and may use it. The client's key does not travel."""
+
+    method: str
+    path: str  # as the table of routes has it
+    path_fields: dict[str, str]
+    query: bytes
+    request_id: str
+    has_own_id: bool
+    body: bytes
+
+    @classmethod
+    def of(cls, operation: Operation, exchange: Exchange, body: bytes = b"") -> Self:
+        return cls(
+            operation.method,
+            operation.path,
+            exchange.path_fields,
+            exchange.scope["query_string"],
+            exchange.request_id,
+            exchange.has_own_id,
+            body,
+        )
+
+
+class Piece(NamedTuple):
+    """A whole reply, or whole events of a stream: a replica's death never cuts an event in two."""
+
+    status: int
+    headers: dict[str, str]  # empty after the first piece
+    body: bytes
+    is_last: bool
+
+    @property
+    def is_stream(self) -> bool:
+        """For a first piece."""
+        return self.headers["content-type"].startswith("text/event-stream")
+
+
+async def pieces_of_reply(context: Context, request: Relayed) -> AsyncGenerator[Piece]:
+    """Closing or cancelling the generator aborts the request."""
+    outbox = _Outbox()
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": request.body, "more_body": False}
+
+    scope = {"headers": [], "query_string": request.query, "state": {"connection": outbox}}
+    exchange = Exchange(scope, receive, outbox.send, context.settings)
+    exchange.path_fields = request.path_fields
+    exchange.request_id, exchange.has_own_id = request.request_id, request.has_own_id
+    handler = functools.partial(_HANDLERS[request.method, request.path], context)
+    task = asyncio.create_task(exchange.answer_with(handler))
+    try:
+        while not (piece := await outbox.take()).is_last:
+            yield piece
+        yield piece
+    finally:
+        task.cancel()
+
+
+class _Outbox:
+    """Stands for the client's connection, and gathers what is written until it is taken."""
+
+    def __init__(self) -> None:
+        self.is_lost = False
+        self.on_lost: Callable[[], None] | None = None
+        self._status = 0
+        self._headers: dict[str, str] = {}
+        self._is_stream = False
+        self._unsent = bytearray()
+        self._is_over = False
+        self._is_ready = asyncio.Event()
+        self._was_taken = asyncio.Event()
+
+    def is_keeping_up(self) -> bool:
+        return len(self._unsent) < _UNSENT_BYTES
+
+    def write_chunk(self, data: bytes) -> None:
+        self._unsent += data
+        self._is_ready.set()
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+            self._headers = {name.decode(): value.decode() for name, value in message["headers"]}
+            self._is_stream = "content-length" not in self._headers
+            if self._is_stream:
+                self._is_ready.set()
+            return
+        # The slices of a large write come with no pause between them, so they are taken together.
+        self.write_chunk(message["body"])
+        self._is_over = not message["more_body"]
+        is_between_events = self._is_stream and self._unsent.endswith(_END_OF_EVENT)
+        # Until then the reply is still charged to its request.
+        if self._is_over or (is_between_events and not self.is_keeping_up()):
+            self._was_taken.clear()
+            await self._was_taken.wait()
+
+    async def take(self) -> Piece:
+        await self._is_ready.wait()
+        piece = Piece(self._status, self._headers, bytes(self._unsent), self._is_over)
+        self._headers = {}
+        self._unsent.clear()
+        self._is_ready.clear()
+        self._was_taken.set()
+        return piece

@@ -1,0 +1,130 @@
+"""One replica: a Ray actor that does a server's HTTP work, with the engine as its child process."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
+
+from ray import serve
+
+from ebbtide.cluster.relay import Piece, Relayed, pieces_of_reply
+from ebbtide.cluster.shares import Share, own_node
+from ebbtide.cluster.tenancy import Tenancy
+from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.config.logs import configure_logging
+from ebbtide.engine.process import EngineProcess
+from ebbtide.server.context import Context
+from ebbtide.server.gateway import Gateway
+from ebbtide.server.lifecycle import SWITCH_SECONDS
+from ebbtide.server.stats_log import log_stats_forever
+from ebbtide.types.errors import EbbtideError, EngineDeadError
+
+_WATCH_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    settings: ServeSettings
+    share: Share
+    folder: str  # where relative paths begin
+    environment: Mapping[str, str] = dataclasses.field(repr=False)
+    tenancy: Tenancy | None
+
+
+class Replica:
+    async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]
+        os.environ.update(spec.environment)
+        with contextlib.suppress(OSError):  # this node may have no such folder
+            os.chdir(spec.folder)
+        configure_logging()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        self._context: Context | None = None
+        self._tasks = [asyncio.create_task(self._watch_owner(spec.tenancy))] if spec.tenancy else []
+        node = own_node()
+        models = [_seeded(spec.share.applied_to(model, node)) for model in spec.settings.models]
+        process = EngineProcess(by_name(models), serving=True)
+        try:
+            gateway = await asyncio.to_thread(Gateway, process, models)
+        except BaseException as error:
+            process.close()
+            if isinstance(error, EbbtideError):
+                logger.error("Replica %d cannot start: %s", _rank(), error)
+            raise
+        self._context = Context(dataclasses.replace(spec.settings, models=tuple(models)), gateway)
+        gateway.on_death = lambda: _give_up(str(gateway.client.death))
+        gateway.client.attach()
+        self._tasks.append(asyncio.create_task(_watch_engine(self._context)))
+        if not spec.settings.server.disable_log_stats:
+            self._tasks.append(asyncio.create_task(log_stats_forever(gateway)))
+
+    async def answer(self, request: Relayed, route: None = None) -> AsyncGenerator[Piece]:
+        assert self._context is not None
+        async with contextlib.aclosing(pieces_of_reply(self._context, request)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def answer_whole(self, request: Relayed) -> Piece:
+        assert self._context is not None
+        self._context.replica = _rank()  # it may change when others stop
+        [piece] = [piece async for piece in self.answer(request)]
+        return piece
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that fails this or does not answer it."""
+        assert self._context is not None
+        self._context.gateway.client.check_progress(self._context.settings.stall_timeout)
+
+    async def __del__(self) -> None:
+        """Serve calls this once the open requests have ended."""
+        if self._context is not None:
+            self._context.gateway.on_death = lambda: None
+            self._context.gateway.client.close()
+
+    async def _watch_owner(self, tenancy: Tenancy) -> None:
+        while not await asyncio.to_thread(tenancy.is_abandoned):
+            await asyncio.sleep(_WATCH_SECONDS)
+        if self._context is not None:
+            self._context.gateway.fail_all("the server has ended.")  # or Serve would wait for them
+        await asyncio.to_thread(tenancy.end)
+
+
+async def _watch_engine(context: Context) -> None:
+    """Serve would wait for a stuck engine's requests before it stopped the replica."""
+    was_stuck = False
+    while True:
+        await asyncio.sleep(_WATCH_SECONDS)
+        try:
+            context.gateway.client.check_progress(context.settings.stall_timeout)
+            was_stuck = False
+        except EngineDeadError as error:
+            if was_stuck:  # the first time, the whole machine may have been paused
+                context.gateway.client.close(str(error))
+                return
+            was_stuck = True
+
+
+def _give_up(reason: str) -> None:
+    """A replica dies with its engine, so that there is one kind of failure for the front."""
+    logger.error("Replica %d stops, to be replaced: %s", _rank(), reason)
+    os._exit(1)
+
+
+def _rank() -> int:
+    return int(serve.get_replica_context().rank.rank)
+
+
+def _seeded(settings: EngineSettings) -> EngineSettings:
+    """With one seed, the replicas would all give their n-th request the same random numbers."""
+    model = settings.model
+    if model.load_format == "dummy":
+        return settings  # the seed makes the weights too
+    return dataclasses.replace(
+        settings, model=dataclasses.replace(model, seed=model.seed + _rank())
+    )

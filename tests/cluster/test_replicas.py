@@ -1,0 +1,177 @@
+"""`ebbtide serve -dp 2` on two nodes. The tests share one server, and the last of them kills it."""
+
+import contextlib
+import json
+import random
+
+import openai
+import psutil
+import pytest
+
+from ebbtide import LLM, SamplingParams
+from tests.checkpoints import write_checkpoint
+from tests.cluster.servers import SandboxedServer, engines_below, processes_with
+from tests.server.servers import LONG, Reply, text_of, wait_until
+
+KEY = "open-sesame"
+RUNNING = "vllm:num_requests_running"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=32_768)
+
+
+@pytest.fixture(scope="module")
+def server(ray_cluster, tmp_path_factory, model, tiny_llama):
+    folder = tmp_path_factory.mktemp("replicas")
+    models = [
+        {"model": model.name, "served_model_name": ["tiny", "team/tiny"]},  # a relative path
+        {"model": str(tiny_llama), "served_model_name": "other"},
+    ]
+    (folder / "serve.yaml").write_text(json.dumps({"models": models}))
+    flags = ["--config", folder / "serve.yaml", "-dp", 2, "--api-key", KEY, "--num-threads", 1]
+    flags += ["--enable-admin-routes", "--profile-result-dir", folder, "--memory-limit", "1GiB"]
+    # Few chunks, so that endless streams leave the cores to the test.
+    flags += ["--stream-interval", 50]
+    with contextlib.chdir(model.parent):
+        running = SandboxedServer(ray_cluster, folder, *flags)
+    with running:
+        running.headers = {"Authorization": f"Bearer {KEY}"}
+        yield running.ready()
+
+
+def cached_tokens(reply):
+    return reply.json["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_replies_and_streams_are_those_of_one_engine(server, model):
+    params = SamplingParams(max_tokens=120, seed=3, ignore_eos=True)
+    [expected] = LLM(str(model), max_model_len=256).generate("Hello", params, use_tqdm=False)
+    fields = {"max_tokens": 120, "seed": 3, "temperature": 1, "ignore_eos": True}
+    for _ in range(2):  # one on each replica
+        assert server.complete(**fields).json["choices"][0]["text"] == expected.outputs[0].text
+    for _ in range(2):
+        assert text_of(server.complete(stream=True, **fields).chunks) == expected.outputs[0].text
+
+
+def test_requests_with_no_seed_differ_from_replica_to_replica(server):
+    replies = [server.complete(model="other", temperature=1, max_tokens=20) for _ in range(2)]
+    assert replies[0].json["choices"][0]["text"] != replies[1].json["choices"][0]["text"]
+
+
+def test_every_route_keeps_its_key_its_errors_and_its_request_id(server):
+    assert server.get("/v1/models", Authorization="Bearer wrong").status == 401
+    assert server.get("/health", Authorization="").status == 200
+    names = [card["id"] for card in server.get("/v1/models").json["data"]]
+    assert names == ["tiny", "team/tiny", "other"]
+    assert server.get("/v1/models/team/tiny").json["id"] == "team/tiny"
+    assert server.post("/tokenize", {"model": "tiny", "prompt": "Hello"}).json["count"] > 0
+    assert "/v1/chat/completions" in server.get("/openapi.json").json["paths"]
+    info = server.get("/server_info")
+    assert b'"data_parallel_size":2' in info.body
+    assert KEY.encode() not in info.body
+
+    assert server.complete(model="absent").error["code"] == "model_not_found"
+    refused = server.complete(stream=True, max_tokens=-1)
+    assert (refused.status, refused.error["param"]) == (400, "max_tokens")
+    assert "not valid JSON" in server.post("/v1/completions", b"{").error["message"]
+    named = server.chat(request_id="mine")
+    assert (named.headers.get_all("x-request-id"), named.json["id"][-4:]) == (["mine"], "mine")
+
+
+def test_a_conversation_stays_with_its_cache_and_a_reset_reaches_every_replica(server):
+    prompts = [random.Random(seed).choices(range(5, 200), k=200) for seed in range(3)]
+    before = server.by_replica("vllm:prompt_tokens_total")
+    assert [cached_tokens(server.complete(prompt=each)) for each in prompts] == [0] * 3
+    after = server.by_replica("vllm:prompt_tokens_total")
+    assert sorted(after[rank] - before[rank] for rank in "01") == [200, 400]
+    # In turns, an odd number of prompts would each go to the other replica.
+    later = [server.complete(prompt=[*each, 9, 9], model="team/tiny") for each in prompts]
+    assert list(map(cached_tokens, later)) == [192] * 3
+    assert server.post("/reset_prefix_cache").json == {"success": True}
+    again = [cached_tokens(server.complete(prompt=each)) for each in (prompts[1], prompts[0])]
+    again += [cached_tokens(server.complete(prompt=prompts[2]))]
+    assert again == [0] * 3
+
+
+def test_a_hot_prefix_spills_over_and_leaving_cancels_on_the_replica(server):
+    waiting = "vllm:num_requests_waiting"
+    with server.paused():
+        connections = [
+            server.start(**LONG | {"prompt": [8] * 300, "stream": index % 2 == 0})
+            for index in range(8)
+        ]
+        wait_until(lambda: server.metric(waiting) == 8)
+        assert sorted(server.by_replica(waiting).values()) in ([3, 5], [4, 4])
+        assert server.metric("ebbtide:router_choices_total", reason="overload") >= 1
+        for connection in connections:
+            connection.close()
+        server.wait_until_idle()
+    assert server.metric("vllm:request_success_total", finished_reason="abort") == 8
+
+
+def test_metrics_show_each_replica_once(server):
+    lines = server.get("/metrics").body.decode().splitlines()
+    heads = [line.rpartition(" ")[0] for line in lines if not line.startswith("# HELP")]
+    assert len(heads) == len(set(heads))
+    assert server.metric("ebbtide:replicas") == 2
+    assert server.by_replica("ebbtide:memory_limit_bytes") == {"0": 1 << 30, "1": 1 << 30}
+
+
+def test_admin_routes_reach_every_replica_or_are_refused_by_name(server):
+    with server.paused():
+        assert server.by_replica("ebbtide:sleeping") == {"0": 1, "1": 1}
+        assert server.get("/is_sleeping").json == {"is_sleeping": True}
+    assert server.post("/sleep?level=9").error["param"] == "level"
+    assert server.post("/start_profile").status == 200
+    assert server.post("/stop_profile").json["table"].count(".trace.json") == 2
+    for method, path in (("POST", "/memory_limit"), ("DELETE", "/v1/models/tiny")):
+        assert "not supported with replicas" in server.request(method, path).error["message"]
+
+
+def test_a_killed_replica_costs_only_the_streams_that_it_had_begun(server, ray_cluster):
+    client = server.openai(KEY)
+    endless = {"messages": [{"role": "user", "content": "Hi"}], "extra_body": {"ignore_eos": True}}
+    streams = [
+        client.chat.completions.create(model="tiny", stream=True, **endless) for _ in range(2)
+    ]
+    for stream in streams:
+        next(stream)
+    with server.paused():
+        unbegun = [server.start(prompt="Hi", stream=True) for _ in range(2)]
+        unbegun += [server.start(prompt="Hi") for _ in range(2)]
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 4)
+        assert server.by_replica(RUNNING) == {"0": 1, "1": 1}
+        victim, survivor = engines_below(ray_cluster.keeper)
+        victim.parent().kill()
+        wait_until(lambda: server.metric("ebbtide:router_lost_requests_total") == 3)
+        assert server.get("/health").status == 200
+    for connection in unbegun[:2]:
+        assert text_of(Reply.read(connection.getresponse()).chunks)
+    assert [connection.getresponse().status for connection in unbegun[2:]] == [200, 200]
+    assert server.complete().status == 200
+
+    assert server.post("/sleep?level=0&mode=abort").status == 200
+    endings = []
+    for stream in streams:
+        try:
+            endings.append(list(stream)[-1].choices[0].finish_reason)
+        except openai.APIError as error:
+            endings.append(error.code)
+    assert sorted(endings) == ["abort", "engine_unavailable"]
+    assert server.post("/wake_up").status == 200
+
+    wait_until(lambda: server.metric("ebbtide:replicas") == 2, "another replica")
+    engines = engines_below(ray_cluster.keeper)
+    assert (len(engines), victim in engines, survivor in engines) == (2, False, True)
+    assert "Traceback" not in server.log
+
+
+def test_a_killed_command_leaves_nothing_on_the_cluster(server, ray_cluster):
+    connection = server.start(**LONG, stream=True)
+    connection.getresponse()
+    assert processes_with("ray::Serve", ray_cluster.keeper)
+    psutil.Process(server.process.pid).kill()
+    wait_until(lambda: not processes_with("ray::Serve", ray_cluster.keeper), "Serve to end")
+    wait_until(lambda: not engines_below(ray_cluster.keeper), "the engines to end")
