@@ -1,0 +1,134 @@
+"""The front and the relay, in the failures that a real cluster cannot be made to show on cue."""
+
+import asyncio
+import json
+import types
+
+from ebbtide.cluster import front, relay
+from ebbtide.cluster.front import Front, ReplicaLostError
+from ebbtide.cluster.relay import Piece, Relayed
+from ebbtide.config.server import ServerSettings
+from tests.config.command_line import serve_settings
+
+STREAM = Piece(200, {"content-type": "text/event-stream", "x-request-id": "r"}, b"", False)
+WHOLE = {"content-type": "application/json", "x-request-id": "r"}
+DIES, HANGS = "dies", "hangs"
+
+
+async def acted(step):
+    if step is DIES:
+        raise ReplicaLostError
+    if step is HANGS:
+        await asyncio.Event().wait()
+    return step
+
+
+class Scripted:
+    """Each call of one replica follows the next script. A call of all takes each first step."""
+
+    def __init__(self, *scripts):
+        self.scripts = list(scripts)
+        self.chosen = []
+
+    async def ask_one(self, request, route):
+        self.chosen.append(route.choose("xyz"))
+        for step in self.scripts.pop(0):
+            yield await acted(step)
+
+    async def ask_all(self, request):
+        return [acted(script[0]) for script in self.scripts]
+
+
+async def call(service, path="/v1/completions", body=b"{}"):
+    sent = []
+
+    async def receive():
+        return {"type": "http.request", "body": body, "more_body": False}
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"method": "POST" if body else "GET", "path": path, "headers": [], "query_string": b""}
+    scope["state"] = {"connection": types.SimpleNamespace(is_lost=False)}
+    await service.app(scope, receive, send)
+    assert not sent[-1]["more_body"]
+    return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+
+def answer(replicas, *arguments):
+    return asyncio.run(call(Front(serve_settings("m -dp 3"), replicas), *arguments))
+
+
+def error_event(body):
+    *_, event, done, _ = body.split(b"\n\n")
+    assert done == b"data: [DONE]"
+    return json.loads(event.removeprefix(b"data: "))["error"]
+
+
+def test_a_request_that_kills_replicas_gets_only_two():
+    replicas = Scripted([DIES], [DIES], [DIES])
+    assert answer(replicas)[0] == 503
+    assert replicas.chosen == ["x", "y"]
+
+
+def test_a_moved_stream_that_is_refused_ends_with_that_error():
+    error = {"message": "full", "type": "rate_limit_error", "param": None, "code": "queue_full"}
+    refusal = Piece(429, WHOLE, json.dumps({"error": error}).encode(), True)
+    waiting = Piece(200, {}, b": keep-alive\n\n", False)
+    status, body = answer(Scripted([STREAM, waiting, DIES], [refusal]))
+    assert (status, error_event(body)) == (200, error)
+
+
+def test_health_and_metrics_go_on_beside_a_hung_replica(monkeypatch):
+    monkeypatch.setattr(front, "_ANSWER_SECONDS", 0.05)
+    well, ill = Piece(200, WHOLE, b"", True), Piece(503, WHOLE, b"", True)
+    assert answer(Scripted([HANGS], [DIES], [ill], [well]), "/health", b"")[0] == 200
+    assert answer(Scripted([HANGS], [DIES], [ill]), "/health", b"")[0] == 503
+    assert answer(Scripted(), "/health", b"")[0] == 503
+    assert b"ebbtide:replicas 1.0" in answer(Scripted([HANGS], [DIES], [well]), "/metrics", b"")[1]
+    assert b"ebbtide:replicas 0.0" in answer(Scripted(), "/metrics", b"")[1]
+
+
+def test_held_requests_are_bounded_and_a_shutdown_ends_them_with_an_error(monkeypatch):
+    monkeypatch.setattr(front, "MAX_HELD_BYTES", 100_000)
+    replicas = Scripted([STREAM, HANGS], [HANGS], [Piece(200, WHOLE, b"{}", True)])
+    service = Front(serve_settings("m -dp 3 --max-body-bytes 20000"), replicas)
+    large = b" " * 10_000
+
+    async def scenario():
+        held = [asyncio.create_task(call(service, body=large)) for _ in range(2)]
+        while len(replicas.chosen) < 2:
+            await asyncio.sleep(0)
+        assert (await call(service, body=large))[0] == 429
+        service.fail_all("shut down.")
+        (_, stream), (status, _) = await asyncio.gather(*held)
+        assert (error_event(stream)["message"], status) == ("shut down.", 503)
+        assert (await call(service, body=large))[0] == 200
+
+    asyncio.run(scenario())
+
+
+def test_a_replica_sends_only_whole_events_and_waits_for_them_to_be_taken(monkeypatch):
+    events = [b"data: %b\n\n" % (b"x" * size) for size in (10, 200_000, 65_529, 10, 70_000)]
+    written = []
+
+    async def handler(context, exchange):
+        async with exchange.event_stream():
+            for event in events:
+                await exchange.write_events(event)
+                written.append(event)
+
+    async def scenario():
+        context = types.SimpleNamespace(settings=ServerSettings())
+        request = Relayed("GET", "/", {}, b"", "r", False, b"")
+        bodies = []
+        async for piece in relay.pieces_of_reply(context, request):
+            bodies.append(piece.body)
+            await asyncio.sleep(0.01)
+            assert len(b"".join(written)) - len(b"".join(bodies)) < 16 * 1024
+        return bodies
+
+    monkeypatch.setitem(relay._HANDLERS, ("GET", "/"), handler)
+    bodies = asyncio.run(scenario())
+    assert b"".join(bodies) == b"".join(events) + b"data: [DONE]\n\n"
+    assert all(body.endswith(b"\n\n") for body in bodies)

@@ -1,0 +1,91 @@
+"""The settings of replicas, and each one's part of a node. None of this needs Ray."""
+
+import pytest
+
+from ebbtide import LLM
+from ebbtide.cli.commands import run_command
+from ebbtide.cluster import shares
+from ebbtide.cluster.shares import Share
+from ebbtide.config.arguments import serve_settings_from
+from ebbtide.types.errors import SettingsError
+from tests.config.command_line import serve_settings
+
+HEAD = {"memory": 1}  # with no CPUs
+CPUS = {"CPU": 16}
+GPUS = {"CPU": 16, "GPU": 4}
+
+
+def share_of(line, nodes):
+    settings = serve_settings(f"m {line}")
+    return Share.of(settings.cluster, settings.models[0], nodes), settings.models[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "nodes", "expected"),
+    [
+        ("-dp 2", [HEAD, CPUS, CPUS], (1, 16, 0)),
+        ("-dp 5", [CPUS, {"CPU": 64}], (3, 5, 0)),
+        ("-dp 3", [{"CPU": 2}], (3, 0.666, 0)),
+        ("-dp 2 --num-threads 2", [CPUS], (2, 2, 0)),
+        ("-dp 2 --num-threads 99", [CPUS], (2, 8, 0)),
+        ("-dp 1 --autoscaling-config.max_replicas 4", [CPUS], (4, 4, 0)),
+        ("-dp 100 -dpl 2", [CPUS], (2, 8, 0)),
+        ("-dp 2 -tp 2", [CPUS, GPUS], (2, 0, 2)),
+        ("-dp 8 -tp 2", [GPUS], (2, 0, 2)),
+        ("-dp 2 --device cpu", [GPUS], (2, 8, 0)),
+        ("-dp 2 --device cuda", [HEAD], (2, 0, 1)),
+    ],
+)
+def test_replicas_divide_the_nodes(line, nodes, expected):
+    assert share_of(line, nodes)[0] == Share(*expected)
+
+
+def test_those_on_a_node_share_its_limit_and_its_cores(monkeypatch):
+    monkeypatch.setattr(shares, "default_num_threads", lambda: 8)  # with two threads on a core
+
+    def applied(line, node):
+        share, model = share_of(line, [node])
+        return share.applied_to(model, node)
+
+    given = applied("-dp 4 --memory-limit 1GiB", CPUS)
+    assert (given.budget.limit, given.cpu.num_threads, given.device.device) == (1 << 28, 2, "cpu")
+    assert applied("-dp 2", CPUS | {"memory": 1e9}).budget.limit == 460_000_000
+    gpu = applied("-dp 2 --gpu-memory-utilization 0.5 --host-memory-limit 1GiB", GPUS)
+    assert (gpu.budget.limit, gpu.budget.host_memory_limit) == (0.5, 1 << 29)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("-dp 2 --device cuda:1", "--device cuda:1 cannot be used with replicas"),
+        ("-dp 2 -tp 2 --distributed-executor-backend ray", "backend ray cannot be used"),
+        ("-dp 2 -tp 8", "no node has more than 4 GPUs"),
+        ("-dp 0", "at least 1"),
+        ("-dp 3 --autoscaling-config.max_replicas 2", "from data_parallel_size"),
+        ("--autoscaling-config.min_replicas 2", "max_replicas"),
+        ("--data-parallel-rank 1", "--data-parallel-rank '1' is not supported"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(line, cause):
+    with pytest.raises(SettingsError, match=cause):
+        share_of(line, [GPUS])
+
+
+def test_one_engine_refuses_replicas():
+    with pytest.raises(SettingsError, match="data_parallel_size 2 is not supported here"):
+        LLM("m", data_parallel_size=2)
+
+
+def test_the_plan_is_that_of_one_replica(tiny_llama, capsys):
+    assert run_command(["plan", str(tiny_llama), "-dp", "2", "--memory-limit", "1GiB"]) == 0
+    assert "limit of 512.0 MiB" in capsys.readouterr().out
+
+
+def test_an_applications_arguments_are_a_config_files_keys():
+    listed = ["a", {"model": "b", "max-model-len": "2K"}]
+    settings = serve_settings_from({"models": listed, "max_model_len": 64, "api-key": "k"})
+    assert [each.model.max_model_len for each in settings.models] == [64, 2048]
+    assert settings.server.api_key == ("k",)
+    for wrong in ({}, {"models": "a"}, {"model": "a", "models": ["b"]}, {"model": "a", "prot": 1}):
+        with pytest.raises(SettingsError):
+            serve_settings_from(wrong)
