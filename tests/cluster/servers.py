@@ -7,6 +7,7 @@ import httpx2
 import openai
 import psutil
 
+from tests.cluster.sandbox import PATIENCE
 from tests.server.servers import Server, has_ended
 
 
@@ -23,7 +24,7 @@ class SandboxedServer(Server):
         )
 
     def ready(self):
-        self.wait_for_url()
+        self.wait_for_url(PATIENCE)
         return self
 
     def openai(self, key="none"):

@@ -10,6 +10,7 @@ import pytest
 
 from ebbtide import LLM, SamplingParams
 from tests.checkpoints import write_checkpoint
+from tests.cluster.sandbox import PATIENCE
 from tests.cluster.servers import SandboxedServer, engines_below, processes_with
 from tests.server.servers import LONG, Reply, text_of, wait_until
 
@@ -162,7 +163,7 @@ def test_a_killed_replica_costs_only_the_streams_that_it_had_begun(server, ray_c
     assert sorted(endings) == ["abort", "engine_unavailable"]
     assert server.post("/wake_up").status == 200
 
-    wait_until(lambda: server.metric("ebbtide:replicas") == 2, "another replica")
+    wait_until(lambda: server.metric("ebbtide:replicas") == 2, "another replica", PATIENCE)
     engines = engines_below(ray_cluster.keeper)
     assert (len(engines), victim in engines, survivor in engines) == (2, False, True)
     assert "Traceback" not in server.log

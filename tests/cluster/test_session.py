@@ -1,6 +1,5 @@
-"""Joining a Ray cluster, and starting a private one."""
+"""Joining a Ray cluster. test_private_cluster.py starts one."""
 
-import json
 import socket
 import sys
 
@@ -12,54 +11,19 @@ from ebbtide.types.errors import SettingsError
 
 def test_a_running_cluster_is_joined_and_left_running(ray_cluster):
     printed = ray_cluster.python("""
+        import os, signal
         from ebbtide.cluster.session import ray_session
         with ray_session("a test") as is_private:
             import ray
+            assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+            job = ray._private.worker.global_worker.core_worker.get_job_config()
+            assert os.getcwd() not in job.py_driver_sys_path
             with ray_session("a caller that is connected already"):
                 pass
             print(is_private, sum(node["Alive"] for node in ray.nodes()))
         print(ray.is_initialized())
     """)
     assert printed.split() == ["False", "2", "False"]
-
-
-def test_a_private_cluster_stays_on_loopback_and_leaves_nothing(sandbox):
-    printed = sandbox.python("""
-        import json, os, psutil, signal
-        from ebbtide.cluster.session import ray_session
-        before = dict(os.environ)
-        with ray_session("a test") as is_private:
-            import ray
-            processes = psutil.Process().children(recursive=True)
-            [reporter] = [each for each in processes if "dashboard.py" in " ".join(each.cmdline())]
-            seen = {
-                "private": is_private,
-                "worker's home": ray.get(ray.remote(lambda: os.environ["HOME"]).remote()),
-                "asks no cloud": os.listdir(reporter.environ()["HOME"]),
-                "token": reporter.environ()["RAY_AUTH_MODE"],
-                "listens": sorted({
-                    connection.laddr.ip.removeprefix("::ffff:")
-                    for each in processes if each.is_running()
-                    for connection in each.net_connections() if connection.status == "LISTEN"
-                }),
-            }
-        seen["left"] = [each.name() for each in psutil.wait_procs(processes, 30)[1]
-                        if each.status() != "zombie"]
-        seen["changed"] = [name for name in before if os.environ[name] != before[name]]
-        seen["sigterm"] = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        print(json.dumps(seen))
-    """)
-    seen = json.loads(printed.splitlines()[-1])
-    assert "ray_bootstrap_config.yaml" in seen.pop("asks no cloud")
-    assert seen == {
-        "private": True,
-        "worker's home": sandbox.environment["HOME"],
-        "token": "token",
-        "listens": ["127.0.0.1"],
-        "left": [],
-        "changed": [],
-        "sigterm": True,
-    }
 
 
 @pytest.mark.parametrize(

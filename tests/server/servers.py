@@ -19,8 +19,8 @@ PATIENCE = 60  # seconds; only a fault uses it up
 LONG = {"prompt": [5, 6, 7], "max_tokens": 30_000, "ignore_eos": True}  # for the model "tiny"
 
 
-def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, what="the condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
@@ -96,14 +96,14 @@ class Server:
         [self.engine] = psutil.Process(self.process.pid).children()
         return self
 
-    def wait_for_url(self):
+    def wait_for_url(self, patience=PATIENCE):
         def announced():
             has_ended = self.process.poll() is not None
             found = re.search(r"Serving .* at (\S+)\n", self.log)
             assert found or not has_ended, self.log
             return found
 
-        self.url = wait_until(announced, "the server to start")[1]
+        self.url = wait_until(announced, "the server to start", patience)[1]
 
     @property
     def log(self):
