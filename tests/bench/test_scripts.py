@@ -10,9 +10,11 @@ import pytest
 
 from benchmarks.pairs import compare
 from benchmarks.peers.driver import Job, run_steps
+from benchmarks.soaking.judging import answer_of, growth
 from ebbtide.bench.http_client import Address
 from ebbtide.bench.local_server import LocalServer
 from ebbtide.memory.sizes import GIB, MIB, format_bytes
+from tests.bench.mock_server import event
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 
@@ -66,3 +68,25 @@ def test_comparison_prints_its_table_and_saves_every_run(smol_135m, tmp_path):
     (chat,) = json.loads(saved.read_text())["workloads"]
     assert len(chat["first_token_seconds"]["ebbtide"]) == 2
     assert f"| Ebbtide | {chat['seconds']['ebbtide'][0]:.2f} " in table
+
+
+def test_soak_sees_one_answer_in_a_stream_and_a_reply_and_notices_any_change():
+    def choice(text, logprob, **more):
+        return {"index": 0, "text": text, "logprobs": {"token_logprobs": logprob}, **more}
+
+    whole = json.dumps({"choices": [choice("ab", [-1.0, -2.0], finish_reason="stop")]}).encode()
+    chunks = [choice("a", [-1.0], finish_reason=None), choice("b", [-2.0], finish_reason="stop")]
+    stream = b"".join(event({"choices": [chunk]}) for chunk in chunks) + b"data: [DONE]\n\n"
+    assert answer_of(stream, streamed=True) == answer_of(whole, streamed=False)
+    for old, new in ((b"-2.0", b"-2.0000001"), (b'"b"', b'"c"'), (b"stop", b"length")):
+        assert answer_of(stream.replace(old, new), True) != answer_of(whole, False)
+    with pytest.raises(ValueError, match="DONE"):
+        answer_of(stream.removesuffix(b"data: [DONE]\n\n"), streamed=True)
+
+
+def test_soak_tells_a_leak_from_a_passing_rise():
+    rests = [
+        {"bytes": 10 * at, "threads": 8 + (at == 5), "handles": 9, "processes": 2}
+        for at in range(6)
+    ]
+    assert growth(rests) == {"bytes": 30, "threads": 0, "handles": 0, "processes": 0}
