@@ -1,8 +1,8 @@
 """Whether each preset is the best of the three on its own goal.
 
-latency is the mean TTFT of requests that come in bursts; throughput is the output tokens a second
-of streaming clients; offline is those of one `LLM.generate`. A preset is ahead of another, or
-behind it, only if a paired t-test says so. The exit status is 1 if one is behind on its own goal.
+latency is the mean TTFT of a burst of requests; throughput is the output tokens a second of
+streaming clients; offline is those of one `LLM.generate`. A preset is ahead of another, or behind
+it, only if a paired t-test says so. The exit status is 1 if one is behind on its own goal.
 
     python benchmarks/presets.py [MODEL] [-q int8] [--scale 4] [--rounds 7] [--only latency]
 """
@@ -32,7 +32,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     variants.add_arguments(parser, PRESETS)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies requests and clients")
-    parser.add_argument("--request-rate", type=float, default=8.0, help="for latency")
+    parser.add_argument("--request-rate", type=float, default=16.0, help="for latency")
     args = parser.parse_args()
     print(f"{args.model} on {cpu_name()}")
     words = Words.load(args.model)
@@ -44,7 +44,7 @@ def compare(goal, args, words):
     """Returns whether no other preset is better."""
     others = [name for name in PRESETS if name != goal]
     open_variant = functools.partial(generating if goal == "offline" else variants.serving, args)
-    measure = {"latency": bursts, "throughput": clients, "offline": batch_job}[goal]
+    measure = {"latency": burst, "throughput": clients, "offline": batch_job}[goal]
     figures = variants.take_turns(
         open_variant,
         {name: {"preset": name} for name in (goal, *others)},
@@ -69,8 +69,8 @@ def standing(figures, other, figure):
     return "ahead of" if lead > 0 else "behind"
 
 
-def bursts(args, words, send, seed):
-    requests = random_requests(words, scaled(12, args), 128, 8, range_ratio=0.75, seed=seed)
+def burst(args, words, send, seed):
+    requests = random_requests(words, scaled(8, args), 256, 8, range_ratio=0.75, seed=seed)
     summary = summarize(send(with_arrivals(requests, args.request_rate, BURSTINESS, seed)))
     return {
         TTFT: summary["mean_ttft_ms"],
