@@ -34,7 +34,7 @@ _SHORTENED = {
 }
 # What would change this machine, or reach beyond it.
 _NEEDS_A_MARK = re.compile(
-    r"(?m)^(pip|uv|make|git|docker|sudo|systemctl) |\bray\b|-dp |data.parallel"
+    r"(?m)^(pip|uv|make|git|docker|sudo|systemctl|serve) |ebbtide\.cluster|\bray\b|-dp |data.parallel"
     r"|://(?!localhost|127\.0\.0\.1)"
 )
 _SHOWN_ONLY = ("text", "json", "toml", "ini")
