@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.finite import check_finite
 from ebbtide.weights.json_files import shown
 from ebbtide.weights.safetensors_file import FLOAT_TYPES, StoredTensor, open_safetensors
 
@@ -46,6 +47,14 @@ class Checkpoint(Protocol):
 
     def finish(self) -> None:
         """Call when the model has taken all that it needs."""
+
+
+@dataclass(frozen=True)
+class _CheckedTensor(StoredTensor):
+    name: str
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        return check_finite(super().read(start, stop), str(self.file.path), self.name)
 
 
 class StoredCheckpoint:
@@ -87,8 +96,8 @@ class StoredCheckpoint:
             )
         self._claimed_types.add(tensor.dtype)
         if len(shape) == 3:
-            return replace(tensor, shape=(shape[0] * shape[1], shape[2]))
-        return tensor
+            shape = (shape[0] * shape[1], shape[2])
+        return _CheckedTensor(tensor.file, tensor.dtype, shape, tensor.offset, name)
 
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[Weight, Weight]:
         # Tools that save tied weights keep the first name, the second, or both.

@@ -8,6 +8,7 @@ import numpy as np
 
 from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
 from ebbtide.types.quantized import GroupedRows, GroupFormat
+from ebbtide.weights.finite import check_finite
 from ebbtide.weights.gguf.header import TensorEntry, damaged
 from ebbtide.weights.json_files import shown
 
@@ -22,6 +23,9 @@ class GgufTensor:
     added: float = 0.0  # what the file has added to every value
 
     def read(self, start: int, stop: int) -> Bf16Array:
+        return check_finite(self._read_bf16(start, stop), self.entry.source.name, self.entry.name)
+
+    def _read_bf16(self, start: int, stop: int) -> Bf16Array:
         if self.entry.type.name == "BF16" and not self.added:
             return self._read_bytes(start, stop).view(np.uint16).reshape(-1, *self.shape[1:])
         import ml_dtypes  # only here: many files are spared its import
