@@ -34,8 +34,8 @@ _SHORTENED = {
 }
 # What would change this machine, or reach beyond it.
 _NEEDS_A_MARK = re.compile(
-    r"(?m)^(pip|uv|make|git|docker|sudo|systemctl|serve) |ebbtide\.cluster|\bray\b|-dp |data.parallel"
-    r"|://(?!localhost|127\.0\.0\.1)"
+    r"(?m)^(pip|uv|make|git|docker|sudo|systemctl|serve) |://(?!localhost|127\.0\.0\.1)"
+    r"|ebbtide\.cluster|\bray\b|-dp |data.parallel"
 )
 _SHOWN_ONLY = ("text", "json", "toml", "ini")
 
