@@ -30,7 +30,9 @@ struct ByteProducts {
   static constexpr int kLineInputs = 4;
   static constexpr int kSteps = 1;
 
-  static EBBTIDE_INLINE Ints read(const uint32_t* words, int /*step*/) { return load<Ints>(words); }
+  static EBBTIDE_INLINE Ints read(const uint32_t* words, int /*step*/, bool /*starts_line*/) {
+    return load<Ints>(words);
+  }
   static EBBTIDE_INLINE void accumulate(const Input* quad, int /*step*/,
                                         const Ints (&weights)[kWeightsHeld], Ints* sums) {
     accumulate_bytes(quad, weights, sums);

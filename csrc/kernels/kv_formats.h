@@ -91,7 +91,7 @@ struct CodeProducts {
   static constexpr int kLineInputs = 4;
   static constexpr int kSteps = 2;
 
-  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step) {
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool /*starts_line*/) {
     return load_bytes_as_halves(words, step);
   }
   template <int kCount>
@@ -117,7 +117,7 @@ struct CodeProducts {
   static constexpr int kLineInputs = 4;
   static constexpr int kSteps = 4;
 
-  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step) {
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool /*starts_line*/) {
     asm volatile("" ::: "memory");  // loads the word again, since keeping it would spill sums
     return to_floats((Ints)(load<Words>(words) << (24 - 8 * byte_of_code(step))) >> 24);
   }

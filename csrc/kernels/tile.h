@@ -30,8 +30,8 @@ struct Bf16Products {
   static constexpr int kLineInputs = 2;
   static constexpr int kSteps = kStepsPerPair;
 
-  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step) {
-    return load_weights(words, step);
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool starts_line) {
+    return load_weights(words, step, starts_line);
   }
   template <int kCount>
   static EBBTIDE_INLINE void accumulate(const Input* pair, int step,
@@ -79,7 +79,9 @@ struct Tile {
         const int first = group * kHeld;
         typename Products::Weights weights[kHeld];
         unrolled<kHeld>(EBBTIDE_EACH(index) {
-          weights[index] = Products::read(address(strips, first + index) + offset, step);
+          const int vector = first + index;
+          weights[index] = Products::read(address(strips, vector) + offset, step,
+                                          vector % kVectorsPerStrip == 0);
         });
         unrolled<kRows>(EBBTIDE_EACH(row) {
           Products::accumulate(&inputs[row][Products::kLineInputs * line], step, weights,

@@ -21,21 +21,28 @@ EBBTIDE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 // three forms of an FMA, GCC shuffles the sums about and spills some, at half the speed.
 #define EBBTIDE_OWN_INNER_LOOP
 
-EBBTIDE_INLINE Floats load_weights(const uint32_t* pairs, int step) {
-  static constexpr Words kHighHalves = Words{} + 0xffff0000u;
-  const auto& both = *reinterpret_cast<const uint32_t (*)[kLanes]>(pairs);
+// A load with a mask is one operation, and with a shift two. So the low halves are read from two
+// bytes earlier, where that stays within their cache line.
+EBBTIDE_INLINE Floats load_weights(const uint32_t* pairs, int step, bool starts_line) {
+  using Bytes = const char[sizeof(Words)];
+  const char* bytes = reinterpret_cast<const char*>(pairs);
   Floats weights;
-  if (step == 0) {
-    asm volatile("vmovdqu %1, %0; vpslld $16, %0, %0" : "=x"(weights) : "m"(both));
+  if (step == 0 && starts_line) {
+    asm volatile("vmovdqu %1, %0; vpslld $16, %0, %0"
+                 : "=x"(weights)
+                 : "m"(*reinterpret_cast<Bytes*>(bytes)));
   } else {
-    asm volatile("vmovdqu %1, %0; vpand %2, %0, %0" : "=x"(weights) : "m"(both), "m"(kHighHalves));
+    asm volatile("vpand %1, %2, %0"
+                 : "=x"(weights)
+                 : "m"(*reinterpret_cast<Bytes*>(step == 0 ? bytes - 2 : bytes)),
+                   "x"(Words{} + 0xffff0000u));
   }
   return weights;
 }
 
 // The weights get fixed registers, or a tile of three rows spills a sum. All operands are read
 // before those are set, because a sanitizer's call would overwrite them.
-#define EBBTIDE_ACCUMULATE(Vector, code, input)                     \
+#define EBBTIDE_ACCUMULATE(Vector, code, input, ...)                \
   const Vector first = weights[0], second = weights[1];             \
   Vector first_sum = sums[0], second_sum = sums[1];                 \
   const auto* address = &(input);                                   \
@@ -44,14 +51,14 @@ EBBTIDE_INLINE Floats load_weights(const uint32_t* pairs, int step) {
   asm volatile("vbroadcastss %4, %%ymm15;" code                     \
                : "+&x"(first_sum), "+&x"(second_sum)                \
                : "x"(fixed_first), "x"(fixed_second), "m"(*address) \
-               : "xmm14", "xmm15");                                 \
+               : __VA_ARGS__);                                      \
   sums[0] = first_sum;                                              \
   sums[1] = second_sum
 
 EBBTIDE_INLINE void accumulate_row(const float* pair, int step, const Floats (&weights)[2],
                                    Floats* sums) {
-  EBBTIDE_ACCUMULATE(Floats, "vfmadd231ps %%ymm15, %2, %0; vfmadd231ps %%ymm15, %3, %1",
-                     pair[step]);
+  EBBTIDE_ACCUMULATE(Floats, "vfmadd231ps %%ymm15, %2, %0; vfmadd231ps %%ymm15, %3, %1", pair[step],
+                     "xmm15");
 }
 
 #define EBBTIDE_HALF_PRODUCTS
@@ -73,7 +80,7 @@ EBBTIDE_INLINE void accumulate_halves(const int16_t* pair, const Ints (&weights)
   EBBTIDE_ACCUMULATE(Ints,
                      "vpmaddwd %2, %%ymm15, %%ymm14; vpaddd %%ymm14, %0, %0;"
                      "vpmaddwd %3, %%ymm15, %%ymm15; vpaddd %%ymm15, %1, %1",
-                     *reinterpret_cast<const int16_t (*)[2]>(pair));
+                     *reinterpret_cast<const int16_t (*)[2]>(pair), "xmm14", "xmm15");
 }
 
 // The first factor of a product of bytes is unsigned, so signed inputs get this added.

@@ -27,7 +27,7 @@ EBBTIDE_INLINE Floats dot_pairs(Words a, Words b, Floats sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
-EBBTIDE_INLINE Operand load_weights(const uint32_t* pairs, int /*step*/) {
+EBBTIDE_INLINE Operand load_weights(const uint32_t* pairs, int /*step*/, bool /*starts_line*/) {
   return load<Words>(pairs);
 }
 

@@ -10,7 +10,7 @@ constexpr int kStepsPerPair = 2;
 
 #ifndef EBBTIDE_OWN_INNER_LOOP
 
-EBBTIDE_INLINE Operand load_weights(const uint32_t* pairs, int step) {
+EBBTIDE_INLINE Operand load_weights(const uint32_t* pairs, int step, bool /*starts_line*/) {
   // Makes the compiler load a pair again for its second half. Keeping it would spill sums.
   asm volatile("" ::: "memory");
   const Words both = load<Words>(pairs);
