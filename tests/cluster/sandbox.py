@@ -117,6 +117,7 @@ class Sandbox:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside the other tests
             # Each node would start an idle worker for each of its CPUs.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",

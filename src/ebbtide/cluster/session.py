@@ -122,7 +122,9 @@ def _join(head: str, stack: contextlib.ExitStack) -> None:
 
 
 def _start(stack: contextlib.ExitStack) -> None:
-    variables = dict(_STAY_ON_THIS_MACHINE)
+    # Ray would run the engines at nice 15, where any other program starves them.
+    variables = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0")}  # noqa: SIM112
+    variables |= _STAY_ON_THIS_MACHINE
     if "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
         # Whoever can call Ray can run code, and loopback is open to every user of the machine.
         variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
