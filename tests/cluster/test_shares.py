@@ -40,6 +40,12 @@ def test_replicas_divide_the_nodes(line, nodes, expected):
     assert share_of(line, nodes)[0] == Share(*expected)
 
 
+def test_room_is_counted_by_node_and_by_what_is_free():
+    assert Share(2, 0, 2).room_in([HEAD, GPUS, {"GPU": 3}], {"GPU": 7}) == 3
+    assert Share(3, 0.666, 0).room_in([{"CPU": 2}], {"CPU": 2}) == 3
+    assert Share(1, 16, 0).room_in([CPUS, CPUS], {"CPU": 31}) == 1
+
+
 def test_those_on_a_node_share_its_limit_and_its_cores(monkeypatch):
     monkeypatch.setattr(shares, "default_num_threads", lambda: 8)  # with two threads on a core
 

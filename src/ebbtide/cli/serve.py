@@ -1,6 +1,7 @@
 """`ebbtide serve`: claims the address, starts the engine, and only then imports the server."""
 
 import argparse
+import contextlib
 import os
 import socket
 
@@ -19,11 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = read_serve_settings(args)
     raise_open_file_limit()
-    with bound_sockets(settings.server) as sockets:
+    with contextlib.ExitStack() as address:
+        sockets = address.enter_context(bound_sockets(settings.server))
         if _needs_replicas(settings):
             from ebbtide.cluster.launch import serve_replicas
 
-            serve_replicas(settings, sockets)
+            serve_replicas(settings, sockets, address.close)
         else:
             _serve_one_engine(settings, sockets)
     return 0

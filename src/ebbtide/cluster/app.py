@@ -57,9 +57,16 @@ class Ingress:
         self._front = Front(settings, ServeReplicas(replicas))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._answer
+        return _Answerer(self._front)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+
+class _Answerer:
+    """A class, since uvicorn takes a bound method for an older kind of ASGI application."""
+
+    def __init__(self, front: Front) -> None:
+        self._front = front
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             for phase in ("startup", "shutdown"):
                 await receive()

@@ -5,6 +5,7 @@ import logging
 import os
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
@@ -23,7 +24,7 @@ _SPARE_CALLS = 1024  # beyond the models' queues, so that it is a replica's 429 
 _HEALTH_PERIOD_SECONDS = 1.0  # it is how soon Serve notices a death
 
 # Serve would otherwise hand every chunk from one thread to another, through a queue with no bound.
-_ONE_THREAD = {"runtime_env": {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}}}
+_ONE_THREAD = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 QUIET_LOG = {"log_level": "WARNING", "enable_access_log": False}
 
 logger = logging.getLogger(__name__)
@@ -34,35 +35,40 @@ def most_open_requests(settings: ServeSettings) -> int:
     return settings.server.max_num_queued_reqs * len(settings.models) + _SPARE_CALLS
 
 
-def check_deployment(settings: ServeSettings) -> None:
-    """Raises what `bind_replicas` would, before anything is started on the cluster."""
+def check_deployment(settings: ServeSettings, can_grow: bool) -> None:
+    """Raises what `bind_replicas` would, before anything is started, and looks for room."""
     _scaling_options(settings.cluster)
-    Share.of(settings.cluster, settings.models[0], cluster_nodes())
+    nodes = cluster_nodes()
+    share = Share.of(settings.cluster, settings.models[0], nodes)
+    room, wanted = (
+        share.room_in(nodes, ray.available_resources()),
+        settings.cluster.data_parallel_size,
+    )
+    if room < wanted:
+        lack = f"the cluster has room for {room} of the {wanted} replicas: {share}"
+        if not can_grow:
+            raise SettingsError(f"{lack}. Lower --data-parallel-size.")
+        logger.warning("Waiting for more nodes or for other jobs to end, since %s", lack)
 
 
 def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> serve.Application:
     share = Share.of(settings.cluster, settings.models[0], cluster_nodes())
-    logger.info(
-        "Each replica reserves %s, with at most %d on a node",
-        f"{share.num_gpus} GPUs" if share.num_gpus else f"{share.num_cpus:g} CPUs",
-        share.per_node,
-    )
-    spec = ReplicaSpec(
-        dataclasses.replace(settings, server=dataclasses.replace(settings.server, api_key=())),
-        share,
-        os.getcwd(),
-        {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(("EBBTIDE_", "HF_")) and name not in API_KEY_VARIABLES
-        },
-        tenancy,
-    )
+    logger.info("Starting replicas: %s", share)
+    keyless = dataclasses.replace(settings, server=dataclasses.replace(settings.server, api_key=()))
+    variables = _ONE_THREAD | {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("EBBTIDE_", "HF_")) and name not in API_KEY_VARIABLES
+    }
     deployment = serve.deployment(
         Replica,
         **_scaling_options(settings.cluster),
         max_replicas_per_node=share.per_node,
-        ray_actor_options={"num_cpus": share.num_cpus, "num_gpus": share.num_gpus} | _ONE_THREAD,
+        ray_actor_options={
+            "num_cpus": share.num_cpus,
+            "num_gpus": share.num_gpus,
+            "runtime_env": {"env_vars": variables},
+        },
         request_router_config=RequestRouterConfig(request_router_class=RouteFollower),
         max_ongoing_requests=most_open_requests(settings),
         health_check_period_s=_HEALTH_PERIOD_SECONDS,
@@ -72,7 +78,7 @@ def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> se
         max_constructor_retry_count=1,  # only until one has started; restarts go on for ever
         logging_config=QUIET_LOG,
     )
-    return deployment.bind(spec)
+    return deployment.bind(ReplicaSpec(keyless, share, os.getcwd(), tenancy))
 
 
 def _scaling_options(cluster: ClusterSettings) -> dict[str, Any]:

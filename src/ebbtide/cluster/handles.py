@@ -1,9 +1,9 @@
 """Calls the replicas through Ray Serve's handle, and turns its failures into ours."""
 
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Coroutine
 from typing import Any
 
-from ray.exceptions import RayActorError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
@@ -23,11 +23,9 @@ class ServeReplicas:
         is_over = False
         try:
             while not is_over:
-                piece: Piece = await anext(response)
+                piece = await _piece_of(anext(response))
                 is_over = piece.is_last
                 yield piece
-        except (RayActorError, StopAsyncIteration):
-            raise ReplicaLostError from None
         except DeploymentUnavailableError:
             raise EngineDeadError("the replicas cannot start. See Ray Serve's log.") from None
         except BackPressureError:
@@ -40,14 +38,16 @@ class ServeReplicas:
         try:
             # The public method gives all the results or none, so one hung replica would hide all.
             broadcast = self._handle.broadcast("answer_whole", request)
-            return [_piece_of(result) for result in await broadcast._fetch_replica_results_async()]
+            results = await broadcast._fetch_replica_results_async()
         except DeploymentUnavailableError:
             return []
+        return [_piece_of(result.get_async()) for result in results]
 
 
-async def _piece_of(result: Any) -> Piece:
+async def _piece_of(answer: Awaitable[Piece]) -> Piece:
     try:
-        piece: Piece = await result.get_async()
-    except RayActorError:
+        return await answer
+    except RayTaskError:
+        raise  # a fault of the replica's code, which another replica would repeat
+    except (RayError, StopAsyncIteration):  # the actor has died, or the node that held the piece
         raise ReplicaLostError from None
-    return piece

@@ -3,6 +3,7 @@
 import logging
 import re
 import socket
+from collections.abc import Callable
 
 from ebbtide.cluster.session import ray_session
 from ebbtide.config.arguments import ServeSettings
@@ -15,7 +16,9 @@ _OWN_ERROR = re.compile(r"^ebbtide\.types\.errors\.(\w+): (.*)$", re.MULTILINE)
 logger = logging.getLogger(__name__)
 
 
-def serve_replicas(settings: ServeSettings, sockets: list[socket.socket]) -> None:
+def serve_replicas(
+    settings: ServeSettings, sockets: list[socket.socket], release_address: Callable[[], None]
+) -> None:
     """Returns after SIGTERM, once drained and with the replicas gone."""
     tls = tls_context(settings.server)
     with ray_session("--data-parallel-size", settings.cluster.ray_address) as is_private:
@@ -27,7 +30,7 @@ def serve_replicas(settings: ServeSettings, sockets: list[socket.socket]) -> Non
         from ebbtide.cluster.tenancy import Tenancy
         from ebbtide.server.lifecycle import listen
 
-        check_deployment(settings)
+        check_deployment(settings, can_grow=not is_private)
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         tenancy = Tenancy.begin()
         try:
@@ -38,6 +41,7 @@ def serve_replicas(settings: ServeSettings, sockets: list[socket.socket]) -> Non
                 raise _cause_of(failure) from None
             listen(Front(settings, ServeReplicas(handle)), settings.server, sockets, tls)
         finally:
+            release_address()  # Ctrl-C does not wait for what follows
             if not is_private:  # a private cluster ends with all that is on it
                 tenancy.end()
 

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 import sys
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from ray import serve
@@ -34,13 +34,11 @@ class ReplicaSpec:
     settings: ServeSettings
     share: Share
     folder: str  # where relative paths begin
-    environment: Mapping[str, str] = dataclasses.field(repr=False)
     tenancy: Tenancy | None
 
 
 class Replica:
     async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]
-        os.environ.update(spec.environment)
         with contextlib.suppress(OSError):  # this node may have no such folder
             os.chdir(spec.folder)
         configure_logging()

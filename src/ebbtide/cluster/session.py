@@ -13,6 +13,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import psutil
+
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -140,10 +142,11 @@ def _start(stack: contextlib.ExitStack) -> None:
     # Unless it finds this file in the home folder, Ray asks three clouds' metadata services where
     # it runs, even with usage statistics off. Workers get the real home back, for the hub's cache.
     real_home = Path.home()
+    daemons = stack.enter_context(_ending_with_its_processes())
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ebbtide-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").symlink_to(real_home / ".ray")  # the user's own token, if there is one
-    stack.callback(ray.shutdown, wait_for_processes=True)
+    others = psutil.Process().children()
     with _environment({"HOME": str(home)}):
         ray.init(
             "local",
@@ -152,7 +155,39 @@ def _start(stack: contextlib.ExitStack) -> None:
             logging_level=logging.WARNING,
             runtime_env={"env_vars": {"HOME": str(real_home)}},
         )
+    daemons += [child for child in psutil.Process().children() if child not in others]
     logger.info("Started a private Ray cluster on this machine")
+
+
+@contextlib.contextmanager
+def _ending_with_its_processes() -> Iterator[list[psutil.Process]]:
+    """Yields a list for Ray's daemons. `ray.shutdown` leaves their workers to end by themselves."""
+    import ray
+
+    daemons: list[psutil.Process] = []
+    try:
+        yield daemons
+    except KeyboardInterrupt:
+        _kill(_with_descendants(daemons))  # the command line does not wait for an orderly end
+        raise
+    finally:
+        processes = _with_descendants(daemons)
+        ray.shutdown()
+        _kill(processes)
+
+
+def _with_descendants(roots: list[psutil.Process]) -> list[psutil.Process]:
+    processes = list(roots)
+    for root in roots:
+        with contextlib.suppress(psutil.Error):
+            processes += root.children(recursive=True)
+    return processes
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 @contextlib.contextmanager

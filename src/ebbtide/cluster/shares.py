@@ -56,6 +56,16 @@ class Share:
         # Ray takes a fraction only below 1.
         return cls(per_node, math.floor(cpus) or math.floor(cpus * 1000) / 1000, 0)
 
+    def __str__(self) -> str:
+        reserved = f"{self.num_gpus} GPUs" if self.num_gpus else f"{self.num_cpus:g} CPUs"
+        return f"each reserves {reserved}, and a node takes at most {self.per_node}"
+
+    def room_in(self, nodes: Sequence[Resources], free: Resources) -> int:
+        """How many replicas these nodes can take, with so much free on all of them together."""
+        kind, need = ("GPU", self.num_gpus) if self.num_gpus else ("CPU", self.num_cpus)
+        on_nodes = sum(min(int(node.get(kind, 0) / need), self.per_node) for node in nodes)
+        return min(on_nodes, int(free.get(kind, 0) / need))
+
     def applied_to(self, model: EngineSettings, node: Resources | None = None) -> EngineSettings:
         """A replica's settings. Call it on the replica's own node, whose resources are `node`."""
         host = HostLimits().memory()
