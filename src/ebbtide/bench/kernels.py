@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
     rig.tables.tokens[:] = np.random.default_rng(0).integers(
         model.vocab_size, size=rig.tables.tokens.shape
     )
-    _back_contexts(rig, args.context)
+    back_contexts(rig, args.context)
 
     sampler = _SAMPLED if args.sample else _GREEDY
     cost = model_cost(model, args.quantization)
@@ -154,7 +154,7 @@ def _build(args: argparse.Namespace) -> Decoder:
     return build_model(files, replace(settings, load_format="dummy"))
 
 
-def _back_contexts(rig: Standalone, context: int) -> None:
+def back_contexts(rig: Standalone, context: int) -> None:
     """Pages that were never written are all one page of zeros, which would stay in the cache."""
     for region, table in zip(rig.regions, rig.tables.blocks, strict=True):
         for block in table[:, : context // _BLOCK_SIZE + 1].ravel().tolist():
