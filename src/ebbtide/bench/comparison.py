@@ -108,13 +108,7 @@ def compare(before: Side, after: Side, threshold: float) -> Comparison:
     first, second = before.figures, after.figures
     if len(before.parts) == len(after.parts) == 1 and before.kind == "serve":
         first, second = _without_parts(first), _without_parts(second)  # the loads may differ
-    changes = [
-        Change(
-            *key, _stricter(old, second[key]), *map(estimate, (old.samples, second[key].samples))
-        )
-        for key, old in first.items()
-        if key in second
-    ]
+    changes = [_change(old, second[key]) for key, old in first.items() if key in second]
     if not any(change.rule.is_judged for change in changes):
         raise SettingsError(
             f"{before.path} and {after.path} have no case in common: the first has "
@@ -164,12 +158,13 @@ def _verdict(
     return "worse" if rule.is_exact or is_worse else "unclear"
 
 
-def _stricter(one: Figure, other: Figure) -> Rule:
-    return one.rule if one.rule.is_judged else other.rule
+def _change(old: Figure, new: Figure) -> Change:
+    rule = old.rule if old.rule.is_judged else new.rule  # an op may have grown large
+    return Change(old.part, old.name, rule, estimate(old.samples), estimate(new.samples))
 
 
 def _without_parts(figures: Mapping[Key, Figure]) -> dict[Key, Figure]:
-    return {("", name): figure for (_, name), figure in figures.items()}
+    return {("", name): replace(figure, part="") for (_, name), figure in figures.items()}
 
 
 def _pool(same: Sequence[Figure]) -> Figure:

@@ -71,8 +71,8 @@ def run(args: argparse.Namespace) -> int:
     runs = {name: with_repeats(measured, "mean_bytes") for name, measured in repeats.items()}
     print(_report(runs, args.pause))
     if args.output_json:
-        flags = (*(_TRACE_FLAGS if args.trace else _BURST_FLAGS), "pause")
-        workload = {name: getattr(args, name) for name in flags}
+        names = (*(_TRACE_FLAGS if args.trace else _BURST_FLAGS), "pause")
+        workload = {name: getattr(args, name) for name in names}
         result = {
             "model": settings.model.model,
             "settings": served,

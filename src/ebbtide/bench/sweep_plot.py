@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -70,5 +71,5 @@ def _draw_curve(axes: Axes, curve: Curve, latency: str, label: str, colour: str)
         if statistic == "mean":
             for load, rate, time in zip(points, rates, times, strict=True):
                 text = one_line(load)[:40]
-                place = {"xytext": (4, -11), "textcoords": "offset points"}
+                place: dict[str, Any] = {"xytext": (4, -11), "textcoords": "offset points"}
                 axes.annotate(text, (rate, time), color=colour, fontsize="x-small", **place)
