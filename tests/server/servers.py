@@ -65,12 +65,12 @@ class Reply:
 
 
 class Server:
-    def __init__(self, folder, *arguments, environment=None, prefix=()):
+    def __init__(self, folder, *arguments, program="ebbtide serve", environment=None, prefix=()):
         self.log_path = folder / "serve.log"
         self.tls = None
         self.headers = {}
         inherited = {key: value for key, value in os.environ.items() if "API_KEY" not in key}
-        command = [*prefix, sys.executable, "-m", "ebbtide", "serve", *map(str, arguments)]
+        command = [*prefix, sys.executable, "-m", *program.split(), *map(str, arguments)]
         if not {"--port", "--uds"} & set(command):
             command += ["--port", "0"]
         with self.log_path.open("wb") as log:

@@ -4,10 +4,26 @@ import pytest
 
 from tests.server.servers import Server
 
+OLD_FLAGS = """
+    --dtype=bfloat16 --seed 42 --num-scheduler-steps 8 --multi-step-stream-outputs=False
+    --disable-log-requests --gpu-memory-utilization 0.9 --max-num-seqs 256
+"""
+
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, gpt2):
-    with Server(tmp_path_factory.mktemp("gpt2"), gpt2, "--served-model-name", "tiny") as server:
+    """Started by a command line that was written for vLLM 0.6."""
+    flags = [
+        "--model",
+        gpt2,
+        "--tokenizer",
+        gpt2,
+        *OLD_FLAGS.split(),
+        "--served-model-name",
+        "tiny",
+    ]
+    program = "ebbtide.entrypoints.openai.api_server"
+    with Server(tmp_path_factory.mktemp("gpt2"), *flags, program=program) as server:
         yield server.ready()
 
 

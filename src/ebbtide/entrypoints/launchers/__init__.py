@@ -1,0 +1,1 @@
+"""Where vLLM 0.33 keeps the same programs."""

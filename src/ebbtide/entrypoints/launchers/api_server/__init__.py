@@ -1,0 +1,1 @@
+"""The server, under vLLM 0.33's path."""
