@@ -18,7 +18,7 @@ INSTALL_PROJECT := $(INSTALL) --no-build-isolation --editable
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc)
 
 .PHONY: help serve build test test-python test-native test-asan test-tsan test-arm test-gpu lint \
-	format docs fuzz dist check-dist clean
+	format docs fuzz surface dist check-dist clean
 .NOTPARALLEL:
 
 help:
@@ -33,6 +33,7 @@ help:
 	@echo "make lint         run ruff, mypy and import-linter"
 	@echo "make format       format the Python code"
 	@echo "make docs         write the reference in docs/settings.md again"
+	@echo "make surface      write the snapshot of defaults and public names again"
 	@echo "make dist         write a source package and a wheel to dist/"
 	@echo "make check-dist   install that wheel afresh, serve from it, and try it on an old CPU"
 	@echo "make clean        remove $(VENV) and build/"
@@ -68,6 +69,9 @@ format: $(VENV)/.extra-lint
 
 docs: build
 	$(VENV)/bin/python scripts/settings_reference.py
+
+surface: build
+	$(VENV)/bin/python -m scripts.public_surface
 
 dist: $(VENV)/.extra-release
 	scripts/build_release.sh $(VENV)/bin/python

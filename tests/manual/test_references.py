@@ -14,7 +14,7 @@ _NOT_OURS = {"--flag", "--help", "--version"}
 @functools.cache
 def source_of(*patterns):
     paths = (path for pattern in patterns for path in ROOT.glob(pattern))
-    return "\n".join(path.read_text() for path in paths)
+    return "\n".join(path.read_text() for path in paths if path.is_file())
 
 
 def anchors_of(page):
