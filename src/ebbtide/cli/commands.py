@@ -64,6 +64,9 @@ PROGRAM = Menu(
         "serve": Command("Serve one or more models over OpenAI's protocol.", "ebbtide.cli.serve"),
         "chat": Command("Talk with a model in the terminal.", "ebbtide.cli.chat", "WARNING"),
         "generate": Command("Continue a prompt.", "ebbtide.cli.generate", "WARNING"),
+        "run-batch": Command(
+            "Answer a file of requests in OpenAI's batch format.", "ebbtide.cli.run_batch"
+        ),
         "plan": Command(
             "Show how memory would be spent, without downloading weights.", "ebbtide.cli.plan"
         ),

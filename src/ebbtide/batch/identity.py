@@ -1,0 +1,114 @@
+"""Sums up the model and the settings as far as they decide answers, so that two runs compare."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ebbtide.batch.settings import REPLY_SETTINGS
+from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.engine import EngineSettings, public_values
+from ebbtide.config.model import ModelSettings
+from ebbtide.config.user_text import read_user_text
+from ebbtide.memory.system import default_num_threads
+from ebbtide.text.tokenizer import tokenizer_source
+from ebbtide.text.tokenizer_files import MAX_TEMPLATE_BYTES
+from ebbtide.weights import layout
+from ebbtide.weights.files import ModelFiles, locate_model
+from ebbtide.weights.gguf.model import GgufModel
+
+ISA_VARIABLE = "EBBTIDE_ISA"
+# Every other setting of the model and its text counts, so a new one errs on the safe side.
+_NOT_COMPARED = (
+    # These only lead to what `describe_model` sums up.
+    *("model", "revision", "load_format", "hf_overrides", "tokenizer", "tokenizer_revision"),
+    *("chat_template", "generation_config", "override_generation_config"),
+    # These change only speed, or where files are kept.
+    *("download_dir", "quantization_cache_dir", "enforce_eager", "max_seq_len_to_capture"),
+)
+_SAME_FORMAT = {"auto": "bfloat16", "half": "float16"}
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def describe_settings(settings: ServeSettings) -> dict[str, Any]:
+    """By name, as JSON would give them back."""
+    [engine] = settings.models
+    values = public_values(engine.model) | public_values(engine.text)
+    values = {name: value for name, value in values.items() if name not in _NOT_COMPARED}
+    values |= {name: getattr(settings.server, name) for name in REPLY_SETTINGS}
+    for name in ("dtype", "kv_cache_dtype"):
+        values[name] = _SAME_FORMAT.get(values[name], values[name])
+    values["served_model_name"] = engine.names
+    values["tensor_parallel_size"] = engine.parallel.tensor_parallel_size
+    values[ISA_VARIABLE] = os.environ.get(ISA_VARIABLE, "").strip().lower() or None
+    return msgspec.json.decode(msgspec.json.encode(values), type=dict[str, Any])
+
+
+def describe_model(files: ModelFiles, settings: EngineSettings) -> dict[str, str]:
+    """A digest for each part, under the name that a message gives it. Paths play no part."""
+    return {
+        "weights": _weights_digest(files, settings.model),
+        "config": _value_digest(files.config),
+        "generation config": _value_digest([files.sampling_defaults, sorted(files.end_token_ids)]),
+        "tokenizer": _tokenizer_digest(files, settings),
+        "chat template": _template_digest(settings.text.chat_template),
+    }
+
+
+def hub_commit(files: ModelFiles) -> str | None:
+    """None for a folder of the user's, and for GGUF."""
+    is_from_hub = files.gguf is None and layout.local_folder(files.name) is None
+    return files.folder.name if is_from_hub else None
+
+
+def _weights_digest(files: ModelFiles, settings: ModelSettings) -> str:
+    if settings.load_format == "dummy":
+        return "dummy"
+    if commit := hub_commit(files):
+        return commit  # so a job on Ray need not download them to this node
+    if files.gguf is not None:
+        return _files_digest(locate_model(settings, with_weights=True).weight_files)
+    return _files_digest(layout.find_weight_files(files.name, files.folder))
+
+
+def _tokenizer_digest(files: ModelFiles, settings: EngineSettings) -> str:
+    if settings.text.skip_tokenizer_init:
+        return "none"
+    source = tokenizer_source(files, settings)
+    if source is files.gguf:
+        return "in the weights"
+    if isinstance(source, GgufModel):
+        return _value_digest([settings.text.tokenizer, settings.text.tokenizer_revision])
+    paths = [source / name for name in layout.TOKENIZER_FILES]
+    if not (source / layout.TOKENIZER).exists():
+        paths += [source / name for name in layout.BPE_FILES]
+    paths += sorted(source.glob(layout.EXTRA_TEMPLATES))
+    return _files_digest(path for path in paths if path.is_file())
+
+
+def _template_digest(given: str | None) -> str:
+    if given is not None and os.path.exists(path := os.path.expanduser(given)):
+        given = read_user_text(path, MAX_TEMPLATE_BYTES, "chat template")
+    return _value_digest(given)
+
+
+def _value_digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def _files_digest(paths: Iterable[Path]) -> str:
+    with ThreadPoolExecutor(default_num_threads()) as threads:
+        return _value_digest(list(threads.map(_file_digest, paths)))
+
+
+def _file_digest(path: Path) -> str:
+    target = path.resolve()
+    if target.parent.name == "blobs" and _SHA256.fullmatch(target.name):
+        return target.name  # the hub's cache names a large file by its digest
+    with target.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,157 @@
+"""Runs a job from its files: finds what is done already, has the rest answered, and writes it."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from ebbtide import __version__
+from ebbtide.batch import transfer
+from ebbtide.batch.identity import describe_model, describe_settings, hub_commit
+from ebbtide.batch.lines import Answer, Request
+from ebbtide.batch.output import Kept, Output
+from ebbtide.batch.progress import JobProgress
+from ebbtide.batch.reader import Input
+from ebbtide.batch.record import START_AGAIN, EngineFacts, Record, load_record
+from ebbtide.config.arguments import ServeSettings
+from ebbtide.types.errors import EbbtideError, SettingsError
+from ebbtide.weights.files import locate_model
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    input_file: str
+    output_file: str
+    tmp_dir: str | None = None
+    overwrite: bool = False
+    wants_bar: bool = True
+
+
+class Job:
+    """What is left to do. Whoever answers it calls `confirm`, and `write` for each request in turn.
+
+    Construction refuses a resume that would mix answers, before it changes any file.
+    """
+
+    def __init__(
+        self, source: Input, output: Output, settings: ServeSettings, options: JobOptions
+    ) -> None:
+        self._output = output
+        [engine] = settings.models
+        earlier = None if options.overwrite else _earlier_record(output)
+        files = locate_model(engine.model, with_weights=False)
+        self._record = Record(
+            release=__version__,
+            started=datetime.now(),
+            input_digest=source.digest,
+            model=describe_model(files, engine),
+            settings=describe_settings(settings),
+        )
+        self.requests: Iterator[Request] = source.requests()
+        self.seed = engine.model.seed
+        kept = Kept() if earlier is None else self._resume(earlier)
+        output.cut_to(kept.num_bytes)
+        if earlier is None:
+            self._save_record()
+
+        self.today = self._record.started
+        self.settings = self._pinned(settings, hub_commit(files))
+        self.num_left = source.num_requests - kept.num_lines
+        self.mean_request_bytes = source.status.st_size // max(source.num_requests, 1)
+        self.progress = JobProgress(
+            source.num_requests, kept.num_lines, kept.num_failed, options.wants_bar
+        )
+
+    def confirm(self, facts: EngineFacts) -> None:
+        """For each engine, before any of its answers is written."""
+        self._refuse_if_any(self._record.engine_differences(facts))
+        if self._record.engine is None:
+            self._record.engine = facts
+            self._save_record()
+        self.progress.start()
+
+    def write(self, answer: Answer) -> None:
+        self._output.append(answer.line)
+        self.progress.count(answer)
+
+    def _resume(self, earlier: Record) -> Kept:
+        self._refuse_if_any(earlier.differences(self._record))
+        kept = self._output.check_lines(request.line_id(self.seed) for request in self.requests)
+        if earlier.release != __version__:
+            logger.warning("Release %s began this job, and may round otherwise.", earlier.release)
+        logger.info("Resuming %s after %s lines.", self._output.name, f"{kept.num_lines:,}")
+        self._record = earlier
+        return kept
+
+    def _refuse_if_any(self, differences: list[str]) -> None:
+        if differences:
+            raise SettingsError(
+                f"cannot add to {self._output.name}, whose lines were made otherwise: "
+                f"{'; '.join(differences)}. Run it as before, or name another output. {START_AGAIN}"
+            )
+
+    def _save_record(self) -> None:
+        if self._output.record_path is not None:
+            self._record.save(self._output.record_path)
+
+    def _pinned(self, settings: ServeSettings, commit: str | None) -> ServeSettings:
+        """Leaves an engine no choice that another run, or another node, could make differently."""
+        [engine] = settings.models
+        model = engine.model
+        if commit is not None:
+            model = dataclasses.replace(model, revision=commit)
+        if self._record.engine is not None:
+            model = dataclasses.replace(model, max_model_len=self._record.engine.max_model_len)
+        return dataclasses.replace(settings, models=(dataclasses.replace(engine, model=model),))
+
+
+def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job], None]) -> None:
+    """`answer` is not called if nothing is left to do."""
+    destination = options.output_file
+    with transfer.opened_input(options.input_file, options.tmp_dir) as file:
+        name = transfer.public_name(options.input_file)
+        source = Input(file, name, settings.server.max_body_bytes)
+        if not source.num_requests:
+            logger.warning("%s holds no requests.", name)
+        staged = None
+        if transfer.is_url(destination):
+            staged = transfer.staging_path(destination, source.digest, options.tmp_dir)
+        with Output(str(staged or destination), source.status) as output:
+            progress = _complete(Job(source, output, settings, options), answer)
+            output.finish()
+            if staged is not None and output.record_path is not None:
+                transfer.upload(staged, destination)
+                staged.unlink()
+                output.record_path.unlink()
+    counts = f"{progress.total:,} lines, of which {progress.num_failed:,} are errors"
+    level = logging.WARNING if progress.num_failed else logging.INFO
+    logger.log(level, "Done: %s has %s.", transfer.public_name(destination), counts)
+
+
+def _complete(job: Job, answer: Callable[[Job], None]) -> JobProgress:
+    with contextlib.closing(job.progress) as progress:
+        if job.num_left:
+            answer(job)
+    if progress.num_done != progress.total:
+        raise EbbtideError(
+            f"the job ended after {progress.num_done:,} of {progress.total:,} requests. Run the "
+            "command again to resume."
+        )
+    return progress
+
+
+def _earlier_record(output: Output) -> Record | None:
+    """None if there is nothing to resume."""
+    if output.record_path is None or not output.has_content:
+        return None
+    record = load_record(output.record_path)
+    if record is None:
+        raise SettingsError(
+            f"{output.name} is not empty, and {output.record_path.name} is not beside it, so it "
+            "cannot be resumed. Name another output, or give --overwrite to replace it."
+        )
+    return record

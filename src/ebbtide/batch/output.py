@@ -1,0 +1,156 @@
+"""A job's output. Lines are appended in the input's order, so the file itself says what is done."""
+
+import fcntl
+import logging
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from ebbtide.batch.record import START_AGAIN, SUFFIX
+from ebbtide.types.errors import EbbtideError, SettingsError
+
+STANDARD_STREAM = "-"
+# Whatever these lead to belongs to the shell, even if it is a file.
+_INHERITED = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
+
+logger = logging.getLogger(__name__)
+
+
+class Written(msgspec.Struct):
+    """What a resume reads of a line."""
+
+    id: str
+    error: Any
+
+
+class Kept(NamedTuple):
+    num_lines: int = 0
+    num_failed: int = 0
+    num_bytes: int = 0
+
+
+class Output:
+    """Locked against other jobs while it is open. Opening it changes nothing that it holds."""
+
+    def __init__(self, name: str, input_status: os.stat_result) -> None:
+        self.name = "standard output" if name == STANDARD_STREAM else name
+        # None for a stream, which cannot be resumed.
+        self.record_path = None if _is_stream(name) else Path(os.path.realpath(name) + SUFFIX)
+        try:
+            self._descriptor = _open(name, is_stream=self.record_path is None)
+        except OSError as error:
+            raise SettingsError(f"cannot write to {self.name}: {error.strerror}.") from None
+        try:
+            self._refuse_to_destroy(input_status)
+            if self.record_path is not None:
+                self._lock()
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._descriptor)
+
+    @property
+    def has_content(self) -> bool:
+        return self.record_path is not None and os.fstat(self._descriptor).st_size > 0
+
+    def check_lines(self, expected_ids: Iterator[str]) -> Kept:
+        """Takes an id for each whole line. What a crash left unfinished is not counted."""
+        num_lines = num_failed = num_bytes = 0
+        with open(self._descriptor, "rb", closefd=False) as file:
+            for line in file:
+                written = _decoded(line)
+                # After a loss of power, blocks that never reached the disk read as zeros.
+                if written is None and (b"\0" in line or not file.peek(1)):
+                    break
+                if written is None or written.id != next(expected_ids, None):
+                    raise SettingsError(
+                        f"cannot resume {self.name}: its line {num_lines + 1:,} is not the one "
+                        f"that the job wrote. Remove that line and all after it. {START_AGAIN}"
+                    )
+                num_lines += 1
+                num_failed += written.error is not None
+                num_bytes += len(line)
+        return Kept(num_lines, num_failed, num_bytes)
+
+    def cut_to(self, num_bytes: int) -> None:
+        if self.record_path is not None and os.fstat(self._descriptor).st_size > num_bytes:
+            os.ftruncate(self._descriptor, num_bytes)
+            os.fsync(self._descriptor)  # or old lines could come back under a new record
+
+    def append(self, line: bytes) -> None:
+        unwritten = memoryview(line + b"\n")
+        try:
+            while unwritten:
+                unwritten = unwritten[os.write(self._descriptor, unwritten) :]
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise self._cannot_write(error) from None
+
+    def finish(self) -> None:
+        if self.record_path is None:
+            return
+        try:
+            os.fsync(self._descriptor)  # a network file system may report a full disk only now
+        except OSError as error:
+            raise self._cannot_write(error) from None
+        if not os.path.exists(self.name) or not self._is_same_file(os.stat(self.name)):
+            raise EbbtideError(f"{self.name} was moved, removed or replaced while the job ran.")
+
+    def _cannot_write(self, error: OSError) -> EbbtideError:
+        advice = "" if self.record_path is None else " Put that right, and run again to resume."
+        return EbbtideError(f"cannot write to {self.name}: {error.strerror}.{advice}")
+
+    def _is_same_file(self, other: os.stat_result) -> bool:
+        return os.path.samestat(os.fstat(self._descriptor), other)
+
+    def _refuse_to_destroy(self, input_status: os.stat_result) -> None:
+        if self._is_same_file(input_status):
+            raise SettingsError(f"{self.name} is the input too. Name another output.")
+        path = self.record_path
+        if path is not None and path.exists() and os.path.samestat(path.stat(), input_status):
+            raise SettingsError(f"the job keeps its record in {path}. Name another output.")
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SettingsError(
+                f"another job is writing to {self.name}. Wait for it, or name another output."
+            ) from None
+        except OSError as error:
+            logger.warning(
+                "%s cannot be locked (%s). Start no second job on it.", self.name, error.strerror
+            )
+
+
+def _is_stream(name: str) -> bool:
+    if name == STANDARD_STREAM or os.path.abspath(name).startswith(_INHERITED):
+        return True
+    return os.path.exists(name) and not stat.S_ISREG(os.stat(name).st_mode)
+
+
+def _open(name: str, is_stream: bool) -> int:
+    if name == STANDARD_STREAM:
+        return os.dup(1)
+    return os.open(
+        name, os.O_APPEND | (os.O_WRONLY if is_stream else os.O_RDWR | os.O_CREAT), 0o666
+    )
+
+
+def _decoded(line: bytes) -> Written | None:
+    if not line.endswith(b"\n"):
+        return None
+    try:
+        return msgspec.json.decode(line, type=Written)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None

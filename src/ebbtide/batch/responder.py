@@ -1,0 +1,209 @@
+"""Answers requests with the server's own code and memory limit, and without HTTP.
+
+Requests go to the engine one by one, in order. So whatever holds memory is ahead of whatever waits
+for it, and a finished answer can stay charged until its turn comes without any risk of a deadlock.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+
+from ebbtide.batch import lines
+from ebbtide.batch.lines import Answer, Request
+from ebbtide.batch.record import EngineFacts
+from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.engine import by_name
+from ebbtide.engine.process import EngineProcess
+from ebbtide.memory.admission import Ticket
+from ebbtide.server import generation_routes as routes
+from ebbtide.server.context import Context
+from ebbtide.server.decoding import decode_request
+from ebbtide.server.errors import HttpError, http_error_for
+from ebbtide.server.gateway import Gateway
+from ebbtide.server.orders import Order
+from ebbtide.server.replies import ChatChoice, WholeReply
+from ebbtide.server.requests import ChatRequest, CompletionRequest
+from ebbtide.server.writers import Writer
+from ebbtide.types.errors import (
+    EbbtideError,
+    EngineDeadError,
+    InvalidRequestError,
+    OverloadedError,
+)
+
+# For each request in flight, this many may finish ahead of a slow one before the engine runs dry.
+WINDOW_PER_INFLIGHT = 16
+_WAITING_BYTES = 2048  # the task and the ticket of a finished answer
+_RETRY_SECONDS = 1.0
+_NO_SEED = (None, -1)
+
+logger = logging.getLogger(__name__)
+
+
+class _Finished(NamedTuple):
+    answer: Answer
+    ticket: Ticket
+
+
+class Responder:
+    """Construction starts an engine and waits for the model. Use it from one event loop.
+
+    `today` is the time that chat templates see.
+    """
+
+    def __init__(self, settings: ServeSettings, today: datetime, max_inflight: int | None) -> None:
+        self._seed = settings.models[0].model.seed
+        process = EngineProcess(by_name(settings.models), serving=True)
+        try:
+            gateway = Gateway(process, settings.models)
+            self.context = Context(settings, gateway)
+        except BaseException:
+            process.close()
+            raise
+        builder = self.context.model_named(None).builder
+        if builder.tokenizer is not None:
+            builder.tokenizer.chat.stop_clock(today)
+        limits = builder.limits
+        self.facts = EngineFacts(limits.max_model_len, "cuda" if limits.on_gpu else "cpu")
+        # By default a full batch, and as many again that wait to take a place in it.
+        max_inflight = max_inflight or 2 * limits.max_num_seqs
+        self._window = max_inflight * WINDOW_PER_INFLIGHT
+        self._places = asyncio.Semaphore(max_inflight)
+        self._turn = asyncio.Lock()
+        self._one_ended = asyncio.Event()
+        self._engine_died = asyncio.Event()
+        gateway.on_death = self._engine_died.set
+
+    def close(self) -> None:
+        self.context.gateway.client.close()
+        self.context.workers.close()
+        self.context.collector.close()
+
+    async def answer_in_order(
+        self, requests: Iterable[Request], take: Callable[[Answer], None]
+    ) -> None:
+        """Reads only a bounded way ahead of `take`. Several calls may run at once.
+
+        If the engine dies this raises EngineDeadError, and no request gets an error for that.
+        """
+        self.context.gateway.client.attach()
+        begun: asyncio.Queue[asyncio.Task[_Finished] | None] = asyncio.Queue(self._window)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                watch = tasks.create_task(self._fail_with_engine())
+                handing_on = tasks.create_task(self._hand_on(begun, take))
+                for request in requests:
+                    await begun.put(await self._begin(request, tasks))
+                await begun.put(None)
+                await handing_on
+                watch.cancel()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _fail_with_engine(self) -> None:
+        """A request that waits for memory would not hear of it."""
+        await self._engine_died.wait()
+        self.context.gateway.client.check_alive()
+
+    @staticmethod
+    async def _hand_on(
+        begun: "asyncio.Queue[asyncio.Task[_Finished] | None]", take: Callable[[Answer], None]
+    ) -> None:
+        while (task := await begun.get()) is not None:
+            answer, ticket = await task
+            with ticket:
+                take(answer)
+
+    async def _begin(self, request: Request, tasks: asyncio.TaskGroup) -> asyncio.Task[_Finished]:
+        """Returns once the engine has the request, or it has failed."""
+        async with self._turn:
+            await self._places.acquire()
+            is_sent = asyncio.Event()
+
+            def end(_: object) -> None:
+                is_sent.set()
+                self._places.release()
+                self._one_ended.set()
+
+            task = tasks.create_task(self._finish(request, is_sent))
+            task.add_done_callback(end)
+            await is_sent.wait()
+        return task
+
+    async def _finish(self, request: Request, is_sent: asyncio.Event) -> _Finished:
+        answer = await self._answer(request, is_sent)
+        ticket = self.context.admission.ticket()
+        await ticket.borrow(len(answer.line) + _WAITING_BYTES)
+        return _Finished(answer, ticket)
+
+    async def _answer(self, request: Request, is_sent: asyncio.Event) -> Answer:
+        fault = request.fault
+        while fault is None:
+            try:
+                return Answer(await self._generate(request, is_sent), None, request.line_number)
+            except OverloadedError:
+                self._one_ended.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._one_ended.wait(), _RETRY_SECONDS)
+            except EngineDeadError:
+                raise
+            except HttpError as error:
+                fault = error
+            except EbbtideError as error:
+                fault = http_error_for(error)
+            except Exception as error:
+                logger.exception("The request %.200r failed.", request.custom_id)
+                fault = HttpError(500, f"internal error ({type(error).__name__}); see the log.")
+        answer = lines.error_answer(request, self._seed, fault)
+        del fault  # its traceback leads back to this frame, which would keep the body in memory
+        return answer
+
+    async def _generate(self, request: Request, is_sent: asyncio.Event) -> bytes:
+        context, size = self.context, len(request.body)
+        if size > context.settings.max_body_bytes:
+            raise lines.too_long_error(context.settings.max_body_bytes)
+        with context.admission.ticket() as ticket:
+            await ticket.hold(size)
+            await ticket.prepare()
+            order, writer = await context.workers.run(size, functools.partial(self._order, request))
+            async with routes.queued(context, ticket, order.generation):
+                await routes.start(context, ticket, order.generation)
+                is_sent.set()
+                write = functools.partial(self._line, request, writer)
+                return await routes.written_whole(context, order.generation, write)
+
+    def _order(self, request: Request) -> tuple[Order, Writer]:
+        body = decode_request(request.body, lines.SHAPES[request.url])
+        assert isinstance(body, CompletionRequest | ChatRequest)
+        if body.stream:
+            raise InvalidRequestError("stream has no place in a batch. Leave it out.", "stream")
+        if body.seed in _NO_SEED:
+            body.seed = request.own_seed(self._seed)
+        request_id = body.request_id or request.own_id(self._seed)
+        return routes.order_and_writer(self.context, body, request_id, time.monotonic())
+
+    def _line(self, request: Request, writer: Writer) -> bytes:
+        reply = writer.reply()
+        _make_repeatable(reply, request, self._seed)
+        return lines.reply_line(request, self._seed, reply)
+
+
+def _make_repeatable(reply: WholeReply, request: Request, seed: int) -> None:
+    """Takes out what a reply owes to the clock, to chance, and to what the cache held."""
+    reply.created = 0
+    if reply.usage is not msgspec.UNSET:
+        reply.usage.prompt_tokens_details = msgspec.UNSET
+    for choice in reply.choices:
+        calls = choice.message.tool_calls if isinstance(choice, ChatChoice) else None
+        for place, call in enumerate(calls or ()):
+            # The form stays, because some chat templates take no other back.
+            prefix, separator, random = call.id.rpartition("_")
+            digits = request.hashed(seed, f"call {choice.index} {place}").hex()
+            call.id = prefix + separator + digits[: len(random)]

@@ -1,0 +1,132 @@
+"""`ebbtide run-batch`: answers a file of requests, here or on Ray, and resumes where it stopped."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import os
+import socket
+from typing import TYPE_CHECKING
+
+from ebbtide.batch import settings as batch
+from ebbtide.config import resolve
+from ebbtide.config.arguments import (
+    ServeSettings,
+    add_engine_arguments,
+    has_flag,
+    read_serve_settings,
+)
+from ebbtide.server.listeners import bound_sockets
+from ebbtide.types.errors import SettingsError
+
+if TYPE_CHECKING:
+    from ebbtide.batch.job import Job
+
+_RAY_FLAGS = "--ray-address or -dp"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "-i",
+        "--input-file",
+        required=True,
+        metavar="IN",
+        help="requests in OpenAI's batch format: a file, an http(s) URL, or - for standard input",
+    )
+    add(
+        "-o",
+        "--output-file",
+        required=True,
+        metavar="OUT",
+        help="a file, resumed if it is unfinished; a URL for PUT; or - for standard output",
+    )
+    add("--overwrite", action="store_true", help="start again, whatever the output holds")
+    add(
+        "--output-tmp-dir",
+        metavar="FOLDER",
+        help="where a piped or downloaded input, and the output for a URL, are kept meanwhile",
+    )
+    add(
+        "--max-inflight",
+        type=int,
+        metavar="N",
+        help="the most requests that an engine holds (default: twice --max-num-seqs)",
+    )
+    add("--enable-metrics", action="store_true", help="offer /metrics at --host and --port")
+    add("--url", help=argparse.SUPPRESS)  # vLLM's older name for --host
+    add("--disable-tqdm", action="store_true", help="log the progress, in place of a bar")
+    add_engine_arguments(parser)
+    shared = ("ray_address", *batch.REPLICA_SETTINGS, *batch.REPLY_SETTINGS, *batch.LOG_SETTINGS)
+    parser.epilog = (
+        f"With {_RAY_FLAGS} N the job runs on Ray Data. These flags of `ebbtide serve` apply too: "
+        f"{', '.join(map(resolve.flag_of, shared))}."
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = _read_settings(args)
+    max_inflight = batch.checked_inflight(args.max_inflight)
+    if args.output_tmp_dir is not None and not os.path.isdir(args.output_tmp_dir):
+        raise SettingsError(f"--output-tmp-dir {args.output_tmp_dir} is not a folder")
+
+    from ebbtide.batch.job import JobOptions, run_job  # here, so that --help answers at once
+
+    options = JobOptions(
+        input_file=args.input_file,
+        output_file=args.output_file,
+        tmp_dir=args.output_tmp_dir,
+        overwrite=args.overwrite,
+        wants_bar=not args.disable_tqdm,
+    )
+    with contextlib.ExitStack() as stack:
+        if _runs_on_ray(settings):
+            answer = functools.partial(_answer_on_ray, max_inflight=max_inflight)
+        else:
+            wanted = args.enable_metrics
+            sockets = stack.enter_context(bound_sockets(settings.server)) if wanted else []
+            answer = functools.partial(_answer_here, max_inflight=max_inflight, sockets=sockets)
+        run_job(options, settings, answer)
+    return 0
+
+
+def _read_settings(args: argparse.Namespace) -> ServeSettings:
+    settings = read_serve_settings(args)
+    if len(settings.models) > 1:
+        raise SettingsError(
+            f"{args.config} lists {len(settings.models)} models and a job runs one. Name it on the "
+            "command line."
+        )
+    if args.url is not None and not has_flag(args, "host"):
+        server = dataclasses.replace(settings.server, host=args.url)
+        settings = dataclasses.replace(settings, server=server)
+    if _runs_on_ray(settings):
+        from ebbtide.cluster.session import require_ray
+
+        require_ray(_RAY_FLAGS)
+        if args.enable_metrics:
+            raise SettingsError(
+                f"--enable-metrics shows one local engine, so it cannot be used with {_RAY_FLAGS}. "
+                "Ray has metrics of its own."
+            )
+    listening = batch.METRICS_SETTINGS if args.enable_metrics else ()
+    return batch.for_a_job(settings, also_used=("ray_address", *listening))
+
+
+def _runs_on_ray(settings: ServeSettings) -> bool:
+    return settings.cluster.ray_address is not None or settings.cluster.data_parallel_size > 1
+
+
+def _answer_here(job: "Job", max_inflight: int | None, sockets: list[socket.socket]) -> None:
+    from ebbtide.batch.local import answer_locally
+
+    answer_locally(job, max_inflight, sockets)
+
+
+def _answer_on_ray(job: "Job", max_inflight: int | None) -> None:
+    from ebbtide.cluster.session import ray_session
+
+    with ray_session(_RAY_FLAGS, job.settings.cluster.ray_address):
+        from ebbtide.cluster.batch_job import answer_on_ray  # the session must import Ray first
+
+        answer_on_ray(job, max_inflight)

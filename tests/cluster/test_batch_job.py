@@ -1,0 +1,103 @@
+"""Batch jobs on Ray Data, and the stage in a user's pipeline. A local job is the reference."""
+
+import contextlib
+import json
+import subprocess
+
+import psutil
+import pytest
+
+from tests.batch import jobs
+from tests.batch.jobs import read_lines, write_batch
+from tests.cluster.sandbox import PATIENCE
+from tests.server.servers import wait_until
+
+LINES = [
+    *jobs.mixed_lines(30),
+    *[b"{broken"] * 130,  # more than the window holds, in chunks that have nothing to run
+    # These last long enough for the job to be caught while it runs.
+    *(jobs.completion(f"long {n}", max_tokens=900, ignore_eos=True, n=4) for n in range(8)),
+]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_llama):
+    folder = tmp_path_factory.mktemp("unbroken")
+    jobs.run(tiny_llama, write_batch(folder / "in", LINES), folder / "out")
+    return folder / "out"
+
+
+def engines_of(cluster):
+    found = []
+    for process in cluster.keeper.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "ebbtide.engine.child" in process.cmdline():
+                found.append(process)
+    return found
+
+
+def test_a_job_on_ray_outlives_its_workers_and_resumes_to_a_local_jobs_lines(
+    ray_cluster, tmp_path, tiny_llama, unbroken
+):
+    write_batch(tmp_path / "in", LINES, b"\xef\xbb\xbf", b"\r\n\r\n")
+    (tmp_path / "model").symlink_to(tiny_llama)  # workers must find a relative path too
+    output = tmp_path / "out"
+    on_ray = ("--ray-address", ray_cluster.address, "-dp", 2, "--max-inflight", 8)
+    command = jobs.command("./model", "in", "out", *on_ray)
+    options = {"cwd": tmp_path, "start_new_session": True, "stderr": subprocess.PIPE, "text": True}
+
+    with ray_cluster.popen(*command, **options) as job:
+        left = jobs.kill_at(job, output, 10, PATIENCE)
+    assert left < len(LINES)
+    wait_until(lambda: not engines_of(ray_cluster), "the killed job's engines to end")
+
+    with ray_cluster.popen(*command, **options) as job:
+        try:
+            engine = wait_until(lambda: engines_of(ray_cluster), "an engine")[0]
+            worker = engine.parent()
+            engine.kill()
+            wait_until(lambda: set(worker.children()) - {engine}, "the worker's next engine")
+            worker.kill()
+            log = job.communicate(timeout=PATIENCE)[1]
+        finally:
+            job.kill()
+    assert job.returncode == 0, log
+    assert f"after {left} lines" in log
+    assert output.read_bytes() == unbroken.read_bytes()
+
+
+def test_the_stage_gives_a_pipelines_rows_the_same_lines(ray_cluster, tiny_llama, unbroken):
+    requests = [*jobs.one_of_each_kind("late "), jobs.completion("bad10", n=0)]
+    printed = ray_cluster.python(
+        """
+        import json, sys
+        import ray
+        from ebbtide.cluster.data import answer_requests
+
+        requests = json.loads(sys.argv[2])
+        as_text = [each | {"body": json.dumps(each["body"]), "mine": 7} for each in requests]
+        # Their bodies differ in their keys, which Arrow makes up for with nulls.
+        as_objects = [each | {"mine": 8} for each in requests if "prompts" not in each["custom_id"]]
+        rows = ray.data.from_items(as_text, override_num_blocks=1).union(
+            ray.data.from_items(as_objects, override_num_blocks=1)
+        )
+        rows = answer_requests(
+            rows, sys.argv[1], served_model_name="tiny", num_threads=1, max_inflight=2
+        )
+        print(json.dumps(rows.take_all()))
+        """,
+        tiny_llama,
+        json.dumps(requests),
+    )
+    rows = json.loads(printed.splitlines()[-1])
+    assert len(rows) == 2 * len(requests) - 1
+    expected = {line["custom_id"]: line for line in read_lines(unbroken)}
+    for row in rows:
+        line = expected[row["custom_id"]]
+        assert json.loads(row["output"]) == line
+        assert row["mine"] in (7, 8)
+        assert row["error"] == (line["error"] and line["error"]["message"])
+    texts = {row["custom_id"]: row["generated_text"] for row in rows}
+    assert texts["late plain"] == expected["late plain"]["response"]["body"]["choices"][0]["text"]
+    assert json.loads(texts["late json"])["city"] in ("Oslo", "Rome")
+    assert texts["bad10"] is None
