@@ -1,6 +1,7 @@
 // The module ebbtide._kernels. Memory is owned in Python, and comes here as addresses.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -217,8 +218,9 @@ void add_experts(Program& program, PackedMatrix router,
 
 void bind_recording(nb::class_<Program>& program) {
   program
-      .def("add_embed", [](Program& self, PackedMatrix table, Rows output,
-                           float scale) { self.add(EmbedOp{table, output, scale}); })
+      .def("add_embed",
+           [](Program& self, PackedMatrix table, Rows output, float scale, int first_token,
+              int end_token) { self.add(EmbedOp{table, output, scale, first_token, end_token}); })
       .def("add_positions",
            [](Program& self, PackedMatrix table, int num_positions, Rows scratch, Rows sums) {
              self.add(PositionsOp{table, num_positions, scratch, sums});
@@ -252,9 +254,14 @@ void bind_recording(nb::class_<Program>& program) {
            })
       .def("add_output_rows",
            [](Program& self, Rows input, Rows output) { self.add(OutputRowsOp{input, output}); })
-      .def("add_head",
-           [](Program& self, Rows input, PackedMatrix weight, Rows logits, int slice_rows,
-              float cap) { self.add(HeadOp{weight, input, logits, slice_rows, cap}); });
+      .def("add_host_call",
+           [](Program& self, int call, bool outputs_only) { self.add(HostOp{call, outputs_only}); })
+      .def("add_residual", [](Program& self, int width, Rows input, Rows sums,
+                              bool outputs_only) { self.add(AddOp{width, input, sums, outputs_only}); })
+      .def("add_head", [](Program& self, Rows input, PackedMatrix weight, Rows logits,
+                          int slice_rows, float cap, int gather_call, bool samples) {
+        self.add(HeadOp{weight, input, logits, slice_rows, cap, gather_call, samples});
+      });
 }
 
 SamplerSpec read_sampler(nb::handle from) {
@@ -285,7 +292,7 @@ bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, I
               IntVector output_targets, IntVector output_num_top, Array<int32_t, 1> token_ids,
               Array<float, 1> logprobs, Array<int32_t, 1> ranks, Array<int32_t, 2> top_token_ids,
               Array<float, 2> top_logprobs, std::optional<Array<float, 2>> logits,
-              std::optional<std::pair<IntVector, IntTable>> masks) {
+              std::optional<std::pair<IntVector, IntTable>> masks, const Host& host) {
   Batch batch = {table_of(tokens),       {},
                  span_of(slots),         span_of(starts),
                  span_of(counts),        span_of(output_rows),
@@ -304,7 +311,7 @@ bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, I
                            int(top_token_ids.shape(1)),
                            logits ? logits->data() : nullptr};
   nb::gil_scoped_release released;
-  return program.run(batch, results);
+  return program.run(batch, results, host);
 }
 
 }  // namespace
@@ -348,7 +355,7 @@ NB_MODULE(_kernels, module) {
       .def("run", run_step, "tokens"_a.noconvert(), "blocks"_a.noconvert(), "slots"_a, "starts"_a,
            "counts"_a, "output_rows"_a, "output_slots"_a, "output_targets"_a, "output_num_top"_a,
            "token_ids"_a, "logprobs"_a, "ranks"_a, "top_token_ids"_a, "top_logprobs"_a,
-           "logits"_a.none(), "masks"_a.none())
+           "logits"_a.none(), "masks"_a.none(), "host"_a.none())
       .def("start_profile", &Program::start_profile)
       .def("stop_profile", [](Program& self) {
         // Few kinds and many timings: make each name once.

@@ -114,12 +114,12 @@ void bind_ledger(nb::module_& module) {
 
 void make_pool(PoolHandle* self, const LedgerHandle& ledger, int64_t page_bytes,
                int32_t blocks_per_page, int32_t max_blocks, bool elastic, std::optional<double> ttl,
-               int32_t reserve_pages, const BackingHandle* given) {
+               int32_t reserve_pages, const BackingHandle* given, int32_t num_ranks) {
   const PoolOptions options = {
       page_bytes,   blocks_per_page, max_blocks, elastic, ttl ? nanoseconds(*ttl) : kNever,
       reserve_pages};
   const auto memory =
-      given ? nullptr : std::make_shared<HostBacking>(page_bytes, options.num_pages());
+      given ? nullptr : std::make_shared<HostBacking>(page_bytes / num_ranks, options.num_pages());
   const std::shared_ptr<Backing> backing = given ? given->target : memory;
   new (self) PoolHandle{{std::make_shared<PagePool>(ledger.target, backing, options)}, memory};
 }
@@ -135,7 +135,7 @@ void bind_pool(nb::module_& module) {
   });
   nb::class_<PoolHandle>(module, "PagePool")
       .def("__init__", &make_pool, "ledger"_a, "page_bytes"_a, "blocks_per_page"_a, "max_blocks"_a,
-           "elastic"_a, "ttl"_a.none(), "reserve_pages"_a, "backing"_a.none())
+           "elastic"_a, "ttl"_a.none(), "reserve_pages"_a, "backing"_a.none(), "num_ranks"_a)
       .def_prop_ro("memory", &memory_of, nb::rv_policy::reference)
       .def_prop_ro("live_blocks", locked<PoolHandle>(&PagePool::live_blocks))
       .def_prop_ro("cached_blocks", locked<PoolHandle>(&PagePool::cached_blocks))
@@ -145,6 +145,18 @@ void bind_pool(nb::module_& module) {
                      return std::tuple(pages.unbacked, pages.spare, pages.live, pages.cached,
                                        pages.releasing);
                    })
+      .def("take_changes",
+           [](const PoolHandle& self) {
+             const Ledger::Lock lock = lock_of(self);
+             return self.target->take_changes();
+           })
+      .def(
+          "follow",
+          [](const PoolHandle& self, const std::vector<int32_t>& changes) {
+            const Ledger::Lock lock = lock_of(self);
+            return self.target->follow(changes);
+          },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("sleep", locked<PoolHandle>(&PagePool::sleep))
       .def("wake", locked<PoolHandle>(&PagePool::wake))
       .def(

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace ebbtide {
 namespace {
@@ -196,10 +197,10 @@ int32_t PagePool::begin_backing() {
 void PagePool::finish_backing(int32_t page, bool backed) {
   if (!backed) {
     refill_ = false;
-    ++releasing_pages_;
-    finish_release(page);
+    mark_unbacked(page);
     return;
   }
+  if (changes_) changes_->push_back(page);
   // Downwards, so that blocks are handed out in the order of their addresses.
   pages_[page].first_free = kNone;
   pages_[page].last_used = monotonic_now();
@@ -219,9 +220,14 @@ void PagePool::begin_release(int32_t page) {
 }
 
 void PagePool::finish_release(int32_t page) {
+  if (changes_) changes_->push_back(~page);
+  --releasing_pages_;
+  mark_unbacked(page);
+}
+
+void PagePool::mark_unbacked(int32_t page) {
   pages_[page].state = State::unbacked;
   released_pages_.push_back(page);
-  --releasing_pages_;
   --charged_pages_;
   ledger_->used_ -= options_.page_bytes;
 }
@@ -258,6 +264,33 @@ bool PagePool::wake(Ledger::Lock& lock) {
   asleep_ = false;
   refill_ = true;
   ledger_->note_activity();
+  return true;
+}
+
+std::vector<int32_t> PagePool::take_changes() {
+  if (!changes_) {
+    changes_.emplace();
+    for (int32_t page = 0; page < static_cast<int32_t>(pages_.size()); ++page) {
+      const State state = pages_[page].state;
+      if (state != State::unbacked && state != State::preparing) changes_->push_back(page);
+    }
+  }
+  return std::exchange(*changes_, {});
+}
+
+bool PagePool::follow(std::span<const int32_t> changes) {
+  for (const int32_t change : changes) {
+    const int32_t page = change < 0 ? ~change : change;
+    if (page < backing_->first_page() || page - backing_->first_page() >= num_pages_) {
+      throw std::out_of_range("the pool has no such page");
+    }
+    if (change < 0) {
+      backing_->release(page);
+      continue;
+    }
+    if (!backing_->back(page)) return false;
+    backing_->prefault(page);
+  }
   return true;
 }
 

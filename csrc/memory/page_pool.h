@@ -8,6 +8,7 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -57,6 +58,14 @@ class PagePool {
   bool wake(Ledger::Lock& lock);
   // Faults the page in if it is spare.
   void prefault(int32_t page);
+
+  // For keeping another process's pages like these. Returns what has happened since the last call,
+  // in order: a page's number if it was backed, and the complement if it was released. Nothing is
+  // noted before the first call, which returns the pages that are backed then.
+  std::vector<int32_t> take_changes();
+  // Does to this pool's backing what happened to another's. This pool must hand out no blocks.
+  // Returns false if a page was refused.
+  bool follow(std::span<const int32_t> changes);
 
   Ledger& ledger() const { return *ledger_; }
   const PoolOptions& options() const { return options_; }
@@ -131,6 +140,7 @@ class PagePool {
   void finish_backing(int32_t page, bool backed);
   void begin_release(int32_t page);
   void finish_release(int32_t page);
+  void mark_unbacked(int32_t page);
   void release_now(int32_t page);
 
   const std::shared_ptr<Ledger> ledger_;
@@ -141,6 +151,7 @@ class PagePool {
   // These grow to the most pages ever backed at once: unused addresses cost nothing.
   std::vector<Page> pages_;
   std::vector<Block> blocks_;
+  std::optional<std::vector<int32_t>> changes_;
 
   IndexList cached_blocks_;  // least recently used first, as are the next two
   IndexList cached_pages_;

@@ -22,8 +22,11 @@ int64_t now_ns() {
 // Runs the ops of one step.
 class Program::Replay {
  public:
-  Replay(Program& program, Workers& workers, const Step& step, const Results& results)
-      : program_(program), workers_(workers), step_(step), results_(results) {}
+  Replay(Program& program, Workers& workers, const Step& step, const Results& results,
+         const Host& host)
+      : program_(program), workers_(workers), step_(step), results_(results), host_(host) {}
+
+  bool goes_on() const { return host_ ? host_goes_on_ : !workers_.stopped(); }
 
   void operator()(const EmbedOp& op) {
     timed("embed", [&] {
@@ -31,7 +34,11 @@ class Program::Replay {
         const TokenRow& place = step_.rows[row];
         const int token = step_.batch.tokens.row(place.slot)[place.position];
         float* output = op.output.row<float>(row);
-        workers_.kernels.look_up(op.table, token, output);
+        if (token < op.first_token || token >= op.end_token) {
+          std::fill_n(output, round_up(op.table.num_inputs, kPanelWidth), 0.0f);
+          return;
+        }
+        workers_.kernels.look_up(op.table, token - op.first_token, output);
         if (op.scale == 1) return;
         for (int column = 0; column < op.table.num_inputs; ++column) output[column] *= op.scale;
       });
@@ -101,6 +108,18 @@ class Program::Replay {
     });
   }
 
+  void operator()(const HostOp& op) {
+    timed("sum over ranks", [&] { call_host(op.call, step_.num_rows(op.outputs_only)); });
+  }
+
+  void operator()(const AddOp& op) {
+    timed("residual", [&] {
+      workers_.run_rows(step_.num_rows(op.outputs_only), kRowsPerSmallTask, [&](int row) {
+        workers_.kernels.add_scaled(op.input.row<float>(row), 1, op.width, op.sums.row<float>(row));
+      });
+    });
+  }
+
   void operator()(const HeadOp& op) {
     const int num_outputs = step_.num_rows(true);
     int first = 0;
@@ -108,19 +127,27 @@ class Program::Replay {
       const int num_rows = (num_outputs - first) / left;
       const Linear slice = {op.weight, Epilogue::kStore, op.input.from(first), op.logits};
       timed("output head", [&] { run_linear(workers_, slice, num_rows); });
-      timed("sampling", [&] {
-        workers_.run(num_rows, [&](int row, int worker) {
-          float* logits = op.logits.row<float>(row);
-          const int size = op.weight.num_panels * kPanelWidth;
-          if (op.cap > 0) workers_.kernels.cap_logits(logits, size, op.cap);
-          sample(first + row, logits, worker);
-        });
-      });
+      if (op.gather_call >= 0) timed("gather logits", [&] { call_host(op.gather_call, num_rows); });
+      if (op.samples) timed("sampling", [&] { sample_slice(op, first, num_rows); });
       first += num_rows;
     }
   }
 
  private:
+  void call_host(int call, int num_rows) {
+    require(bool(host_), "a split model cannot run without its other ranks");
+    host_goes_on_ = host_(call, num_rows, workers_.stopped());
+  }
+
+  void sample_slice(const HeadOp& op, int first, int num_rows) {
+    const int size = round_up(program_.shape_.vocab_size, kPanelWidth);
+    workers_.run(num_rows, [&](int row, int worker) {
+      float* logits = op.logits.row<float>(row);
+      if (op.cap > 0) workers_.kernels.cap_logits(logits, size, op.cap);
+      sample(first + row, logits, worker);
+    });
+  }
+
   void sample(int output, float* logits, int worker) {
     const Batch& batch = step_.batch;
     const int vocab_size = program_.shape_.vocab_size;
@@ -158,6 +185,8 @@ class Program::Replay {
   Workers& workers_;
   const Step& step_;
   const Results& results_;
+  const Host& host_;
+  bool host_goes_on_ = true;
 };
 
 Program::Program(const Kernels& kernels, ThreadPool& pool, ProgramShape shape,
@@ -223,16 +252,16 @@ void Program::check(const Step& step, const Results& results) const {
   }
 }
 
-bool Program::run(const Batch& batch, const Results& results) {
+bool Program::run(const Batch& batch, const Results& results, const Host& host) {
   const Step step(batch, shape_.max_tokens, shape_.max_outputs, shape_.vocab_size);
   check(step, results);
   Workers workers(kernels_, pool_, scratch_.quantized_inputs);
-  Replay replay(*this, workers, step, results);
+  Replay replay(*this, workers, step, results, host);
   for (const Op& op : ops_) {
     std::visit(replay, op);
-    if (workers.stopped()) return false;
+    if (!replay.goes_on()) return false;
   }
-  return true;
+  return !workers.stopped();
 }
 
 void Program::start_profile() {

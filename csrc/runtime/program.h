@@ -3,6 +3,7 @@
 // The ops hold addresses. Whoever records them owns that memory and keeps it mapped.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -19,6 +20,9 @@ struct EmbedOp {
   PackedMatrix table;
   Rows output;
   float scale = 1;
+  // The tokens that the table holds. Any other gives zeros.
+  int first_token = 0;
+  int end_token = INT32_MAX;
 };
 
 // Adds each token's row of the table to `sums`.
@@ -74,6 +78,19 @@ struct OutputRowsOp {
   Rows output;
 };
 
+// Calls `Host` between two ops, which is where the ranks of a split model exchange their rows.
+struct HostOp {
+  int call;
+  bool outputs_only;
+};
+
+struct AddOp {
+  int width;
+  Rows input;
+  Rows sums;
+  bool outputs_only;
+};
+
 // The logits are made and sampled in slices, so their memory does not grow with the batch.
 struct HeadOp {
   PackedMatrix weight;
@@ -81,10 +98,17 @@ struct HeadOp {
   Rows logits;
   int slice_rows;
   float cap = 0;  // above 0, a logit becomes cap * tanh(logit / cap)
+  // With a split vocabulary, the `Host` call that brings each slice to the one rank that samples.
+  int gather_call = -1;
+  bool samples = true;
 };
 
 using Op = std::variant<EmbedOp, PositionsOp, AnglesOp, NormOp, ToActivationsOp, LinearOp,
-                        ExpertsOp, AttentionOp, OutputRowsOp, HeadOp>;
+                        ExpertsOp, AttentionOp, OutputRowsOp, HostOp, AddOp, HeadOp>;
+
+// Returns whether the step goes on. Other ranks wait for each call, so it is made even in a step
+// that has `stopped`, until one returns false.
+using Host = std::function<bool(int call, int num_rows, bool stopped)>;
 
 struct CacheRegion {
   char* data;
@@ -135,7 +159,7 @@ class Program {
   void set_unknown_tokens(std::vector<int> ids) { sampler_.set_unknown_tokens(std::move(ids)); }
 
   // Returns false, with the results and the step's part of the cache undefined, if interrupted.
-  bool run(const Batch&, const Results&);
+  bool run(const Batch&, const Results&, const Host& host = {});
 
   void start_profile();
   std::vector<Timing> stop_profile();

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array, Int32Array
 from ebbtide.types.step import SamplerSpec
@@ -121,7 +121,9 @@ class Program:
         partials_address: int,
         partials_bytes: int,
     ) -> None: ...
-    def add_embed(self, table: PackedMatrix, output: Rows, scale: float, /) -> None: ...
+    def add_embed(
+        self, table: PackedMatrix, output: Rows, scale: float, first_token: int, end_token: int, /
+    ) -> None: ...
     def add_positions(
         self, table: PackedMatrix, num_positions: int, scratch: Rows, sums: Rows, /
     ) -> None: ...
@@ -177,8 +179,18 @@ class Program:
         /,
     ) -> None: ...
     def add_output_rows(self, input: Rows, output: Rows, /) -> None: ...
+    def add_host_call(self, call: int, outputs_only: bool, /) -> None: ...
+    def add_residual(self, width: int, input: Rows, sums: Rows, outputs_only: bool, /) -> None: ...
     def add_head(
-        self, input: Rows, weight: PackedMatrix, logits: Rows, slice_rows: int, cap: float, /
+        self,
+        input: Rows,
+        weight: PackedMatrix,
+        logits: Rows,
+        slice_rows: int,
+        cap: float,
+        gather_call: int,
+        samples: bool,
+        /,
     ) -> None: ...
     def attach_cache(
         self,
@@ -210,6 +222,7 @@ class Program:
         top_logprobs: Float32Array,
         logits: Float32Array | None,
         masks: tuple[Int32Array, Int32Array] | None,
+        host: Callable[[int, int, bool], bool] | None,
     ) -> bool: ...
     def start_profile(self) -> None: ...
     def stop_profile(self) -> list[tuple[str, int, int]]: ...

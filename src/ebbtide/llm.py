@@ -54,7 +54,7 @@ class LLM:
         return llm
 
     def _load(self, settings: EngineSettings) -> None:
-        self._host = host = EngineHost(settings.budget, settings.cpu, device=settings.device.device)
+        self._host = host = EngineHost.for_models([settings])
         try:
             files = fetch_model(settings.model)
             with ThreadPoolExecutor(1, "ebbtide-tokenizer") as beside:

@@ -43,6 +43,21 @@ Role: TypeAlias = Literal[
 ]
 
 
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a vocabulary. Rank r has the tokens from `bounds[r]` to `bounds[r + 1]`.
+
+    Rank 0 has the most, and is the one that samples.
+    """
+
+    rank: int
+    bounds: tuple[int, ...]
+
+    @property
+    def tokens(self) -> range:
+        return range(self.bounds[self.rank], self.bounds[self.rank + 1])
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     """Matrices of [outputs, inputs], stacked along the outputs. Used twice, it is stored once."""
@@ -51,6 +66,7 @@ class Linear:
     biases: tuple[TensorSource, ...] = ()  # one for each part, or none
     activation: Activation | None = None  # after the bias; such a product takes no residual
     role: Role = "other"
+    share: Share | None = None  # of a vocabulary that is split over ranks
 
     @property
     def may_be_quantized(self) -> bool:
@@ -138,7 +154,7 @@ class Ops(Protocol[Tensor]):
     """
 
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
-        """Looks up the step's tokens, and multiplies by `scale`."""
+        """Looks up the step's tokens, and multiplies by `scale`. Outside a share they are zeros."""
 
     def add_positions(self, x: Tensor, table: Linear) -> Tensor:
         """Adds the table's row for each token's position, and may overwrite `x`."""
@@ -168,8 +184,15 @@ class Ops(Protocol[Tensor]):
     def head(self, x: Tensor, weight: Linear, cap: float | None = None) -> None:
         """Ends the pass: turns the output rows into logits and hands them to the sampler.
 
-        With `cap`, a logit l becomes cap * tanh(l / cap).
+        With `cap`, a logit l becomes cap * tanh(l / cap). The logits of shares are gathered first.
         """
+
+
+class RankOps(Ops[Tensor], Protocol[Tensor]):
+    """What a backend's ops also have, for one rank's part of a split model."""
+
+    def sum_over_ranks(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Gives every rank the same sum of their `x`. Adds `residual`, and may overwrite both."""
 
 
 class Model(Protocol):

@@ -46,6 +46,7 @@ class Driver:
             self.settings.budget,
             self.settings.cpu,
             device=self.settings.device.device,
+            parallel=self.settings.parallel,
             serving=serving,
             limits=machine or FakeMachine(),
         )
@@ -58,6 +59,7 @@ class Driver:
         self.reasons = {}  # in the order of finishing
         self.causes = {}
         self.cached = {}
+        self._ended = set()
         self._ids = itertools.count()
 
     def leave_for_kv(self, kv_bytes, loaded=None):
@@ -81,7 +83,8 @@ class Driver:
             for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
                 self.tokens[int(request_id)].append(int(token))
             for finished in outputs.finished:
-                assert finished.request_id not in self.reasons
+                assert (finished.request_id, finished.choice) not in self._ended
+                self._ended.add((finished.request_id, finished.choice))
                 self.reasons[finished.request_id] = finished.reason
                 self.causes[finished.request_id] = finished.stop_reason
         stats = self.host.stats()

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.ops import Model, Runner
+from ebbtide.types.arrays import Float32Array
 from ebbtide.types.cache import BlockStore
 
 
@@ -43,6 +44,32 @@ class KvMemory(NamedTuple):
     close: Callable[[], None]
 
 
+class Peers(Protocol):
+    """The ranks of a split model. They all make the same calls, in the same order."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def sum(self, values: Float32Array) -> None:
+        """In place, and in the order of the ranks, however many values there are."""
+
+    def gather(self, rows: Float32Array, bounds: Sequence[int]) -> None:
+        """Brings rank r's leading columns to rank 0's, from `bounds[r]` to `bounds[r + 1]`."""
+
+    # These take a GPU's tensors, and go on the current stream.
+
+    def sum_tensor(self, tensor: Any) -> None: ...
+
+    def gather_tensors(self, tensor: Any) -> Sequence[Any]:
+        """Returns every rank's, which have one shape."""
+
+    def broadcast_tensor(self, tensor: Any) -> None:
+        """Gives every rank the values of rank 0."""
+
+
 OwnRunner = TypeVar("OwnRunner", bound=Runner)
 
 
@@ -57,6 +84,14 @@ class Backend(Protocol[OwnRunner]):
         """What the budget is for, if not the host's memory."""
 
     @property
+    def torch_device(self) -> Any:
+        """Where the tensors that go to `Peers` lie. None if it has no tensors."""
+
+    @property
+    def arithmetic(self) -> str:
+        """Names how it rounds. Ranks that differ in this might choose different experts."""
+
+    @property
     def progress(self) -> int:
         """Keeps changing during a long step. Any thread may read it."""
 
@@ -69,8 +104,13 @@ class Backend(Protocol[OwnRunner]):
     def adapt(self, settings: EngineSettings) -> EngineSettings:
         """Fills in the backend's own defaults, and gives notice of what has no effect on it."""
 
-    def runner(self, model: Model, settings: EngineSettings, shape: StepShape) -> OwnRunner:
-        """Reads no weight and takes no memory. Refuses what the backend cannot run."""
+    def runner(
+        self, model: Model, settings: EngineSettings, shape: StepShape, peers: Peers | None = None
+    ) -> OwnRunner:
+        """Reads no weight and takes no memory. Refuses what the backend cannot run.
+
+        One rank's part of a model can be sized without `peers`, but not run.
+        """
 
     def footprint(self, runner: OwnRunner, context: int, host_tables: int) -> Footprint:
         """`host_tables` is the size of the scheduler's tables, which lie in host memory."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from ebbtide.backends.cuda.discovery import NoGpuError
@@ -41,12 +42,18 @@ def dry_run(served: ServeSettings) -> DryRun:
         candidates = [blueprint.candidate for blueprint in blueprints]
         plan: Plan
         if (gpu := builder.backend.gpu) is not None:
-            empty = GpuPlan.empty(budget, gpu, host, serving=True)
+            empty = GpuPlan.empty(budget, gpu, host, serving=True, ranks=builder.ranks)
             plan = fit_models(empty, candidates).fitted_to_host()
         else:
             # A limit above this machine's memory is taken as it is: the plan may be for another.
             limit, num_threads = limit_in_bytes(budget.limit, host), builder.backend.num_threads
-            plan = Plan(limit, serving=True, elastic=budget.elastic_kv, num_threads=num_threads)
+            plan = Plan(
+                limit,
+                serving=True,
+                elastic=budget.elastic_kv,
+                num_threads=num_threads,
+                ranks=builder.ranks,
+            )
             if budget.limit is None:
                 plan = raise_default_limit(plan, candidates, host)
             plan = fit_models(plan, candidates)
@@ -55,11 +62,12 @@ def dry_run(served: ServeSettings) -> DryRun:
 
 
 def _builder(settings: EngineSettings) -> Builder:
+    builder = partial(Builder, settings.cpu, parallel=settings.parallel, only_plans=True)
     try:
-        return Builder(settings.cpu, settings.device.device)
+        return builder(settings.device.device)
     except NoGpuError as lack:
         if isinstance(settings.budget.limit, int):
-            return Builder(settings.cpu, settings.budget.limit)
+            return builder(settings.budget.limit)
         raise NoGpuError(
             f"{lack} To plan for a GPU elsewhere, give a size: --memory-limit 72GiB."
         ) from None

@@ -9,7 +9,7 @@ from ebbtide.engine.hosted import HostedModel
 from ebbtide.engine.kv_sharing import KvSharing
 from ebbtide.memory.fitting import Candidate, Sizer, fit_models, limit_in_bytes, raise_default_limit
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.plan import Plan
+from ebbtide.memory.plan import Plan, RankCount
 from ebbtide.memory.sizes import GIB, MIB, format_bytes, round_up, size_flag
 from ebbtide.memory.system import HostLimits, HostMemory, trim_heap
 from ebbtide.types.errors import SettingsError
@@ -43,9 +43,10 @@ class Budget:
         *,
         serving: bool,
         num_threads: int,
+        ranks: RankCount,
     ) -> "Budget":
         limit = _in_bytes(settings.limit, host.memory())
-        plan = Plan(limit, serving, settings.elastic_kv, num_threads)
+        plan = Plan(limit, serving, settings.elastic_kv, num_threads, ranks=ranks)
         return cls(plan, host, models, limit_was_set=settings.limit is not None)
 
     def plan_with(self, candidates: Sequence[Candidate]) -> Plan:

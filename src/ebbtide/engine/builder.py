@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ebbtide.backends.cuda.discovery import find_gpu, require_extra
 from ebbtide.backends.interface import Backend, StepShape
@@ -14,7 +15,9 @@ from ebbtide.cache.manager import BlockManager
 from ebbtide.config.choices import Choice, values_of, with_values
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.parallel import ONE_RANK, ParallelSettings
 from ebbtide.config.presets import Machine
+from ebbtide.config.resolve import notice
 from ebbtide.engine.choosing import choose_for_preset, derived_choices
 from ebbtide.engine.drafting import DraftBlueprint
 from ebbtide.engine.engine import Engine, table_bytes
@@ -22,42 +25,96 @@ from ebbtide.engine.hosted import HostedModel
 from ebbtide.memory.fitting import Candidate, Sizer
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.plan import tokenizer_bytes
+from ebbtide.memory.placement import Placement
+from ebbtide.memory.plan import RankCount, tokenizer_bytes
+from ebbtide.memory.system import HostLimits
 from ebbtide.models.build import build_model
+from ebbtide.models.config import read_decoder_config
 from ebbtide.ops import Runner
 from ebbtide.scheduling.speculation.drafter import Drafter
 from ebbtide.scheduling.speculation.ngrams import NgramDrafter, index_bytes
 from ebbtide.scheduling.speculation.speculator import Speculator
+from ebbtide.types.errors import SettingsError
 from ebbtide.types.requests import MAX_BEAM_CANDIDATES, ModelLimits
 from ebbtide.weights.files import ModelFiles
+
+if TYPE_CHECKING:
+    from ebbtide.parallel.backend import ParallelBackend
+
+
+def open_backend(cpu: CpuSettings, device: str | int, *, owns_process: bool) -> Backend[Any]:
+    gpu = device if isinstance(device, int) else find_gpu(device)
+    if gpu is None:
+        from ebbtide.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(cpu)
+    require_extra()
+    from ebbtide.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(gpu, owns_process=owns_process)
+
+
+def check_split(settings: EngineSettings, files: ModelFiles) -> None:
+    """Refuses a tensor-parallel size that does not suit the model. It needs only the config."""
+    from ebbtide.parallel.sharding import check_heads
+
+    config, _ = read_decoder_config(files, settings.model)
+    size = settings.parallel.tensor_parallel_size
+    check_heads(files.name, config.num_heads, config.num_kv_heads, size)
 
 
 class Builder:
     """Chooses the backend that all the models of a process share."""
 
     def __init__(
-        self, cpu: CpuSettings, device: str | int = "cpu", *, owns_process: bool = False
+        self,
+        cpu: CpuSettings,
+        device: str | int = "cpu",
+        *,
+        parallel: ParallelSettings = ONE_RANK,
+        owns_process: bool = False,
+        only_plans: bool = False,
     ) -> None:
         """`device` is the setting, or the bytes of a GPU that is elsewhere and only planned for.
 
-        `owns_process` says that no user's code runs beside the models.
+        `owns_process` says that no user's code runs beside the models, and `only_plans` that no
+        other rank is to be started.
         """
         self.backend: Backend[Any]
-        gpu = device if isinstance(device, int) else find_gpu(device)
-        if gpu is None:
-            from ebbtide.backends.cpu.backend import CpuBackend
-
-            self.backend = CpuBackend(cpu)
+        self._split: ParallelBackend | None = None
+        self.ranks, self.placement = RankCount(), Placement()
+        if parallel.tensor_parallel_size == 1:
+            if parallel.distributed_executor_backend == "ray":
+                notice("distributed_executor_backend ray", "tensor_parallel_size is 1")
+            self.backend = self._local = open_backend(cpu, device, owns_process=owns_process)
         else:
-            require_extra()
-            from ebbtide.backends.cuda.backend import CudaBackend
-
-            self.backend = CudaBackend(gpu, owns_process=owns_process)
+            self.backend = self._split = _split(parallel, cpu, device, owns_process, only_plans)
+            self._local = self._split.local
+            self.ranks, self.placement = self._split.ranks, self._split.placement
 
     def blueprints(
         self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]
     ) -> list[Blueprint]:
-        return [Blueprint(self.backend, name, *model) for name, model in models.items()]
+        for settings, files in models.values():
+            if (size := settings.parallel.tensor_parallel_size) != self.ranks.total:
+                raise SettingsError(
+                    f"tensor_parallel_size is {size}, but this command or host runs models on "
+                    f"{self.ranks.total}. Leave it out."
+                )
+            if size > 1:
+                check_split(settings, files)
+        return [
+            Blueprint(self.backend, self._local, name, *model) for name, model in models.items()
+        ]
+
+    def limits(self, own: HostLimits) -> HostLimits:
+        """Takes this process's, and gives those that hold for all the ranks."""
+        return own if self._split is None else self._split.limits(own)
+
+    def keep_up(self) -> None:
+        """Call it now and then, also while idle. Raises EngineDeadError if a rank is lost."""
+        if self._split is not None:
+            self._split.keep_up()
 
     def close(self) -> None:
         self.backend.close()
@@ -71,13 +128,39 @@ def _machine(backend: Backend[Any]) -> Machine:
     return Machine.of_cpu(choose_kernels().name, backend.num_threads)
 
 
+def _split(
+    parallel: ParallelSettings,
+    cpu: CpuSettings,
+    device: str | int,
+    owns_process: bool,
+    only_plans: bool,
+) -> ParallelBackend:
+    from ebbtide.parallel.start import plan_ranks, start_ranks
+
+    size, open_own = parallel.tensor_parallel_size, partial(open_backend, owns_process=owns_process)
+    if isinstance(device, int):
+        return plan_ranks(size, cpu, "cuda", lambda threads, _: open_own(threads, device))
+    gpu = find_gpu(device)
+    if only_plans:
+        return plan_ranks(size, cpu, "cpu" if gpu is None else f"cuda:{gpu.ordinal}", open_own)
+    gpus = None if gpu is None else range(gpu.ordinal, gpu.driver.count_devices())
+    return start_ranks(parallel, cpu, gpus, open_own)
+
+
 class Blueprint:
     """A model that has been checked, and can be sized without reading a weight."""
 
     def __init__(
-        self, backend: Backend[Any], name: str, settings: EngineSettings, files: ModelFiles
+        self,
+        backend: Backend[Any],
+        local: Backend[Any],
+        name: str,
+        settings: EngineSettings,
+        files: ModelFiles,
     ) -> None:
+        """`local` is this process's own part of `backend`. A draft model runs there, whole."""
         self._backend = backend
+        self._local = local
         self._name = name
         self._files = files
         settings = backend.adapt(settings)
@@ -97,7 +180,7 @@ class Blueprint:
         self._draft: DraftBlueprint | None = None
         if (speculation := self._speculation) is not None and speculation.method == "draft_model":
             files, vocab_size = self._files, self._model.vocab_size
-            self._draft = DraftBlueprint(self._backend, speculation, settings, files, vocab_size)
+            self._draft = DraftBlueprint(self._local, speculation, settings, files, vocab_size)
 
     def choices(self, needs: ModelNeeds) -> dict[str, Choice]:
         """What was chosen for the user, now that the model has its place in a plan."""

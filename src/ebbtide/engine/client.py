@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from ebbtide.engine import messages
-from ebbtide.engine.channel import Channel
 from ebbtide.engine.host_stats import HostStats
 from ebbtide.engine.messages import Command, Report
 from ebbtide.engine.process import EngineProcess
+from ebbtide.ipc.channel import Channel
 from ebbtide.memory.admission import Lease
 from ebbtide.types.errors import EngineDeadError
 from ebbtide.types.requests import ModelLimits

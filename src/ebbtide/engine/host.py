@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from typing import Self
 
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings
+from ebbtide.config.parallel import ONE_RANK, ParallelSettings
 from ebbtide.engine import housekeeping
 from ebbtide.engine.budget import Budget
-from ebbtide.engine.builder import Blueprint, Builder
+from ebbtide.engine.builder import Blueprint, Builder, check_split
 from ebbtide.engine.collector import CollectorWatch
 from ebbtide.engine.dispatch import Dispatcher
 from ebbtide.engine.gpu_budget import GpuBudget
@@ -28,7 +30,7 @@ from ebbtide.memory.system import HostLimits, resident_bytes
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError, SettingsError
 from ebbtide.types.requests import EngineRequest, ModelLimits, StepOutputs, Vocabulary
 from ebbtide.types.step import Span, StepInterrupted
-from ebbtide.weights.files import ModelFiles
+from ebbtide.weights.files import ModelFiles, locate_model
 
 logger = logging.getLogger(__name__)
 
@@ -45,24 +47,22 @@ class EngineHost:
         cpu: CpuSettings,
         *,
         device: str = "cpu",
+        parallel: ParallelSettings = ONE_RANK,
         serving: bool = False,
         limits: HostLimits | None = None,
     ) -> None:
         """With `serving`, the limit also covers an HTTP process and the requests that it holds."""
-        limits = limits or HostLimits()
         self._lock = threading.RLock()
         self._closed = False
         self._models: dict[str, HostedModel] = {}
         models = self._models.values()
-        self._builder = Builder(cpu, device, owns_process=serving)
-        backend = self._builder.backend
-        if backend.gpu is None:
-            self._budget = Budget.of_host(
-                budget, limits, models, serving=serving, num_threads=backend.num_threads
-            )
-        else:
-            plan = GpuPlan.empty(budget, backend.gpu, limits.memory(), serving=serving)
-            self._budget = GpuBudget(plan, limits, models, backend.take_refused_bytes)
+        self._builder = Builder(cpu, device, parallel=parallel, owns_process=serving)
+        try:
+            with self._builder.placement.bound():  # the ledger's thread touches pages first
+                self._budget = self._open_budget(budget, limits or HostLimits(), serving)
+        except BaseException:
+            self._builder.close()
+            raise
         self._dispatcher = Dispatcher(self._budget.sharing, models)
         self._housekeeper = housekeeping.Housekeeper(self._budget, models)
         self._next_housekeeping = 0.0
@@ -72,6 +72,16 @@ class EngineHost:
         self._held: dict[int, tuple[HostedModel, EngineRequest]] = {}
         self._collector = CollectorWatch(in_users_process=not serving)
         self.profiler: Profiler | None = None
+
+    @classmethod
+    def for_models(cls, models: Sequence[EngineSettings], *, serving: bool = False) -> Self:
+        """A host with their process's settings. It holds none of them yet."""
+        first = models[0]
+        if first.parallel.tensor_parallel_size > 1:
+            for settings in models:  # before any rank is started, or any weight downloaded
+                check_split(settings, locate_model(settings.model, with_weights=False))
+        device = first.device.device
+        return cls(first.budget, first.cpu, device=device, parallel=first.parallel, serving=serving)
 
     @property
     def plan(self) -> Plan:
@@ -170,6 +180,7 @@ class EngineHost:
                 self._next_housekeeping = now + housekeeping.INTERVAL_SECONDS
                 self._housekeeper.run(now)
                 self._budget.charge_overrun()
+                self._builder.keep_up()
             return self._next_housekeeping - now
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
@@ -296,6 +307,18 @@ class EngineHost:
             self._budget.ledger.close()
             self._collector.close()
             self._builder.close()
+
+    def _open_budget(self, settings: BudgetSettings, own: HostLimits, serving: bool) -> Budget:
+        backend, ranks = self._builder.backend, self._builder.ranks
+        limits, models = self._builder.limits(own), self._models.values()
+        if backend.gpu is not None:
+            plan = GpuPlan.empty(
+                settings, backend.gpu, limits.memory(), serving=serving, ranks=ranks
+            )
+            return GpuBudget(plan, limits, models, backend.take_refused_bytes)
+        return Budget.of_host(
+            settings, limits, models, serving=serving, num_threads=backend.num_threads, ranks=ranks
+        )
 
     def _check_open(self) -> None:
         if self._closed:

@@ -1,12 +1,12 @@
 """What crosses between the engine's process and its parent: commands in, reports out."""
 
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from ebbtide.engine.host_stats import HostStats
+from ebbtide.ipc.failure import Failure
 from ebbtide.memory.admission import Lease
-from ebbtide.types import errors
 from ebbtide.types.requests import EngineRequest, StepOutputs, Vocabulary
 
 SleepMode: TypeAlias = Literal["abort", "wait", "keep"]
@@ -97,22 +97,6 @@ class AskLease(_Message):
 
 
 Command: TypeAlias = Call | Add | Abort | AskLease
-
-
-class Failure(msgspec.Struct, array_like=True):
-    """One of the errors in `types.errors`, as data."""
-
-    kind: str
-    message: str
-
-    @classmethod
-    def of(cls, error: Exception) -> Self:
-        known = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        return cls(next(known, type(error)).__name__, str(error))
-
-    def to_error(self) -> errors.EbbtideError:
-        kinds = {kind.__name__: kind for kind in errors.EbbtideError.__subclasses__()}
-        return kinds.get(self.kind, errors.EbbtideError)(self.message)
 
 
 class Answer(msgspec.Struct, array_like=True):

@@ -6,16 +6,15 @@ Nothing heavy is imported here, so that the child loads weights while its parent
 import contextlib
 import logging
 import os
-import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from ebbtide.config.engine import EngineSettings
+from ebbtide.ipc.children import cause_of_death, spawn
 
 
 class Launch(msgspec.Struct):
@@ -48,7 +47,8 @@ class EngineProcess:
                 messages_fd=child_messages.fileno(),
                 lifeline_fd=child_lifeline.fileno(),
             )
-            self._child = _spawn(launch)
+            files = (launch.messages_fd, launch.lifeline_fd)
+            self._child = spawn("ebbtide.engine.child", files=files, stdin=subprocess.PIPE)
         assert self._child.stdin is not None
         # A child that has died already is reported when its messages end.
         with contextlib.suppress(BrokenPipeError), self._child.stdin as stdin:
@@ -62,15 +62,7 @@ class EngineProcess:
 
     def cause_of_death(self) -> str:
         """For a child whose messages have ended."""
-        try:
-            status = self._child.wait(timeout=1)
-        except subprocess.TimeoutExpired:
-            return "it closed its socket"
-        if status >= 0:
-            return f"it exited with status {status}"
-        if status == -signal.SIGKILL:
-            return "it was killed (SIGKILL); if memory ran out, set a lower --memory-limit"
-        return f"it got signal {-status} ({signal.strsignal(-status)})"
+        return cause_of_death(self._child)
 
 
 def _log_level() -> str:
@@ -79,20 +71,3 @@ def _log_level() -> str:
         if level <= getattr(logging, name):
             return name
     return "ERROR"
-
-
-def _spawn(launch: Launch) -> "subprocess.Popen[bytes]":
-    # A terminal or a service manager signals the whole group, yet the engine must go on while its
-    # parent drains. The child inherits this mask, so there is no moment in which it is exposed.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
-        return subprocess.Popen(
-            # -P keeps the working directory, which may hold a checkpoint's code, off the path.
-            [sys.executable, "-P", "-m", "ebbtide.engine.child"],
-            stdin=subprocess.PIPE,
-            pass_fds=(launch.messages_fd, launch.lifeline_fd),
-            # NumPy's own threads would never be used, and spin as they start.
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

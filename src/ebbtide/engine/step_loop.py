@@ -9,10 +9,11 @@ from typing import assert_never
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine import messages
-from ebbtide.engine.channel import Channel
 from ebbtide.engine.fetch import fetch_model
 from ebbtide.engine.host import EngineHost
-from ebbtide.engine.messages import Answer, Command, Failure, Report
+from ebbtide.engine.messages import Answer, Command, Report
+from ebbtide.ipc.channel import Channel
+from ebbtide.ipc.failure import Failure
 from ebbtide.memory.admission import Lease
 from ebbtide.types.errors import EbbtideError
 from ebbtide.types.step import Span
@@ -58,11 +59,8 @@ class StepLoop:
         return 1
 
     def _load(self, models: Mapping[str, EngineSettings], serving: bool) -> None:
-        first = next(iter(models.values()))
         # Before any download, which would be in vain if the device is missing.
-        self._host = EngineHost(
-            first.budget, first.cpu, device=first.device.device, serving=serving
-        )
+        self._host = EngineHost.for_models(list(models.values()), serving=serving)
         located = {
             name: (settings, fetch_model(settings.model)) for name, settings in models.items()
         }

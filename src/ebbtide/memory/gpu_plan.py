@@ -9,7 +9,7 @@ from typing import Self
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.memory.admission import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.fitting import limit_in_bytes
-from ebbtide.memory.plan import Plan, Row, format_rows
+from ebbtide.memory.plan import Plan, RankCount, Row, format_rows
 from ebbtide.memory.sizes import GIB, format_bytes, size_flag
 from ebbtide.memory.system import HostMemory
 from ebbtide.types.errors import SettingsError
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # An allowance for Python, torch, Triton's compiler and CUDA's libraries.
 _HOST_RUNTIME_BYTES = 3 * GIB
+_ONE_RANK = RankCount()
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,13 @@ class GpuPlan(Plan):
 
     @classmethod
     def empty(
-        cls, settings: BudgetSettings, gpu: GpuMemory, host: HostMemory, *, serving: bool
+        cls,
+        settings: BudgetSettings,
+        gpu: GpuMemory,
+        host: HostMemory,
+        *,
+        serving: bool,
+        ranks: RankCount = _ONE_RANK,
     ) -> Self:
         asked = limit_in_bytes(settings.limit, HostMemory(gpu.total, gpu.available))
         if asked > gpu.available:
@@ -53,7 +60,9 @@ class GpuPlan(Plan):
             serving=serving,
             elastic=settings.elastic_kv,
             num_threads=1,
+            ranks=ranks,
             gpu=gpu,
+            host_runtime=ranks.on_machine * _HOST_RUNTIME_BYTES,
             host_limit=min(limit_in_bytes(settings.host_memory_limit, host), host.total),
             host_limit_was_set=settings.host_memory_limit is not None,
         )
@@ -97,12 +106,13 @@ class GpuPlan(Plan):
 
     def table(self) -> list[str]:
         gpu = self.gpu
+        each = f"each of {self.ranks.total} GPUs, like " if self.ranks.total > 1 else ""
         return [
-            f"Memory plan for a limit of {format_bytes(self.limit)} on {gpu.name} "
+            f"Memory plan for a limit of {format_bytes(self.limit)} on {each}{gpu.name} "
             f"({format_bytes(gpu.total)}, of which others hold "
             f"{format_bytes(gpu.total - gpu.available)}):",
             *format_rows(self._rows()),
-            f"Host memory, for a limit of {format_bytes(self.host_limit)}:",
+            f"Host memory, for a limit of {format_bytes(self.host_limit)}{self._whose_host()}:",
             *format_rows(self._host_rows()),
         ]
 

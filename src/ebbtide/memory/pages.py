@@ -5,7 +5,7 @@ blocks and gives idle pages back, whether or not Python is running.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,6 +29,7 @@ class PageLayout:
     block_bytes: int
     blocks_per_page: int
     page_bytes: int
+    num_ranks: int = 1  # that each hold an equal part of every block and page
 
     @classmethod
     def for_blocks(cls, block_bytes: int, granule: int = HUGE_PAGE_BYTES) -> "PageLayout":
@@ -37,6 +38,11 @@ class PageLayout:
         sizes = [(fewest + extra) * granule for extra in range(_PAGE_SIZES_TRIED)]
         page_bytes = min(sizes, key=lambda size: max(size % block_bytes / size, _TOLERATED_PADDING))
         return cls(block_bytes, page_bytes // block_bytes, page_bytes)
+
+    def for_ranks(self, num_ranks: int) -> "PageLayout":
+        """Takes one rank's layout, and gives that of several that draw on one ledger."""
+        block_bytes, page_bytes = num_ranks * self.block_bytes, num_ranks * self.page_bytes
+        return PageLayout(block_bytes, self.blocks_per_page, page_bytes, num_ranks)
 
     def bytes_for(self, num_blocks: int) -> int:
         """What the ledger is charged for that many blocks, packed."""
@@ -197,6 +203,7 @@ class PagePool:
                 ttl,
                 -(-reserve_bytes // layout.page_bytes),
                 _blocks.Backing.none() if simulated else backing,
+                layout.num_ranks,
             )
         except MemoryError:
             raise SettingsError(
@@ -212,8 +219,9 @@ class PagePool:
 
     @property
     def region(self) -> BlockRegion:
-        """Where the blocks lie. It keeps the address space alive."""
-        return BlockRegion(self.native.memory, self.layout.page_bytes, self.layout.blocks_per_page)
+        """Where this process's part of the blocks lies. It keeps the address space alive."""
+        page_bytes = self.layout.page_bytes // self.layout.num_ranks
+        return BlockRegion(self.native.memory, page_bytes, self.layout.blocks_per_page)
 
     @property
     def pages(self) -> PageCounts:
@@ -226,6 +234,14 @@ class PagePool:
     @property
     def cached_blocks(self) -> int:
         return self.native.cached_blocks
+
+    def take_changes(self) -> list[int]:
+        """The pages backed and released since the last call, for another rank's `follow`."""
+        return self.native.take_changes()
+
+    def follow(self, changes: Sequence[int]) -> bool:
+        """For a pool that hands out no blocks and is not charged. False if a page is refused."""
+        return self.native.follow(changes)
 
     def sleep(self) -> None:
         """Gives back every page that is not live, and keeps none ready until `wake`."""

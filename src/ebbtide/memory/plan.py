@@ -11,6 +11,7 @@ from ebbtide.memory.sizes import KIB, MIB, format_bytes
 # Proportional set sizes after a flood, on x86-64 Linux. The tests hold the sum to what is measured.
 _RUNTIME_BYTES = 52 * MIB  # Python, NumPy, the native modules and the heap of a busy engine
 _THREAD_BYTES = 256 * KIB
+_TORCH_BYTES = 200 * MIB  # in each of several ranks: its CPU build, and room for an exchange
 _HTTP_BYTES = 46 * MIB
 _TOKENIZER_BYTES = 2 * MIB
 _TOKENIZER_BYTES_PER_ID = 420
@@ -35,12 +36,21 @@ def format_rows(rows: list[Row]) -> list[str]:
 
 
 @dataclass(frozen=True)
+class RankCount:
+    """Of tensor parallelism."""
+
+    total: int = 1
+    on_machine: int = 1  # the most on any one
+
+
+@dataclass(frozen=True)
 class Plan:
     limit: int
     serving: bool  # whether there is an HTTP process
     elastic: bool
     num_threads: int
     models: tuple[ModelNeeds, ...] = ()
+    ranks: RankCount = RankCount()
 
     @cached_property
     def shared(self) -> dict[str, int]:
@@ -50,8 +60,9 @@ class Plan:
     @cached_property
     def of_processes(self) -> dict[str, int]:
         """The host memory that belongs to no one model."""
+        of_rank = _RUNTIME_BYTES + (_TORCH_BYTES if self.ranks.total > 1 else 0)
         shared = {
-            "runtime": _RUNTIME_BYTES + self.num_threads * _THREAD_BYTES,
+            "runtime": self.ranks.on_machine * of_rank + self.num_threads * _THREAD_BYTES,
             "tokenizers": sum(model.tokenizer for model in self.models),
         }
         if self.serving:
@@ -116,7 +127,7 @@ class Plan:
         return self.kv_bytes_alone(model)
 
     def table(self) -> list[str]:
-        title = f"Memory plan for a limit of {format_bytes(self.limit)}:"
+        title = f"Memory plan for a limit of {format_bytes(self.limit)}{self._whose_host()}:"
         return [title, *format_rows(self._rows())]
 
     def cache_sizes(self) -> list[str]:
@@ -131,6 +142,12 @@ class Plan:
             )
         return lines
 
+    def _whose_host(self) -> str:
+        total, on_machine = self.ranks.total, self.ranks.on_machine
+        if on_machine < total:
+            return f" on each machine, with up to {on_machine} of the {total} ranks"
+        return f", with {total} ranks" if total > 1 else ""
+
     def _rows(self) -> list[Row]:
         rows = []
         for model in self.models:
@@ -139,9 +156,13 @@ class Plan:
             if model.draft_weights:
                 uses["draft weights"] = model.draft_weights
             uses |= {**model.scratch, "sequence tables": model.tables}
+            notes = {"activations": f"{model.token_budget:,} tokens a step"}
+            if self.ranks.total > 1:
+                of_rank = uses["weights"] // model.layouts[0].num_ranks
+                notes["weights"] = f"{format_bytes(of_rank)} on each rank"
+                notes["draft weights"] = "on rank 0"
             for use, size in uses.items():
-                note = f"{model.token_budget:,} tokens a step" if use == "activations" else ""
-                rows.append((use.replace("_", " ").capitalize() + whose, size, note))
+                rows.append((use.replace("_", " ").capitalize() + whose, size, notes.get(use, "")))
         total = ("Total without the KV cache", self.non_kv_bytes, "")
         return [*rows, *self._shared_rows(), total, self._kv_row()]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ebbtide.memory.sizes import KIB, MIB
 
@@ -18,6 +19,11 @@ _M_MMAP_THRESHOLD = -3
 class HostMemory:
     total: int  # the machine's, or the tightest container's around this process
     available: int  # what could be taken now without swapping or being killed
+
+
+class Core(NamedTuple):
+    node: int  # of the memory that is nearest
+    cpus: tuple[int, ...]  # its hardware threads that this process may use
 
 
 class HostLimits:
@@ -43,13 +49,26 @@ class HostLimits:
         """What this process holds of it."""
         return resident_bytes()
 
+    def cores(self, allowed_cpus: set[int] | None = None) -> list[Core]:
+        """The physical cores that this process may use, by memory node."""
+        by_siblings: dict[str | int, list[int]] = {}
+        for cpu in sorted(_allowed_cpus() if allowed_cpus is None else allowed_cpus):
+            siblings = _text(self._cpu_folder(cpu) / "topology/thread_siblings_list")
+            by_siblings.setdefault(siblings or cpu, []).append(cpu)
+        return sorted(Core(self._node_of(cpus[0]), tuple(cpus)) for cpus in by_siblings.values())
+
     def num_threads(self, allowed_cpus: set[int] | None = None) -> int:
         """One for each physical core that this process may use, within its CPU quota."""
-        cpus = _allowed_cpus() if allowed_cpus is None else allowed_cpus
-        folder = self._root / "sys/devices/system/cpu"
-        cores = {_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+        cores = self.cores(allowed_cpus)
         quotas = [_cpu_quota(group) for group in _cgroup_folders(self._root, "cpu")]
         return max(1, min([len(cores), *(int(quota + 0.5) for quota in quotas if quota)]))
+
+    def _cpu_folder(self, cpu: int) -> Path:
+        return self._root / f"sys/devices/system/cpu/cpu{cpu}"
+
+    def _node_of(self, cpu: int) -> int:
+        links = self._cpu_folder(cpu).glob("node[0-9]*")
+        return next((int(link.name.removeprefix("node")) for link in links), 0)
 
     def _machine_memory(self) -> HostMemory:
         fields = _fields(self._root / "proc/meminfo")

@@ -56,6 +56,10 @@ class _CheckedTensor(StoredTensor):
     def read(self, start: int, stop: int) -> Bf16Array:
         return check_finite(super().read(start, stop), str(self.file.path), self.name)
 
+    def read_columns(self, start: int, stop: int, columns: slice) -> Bf16Array:
+        values = super().read_columns(start, stop, columns)
+        return check_finite(values, str(self.file.path), self.name)
+
 
 class StoredCheckpoint:
     def __init__(self, model: str, paths: Sequence[Path]) -> None:

@@ -6,6 +6,7 @@ beside the packed one. Here a read holds only the rows that it returns.
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -30,6 +31,8 @@ FLOAT_TYPES: dict[str, np.dtype[np.generic]] = {
     "F32": np.dtype("<f4"),
 }
 _LENGTH_BYTES = 8
+# Skipping less of each row costs more in calls than it saves in copying.
+_LEAST_SKIPPED_BYTES = 2048
 DOWNLOAD_AGAIN = "Delete it and download it again."
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -50,24 +53,35 @@ class StoredFile:
     modified_ns: int
 
     def read(self, offset: int, size: int) -> ByteArray:
-        data = np.empty(size, np.uint8)
-        done = 0
+        return self.read_runs([offset], size).reshape(size)
+
+    def read_runs(self, offsets: Sequence[int], size: int) -> ByteArray:
+        """Returns [offsets, size]."""
+        data = np.empty((len(offsets), size), np.uint8)
         try:
             with open(self.path, "rb", buffering=0) as file:
-                while done < size:
-                    count = os.preadv(file.fileno(), [data[done:].data], offset + done)
-                    if count == 0:
-                        break
-                    done += count
+                runs = zip(data, offsets, strict=True)
+                is_whole = all(_fill(run.data, file.fileno(), offset) for run, offset in runs)
                 # After the read, so that a write in the middle of it is noticed too.
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise unreadable(self.path, error) from None
-        if done < size or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+        if not is_whole or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise ModelLoadError(
                 f"{self.path} has changed since the model was opened. Load the model again."
             )
         return data
+
+
+def _fill(run: memoryview, file: int, offset: int) -> bool:
+    """False if the file ends first."""
+    done = 0
+    while done < len(run):
+        count = os.preadv(file, [run[done:]], offset + done)
+        if count == 0:
+            return False
+        done += count
+    return True
 
 
 @dataclass(frozen=True)
@@ -85,11 +99,24 @@ class StoredTensor:
         stored_type = FLOAT_TYPES[self.dtype]
         row_bytes = math.prod(self.shape[1:]) * stored_type.itemsize
         data = self.file.read(self.offset + start * row_bytes, num_rows * row_bytes)
+        return self._as_bf16(data).reshape(num_rows, *self.shape[1:])
+
+    def read_columns(self, start: int, stop: int, columns: slice) -> Bf16Array:
+        """`read` for a matrix, with only these columns."""
+        item_bytes, width = FLOAT_TYPES[self.dtype].itemsize, columns.stop - columns.start
+        row_bytes = self.shape[1] * item_bytes
+        if row_bytes - width * item_bytes < _LEAST_SKIPPED_BYTES:
+            return self.read(start, stop)[:, columns]
+        first = self.offset + columns.start * item_bytes
+        offsets = range(first, first + self.shape[0] * row_bytes, row_bytes)[start:stop]
+        return self._as_bf16(self.file.read_runs(offsets, width * item_bytes))
+
+    def _as_bf16(self, data: ByteArray) -> Bf16Array:
         if self.dtype != "BF16":
             import ml_dtypes  # only here: most checkpoints are spared its import
 
-            data = data.view(stored_type).astype(ml_dtypes.bfloat16)
-        return data.view(np.uint16).reshape(num_rows, *self.shape[1:])
+            data = data.view(FLOAT_TYPES[self.dtype]).astype(ml_dtypes.bfloat16)
+        return data.view(np.uint16)
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:

@@ -9,11 +9,14 @@ import numpy as np
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.quantized import GroupedRows, GroupedSource, GroupFormat
 from ebbtide.weights.checkpoint import Weight
+from ebbtide.weights.safetensors_file import StoredTensor
 
 # Any row of a transposed matrix takes a pass over the whole stored one. So a pass gathers this many
 # weights (8 MiB), and the thread's next reads are served from them.
 _BAND_WEIGHTS = 4 << 20
 _ROWS_PER_READ = 64
+# Whole rows that are held at a time for the sake of some of their columns.
+_CUT_WEIGHTS = 128 << 10
 _thread = threading.local()
 
 
@@ -21,6 +24,21 @@ def rows_of(source: Weight, start: int, stop: int) -> Weight:
     """Rows [start:stop]. They are a `GroupedSource` if `source` is one."""
     view = _GroupedRange if isinstance(source, GroupedSource) else _Range
     return view(source, start, (stop - start, *source.shape[1:]))
+
+
+def columns_of(matrix: Weight, start: int, stop: int) -> Weight:
+    """Columns [start:stop]. They are a `GroupedSource` if they are whole groups of one."""
+    if isinstance(matrix, _Transposed):
+        return transposed(rows_of(matrix.source, start, stop))
+    if isinstance(matrix, _Range):
+        columns = columns_of(matrix.source, start, stop)
+        return rows_of(columns, matrix.first, matrix.first + matrix.shape[0])
+    view = _Columns
+    if isinstance(matrix, GroupedSource):
+        group_size = matrix.group_format.group_size
+        if start % group_size == stop % group_size == 0:
+            view = _GroupedColumns
+    return view(matrix, start, (matrix.shape[0], stop - start))
 
 
 def transposed(matrix: Weight) -> Weight:
@@ -34,6 +52,8 @@ def reading_bytes(source: Weight) -> int:
     """What a thread that reads `source` holds besides the rows that it gets."""
     if isinstance(source, _Range):
         return reading_bytes(source.source)
+    if isinstance(source, _Columns):
+        return 6 * max(_CUT_WEIGHTS, source.source.shape[1])  # in float32, with a bf16 copy
     if not isinstance(source, _Transposed):
         return 0
     num_rows, width = source.shape
@@ -67,6 +87,50 @@ class _GroupedRange(_Range):
 
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         return cast(GroupedSource, self.source).read_groups(*self._in_source(start, stop))
+
+
+@dataclass(frozen=True, eq=False)
+class _Columns:
+    source: Weight
+    first: int
+    shape: tuple[int, ...]
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        source, columns = self.source, slice(self.first, self.first + self.shape[1])
+        if isinstance(source, StoredTensor):
+            parts = (source.read_columns(*run, columns) for run in self._runs(start, stop))
+        else:
+            parts = (source.read(*run)[:, columns] for run in self._runs(start, stop))
+        return np.concatenate([np.ascontiguousarray(part) for part in parts])
+
+    def _runs(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """At least one, though it may be empty."""
+        start, stop, _ = slice(start, stop).indices(self.shape[0])
+        step = max(_CUT_WEIGHTS // self.source.shape[1], 1)
+        return [(first, min(first + step, stop)) for first in range(start, stop, step) or [start]]
+
+
+class _GroupedColumns(_Columns):
+    @property
+    def group_format(self) -> GroupFormat:
+        return cast(GroupedSource, self.source).group_format
+
+    def read_groups(self, start: int, stop: int) -> GroupedRows:
+        size = self.group_format.group_size
+        columns = slice(self.first, self.first + self.shape[1])
+        groups = slice(columns.start // size, columns.stop // size)
+        codes, scales, offsets = [], [], []
+        for run in self._runs(start, stop):
+            rows = cast(GroupedSource, self.source).read_groups(*run)
+            codes.append(rows.codes[:, columns].copy())
+            scales.append(rows.scales[:, groups].copy())
+            if rows.offsets is not None:
+                offsets.append(rows.offsets[:, groups].copy())
+        return GroupedRows(
+            np.concatenate(codes),
+            np.concatenate(scales),
+            np.concatenate(offsets) if offsets else None,
+        )
 
 
 @dataclass(frozen=True, eq=False)

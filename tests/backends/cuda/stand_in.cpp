@@ -440,7 +440,9 @@ void stand_in_reset() {
   const std::lock_guard lock(mutex);
   state.failures.clear();
   std::erase_if(state.numbers, [](const auto& entry) { return entry.first.starts_with("cu"); });
-  number("devices") = 1;
+  // A variable, so that it also reaches the processes of other ranks.
+  const char* devices = std::getenv("STAND_IN_DEVICES");
+  number("devices") = devices ? std::atoi(devices) : 1;
   number("capability") = 90;
   number("virtual_memory") = 1;
   number("granularity") = 2 << 20;

@@ -1,10 +1,11 @@
 """The CPU backend as the builder sees it: one thread pool, and KV caches in host memory."""
 
 from ebbtide.backends.cpu.block_store import CpuBlockStore
+from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packed_cache import origin_of
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.backends.cpu.threads import ThreadPool
-from ebbtide.backends.interface import Footprint, KvMemory, StepShape
+from ebbtide.backends.interface import Footprint, KvMemory, Peers, StepShape
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.needs import ModelNeeds
@@ -19,10 +20,15 @@ class CpuBackend:
     """A `Backend`."""
 
     gpu = None
+    torch_device = None
 
     def __init__(self, settings: CpuSettings) -> None:
         self.num_threads = settings.num_threads or default_num_threads()
         self._pool = ThreadPool(self.num_threads)
+
+    @property
+    def arithmetic(self) -> str:
+        return f"the {choose_kernels().name} kernels"
 
     @property
     def progress(self) -> int:
@@ -44,9 +50,12 @@ class CpuBackend:
                 settings.notice(name, "on the CPU there are no CUDA graphs")
         return settings
 
-    def runner(self, model: Model, settings: EngineSettings, shape: StepShape) -> CpuRunner:
-        origin = origin_of(settings.model, model.weight_files)
-        return CpuRunner(model, self._pool, shape, settings.model.quantization, origin)
+    def runner(
+        self, model: Model, settings: EngineSettings, shape: StepShape, peers: Peers | None = None
+    ) -> CpuRunner:
+        part = "" if peers is None else f"rank {peers.rank} of {peers.size}"
+        origin = origin_of(settings.model, model.weight_files, part)
+        return CpuRunner(model, self._pool, shape, settings.model.quantization, origin, peers)
 
     def footprint(self, runner: CpuRunner, context: int, host_tables: int) -> Footprint:
         layouts = tuple(map(PageLayout.for_blocks, runner.block_bytes))
@@ -76,6 +85,7 @@ class CpuBackend:
             swap_bytes=int(cache.swap_space * GIB) if swaps else 0,
             swap_dir=cache.swap_dir,
             name=f"{needs.name}/swap",
+            num_ranks=needs.layouts[0].num_ranks,
         )
         return KvMemory(pools, store, store.close)
 

@@ -32,10 +32,12 @@ class CpuBlockStore:
         swap_bytes: int = 0,
         swap_dir: str | None = None,
         name: str = "swap",
+        num_ranks: int = 1,
     ) -> None:
         """Swap takes at most `swap_bytes` in `swap_dir`, by default the temporary folder.
 
-        Where that folder lives in memory, swap is charged to the ledger under `name`.
+        Where that folder lives in memory, swap is charged to the ledger under `name`, for all the
+        `num_ranks` that draw on that ledger and swap as much.
         """
         swap_dir = swap_dir and os.path.expanduser(swap_dir)
         if swap_bytes and swap_dir is not None and not _is_writable_folder(swap_dir):
@@ -48,6 +50,7 @@ class CpuBlockStore:
         self._swap_bytes = swap_bytes
         self._swap_dir = swap_dir
         self._name = name
+        self._num_ranks = num_ranks
         self._in_memory: bool | None = None  # found out at first use, to keep the start quick
         self._charged = 0
         self._warned = False
@@ -105,14 +108,14 @@ class CpuBlockStore:
         if self._in_memory is None:
             self._in_memory = lives_in_memory(self._swap_dir or tempfile.gettempdir())
         if self._in_memory and growth:
-            if not self._ledger.charge(self._name, growth):
+            if not self._ledger.charge(self._name, self._num_ranks * growth):
                 return False
             self._charged += growth
         return True
 
     def _refund(self) -> None:
         if self._charged > self.swap_used:
-            self._ledger.refund(self._name, self._charged - self.swap_used)
+            self._ledger.refund(self._name, self._num_ranks * (self._charged - self.swap_used))
             self._charged = self.swap_used
 
 

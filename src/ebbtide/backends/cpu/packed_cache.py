@@ -36,9 +36,10 @@ class Origin:
     model: str
     files: Sequence[Path]
     cache_dir: Path
+    part: str = ""  # which rank's, of a model that is split
 
 
-def origin_of(settings: ModelSettings, files: Sequence[Path]) -> Origin | None:
+def origin_of(settings: ModelSettings, files: Sequence[Path], part: str = "") -> Origin | None:
     """None if nothing is to be kept."""
     folder = settings.quantization_cache_dir
     if not files or str(folder).lower() in ("off", "false"):  # YAML reads off as false
@@ -46,13 +47,14 @@ def origin_of(settings: ModelSettings, files: Sequence[Path]) -> Origin | None:
     if not folder:
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ebbtide")
     model = os.path.abspath(settings.model) if os.path.exists(settings.model) else settings.model
-    return Origin(model, files, Path(os.path.expanduser(folder)))
+    return Origin(model, files, Path(os.path.expanduser(folder)), part)
 
 
 class PackedCache:
     """A model has one file for each `layout`, which a newer revision of its weights replaces."""
 
     def __init__(self, origin: Origin, layout: str, memory: ByteArray) -> None:
+        layout += origin.part
         self._origin = origin
         self._memory = memory
         self._chunks = [

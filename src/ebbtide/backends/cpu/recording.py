@@ -17,6 +17,7 @@ from ebbtide._kernels import (
 )
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.buffers import Buffer, place_buffers
+from ebbtide.backends.cpu.exchanges import Exchanges
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.ops import Activation, Attention, GatedLinear, Linear, Mixture, Model, Norm, Rope
 from ebbtide.types.errors import ModelLoadError
@@ -25,6 +26,7 @@ _FLOAT_BYTES = 4
 # Rows of logits made at a time. Here the head's weights are already read far faster than they are
 # used, and the logits of a 128k vocabulary take 47 MiB.
 _HEAD_SLICE_ROWS = 96
+_NO_GATHER = -1
 
 
 class Recording:
@@ -44,12 +46,19 @@ class Recording:
         self._slice_rows = _HEAD_SLICE_ROWS
         self._max_rows = 0
         self._scratch_address = 0
+        self.exchanges = Exchanges()
         model.forward(self)
 
     def embed(self, table: Linear, scale: float = 1.0) -> Buffer:
         self._weights.add_matrix(table)
         out = self._floats(table.parts[0].shape[1], outputs_only=False)
-        self._record(lambda p: p.add_embed(self._weights.matrix(table), self._rows(out), scale))
+        tokens = table.share.tokens if table.share else range(table.parts[0].shape[0])
+
+        def call(program: Program) -> None:
+            matrix = self._weights.matrix(table)
+            program.add_embed(matrix, self._rows(out), scale, tokens.start, tokens.stop)
+
+        self._record(call)
         return out
 
     def add_positions(self, x: Buffer, table: Linear) -> Buffer:
@@ -157,13 +166,31 @@ class Recording:
         self._record(lambda p: p.add_output_rows(self._rows(x), self._rows(out)), x)
         return out
 
+    def sum_over_ranks(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
+        exchange = self.exchanges.add_sum(x)
+        self._record(lambda p: p.add_host_call(exchange, x.outputs_only), x)
+        if residual is None:
+            return x
+
+        def call(program: Program) -> None:
+            program.add_residual(x.width, self._rows(x), self._rows(residual), x.outputs_only)
+
+        self._record(call, x, residual)
+        return residual
+
     def head(self, x: Buffer, weight: Linear, cap: float | None = None) -> None:
         x = self._as_activations(x)
         self._weights.add_matrix(weight)
+        gather, samples = _NO_GATHER, True
+        if (share := weight.share) is not None:
+            gather, samples = self.exchanges.add_gather(self._logits, share.bounds), share.rank == 0
+            if not samples:
+                self._logits.width = len(share.tokens)
 
         def call(program: Program) -> None:
             matrix, logits = self._weights.matrix(weight), self._rows(self._logits)
-            program.add_head(self._rows(x), matrix, logits, self._slice_rows, cap or 0)
+            rows = self._slice_rows
+            program.add_head(self._rows(x), matrix, logits, rows, cap or 0, gather, samples)
 
         self._record(call, x)
 

@@ -1,7 +1,7 @@
 """Runs a model on the CPU: owns its weights, its scratch memory and its recorded step."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packed_cache import Origin
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.recording import Recording
+from ebbtide.backends.interface import Peers
 from ebbtide.backends.interface import StepShape as StepShape
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
@@ -41,6 +42,7 @@ class CpuRunner:
         shape: StepShape,
         quantization: Quantization | None = None,
         origin: Origin | None = None,
+        peers: Peers | None = None,
     ) -> None:
         if shape.block_size % STRIP_WIDTH:
             raise ValueError(f"block size {shape.block_size} is no multiple of {STRIP_WIDTH}")
@@ -55,6 +57,7 @@ class CpuRunner:
         self._result: StepResult | None = None
 
         self._scratch = Arena()
+        self._exchange = peers and partial(self._recording.exchanges.run, peers, self._scratch)
         sampler_bytes = pool.num_threads * sampler_scratch_bytes(model.vocab_size)
         self._sampler_offset = self._scratch.reserve(sampler_bytes)
         self._partials_bytes = pool.num_threads * _PARTIALS_BYTES_PER_THREAD
@@ -177,6 +180,7 @@ class CpuRunner:
             result.top_logprobs,
             logits,
             batch.masks,
+            self._exchange,
         )
         if not finished:
             raise StepInterrupted

@@ -10,7 +10,7 @@ from ebbtide.backends.cuda.discovery import Gpu
 from ebbtide.backends.cuda.managed import ManagedRunner
 from ebbtide.backends.cuda.memory import open_pools, page_layouts
 from ebbtide.backends.cuda.runner import CudaRunner
-from ebbtide.backends.interface import Footprint, KvMemory, StepShape
+from ebbtide.backends.interface import Footprint, KvMemory, Peers, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
@@ -30,6 +30,7 @@ class CudaBackend:
     """A `Backend`."""
 
     num_threads = 1
+    arithmetic = "CUDA"
 
     def __init__(self, gpu: Gpu | int, *, owns_process: bool = False) -> None:
         """Takes a GPU, or the bytes of one that is elsewhere. That one can only size models."""
@@ -38,12 +39,12 @@ class CudaBackend:
         if isinstance(gpu, int):
             self.gpu = GpuMemory("another machine's GPU", gpu, gpu, ESTIMATED_RUNTIME_BYTES)
             self._granularity = _USUAL_GRANULARITY
-            self._tensors_on = torch.device("cuda", 0)
+            self.torch_device = torch.device("cuda", 0)
         else:
             self._device = Device(gpu, owns_process=owns_process)
             self.gpu = self._device.memory
             self._granularity = self._device.context.granularity
-            self._tensors_on = self._device.allocator.device
+            self.torch_device = self._device.allocator.device
 
     @property
     def progress(self) -> int:
@@ -70,7 +71,9 @@ class CudaBackend:
             scheduler = replace(scheduler, max_num_seqs=min(num_seqs, most))
         return replace(settings, scheduler=scheduler)
 
-    def runner(self, model: Model, settings: EngineSettings, shape: StepShape) -> ManagedRunner:
+    def runner(
+        self, model: Model, settings: EngineSettings, shape: StepShape, peers: Peers | None = None
+    ) -> ManagedRunner:
         if settings.model.quantization is not None:
             raise SettingsError(
                 f"--quantization {settings.model.quantization} is not supported on a GPU, where "
@@ -85,10 +88,11 @@ class CudaBackend:
         runner = CudaRunner(
             model,
             shape,
-            device=self._tensors_on,
+            device=self.torch_device,
             dtype=torch.float16 if is_half else torch.bfloat16,
             enforce_eager=settings.model.enforce_eager,
             max_seq_len_to_capture=settings.model.max_seq_len_to_capture,
+            peers=peers,
         )
         if is_half and not runner.fits_float16:
             raise SettingsError(

@@ -16,6 +16,7 @@ from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, Turning,
 from ebbtide.backends.cuda.kernels.rowwise import apply_activation, normalize
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.weights import Matrix, Weights
+from ebbtide.backends.interface import Peers
 from ebbtide.ops import Attention, GatedLinear, Linear, Mixture, Norm, Rope
 
 
@@ -32,11 +33,13 @@ class Forward:
         caches: Sequence[Sequence[LayerCache]],
         tiling: Tiling,
         inputs: Inputs[torch.Tensor],
+        peers: Peers | None = None,
     ) -> None:
         self.hidden: torch.Tensor  # the head's input, once the pass has ended
         self._weights = weights
         self._caches = caches
         self._inputs = inputs
+        self._peers = peers
         self._turnings: dict[Rope, Turning] = {}
         kinds = (
             (inputs.long_pieces, tiling.long_rows, 0),
@@ -49,7 +52,14 @@ class Forward:
         ]
 
     def embed(self, table: Linear, scale: float = 1.0) -> torch.Tensor:
-        x = self._weights.matrices[table].rows.index_select(0, self._inputs.tokens)
+        rows, tokens = self._weights.matrices[table].rows, self._inputs.tokens
+        if table.share is None:
+            x = rows.index_select(0, tokens)
+        else:
+            own = table.share.tokens
+            nearest = tokens.clamp(own.start, own.stop - 1)
+            x = rows.index_select(0, nearest - own.start)
+            x.masked_fill_((nearest != tokens).unsqueeze(1), 0)
         return x if scale == 1 else x.mul_(scale)
 
     def add_positions(self, x: torch.Tensor, table: Linear) -> torch.Tensor:
@@ -105,6 +115,11 @@ class Forward:
     def output_rows(self, x: torch.Tensor) -> torch.Tensor:
         rows = self._inputs.output_rows
         return x.index_select(0, rows) if rows.numel() else x
+
+    def sum_over_ranks(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        assert self._peers is not None
+        self._peers.sum_tensor(x)
+        return x if residual is None else residual.add_(x)
 
     def head(self, x: torch.Tensor, weight: Linear, cap: float | None = None) -> None:
         """The runner multiplies, a slice at a time and outside any graph."""

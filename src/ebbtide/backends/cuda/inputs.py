@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ebbtide.backends.cuda.kernels.attention import PIECE_FIELDS
-from ebbtide.backends.cuda.ranges import spread
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.transfers import Transfers
 from ebbtide.backends.interface import StepShape
 from ebbtide.types.arrays import Int32Array
+from ebbtide.types.ranges import spread
 from ebbtide.types.step import StepBatch
 
 Array = TypeVar("Array")

@@ -21,7 +21,7 @@ from ebbtide.backends.cuda.tables import MAX_PATCHES, CacheGroup
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.transfers import STEPS_IN_FLIGHT
 from ebbtide.backends.cuda.worst_case import worst_batches
-from ebbtide.backends.interface import StepShape
+from ebbtide.backends.interface import Peers, StepShape
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.step import Span, StepBatch, StepResult
@@ -42,6 +42,7 @@ class CudaRunner:
         enforce_eager: bool = False,
         max_seq_len_to_capture: int | None = None,
         new_capturer: Callable[[], Capturer] | None = None,
+        peers: Peers | None = None,
     ) -> None:
         """A step with a context longer than `max_seq_len_to_capture` runs without a graph.
 
@@ -59,6 +60,7 @@ class CudaRunner:
             buckets=Buckets(shape, tiling),
             slice_rows=min(sampler.SLICE_ROWS, shape.max_outputs),
             max_seq_len_to_capture=max_seq_len_to_capture,
+            peers=peers,
         )
         if new_capturer is None and device.type == "cuda":
             new_capturer = CudaCapturer
@@ -178,9 +180,13 @@ def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
     )
     partials = tiling.max_cut * max(piece_bytes, default=0)
     inputs = 4 * (design.largest.num_words + shape.max_outputs)
+    logits_width = survey.head_outputs
+    if (share := survey.head_weight.share) is not None:
+        # Its own as made and as sent, and all the ranks' as received, as listed and as joined.
+        logits_width *= 2 + 3 * (len(share.bounds) - 1)
     sizes = {
         "activations": shape.max_outputs * survey.bytes_per_row + partials + inputs,
-        "logits": design.slice_rows * survey.head_outputs * design.dtype.itemsize,
+        "logits": design.slice_rows * logits_width * design.dtype.itemsize,
         "sampler": sampler.scratch_bytes(
             design.slice_rows, design.model.vocab_size, shape.max_top_logprobs
         ),

@@ -7,6 +7,7 @@ and samples the logits in slices. All of that is queued; the host waits only in 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from ebbtide.backends.cuda.survey import Survey
 from ebbtide.backends.cuda.tables import CacheGroup, DrawnTokens, Mirror
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.transfers import Transfers
-from ebbtide.backends.interface import StepShape
+from ebbtide.backends.interface import Peers, StepShape
 from ebbtide.ops import Model
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.step import PENDING_TOKEN, StepBatch, StepResult
@@ -44,6 +45,7 @@ class Design:
     buckets: Buckets
     slice_rows: int
     max_seq_len_to_capture: int | None
+    peers: Peers | None = None  # of a model that is split
 
     @property
     def largest(self) -> Layout:
@@ -83,9 +85,8 @@ class Stepper:
         self._caches = [
             group.layers(blocks.table) for group, blocks in zip(groups, self._blocks, strict=True)
         ]
-        self._head = torch.empty(
-            (design.slice_rows, survey.head_outputs), dtype=design.dtype, device=device
-        )
+        head_width = vocab_size if survey.head_weight.share else survey.head_outputs
+        self._head = torch.empty((design.slice_rows, head_width), dtype=design.dtype, device=device)
         self._sampler = Sampler(
             design.slice_rows, vocab_size, survey.head_cap, device, self._transfers
         )
@@ -200,7 +201,7 @@ class Stepper:
         return inputs
 
     def _forward(self, inputs: Inputs[torch.Tensor], recorder: SpanRecorder | None) -> torch.Tensor:
-        ops = Forward(self._weights, self._caches, self._design.tiling, inputs)
+        ops = Forward(self._weights, self._caches, self._design.tiling, inputs, self._design.peers)
         self._design.model.forward(recorder.timed(ops) if recorder else ops)
         return ops.hidden
 
@@ -218,12 +219,15 @@ class Stepper:
         watch_logits: Callable[[torch.Tensor], None] | None,
     ) -> dict[int, Report]:
         design, num_outputs = self._design, len(batch.output_rows)
+        peers = design.peers
         reports = {}
         for first in range(0, num_outputs, design.slice_rows):
             part = slice(first, min(first + design.slice_rows, num_outputs))
             logits = self._logits(hidden[part])
             if recorder:
                 recorder.mark("output head")
+            if peers is not None and peers.rank:
+                continue
             if watch_logits:
                 watch_logits(logits)
             report = self._sampler.sample(
@@ -238,9 +242,23 @@ class Stepper:
                 reports[first] = report
             if recorder:
                 recorder.mark("sampling")
+        if peers is not None and num_outputs:
+            # The next step may need them before the host has seen them.
+            peers.broadcast_tensor(self._drawn.tokens[:num_outputs])
         return reports
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        matrix = self._weights.matrices[self._design.survey.head_weight]
-        padded = multiply(hidden, matrix, out=self._head[: hidden.shape[0]])
-        return padded[:, : self._design.model.vocab_size]
+        design, logits = self._design, self._head[: hidden.shape[0]]
+        weight = design.survey.head_weight
+        matrix = self._weights.matrices[weight]
+        if weight.share is None:
+            return multiply(hidden, matrix, out=logits)[:, : design.model.vocab_size]
+        assert design.peers is not None
+        bounds, own_width = weight.share.bounds, len(weight.share.tokens)
+        sent = hidden.new_empty((hidden.shape[0], bounds[1]))  # as wide as the widest share
+        sent[:, :own_width] = multiply(hidden, matrix)[:, :own_width]
+        parts = design.peers.gather_tensors(sent)
+        if weight.share.rank == 0:
+            for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
+                logits[:, start:stop] = part[:, : stop - start]
+        return logits

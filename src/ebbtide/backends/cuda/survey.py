@@ -103,6 +103,9 @@ class Survey:
     def output_rows(self, x: int) -> int:
         return self._take("output rows", x)
 
+    def sum_over_ranks(self, x: int, residual: int | None = None) -> int:
+        return x
+
     def head(self, x: int, weight: Linear, cap: float | None = None) -> None:
         self.head_weight, self.head_cap = weight, cap
         self.head_inputs, self.head_outputs = x, self.weights.add_matrix(weight)

@@ -12,11 +12,11 @@ import torch
 
 from ebbtide.backends.cuda.kernels.paging import LayerCache
 from ebbtide.backends.cuda.kernels.patches import fill_pending, patch_table
-from ebbtide.backends.cuda.ranges import spread
 from ebbtide.backends.cuda.transfers import Transfers
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import CacheSpec
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.ranges import spread
 from ebbtide.types.step import PENDING_TOKEN
 
 MAX_PATCHES = 1 << 16  # sent at a time, of three words each

@@ -14,10 +14,10 @@ from ebbtide.backends.cuda.kernels.attention import (
     PIECE_FIELDS,
     long_tile_lines,
 )
-from ebbtide.backends.cuda.ranges import spread
 from ebbtide.ops import Attention
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import CacheSpec
+from ebbtide.types.ranges import spread
 
 MAX_SHORT_CHUNK = 17  # a token and the longest draft
 # Programs to aim for: an H100 runs about 400 at once, and the last wave should be a small part.

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebbtide.engine.channel import Channel
 from ebbtide.engine.messages import Add, Command
+from ebbtide.ipc.channel import Channel
 from ebbtide.types.requests import EngineRequest
 from ebbtide.types.sampling import SamplingParams
 

@@ -56,7 +56,7 @@ class Channel(Generic[Incoming]):
                 del self._unsent[: self.socket.send(self._unsent)]
         except (BlockingIOError, TimeoutError):
             pass
-        except ConnectionError:
+        except OSError:
             self._unsent.clear()  # `receive` reports the end, after the other side's last words
 
     def receive(self) -> list[Incoming]:
@@ -80,6 +80,6 @@ class Channel(Generic[Incoming]):
                 self._unread += data
         except BlockingIOError:
             return False
-        except ConnectionError:
+        except OSError:  # a reset, or a machine that no longer answers
             pass
         return True

@@ -1,0 +1,99 @@
+"""The main program of a tensor-parallel rank other than 0: RANK SOCKET PARENT_PID."""
+
+import logging
+import os
+import select
+import shutil
+import socket
+import sys
+import threading
+import time
+from functools import partial
+from typing import NoReturn
+
+from ebbtide.config.logs import configure_logging
+from ebbtide.config.model import ModelSettings
+from ebbtide.engine.builder import open_backend
+from ebbtide.ipc.channel import Channel
+from ebbtide.ipc.failure import Failure
+from ebbtide.models.build import build_model, fetch_model
+from ebbtide.ops import Model
+from ebbtide.parallel.follower import Follower
+from ebbtide.parallel.group import describe
+from ebbtide.parallel.messages import Command, Question, Reply
+from ebbtide.types.errors import EbbtideError
+
+logger = logging.getLogger("ebbtide.engine.rank")
+
+_PARENT_CHECK_MILLISECONDS = 1000
+# A failed exchange is mostly the echo of another rank's end, and then rank 0 ends this one first.
+_ECHO_SECONDS = 1.5
+
+
+class Rank:
+    def __init__(self, rank: int, sock: socket.socket) -> None:
+        self._rank = rank
+        self._channel = Channel(sock, list[Command])
+        self._follower = Follower(rank, partial(open_backend, owns_process=True), _find_model)
+
+    def watch(self, parent_pid: int) -> NoReturn:
+        """Ends the process when rank 0 has gone. On a thread, so that it works during a step."""
+        poll = select.poll()
+        poll.register(self._channel.socket, select.POLLRDHUP)
+        # A fork of the parent may hold the socket open, so the parent itself is watched too.
+        while not poll.poll(_PARENT_CHECK_MILLISECONDS) and os.getppid() == parent_pid:
+            pass
+        if self._follower.meeting_folder:
+            shutil.rmtree(self._follower.meeting_folder, ignore_errors=True)
+        os._exit(0)
+
+    def run(self) -> NoReturn:
+        poll = select.poll()
+        poll.register(self._channel.socket, select.POLLIN)
+        try:
+            while True:
+                poll.poll()
+                for commands in self._channel.receive():
+                    for command in commands:
+                        self._obey(command)
+        except Exception as error:
+            if not isinstance(error, EbbtideError):
+                time.sleep(_ECHO_SECONDS)
+                logger.exception("Tensor-parallel rank %d failed.", self._rank)
+            self._send(Reply(failure=Failure("", describe(error)), is_last=True))
+        os._exit(1)
+
+    def _obey(self, command: Command) -> None:
+        try:
+            reply = Reply(self._follower.obey(command))
+        except (EbbtideError, OSError) as error:
+            if self._follower.keeps_others_waiting(command):
+                raise
+            reply = Reply(failure=Failure.of(error))
+        if isinstance(command, Question):
+            self._send(reply)
+
+    def _send(self, reply: Reply) -> None:
+        self._channel.send(reply)
+        while self._channel.has_unsent:
+            self._channel.flush()
+
+
+def _find_model(settings: ModelSettings) -> Model:
+    logging.disable(logging.WARNING)  # rank 0 has given the same notices
+    try:
+        return build_model(fetch_model(settings), settings)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def main() -> NoReturn:
+    number, file, parent_pid = map(int, sys.argv[1:])
+    configure_logging("WARNING")
+    rank = Rank(number, socket.socket(fileno=file))
+    threading.Thread(target=rank.watch, args=(parent_pid,), name="lifeline", daemon=True).start()
+    rank.run()
+
+
+if __name__ == "__main__":
+    main()
