@@ -138,7 +138,6 @@ void bind_packing(nb::module_& module) {
           },
           "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false)
       .def_ro("bits", &WeightFormat::bits)
-      .def_ro("has_offsets", &WeightFormat::has_offsets)
       .def_ro("rotated", &WeightFormat::rotated)
       .def("lines_for", &WeightFormat::lines_for)
       .def("input_stride", &WeightFormat::input_stride);

@@ -7,6 +7,7 @@ other engines in the same process.
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import pairwise
@@ -23,6 +24,7 @@ from ebbtide.types.arrays import Float32Array
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # Only a rank that is frozen uses this up. One that has ended is noticed at once.
 _TIMEOUT = timedelta(minutes=30)
+_ABORT_SECONDS = 5.0
 # Floats that a rank receives at a time, from all the others together: 4 MiB.
 _INBOX_FLOATS = 1 << 20
 # Up to this many, each rank sends its values to every other, which takes one round and not two.
@@ -52,6 +54,7 @@ class TorchPeers:
         self.rank = rank
         self.size = len(seats)
         self._others = [other for other in range(self.size) if other != rank]
+        self._aborting: threading.Thread | None = None
         self._inbox = np.empty(_INBOX_FLOATS, np.float32)
         if meeting.folder:
             store = dist.FileStore(os.path.join(meeting.folder, "store"), self.size)
@@ -100,7 +103,9 @@ class TorchPeers:
     def abort(self) -> None:
         """Ends another thread's wait for a rank that will never answer."""
         if self._is_nccl:
-            self._group.abort()
+            # It stops the kernels at once, but returns only when the graphs that use it are gone.
+            self._aborting = threading.Thread(target=self._group.abort, daemon=True)
+            self._aborting.start()
             return
         # Gloo has no such call, but it closes all its connections when any wait times out.
         for other in self._others:
@@ -110,6 +115,8 @@ class TorchPeers:
 
     def close(self) -> None:
         """Call `abort` first."""
+        if self._aborting is not None:
+            self._aborting.join(_ABORT_SECONDS)
         self._group = None
 
     def _sum_in_one_round(self, values: Float32Array) -> None:
