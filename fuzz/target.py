@@ -15,6 +15,7 @@ _MODULES = {
     "settings": ("config_file", "flags", "sizes"),
     "text": ("model_reply", "json_schema", "grammar"),
     "server": ("request_body",),
+    "batch": ("batch_input",),
     "benchmarks": ("json_data", "csv_trace", "event_stream"),
 }
 TARGETS = {name: module for module, names in _MODULES.items() for name in names}
