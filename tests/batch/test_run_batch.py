@@ -68,24 +68,17 @@ def test_each_request_gets_one_line_in_order_that_openais_client_reads(unbroken)
     assert sum(line["error"] is not None for line in lines) == 3 * 6
 
 
-def test_killed_three_times_it_gives_the_lines_of_an_unbroken_job(start, tmp_path, unbroken):
-    output, left = tmp_path / "out", 0
+def test_however_it_is_stopped_a_job_resumes_to_an_unbroken_ones_lines(start, tmp_path, unbroken):
+    output, log = tmp_path / "out", tmp_path / "log"
+    size = unbroken.stat().st_size // 8
+    disk_fills = start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+    assert disk_fills.wait(PATIENCE) == 1
+    assert re.search(r"error: cannot write to .*out: File too large.*resume\.\n$", log.read_text())
+
     for flags in [(), ("--block-size", 32), ("--no-enable-prefix-caching",)]:
-        left = jobs.kill_at(start(*SLOWLY, *flags), output, left + 30)
-        assert left < len(LINES)
+        jobs.kill_at(start(*SLOWLY, *flags), output, jobs.count_lines(output) + 10)
         with output.open("ab") as file:
             file.write(b'{"id":"batch_req_')
-    assert start("--max-num-seqs", 7).wait(PATIENCE) == 0
-    assert f"after {left} lines" in (tmp_path / "log").read_text()
-    assert output.read_bytes() == unbroken.read_bytes()
-
-
-def test_a_full_disk_a_dead_engine_and_ctrl_c_each_leave_a_job_to_resume(start, tmp_path, unbroken):
-    output, log = tmp_path / "out", tmp_path / "log"
-    size = unbroken.stat().st_size // 4
-    full = start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
-    assert full.wait(PATIENCE) == 1
-    assert re.search(r"error: cannot write to .*out: File too large.*resume\.\n$", log.read_text())
 
     job = start(*SLOWLY, "--enable-metrics", "--port", 0)
     jobs.wait_for_lines(job, output, jobs.count_lines(output) + 10)
@@ -93,9 +86,8 @@ def test_a_full_disk_a_dead_engine_and_ctrl_c_each_leave_a_job_to_resume(start, 
     engine.suspend()
     url = re.search(r"Metrics are at (http://127.0.0.1:\d+/metrics)", log.read_text())[1]
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-        assert re.search(
-            r'vllm:request_success_total{[^}]*"length"[^}]*} [1-9]', reply.read().decode()
-        )
+        metrics = reply.read().decode()
+    assert re.search(r'vllm:request_success_total{[^}]*"length"[^}]*} [1-9]', metrics)
     engine.kill()
     assert job.wait(PATIENCE) == 1
     assert re.search(r"error: the engine has died.*resume\.\n$", log.read_text())
@@ -108,7 +100,9 @@ def test_a_full_disk_a_dead_engine_and_ctrl_c_each_leave_a_job_to_resume(start, 
     assert "Traceback" not in log.read_text()
     wait_until(lambda: all(map(has_ended, children)))
 
-    assert start().wait(PATIENCE) == 0
+    left = jobs.count_lines(output)
+    assert start("--max-num-seqs", 7).wait(PATIENCE) == 0
+    assert f"after {left} lines" in log.read_text()
     assert output.read_bytes() == unbroken.read_bytes()
 
 

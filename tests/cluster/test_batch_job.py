@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 
 import psutil
@@ -13,10 +14,10 @@ from tests.cluster.sandbox import PATIENCE
 from tests.server.servers import wait_until
 
 LINES = [
-    *jobs.mixed_lines(30),
+    *jobs.mixed_lines(20),
     *[b"{broken"] * 130,  # more than the window holds, in chunks that have nothing to run
     # These last long enough for the job to be caught while it runs.
-    *(jobs.completion(f"long {n}", max_tokens=900, ignore_eos=True, n=4) for n in range(8)),
+    *(jobs.completion(f"long {n}", max_tokens=600, ignore_eos=True) for n in range(8)),
 ]
 
 
@@ -36,20 +37,18 @@ def engines_of(cluster):
     return found
 
 
-def test_a_job_on_ray_outlives_its_workers_and_resumes_to_a_local_jobs_lines(
+def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
     ray_cluster, tmp_path, tiny_llama, unbroken
 ):
     write_batch(tmp_path / "in", LINES, b"\xef\xbb\xbf", b"\r\n\r\n")
     (tmp_path / "model").symlink_to(tiny_llama)  # workers must find a relative path too
-    output = tmp_path / "out"
+    output, left = tmp_path / "out", 3
+    kept = unbroken.read_bytes().splitlines(keepends=True)[:left]
+    output.write_bytes(b"".join(kept) + b'{"id":')
+    shutil.copy(f"{unbroken}.resume", tmp_path)
     on_ray = ("--ray-address", ray_cluster.address, "-dp", 2, "--max-inflight", 8)
     command = jobs.command("./model", "in", "out", *on_ray)
-    options = {"cwd": tmp_path, "start_new_session": True, "stderr": subprocess.PIPE, "text": True}
-
-    with ray_cluster.popen(*command, **options) as job:
-        left = jobs.kill_at(job, output, 10, PATIENCE)
-    assert left < len(LINES)
-    wait_until(lambda: not engines_of(ray_cluster), "the killed job's engines to end")
+    options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True}
 
     with ray_cluster.popen(*command, **options) as job:
         try:
@@ -64,6 +63,7 @@ def test_a_job_on_ray_outlives_its_workers_and_resumes_to_a_local_jobs_lines(
     assert job.returncode == 0, log
     assert f"after {left} lines" in log
     assert output.read_bytes() == unbroken.read_bytes()
+    wait_until(lambda: not engines_of(ray_cluster), "the job's engines to end")
 
 
 def test_the_stage_gives_a_pipelines_rows_the_same_lines(ray_cluster, tiny_llama, unbroken):

@@ -14,6 +14,8 @@ from ebbtide.entrypoints.llm import LLM
     [
         ("openai.api_server", "ebbtide serve"),
         ("launchers.api_server.entry", "ebbtide serve"),
+        ("openai.run_batch", "ebbtide run-batch"),
+        ("launchers.run_batch", "ebbtide run-batch"),
         ("cli.main", "ebbtide"),
     ],
 )

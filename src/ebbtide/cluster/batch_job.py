@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,7 @@ from ebbtide.types.errors import EbbtideError
 _CHUNK_BYTES = 4 << 20  # about, where requests are long
 _WINDOW_CHUNKS_PER_ENGINE = 2 * BATCHES_PER_ENGINE
 _ENGINES_PER_READER = 4
+_WATCH_SECONDS = 10.0
 _REQUESTS = pyarrow.schema(
     {
         "custom_id": pyarrow.string(),
@@ -61,7 +63,7 @@ def answer_on_ray(job: Job, max_inflight: int | None) -> None:
     own_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     feed = ray.remote(Feed).options(num_cpus=0, label_selector=own_node).remote()
     window = _Window(job, feed, rows, num_engines * _WINDOW_CHUNKS_PER_ENGINE)
-    with _in_our_own_words():
+    with _in_our_own_words(), _watching_for_room(share, num_engines):
         requests = ray.data.read_datasource(
             _FeedSource(feed, num_chunks),
             override_num_blocks=num_chunks,
@@ -145,6 +147,34 @@ class _FeedSource(ray.data.Datasource):  # type: ignore[misc]
 
 def _read_chunk(feed: Any, index: int) -> list[pyarrow.Table]:
     return [pyarrow.Table.from_pylist(ray.get(feed.take.remote(index)), _REQUESTS)]
+
+
+@contextlib.contextmanager
+def _watching_for_room(share: Share, num_engines: int) -> Iterator[None]:
+    """Ray keeps a lost engine's requests for its replacement, and waits for room in silence."""
+    is_over = threading.Event()
+    resource, each = ("GPU", share.num_gpus) if share.num_gpus else ("CPU", share.num_cpus)
+
+    def watch() -> None:
+        told = num_engines
+        while not is_over.wait(_WATCH_SECONDS):
+            room = sum(int(node.get(resource, 0) / each) for node in cluster_nodes())
+            if room < num_engines and room != told:
+                logger.warning(
+                    "The cluster has room for %d of %d engines, and the job may wait for the "
+                    "others. If no node will be added, stop it and resume it with a lower -dp.",
+                    room,
+                    num_engines,
+                )
+            told = room
+
+    watcher = threading.Thread(target=watch, name="room", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        watcher.join()
 
 
 @contextlib.contextmanager
