@@ -63,7 +63,8 @@ def test_a_config_file_deploys_an_endpoint_that_follows_its_load(ray_cluster, tm
     application["route_prefix"] = "/llm"
     application["args"] |= {"model": str(tiny_llama), "served_model_name": "tiny"}
     application["args"] |= {"data_parallel_size": 1, "enable_sleep_mode": True}
-    application["args"] |= {"max_model_len": 256, "api_key": "open-sesame"}
+    application["args"] |= {"max_model_len": 256}
+    application["runtime_env"] = {"env_vars": {"EBBTIDE_API_KEY": "open-sesame"}}
     application["args"]["autoscaling_config"] |= {
         "max_replicas": 2,
         "target_ongoing_requests": 2,
@@ -86,3 +87,28 @@ def test_a_config_file_deploys_an_endpoint_that_follows_its_load(ray_cluster, tm
     assert seen == {"no key": 401, "same text": True, "replicas": [1], "waiting": 4, "aborted": 4}
     wait_until(lambda: not engines_below(ray_cluster.keeper), "the engines to end")
     wait_until(lambda: not processes_with("ray::Serve", ray_cluster.keeper), "Serve to end")
+
+
+def test_what_an_application_cannot_take_is_refused_by_name(ray_cluster):
+    refused = {
+        "port cannot be set for an application": {"port": 80},
+        "ssl_certfile cannot be set": {"ssl-certfile": "a.pem"},
+        "did you mean upscale_delay_s": {"autoscaling_config": {"max_replicas": 2, "upscale_delay": 1}},
+        "autoscaling_config's min_replicas is wrong": {
+            "autoscaling_config": {"max_replicas": 2, "min_replicas": -1}
+        },
+    }
+    program = """
+        import json, sys
+        from ebbtide.cluster.app import build
+        from ebbtide.types.errors import SettingsError
+
+        for args in json.loads(sys.argv[1]):
+            try:
+                build({"model": "m", **args})
+            except SettingsError as error:
+                print(error)
+    """
+    printed = ray_cluster.python(program, json.dumps(list(refused.values())))
+    for cause, line in zip(refused, printed.splitlines(), strict=True):
+        assert cause in line

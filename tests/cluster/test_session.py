@@ -1,7 +1,10 @@
-"""Joining a Ray cluster. test_private_cluster.py starts one."""
+"""Joining a Ray cluster, and starting one. test_private_cluster.py starts a real one."""
 
+import os
 import socket
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -24,6 +27,38 @@ def test_a_running_cluster_is_joined_and_left_running(ray_cluster):
         print(ray.is_initialized())
     """)
     assert printed.split() == ["False", "2", "False"]
+
+
+def test_a_private_cluster_is_told_to_reach_nothing_outside(monkeypatch, tmp_path):
+    """With a stand-in for Ray: a sandbox sets the same variables, and so could not show this."""
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    ray = mock.Mock(__spec__="ray", **{"is_initialized.return_value": False})
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setitem(sys.modules, "ray._private", ray._private)
+    before, seen = dict(os.environ), {}
+
+    def init(address, **options):
+        seen.update(os.environ, address=address, **options)
+        seen["bootstrap"] = (Path.home() / "ray_bootstrap_config.yaml").read_text().strip()
+        seen["public address"] = ray._private.ray_constants.ENABLE_RAY_CLUSTER
+
+    ray.init = init
+    with ray_session("a test") as is_private:
+        assert is_private
+    expected = {
+        "address": "local",
+        "include_dashboard": False,
+        "bootstrap": "{}",
+        "public address": False,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    }
+    assert {name: seen[name] for name in expected} == expected
+    assert dict(os.environ) == before
+    ray.shutdown.assert_called_once()
 
 
 @pytest.mark.parametrize(

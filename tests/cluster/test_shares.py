@@ -1,5 +1,7 @@
 """The settings of replicas, and each one's part of a node. None of this needs Ray."""
 
+import os
+
 import pytest
 
 from ebbtide import LLM
@@ -7,6 +9,7 @@ from ebbtide.cli.commands import run_command
 from ebbtide.cluster import shares
 from ebbtide.cluster.shares import Share
 from ebbtide.config.arguments import serve_settings_from
+from ebbtide.memory.system import HostLimits
 from ebbtide.types.errors import SettingsError
 from tests.config.command_line import serve_settings
 
@@ -58,6 +61,17 @@ def test_those_on_a_node_share_its_limit_and_its_cores(monkeypatch):
     assert applied("-dp 2", CPUS | {"memory": 1e9}).budget.limit == 460_000_000
     gpu = applied("-dp 2 --gpu-memory-utilization 0.5 --host-memory-limit 1GiB", GPUS)
     assert (gpu.budget.limit, gpu.budget.host_memory_limit) == (0.5, 1 << 29)
+
+
+def test_the_ranks_of_two_replicas_on_a_node_get_different_cores():
+    if len(HostLimits().cores()) < 2:
+        pytest.skip("needs two cores")
+    share, model = share_of("-dp 2 -tp 2", [CPUS])
+    first, second = (share.placement(index, model).cpus for index in (0, 1))
+    assert first | second == os.sched_getaffinity(0)
+    assert first.isdisjoint(second)
+    share, model = share_of("-dp 2", [CPUS])
+    assert not share.placement(0, model).cpus
 
 
 @pytest.mark.parametrize(

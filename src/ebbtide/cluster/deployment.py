@@ -23,8 +23,11 @@ TARGET_REQUESTS = 32  # open on each replica. Serve's own default of 2 would lea
 _SPARE_CALLS = 1024  # beyond the models' queues, so that it is a replica's 429 that refuses
 _HEALTH_PERIOD_SECONDS = 1.0  # it is how soon Serve notices a death
 
-# Serve would otherwise hand every chunk from one thread to another, through a queue with no bound.
-_ONE_THREAD = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
+_REPLICA_VARIABLES = {
+    # Serve would hand every chunk from one thread to another, through a queue with no bound.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "1",  # the controller's 0 would swallow our own log
+}
 QUIET_LOG = {"log_level": "WARNING", "enable_access_log": False}
 
 logger = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> se
     share = Share.of(settings.cluster, settings.models[0], cluster_nodes())
     logger.info("Starting replicas: %s", share)
     keyless = dataclasses.replace(settings, server=dataclasses.replace(settings.server, api_key=()))
-    variables = _ONE_THREAD | {
+    variables = _REPLICA_VARIABLES | {
         name: value
         for name, value in os.environ.items()
         if name.startswith(("EBBTIDE_", "HF_")) and name not in API_KEY_VARIABLES

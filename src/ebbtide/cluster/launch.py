@@ -13,8 +13,6 @@ from ebbtide.types.errors import EbbtideError, ModelLoadError, SettingsError
 # Serve hands back a replica's error only as the text of its traceback.
 _OWN_ERROR = re.compile(r"^ebbtide\.types\.errors\.(\w+): (.*)$", re.MULTILINE)
 
-logger = logging.getLogger(__name__)
-
 
 def serve_replicas(
     settings: ServeSettings, sockets: list[socket.socket], release_address: Callable[[], None]
@@ -38,7 +36,9 @@ def serve_replicas(
             try:
                 handle = serve.run(replicas, name=tenancy.app_name, route_prefix=None)
             except RuntimeError as failure:
-                raise _cause_of(failure) from None
+                status = serve.status().applications.get(tenancy.app_name)
+                messages = [each.message for each in status.deployments.values()] if status else []
+                raise _cause_in("\n".join([str(failure), *messages])) from None
             listen(Front(settings, ServeReplicas(handle)), settings.server, sockets, tls)
         finally:
             release_address()  # Ctrl-C does not wait for what follows
@@ -46,8 +46,8 @@ def serve_replicas(
                 tenancy.end()
 
 
-def _cause_of(failure: RuntimeError) -> EbbtideError:
-    if found := _OWN_ERROR.findall(str(failure)):
+def _cause_in(report: str) -> EbbtideError:
+    if found := _OWN_ERROR.findall(report):
         kind, message = found[-1]
         return SettingsError(message) if kind == "SettingsError" else ModelLoadError(message)
-    return ModelLoadError(f"the replicas did not start: {str(failure).strip().splitlines()[-1]}")
+    return ModelLoadError(f"the replicas did not start: {report.strip().splitlines()[-1]}")

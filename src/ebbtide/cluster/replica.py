@@ -38,16 +38,18 @@ class ReplicaSpec:
 
 
 class Replica:
+    _context: Context | None = None  # until the models are loaded
+
     async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]
         with contextlib.suppress(OSError):  # this node may have no such folder
             os.chdir(spec.folder)
         configure_logging()
         sys.setswitchinterval(SWITCH_SECONDS)
-        self._context: Context | None = None
         self._tasks = [asyncio.create_task(self._watch_owner(spec.tenancy))] if spec.tenancy else []
         node = own_node()
         models = [_seeded(spec.share.applied_to(model, node)) for model in spec.settings.models]
-        process = EngineProcess(by_name(models), serving=True)
+        with spec.share.placement(serve.get_replica_context().rank.local_rank, models[0]).bound():
+            process = EngineProcess(by_name(models), serving=True)
         try:
             gateway = await asyncio.to_thread(Gateway, process, models)
         except BaseException as error:

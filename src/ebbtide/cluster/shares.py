@@ -11,6 +11,7 @@ from typing import Self
 from ebbtide.config.cluster import MAX_REPLICAS_PER_NODE, ClusterSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.fitting import limit_in_bytes
+from ebbtide.memory.placement import Placement
 from ebbtide.memory.system import HostLimits, HostMemory, default_num_threads
 from ebbtide.types.errors import SettingsError
 
@@ -83,6 +84,16 @@ class Share:
             cpu = dataclasses.replace(cpu, num_threads=cpu.num_threads or max(cores, 1))
         device = dataclasses.replace(model.device, device="cuda" if self.num_gpus else "cpu")
         return dataclasses.replace(model, budget=budget, cpu=cpu, device=device)
+
+    def placement(self, index: int, model: EngineSettings) -> Placement:
+        """For the engine of the node's `index`-th replica.
+
+        Ranks bind themselves to parts of the cores that they find, so each replica's must find
+        others. An engine with one rank is left free to move.
+        """
+        if self.num_gpus or model.parallel.tensor_parallel_size == 1:
+            return Placement()
+        return Placement.of_part(index % self.per_node, self.per_node, HostLimits())
 
     def _part_of(self, limit: int | float | None, host: HostMemory) -> int:
         return min(limit_in_bytes(limit, host), host.total) // self.per_node

@@ -8,7 +8,11 @@ import ray
 from ray import serve
 
 # Its own files keep its log, and a replica says why it cannot start or has stopped.
-_QUIET_CONTROLLER = {"RAY_SERVE_LOG_TO_STDERR": "0", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+_QUIET_CONTROLLER = {
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
+}
 
 
 @dataclass(frozen=True)
