@@ -4,6 +4,8 @@
 
 The cluster runs in the tests' sandbox, where Ray can reach nothing outside. The model is tiny and
 random, so that what is timed is the way to it. Clients, Ray and replicas share the machine's cores.
+It fails unless routing by prefix beats round robin by a tenth, and the death costs no more than the
+streams that the replica held.
 """
 
 import argparse
@@ -69,7 +71,7 @@ def main():
                 total = sum(map(len, prompts))
                 print(f"{len(prompts):,} requests, {total * TOKENS_PER_HASH:,} prompt tokens")
                 print(f"one cache with no bound: hit rate {lru_hits(prompts, total) / total:.1%}")
-                replay(server, prompts, "prefix")
+                by_prefix = replay(server, prompts, "prefix")
             if "cost" in args.only:
                 with serving() as single:
                     measure_cost({"one server": single, "-dp 2": server}, args.rounds)
@@ -77,7 +79,9 @@ def main():
                 kill_a_replica(server, cluster)
         if "hits" in args.only:
             with serving("-dp", 2, "--routing-policy", "round-robin") as server:
-                replay(server, prompts, "round robin")
+                in_turns = replay(server, prompts, "round robin")
+            if by_prefix <= 1.1 * in_turns:
+                sys.exit("routing by prefix does not clearly beat round robin")
 
 
 def replay(server, prompts, policy):
@@ -95,6 +99,7 @@ def replay(server, prompts, policy):
     total = sum(usage["prompt_tokens"] - 1 for usage in usages)
     served = sorted(server.by_replica("vllm:request_success_total").values())
     print(f"{policy}: hit rate {cached / total:.1%}, requests {served[0]:.0f} and {served[1]:.0f}")
+    return cached / total
 
 
 def measure_cost(servers, rounds):
@@ -164,6 +169,8 @@ def kill_a_replica(server, cluster):
         f"the others whole. {later.count(200)} of {len(later)} later requests succeeded. "
         f"Two replicas again after {time.perf_counter() - killed:.1f} s."
     )
+    if len(failures) != CLIENTS - held[survivor] or set(later) != {200}:
+        sys.exit("the death did not cost exactly the streams that the replica held")
 
 
 if __name__ == "__main__":

@@ -173,6 +173,8 @@ def test_a_killed_command_leaves_nothing_on_the_cluster(server, ray_cluster):
     connection = server.start(**LONG, stream=True)
     connection.getresponse()
     assert processes_with("ray::Serve", ray_cluster.keeper)
+    assert processes_with("Janitor", ray_cluster.keeper)
     psutil.Process(server.process.pid).kill()
     wait_until(lambda: not processes_with("ray::Serve", ray_cluster.keeper), "Serve to end")
     wait_until(lambda: not engines_below(ray_cluster.keeper), "the engines to end")
+    wait_until(lambda: not processes_with("Janitor", ray_cluster.keeper), "the janitor to end")

@@ -32,6 +32,8 @@ def serve_replicas(
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         tenancy = Tenancy.begin()
         try:
+            if not is_private:
+                tenancy.insure()
             replicas = bind_replicas(settings, None if is_private else tenancy)
             try:
                 handle = serve.run(replicas, name=tenancy.app_name, route_prefix=None)

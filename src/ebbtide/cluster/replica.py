@@ -13,7 +13,7 @@ from ray import serve
 
 from ebbtide.cluster.relay import Piece, Relayed, pieces_of_reply
 from ebbtide.cluster.shares import Share, own_node
-from ebbtide.cluster.tenancy import Tenancy
+from ebbtide.cluster.tenancy import WATCH_SECONDS, Tenancy
 from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.logs import configure_logging
@@ -23,8 +23,6 @@ from ebbtide.server.gateway import Gateway
 from ebbtide.server.lifecycle import SWITCH_SECONDS
 from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.types.errors import EbbtideError, EngineDeadError
-
-_WATCH_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -89,17 +87,16 @@ class Replica:
 
     async def _watch_owner(self, tenancy: Tenancy) -> None:
         while not await asyncio.to_thread(tenancy.is_abandoned):
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(WATCH_SECONDS)
         if self._context is not None:
             self._context.gateway.fail_all("the server has ended.")  # or Serve would wait for them
-        await asyncio.to_thread(tenancy.end)
 
 
 async def _watch_engine(context: Context) -> None:
     """Serve would wait for a stuck engine's requests before it stopped the replica."""
     was_stuck = False
     while True:
-        await asyncio.sleep(_WATCH_SECONDS)
+        await asyncio.sleep(WATCH_SECONDS)
         try:
             context.gateway.client.check_progress(context.settings.stall_timeout)
             was_stuck = False
