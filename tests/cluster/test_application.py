@@ -93,7 +93,9 @@ def test_what_an_application_cannot_take_is_refused_by_name(ray_cluster):
     refused = {
         "port cannot be set for an application": {"port": 80},
         "ssl_certfile cannot be set": {"ssl-certfile": "a.pem"},
-        "did you mean upscale_delay_s": {"autoscaling_config": {"max_replicas": 2, "upscale_delay": 1}},
+        "did you mean upscale_delay_s": {
+            "autoscaling_config": {"max_replicas": 2, "upscale_delay": 1}
+        },
         "autoscaling_config's min_replicas is wrong": {
             "autoscaling_config": {"max_replicas": 2, "min_replicas": -1}
         },

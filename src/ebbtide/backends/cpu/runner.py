@@ -57,7 +57,8 @@ class CpuRunner:
         self._result: StepResult | None = None
 
         self._scratch = Arena()
-        self._exchange = peers and partial(self._recording.exchanges.run, peers, self._scratch)
+        exchange = self._recording.exchanges.run
+        self._exchange = None if peers is None else partial(exchange, peers, self._scratch)
         sampler_bytes = pool.num_threads * sampler_scratch_bytes(model.vocab_size)
         self._sampler_offset = self._scratch.reserve(sampler_bytes)
         self._partials_bytes = pool.num_threads * _PARTIALS_BYTES_PER_THREAD
