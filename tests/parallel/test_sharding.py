@@ -21,6 +21,7 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.memory.placement import Placement
 from ebbtide.memory.system import HostLimits
 from ebbtide.models.build import build_model, fetch_model
+from ebbtide.parallel.member import identity_of
 from ebbtide.parallel.sharding import ShardedModel, check_heads, cut
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.safetensors_file import open_safetensors
@@ -96,6 +97,14 @@ def test_a_rank_reads_and_holds_only_its_part(tmp_path, monkeypatch):
     read_share, held_share = sizes(ShardedModel(whole, 1, 2)) / sizes(whole)
     assert 0.49 < read_share < 0.51
     assert 0.49 < held_share < 0.55  # of whole huge pages
+
+
+def test_other_weights_of_the_same_shapes_are_another_model(tmp_path):
+    def identity(name, seed):
+        settings = ModelSettings(str(write_checkpoint(tmp_path / name, seed=seed)))
+        return identity_of(build_model(fetch_model(settings), settings))
+
+    assert identity("here", 0) == identity("copy", 0) != identity("fine-tune", 1)
 
 
 def test_the_plan_covers_every_rank_and_neither_it_nor_one_rank_imports_torch(tmp_path, tiny_llama):

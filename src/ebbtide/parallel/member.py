@@ -2,8 +2,10 @@
 
 import hashlib
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ebbtide.backends.interface import Backend, StepShape
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 # Takes the threads and a seat's device.
 OpenBackend: TypeAlias = Callable[[CpuSettings, str], Backend[Any]]
+
+_NUM_SAMPLES, _SAMPLE_BYTES = 64, 256  # of each file of weights
 
 
 class Member:
@@ -74,5 +78,13 @@ class Member:
 
 def identity_of(model: Model) -> str:
     """Differs between most models that two machines might find under one name."""
-    sizes = [path.stat().st_size for path in model.weight_files]
-    return hashlib.sha256(repr((model.vocab_size, model.cache_specs, sizes)).encode()).hexdigest()
+    files = list(map(_sampled, model.weight_files))
+    return hashlib.sha256(repr((model.vocab_size, model.cache_specs, files)).encode()).hexdigest()
+
+
+def _sampled(path: Path) -> tuple[int, list[bytes]]:
+    """A fine-tune, or another commit, has files of the same sizes. Reading all would be slow."""
+    size = path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        offsets = (size * index // _NUM_SAMPLES for index in range(_NUM_SAMPLES))
+        return size, [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]
