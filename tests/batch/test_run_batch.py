@@ -3,12 +3,14 @@
 import contextlib
 import http.server
 import json
+import os
 import re
 import resource
 import signal
 import subprocess
 import threading
 import urllib.request
+from datetime import datetime
 
 import psutil
 import pytest
@@ -16,7 +18,10 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from ebbtide.batch import transfer
+from ebbtide.batch.responder import Responder
+from ebbtide.batch.settings import MAX_INFLIGHT, settings_from_keywords
 from ebbtide.cli import main
+from ebbtide.types.errors import EbbtideError
 from tests.batch import jobs
 from tests.batch.jobs import chat, completion, read_lines, write_batch
 from tests.server.servers import PATIENCE, Server, has_ended, wait_until
@@ -106,6 +111,16 @@ def test_however_it_is_stopped_a_job_resumes_to_an_unbroken_ones_lines(start, tm
     assert output.read_bytes() == unbroken.read_bytes()
 
 
+def test_a_frozen_engine_ends_the_job(start, tmp_path):
+    job = start(*SLOWLY, "--stall-timeout", 1)
+    jobs.wait_for_lines(job, tmp_path / "out", 1)
+    engine = psutil.Process(job.pid).children()[0]
+    engine.suspend()
+    assert job.wait(PATIENCE) == 1
+    assert re.search(r"no progress.*--stall-timeout.*resume\.\n$", (tmp_path / "log").read_text())
+    assert has_ended(engine)
+
+
 def comparable(body):
     """Without what a server draws by chance, or reads off its clock and its cache."""
     body = json.loads(re.sub(r'"call_[0-9a-f]{24}"', '"call"', json.dumps(body)))
@@ -180,6 +195,28 @@ def test_more_than_the_queue_and_the_memory_hold_only_waits(tmp_path, tiny_llama
     source = write_batch(tmp_path / "in", [slow, *wide, *scored])
     jobs.run(tiny_llama, source, tmp_path / "out", "--memory-limit", "400MiB")
     assert [line["error"] for line in read_lines(tmp_path / "out")] == [None] * 37
+
+
+def test_the_servers_queue_is_no_bound_on_the_requests_in_flight(tiny_llama):
+    settings = settings_from_keywords({"model": tiny_llama, "num_threads": 1})
+    with contextlib.closing(Responder(settings, datetime.now(), MAX_INFLIGHT)) as responder:
+        assert responder.context.settings.max_num_queued_reqs == MAX_INFLIGHT
+
+
+def test_one_engine_whose_ranks_are_on_ray_runs_here(
+    tmp_path, tiny_llama, monkeypatch, capsys, caplog
+):
+    def answer_locally(*_):
+        raise EbbtideError(f"the ranks go to {os.environ['RAY_ADDRESS']}")
+
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr("ebbtide.batch.local.answer_locally", answer_locally)
+    flags = ("-tp", 2, "--distributed-executor-backend", "ray", "--ray-address", "127.0.0.1:9")
+    source = write_batch(tmp_path / "in", LINES[:1])
+    words = jobs.command(tiny_llama, source, tmp_path / "out", *flags, "-dpl", 2)
+    assert main(words[words.index("run-batch") :]) == 1
+    assert "the ranks go to 127.0.0.1:9" in capsys.readouterr().err
+    assert "--data-parallel-size-local has no effect" in caplog.text
 
 
 class Bucket(http.server.BaseHTTPRequestHandler):

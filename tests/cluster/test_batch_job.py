@@ -1,16 +1,17 @@
 """Batch jobs on Ray Data, and the stage in a user's pipeline. A local job is the reference."""
 
-import contextlib
+import asyncio
 import json
 import shutil
 import subprocess
 
-import psutil
 import pytest
 
+from ebbtide.cluster.feed import Feed
 from tests.batch import jobs
 from tests.batch.jobs import read_lines, write_batch
 from tests.cluster.sandbox import PATIENCE
+from tests.cluster.servers import engines_below
 from tests.server.servers import wait_until
 
 LINES = [
@@ -29,12 +30,7 @@ def unbroken(tmp_path_factory, tiny_llama):
 
 
 def engines_of(cluster):
-    found = []
-    for process in cluster.keeper.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if "ebbtide.engine.child" in process.cmdline():
-                found.append(process)
-    return found
+    return engines_below(cluster.keeper)
 
 
 def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
@@ -49,11 +45,14 @@ def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
     on_ray = ("--ray-address", ray_cluster.address, "-dp", 2, "--max-inflight", 8)
     command = jobs.command("./model", "in", "out", *on_ray)
     options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True}
+    options["environment"] = {"HF_TOKEN": "for every node", "EBBTIDE_API_KEY": "for none"}
 
     with ray_cluster.popen(*command, **options) as job:
         try:
             engine = wait_until(lambda: engines_of(ray_cluster), "an engine")[0]
             worker = engine.parent()
+            assert engine.environ()["HF_TOKEN"] == "for every node"
+            assert "EBBTIDE_API_KEY" not in engine.environ()
             engine.kill()
             wait_until(lambda: set(worker.children()) - {engine}, "the worker's next engine")
             worker.kill()
@@ -64,6 +63,19 @@ def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
     assert f"after {left} lines" in log
     assert output.read_bytes() == unbroken.read_bytes()
     wait_until(lambda: not engines_of(ray_cluster), "the job's engines to end")
+
+
+def test_a_reader_gets_its_chunk_in_whatever_order_the_offers_arrive():
+    async def read():
+        feed = Feed()
+        readers = asyncio.gather(*map(feed.take, range(3)))
+        await asyncio.sleep(0)
+        await feed.offer(2, [{"row": 2}], num_written=1)
+        await feed.offer(0, [], num_written=0)
+        await feed.offer(1, [{"row": 1}], num_written=0)
+        return await asyncio.wait_for(readers, 5)
+
+    assert asyncio.run(read()) == [[], [{"row": 1}], [{"row": 2}]]
 
 
 def test_the_stage_gives_a_pipelines_rows_the_same_lines(ray_cluster, tiny_llama, unbroken):

@@ -49,6 +49,17 @@ def test_room_is_counted_by_node_and_by_what_is_free():
     assert Share(1, 16, 0).room_in([CPUS, CPUS], {"CPU": 31}) == 1
 
 
+def test_a_lack_of_room_is_refused_or_told(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(shares.logger, "warning", lambda text, *values: warnings.append(values))
+    Share(2, 0, 2).check_room(2, [GPUS], GPUS, can_grow=False)
+    with pytest.raises(SettingsError, match="room for 2 of the 3"):
+        Share(2, 0, 2).check_room(3, [GPUS], GPUS, can_grow=False)
+    Share(1, 16, 0).check_room(1, [CPUS], {"CPU": 15}, can_grow=True)
+    [(lack,)] = warnings
+    assert "room for 0 of the 1" in lack
+
+
 def test_those_on_a_node_share_its_limit_and_its_cores(monkeypatch):
     monkeypatch.setattr(shares, "default_num_threads", lambda: 8)  # with two threads on a core
 

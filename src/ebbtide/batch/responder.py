@@ -6,6 +6,7 @@ for it, and a finished answer can stay charged until its turn comes without any 
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 import time
@@ -18,6 +19,7 @@ import msgspec
 from ebbtide.batch import lines
 from ebbtide.batch.lines import Answer, Request
 from ebbtide.batch.record import EngineFacts
+from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.engine import by_name
 from ebbtide.engine.process import EngineProcess
@@ -63,17 +65,17 @@ class Responder:
         process = EngineProcess(by_name(settings.models), serving=True)
         try:
             gateway = Gateway(process, settings.models)
-            self.context = Context(settings, gateway)
+            [limits] = gateway.client.limits.values()
+            # By default a full batch, and as many again that wait to take a place in it.
+            max_inflight = max_inflight or 2 * limits.max_num_seqs
+            self.context = Context(_with_queue_for(max_inflight, settings), gateway)
         except BaseException:
             process.close()
             raise
         builder = self.context.model_named(None).builder
         if builder.tokenizer is not None:
             builder.tokenizer.chat.stop_clock(today)
-        limits = builder.limits
         self.facts = EngineFacts(limits.max_model_len, "cuda" if limits.on_gpu else "cpu")
-        # By default a full batch, and as many again that wait to take a place in it.
-        max_inflight = max_inflight or 2 * limits.max_num_seqs
         self._window = max_inflight * WINDOW_PER_INFLIGHT
         self._places = asyncio.Semaphore(max_inflight)
         self._turn = asyncio.Lock()
@@ -91,19 +93,23 @@ class Responder:
     ) -> None:
         """Reads only a bounded way ahead of `take`. Several calls may run at once.
 
-        If the engine dies this raises EngineDeadError, and no request gets an error for that.
+        If the engine dies or is stuck this raises EngineDeadError, and no request gets an error.
         """
         self.context.gateway.client.attach()
         begun: asyncio.Queue[asyncio.Task[_Finished] | None] = asyncio.Queue(self._window)
         try:
             async with asyncio.TaskGroup() as tasks:
-                watch = tasks.create_task(self._fail_with_engine())
+                watches = [
+                    tasks.create_task(self._fail_with_engine()),
+                    tasks.create_task(end_engine_if_stuck(self.context)),
+                ]
                 handing_on = tasks.create_task(self._hand_on(begun, take))
                 for request in requests:
                     await begun.put(await self._begin(request, tasks))
                 await begun.put(None)
                 await handing_on
-                watch.cancel()
+                for watch in watches:
+                    watch.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
@@ -193,6 +199,13 @@ class Responder:
         reply = writer.reply()
         _make_repeatable(reply, request, self._seed)
         return lines.reply_line(request, self._seed, reply)
+
+
+def _with_queue_for(max_inflight: int, settings: ServeSettings) -> ServeSettings:
+    """The server's bound on its queue would otherwise be the job's too."""
+    most = max(settings.server.max_num_queued_reqs, max_inflight)
+    server = dataclasses.replace(settings.server, max_num_queued_reqs=most)
+    return dataclasses.replace(settings, server=server)
 
 
 def _make_repeatable(reply: WholeReply, request: Request, seed: int) -> None:

@@ -19,8 +19,11 @@ REPLY_SETTINGS = (
     "trust_request_chat_template",
     "max_body_bytes",
 )
-LOG_SETTINGS = ("disable_log_stats", "enable_log_requests", "disable_log_requests", "max_log_len")
-REPLICA_SETTINGS = ("data_parallel_size", "data_parallel_size_local")
+JOB_SETTINGS = (
+    *("data_parallel_size", "data_parallel_size_local", "stall_timeout"),
+    *REPLY_SETTINGS,
+    *("disable_log_stats", "enable_log_requests", "disable_log_requests", "max_log_len"),
+)
 METRICS_SETTINGS = ("host", "port", "uds")
 
 Group = TypeVar("Group", ServerSettings, ClusterSettings)
@@ -42,7 +45,7 @@ def settings_from_keywords(keywords: Mapping[str, Any]) -> ServeSettings:
 
 def for_a_job(settings: ServeSettings, also_used: Collection[str] = ()) -> ServeSettings:
     """Puts each setting that a job has no use for back to its default, with a notice."""
-    used = {*REPLY_SETTINGS, *LOG_SETTINGS, *REPLICA_SETTINGS, *also_used}
+    used = {*JOB_SETTINGS, *also_used}
     server, cluster = _only(used, settings.server), _only(used, settings.cluster)
     return dataclasses.replace(settings, server=server, cluster=cluster)
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import socket
+import sys
 from typing import TYPE_CHECKING
 
 from ebbtide.batch import settings as batch
@@ -57,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--url", help=argparse.SUPPRESS)  # vLLM's older name for --host
     add("--disable-tqdm", action="store_true", help="log the progress, in place of a bar")
     add_engine_arguments(parser)
-    shared = ("ray_address", *batch.REPLICA_SETTINGS, *batch.REPLY_SETTINGS, *batch.LOG_SETTINGS)
+    shared = ("ray_address", *batch.JOB_SETTINGS)
     parser.epilog = (
         f"With {_RAY_FLAGS} N the job runs on Ray Data. These flags of `ebbtide serve` apply too: "
         f"{', '.join(map(resolve.flag_of, shared))}."
@@ -83,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
         if _runs_on_ray(settings):
             answer = functools.partial(_answer_on_ray, max_inflight=max_inflight)
         else:
+            if settings.cluster.ray_address is not None:
+                os.environ["RAY_ADDRESS"] = settings.cluster.ray_address  # for the engine's ranks
             wanted = args.enable_metrics
             sockets = stack.enter_context(bound_sockets(settings.server)) if wanted else []
             answer = functools.partial(_answer_here, max_inflight=max_inflight, sockets=sockets)
@@ -109,12 +112,19 @@ def _read_settings(args: argparse.Namespace) -> ServeSettings:
                 f"--enable-metrics shows one local engine, so it cannot be used with {_RAY_FLAGS}. "
                 "Ray has metrics of its own."
             )
+    elif settings.cluster.data_parallel_size_local not in (None, 1):
+        resolve.notice("--data-parallel-size-local", "there is one engine, and -dp asks for more")
     listening = batch.METRICS_SETTINGS if args.enable_metrics else ()
     return batch.for_a_job(settings, also_used=("ray_address", *listening))
 
 
 def _runs_on_ray(settings: ServeSettings) -> bool:
-    return settings.cluster.ray_address is not None or settings.cluster.data_parallel_size > 1
+    """On Ray Data. One engine whose ranks Ray places stays here, as a server's does."""
+    cluster, parallel = settings.cluster, settings.models[0].parallel
+    if cluster.data_parallel_size > 1:
+        return True
+    has_ranks = parallel.tensor_parallel_size > 1 and parallel.distributed_executor_backend == "ray"
+    return cluster.ray_address is not None and not has_ranks
 
 
 def _answer_here(job: "Job", max_inflight: int | None, sockets: list[socket.socket]) -> None:
@@ -126,7 +136,10 @@ def _answer_here(job: "Job", max_inflight: int | None, sockets: list[socket.sock
 def _answer_on_ray(job: "Job", max_inflight: int | None) -> None:
     from ebbtide.cluster.session import ray_session
 
-    with ray_session(_RAY_FLAGS, job.settings.cluster.ray_address):
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # Ray prints, and the output may be there
+        ray_session(_RAY_FLAGS, job.settings.cluster.ray_address) as is_private,
+    ):
         from ebbtide.cluster.batch_job import answer_on_ray  # the session must import Ray first
 
-        answer_on_ray(job, max_inflight)
+        answer_on_ray(job, max_inflight, can_grow=not is_private)

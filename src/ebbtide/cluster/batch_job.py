@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import math
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -49,11 +48,12 @@ _ANSWERS = pyarrow.schema(
 logger = logging.getLogger(__name__)
 
 
-def answer_on_ray(job: Job, max_inflight: int | None) -> None:
+def answer_on_ray(job: Job, max_inflight: int | None, can_grow: bool) -> None:
     """For a process that is connected to Ray."""
     settings, nodes = job.settings, cluster_nodes()
     num_engines = settings.cluster.data_parallel_size
     share = Share.of(settings.cluster, settings.models[0], nodes)
+    share.check_room(num_engines, nodes, ray.available_resources(), can_grow)
     plan = PoolPlan(settings, share, max_inflight, job.today)
     logger.info("Engines: %d (see --data-parallel-size). Nodes: %d.", num_engines, len(nodes))
 
@@ -153,12 +153,11 @@ def _read_chunk(feed: Any, index: int) -> list[pyarrow.Table]:
 def _watching_for_room(share: Share, num_engines: int) -> Iterator[None]:
     """Ray keeps a lost engine's requests for its replacement, and waits for room in silence."""
     is_over = threading.Event()
-    resource, each = ("GPU", share.num_gpus) if share.num_gpus else ("CPU", share.num_cpus)
 
     def watch() -> None:
         told = num_engines
         while not is_over.wait(_WATCH_SECONDS):
-            room = sum(int(node.get(resource, 0) / each) for node in cluster_nodes())
+            room = share.room_in(cluster_nodes(), ray.cluster_resources())
             if room < num_engines and room != told:
                 logger.warning(
                     "The cluster has room for %d of %d engines, and the job may wait for the "
@@ -186,8 +185,7 @@ def _in_our_own_words() -> Iterator[None]:
     context.execution_no_progress_timeout_s = -1  # a chunk of long answers may take hours
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # Ray prints, and the output may be there
-            yield
+        yield
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         if isinstance(cause, EbbtideError):

@@ -11,12 +11,11 @@ from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from ebbtide.cluster.replica import Replica, ReplicaSpec
 from ebbtide.cluster.router import RouteFollower
-from ebbtide.cluster.shares import Share, cluster_nodes
+from ebbtide.cluster.shares import Share, cluster_nodes, passed_variables
 from ebbtide.cluster.tenancy import Tenancy
 from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.flag_parser import suggestion
-from ebbtide.config.server import API_KEY_VARIABLES
 from ebbtide.types.errors import SettingsError
 
 TARGET_REQUESTS = 32  # open on each replica. Serve's own default of 2 would leave the batch empty.
@@ -43,26 +42,14 @@ def check_deployment(settings: ServeSettings, can_grow: bool) -> None:
     _scaling_options(settings.cluster)
     nodes = cluster_nodes()
     share = Share.of(settings.cluster, settings.models[0], nodes)
-    room, wanted = (
-        share.room_in(nodes, ray.available_resources()),
-        settings.cluster.data_parallel_size,
-    )
-    if room < wanted:
-        lack = f"the cluster has room for {room} of the {wanted} replicas: {share}"
-        if not can_grow:
-            raise SettingsError(f"{lack}. Lower --data-parallel-size.")
-        logger.warning("Waiting for more nodes or for other jobs to end, since %s", lack)
+    wanted = settings.cluster.data_parallel_size
+    share.check_room(wanted, nodes, ray.available_resources(), can_grow)
 
 
 def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> serve.Application:
     share = Share.of(settings.cluster, settings.models[0], cluster_nodes())
     logger.info("Starting replicas: %s", share)
     keyless = dataclasses.replace(settings, server=dataclasses.replace(settings.server, api_key=()))
-    variables = _REPLICA_VARIABLES | {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(("EBBTIDE_", "HF_")) and name not in API_KEY_VARIABLES
-    }
     deployment = serve.deployment(
         Replica,
         **_scaling_options(settings.cluster),
@@ -70,7 +57,7 @@ def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> se
         ray_actor_options={
             "num_cpus": share.num_cpus,
             "num_gpus": share.num_gpus,
-            "runtime_env": {"env_vars": variables},
+            "runtime_env": {"env_vars": _REPLICA_VARIABLES | passed_variables()},
         },
         request_router_config=RequestRouterConfig(request_router_class=RouteFollower),
         max_ongoing_requests=most_open_requests(settings),

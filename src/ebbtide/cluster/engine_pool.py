@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 import ray.data
+from ray._raylet import IMPLICIT_RESOURCE_PREFIX
 
-from ebbtide.batch.identity import ISA_VARIABLE
 from ebbtide.batch.lines import Answer, Request
 from ebbtide.batch.record import EngineFacts
 from ebbtide.batch.responder import Responder
-from ebbtide.cluster.shares import Share, own_node
+from ebbtide.cluster.shares import Share, own_node, passed_variables
 from ebbtide.config.arguments import ServeSettings
-from ebbtide.config.logs import LEVEL_VARIABLE, configure_logging
+from ebbtide.config.logs import configure_logging
 from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.types.errors import EngineDeadError
 
@@ -28,20 +28,15 @@ ENGINE_RESTARTS = 2  # for one batch, which may itself be what kills the engine
 logger = logging.getLogger(__name__)
 
 
-def _own_variables() -> dict[str, str]:
-    return {name: os.environ[name] for name in (ISA_VARIABLE, LEVEL_VARIABLE) if name in os.environ}
-
-
 @dataclass(frozen=True)
 class PoolPlan:
-    """Made in the driver, whose folder and variables it takes along."""
+    """Made in the driver, whose folder it takes along."""
 
     settings: ServeSettings
     share: Share
     max_inflight: int | None
     today: datetime
     folder: str = field(default_factory=os.getcwd)
-    variables: dict[str, str] = field(default_factory=_own_variables)
 
     @property
     def batch_rows(self) -> int:
@@ -58,6 +53,9 @@ class PoolPlan:
             max_tasks_in_flight_per_actor=BATCHES_PER_ENGINE,
             max_concurrent_calls_per_actor=BATCHES_PER_ENGINE,
         )
+        # Every node has 1 of any resource with this prefix. CPUs alone would let a node take more
+        # engines than it has parts of its memory for.
+        place = f"{IMPLICIT_RESOURCE_PREFIX}ebbtide-{os.urandom(4).hex()}"
         return dataset.map_batches(
             worker,
             fn_constructor_args=(self,),
@@ -66,6 +64,8 @@ class PoolPlan:
             compute=pool,
             num_cpus=self.share.num_cpus,
             num_gpus=self.share.num_gpus,
+            resources={place: 1 / self.share.per_node},
+            runtime_env={"env_vars": passed_variables()},
         )
 
 
@@ -76,7 +76,6 @@ class EngineWorker:
     """
 
     def __init__(self, plan: PoolPlan) -> None:
-        os.environ.update(plan.variables)
         with contextlib.suppress(OSError):  # another machine need not have it
             os.chdir(plan.folder)
         configure_logging()

@@ -15,9 +15,13 @@ class Feed:
         self._num_written = 0
 
     async def offer(self, index: int, rows: Rows, num_written: int) -> None:
-        self._chunks[index].set_result(rows)
+        """Ray may run these in any order, and a chunk with nothing to run is written unread."""
+        if index >= self._num_written:
+            self._chunks[index].set_result(rows)
         for done in range(self._num_written, num_written):
-            del self._chunks[done]
+            chunk = self._chunks.pop(done, None)
+            if chunk is not None and not chunk.done():
+                chunk.set_result([])
         self._num_written = max(self._num_written, num_written)
 
     async def take(self, index: int) -> Rows:

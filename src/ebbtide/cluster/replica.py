@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from ray import serve
 
+from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.cluster.relay import Piece, Relayed, pieces_of_reply
 from ebbtide.cluster.shares import Share, own_node
 from ebbtide.cluster.tenancy import WATCH_SECONDS, Tenancy
@@ -22,7 +23,7 @@ from ebbtide.server.context import Context
 from ebbtide.server.gateway import Gateway
 from ebbtide.server.lifecycle import SWITCH_SECONDS
 from ebbtide.server.stats_log import log_stats_forever
-from ebbtide.types.errors import EbbtideError, EngineDeadError
+from ebbtide.types.errors import EbbtideError
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class Replica:
         self._context = Context(dataclasses.replace(spec.settings, models=tuple(models)), gateway)
         gateway.on_death = lambda: _give_up(str(gateway.client.death))
         gateway.client.attach()
-        self._tasks.append(asyncio.create_task(_watch_engine(self._context)))
+        # Serve would wait for a stuck engine's requests before it stopped the replica.
+        self._tasks.append(asyncio.create_task(end_engine_if_stuck(self._context)))
         if not spec.settings.server.disable_log_stats:
             self._tasks.append(asyncio.create_task(log_stats_forever(gateway)))
 
@@ -90,21 +92,6 @@ class Replica:
             await asyncio.sleep(WATCH_SECONDS)
         if self._context is not None:
             self._context.gateway.fail_all("the server has ended.")  # or Serve would wait for them
-
-
-async def _watch_engine(context: Context) -> None:
-    """Serve would wait for a stuck engine's requests before it stopped the replica."""
-    was_stuck = False
-    while True:
-        await asyncio.sleep(WATCH_SECONDS)
-        try:
-            context.gateway.client.check_progress(context.settings.stall_timeout)
-            was_stuck = False
-        except EngineDeadError as error:
-            if was_stuck:  # the first time, the whole machine may have been paused
-                context.gateway.client.close(str(error))
-                return
-            was_stuck = True
 
 
 def _give_up(reason: str) -> None:

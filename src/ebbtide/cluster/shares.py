@@ -1,6 +1,7 @@
 """Divides a cluster's nodes among replicas: what each reserves of Ray, and what it may then use."""
 
 import dataclasses
+import logging
 import math
 import os
 import sys
@@ -10,12 +11,15 @@ from typing import Self
 
 from ebbtide.config.cluster import MAX_REPLICAS_PER_NODE, ClusterSettings
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.server import API_KEY_VARIABLES
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.placement import Placement
 from ebbtide.memory.system import HostLimits, HostMemory, default_num_threads
 from ebbtide.types.errors import SettingsError
 
 Resources = Mapping[str, float]  # of one node, under Ray's names
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Share:
         if ranks > 1 and model.parallel.distributed_executor_backend == "ray":
             raise SettingsError(
                 "--distributed-executor-backend ray cannot be used with replicas: the ranks of "
-                "each are on one node. Leave it out, or run one server for each replica."
+                "each are on one node. Leave it out, or run one command for each replica."
             )
         on_gpus = _runs_on_gpus(model.device.device, nodes)
         usable = [node for node in nodes if node.get("GPU" if on_gpus else "CPU")]
@@ -66,6 +70,17 @@ class Share:
         kind, need = ("GPU", self.num_gpus) if self.num_gpus else ("CPU", self.num_cpus)
         on_nodes = sum(min(int(node.get(kind, 0) / need), self.per_node) for node in nodes)
         return min(on_nodes, int(free.get(kind, 0) / need))
+
+    def check_room(
+        self, wanted: int, nodes: Sequence[Resources], free: Resources, can_grow: bool
+    ) -> None:
+        """Ray would wait for room in silence, and on a cluster that cannot grow, for ever."""
+        room = self.room_in(nodes, free)
+        if room < wanted:
+            lack = f"the cluster has room for {room} of the {wanted} replicas: {self}"
+            if not can_grow:
+                raise SettingsError(f"{lack}. Lower --data-parallel-size.")
+            logger.warning("Waiting for more nodes or for other jobs to end, since %s", lack)
 
     def applied_to(self, model: EngineSettings, node: Resources | None = None) -> EngineSettings:
         """A replica's settings. Call it on the replica's own node, whose resources are `node`."""
@@ -117,6 +132,15 @@ def own_node() -> Resources:
     node_id = ray.get_runtime_context().get_node_id()
     [resources] = [dict(node["Resources"]) for node in ray.nodes() if node["NodeID"] == node_id]
     return resources
+
+
+def passed_variables() -> dict[str, str]:
+    """Those of this process that an engine on any node gets."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("EBBTIDE_", "HF_")) and name not in API_KEY_VARIABLES
+    }
 
 
 def _runs_on_gpus(device: str, nodes: Sequence[Resources]) -> bool:
