@@ -137,7 +137,7 @@ def _place_keepers(
             f"them on this machine. It has {ray.cluster_resources().get(resource, 0):g} in all; "
             "see `ray status` for what uses them."
         )
-    actor = ray.remote(_Keeper).options(num_cpus=each.get("CPU", 0), num_gpus=each.get("GPU", 0))
+    actor = ray.remote(num_cpus=each.get("CPU", 0), num_gpus=each.get("GPU", 0))(_Keeper)
     return [
         actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank)).remote()
         for rank in range(size)
