@@ -6,8 +6,14 @@ from gguf import GGMLQuantizationType as Type
 
 from benchmarks.tensor_parallel import Ranks, mean_kl
 from ebbtide.backends.cpu import packing
+from ebbtide.backends.cpu.runner import CpuRunner
+from ebbtide.backends.cpu.threads import ThreadPool
+from ebbtide.backends.interface import StepShape
+from ebbtide.config.model import ModelSettings
+from ebbtide.models.build import build_model, fetch_model
+from ebbtide.parallel.sharding import ShardedModel
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
-from tests.families import FAMILIES, reference_model, save_family, save_model
+from tests.families import FAMILIES, family_config, reference_model, save_family, save_model
 from tests.gguf_files import convert
 from tests.models.comparing import TOLERANCE, their_logprobs
 
@@ -38,6 +44,19 @@ def test_two_ranks_give_the_logprobs_of_one_and_of_transformers(ranks, family, t
     split = ranks(2).logprobs(folder, TOKENS, chunk=149)
     assert_close(split, ranks(1).logprobs(folder, TOKENS))
     assert np.abs(split[:-1] - their_logprobs(theirs, TOKENS)).mean() < TOLERANCE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_of_two_ranks_holds_about_half_the_weights(family, tmp_path):
+    # Deep, since weights take whole huge pages.
+    family_config(family, num_heads=8, num_hidden_layers=120).save_pretrained(tmp_path)
+    settings = ModelSettings(str(tmp_path), load_format="dummy")
+    model = build_model(fetch_model(settings), settings)
+    whole, *parts = (
+        CpuRunner(each, ThreadPool(1), StepShape(16, 1, 16, 0)).weight_bytes
+        for each in (model, ShardedModel(model, 0, 2), ShardedModel(model, 1, 2))
+    )
+    assert parts == pytest.approx([whole / 2] * 2, rel=0.15)
 
 
 def test_four_ranks_repeat_kv_heads_and_add_up_in_one_order_for_any_number_of_rows(ranks, tmp_path):
