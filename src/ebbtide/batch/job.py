@@ -113,10 +113,11 @@ def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job]
     """`answer` is not called if nothing is left to do."""
     destination = options.output_file
     with transfer.opened_input(options.input_file, options.tmp_dir) as file:
-        name = transfer.public_name(options.input_file)
-        source = Input(file, name, settings.server.max_body_bytes)
+        source = Input(
+            file, transfer.input_name(options.input_file), settings.server.max_body_bytes
+        )
         if not source.num_requests:
-            logger.warning("%s holds no requests.", name)
+            logger.warning("%s holds no requests.", source.name)
         staged = None
         if transfer.is_url(destination):
             staged = transfer.staging_path(destination, source.digest, options.tmp_dir)
@@ -129,7 +130,8 @@ def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job]
                 output.record_path.unlink()
     counts = f"{progress.total:,} lines, of which {progress.num_failed:,} are errors"
     level = logging.WARNING if progress.num_failed else logging.INFO
-    logger.log(level, "Done: %s has %s.", transfer.public_name(destination), counts)
+    name = output.name if staged is None else transfer.public_name(destination)
+    logger.log(level, "Done: %s has %s.", name, counts)
 
 
 def _complete(job: Job, answer: Callable[[Job], None]) -> JobProgress:

@@ -38,6 +38,10 @@ def public_name(name: str) -> str:
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
 
 
+def input_name(name: str) -> str:
+    return "standard input" if name == STANDARD_STREAM else public_name(name)
+
+
 @contextlib.contextmanager
 def opened_input(name: str, tmp_dir: str | None) -> Iterator[IO[bytes]]:
     """A file that can be read twice. A copy has no name, so a crash leaves none behind."""
