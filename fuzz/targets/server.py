@@ -9,9 +9,9 @@ from ebbtide.config import arguments
 from ebbtide.config.engine import by_name
 from ebbtide.config.flag_parser import FlagParser
 from ebbtide.engine.process import EngineProcess
-from ebbtide.server.app import build_app
 from ebbtide.server.context import Context
 from ebbtide.server.gateway import Gateway
+from ebbtide.server.lifecycle import OwnEngine
 from ebbtide.types.errors import InvalidRequestError
 from fuzz.target import Target, as_seeds
 from tests.checkpoints import write_checkpoint
@@ -58,7 +58,7 @@ def request_body(folder):
     process = EngineProcess(by_name(settings.models), serving=True)
     with contextlib.closing(process), asyncio.Runner() as runner, _logged_errors() as errors:
         context = Context(settings, Gateway(process, settings.models))
-        app = build_app(context)
+        app = OwnEngine(context).app
 
         def parse(data):
             errors.clear()

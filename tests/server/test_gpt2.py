@@ -6,7 +6,7 @@ from tests.server.servers import Server
 
 OLD_FLAGS = """
     --dtype=bfloat16 --seed 42 --num-scheduler-steps 8 --multi-step-stream-outputs=False
-    --disable-log-requests --gpu-memory-utilization 0.9 --max-num-seqs 256
+    --disable-log-requests --gpu-memory-utilization 0.9 --max-num-seqs 256 -tp 2
 """
 
 

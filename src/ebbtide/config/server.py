@@ -64,7 +64,9 @@ class ServerSettings:
         minimum=0.1,
     )
     stall_timeout: float = setting(
-        20.0, "Seconds without progress in the engine after which /health fails.", minimum=1
+        20.0,
+        "Seconds without progress in the engine after which /health fails, or a batch job stops.",
+        minimum=1,
     )
     shutdown_timeout: float = setting(
         120.0, "Seconds that open requests get to finish after SIGTERM.", minimum=0

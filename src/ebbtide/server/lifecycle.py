@@ -49,7 +49,9 @@ class Service(Protocol):
         """Ends every open request with this error."""
 
 
-class _OwnEngine:
+class OwnEngine:
+    """Answers from an engine of this server's own."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self.title = ", ".join(context.gateway.models)
@@ -75,7 +77,7 @@ def serve(settings: ServeSettings, sockets: list[socket.socket], process: Engine
     tls = tls_context(settings.server)
     context = Context(settings, Gateway(process, settings.models))
     try:
-        listen(_OwnEngine(context), settings.server, sockets, tls)
+        listen(OwnEngine(context), settings.server, sockets, tls)
     finally:
         context.workers.close()
     if context.gateway.client.death is not None:

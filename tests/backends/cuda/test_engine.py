@@ -85,7 +85,9 @@ class Served:
         if max_draft:
             drafter = NgramDrafter(blocks.tables.tokens, max_draft, 1, 3)
             self.speculator = Speculator(drafter, max_draft, adaptive=False, overlaps=True)
-        settings = SchedulerSettings(SHAPE.max_slots, SHAPE.max_tokens)
+        settings = SchedulerSettings(
+            max_num_seqs=SHAPE.max_slots, max_num_batched_tokens=SHAPE.max_tokens
+        )
         limits = ModelLimits(CONTEXT, model.vocab_size, SHAPE.max_slots, SHAPE.max_top_logprobs)
         self.engine = Engine(runner, blocks, settings, limits, speculator=self.speculator)
 
