@@ -1,6 +1,8 @@
 // Rows of activations times one panel of weights that need no unpacking: bf16, or 8 bits.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/epilogue.h"
 #include "kernels/tile.h"
 
@@ -9,11 +11,15 @@ namespace ebbtide::EBBTIDE_ISA {
 // A panel is read in slabs of lines, and the next slab is fetched during the work on this one.
 // Many tiles want a long slab, to store their sums seldom: 64 KiB still stays in L2 while they pass
 // over it. A single tile only streams, and memory is quickest when fetched just ahead.
-EBBTIDE_INLINE int slab_lines_for(int num_rows) { return num_rows > kTileRows ? 256 : 32; }
+constexpr int kLongSlabLines = 256;
+EBBTIDE_INLINE int slab_lines_for(int num_rows) {
+  return num_rows > kTileRows ? kLongSlabLines : 32;
+}
 
 struct Slab {
   const uint32_t* weights;  // of its first strip
   size_t strip_stride;
+  size_t stored_stride;  // of the matrix, which differs where the slab is a copy
   int num_lines;
   bool is_first;
 };
@@ -62,7 +68,7 @@ __attribute__((noinline)) void multiply_slab(const Slab slab, Rows input,
     }
     const uint32_t* const end = strips[0] + slab.num_lines * kStripWidth;
     while (strips[0] < end) {
-      ahead.step(slab.strip_stride);
+      ahead.step(slab.stored_stride);
       unrolled<kLinesPerTurn>(
           EBBTIDE_EACH(line) { tile.add_line(inputs, line, strips, line * kStripWidth); });
       for (int row = 0; row < kRows; ++row) {
@@ -76,6 +82,48 @@ __attribute__((noinline)) void multiply_slab(const Slab slab, Rows input,
   }
   lookahead = ahead;
 }
+
+template <class Products>
+EBBTIDE_INLINE void multiply_tiles(const Slab& slab, Rows inputs, int num_rows,
+                                   typename Products::Sum (*sums)[kPanelWidth], Lookahead ahead) {
+  for_each_tile(num_rows, [&]<int kRows>(int first_row) {
+    multiply_slab<kRows, Products>(slab, inputs.from(first_row), sums[first_row], ahead);
+  });
+}
+
+#ifdef EBBTIDE_WIDEN_SLABS
+
+// From this many rows, writing a slab out as floats costs less than widening it in every tile.
+constexpr int kLeastRowsToWiden = 96;
+// A widened strip has the first weights of its pairs, and from here the second. An odd number of
+// lines, so that they fall in different cache sets.
+constexpr int kSecondWeights = (kLongSlabLines + 1) * kStripWidth;
+
+struct WidenedProducts : Bf16Products {
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool /*starts_line*/) {
+    return load<Weights>(words + step * kSecondWeights);
+  }
+};
+
+// Gives the same sums as the stored slab would.
+__attribute__((noinline)) inline void multiply_widened(Slab slab, Rows inputs, int num_rows,
+                                                       float (*sums)[kPanelWidth],
+                                                       Lookahead ahead) {
+  constexpr int kStride = 2 * kSecondWeights;
+  alignas(kLineBytes) uint32_t widened[kPanelStrips * kStride];
+  for (int at = 0; at < slab.num_lines * kStripWidth; at += kLanes) {
+    unrolled<kPanelStrips>(EBBTIDE_EACH(strip) {
+      const Words pairs = load<Words>(slab.weights + strip * slab.strip_stride + at);
+      store(widened + strip * kStride + at, pairs << 16);
+      store(widened + strip * kStride + kSecondWeights + at, pairs & 0xffff0000u);
+    });
+  }
+  slab.weights = widened;
+  slab.strip_stride = kStride;
+  multiply_tiles<WidenedProducts>(slab, inputs, num_rows, sums, ahead);
+}
+
+#endif
 
 // Calls `finish(row, its sums)` for each row.
 template <class Products, class Finish>
@@ -91,16 +139,22 @@ EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, Rows inputs, const Fi
   prefetch_next_header(task);
 
   for (int line = 0; line < num_lines; line += slab_lines) {
-    const Slab slab = {weights + size_t(line) * kStripWidth, strip_stride,
+    const Slab slab = {weights + size_t(line) * kStripWidth, strip_stride, strip_stride,
                        smaller(slab_lines, num_lines - line), line == 0};
     const bool is_last = line + slab_lines >= num_lines;
-    Lookahead ahead = {
+    const Lookahead ahead = {
         is_last ? task.next_panel + header_words : slab.weights + slab_lines * kStripWidth, pace};
-    for_each_tile(task.num_rows, [&]<int kRows>(int first_row) {
-      Rows input = inputs.from(first_row);
-      input.data += line * Products::kLineInputs * sizeof(typename Products::Input);
-      multiply_slab<kRows, Products>(slab, input, sums[first_row], ahead);
-    });
+    const size_t skipped = line * Products::kLineInputs * sizeof(typename Products::Input);
+    const Rows slab_inputs = {inputs.data + skipped, inputs.stride};
+#ifdef EBBTIDE_WIDEN_SLABS
+    if constexpr (std::is_same_v<Products, Bf16Products>) {
+      if (task.num_rows >= kLeastRowsToWiden) {
+        multiply_widened(slab, slab_inputs, task.num_rows, sums, ahead);
+        continue;
+      }
+    }
+#endif
+    multiply_tiles<Products>(slab, slab_inputs, task.num_rows, sums, ahead);
   }
   for (int row = 0; row < task.num_rows; ++row) finish(row, sums[row]);
 }

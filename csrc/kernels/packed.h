@@ -31,9 +31,9 @@ struct InputGroup {
 // What the words of one output hold, in order.
 //
 //   16 bits      Pairs of bf16.
-//   8 bits       A float scale; the sum of the weights; quads of signed bytes. Two neighbours add
-//   up
-//                to at most 128 either way, so that x86's 16-bit multiply-add cannot saturate.
+//   8 bits       A float scale; the sum of the weights; quads of signed bytes. Two neighbours
+//                add up to at most 128 either way, so that x86's 16-bit multiply-add cannot
+//                saturate.
 //   4 to 6 bits  A float unit; then for each block its groups' codes, and as 16-bit multiples of
 //                the unit their scales and then their offsets. A weight is
 //                scale * (code - 2^(bits - 1)) + offset.

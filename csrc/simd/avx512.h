@@ -42,6 +42,11 @@ EBBTIDE_INLINE void store_activations(Activation* to, Floats values) {
   store(to, _mm512_cvtneps_pbh(values));
 }
 
+#else
+
+// On Intel's cores, widening a vector of this size takes a turn of one of the two FMA ports.
+#define EBBTIDE_WIDEN_SLABS
+
 #endif
 
 #define EBBTIDE_HALF_PRODUCTS
