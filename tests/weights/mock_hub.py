@@ -13,6 +13,7 @@ class MockHub:
     def __init__(self):
         self.repositories = {}  # (hub id, revision) -> {file name: content}
         self.gated = set()
+        self.announced_commit = None  # as a mirror whose index is ahead of its files
         self.requests = []  # (method, path, Range header)
         self.stall_after = None  # bytes of a weights file to send before going quiet
         self.is_stalled = threading.Event()
@@ -76,7 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
         if files is None:
             return self._reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         if route == "revision":
-            return self._reply(200, json.dumps({"id": hub_id, "sha": commit_of(revision)}).encode())
+            commit = hub.announced_commit or commit_of(revision)
+            return self._reply(200, json.dumps({"id": hub_id, "sha": commit}).encode())
         if route == "tree":
             return self._reply(200, json.dumps([_entry(*file) for file in files.items()]).encode())
         if hub_id in hub.gated and self.headers["Authorization"] != f"Bearer {GOOD_TOKEN}":

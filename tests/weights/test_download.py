@@ -16,7 +16,7 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.files import locate_model, locate_tokenizer
 from ebbtide.weights.hub_cache import CachedRepository
 from tests.checkpoints import edit_json, write_checkpoint
-from tests.weights.mock_hub import GOOD_TOKEN, MockHub
+from tests.weights.mock_hub import GOOD_TOKEN, MockHub, commit_of
 
 MODEL = "acme/tiny"
 LOCATE_IN_A_PROCESS = f"""
@@ -113,6 +113,14 @@ def test_the_cache_is_shared_with_the_hubs_own_tools(hub, source, tmp_path):
     assert ours.samefile(
         snapshot_download(MODEL, cache_dir=tmp_path / "cache", local_files_only=True)
     )
+
+
+def test_a_mirror_that_announces_a_commit_it_lacks_gives_the_one_it_has(hub, source):
+    files = hub.publish(MODEL, source)
+    hub.announced_commit = commit_of("newer")
+    folder = locate().folder
+    assert folder.name == commit_of("main")
+    assert {name: (folder / name).read_bytes() for name in files} == files
 
 
 def test_the_default_cache_is_the_hubs_own():

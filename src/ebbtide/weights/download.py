@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +59,28 @@ class Download:
         self._hub_id = repository.hub_id
         self._token = token
         self._endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
-        api = HfApi(endpoint=self._endpoint, token=token)
-        info = api.model_info(self._hub_id, revision=repository.revision, timeout=_LOOKUP_TIMEOUT_S)
-        if not isinstance(info.sha, str) or not is_commit(info.sha):
-            raise ValueError(f"the hub gave {shown(info.sha)} in place of a commit")
-        self.commit = info.sha
+        self._api = HfApi(endpoint=self._endpoint, token=token)
+        self.commit, self.files = self._look_up(repository.revision)
         self._folder = repository.snapshot(self.commit)
-        listing = api.list_repo_tree(self._hub_id, revision=self.commit, recursive=True)
-        self.files = {entry.path: entry for entry in listing if isinstance(entry, RepoFile)}
+
+    def _look_up(self, revision: str) -> tuple[str, dict[str, RepoFile]]:
+        info = self._api.model_info(self._hub_id, revision=revision, timeout=_LOOKUP_TIMEOUT_S)
+        commit = _checked_commit(info.sha)
+        try:
+            return commit, self._list_files(commit)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code != HTTPStatus.NOT_FOUND:
+                raise
+        # A mirror may know of a newer commit than it holds. Any file says which one it serves.
+        files = self._list_files(revision)
+        name = min(files, default=layout.CONFIG)
+        url = hf_hub_url(self._hub_id, name, revision=revision, endpoint=self._endpoint)
+        served = self._api.get_hf_file_metadata(url=url, timeout=_LOOKUP_TIMEOUT_S)
+        return _checked_commit(served.commit_hash), files
+
+    def _list_files(self, revision: str) -> dict[str, RepoFile]:
+        listing = self._api.list_repo_tree(self._hub_id, revision=revision, recursive=True)
+        return {entry.path: entry for entry in listing if isinstance(entry, RepoFile)}
 
     def fetch(self, need: Need) -> Path:
         has_what_is_needed = need is Need.TOKENIZER and layout.has_tokenizer(self.files)
@@ -184,6 +199,13 @@ class Download:
                 f"{self._repository.cache_dir} has {free / 1e6:,.0f} MB free. "
                 "Make room or pass --download-dir."
             )
+
+
+def _checked_commit(commit: object) -> str:
+    """It becomes the name of a folder."""
+    if not isinstance(commit, str) or not is_commit(commit):
+        raise ValueError(f"the hub gave {shown(commit)} in place of a commit")
+    return commit
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
