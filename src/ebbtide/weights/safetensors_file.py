@@ -16,6 +16,7 @@ import numpy as np
 
 from ebbtide.types.arrays import Bf16Array, ByteArray
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.damage import DOWNLOAD_AGAIN, damaged, truncated
 from ebbtide.weights.json_files import (
     MAX_JSON_BYTES,
     refuse_lfs_pointer,
@@ -33,7 +34,6 @@ FLOAT_TYPES: dict[str, np.dtype[np.generic]] = {
 _LENGTH_BYTES = 8
 # Skipping less of each row costs more in calls than it saves in copying.
 _LEAST_SKIPPED_BYTES = 2048
-DOWNLOAD_AGAIN = "Delete it and download it again."
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -130,22 +130,22 @@ def open_safetensors(path: Path) -> dict[str, StoredTensor]:
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         first, last = entry.data_offsets
         if first != end or last < first:
-            raise _damaged(path, f"tensor {shown(name)} overlaps another or leaves a gap")
+            raise damaged(path, f"tensor {shown(name)} overlaps another or leaves a gap")
         stored_type = FLOAT_TYPES.get(entry.dtype)
         if (
             stored_type is not None
             and last - first != math.prod(entry.shape) * stored_type.itemsize
         ):
-            raise _damaged(
+            raise damaged(
                 path,
                 f"tensor {shown(name)} has {last - first:,} bytes, which is not the size of "
                 f"{list(entry.shape)} in {entry.dtype}",
             )
         end = last
     if file.size < data_start + end:
-        raise _truncated(file, data_start + end)
+        raise truncated(file.path, file.size, data_start + end)
     if file.size > data_start + end:
-        raise _damaged(path, f"{file.size - data_start - end:,} bytes follow its last tensor")
+        raise damaged(path, f"{file.size - data_start - end:,} bytes follow its last tensor")
     return {
         name: StoredTensor(file, entry.dtype, entry.shape, data_start + entry.data_offsets[0])
         for name, entry in entries.items()
@@ -156,7 +156,7 @@ def _read_header(file: StoredFile) -> bytes:
     first_bytes = file.read(0, min(file.size, 64)).tobytes()
     refuse_lfs_pointer(file.path, first_bytes)
     if file.size <= _LENGTH_BYTES:
-        raise _truncated(file, _LENGTH_BYTES + 2)
+        raise truncated(file.path, file.size, _LENGTH_BYTES + 2)
     if first_bytes[_LENGTH_BYTES] != ord("{"):
         raise ModelLoadError(
             f"{file.path} is not a safetensors file: it starts with {first_bytes[:16]!r}. "
@@ -164,11 +164,11 @@ def _read_header(file: StoredFile) -> bytes:
         )
     length = int.from_bytes(first_bytes[:_LENGTH_BYTES], "little")
     if length > MAX_JSON_BYTES:
-        raise _damaged(
+        raise damaged(
             file.path, f"its header claims {length:,} bytes, and the limit is {MAX_JSON_BYTES:,}"
         )
     if _LENGTH_BYTES + length > file.size:
-        raise _truncated(file, _LENGTH_BYTES + length)
+        raise truncated(file.path, file.size, _LENGTH_BYTES + length)
     return file.read(_LENGTH_BYTES, length).tobytes()
 
 
@@ -176,23 +176,12 @@ def _parse_header(path: Path, header: bytes) -> dict[str, _Entry]:
     try:
         unparsed = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise _damaged(path, f"its header cannot be read ({error})") from None
+        raise damaged(path, f"its header cannot be read ({error})") from None
     unparsed.pop("__metadata__", None)
     entries = {}
     for name, text in unparsed.items():
         try:
             entries[name] = msgspec.json.decode(text, type=_Entry)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise _damaged(path, f"the entry of tensor {shown(name)} is wrong ({error})") from None
+            raise damaged(path, f"the entry of tensor {shown(name)} is wrong ({error})") from None
     return entries
-
-
-def _truncated(file: StoredFile, needed: int) -> ModelLoadError:
-    return ModelLoadError(
-        f"{file.path} is truncated: it has {file.size:,} bytes and needs at least {needed:,}. "
-        + DOWNLOAD_AGAIN
-    )
-
-
-def _damaged(path: Path, problem: str) -> ModelLoadError:
-    return ModelLoadError(f"{path} is damaged: {problem}. {DOWNLOAD_AGAIN}")

@@ -13,9 +13,9 @@ import numpy as np
 
 from ebbtide.types.arrays import ByteArray
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.damage import DOWNLOAD_AGAIN, damaged, truncated
 from ebbtide.weights.gguf.blocks import TYPES, UNSUPPORTED_TYPES, TensorType
 from ebbtide.weights.json_files import shown
-from ebbtide.weights.safetensors_file import DOWNLOAD_AGAIN
 
 MAGIC = b"GGUF"
 # Each several times the most that a published file has.
@@ -88,10 +88,6 @@ class Header:
     tensors: list[TensorEntry]
 
 
-def damaged(name: str, problem: str) -> ModelLoadError:
-    return ModelLoadError(f"{name} is damaged: {problem}. {DOWNLOAD_AGAIN}")
-
-
 def read_header(source: Source) -> Header:
     parser = _Parser(source)
     parser.check_format()
@@ -112,7 +108,7 @@ def read_header(source: Source) -> Header:
     tensors = [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
     needed = max((tensor.offset + tensor.num_bytes for tensor in tensors), default=0)
     if needed > source.size:
-        raise _truncated(source, needed)
+        raise truncated(source.name, source.size, needed)
     return Header(metadata, tensors)
 
 
@@ -123,13 +119,6 @@ def _check_placement(source: Source, tensors: list[TensorEntry], alignment: int)
         if tensor.offset != end:
             raise damaged(source.name, f"tensor {shown(tensor.name)} overlaps or leaves a gap")
         end += -(-tensor.num_bytes // alignment) * alignment
-
-
-def _truncated(source: Source, needed: int) -> ModelLoadError:
-    return ModelLoadError(
-        f"{source.name} is truncated: it has {source.size:,} bytes and needs at least {needed:,}. "
-        + DOWNLOAD_AGAIN
-    )
 
 
 class _Parser:
@@ -238,5 +227,5 @@ class _Parser:
             problem = f"its header claims {end:,} bytes, and the limit is {MAX_HEADER_BYTES:,}"
             raise damaged(source.name, problem)
         if end > source.size:
-            raise _truncated(source, end)
+            raise truncated(source.name, source.size, end)
         self._data += source.read(held, min(end + _READ_AHEAD_BYTES, source.size) - held).data

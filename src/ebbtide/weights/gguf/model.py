@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.gguf.header import Source, StoredArray, TensorEntry, damaged, read_header
+from ebbtide.weights.damage import damaged
+from ebbtide.weights.gguf.header import Source, StoredArray, TensorEntry, read_header
 from ebbtide.weights.gguf.naming import all_parts
 from ebbtide.weights.json_files import Fields, refuse_lfs_pointer, regular_file_size, shown
 from ebbtide.weights.safetensors_file import StoredFile
