@@ -75,8 +75,11 @@ def _fuzz(name: str, seconds: int, results: Path) -> bool:
         print(f"    python -m fuzz {name} --replay {path}")
     if status:
         print(f"    it ended with status {status}; see {log}")
+    is_blind = not status and int(edges[-1]) == 0
+    if is_blind:
+        print(f"    no coverage guided it; see {log}")
     sys.stdout.flush()
-    return not (found or status)
+    return not (found or status or is_blind)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ MOST_INPUT_BYTES = 64 * 1024
 
 
 def main(name: str, seconds: str, results: Path, scratch: Path) -> None:
+    # Atheris cannot instrument what an editable install's finder loads, so Python's own goes first.
+    sys.meta_path.sort(key=lambda finder: "ScikitBuild" in type(finder).__name__)
     with atheris.instrument_imports(include=["ebbtide"]):
         from fuzz.mutation import Mutator, words_in
         from fuzz.target import open_target
