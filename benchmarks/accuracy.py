@@ -1,6 +1,6 @@
 """How close Ebbtide's next-token distributions are to those of transformers in fp32.
 
-    python benchmarks/accuracy.py wikitext2_test.txt --tokens 8000
+    python benchmarks/accuracy.py wiki.test.txt --tokens 8000
 
 Drives the CPU runner directly: through `LLM`, every logprob would become a Python object.
 """

@@ -1,6 +1,6 @@
 """Whether Ebbtide and llama.cpp give the same token ids and perplexity on the same GGUF files.
 
-    python benchmarks/gguf_parity.py Q4_0 Q4_K_M model.gguf --text wikitext2_test.txt
+    python benchmarks/gguf_parity.py Q4_0 Q4_K_M model.gguf --text wiki.test.txt
 
 A file is a path, or a type that llama.cpp's quantiser then makes from --model. The exit status is 1
 if any ids differ, or if the perplexities are more than 1% apart.

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ebbtide.config.arguments import placeholder, shown_default, title_of
+from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import ALL_GROUPS, MODEL_GROUPS, PROCESS_GROUPS
 from ebbtide.config.resolve import Setting, flag_of, settings_of
 from ebbtide.config.vllm_flags import SHORT_FLAGS, VLLM_FLAGS, VllmFlag
@@ -29,8 +30,15 @@ def _group_section(group: type) -> str:
         scope = "Each model may have its own."
     elif group in PROCESS_GROUPS:
         scope = "One value for all the models of a process."
+    elif group is ClusterSettings:
+        scope = (
+            "For `ebbtide serve`. `run-batch` takes the number of replicas and Ray's address. "
+            "Other commands and `LLM()` refuse more than one replica, and give the rest a notice."
+        )
     else:
-        scope = "For `ebbtide serve`. Other commands and `LLM()` accept these with a notice."
+        scope = (
+            "For `ebbtide serve`. Where another command or `LLM()` has no use for one, it says so."
+        )
     rows = [_setting_row(setting) for setting in settings_of(group).values()]
     table = _table(["flag", "value", "default", "meaning"], rows)
     return f"## {title_of(group)}\n\n{scope}\n\n{table}"

@@ -146,3 +146,19 @@ def test_any_command_line_gives_settings_that_cross_to_the_engine_or_one_clear_e
     with contextlib.suppress(SettingsError):
         for model in serve_settings(shlex.join(["m", *words])).models:
             assert EngineSettings.from_wire(model.to_wire()) == model
+
+
+@pytest.mark.parametrize("flag", ["--allow-credentials", "--allowed-methods GET"])
+def test_a_cors_flag_gets_a_notice_only_without_origins(flag, caplog):
+    serve_settings(f"m {flag} --allowed-origins https://example.org")
+    assert not caplog.messages
+    serve_settings(f"m {flag}")
+    [message] = caplog.messages
+    assert message.startswith(f"{flag.split()[0]} has no effect")
+
+
+def test_a_command_that_cannot_profile_says_so_of_a_folder_for_profiles(caplog):
+    engine_settings("m").notice_no_profile()
+    assert not caplog.messages
+    engine_settings("m --profile-result-dir traces").notice_no_profile()
+    assert "--profile-result-dir has no effect" in caplog.text

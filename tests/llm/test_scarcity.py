@@ -61,6 +61,8 @@ def test_a_cached_prompt_is_scored_at_every_position(tiny):
         tiny.generate(ids(3 * 16 + 5), exactly(1, prompt_logprobs=1), use_tqdm=False)[0]
         for _ in range(2)
     )
+    [unscored] = tiny.generate(ids(3 * 16 + 5), exactly(1), use_tqdm=False)
+    assert unscored.num_cached_tokens == 48
     assert first.prompt_logprobs == second.prompt_logprobs
     assert all(second.prompt_logprobs[1:])
     assert len(second.prompt_logprobs) == 53

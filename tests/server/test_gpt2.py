@@ -30,6 +30,7 @@ def served(tmp_path_factory, gpt2):
 @pytest.fixture
 def server(served):
     yield served
+    served.wait_until_idle()
     assert served.complete(max_tokens=1).status == 200
     assert "Traceback" not in served.log
 

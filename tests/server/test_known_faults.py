@@ -63,7 +63,8 @@ def test_a_real_template_takes_text_parts_in_every_role_and_no_image(server):
         messages = [{"role": role, "content": content} for role in roles]
         return server.post("/tokenize", {"model": "smol", "messages": messages})
 
-    assert ask([{"type": "text", "text": "Name a fruit"}]).json == ask("Name a fruit").json
+    in_parts = ask([{"type": "text", "text": "Name a fruit"}])
+    assert (in_parts.status, in_parts.json) == (200, ask("Name a fruit").json)
     assert ask([{"type": "image_url", "image_url": {"url": "data:,"}}]).status == 400
 
 
@@ -143,3 +144,14 @@ def test_a_running_request_needs_no_further_step_to_notice_that_its_client_left(
             connection.close()
             server.wait_until_idle()
     assert server.metric(GENERATED) == when_it_left
+
+
+def test_a_prompt_is_not_finished_for_a_client_that_left_in_the_middle_of_it(server, smol_135m):
+    with added(server, smol_135m, max_num_batched_tokens=16, max_num_seqs=1):
+        fields = {"model": "added", "prompt": list(range(100, 8100)), "max_tokens": 5}
+        with contextlib.closing(server.start(**fields)) as connection:
+            wait_until(lambda: server.metric("vllm:kv_cache_usage_perc", model_name="added") > 0)
+            with server.paused():
+                connection.close()
+                server.wait_until_idle()
+        assert server.metric(GENERATED, model_name="added") == 0

@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.servers import Reply, text_of
+from tests.server.servers import Reply, text_of, wait_until
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 FLAGS = [{"ok": True}, {"ok": False}]
@@ -51,14 +51,13 @@ def test_every_spelling_of_a_constraint_holds(server):
     ],
 )
 def test_a_bad_constraint_gets_a_400_beside_a_stream(server, fields, complaint):
-    stream = server.start(prompt="Hi", max_tokens=200, ignore_eos=True, stream=True)
+    stream = server.start(prompt="Hi", max_tokens=30_000, ignore_eos=True, stream=True)
     with contextlib.closing(stream):
         refused = server.chat(stream=True, **fields)
         assert refused.status == 400
         assert complaint in refused.error["message"]
-        assert (
-            Reply.read(stream.getresponse()).chunks[-1]["choices"][0]["finish_reason"] == "length"
-        )
+        generated = server.metric("vllm:generation_tokens_total")
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > generated)
 
 
 def test_a_grammar_that_leads_nowhere_is_the_requests_fault(server):

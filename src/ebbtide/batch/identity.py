@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from ebbtide.batch.settings import REPLY_SETTINGS
-from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.engine import EngineSettings, public_values
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.user_text import read_user_text
 from ebbtide.memory.system import default_num_threads

@@ -15,7 +15,7 @@ from ebbtide.batch.output import Kept, Output
 from ebbtide.batch.progress import JobProgress
 from ebbtide.batch.reader import Input
 from ebbtide.batch.record import START_AGAIN, EngineFacts, Record, load_record
-from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.weights.files import locate_model
 

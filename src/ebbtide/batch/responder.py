@@ -20,8 +20,8 @@ from ebbtide.batch import lines
 from ebbtide.batch.lines import Answer, Request
 from ebbtide.batch.record import EngineFacts
 from ebbtide.batch.watchdog import end_engine_if_stuck
-from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.engine import by_name
+from ebbtide.config.layers import ServeSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.memory.admission import Ticket
 from ebbtide.server import generation_routes as routes

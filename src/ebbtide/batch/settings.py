@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from ebbtide.config import resolve
-from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.server import ServerSettings
 from ebbtide.types.errors import SettingsError
 

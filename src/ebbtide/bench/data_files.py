@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.config.user_text import read_user_text
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import EbbtideError
 
 MAX_FILE_BYTES = 2**30  # the whole ShareGPT data set is 0.7 GB
@@ -83,12 +84,6 @@ def read_table(path: Path, columns: Mapping[str, tuple[str, ...]]) -> list[tuple
 def fold(name: str) -> str:
     """Makes `Context Tokens`, `context_tokens` and `ContextTokens` one name."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).lower()
-
-
-def shown(value: object) -> str:
-    """A value from a file, short enough for a one-line message."""
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:

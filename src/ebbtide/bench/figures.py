@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ebbtide.bench.data_files import shown
 from ebbtide.bench.saved import SavedResult
+from ebbtide.types.checks import shown
 
 _LARGEST = 1e30
 _SMALLEST = 1e-30  # less counts as zero, so that no square or ratio overflows

@@ -53,8 +53,10 @@ def run(args: argparse.Namespace) -> int:
     profile_folder = options.path(settings.profile.folder or ".")
     if args.profile:
         results.check_writable(profile_folder / "trace.json")
-    elif settings.was_set("profile_result_dir"):
-        raise SettingsError("--profile-result-dir does nothing without --profile. Leave it out.")
+    elif settings.profile.folder:
+        is_ours = settings.profile.profile_result_dir
+        flag = "--profile-result-dir" if is_ours else "--profiler-config"
+        raise SettingsError(f"{flag} does nothing without --profile. Leave it out.")
     results.check_writable(args.output_json)
     vocab_size = offline.describe_model(settings).vocab_size
     random = np.random.default_rng(settings.model.seed % 2**64)

@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_engine_settings(args)
+    settings.notice_no_profile()
     _check_flags(args, settings)
     options.refuse_gpu(settings.device.device, "this benchmark samples the host's memory")
     served = _server_settings(settings) | {"device": "cpu"}

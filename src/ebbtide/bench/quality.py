@@ -79,8 +79,8 @@ def run(args: argparse.Namespace) -> int:
     settings = read_engine_settings(args)
     options.refuse_gpu(settings.device.device, "this benchmark measures the CPU's number formats")
     unused = SchedulerSettings, BudgetSettings, ProfileSettings, speculation.SpeculationSettings
-    for name in resolve.settings_of(*unused):
-        if settings.was_set(name):
+    for name in resolve.settings_of(*unused, CacheSettings):
+        if settings.was_set(name) and name != "block_size":
             resolve.notice(resolve.flag_of(name), "this benchmark runs the model alone")
     if args.window > (settings.model.max_model_len or args.window):
         raise SettingsError(f"--window is {args.window:,}, which is more than --max-model-len.")

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ebbtide.bench.data_files import DataFileError, read_objects, shown
+from ebbtide.bench.data_files import DataFileError, read_objects
 from ebbtide.bench.results import FORMAT_VERSION
+from ebbtide.types.checks import shown
 
 MAX_RESULTS = 10_000
 # vLLM's results do not say what made them.

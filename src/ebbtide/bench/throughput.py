@@ -76,6 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_engine_settings(args)
+    settings.notice_no_profile()
     _check_dataset_flags(args)
     if args.dataset_path is None:
         settings = acceptance.for_random_tokens(settings)

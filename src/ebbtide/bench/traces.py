@@ -10,7 +10,8 @@ from pathlib import Path
 
 import dateutil.parser
 
-from ebbtide.bench.data_files import DataFileError, fold, read_records, read_table, shown
+from ebbtide.bench.data_files import DataFileError, fold, read_records, read_table
+from ebbtide.types.checks import shown
 
 TOKENS_PER_HASH = 512
 MAX_LENGTH = 100_000_000

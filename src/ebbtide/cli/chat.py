@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_engine_settings(args)
+    settings.notice_no_profile()
     fields = replies.read_sampling_flags(args, settings)
 
     from ebbtide.llm import LLM  # here, so that --help and a wrong flag answer at once

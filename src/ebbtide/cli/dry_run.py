@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from ebbtide.backends.cuda.discovery import NoGpuError
-from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.choices import Choice
 from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.config.layers import ServeSettings
 from ebbtide.engine.builder import Builder
 from ebbtide.memory.fitting import fit_models, limit_in_bytes, raise_default_limit
 from ebbtide.memory.gpu_plan import GpuPlan

@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> int:
     if has_flag(args, "model") and args.text is None:
         args.models, args.text = None, args.models  # the one positional argument is the prompt
     settings = read_engine_settings(args)
+    settings.notice_no_profile()
     fields = replies.read_sampling_flags(args, settings)
     prompt = _read_prompt(args)
 

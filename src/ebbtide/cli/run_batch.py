@@ -11,12 +11,8 @@ from typing import TYPE_CHECKING
 
 from ebbtide.batch import settings as batch
 from ebbtide.config import resolve
-from ebbtide.config.arguments import (
-    ServeSettings,
-    add_engine_arguments,
-    has_flag,
-    read_serve_settings,
-)
+from ebbtide.config.arguments import add_engine_arguments, has_flag, read_serve_settings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.server.listeners import bound_sockets
 from ebbtide.types.errors import SettingsError
 
@@ -114,6 +110,7 @@ def _read_settings(args: argparse.Namespace) -> ServeSettings:
             )
     elif settings.cluster.data_parallel_size_local not in (None, 1):
         resolve.notice("--data-parallel-size-local", "there is one engine, and -dp asks for more")
+    settings.models[0].notice_no_profile()
     listening = batch.METRICS_SETTINGS if args.enable_metrics else ()
     return batch.for_a_job(settings, also_used=("ray_address", *listening))
 
@@ -123,8 +120,7 @@ def _runs_on_ray(settings: ServeSettings) -> bool:
     cluster, parallel = settings.cluster, settings.models[0].parallel
     if cluster.data_parallel_size > 1:
         return True
-    has_ranks = parallel.tensor_parallel_size > 1 and parallel.distributed_executor_backend == "ray"
-    return cluster.ray_address is not None and not has_ranks
+    return cluster.ray_address is not None and not parallel.has_ranks_on_ray
 
 
 def _answer_here(job: "Job", max_inflight: int | None, sockets: list[socket.socket]) -> None:

@@ -5,9 +5,10 @@ import contextlib
 import os
 import socket
 
-from ebbtide.config.arguments import ServeSettings, add_serve_arguments, read_serve_settings
+from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import by_name
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.resolve import flag_of, notice
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.listeners import bound_sockets, raise_open_file_limit
@@ -35,13 +36,8 @@ def _needs_replicas(settings: ServeSettings) -> bool:
     """One replica is worth Ray only to be on the cluster that the user has named."""
     cluster = settings.cluster
     return cluster.most_replicas > 1 or (
-        cluster.ray_address is not None and not _has_ranks_on_ray(settings)
+        cluster.ray_address is not None and not settings.models[0].parallel.has_ranks_on_ray
     )
-
-
-def _has_ranks_on_ray(settings: ServeSettings) -> bool:
-    parallel = settings.models[0].parallel
-    return parallel.tensor_parallel_size > 1 and parallel.distributed_executor_backend == "ray"
 
 
 def _serve_one_engine(settings: ServeSettings, sockets: list[socket.socket]) -> None:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ebbtide.cluster.deployment import QUIET_LOG, bind_replicas, most_open_requests
 from ebbtide.cluster.front import Front
 from ebbtide.cluster.handles import ServeReplicas
-from ebbtide.config.arguments import ServeSettings, serve_settings_from
+from ebbtide.config.layers import ServeSettings, serve_settings_from
 from ebbtide.config.logs import configure_logging
 from ebbtide.config.resolve import name_of
 from ebbtide.server.app import api_keys

@@ -13,9 +13,9 @@ from ebbtide.cluster.replica import Replica, ReplicaSpec
 from ebbtide.cluster.router import RouteFollower
 from ebbtide.cluster.shares import Share, cluster_nodes, passed_variables
 from ebbtide.cluster.tenancy import Tenancy
-from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.flag_parser import suggestion
+from ebbtide.config.layers import ServeSettings
 from ebbtide.types.errors import SettingsError
 
 TARGET_REQUESTS = 32  # open on each replica. Serve's own default of 2 would leave the batch empty.

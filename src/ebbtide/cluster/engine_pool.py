@@ -16,7 +16,7 @@ from ebbtide.batch.lines import Answer, Request
 from ebbtide.batch.record import EngineFacts
 from ebbtide.batch.responder import Responder
 from ebbtide.cluster.shares import Share, own_node, passed_variables
-from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.logs import configure_logging
 from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.types.errors import EngineDeadError

@@ -16,7 +16,7 @@ from ebbtide.cluster.balancer import Balancer, Route
 from ebbtide.cluster.merging import merged_metrics, merged_reply
 from ebbtide.cluster.prefixes import prefix_keys
 from ebbtide.cluster.relay import Piece, Relayed
-from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.server import admin_routes as admin
 from ebbtide.server import info_routes as info
 from ebbtide.server import prometheus

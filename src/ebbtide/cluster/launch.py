@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 
 from ebbtide.cluster.session import ray_session
-from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.server.tls import tls_context
 from ebbtide.types.errors import EbbtideError, ModelLoadError, SettingsError
 

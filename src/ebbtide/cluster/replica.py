@@ -15,8 +15,8 @@ from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.cluster.relay import Piece, Relayed, pieces_of_reply
 from ebbtide.cluster.shares import Share, own_node
 from ebbtide.cluster.tenancy import WATCH_SECONDS, Tenancy
-from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.logs import configure_logging
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context

@@ -36,7 +36,7 @@ class Share:
     ) -> Self:
         """`model` is any of a replica's models."""
         ranks = model.parallel.tensor_parallel_size
-        if ranks > 1 and model.parallel.distributed_executor_backend == "ray":
+        if model.parallel.has_ranks_on_ray:
             raise SettingsError(
                 "--distributed-executor-backend ray cannot be used with replicas: the ranks of "
                 "each are on one node. Leave it out, or run one command for each replica."

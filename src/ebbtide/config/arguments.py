@@ -1,37 +1,24 @@
-"""Puts the settings on a command's parser, and reads them back: flags over file over defaults."""
+"""Puts the settings on a command's parser, and reads back its flags and its config file."""
 
 import argparse
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin
 
-from ebbtide.config import resolve
-from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import (
     ALL_GROUPS,
     ENGINE_GROUPS,
     EngineSettings,
-    by_name,
     refuse_process_settings,
 )
-from ebbtide.config.resolve import COMMAND_LINE, Checked, Given, Setting, flag_of, settings_of
-from ebbtide.config.server import ServerSettings
+from ebbtide.config.layers import MAX_MODELS, ServeSettings, merge_layers
+from ebbtide.config.resolve import COMMAND_LINE, Given, Setting, flag_of, settings_of
 from ebbtide.config.values import alternatives, parse_bytes
 from ebbtide.config.vllm_flags import SHORT_FLAGS, VLLM_FLAGS
 from ebbtide.types.errors import SettingsError
 
-MAX_MODELS = 256
-
 # Keeps the settings in a namespace apart from the command's own arguments.
 _PREFIX = "setting:"
-
-
-@dataclass(frozen=True)
-class ServeSettings:
-    server: ServerSettings
-    models: tuple[EngineSettings, ...]  # their `cpu`, `budget` and `profile` are equal
-    cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, default_model: str | None = None) -> None:
@@ -95,48 +82,7 @@ def read_engine_settings(args: argparse.Namespace) -> EngineSettings:
 
 
 def read_serve_settings(args: argparse.Namespace) -> ServeSettings:
-    return _serve_settings(*_read_layers(args))
-
-
-def serve_settings_from(keywords: Mapping[str, Any]) -> ServeSettings:
-    """Takes the keys of a config file, `models` included, as plain values."""
-    shared = resolve.from_keywords(keywords)
-    if "models" not in shared:
-        return _serve_settings({}, shared, [{}])
-    listed = shared.pop("models").value
-    if "model" in shared:
-        raise SettingsError("give either model or models, not both")
-    if not isinstance(listed, list | tuple) or not 0 < len(listed) <= MAX_MODELS:
-        raise SettingsError(f"models must be a list of 1 to {MAX_MODELS} names or objects")
-    entries = [
-        resolve.from_keywords(entry if isinstance(entry, Mapping) else {"model": entry})
-        for entry in listed
-    ]
-    for entry in entries:
-        refuse_process_settings(entry)
-    return _serve_settings({}, shared, entries)
-
-
-def _serve_settings(
-    flags: dict[str, Given], shared: dict[str, Given], entries: list[dict[str, Given]]
-) -> ServeSettings:
-    # What the models share is checked once, so that each notice is given once.
-    common = resolve.check(shared | flags, ALL_GROUPS)
-    models = []
-    for entry in entries:
-        own = {name: item for name, item in entry.items() if name not in flags}
-        models.append(EngineSettings.from_checked(_override(common, own)))
-    by_name(models)  # refuses a name that is used twice
-    return ServeSettings(common.build(ServerSettings), tuple(models), common.build(ClusterSettings))
-
-
-def _override(common: Checked, given: Mapping[str, Given]) -> Checked:
-    own = resolve.check(given, ALL_GROUPS)
-    kept = common.values.keys() - given.keys()
-    return Checked(
-        {**{name: common.values[name] for name in kept}, **own.values},
-        {**{name: common.sources[name] for name in kept}, **own.sources},
-    )
+    return merge_layers(*_read_layers(args))
 
 
 def _read_one_model(args: argparse.Namespace) -> dict[str, Given]:

@@ -8,9 +8,10 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from ebbtide.config.arguments import ServeSettings, title_of
+from ebbtide.config.arguments import title_of
 from ebbtide.config.choices import Choice, groups_of
 from ebbtide.config.engine import MODEL_GROUPS, EngineSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.resolve import COMMAND_LINE, Setting, settings_of
 from ebbtide.config.server import ADMIN_VARIABLE, API_KEY_VARIABLES, ServerSettings
 

@@ -123,6 +123,12 @@ class EngineSettings:
         """Tells the user that a setting changes nothing, in the spelling that they used."""
         resolve.notice(Given(None, self.sources.get(name, resolve.KEYWORD)).spell(name), reason)
 
+    def notice_no_profile(self) -> None:
+        """For a command that has no way to start one."""
+        for name in settings_of(ProfileSettings):
+            if getattr(self.profile, name):
+                self.notice(name, "this command records no profile")
+
     def public(self) -> dict[str, Any]:
         """Every setting but the secret ones, by name, for logs and saved results."""
         of_model = (self.model, self.text, self.scheduler, self.cache, self.speculation)

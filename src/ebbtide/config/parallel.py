@@ -25,6 +25,10 @@ class ParallelSettings:
         "`uni` is vLLM's name for having one rank.",
     )
 
+    @property
+    def has_ranks_on_ray(self) -> bool:
+        return self.tensor_parallel_size > 1 and self.distributed_executor_backend == "ray"
+
     def __post_init__(self) -> None:
         if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
             raise SettingsError(

@@ -18,14 +18,16 @@ class SchedulerSettings:
     )
     max_num_seqs: int = setting(
         128,
-        "The most sequences in one step. Each choice and beam is one.",
+        "The most sequences in one step. Each choice and beam is one. On a GPU the default is 256, "
+        "or 1,024 from 70 GiB.",
         minimum=1,
         maximum=8192,
         why="on a CPU a larger batch is hardly faster, and slows every stream",
     )
     max_num_batched_tokens: int | None = setting(
         None,
-        "The most tokens in one step: 2048, or the whole context without chunked prefill.",
+        "The most tokens in one step: 2048 (8192 on a GPU from 70 GiB), or the whole context "
+        "without chunked prefill.",
         minimum=1,
         maximum=1 << 22,
     )

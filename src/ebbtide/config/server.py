@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ebbtide.config.declare import setting
+from ebbtide.config.resolve import flag_of, notice
 from ebbtide.config.values import parse_bytes
 from ebbtide.types.errors import SettingsError
 
@@ -97,6 +98,13 @@ class ServerSettings:
     @property
     def offers_admin_routes(self) -> bool:
         return self.enable_admin_routes or os.environ.get(ADMIN_VARIABLE) == "1"
+
+    def notice_unused(self) -> None:
+        if self.allowed_origins:
+            return
+        for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
+            if getattr(self, name) != getattr(ServerSettings, name):
+                notice(flag_of(name), "no web page may call the server without --allowed-origins")
 
     def __post_init__(self) -> None:
         if self.ssl_certfile is None:

@@ -59,7 +59,6 @@ def _takes(name: str) -> Literal["value", "list"]:
 
 
 _ONE = ("1",)
-_AUTO = ("auto",)
 
 _TABLE = [
     *_harmless(
@@ -87,9 +86,10 @@ _TABLE = [
     ),
     *_harmless(
         "the server has one HTTP process and one engine process",
-        switches="disable_frontend_multiprocessing disable_fastapi_docs",
+        switches="disable_frontend_multiprocessing",
         values="api_server_count tokenizer_pool_size renderer_num_workers",
     ),
+    *_harmless("the server has no interactive documentation", switches="disable_fastapi_docs"),
     *_harmless(
         "it tunes a part of vLLM that Ebbtide does not have",
         switches="async_scheduling disable_async_output_proc use_v2_block_manager "

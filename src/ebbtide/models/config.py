@@ -19,9 +19,10 @@ from ebbtide.models.structure import (
     DecoderConfig,
 )
 from ebbtide.ops import Activation
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.files import ModelFiles
-from ebbtide.weights.json_files import Fields, shown
+from ebbtide.weights.json_files import Fields
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",

@@ -19,7 +19,8 @@ from ebbtide.models.structure import (
     DecoderConfig,
     ExpertsConfig,
 )
-from ebbtide.weights.json_files import Fields, is_whole_number, shown
+from ebbtide.types.checks import shown
+from ebbtide.weights.json_files import Fields, is_whole_number
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import numpy as np
 
 from ebbtide.ops import Rope
 from ebbtide.types.arrays import Float32Array
-from ebbtide.weights.json_files import Fields, shown
+from ebbtide.types.checks import shown
+from ebbtide.weights.json_files import Fields
 
 MAX_CONTEXT = 2**27
 _MAX_FACTOR = 1e6

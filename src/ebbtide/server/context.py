@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.engine import messages
 from ebbtide.engine.collector import CollectorWatch
 from ebbtide.memory.admission import Admission, Ticket

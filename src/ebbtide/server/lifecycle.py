@@ -15,7 +15,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from ebbtide.config.arguments import ServeSettings
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.app import build_app

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from ebbtide.text.gguf_splits import SPLITTINGS, Splitting
 from ebbtide.text.tokenizer_files import MAX_TEMPLATE_BYTES, NO_LENGTH_LIMIT, TokenizerFiles
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tokens import (
@@ -17,7 +18,6 @@ from ebbtide.weights.gguf.tokens import (
     named_token_id,
     token_kinds,
 )
-from ebbtide.weights.json_files import shown
 
 logger = logging.getLogger(__name__)
 

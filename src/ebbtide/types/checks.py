@@ -10,12 +10,16 @@ from ebbtide.types.errors import InvalidRequestError
 
 INT64_MAX = 2**63 - 1
 
+_short = reprlib.Repr()
+_short.maxstring = 120  # a tensor's name fits
+_short.maxlevel = 2
+
 
 def shown(value: object) -> str:
     """The value on one short line, for an error message."""
     if isinstance(value, int) and value.bit_length() > 128:
         return "a number of more than 38 digits"  # Python refuses to print the longest
-    return " ".join(reprlib.repr(value).splitlines())
+    return " ".join(_short.repr(value).splitlines())
 
 
 def refusal(name: str, wanted: str, value: object) -> InvalidRequestError:

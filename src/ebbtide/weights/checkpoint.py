@@ -10,9 +10,9 @@ from typing import Protocol
 import numpy as np
 
 from ebbtide.types.arrays import Bf16Array
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.finite import check_finite
-from ebbtide.weights.json_files import shown
 from ebbtide.weights.safetensors_file import FLOAT_TYPES, StoredTensor, open_safetensors
 
 logger = logging.getLogger(__name__)

@@ -26,10 +26,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 from tqdm import tqdm
 
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.hub_cache import CachedRepository, Need, is_commit
-from ebbtide.weights.json_files import read_json_object, shown
+from ebbtide.weights.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
 

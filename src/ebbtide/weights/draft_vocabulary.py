@@ -3,11 +3,12 @@
 import filecmp
 from pathlib import Path
 
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.weights import layout
 from ebbtide.weights.files import ModelFiles
 from ebbtide.weights.gguf.tokens import TOKENS, TokenKind, token_kinds
-from ebbtide.weights.json_files import read_json_object, shown
+from ebbtide.weights.json_files import read_json_object
 
 
 def check_same_vocabulary(

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ebbtide.types.arrays import Bf16Array
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.json_files import shown
 
 # In bf16, the NaNs of each sign follow its infinity.
 _INFINITY = 0x7F80

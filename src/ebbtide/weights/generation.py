@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.config.model import ModelSettings
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights import layout
-from ebbtide.weights.json_files import Fields, is_whole_number, read_json_object, shown
+from ebbtide.weights.json_files import Fields, is_whole_number, read_json_object
 
 _LARGEST_INTEGER = 2**31 - 1
 _TINY = 1e-30  # stands for "above zero"

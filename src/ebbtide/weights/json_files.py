@@ -2,25 +2,16 @@
 
 import json
 import math
-import reprlib
 import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 
 # The index of a mixture of experts with a hundred thousand tensors is about 10 MiB.
 MAX_JSON_BYTES = 32 * 2**20
-
-_short = reprlib.Repr()
-_short.maxstring = 120
-_short.maxlevel = 2
-
-
-def shown(value: object) -> str:
-    """A value from a file, fit for a one-line message."""
-    return _short.repr(value)
 
 
 def regular_file_size(path: Path) -> int:

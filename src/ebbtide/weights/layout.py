@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.json_files import read_json_object, shown, unreadable
+from ebbtide.weights.json_files import read_json_object, unreadable
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

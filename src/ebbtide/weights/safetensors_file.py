@@ -15,13 +15,13 @@ import msgspec
 import numpy as np
 
 from ebbtide.types.arrays import Bf16Array, ByteArray
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.damage import DOWNLOAD_AGAIN, damaged, truncated
 from ebbtide.weights.json_files import (
     MAX_JSON_BYTES,
     refuse_lfs_pointer,
     regular_file_size,
-    shown,
     unreadable,
 )
 

@@ -15,10 +15,11 @@ from ebbtide.bench.tune.space import Space
 from ebbtide.bench.tune.trials import Bench, Trial
 from ebbtide.bench.tune.verdict import Verdict
 from ebbtide.bench.words import Words
-from ebbtide.config.arguments import ServeSettings, add_serve_arguments, read_serve_settings
+from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
 from ebbtide.config.choices import groups_of
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.resolve import settings_of
+from ebbtide.config.layers import ServeSettings
+from ebbtide.config.resolve import notice, settings_of
 from ebbtide.models.build import fetch_model
 from ebbtide.text.tokenizer import load_tokenizer
 from ebbtide.types.errors import SettingsError
@@ -113,6 +114,8 @@ def _check(args: argparse.Namespace, settings: ServeSettings) -> EngineSettings:
     (model,) = settings.models
     if settings.cluster.most_replicas > 1:
         raise SettingsError("replicas are not tuned together. Tune one, and give its file to all.")
+    if settings.cluster.ray_address is not None and not model.parallel.has_ranks_on_ray:
+        notice("--ray-address", "the runs are on this machine, unless their ranks are on Ray")
     if model.text.skip_tokenizer_init:
         raise SettingsError("--skip-tokenizer-init cannot be tuned: the prompts are sent as text.")
     args.seed = model.model.seed % 2**63
@@ -149,6 +152,8 @@ def _spacing(args: argparse.Namespace) -> Callable[[Sequence[Request]], Sequence
 def _bench(args: argparse.Namespace, settings: ServeSettings, words: Words) -> Bench:
     (model,) = settings.models
     values = {name: getattr(settings.server, name) for name in _SERVER_SETTINGS_IN_RUNS}
+    if model.parallel.has_ranks_on_ray:
+        values["ray_address"] = settings.cluster.ray_address
     for _, group in groups_of(model):
         values |= {name: getattr(group, name) for name in settings_of(type(group))}
     given = {name: value for name, value in values.items() if name in model.sources}

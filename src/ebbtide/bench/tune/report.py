@@ -6,9 +6,9 @@ from dataclasses import replace
 from ebbtide.bench.datasets import Request
 from ebbtide.bench.tune.trials import Changes, Trial
 from ebbtide.bench.tune.verdict import FEWEST_PAIRS, LEAST_GAIN, Verdict
-from ebbtide.config.arguments import ServeSettings
 from ebbtide.config.choices import Choice, groups_of
 from ebbtide.config.effective import Effective, rows_of
+from ebbtide.config.layers import ServeSettings
 from ebbtide.config.resolve import flag_of
 from ebbtide.config.writing import as_yaml
 

@@ -6,12 +6,12 @@ from collections import Counter
 from dataclasses import replace
 
 from ebbtide.config.model import ModelSettings
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.checkpoint import Weight
 from ebbtide.weights.gguf.config import ROPE_TENSORS, architecture_of, head_size_of
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor, QuantizedMatrix
-from ebbtide.weights.json_files import shown
 from ebbtide.weights.views import transposed
 
 _OUTSIDE_LAYERS = {

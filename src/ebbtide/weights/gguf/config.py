@@ -6,12 +6,13 @@ Values are checked here for their type alone. The reader of configs checks their
 from collections.abc import Callable
 from typing import Any
 
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.gguf.header import StoredArray
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.gguf.tokens import TOKENS, end_token_ids
-from ebbtide.weights.json_files import Fields, shown
+from ebbtide.weights.json_files import Fields
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _LARGEST = 2**32 - 1

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ebbtide.types.arrays import ByteArray
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.damage import DOWNLOAD_AGAIN, damaged, truncated
 from ebbtide.weights.gguf.blocks import TYPES, UNSUPPORTED_TYPES, TensorType
-from ebbtide.weights.json_files import shown
 
 MAGIC = b"GGUF"
 # Each several times the most that a published file has.

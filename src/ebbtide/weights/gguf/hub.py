@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ebbtide.types.arrays import ByteArray
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.download import HUB_ERRORS, Download, explain
@@ -14,7 +15,6 @@ from ebbtide.weights.gguf.header import Source
 from ebbtide.weights.gguf.model import GgufModel, open_gguf
 from ebbtide.weights.gguf.naming import all_parts, choose_model
 from ebbtide.weights.hub_cache import CachedRepository
-from ebbtide.weights.json_files import shown
 
 logger = logging.getLogger(__name__)
 

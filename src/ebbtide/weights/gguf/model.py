@@ -5,11 +5,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.damage import damaged
 from ebbtide.weights.gguf.header import Source, StoredArray, TensorEntry, read_header
 from ebbtide.weights.gguf.naming import all_parts
-from ebbtide.weights.json_files import Fields, refuse_lfs_pointer, regular_file_size, shown
+from ebbtide.weights.json_files import Fields, refuse_lfs_pointer, regular_file_size
 from ebbtide.weights.safetensors_file import StoredFile
 
 

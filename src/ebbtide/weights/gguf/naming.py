@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.json_files import shown
 from ebbtide.weights.layout import MAX_SHARDS, is_gguf_name
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII | re.DOTALL)

@@ -7,11 +7,11 @@ from typing import cast
 import numpy as np
 
 from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
+from ebbtide.types.checks import shown
 from ebbtide.types.quantized import GroupedRows, GroupFormat
 from ebbtide.weights.damage import damaged
 from ebbtide.weights.finite import check_finite
 from ebbtide.weights.gguf.header import TensorEntry
-from ebbtide.weights.json_files import shown
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,64 @@
+"""A server's settings from their layers: flags over a model's own keys over the shared ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ebbtide.config import resolve
+from ebbtide.config.cluster import ClusterSettings
+from ebbtide.config.engine import ALL_GROUPS, EngineSettings, by_name, refuse_process_settings
+from ebbtide.config.resolve import Checked, Given
+from ebbtide.config.server import ServerSettings
+from ebbtide.types.errors import SettingsError
+
+MAX_MODELS = 256
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    server: ServerSettings
+    models: tuple[EngineSettings, ...]  # their `cpu`, `budget` and `profile` are equal
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+
+
+def serve_settings_from(keywords: Mapping[str, Any]) -> ServeSettings:
+    """Takes the keys of a config file, `models` included, as plain values."""
+    shared = resolve.from_keywords(keywords)
+    if "models" not in shared:
+        return merge_layers({}, shared, [{}])
+    listed = shared.pop("models").value
+    if "model" in shared:
+        raise SettingsError("give either model or models, not both")
+    if not isinstance(listed, list | tuple) or not 0 < len(listed) <= MAX_MODELS:
+        raise SettingsError(f"models must be a list of 1 to {MAX_MODELS} names or objects")
+    entries = [
+        resolve.from_keywords(entry if isinstance(entry, Mapping) else {"model": entry})
+        for entry in listed
+    ]
+    for entry in entries:
+        refuse_process_settings(entry)
+    return merge_layers({}, shared, entries)
+
+
+def merge_layers(
+    flags: dict[str, Given], shared: dict[str, Given], entries: list[dict[str, Given]]
+) -> ServeSettings:
+    # What the models share is checked once, so that each notice is given once.
+    common = resolve.check(shared | flags, ALL_GROUPS)
+    models = []
+    for entry in entries:
+        own = {name: item for name, item in entry.items() if name not in flags}
+        models.append(EngineSettings.from_checked(_override(common, own)))
+    by_name(models)  # refuses a name that is used twice
+    server = common.build(ServerSettings)
+    server.notice_unused()
+    return ServeSettings(server, tuple(models), common.build(ClusterSettings))
+
+
+def _override(common: Checked, given: Mapping[str, Given]) -> Checked:
+    own = resolve.check(given, ALL_GROUPS)
+    kept = common.values.keys() - given.keys()
+    return Checked(
+        {**{name: common.values[name] for name in kept}, **own.values},
+        {**{name: common.sources[name] for name in kept}, **own.sources},
+    )
