@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/exponential.h"
+#include "kernels/tile.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 
@@ -30,13 +31,27 @@ EBBTIDE_INLINE Floats activate(Nonlinearity nonlinearity, Floats x) {
   return times_sigmoid(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
 }
 
+EBBTIDE_INLINE bool gives_activations(Epilogue epilogue) {
+  return epilogue == Epilogue::kGated || epilogue == Epilogue::kActivated;
+}
+
+// A panel's outputs are a few lines of each row, far apart, which the hardware does not foresee.
+EBBTIDE_INLINE void prefetch_outputs(const MatmulTask& task, int first_row, int num_rows) {
+  const int width = task.epilogue == Epilogue::kGated ? kPanelWidth / 2 : kPanelWidth;
+  const int bytes = width * (gives_activations(task.epilogue) ? sizeof(Activation) : sizeof(float));
+  for (int row = first_row; row < first_row + num_rows; ++row) {
+    const char* output = task.output.row<char>(row) + size_t(task.panel) * bytes;
+    for (int at = 0; at < bytes; at += kLineBytes) prefetch(output + at);
+  }
+}
+
 inline void finish_row(const MatmulTask& task, int row, const float* sums) {
   const float* bias = task.weight.bias;
   const auto sum_at = [&](int column) {
     const Floats sum = load<Floats>(sums + column);
     return bias ? sum + load<Floats>(bias + task.panel * kPanelWidth + column) : sum;
   };
-  if (task.epilogue == Epilogue::kGated || task.epilogue == Epilogue::kActivated) {
+  if (gives_activations(task.epilogue)) {
     const bool is_gated = task.epilogue == Epilogue::kGated;
     const int width = is_gated ? kPanelWidth / 2 : kPanelWidth;
     Activation* output = task.output.row<Activation>(row) + task.panel * width;

@@ -21,7 +21,10 @@ struct Slab {
   size_t strip_stride;
   size_t stored_stride;  // of the matrix, which differs where the slab is a copy
   int num_lines;
+  int num_tiles;  // that pass over it
   bool is_first;
+  bool is_last;
+  const uint32_t* next;  // the slab to fetch meanwhile
 };
 
 // Fetches the next slab, a line of each strip at a time, at a pace that spreads it evenly over the
@@ -46,13 +49,19 @@ EBBTIDE_INLINE void prefetch_next_header(const MatmulTask& task) {
   }
 }
 
-template <int kRows, class Products>
+// With this many tiles, each has at most a line of each strip to fetch for so many that it
+// multiplies. A turn of its loop then takes that many, and spends fewer instructions on addresses.
+constexpr int kManyTiles = kPairsMultiple;
+
+template <int kRows, class Products, int kLeastLinesPerTurn>
 __attribute__((noinline)) void multiply_slab(const Slab slab, Rows input,
-                                             typename Products::Sum* sums, Lookahead& lookahead) {
+                                             typename Products::Sum* sums, const uint32_t*& next) {
   using RowTile = Tile<kRows, Products>;
   using Input = typename Products::Input;
-  constexpr int kLinesPerTurn = kPanelStrips / RowTile::kStrips;
-  Lookahead ahead = lookahead;  // a copy can stay in registers
+  constexpr int kPasses = kPanelStrips / RowTile::kStrips;
+  constexpr int kLinesPerTurn = kPasses > kLeastLinesPerTurn ? kPasses : kLeastLinesPerTurn;
+  const size_t pace = divide_up(kStripWidth * kLinesPerTurn / kPasses, slab.num_tiles);
+  Lookahead ahead = {next, pace};
   for (int first = 0; first < kPanelStrips; first += RowTile::kStrips) {
     RowTile tile;
     if (slab.is_first) {
@@ -80,14 +89,33 @@ __attribute__((noinline)) void multiply_slab(const Slab slab, Rows input,
     }
     tile.write(sums + first * kStripWidth, kPanelWidth);
   }
-  lookahead = ahead;
+  next = ahead.next;
 }
 
 template <class Products>
-EBBTIDE_INLINE void multiply_tiles(const Slab& slab, Rows inputs, int num_rows,
-                                   typename Products::Sum (*sums)[kPanelWidth], Lookahead ahead) {
-  for_each_tile(num_rows, [&]<int kRows>(int first_row) {
-    multiply_slab<kRows, Products>(slab, inputs.from(first_row), sums[first_row], ahead);
+void multiply_tile(const Slab& slab, Rows inputs, int num_rows, typename Products::Sum* sums,
+                   const uint32_t*& next) {
+  with_row_count(num_rows, [&]<int kRows>() {
+    if constexpr (kRows + 1 >= kTileRows && tile_strips(kRows) > 1) {
+      if (slab.num_tiles >= kManyTiles) {
+        return multiply_slab<kRows, Products, kManyTiles>(slab, inputs, sums, next);
+      }
+    }
+    multiply_slab<kRows, Products, 1>(slab, inputs, sums, next);
+  });
+}
+
+// A tile's rows are finished as soon as their sums are whole, while those are in L1.
+template <class Products, class Finish>
+EBBTIDE_INLINE void multiply_tiles(const MatmulTask& task, const Slab& slab, Rows inputs,
+                                   typename Products::Sum (*sums)[kPanelWidth],
+                                   const Finish& finish) {
+  const uint32_t* next = slab.next;
+  for_each_row_range(task.num_rows, [&](int first, int count) {
+    if (slab.is_last) prefetch_outputs(task, first, count);
+    multiply_tile<Products>(slab, inputs.from(first), count, sums[first], next);
+    if (!slab.is_last) return;
+    for (int row = first; row < first + count; ++row) finish(row, sums[row]);
   });
 }
 
@@ -106,9 +134,9 @@ struct WidenedProducts : Bf16Products {
 };
 
 // Gives the same sums as the stored slab would.
-__attribute__((noinline)) inline void multiply_widened(Slab slab, Rows inputs, int num_rows,
-                                                       float (*sums)[kPanelWidth],
-                                                       Lookahead ahead) {
+template <class Finish>
+__attribute__((noinline)) void multiply_widened(const MatmulTask& task, Slab slab, Rows inputs,
+                                                float (*sums)[kPanelWidth], const Finish& finish) {
   constexpr int kStride = 2 * kSecondWeights;
   alignas(kLineBytes) uint32_t widened[kPanelStrips * kStride];
   for (int at = 0; at < slab.num_lines * kStripWidth; at += kLanes) {
@@ -120,7 +148,7 @@ __attribute__((noinline)) inline void multiply_widened(Slab slab, Rows inputs, i
   }
   slab.weights = widened;
   slab.strip_stride = kStride;
-  multiply_tiles<WidenedProducts>(slab, inputs, num_rows, sums, ahead);
+  multiply_tiles<WidenedProducts>(task, slab, inputs, sums, finish);
 }
 
 #endif
@@ -135,28 +163,34 @@ EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, Rows inputs, const Fi
   const int num_lines = task.weight.num_lines() - task.weight.format.header_lines();
   const int num_slabs = divide_up(num_lines, slab_lines_for(task.num_rows));
   const int slab_lines = round_up(divide_up(num_lines, num_slabs), kPairsMultiple);
-  const size_t pace = divide_up(kStripWidth, divide_up(task.num_rows, kTileRows));
+  const int num_tiles = divide_up(task.num_rows, kTileRows);
   prefetch_next_header(task);
 
   for (int line = 0; line < num_lines; line += slab_lines) {
-    const Slab slab = {weights + size_t(line) * kStripWidth, strip_stride, strip_stride,
-                       smaller(slab_lines, num_lines - line), line == 0};
+    const uint32_t* first = weights + size_t(line) * kStripWidth;
     const bool is_last = line + slab_lines >= num_lines;
-    const Lookahead ahead = {
-        is_last ? task.next_panel + header_words : slab.weights + slab_lines * kStripWidth, pace};
+    const Slab slab = {
+        .weights = first,
+        .strip_stride = strip_stride,
+        .stored_stride = strip_stride,
+        .num_lines = smaller(slab_lines, num_lines - line),
+        .num_tiles = num_tiles,
+        .is_first = line == 0,
+        .is_last = is_last,
+        .next = is_last ? task.next_panel + header_words : first + slab_lines * kStripWidth,
+    };
     const size_t skipped = line * Products::kLineInputs * sizeof(typename Products::Input);
     const Rows slab_inputs = {inputs.data + skipped, inputs.stride};
 #ifdef EBBTIDE_WIDEN_SLABS
     if constexpr (std::is_same_v<Products, Bf16Products>) {
       if (task.num_rows >= kLeastRowsToWiden) {
-        multiply_widened(slab, slab_inputs, task.num_rows, sums, ahead);
+        multiply_widened(task, slab, slab_inputs, sums, finish);
         continue;
       }
     }
 #endif
-    multiply_tiles<Products>(slab, slab_inputs, task.num_rows, sums, ahead);
+    multiply_tiles<Products>(task, slab, slab_inputs, sums, finish);
   }
-  for (int row = 0; row < task.num_rows; ++row) finish(row, sums[row]);
 }
 
 inline void matmul(const MatmulTask& task) {

@@ -7,20 +7,28 @@ namespace ebbtide::EBBTIDE_ISA {
 
 constexpr float kInputLimit = 127;
 
-// The scale needs the whole row, so its blocks are rotated twice. That is quicker than keeping
-// them.
+// The scale needs the whole row. This many of its rotated blocks wait in L1 for it, and any more
+// are rotated again.
+constexpr int kKeptBlocks = 64;
+
 inline void quantize_row(const Activation* input, const PackedMatrix& weight, char* output) {
+  const int num_blocks = weight.num_blocks();
+  const auto read = [input, width = weight.num_inputs, rotated = weight.format.rotated](int index) {
+    return read_block(input, width, index, rotated);
+  };
+  Block kept[kKeptBlocks];
   Floats magnitudes = {};
-  for (int index = 0; index < weight.num_blocks(); ++index) {
-    const Block block = read_block(input, weight.num_inputs, index, weight.format.rotated);
-    magnitudes = larger(block.largest_magnitudes(0, Block::kVectors), magnitudes);
+  for (int index = 0; index < num_blocks; ++index) {
+    const Block block = read(index);
+    magnitudes = block.largest_magnitudes(0, Block::kVectors, magnitudes);
+    if (index < kKeptBlocks) kept[index] = block;
   }
   const float largest = max_of_lanes(magnitudes);
   const float factor = factor_to(kInputLimit, largest);
   store(output, InputGroup{largest / kInputLimit, 0, 0, 0});
   uint8_t* bytes = reinterpret_cast<uint8_t*>(output + sizeof(InputGroup));
-  for (int index = 0; index < weight.num_blocks(); ++index, bytes += kBlockInputs) {
-    const Block block = read_block(input, weight.num_inputs, index, weight.format.rotated);
+  for (int index = 0; index < num_blocks; ++index, bytes += kBlockInputs) {
+    const Block block = index < kKeptBlocks ? kept[index] : read(index);
     for (int at = 0; at < kBlockInputs; ++at) {
       bytes[at] = uint8_t(nearest(block.values[at] * factor)) + kInputBias;
     }

@@ -17,8 +17,8 @@ inline float round_to_bytes(const uint16_t* weights, int width, bool rotated, in
     for (int at = 0; at < kBlockInputs; ++at) {
       pair_sums.values[at] = block.values[at] + block.values[at ^ 1];
     }
-    magnitudes = larger(block.largest_magnitudes(0, Block::kVectors), magnitudes);
-    magnitudes = larger(pair_sums.largest_magnitudes(0, Block::kVectors), magnitudes);
+    magnitudes = block.largest_magnitudes(0, Block::kVectors, magnitudes);
+    magnitudes = pair_sums.largest_magnitudes(0, Block::kVectors, magnitudes);
   }
   const float largest = max_of_lanes(magnitudes);
   const float factor = factor_to(kByteLimit, largest);

@@ -20,9 +20,8 @@ struct Block {
 
   EBBTIDE_INLINE Floats vector(int index) const { return load<Floats>(values + index * kLanes); }
 
-  // Lane by lane, over `count` vectors from `first`.
-  EBBTIDE_INLINE Floats largest_magnitudes(int first, int count) const {
-    Floats largest = {};
+  // Lane by lane, over `count` vectors from `first`, and `largest`.
+  EBBTIDE_INLINE Floats largest_magnitudes(int first, int count, Floats largest = Floats{}) const {
     for (int index = first; index < first + count; ++index) {
       largest = larger((Floats)((Words)vector(index) & 0x7fffffffu), largest);
     }

@@ -11,7 +11,10 @@ constexpr int kVectorsPerStrip = kStripWidth / kLanes;
 constexpr int kWeightsHeld = tile_strips(kTileRows) * kVectorsPerStrip;
 constexpr int kLineBytes = 64;
 
-EBBTIDE_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+EBBTIDE_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // GCC drops the call of a function that only prefetches
+}
 
 // Moves a pointer where the compiler cannot follow. It would otherwise keep an offset for each
 // address that an unrolled loop reads, and run out of registers.
@@ -106,16 +109,24 @@ EBBTIDE_INLINE void with_row_count(int rows, Work&& work) {
   }
 }
 
-// Calls `work.operator()<rows>(first_row)` for tiles of nearly equal height. 7 rows go as 3 and 4,
-// because a tile of one row would spend its time on loads.
+// Calls `work(first_row, rows)` for tiles of nearly equal height. 7 rows go as 3 and 4, because a
+// tile of one row would spend its time on loads.
 template <class Work>
-EBBTIDE_INLINE void for_each_tile(int num_rows, Work&& work) {
+EBBTIDE_INLINE void for_each_row_range(int num_rows, Work&& work) {
   int row = 0;
   for (int left = divide_up(num_rows, kTileRows); left > 0; --left) {
     const int rows = (num_rows - row) / left;
-    with_row_count(rows, [&]<int kRows>() { work.template operator()<kRows>(row); });
+    work(row, rows);
     row += rows;
   }
+}
+
+// Calls `work.operator()<rows>(first_row)` for the same.
+template <class Work>
+EBBTIDE_INLINE void for_each_tile(int num_rows, Work&& work) {
+  for_each_row_range(num_rows, [&](int row, int rows) __attribute__((always_inline)) {
+    with_row_count(rows, [&]<int kRows>() { work.template operator()<kRows>(row); });
+  });
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA
