@@ -5,11 +5,20 @@
 #include "kernels/probes.h"
 #include "kernels/quantize_inputs.h"
 #include "kernels/quantize_weights.h"
+#ifdef EBBTIDE_WIDEN_CODES
+#include "kernels/widened_matmul.h"
+#endif
 
 namespace ebbtide::EBBTIDE_ISA {
 namespace {
 
 void integer_matmul(const MatmulTask& task) {
+#ifdef EBBTIDE_WIDEN_CODES
+  if (is_widened(task.weight.format)) {
+    return task.weight.format.bits == 4 ? matmul_widened_codes<4>(task)
+                                        : matmul_widened_codes<5>(task);
+  }
+#endif
   task.weight.format.is_grouped() ? matmul_groups(task) : matmul_bytes(task);
 }
 

@@ -7,11 +7,23 @@ namespace ebbtide::EBBTIDE_ISA {
 
 constexpr float kInputLimit = 127;
 
+// Whether grouped weights are multiplied as bytes, by widened_matmul.h.
+EBBTIDE_INLINE bool is_widened([[maybe_unused]] const WeightFormat& format) {
+#ifdef EBBTIDE_WIDEN_CODES
+  return format.rotated && format.group_size == 32 && !format.has_offsets;
+#else
+  return false;
+#endif
+}
+
 // The scale needs the whole row. This many of its rotated blocks wait in L1 for it, and any more
 // are rotated again.
 constexpr int kKeptBlocks = 64;
 
-inline void quantize_row(const Activation* input, const PackedMatrix& weight, char* output) {
+// One of the two factors of a product carries kInputBias. If the weights do, the header has what
+// takes it out again.
+template <bool kInputsAreBiased>
+void quantize_row(const Activation* input, const PackedMatrix& weight, char* output) {
   const int num_blocks = weight.num_blocks();
   const auto read = [input, width = weight.num_inputs, rotated = weight.format.rotated](int index) {
     return read_block(input, width, index, rotated);
@@ -25,14 +37,22 @@ inline void quantize_row(const Activation* input, const PackedMatrix& weight, ch
   }
   const float largest = max_of_lanes(magnitudes);
   const float factor = factor_to(kInputLimit, largest);
-  store(output, InputGroup{largest / kInputLimit, 0, 0, 0});
+  Ints total = {};
   uint8_t* bytes = reinterpret_cast<uint8_t*>(output + sizeof(InputGroup));
   for (int index = 0; index < num_blocks; ++index, bytes += kBlockInputs) {
     const Block block = index < kKeptBlocks ? kept[index] : read(index);
     for (int at = 0; at < kBlockInputs; ++at) {
-      bytes[at] = uint8_t(nearest(block.values[at] * factor)) + kInputBias;
+      bytes[at] = uint8_t(nearest(block.values[at] * factor)) + kInputsAreBiased * kInputBias;
+    }
+    if constexpr (!kInputsAreBiased) {
+      unrolled<Block::kVectors>(EBBTIDE_EACH(at) {
+        total += (Ints)(block.vector(at) * factor + kRounder) - (Ints)splat(kRounder);
+      });
     }
   }
+  uint32_t sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
+  store(output, InputGroup{largest / kInputLimit, int32_t(-sum * kInputBias), 0, 0});
 }
 
 // The sums of the first two bytes of each quad, and of the last two.
@@ -79,7 +99,8 @@ void quantize_groups(const Activation* input, const PackedMatrix& weight, char* 
 
 inline void quantize_inputs(const void* input, const PackedMatrix& weight, char* output) {
   const Activation* activations = static_cast<const Activation*>(input);
-  if (!weight.format.is_grouped()) return quantize_row(activations, weight, output);
+  if (!weight.format.is_grouped()) return quantize_row<true>(activations, weight, output);
+  if (is_widened(weight.format)) return quantize_row<false>(activations, weight, output);
   if (weight.format.group_size == 16) return quantize_groups<16>(activations, weight, output);
   quantize_groups<32>(activations, weight, output);
 }

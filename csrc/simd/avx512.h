@@ -78,6 +78,9 @@ constexpr int kInputBias = 128;
 
 #ifdef EBBTIDE_VNNI
 
+// Vectors of this size widen codes about as fast as memory brings them.
+#define EBBTIDE_WIDEN_CODES
+
 EBBTIDE_INLINE Ints dot_bytes(Ints a, Ints b, Ints sum) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }

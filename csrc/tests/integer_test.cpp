@@ -159,6 +159,17 @@ KERNEL_TEST(bytes_are_right_at_every_row_count_with_any_scratch) {
   }
 }
 
+// Wide enough for several slabs, with each number of rows that has a loop of its own.
+KERNEL_TEST(rounded_groups_are_right_at_every_row_count) {
+  for (const int bits : {4, 5}) {
+    Weights weights({bits, 32, false, true}, 20, 600);
+    weights.round_from(kernels, random_values(20 * 600, 12));
+    for (const int num_rows : {2, 3, 4, 5, 6, 13, 23}) {
+      check_product(kernels, weights, random_values(num_rows * 600, 13), 0.3 / (1 << bits));
+    }
+  }
+}
+
 // Unrotated, so that equal weights meet equal inputs at the ends of their ranges.
 KERNEL_TEST(bytes_do_not_saturate) {
   Weights weights({8}, 2, 128);

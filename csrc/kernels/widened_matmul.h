@@ -1,0 +1,164 @@
+// Rotated weights of 4 or 5 bits on AVX-512 with VNNI.
+//
+// There, scaling each group's sums costs half as much again as the sums. So each weight, its code
+// times its group's scale, is rounded to a byte of its output's range, and the loop is the one for
+// 8-bit weights. The rotation is what lets one range serve a whole row of weights, or of inputs.
+#pragma once
+
+#include "kernels/grouped_matmul.h"
+
+namespace ebbtide::EBBTIDE_ISA {
+
+// The weights are the first factor of `dot_bytes`, so here they carry the bias, not the inputs.
+struct WidenedCodeProducts : ByteProducts {
+  static EBBTIDE_INLINE void accumulate(const Input* quad, int /*step*/,
+                                        const Ints (&weights)[kWeightsHeld], Ints* sums) {
+    accumulate_codes(quad, weights, sums);
+  }
+};
+
+// Takes a group's codes to bytes, in 16-bit arithmetic with 8 bits of fraction.
+template <int kBits>
+class Widening {
+ public:
+  // What a byte counts in, as a multiple of the output's unit. The largest weight becomes 127.
+  static constexpr float kUnits = 256.0f * (64 << kBits) / 127;
+
+  Widening() = default;
+  EBBTIDE_INLINE explicit Widening(Ints multiple) {
+    const Words step = (Words)(((multiple << 7) - multiple + (32 << kBits)) >> (6 + kBits));
+    step_ = (WideHalves)(step << 16 | (step & 0xffffu));
+    start_ = uint16_t(kInputBias * 256 + 128) - (step_ << (kBits - 1));
+  }
+
+  EBBTIDE_INLINE Ints bytes(Words codes) const {
+    const WideHalves low = ((WideHalves)codes & 0xff) * step_ + start_;
+    const WideHalves high = ((WideHalves)codes >> 8) * step_ + start_;
+    return (Ints)(low >> 8 | (high & 0xff00));
+  }
+
+ private:
+  WideHalves step_;
+  WideHalves start_;
+};
+
+constexpr int kGroupQuads = 8;
+constexpr int kWidenedBlocks = 8;  // of a slab, whose bytes then stay in L1
+constexpr int kWidenedStride = (kWidenedBlocks * kBlockQuads + 1) * kStripWidth;
+static_assert(kWeightsHeld == kPanelStrips && kLanes == kStripWidth);
+
+// Calls `use(line, its bytes in each strip)` for the lines of a slab, and fetches the slab at
+// `next` unless that is null.
+template <int kBits, class Use>
+EBBTIDE_INLINE void widen_lines(PackedGroup<kBits> group, int num_groups, const uint32_t* next,
+                                const Use& use) {
+  constexpr int kFetchedLines = PackedGroup<kBits>::kFormat.group_lines() + 1;
+  for (int index = 0; index < num_groups; ++index, group.next()) {
+    Widening<kBits> widenings[kPanelStrips];
+    unrolled<kPanelStrips>(EBBTIDE_EACH(strip) {
+      widenings[strip] = Widening<kBits>(group.multiple(strip * kStripWidth, group.index));
+    });
+    if (next) {
+      Lookahead ahead = {next + index * group.block_words / 2, kStripWidth};
+      unrolled<kFetchedLines>(EBBTIDE_EACH(/*line*/) { ahead.step(group.strip_stride); });
+    }
+    unrolled<kGroupQuads>(EBBTIDE_EACH(quad) {
+      asm volatile("" ::: "memory");  // loads the words again, since keeping them would spill
+      Ints bytes[kPanelStrips];
+      unrolled<kPanelStrips>(EBBTIDE_EACH(strip) {
+        bytes[strip] = widenings[strip].bytes(group.codes(strip * kStripWidth, quad));
+      });
+      use(index * kGroupQuads + quad, bytes);
+    });
+  }
+}
+
+#define EBBTIDE_EACH_LINE(line, bytes) \
+  [&](int line, const Ints(&bytes)[kPanelStrips]) __attribute__((always_inline))
+
+template <int kBits>
+__attribute__((noinline)) void widen_slab(const PackedGroup<kBits> first, int num_groups,
+                                          const uint32_t* next, uint32_t* widened) {
+  widen_lines(
+      first, num_groups, next, EBBTIDE_EACH_LINE(line, bytes) {
+        unrolled<kPanelStrips>(EBBTIDE_EACH(strip) {
+          store(widened + strip * kWidenedStride + line * kStripWidth, bytes[strip]);
+        });
+      });
+}
+
+// A single tile multiplies the bytes as they are made.
+template <int kRows, int kBits>
+__attribute__((noinline)) void multiply_unstored(const PackedGroup<kBits> first, int num_groups,
+                                                 const Slab& slab, Rows inputs, int32_t* sums) {
+  Tile<kRows, WidenedCodeProducts> tile;
+  slab.is_first ? tile.clear() : tile.read(sums, kPanelWidth);
+  widen_lines(
+      first, num_groups, slab.next, EBBTIDE_EACH_LINE(line, bytes) {
+        unrolled<kRows>(EBBTIDE_EACH(row) {
+          accumulate_codes(inputs.row<int8_t>(row) + 4 * line, bytes, tile.sums[row]);
+        });
+      });
+  tile.write(sums, kPanelWidth);
+}
+
+// Calls `finish(row, its sums)` for each row.
+template <int kBits, class Finish>
+void multiply_widened_panel(const MatmulTask& task, const Finish& finish) {
+  alignas(kLineBytes) int32_t sums[kMaxMatmulRows][kPanelWidth];
+  alignas(kLineBytes) uint32_t widened[kPanelStrips * kWidenedStride];
+  const size_t strip_stride = task.weight.strip_stride();
+  const int block_words = task.weight.format.block_lines() * kStripWidth;
+  const int num_blocks = task.weight.num_blocks();
+  const int num_tiles = divide_up(task.num_rows, kTileRows);
+  const int most_blocks = num_tiles > 1 ? kWidenedBlocks : kSlabBlocks;
+  const int slab_blocks = divide_up(num_blocks, divide_up(num_blocks, most_blocks));
+  prefetch_next_header(task);
+
+  for (int first = 0; first < num_blocks; first += slab_blocks) {
+    const uint32_t* stored = task.weight.panel(task.panel) + kStripWidth + first * block_words;
+    const PackedGroup<kBits> packed = {stored, strip_stride, block_words, 0};
+    const int count = smaller(slab_blocks, num_blocks - first);
+    const int num_groups = count * kBlockQuads / kGroupQuads;
+    const bool is_last = first + count == num_blocks;
+    const Slab slab = {
+        .weights = widened,
+        .strip_stride = kWidenedStride,
+        .stored_stride = strip_stride,
+        .num_lines = count * kBlockQuads,
+        .num_tiles = num_tiles,
+        .is_first = first == 0,
+        .is_last = is_last,
+        .next = is_last ? task.next_panel + kStripWidth : stored + count * block_words,
+    };
+    const size_t skipped = sizeof(InputGroup) + first * kBlockInputs;
+    const Rows inputs = {task.input.data + skipped, task.input.stride};
+    if (num_tiles == 1) {
+      with_row_count(task.num_rows, [&]<int kRows>() {
+        multiply_unstored<kRows>(packed, num_groups, slab, inputs, sums[0]);
+      });
+      for (int row = 0; is_last && row < task.num_rows; ++row) finish(row, sums[row]);
+      continue;
+    }
+    // Beside a few tiles the widening takes long, and memory should not stand idle meanwhile.
+    widen_slab(packed, num_groups, num_tiles < kManyTiles ? slab.next : nullptr, widened);
+    multiply_tiles<WidenedCodeProducts>(task, slab, inputs, sums, finish);
+  }
+}
+
+template <int kBits>
+void matmul_widened_codes(const MatmulTask& task) {
+  const HeaderLine<float> units(task, 0);
+  multiply_widened_panel<kBits>(task, [&](int row, const int32_t* sums) {
+    const InputGroup& input = *task.input.row<InputGroup>(row);
+    const float scale = input.scale * Widening<kBits>::kUnits;
+    alignas(kLineBytes) float values[kPanelWidth];
+    for (int at = 0; at < kPanelWidth; at += kLanes) {
+      const Words sum = load<Words>(sums + at) + uint32_t(input.start);
+      store(values + at, to_floats((Ints)sum) * load<Floats>(units.values + at) * scale);
+    }
+    finish_row(task, row, values);
+  });
+}
+
+}  // namespace ebbtide::EBBTIDE_ISA
