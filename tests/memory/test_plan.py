@@ -148,7 +148,7 @@ def test_every_setting_that_a_refusal_offers_fits(plan, config_360m, folder, fla
     ("flags", "formats"),
     [
         ("--memory-limit 200MiB", []),
-        ("--memory-limit 650MiB", ["--quantization int4"]),
+        ("--memory-limit 600MiB", ["--quantization int4"]),
         ("--memory-limit 850MiB", ["--quantization int8"]),
         (
             "--memory-limit 1150MiB --max-model-len 8192",

@@ -33,6 +33,7 @@ from tests.models.comparing import (
     run_in_chunks,
     their_logprobs,
 )
+from tests.models.ties import logprobs_with_our_ties
 
 LONGROPE = FAMILIES["phi3"][1]["rope_scaling"]
 # Settings of each family's config, changed to what an engine that missed them would do.
@@ -85,11 +86,12 @@ def test_prefill_and_decode_give_transformers_logprobs(saved, family, caplog):
     token_ids, ours = saved(family).answer
     ours_logged = [each for each in caplog.records if each.name.startswith("ebbtide")]
     assert [each.message for each in ours_logged if each.levelname == "WARNING"] == []
-    error = errors(ours, their_logprobs(saved(family).model, token_ids))
+    errors_from = functools.partial(errors, ours)
+    error = errors_from(logprobs_with_our_ties(saved(family).model, token_ids, errors_from))
     assert error[: len(PROMPT)].mean() < TOLERANCE
     assert error[len(PROMPT) :].mean() < TOLERANCE
-    # Rounding may swap two experts whose scores are all but equal.
     assert np.quantile(error, 0.95) < 2 * TOLERANCE
+    assert error.max() < 4 * TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
