@@ -190,3 +190,14 @@ def test_real_results_are_compared_from_folders(tiny_llama, tmp_path, capsys):
         assert "% of 3" in capsys.readouterr().out
     runs = json.loads((tmp_path / "throughput" / "result.json").read_text())["repeats"]
     assert [run["total_cached_tokens"] for run in runs] == [0, 0, 0]
+
+
+def test_a_baseline_in_which_every_request_failed_is_refused(compare):
+    broken = result("serve", repeats=False, completed=0, failed=10)
+    status, report = compare(broken, broken)
+    assert (status, "no baseline" in report) == (2, True)
+
+
+def test_settings_that_one_side_does_not_record_take_one_line(compare):
+    _, report = compare(result("serve"), result("serve", settings={"block_size": 16}))
+    assert ("A does not record: settings." in report, "block_size" in report) == (True, False)

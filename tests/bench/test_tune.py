@@ -3,7 +3,10 @@
 import json
 import math
 import random
+import signal
+import sys
 
+import psutil
 import pytest
 import yaml
 
@@ -20,6 +23,7 @@ from ebbtide.cli import main
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.server import ServerSettings
 from tests.config.command_line import serve_settings
+from tests.server.servers import PATIENCE, has_ended, wait_until
 
 START = EngineSettings.from_keywords("m").public() | vars(ServerSettings())
 START |= {"max_num_batched_tokens": 2048, "num_threads": 8}
@@ -187,6 +191,29 @@ def test_real_runs(tiny_llama, tmp_path, capsys):
     assert {run["figures"]["total_output_tokens"] for run in result["runs"]} == {12}
     assert result["settings"]["max_num_seqs"] == 4
     assert serve_settings(f"--config {output}").server.stream_interval == 1
+    assert main(f"config {tiny_llama} {fixed} --diff {saved}".split()) == 0, capsys.readouterr()
+    assert main(f"tune {tiny_llama} {fixed} {flags} --stream-interval 1 -o {output}".split()) == 2
+    assert "nothing to tune" in capsys.readouterr().err
+
+
+def test_sigterm_leaves_no_server(tiny_llama, tmp_path):
+    command = [sys.executable, "-m", "ebbtide", "tune", tiny_llama, "--input-len", "8"]
+    command += [
+        "--output-len",
+        "4",
+        "--num-prompts",
+        "100",
+        "--request-rate",
+        "1",
+        "--time-budget",
+        "1h",
+    ]
+    with psutil.Popen(command, cwd=tmp_path) as tuner:
+        wait_until(lambda: len(tuner.children(recursive=True)) >= 2)
+        started = tuner.children(recursive=True)
+        tuner.terminate()
+        assert tuner.wait(PATIENCE) == 128 + signal.SIGTERM
+    wait_until(lambda: all(map(has_ended, started)))
 
 
 def test_a_workload_that_the_server_refuses_is_an_error(tiny_llama, tmp_path, capsys):
@@ -208,6 +235,8 @@ def test_a_workload_that_the_server_refuses_is_an_error(tiny_llama, tmp_path, ca
         ("--dataset-name sharegpt", "--dataset-path"),
         ("--config tuned.yaml", "would be overwritten"),
         ("-o .", "cannot write"),
+        ("-o same --output-json same", "Name two files"),
+        ("--no-stream --goodput ttft:1", "needs a stream"),
         (
             "--num-prompts 100 --input-len 4 --request-rate 1 --time-budget 1m",
             "Raise --time-budget",

@@ -165,6 +165,12 @@ def test_diff_takes_a_file_as_people_write_it(config, model, tmp_path):
     assert found == {"enable-prefix-caching": (False, True)}
 
 
+def test_diff_leaves_out_what_a_benchmark_set_itself(tiny_llama, tmp_path):
+    sizes = "--input-len 8 --output-len 2 --num-iters 1 --num-iters-warmup 0"
+    assert main(f"bench latency {tiny_llama} {sizes} --output-json {tmp_path}/a.json".split()) == 0
+    assert main(f"config --diff {tmp_path}/a.json".split()) == 0
+
+
 def test_diff_reads_a_benchmarks_result(config, tiny_llama, tmp_path, capsys):
     result = tmp_path / "result.json"
     flags = f"--preset offline {LIMIT} --speculative-config off"

@@ -314,6 +314,6 @@ def test_what_prevents_a_start_is_told_in_one_line(launch, server, long_llama, t
         "--ssl-certfile": launch("--ssl-certfile", tmp_path / "no.pem"),
     }
     for cause, attempt in attempts.items():
-        assert attempt.process.wait(PATIENCE) in (1, 2)
+        assert attempt.process.wait(PATIENCE) in ((1,) if cause == "already in use" else (1, 2))
         [line] = [line for line in attempt.log.splitlines() if not line.startswith("INFO")]
         assert cause in line

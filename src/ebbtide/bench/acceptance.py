@@ -27,6 +27,11 @@ def for_random_tokens(settings: EngineSettings) -> EngineSettings:
     return replace(settings, speculation=OFF) if settings.speculation.is_default else settings
 
 
+def own_settings(settings: EngineSettings) -> list[str]:
+    """Those that `for_random_tokens` has changed."""
+    return ["speculative_config"] if settings.speculation is OFF else []
+
+
 def from_metrics(metrics: list[Metric]) -> DraftCounts:
     counters = {each.name: each.value for each in metrics if isinstance(each, Counter)}
     vectors = {each.name: each.values for each in metrics if isinstance(each, Vector)}

@@ -17,6 +17,7 @@ from ebbtide.types.errors import SettingsError
 REGRESSED = 1
 _LONGEST_CELL = 80
 _MOST_NAMED = 8
+_LARGE_GROUPS = {"settings", "server", "machine", "arguments"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for output in filter(None, (args.plot, args.output_json)):
-        if output.resolve() in (args.before.resolve(), args.after.resolve()):
+        inputs = args.before.resolve(), args.after.resolve()
+        if output.resolve() in inputs:
             raise SettingsError(f"{output} is one of the two results, and would be overwritten.")
+        if output is args.output_json and output.resolve().parent in inputs:
+            raise SettingsError(f"{output} would later be read as a result. Write it elsewhere.")
     results.check_plot(args.plot)
     results.check_writable(args.output_json)
     try:
@@ -85,12 +89,32 @@ def _report(before: Side, after: Side, comparison: Comparison, threshold: float)
             yield f"Only in {side}: {_name_some(keys, comparison)}"
     yield ""
     if comparison.differences:
-        facts = [(name, a or "-", b or "-") for name, (a, b) in comparison.differences.items()]
-        yield from _align([("What else differs", "A", "B"), *facts], "<<<")
+        yield from _other_differences(before, after, comparison)
     else:
         yield "No setting or detail of the machine differs."
     yield ""
     yield from _conclusion(comparison, threshold)
+
+
+def _other_differences(before: Side, after: Side, comparison: Comparison) -> Iterator[str]:
+    listed = comparison.differences
+    for label, side, other in (("A", before, after), ("B", after, before)):
+        # Another tool's result has none of these, and each would be a row that says nothing.
+        absent = (_groups_of(other) - _groups_of(side)) & _LARGE_GROUPS
+        if absent:
+            yield f"{label} does not record: {', '.join(sorted(absent))}."
+        listed = {name: pair for name, pair in listed.items() if _group(name) not in absent}
+    if listed:
+        facts = [(name, a or "-", b or "-") for name, (a, b) in listed.items()]
+        yield from _align([("What else differs", "A", "B"), *facts], "<<<")
+
+
+def _group(fact: str) -> str:
+    return fact.partition(".")[0]
+
+
+def _groups_of(side: Side) -> set[str]:
+    return set(map(_group, side.facts))
 
 
 def _conclusion(comparison: Comparison, threshold: float) -> Iterator[str]:

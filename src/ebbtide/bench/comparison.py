@@ -105,6 +105,9 @@ def compare(before: Side, after: Side, threshold: float) -> Comparison:
             f"{before.path} is a result of bench {before.kind} and {after.path} of bench "
             f"{after.kind}. Compare two of one benchmark."
         )
+    failures = [each for each in before.figures.values() if each.name == "failed_percent"]
+    if failures and all(each.samples == [100] for each in failures):
+        raise SettingsError(f"every request in {before.path} failed, so it is no baseline.")
     first, second = before.figures, after.figures
     if len(before.parts) == len(after.parts) == 1 and before.kind == "serve":
         first, second = _without_parts(first), _without_parts(second)  # the loads may differ

@@ -96,6 +96,7 @@ def run(args: argparse.Namespace) -> int:
             **drafts,
             **{name: getattr(args, name) for name in shape},
             "settings": llm.settings,
+            results.OWN_SETTINGS_KEY: acceptance.own_settings(settings),
         }
         results.write_result(args.output_json, "latency", result)
     return 0

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from ebbtide.memory.system import proportional_bytes
 from ebbtide.types.errors import EbbtideError
 
 SAMPLE_SECONDS = 0.05
+OWN_SETTINGS = {"port": 0, "disable_uvicorn_access_log": True}
 _STOP_SECONDS = 0.5
 _REQUEST_TIMEOUT_SECONDS = 600.0
 
@@ -63,10 +65,10 @@ class LocalServer:
 @contextlib.contextmanager
 def local_server(models: Sequence[Mapping[str, Any]], **settings: Any) -> Iterator[LocalServer]:
     """`models` are entries of a config file's list, and `settings` are its top level."""
-    config = {**settings, "models": models, "port": 0, "disable_uvicorn_access_log": True}
+    config = {**settings, "models": models, **OWN_SETTINGS}
     environment = {key: value for key, value in os.environ.items() if not key.endswith("_API_KEY")}
     environment["EBBTIDE_LOG_LEVEL"] = "info"  # its address is read from its log
-    with tempfile.TemporaryDirectory(prefix="ebbtide-bench-") as folder:
+    with _unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="ebbtide-bench-") as folder:
         config_path, log = Path(folder, "serve.yaml"), Path(folder, "serve.log")
         config_path.write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
         command = [sys.executable, "-m", "ebbtide", "serve", "--config", str(config_path)]
@@ -82,6 +84,20 @@ def local_server(models: Sequence[Mapping[str, Any]], **settings: Any) -> Iterat
                 process.wait(_STOP_SECONDS)
             process.kill()  # its engine follows it
             process.wait()
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default it would end this process at once, and leave the server running."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _wait_for_address(process: subprocess.Popen[bytes], log: Path) -> Address:

@@ -63,6 +63,10 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) or value == math.inf else value
 
 
+# Names the recorded settings that the benchmark chose for its own sake, and the user did not.
+OWN_SETTINGS_KEY = "set_by_benchmark"
+
+
 def write_result(
     path: str | os.PathLike[str], kind: str, result: Mapping[str, Any], append: bool = False
 ) -> None:

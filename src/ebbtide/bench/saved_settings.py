@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.bench.data_files import MAX_FILE_BYTES, DataFileError
+from ebbtide.bench.results import OWN_SETTINGS_KEY
 from ebbtide.bench.saved import read_results
 from ebbtide.config.diff import Saved, read_saved_config
 from ebbtide.config.user_text import read_user_text
@@ -13,6 +14,8 @@ from ebbtide.types.errors import SettingsError
 
 def read_saved_settings(path: str) -> Saved:
     """Of a file with several results, the last."""
+    if Path(path).exists() and not Path(path).is_file():  # a pipe could be read only once
+        raise SettingsError(f"{path} is not a regular file. Save the settings to one first.")
     if not re.search(r'"format_version"\s*:', read_user_text(path, MAX_FILE_BYTES, "file")):
         return read_saved_config(path)
     try:
@@ -20,7 +23,9 @@ def read_saved_settings(path: str) -> Saved:
     except DataFileError as error:  # its exit status would say that the settings differ
         raise SettingsError(str(error)) from None
     if settings := _object(result, "settings"):
-        return Saved({}, [settings])
+        own = result.get(OWN_SETTINGS_KEY)
+        own = own if isinstance(own, list) else []
+        return Saved({}, [{name: value for name, value in settings.items() if name not in own}])
     info = _object(_object(result, "server"), "info")
     models = _object(info, "models")
     if not (models and all(isinstance(each, dict) for each in models.values())):

@@ -42,8 +42,6 @@ def complete(args: argparse.Namespace) -> None:
     options.drop_unused(args, "tokenizer_mode", "tokenizers are read from tokenizer.json")
     if args.skip_tokenizer_init:
         options.refuse_unused(args, "tokenizer", "with --skip-tokenizer-init")
-    if not args.stream and (streamed := [name for name, _ in args.goodput if name != "e2el"]):
-        raise SettingsError(f"--goodput {streamed[0]} needs a stream; with --no-stream use e2el")
     if args.backend is None:
         chat = args.endpoint.endswith("chat/completions") if args.endpoint else None
         has_turns = args.dataset_name == "mt-bench"

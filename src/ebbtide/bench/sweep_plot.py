@@ -1,5 +1,6 @@
 """Draws latency against throughput for results of `ebbtide bench serve`, a point for each load."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,9 @@ def _draw_curve(axes: Axes, curve: Curve, latency: str, label: str, colour: str)
         spreads = [at[key].spread or 0.0 for at in points.values()]
         axes.errorbar(rates, times, spreads, fmt=style, color=colour, label=f"{label}, {statistic}")
         if statistic == "mean":
-            for load, rate, time in zip(points, rates, times, strict=True):
+            # Near saturation the points crowd together, so their labels differ in height.
+            heights = itertools.cycle((-11, 5, -20))
+            for load, rate, time, height in zip(points, rates, times, heights, strict=False):
                 text = one_line(load)[:40]
-                place: dict[str, Any] = {"xytext": (4, -11), "textcoords": "offset points"}
+                place: dict[str, Any] = {"xytext": (4, height), "textcoords": "offset points"}
                 axes.annotate(text, (rate, time), color=colour, fontsize="x-small", **place)

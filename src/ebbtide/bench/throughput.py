@@ -105,7 +105,9 @@ def run(args: argparse.Namespace) -> int:
         result |= _compare_with_limit(settings, model, batch, args.n, seconds)
     acceptance.print_report(result)
     if args.output_json:
-        results.write_result(args.output_json, "throughput", result | {"settings": llm.settings})
+        result["settings"] = llm.settings
+        result[results.OWN_SETTINGS_KEY] = acceptance.own_settings(settings)
+        results.write_result(args.output_json, "throughput", result)
     return 0
 
 

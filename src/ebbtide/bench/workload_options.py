@@ -96,6 +96,8 @@ def add_goodput_flag(add: Any) -> None:
 
 def complete(args: argparse.Namespace, sweep_rates: Sequence[float] = ()) -> None:
     """Fills in what follows from the workload, `temperature` and `ignore_eos` included."""
+    if not args.stream and (streamed := [name for name, _ in args.goodput if name != "e2el"]):
+        raise SettingsError(f"--goodput {streamed[0]} needs a stream; with --no-stream use e2el")
     own_output_len = args.output_len
     defaults = _workload_defaults(args.workload)
     if defaults and args.dataset_name not in (None, defaults["dataset_name"]):

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 
 from ebbtide.config.server import ServerSettings
-from ebbtide.types.errors import SettingsError
+from ebbtide.types.errors import EbbtideError, SettingsError
 
 BACKLOG = 8_192  # the kernel may cap it: net.core.somaxconn
 OPEN_FILES = 65_535
@@ -105,11 +105,14 @@ def _remove_socket_file(path: str) -> None:
         os.unlink(path)
 
 
-def _cannot_listen(settings: ServerSettings, error: Exception) -> SettingsError:
+def _cannot_listen(settings: ServerSettings, error: Exception) -> EbbtideError:
+    # A service manager retries a failure, and not a mistake. These two may pass by themselves.
+    may_pass = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
+    kind = EbbtideError if may_pass else SettingsError
     cause = getattr(error, "strerror", None) or error
     if settings.uds is not None:
-        return SettingsError(f"cannot listen on {settings.uds}: {cause}. Choose another --uds.")
-    return SettingsError(
+        return kind(f"cannot listen on {settings.uds}: {cause}. Choose another --uds.")
+    return kind(
         f"cannot listen on {settings.host}, port {settings.port}: {cause}. "
         "Choose another --port or --host."
     )

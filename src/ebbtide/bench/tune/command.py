@@ -8,6 +8,7 @@ from typing import Any
 
 from ebbtide.bench import options, results, workload_options
 from ebbtide.bench.datasets import Request, with_arrivals
+from ebbtide.bench.local_server import OWN_SETTINGS
 from ebbtide.bench.tune import report
 from ebbtide.bench.tune.runs import Runs
 from ebbtide.bench.tune.search import Search
@@ -83,6 +84,13 @@ def run(args: argparse.Namespace) -> int:
     space = Space.around(
         first, runs.requests, model.sources, streams=args.stream, may_draft=may_draft
     )
+    if not space.first_changes():
+        raise SettingsError(
+            "there is nothing to tune: every setting that could matter to this workload is given, "
+            "and so held. A file that `ebbtide config` wrote gives them all. Leave some out, such "
+            "as --max-num-seqs, --max-num-batched-tokens, --stream-interval or "
+            "--num-scheduler-steps."
+        )
     verdict = Search(runs.run, space, first, runs.deadline).verdict()
 
     lines = [
@@ -93,7 +101,9 @@ def run(args: argparse.Namespace) -> int:
     ]
     args.output.write_text(report.config_text(settings, verdict, lines), encoding="utf-8")
     if args.output_json:
-        results.write_result(args.output_json, "tune", _result(args, first, verdict, runs))
+        own = [*OWN_SETTINGS, *(bench.settings.keys() - model.sources.keys())]
+        result = _result(args, first, verdict, runs) | {results.OWN_SETTINGS_KEY: own}
+        results.write_result(args.output_json, "tune", result)
     print(*lines, f"Wrote {args.output}, for `ebbtide serve --config`.", sep="\n")
     return 0
 
@@ -125,6 +135,8 @@ def _check(args: argparse.Namespace, settings: ServeSettings) -> EngineSettings:
         raise SettingsError("--goal goodput needs bounds, such as --goodput ttft:500 tpot:80")
     if args.goal == "throughput" and args.goodput:
         raise SettingsError("--goodput does nothing with --goal throughput. Leave one out.")
+    if args.output_json and args.output_json.resolve() == args.output.resolve():
+        raise SettingsError(f"--output and --output-json are both {args.output}. Name two files.")
     for path in filter(None, (args.output, args.output_json)):
         for source in filter(None, (args.config, args.dataset_path)):
             if path.exists() and path.samefile(source):
