@@ -250,6 +250,7 @@ def test_files_saved_by_a_windows_editor_give_the_same_ids(tiny_llama, tmp_path,
         ("tokenizer.json", '{"model": ', "not a valid tokenizer"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n", "LFS"),
         ("tokenizer_config.json", '{"added_tokens_decoder": {"x": 1}}', "malformed"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": [5]}', "malformed"),
         ("tokenizer_config.json", '{"chat_template": 3}', "chat_template"),
     ],
 )

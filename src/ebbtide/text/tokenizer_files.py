@@ -55,7 +55,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     except ModelLoadError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelLoadError(
             f"The tokenizer's config in {folder} has a malformed entry: {shown(error)}."
         ) from None
