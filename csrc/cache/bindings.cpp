@@ -1,5 +1,5 @@
-// The module ebbtide._blocks. Its users are memory/pages.py, cache/manager.py and the n-gram
-// drafter.
+// The module ebbtide._blocks. Its users are memory/pages.py, cache/manager.py, the n-gram
+// drafter and engine/collector.py.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -297,6 +297,16 @@ void bind_ngrams(nb::module_& module) {
       .def("forget", [](NgramIndexes& self, int32_t slot) { self.indexes.at(slot) = {}; });
 }
 
+// A collection can start at Python's recursion limit, as while deep JSON is being refused. A
+// callback written in Python then fails before its first line, and Python prints that.
+void call_if_stack_allows(nb::callable callback, nb::args arguments) {
+  try {
+    callback(*arguments);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_RecursionError)) throw;
+  }
+}
+
 }  // namespace
 }  // namespace ebbtide
 
@@ -305,6 +315,7 @@ NB_MODULE(_blocks, module) {
   nb::set_leak_warnings(false);
   module.attr("HUGE_PAGE_BYTES") = ebbtide::kHugePageBytes;
   module.attr("MAX_BLOCKS") = ebbtide::kMaxBlocks;
+  module.def("call_if_stack_allows", &ebbtide::call_if_stack_allows);
   ebbtide::bind_ledger(module);
   ebbtide::bind_pool(module);
   ebbtide::bind_hashes(module);

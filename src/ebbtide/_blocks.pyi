@@ -1,12 +1,14 @@
 """The page allocator, the block manager and the n-gram index (csrc/memory, csrc/cache)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ebbtide.types.arrays import ByteArray, Int32Array
 
 HUGE_PAGE_BYTES: int
 MAX_BLOCKS: int
 NGRAM_BYTES_PER_TOKEN: int
+
+def call_if_stack_allows(callback: Callable[..., None], /, *arguments: object) -> None: ...
 
 class Ledger:
     def __init__(self, limit: int, release_delay: float, background: bool, /) -> None: ...

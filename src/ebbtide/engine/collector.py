@@ -1,25 +1,35 @@
 """Keeps Python's garbage collector cheap, and measures its pauses. It stays on."""
 
+import functools
 import gc
 import time
 from collections.abc import Callable
 
+from ebbtide._blocks import call_if_stack_allows
 from ebbtide.engine.stats import PAUSE_BOUNDS, Histogram
 
 _OLDEST = 2  # the generation of a full collection
 
 
-class PauseListener:
+class _Callback:
+    """Has the collector call `function(phase, info)` until it is closed."""
+
+    def __init__(self, function: Callable[[str, dict[str, int]], None]) -> None:
+        self._entry = functools.partial(call_if_stack_allows, function)
+        gc.callbacks.append(self._entry)
+
+    def close(self) -> None:
+        if self._entry in gc.callbacks:
+            gc.callbacks.remove(self._entry)
+
+
+class PauseListener(_Callback):
     """Calls `on_pause(generation, start_ns, end_ns)` after each collection, until it is closed."""
 
     def __init__(self, on_pause: Callable[[int, int, int], None]) -> None:
         self._on_pause = on_pause
         self._start_ns = time.monotonic_ns()
-        gc.callbacks.append(self._notice)
-
-    def close(self) -> None:
-        if self._notice in gc.callbacks:
-            gc.callbacks.remove(self._notice)
+        super().__init__(self._notice)
 
     def _notice(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
@@ -37,15 +47,14 @@ class CollectorWatch:
         self.collections = [0, 0, 0]  # by generation; the last is a full collection
         self._listener = PauseListener(self._record)
         self._is_thawed = False
-        if in_users_process:
-            gc.callbacks.append(self._thaw_when_asked)
+        self._thawing = _Callback(self._thaw_when_asked) if in_users_process else None
         gc.freeze()
 
     def close(self) -> None:
         """Thaws too, or a cycle that was alive at start-up could never be freed."""
         self._listener.close()
-        if self._thaw_when_asked in gc.callbacks:
-            gc.callbacks.remove(self._thaw_when_asked)
+        if self._thawing:
+            self._thawing.close()
         gc.unfreeze()
 
     def _thaw_when_asked(self, phase: str, info: dict[str, int]) -> None:
