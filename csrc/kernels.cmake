@@ -50,6 +50,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_definitions(runtime PRIVATE EBBTIDE_HAS_AVX512)
   endif()
   include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mamx-bf16 compiler_has_amx)
+  if(compiler_has_amx AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT is_sanitized)
+    add_kernels(all amx simd/amx.h runtime ${avx512_flags} ${vnni_flags} -mavx512bf16
+      -DEBBTIDE_DOT_PRODUCTS -mamx-tile -mamx-int8 -mamx-bf16)
+    target_compile_definitions(runtime PRIVATE EBBTIDE_HAS_AMX)
+  endif()
   check_cxx_compiler_flag(-mavxvnni compiler_has_avx_vnni)
   if(compiler_has_avx_vnni AND NOT is_sanitized) # the same C++ as avx2 runs
     add_kernels(integer avx2_vnni simd/avx2.h runtime ${avx2_flags} -mavxvnni -DEBBTIDE_VNNI)
@@ -97,6 +103,8 @@ if(avx2_flags AND NOT is_sanitized)
   add_kernels(integer imitated_avx2_vnni ${as_avx2} -DEBBTIDE_VNNI)
   add_kernels(all imitated_avx512 ${as_avx512})
   add_kernels(all imitated_avx512_bf16 ${as_avx512} -DEBBTIDE_VNNI -DEBBTIDE_DOT_PRODUCTS)
+  add_kernels(all imitated_amx tests/imitated.h kernels_test ${imitation_flags}
+    "-DEBBTIDE_IMITATED_HEADER=\"simd/amx.h\"" -DEBBTIDE_VNNI -DEBBTIDE_DOT_PRODUCTS)
   target_compile_definitions(kernels_test PRIVATE EBBTIDE_IMITATE_AVX512)
   add_test(NAME no_wide_code_is_shared COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
     "-DOBJECTS=$<TARGET_OBJECTS:kernels_avx2>;$<TARGET_OBJECTS:kernels_avx512_bf16>"

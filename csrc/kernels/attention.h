@@ -3,6 +3,9 @@
 
 #include "kernels/attention_products.h"
 #include "kernels/kv_formats.h"
+#ifdef EBBTIDE_MATRIX_UNIT
+#include "kernels/unit_attention.h"
+#endif
 
 namespace ebbtide::EBBTIDE_ISA {
 
@@ -127,9 +130,7 @@ class Attending {
     list_halves(cache_, task_, extent, 2 * num_tiles, halves_);
     list_upcoming(span, halves_ + 2 * num_tiles);
 
-    for_each_run(halves_, extent, [&]<int kRows>(const TileRun& run, int row, int token) {
-      score_keys<Products, kRows>(run, queries_[row], scores_[row] + token);
-    });
+    score(extent);
     // Two loops, so that a row's weights do not wait for its reduction.
     float ceilings[kMaxAttentionRows];
     for (int row = 0; row < task_.num_queries; ++row) {
@@ -143,18 +144,41 @@ class Attending {
     for (int row = 0; row < task_.num_queries; ++row) {
       weighings[row] = Format::weigh(cache_, halves_, count, ceilings[row], scores_[row]);
     }
-    for_each_run(halves_ + num_tiles, extent,
-                 [&]<int kRows>(const TileRun& run, int row, int token) {
-                   const Input* weights = reinterpret_cast<const Input*>(scores_[row]) + token;
-                   sum_values<Products, kRows>(run, weights, token == 0, parts + row * part_stride_,
-                                               part_stride_);
-                 });
+    sum(extent, parts);
     for (int row = 0; row < task_.num_queries; ++row) {
       float* part = parts + row * part_stride_;
       Format::scale_sums(cache_.padded_head_size(), weighings[row].scale, part);
       store(part + cache_.padded_head_size(), Totals{ceilings[row], weighings[row].total});
     }
   }
+
+  EBBTIDE_INLINE void score(Extent extent) {
+#ifdef EBBTIDE_MATRIX_UNIT
+    if (UnitSpan::suits(cache_)) return on_unit(halves_, extent).score(queries_, scores_[0]);
+#endif
+    for_each_run(halves_, extent, [&]<int kRows>(const TileRun& run, int row, int token) {
+      score_keys<Products, kRows>(run, queries_[row], scores_[row] + token);
+    });
+  }
+
+  EBBTIDE_INLINE void sum(Extent extent, float* parts) {
+    const uint32_t* const* values = halves_ + extent.num_tiles();
+#ifdef EBBTIDE_MATRIX_UNIT
+    if (UnitSpan::suits(cache_))
+      return on_unit(values, extent).sum(scores_[0], parts, part_stride_);
+#endif
+    for_each_run(values, extent, [&]<int kRows>(const TileRun& run, int row, int token) {
+      const Input* weights = reinterpret_cast<const Input*>(scores_[row]) + token;
+      sum_values<Products, kRows>(run, weights, token == 0, parts + row * part_stride_,
+                                  part_stride_);
+    });
+  }
+
+#ifdef EBBTIDE_MATRIX_UNIT
+  EBBTIDE_INLINE UnitSpan on_unit(const uint32_t* const* halves, Extent extent) const {
+    return {halves, lead_, extent.num_tokens, cache_.padded_head_size(), task_.num_queries};
+  }
+#endif
 
   // What this thread reads after `span`: the task's next span, or the next task's first.
   void list_upcoming(int span, const uint32_t** halves) const {

@@ -29,6 +29,7 @@ struct ByteProducts {
   using Weights = Ints;
   static constexpr int kLineInputs = 4;
   static constexpr int kSteps = 1;
+  static constexpr bool kWeightsAreSigned = true;
 
   static EBBTIDE_INLINE Ints read(const uint32_t* words, int /*step*/, bool /*starts_line*/) {
     return load<Ints>(words);
@@ -53,11 +54,16 @@ struct HeaderLine {
   alignas(kLineBytes) Element values[kPanelWidth];
 };
 
+// Where one group spans the row, it comes after the bytes, which so start a cache line.
+EBBTIDE_INLINE InputGroup whole_row_group(const MatmulTask& task, int row) {
+  return load<InputGroup>(task.input.row<char>(row) + task.weight.num_blocks() * kBlockInputs);
+}
+
 inline void matmul_bytes(const MatmulTask& task) {
   const HeaderLine<float> scales(task, 0);
   const HeaderLine<uint32_t> weight_sums(task, 1);
   const auto finish = [&](int row, const int32_t* sums) {
-    const float input_scale = task.input.row<InputGroup>(row)->scale;
+    const float input_scale = whole_row_group(task, row).scale;
     alignas(kLineBytes) float values[kPanelWidth];
     for (int at = 0; at < kPanelWidth; at += kLanes) {
       const Words sum = load<Words>(sums + at) - load<Words>(weight_sums.values + at) * kInputBias;
@@ -65,8 +71,7 @@ inline void matmul_bytes(const MatmulTask& task) {
     }
     finish_row(task, row, values);
   };
-  const Rows bytes = {task.input.data + sizeof(InputGroup), task.input.stride};
-  multiply_panel<ByteProducts>(task, bytes, finish);
+  multiply_panel<ByteProducts>(task, finish);
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

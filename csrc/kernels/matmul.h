@@ -4,50 +4,12 @@
 #include <type_traits>
 
 #include "kernels/epilogue.h"
-#include "kernels/tile.h"
+#include "kernels/slab.h"
+#ifdef EBBTIDE_MATRIX_UNIT
+#include "kernels/unit_matmul.h"
+#endif
 
 namespace ebbtide::EBBTIDE_ISA {
-
-// A panel is read in slabs of lines, and the next slab is fetched during the work on this one.
-// Many tiles want a long slab, to store their sums seldom: 64 KiB still stays in L2 while they pass
-// over it. A single tile only streams, and memory is quickest when fetched just ahead.
-constexpr int kLongSlabLines = 256;
-EBBTIDE_INLINE int slab_lines_for(int num_rows) {
-  return num_rows > kTileRows ? kLongSlabLines : 32;
-}
-
-struct Slab {
-  const uint32_t* weights;  // of its first strip
-  size_t strip_stride;
-  size_t stored_stride;  // of the matrix, which differs where the slab is a copy
-  int num_lines;
-  int num_tiles;  // that pass over it
-  bool is_first;
-  bool is_last;
-  const uint32_t* next;  // the slab to fetch meanwhile
-};
-
-// Fetches the next slab, a line of each strip at a time, at a pace that spreads it evenly over the
-// work on this one. Without it, loading and arithmetic take turns.
-struct Lookahead {
-  const uint32_t* next;
-  size_t pace;  // words
-
-  EBBTIDE_INLINE void step(size_t strip_stride) {
-    for (int strip = 0; strip < kPanelStrips; ++strip) {
-      prefetch(next + strip * strip_stride);
-    }
-    next += pace;
-  }
-};
-
-// The slabs leave out the few lines that come before a panel's weights.
-EBBTIDE_INLINE void prefetch_next_header(const MatmulTask& task) {
-  Lookahead ahead = {task.next_panel, kStripWidth};
-  for (int line = 0; line < task.weight.format.header_lines(); ++line) {
-    ahead.step(task.weight.strip_stride());
-  }
-}
 
 // With this many tiles, each has at most a line of each strip to fetch for so many that it
 // multiplies. A turn of its loop then takes that many, and spends fewer instructions on addresses.
@@ -110,6 +72,12 @@ template <class Products, class Finish>
 EBBTIDE_INLINE void multiply_tiles(const MatmulTask& task, const Slab& slab, Rows inputs,
                                    typename Products::Sum (*sums)[kPanelWidth],
                                    const Finish& finish) {
+#ifdef EBBTIDE_MATRIX_UNIT
+  // Sums of integers are the same either way. Floats round otherwise, and so always go there.
+  if (std::is_same_v<Products, Bf16Products> || task.num_rows > kTileRows) {
+    return multiply_on_unit<Products>(task, slab, inputs, sums, finish);
+  }
+#endif
   const uint32_t* next = slab.next;
   for_each_row_range(task.num_rows, [&](int first, int count) {
     if (slab.is_last) prefetch_outputs(task, first, count);
@@ -155,14 +123,14 @@ __attribute__((noinline)) void multiply_widened(const MatmulTask& task, Slab sla
 
 // Calls `finish(row, its sums)` for each row.
 template <class Products, class Finish>
-EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, Rows inputs, const Finish& finish) {
+EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, const Finish& finish) {
   alignas(kLineBytes) typename Products::Sum sums[kMaxMatmulRows][kPanelWidth];
   const int header_words = task.weight.format.header_lines() * kStripWidth;
   const uint32_t* weights = task.weight.panel(task.panel) + header_words;
   const size_t strip_stride = task.weight.strip_stride();
   const int num_lines = task.weight.num_lines() - task.weight.format.header_lines();
   const int num_slabs = divide_up(num_lines, slab_lines_for(task.num_rows));
-  const int slab_lines = round_up(divide_up(num_lines, num_slabs), kPairsMultiple);
+  const int slab_lines = round_up(divide_up(num_lines, num_slabs), kSlabMultiple);
   const int num_tiles = divide_up(task.num_rows, kTileRows);
   prefetch_next_header(task);
 
@@ -180,7 +148,7 @@ EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, Rows inputs, const Fi
         .next = is_last ? task.next_panel + header_words : first + slab_lines * kStripWidth,
     };
     const size_t skipped = line * Products::kLineInputs * sizeof(typename Products::Input);
-    const Rows slab_inputs = {inputs.data + skipped, inputs.stride};
+    const Rows slab_inputs = {task.input.data + skipped, task.input.stride};
 #ifdef EBBTIDE_WIDEN_SLABS
     if constexpr (std::is_same_v<Products, Bf16Products>) {
       if (task.num_rows >= kLeastRowsToWiden) {
@@ -194,7 +162,7 @@ EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, Rows inputs, const Fi
 }
 
 inline void matmul(const MatmulTask& task) {
-  multiply_panel<Bf16Products>(task, task.input,
+  multiply_panel<Bf16Products>(task,
                                [&](int row, const float* sums) { finish_row(task, row, sums); });
 }
 

@@ -20,7 +20,7 @@ constexpr int kBlockQuads = kBlockInputs / 4;
 EBBTIDE_INLINE constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 EBBTIDE_INLINE constexpr int round_up(int value, int unit) { return divide_up(value, unit) * unit; }
 
-// What comes before the bytes of each group in a row of quantised inputs.
+// What goes with the bytes of each group in a row of quantised inputs.
 struct InputGroup {
   float scale;
   int32_t start;  // what a sum starts from, so that codes count from their middle value

@@ -1,7 +1,7 @@
 // Loops that do nothing but load or multiply, to find what the hardware can do.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/integer_matmul.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 
@@ -43,6 +43,22 @@ EBBTIDE_INLINE double run_chains(int64_t rounds, int operations_per_lane, Step s
   return double(rounds) * kChains * kLanes * operations_per_lane;
 }
 
+#ifdef EBBTIDE_MATRIX_UNIT
+
+template <class Products>
+double unit_rate(int64_t rounds) {
+  using RowTile = UnitTile<Products, 1>;
+  RowTile::shape(kUnitRows);
+  RowTile::clear();
+  for (int64_t round = 0; round < rounds; ++round) RowTile::repeat();
+  return 2.0 * rounds * kUnitRows * kPanelWidth * kUnitLines * Products::kLineInputs;
+}
+
+inline double float_rate(int64_t rounds) { return unit_rate<Bf16Products>(rounds); }
+inline double int8_rate(int64_t rounds) { return unit_rate<ByteProducts>(rounds); }
+
+#else
+
 inline double float_rate(int64_t rounds) {
 #ifdef EBBTIDE_DOT_PRODUCTS
   return run_chains<Floats>(rounds, 4,
@@ -55,5 +71,7 @@ inline double float_rate(int64_t rounds) {
 inline double int8_rate(int64_t rounds) {
   return run_chains<Ints>(rounds, 8, [](Ints sum) { return dot_bytes(sum, sum, sum); });
 }
+
+#endif
 
 }  // namespace ebbtide::EBBTIDE_ISA

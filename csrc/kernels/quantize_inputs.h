@@ -20,7 +20,7 @@ EBBTIDE_INLINE bool is_widened([[maybe_unused]] const WeightFormat& format) {
 // are rotated again.
 constexpr int kKeptBlocks = 64;
 
-// One of the two factors of a product carries kInputBias. If the weights do, the header has what
+// One of the two factors of a product carries kInputBias. If the weights do, the group has what
 // takes it out again.
 template <bool kInputsAreBiased>
 void quantize_row(const Activation* input, const PackedMatrix& weight, char* output) {
@@ -38,7 +38,7 @@ void quantize_row(const Activation* input, const PackedMatrix& weight, char* out
   const float largest = max_of_lanes(magnitudes);
   const float factor = factor_to(kInputLimit, largest);
   Ints total = {};
-  uint8_t* bytes = reinterpret_cast<uint8_t*>(output + sizeof(InputGroup));
+  uint8_t* bytes = reinterpret_cast<uint8_t*>(output);
   for (int index = 0; index < num_blocks; ++index, bytes += kBlockInputs) {
     const Block block = index < kKeptBlocks ? kept[index] : read(index);
     for (int at = 0; at < kBlockInputs; ++at) {
@@ -52,7 +52,7 @@ void quantize_row(const Activation* input, const PackedMatrix& weight, char* out
   }
   uint32_t sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
-  store(output, InputGroup{largest / kInputLimit, int32_t(-sum * kInputBias), 0, 0});
+  store(bytes, InputGroup{largest / kInputLimit, int32_t(-sum * kInputBias), 0, 0});
 }
 
 // The sums of the first two bytes of each quad, and of the last two.

@@ -15,7 +15,7 @@ extern const IntegerKernels integer_kernels;
 extern const Kernels kernels = {
     .name = EBBTIDE_ISA_NAME,
     .activation_bytes = sizeof(Activation),
-    .tile_rows = kTileRows,
+    .tile_rows = kProductRows,
     .matmul = matmul,
     .embed = embed,
     .normalize = normalize,

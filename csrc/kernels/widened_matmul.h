@@ -11,6 +11,8 @@ namespace ebbtide::EBBTIDE_ISA {
 
 // The weights are the first factor of `dot_bytes`, so here they carry the bias, not the inputs.
 struct WidenedCodeProducts : ByteProducts {
+  static constexpr bool kWeightsAreSigned = false;
+
   static EBBTIDE_INLINE void accumulate(const Input* quad, int /*step*/,
                                         const Ints (&weights)[kWeightsHeld], Ints* sums) {
     accumulate_codes(quad, weights, sums);
@@ -131,8 +133,7 @@ void multiply_widened_panel(const MatmulTask& task, const Finish& finish) {
         .is_last = is_last,
         .next = is_last ? task.next_panel + kStripWidth : stored + count * block_words,
     };
-    const size_t skipped = sizeof(InputGroup) + first * kBlockInputs;
-    const Rows inputs = {task.input.data + skipped, task.input.stride};
+    const Rows inputs = {task.input.data + first * kBlockInputs, task.input.stride};
     if (num_tiles == 1) {
       with_row_count(task.num_rows, [&]<int kRows>() {
         multiply_unstored<kRows>(packed, num_groups, slab, inputs, sums[0]);
@@ -150,7 +151,7 @@ template <int kBits>
 void matmul_widened_codes(const MatmulTask& task) {
   const HeaderLine<float> units(task, 0);
   multiply_widened_panel<kBits>(task, [&](int row, const int32_t* sums) {
-    const InputGroup& input = *task.input.row<InputGroup>(row);
+    const InputGroup input = whole_row_group(task, row);
     const float scale = input.scale * Widening<kBits>::kUnits;
     alignas(kLineBytes) float values[kPanelWidth];
     for (int at = 0; at < kPanelWidth; at += kLanes) {

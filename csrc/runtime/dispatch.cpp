@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -14,6 +16,7 @@ EBBTIDE_DECLARE_KERNELS(avx2_vnni)
 EBBTIDE_DECLARE_KERNELS(avx512)
 EBBTIDE_DECLARE_KERNELS(avx512_vnni)
 EBBTIDE_DECLARE_KERNELS(avx512_bf16)
+EBBTIDE_DECLARE_KERNELS(amx)
 EBBTIDE_DECLARE_KERNELS(neon)
 
 Kernels with_integers(Kernels kernels, const char* name, const IntegerKernels& integers) {
@@ -28,6 +31,18 @@ static bool cpu_has_avx_vnni() {
   constexpr unsigned kBit = 1u << 4;
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & kBit;
+}
+#endif
+
+#ifdef EBBTIDE_HAS_AMX
+// Linux lets a process use the matrix unit only once it has asked, for all of its threads.
+static bool may_use_amx() {
+  constexpr unsigned kBits = 1u << 22 | 1u << 24 | 1u << 25;  // BF16, tiles, INT8
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || (edx & kBits) != kBits) return false;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
 
@@ -57,6 +72,9 @@ std::vector<const Kernels*> supported_kernels() {
     // half of it on Intel's.
     const auto place = __builtin_cpu_is("amd") ? found.end() : found.end() - 1;
     found.insert(place, &avx512_bf16::kernels);
+#ifdef EBBTIDE_HAS_AMX
+    if (may_use_amx()) found.push_back(&amx::kernels);
+#endif
   }
 #endif
 #elif defined(__aarch64__) && defined(__linux__)

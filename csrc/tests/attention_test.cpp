@@ -260,6 +260,7 @@ KERNEL_TEST(attention_is_right_and_the_same_however_it_is_cut) {
   check_attention(kernels, {2, 1, 80, 0, 70});
   check_attention(kernels, {1, 1, 256, 0, 70});
   check_attention(kernels, {53, 1, 16, 0, 37});
+  check_attention(kernels, {19, 1, 32, 0, 21});
   check_attention(kernels, {1, 1, kMaxHeadSize, 0, 40});
 }
 
@@ -273,7 +274,7 @@ KERNEL_TEST(attention_sees_its_window_and_reads_nothing_behind_it) {
   check_attention(
       kernels, {.num_heads = 4, .num_kv_heads = 2, .head_size = 16, .window = 37, .length = 330});
   check_attention(kernels, {1, 1, 10, 1, 270});
-  check_attention(kernels, {2, 1, 16, 270, 600});
+  check_attention(kernels, {2, 1, 32, 270, 600});
 }
 
 }  // namespace

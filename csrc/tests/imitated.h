@@ -1,6 +1,6 @@
 // x86's multiplications done lane by lane, as Intel's manual defines them, under the header that
 // EBBTIDE_IMITATED_HEADER names. The compiler splits the wide vectors, so a CPU with only AVX2 can
-// test the logic of the AVX-512 and VNNI kernels.
+// test the logic of the AVX-512, VNNI and AMX kernels.
 #pragma once
 
 #include <immintrin.h>
@@ -60,6 +60,59 @@ __attribute__((noinline)) inline auto cvtneps(Floats values) {
   return rounded;
 }
 
+// The matrix unit. It traps where the hardware would: on registers whose sizes do not match.
+struct MatrixUnit {
+  struct Config {
+    uint8_t palette[16];
+    uint16_t row_bytes[16];
+    uint8_t num_rows[16];
+  } config;
+  char registers[8][16][64];
+
+  void configure(const void* from) {
+    *this = {};
+    __builtin_memcpy(&config, from, sizeof config);
+  }
+
+  void load(int index, const void* from, size_t stride) {
+    for (int row = 0; row < config.num_rows[index]; ++row) {
+      const char* source = static_cast<const char*>(from) + row * stride;
+      __builtin_memcpy(registers[index][row], source, config.row_bytes[index]);
+    }
+  }
+
+  void store(int index, void* to, size_t stride) const {
+    for (int row = 0; row < config.num_rows[index]; ++row) {
+      char* target = static_cast<char*>(to) + row * stride;
+      __builtin_memcpy(target, registers[index][row], config.row_bytes[index]);
+    }
+  }
+
+  // Each word of a row of inputs meets a line of weights, in `add(sums, inputs, weights)`.
+  template <class Add>
+  __attribute__((noinline)) void multiply(int sums, int inputs, int weights, Add add) {
+    const int num_lines = config.num_rows[weights];
+    if (config.num_rows[sums] != config.num_rows[inputs] || num_lines == 0 ||
+        config.row_bytes[inputs] != 4 * num_lines) {
+      __builtin_trap();
+    }
+    for (int row = 0; row < config.num_rows[sums]; ++row) {
+      Words total, line_words, row_words;
+      __builtin_memcpy(&total, registers[sums][row], sizeof total);
+      __builtin_memcpy(&row_words, registers[inputs][row], sizeof row_words);
+      for (int line = 0; line < num_lines; ++line) {
+        __builtin_memcpy(&line_words, registers[weights][line], sizeof line_words);
+        total = add(total, Words{} + row_words[line], line_words);
+      }
+      __builtin_memcpy(registers[sums][row], &total, sizeof total);
+    }
+  }
+};
+
+inline thread_local MatrixUnit unit;
+
+inline Words add_bf16(Words sum, Words a, Words b) { return (Words)dpbf16((Floats)sum, a, b); }
+
 }  // namespace ebbtide::EBBTIDE_ISA::imitation
 
 #undef _mm256_dpbusd_avx_epi32
@@ -71,5 +124,22 @@ __attribute__((noinline)) inline auto cvtneps(Floats values) {
 #define _mm512_dpbf16_ps(sum, a, b) imitation::dpbf16(sum, (Words)(a), (Words)(b))
 #define _mm512_maddubs_epi16 imitation::sum_products<int16_t, uint8_t, int8_t>
 #define _mm512_madd_epi16 imitation::sum_products<int32_t, int16_t, int16_t>
+
+#undef _tile_loadd
+#undef _tile_stored
+#undef _tile_zero
+#undef _tile_dpbf16ps
+#undef _tile_dpbusd
+#undef _tile_dpbsud
+#define _tile_loadconfig imitation::unit.configure
+#define _tile_storeconfig(to) __builtin_memcpy(to, &imitation::unit.config, 64)
+#define _tile_loadd imitation::unit.load
+#define _tile_stored imitation::unit.store
+#define _tile_zero(index) __builtin_memset(imitation::unit.registers[index], 0, 1024)
+#define _tile_dpbf16ps(...) imitation::unit.multiply(__VA_ARGS__, imitation::add_bf16)
+#define _tile_dpbusd(...) \
+  imitation::unit.multiply(__VA_ARGS__, imitation::add_products<uint8_t, int8_t, imitation::Words>)
+#define _tile_dpbsud(...) \
+  imitation::unit.multiply(__VA_ARGS__, imitation::add_products<int8_t, uint8_t, imitation::Words>)
 
 #include EBBTIDE_IMITATED_HEADER

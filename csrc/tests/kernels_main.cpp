@@ -9,6 +9,7 @@ namespace ebbtide {
 EBBTIDE_DECLARE_KERNELS(imitated_avx2_vnni)
 EBBTIDE_DECLARE_KERNELS(imitated_avx512)
 EBBTIDE_DECLARE_KERNELS(imitated_avx512_bf16)
+EBBTIDE_DECLARE_KERNELS(imitated_amx)
 
 namespace tests {
 
@@ -35,6 +36,7 @@ int main(int argc, char** argv) {
     instruction_sets.push_back(&narrow_vnni);
     instruction_sets.push_back(&imitated_avx512::kernels);
     instruction_sets.push_back(&imitated_avx512_bf16::kernels);
+    instruction_sets.push_back(&imitated_amx::kernels);
   }
 #endif
 #ifdef EBBTIDE_EXPECT_NEON

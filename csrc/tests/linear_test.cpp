@@ -62,6 +62,7 @@ KERNEL_TEST(a_product_is_right_at_odd_shapes) {
     check_product(kernels, 1, 1, 1, epilogue, 2);
     check_product(kernels, 5, 33, 1031, epilogue, 2);
     check_product(kernels, 13, 65, 1100, epilogue, 3);
+    check_product(kernels, 27, 65, 600, epilogue, 1);
     check_product(kernels, 101, 70, 531, epilogue, 1);
     check_product(kernels, 193, 64, 10, epilogue, 2);
     check_product(kernels, 401, 161, 9, epilogue, 7);

@@ -22,6 +22,7 @@ _CORE_RATES = {
     "avx512": (170e9, 300e9),
     "avx512_vnni": (170e9, 600e9),
     "avx512_bf16": (350e9, 700e9),
+    "amx": (700e9, 1200e9),
 }
 _CORE_BANDWIDTH = 20e9
 _BANDWIDTH_EXPONENT = 0.7  # cores share the memory's channels: 64 of them read 370 GB/s
