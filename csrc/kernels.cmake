@@ -106,7 +106,10 @@ if(avx2_flags AND NOT is_sanitized)
   add_kernels(all imitated_amx tests/imitated.h kernels_test ${imitation_flags}
     "-DEBBTIDE_IMITATED_HEADER=\"simd/amx.h\"" -DEBBTIDE_VNNI -DEBBTIDE_DOT_PRODUCTS)
   target_compile_definitions(kernels_test PRIVATE EBBTIDE_IMITATE_AVX512)
+  set(wide_objects $<TARGET_OBJECTS:kernels_avx2> $<TARGET_OBJECTS:kernels_avx512_bf16>)
+  if(TARGET kernels_amx)
+    list(APPEND wide_objects $<TARGET_OBJECTS:kernels_amx>)
+  endif()
   add_test(NAME no_wide_code_is_shared COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
-    "-DOBJECTS=$<TARGET_OBJECTS:kernels_avx2>;$<TARGET_OBJECTS:kernels_avx512_bf16>"
-    -P ${CMAKE_CURRENT_LIST_DIR}/tests/shared_symbols.cmake)
+    "-DOBJECTS=${wide_objects}" -P ${CMAKE_CURRENT_LIST_DIR}/tests/shared_symbols.cmake)
 endif()

@@ -23,7 +23,7 @@ _ARITHMETIC_REPEATS = 20
 @dataclass(frozen=True)
 class Limits:
     bandwidth: float  # bytes read a second
-    flops: float  # with 16-bit weights: the better of FMA and bf16 dot products
+    flops: float  # with 16-bit weights: the best of FMA, bf16 dot products and the matrix unit
     int8_ops: float
 
 
