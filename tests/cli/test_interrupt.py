@@ -99,6 +99,26 @@ def run(args):
     assert not child.is_running()
 
 
+def test_ctrl_c_removes_the_socket_file_of_a_command_that_cannot_clean_up(tmp_path):
+    source = """
+import time
+from ebbtide.config.server import ServerSettings
+from ebbtide.server.listeners import bound_sockets
+def run(args):
+    with bound_sockets(ServerSettings(uds="socket")):
+        try:
+            print("ready", flush=True)
+            time.sleep(1000)
+        finally:
+            time.sleep(1000)
+"""
+    process = start_interruptible(program=with_command(source), cwd=tmp_path)
+    assert process.stdout.readline() == b"ready\n"
+    assert (tmp_path / "socket").exists()
+    interrupt(process)
+    assert not (tmp_path / "socket").exists()
+
+
 def test_ctrl_c_ends_generation(smol_135m):
     process = start_interruptible("generate", smol_135m, "One", "--ignore-eos", "--max-tokens=8000")
     assert process.stdout.read(1)

@@ -203,7 +203,7 @@ def test_a_unix_socket_with_a_key_from_the_environment(launch, tmp_path):
     assert server.complete().status == 401
     server.headers = {"Authorization": "Bearer secret"}
     assert server.complete(model=None).status == 200
-    assert launch("--uds", path).process.wait(PATIENCE) == 2
+    assert launch("--uds", path).process.wait(PATIENCE) == 1  # in use, which may pass
     server.process.terminate()
     assert server.wait_for_exit() == 0
     assert not path.exists()

@@ -16,6 +16,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from ebbtide.ipc import socket_files
+
 GRACE_SECONDS = 0.6
 _REAP_SECONDS = 0.2
 _SHOW_CURSOR = b"\x1b[?25h"  # progress bars hide it
@@ -74,6 +76,7 @@ def _silence_tracebacks() -> None:
 
 def _end(status: int) -> NoReturn:
     try:
+        socket_files.remove_all()
         if os.isatty(2):
             os.write(2, _SHOW_CURSOR + b"\n")
         _kill_children()

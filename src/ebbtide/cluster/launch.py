@@ -43,7 +43,7 @@ def serve_replicas(
                 raise _cause_in("\n".join([str(failure), *messages])) from None
             listen(Front(settings, ServeReplicas(handle)), settings.server, sockets, tls)
         finally:
-            release_address()  # Ctrl-C does not wait for what follows
+            release_address()  # what follows is slow, and a successor may want the address
             if not is_private:  # a private cluster ends with all that is on it
                 tenancy.end()
 

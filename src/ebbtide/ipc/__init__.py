@@ -1,1 +1,1 @@
-"""What the engine's process and the ranks share: starting a child, and talking to it."""
+"""What Ebbtide's processes share: starting a child, talking to it, and socket files."""

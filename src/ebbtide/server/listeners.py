@@ -12,6 +12,7 @@ import stat
 from collections.abc import Iterator
 
 from ebbtide.config.server import ServerSettings
+from ebbtide.ipc import socket_files
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 BACKLOG = 8_192  # the kernel may cap it: net.core.somaxconn
@@ -88,7 +89,7 @@ def _bind_unix(path: str, stack: contextlib.ExitStack) -> socket.socket:
         os.unlink(path)
     sock = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     sock.bind(path)
-    stack.callback(_remove_socket_file, path)
+    stack.enter_context(socket_files.owning(path))
     return sock
 
 
@@ -98,11 +99,6 @@ def _is_abandoned_socket(path: str) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as probe:
         probe.setblocking(False)
         return probe.connect_ex(path) == errno.ECONNREFUSED
-
-
-def _remove_socket_file(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
 
 
 def _cannot_listen(settings: ServerSettings, error: Exception) -> EbbtideError:
