@@ -3,7 +3,8 @@
     python benchmarks/batch_sweep.py [MODEL] [--quantization int4]
 
 The weights are random. A shared machine drifts by far more than 5%, so each round times all the
-sizes in turn, and a size's time is its neighbour's times the median ratio of the two.
+sizes in turn, and a size's time is its neighbour's times the median ratio of the two. The errors
+of those ratios add up along the sizes: with 15 rounds they alone can make a dip of 9%.
 """
 
 import argparse
@@ -60,7 +61,7 @@ def main():
     add("--hf-overrides", type=options.json_object, metavar="JSON")
     add("--max-batch", type=options.count, default=64)
     add("--context", type=options.count, default=176, help="the mean of the decode workload")
-    add("--rounds", type=options.count, default=15)
+    add("--rounds", type=options.count, default=60)
     args = parser.parse_args()
 
     rig = make_rig(args)
