@@ -1,4 +1,4 @@
-"""Routes that generate nothing: models, tokens, health, settings and metrics."""
+"""Routes that generate nothing: models, tokens, settings and metrics."""
 
 import asyncio
 import contextlib
@@ -23,12 +23,6 @@ from ebbtide.types.errors import InvalidRequestError
 
 # A scrape waits this long for the step in progress, and then shows the statistics from before it.
 _FRESH_STATS_SECONDS = 0.5
-
-
-async def health(context: Context, exchange: Exchange) -> None:
-    """200 while the engine is alive, and idle or making progress."""
-    context.gateway.client.check_progress(context.settings.stall_timeout)
-    await exchange.reply_bytes(b"", "text/plain")
 
 
 async def version(context: Context, exchange: Exchange) -> None:
