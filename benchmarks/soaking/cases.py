@@ -92,7 +92,7 @@ def bad_case(draw: random.Random, model: str) -> Case:
 
 def broken_message(draw: random.Random) -> tuple[bytes, bool]:
     """Bytes that are no whole request, and whether the server can tell so and must refuse them."""
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: soak\r\ncontent-length: %d\r\n\r\n".encode()
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n".encode()
     return draw.choice(
         [
             (head % 9 + b'{"prompt"', True),

@@ -36,6 +36,7 @@ CLIENT = """
     server = Proxy()
     wait_until(is_up, patience=PATIENCE)
     seen = {"no key": server.get("/v1/models", Authorization="").status}
+    assert server.get("/v1/models", Origin="https://stranger.example").status == 403
     seen["same text"] = (
         text_of(server.chat(stream=True).chunks)
         == server.chat().json["choices"][0]["message"]["content"]

@@ -29,8 +29,10 @@ class Scripted:
     def __init__(self, *scripts):
         self.scripts = list(scripts)
         self.chosen = []
+        self.requests = []
 
     async def ask_one(self, request, route):
+        self.requests.append(request)
         self.chosen.append(route.choose("xyz"))
         for step in self.scripts.pop(0):
             yield await acted(step)
@@ -39,7 +41,7 @@ class Scripted:
         return [acted(script[0]) for script in self.scripts]
 
 
-async def call(service, path="/v1/completions", body=b"{}"):
+async def call(service, path="/v1/completions", body=b"{}", headers=()):
     sent = []
 
     async def receive():
@@ -48,7 +50,8 @@ async def call(service, path="/v1/completions", body=b"{}"):
     async def send(message):
         sent.append(message)
 
-    scope = {"method": "POST" if body else "GET", "path": path, "headers": [], "query_string": b""}
+    scope = {"method": "POST" if body else "GET", "path": path, "query_string": b""}
+    scope["headers"] = list(headers)
     scope["state"] = {"connection": types.SimpleNamespace(is_lost=False)}
     await service.app(scope, receive, send)
     assert not sent[-1]["more_body"]
@@ -69,6 +72,26 @@ def test_a_request_that_kills_replicas_gets_only_two():
     replicas = Scripted([DIES], [DIES], [DIES])
     assert answer(replicas)[0] == 503
     assert replicas.chosen == ["x", "y"]
+
+
+def test_a_key_decides_the_tenant_on_the_replica_and_the_route_to_it(monkeypatch):
+    replicas = Scripted(*[[Piece(200, WHOLE, b"{}", True)]] * 3)
+    service = Front(serve_settings("m -dp 3 --api-key one two"), replicas)
+    body = json.dumps({"prompt": "tide " * 200}).encode()
+
+    async def tell_tenant(context, exchange):
+        await exchange.reply(exchange.scope["state"]["tenant"])
+
+    async def tenant_on_replica(key):
+        await call(service, body=body, headers=[(b"authorization", b"Bearer " + key)])
+        context = types.SimpleNamespace(settings=ServerSettings())
+        [piece] = [piece async for piece in relay.pieces_of_reply(context, replicas.requests[-1])]
+        return json.loads(piece.body)
+
+    monkeypatch.setitem(relay._HANDLERS, ("POST", "/v1/completions"), tell_tenant)
+    first, second, again = (asyncio.run(tenant_on_replica(key)) for key in (b"one", b"two", b"one"))
+    assert first == again != second
+    assert replicas.chosen == ["x", "y", "x"]
 
 
 def test_a_moved_stream_that_is_refused_ends_with_that_error():

@@ -9,7 +9,7 @@ import psutil
 import trustme
 
 from tests.cluster.servers import SandboxedServer, engines_below, processes_with
-from tests.server.servers import LONG, Server, has_ended, wait_until
+from tests.server.servers import LONG, Reply, Server, has_ended, wait_until
 
 
 class TlsServer(SandboxedServer):
@@ -60,3 +60,16 @@ def test_a_private_cluster_keeps_to_itself_and_ctrl_c_leaves_nothing(sandbox, tm
         assert "Traceback" not in server.log
         assert not server.path.exists()
         assert not Path(environment["HOME"]).exists()
+
+
+def test_a_hang_up_of_the_whole_group_drains_the_replicas(sandbox, tmp_path, tiny_llama):
+    flags = ["--ray-address", "local", "--served-model-name", "tiny", "--memory-limit", "1GiB"]
+    with SandboxedServer(sandbox, tmp_path, tiny_llama, *flags) as server:
+        [engine] = engines_below(psutil.Process(server.ready().process.pid))
+        response = server.start(**LONG | {"max_tokens": 900}, stream=True).getresponse()
+        engine.suspend()
+        os.killpg(server.process.pid, signal.SIGHUP)
+        wait_until(lambda: "Got SIGHUP" in server.log)
+        engine.resume()
+        assert Reply.read(response).chunks[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(60) == 0

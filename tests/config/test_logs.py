@@ -24,6 +24,17 @@ def test_a_record_is_one_line_whatever_a_user_put_in_it():
     assert line.endswith(r"prompt é\nERROR forged\x1b[2J")
 
 
+def test_a_traceback_says_where_and_what_but_quotes_no_data():
+    lines = log_of(
+        "\ntry:\n try: int('dia' + 'ry')"
+        "\n except ValueError as error: raise KeyError('dia' + 'ry') from error"
+        "\nexcept KeyError: log.exception('failed')"
+    )
+    assert [line for line in lines if line.endswith("Error")] == ["ValueError", "KeyError"]
+    assert any(line.startswith("  File ") for line in lines)
+    assert "diary" not in "".join(lines)
+
+
 def test_the_environment_sets_the_level():
     (line,) = log_of("log.info('a'); log.error('b')", EBBTIDE_LOG_LEVEL="error")
     assert line.endswith(" b")

@@ -17,7 +17,7 @@ from ebbtide.engine.stats import STEP_BOUNDS, EngineStats, Histogram
 from ebbtide.server import stats_log
 from ebbtide.types.drafts import DraftCounts
 from tests.checkpoints import copy_checkpoint, write_checkpoint
-from tests.server.servers import LONG, PATIENCE, Reply, has_ended, wait_until
+from tests.server.servers import LONG, PATIENCE, Reply, Server, has_ended, wait_until
 
 WRONG_KEYS = [
     "",
@@ -46,6 +46,8 @@ def test_secrets_stay_out_of_the_settings_and_the_log(guarded):
     assert info.json["server"]["stream_interval"] == 4
     assert info.json["models"]["tiny"]["block_size"] == 16
     assert b"-secret" not in info.body
+    assert guarded.get("/v1/models?key=first-secret").status == 200
+    assert '"GET /v1/models HTTP/1.1" 200' in guarded.log
     assert "-secret" not in guarded.log
 
 
@@ -83,6 +85,20 @@ def test_prompts_are_logged_only_if_asked_for_and_on_one_line(server, guarded):
     assert "my diary" not in server.log
     assert "my diary" in guarded.log
     assert "\nERROR" not in guarded.log
+
+
+@pytest.mark.parametrize("name", ["a\x1b[2J", "a\nb", "a\x9b2J", "a\u202eb"])
+def test_a_model_name_with_a_control_character_is_refused(server, long_llama, name):
+    reply = server.post("/v1/models", {"model": str(long_llama), "served_model_name": ["b", name]})
+    assert (reply.status, "control character" in reply.error["message"]) == (400, True)
+    assert name not in server.get("/metrics").body.decode() + server.log
+
+
+def test_a_foreign_page_gets_nothing_from_a_server_with_default_settings(server):
+    host = f"rebound.example:{server.port}"
+    reply = server.post("/v1/completions", {"prompt": "a"}, Host=host, Origin=f"http://{host}")
+    assert reply.status == server.get("/server_info", Host=host).status == 403
+    assert "--allowed-hosts" in reply.error["message"]
 
 
 def test_a_requests_own_template_runs_where_it_is_trusted(guarded):
@@ -234,13 +250,14 @@ def test_localhost_a_role_and_forced_usage(launch):
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 8)
 
 
-def test_sigterm_drains_open_requests_and_takes_no_new_ones(launch):
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_drains_open_requests_and_takes_no_new_ones(launch, how):
     server = launch().ready()
     fields = LONG | {"max_tokens": 3000}
     with contextlib.closing(server.start(**fields, stream=True, return_token_ids=True)) as open_one:
         response = open_one.getresponse()
         server.engine.suspend()
-        os.killpg(server.process.pid, signal.SIGTERM)  # as a service manager does
+        os.killpg(server.process.pid, how)  # as a service manager or a closed terminal does
         wait_until(lambda: "Stopping once" in server.log)
         with pytest.raises(ConnectionRefusedError):
             server.socket()
@@ -248,6 +265,14 @@ def test_sigterm_drains_open_requests_and_takes_no_new_ones(launch):
         chunks = Reply.read(response).chunks
     assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks) == 3000
     assert server.wait_for_exit() == 0
+    assert f"Got {how.name}" in server.log
+
+
+def test_a_server_under_nohup_outlives_its_terminal(tmp_path, long_llama):
+    with Server(tmp_path, long_llama, prefix=["nohup"]) as server:
+        os.killpg(server.ready().process.pid, signal.SIGHUP)
+        assert [server.complete(model=None).status for _ in range(2)] == [200, 200]
+        assert "SIGHUP" not in server.log
 
 
 def open_one_of_each(server):

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from ebbtide.batch.job import Job
 from ebbtide.batch.responder import Responder
 from ebbtide.server import info_routes
+from ebbtide.server.app import with_site_policy
 from ebbtide.server.connection import Connection
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
@@ -63,7 +64,7 @@ class _MetricsServer(uvicorn.Server):
 
         super().__init__(
             uvicorn.Config(
-                app,
+                with_site_policy(app, context.settings),
                 http=Connection,
                 ws="none",
                 lifespan="off",

@@ -24,7 +24,7 @@ JOB_SETTINGS = (
     *REPLY_SETTINGS,
     *("disable_log_stats", "enable_log_requests", "disable_log_requests", "max_log_len"),
 )
-METRICS_SETTINGS = ("host", "port", "uds")
+METRICS_SETTINGS = ("host", "port", "uds", "allowed_hosts")
 
 Group = TypeVar("Group", ServerSettings, ClusterSettings)
 

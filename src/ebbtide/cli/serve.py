@@ -8,6 +8,7 @@ import socket
 from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import by_name
+from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.resolve import flag_of, notice
 from ebbtide.engine.process import EngineProcess
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = read_serve_settings(args)
+    settings = with_keys(read_serve_settings(args))
     raise_open_file_limit()
     with contextlib.ExitStack() as address:
         sockets = address.enter_context(bound_sockets(settings.server))

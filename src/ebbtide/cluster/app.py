@@ -5,16 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ebbtide.cluster.deployment import QUIET_LOG, bind_replicas, most_open_requests
 from ebbtide.cluster.front import Front
 from ebbtide.cluster.handles import ServeReplicas
+from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import ServeSettings, serve_settings_from
 from ebbtide.config.logs import configure_logging
 from ebbtide.config.resolve import name_of
-from ebbtide.server.app import api_keys
 from ebbtide.types.errors import SettingsError
 
 _OF_THE_LISTENER = (
@@ -34,16 +35,14 @@ def build(args: dict[str, Any]) -> serve.Application:
             )
         if name == "ray_address":
             raise SettingsError("ray_address cannot be set for an application. Use --address.")
-    settings = serve_settings_from(args)
     # A key in this process's environment would be missing from the ingress's.
-    server = dataclasses.replace(settings.server, api_key=api_keys(settings.server))
-    settings = dataclasses.replace(settings, server=server)
+    settings = with_keys(serve_settings_from(args))
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=most_open_requests(settings) * settings.cluster.most_replicas,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=server.shutdown_timeout,
+        graceful_shutdown_timeout_s=settings.server.shutdown_timeout,
         logging_config=QUIET_LOG,
     )
     return ingress.bind(settings, bind_replicas(settings))
@@ -54,7 +53,10 @@ class Ingress:
 
     def __init__(self, settings: ServeSettings, replicas: DeploymentHandle) -> None:
         configure_logging()
-        self._front = Front(settings, ServeReplicas(replicas))
+        # Which host names are answered depends on where the proxy listens. No public call says.
+        host = _get_global_client().http_config.host
+        server = dataclasses.replace(settings.server, host=host)
+        self._front = Front(dataclasses.replace(settings, server=server), ServeReplicas(replicas))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return _Answerer(self._front)

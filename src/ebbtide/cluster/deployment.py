@@ -1,6 +1,5 @@
 """Turns a server's settings into Ray Serve's deployment of its replicas."""
 
-import dataclasses
 import logging
 import os
 from typing import Any
@@ -15,6 +14,7 @@ from ebbtide.cluster.shares import Share, cluster_nodes, passed_variables
 from ebbtide.cluster.tenancy import Tenancy
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.flag_parser import suggestion
+from ebbtide.config.keys import without_keys
 from ebbtide.config.layers import ServeSettings
 from ebbtide.types.errors import SettingsError
 
@@ -49,7 +49,6 @@ def check_deployment(settings: ServeSettings, can_grow: bool) -> None:
 def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> serve.Application:
     share = Share.of(settings.cluster, settings.models[0], cluster_nodes())
     logger.info("Starting replicas: %s", share)
-    keyless = dataclasses.replace(settings, server=dataclasses.replace(settings.server, api_key=()))
     deployment = serve.deployment(
         Replica,
         **_scaling_options(settings.cluster),
@@ -68,7 +67,7 @@ def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> se
         max_constructor_retry_count=1,  # only until one has started; restarts go on for ever
         logging_config=QUIET_LOG,
     )
-    return deployment.bind(ReplicaSpec(keyless, share, os.getcwd(), tenancy))
+    return deployment.bind(ReplicaSpec(without_keys(settings), share, os.getcwd(), tenancy))
 
 
 def _scaling_options(cluster: ClusterSettings) -> dict[str, Any]:

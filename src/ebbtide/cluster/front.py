@@ -23,6 +23,7 @@ from ebbtide.server import prometheus
 from ebbtide.server.app import build_app
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
+from ebbtide.server.health import health
 from ebbtide.server.replies import ErrorReply
 from ebbtide.server.routes import Operation, operations_for
 from ebbtide.server.workers import Workers
@@ -123,7 +124,7 @@ class Front(Collector):
                 "starts later would not have the change. Deploy again with the new settings.",
                 code="unsupported_with_replicas",
             )
-        if operation.handler is info.health:
+        if operation.handler is health:
             await self._health(Relayed.of(operation, exchange), exchange)
         elif operation.handler is info.metrics:
             await self._metrics(Relayed.of(operation, exchange), exchange)
@@ -132,14 +133,15 @@ class Front(Collector):
         else:
             with contextlib.closing(_Charge(self._room)) as charge:
                 request = Relayed.of(operation, exchange, await exchange.read_body(charge))
-                keys = await self._keys_of(request.body) if operation.streams else []
+                keys = await self._keys_of(request) if operation.streams else []
                 with contextlib.closing(self._balancer.route(keys)) as route:
                     await self._forward(request, route, _Reply(exchange))
 
-    async def _keys_of(self, body: bytes) -> list[int]:
+    async def _keys_of(self, request: Relayed) -> list[int]:
         if not self._reads_prompts:
             return []
-        work = functools.partial(prefix_keys, body, self._first_names)
+        body = request.body
+        work = functools.partial(prefix_keys, body, self._first_names, request.tenant)
         return work() if len(body) <= _INLINE_BYTES else await self._workers.run(len(body), work)
 
     async def _forward(self, request: Relayed, route: Route, reply: "_Reply") -> None:

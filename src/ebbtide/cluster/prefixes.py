@@ -24,7 +24,9 @@ class _Fields(msgspec.Struct):
     prompt: msgspec.Raw = msgspec.Raw()
 
 
-def prefix_keys(body: bytes, first_names: Mapping[str | None, str]) -> list[int]:
+def prefix_keys(
+    body: bytes, first_names: Mapping[str | None, str], tenant: str | None = None
+) -> list[int]:
     """A key for each whole block, which covers all before it too. None for a faulty body.
 
     `first_names` maps each way of naming a model to one. Keys mean nothing to another process.
@@ -34,7 +36,7 @@ def prefix_keys(body: bytes, first_names: Mapping[str | None, str]) -> list[int]
         text = b"".join(map(_plain, (fields.tools, fields.messages, fields.prompt)))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return []  # a replica will say what is wrong with it
-    key = hash((first_names.get(fields.model or None), fields.cache_salt))
+    key = hash((first_names.get(fields.model or None), tenant, fields.cache_salt))
     keys = []
     for end in range(BLOCK_BYTES, min(len(text), MAX_BYTES) + 1, BLOCK_BYTES):
         key = hash((key, text[end - BLOCK_BYTES : end]))

@@ -26,6 +26,7 @@ class Relayed(NamedTuple):
     request_id: str
     has_own_id: bool
     body: bytes
+    tenant: str | None = None  # whose prefix cache it uses; the front finds that from the key
 
     @classmethod
     def of(cls, operation: Operation, exchange: Exchange, body: bytes = b"") -> Self:
@@ -37,6 +38,7 @@ class Relayed(NamedTuple):
             exchange.request_id,
             exchange.has_own_id,
             body,
+            exchange.scope["state"].get("tenant"),
         )
 
 
@@ -61,7 +63,8 @@ async def pieces_of_reply(context: Context, request: Relayed) -> AsyncGenerator[
     async def receive() -> Message:
         return {"type": "http.request", "body": request.body, "more_body": False}
 
-    scope = {"headers": [], "query_string": request.query, "state": {"connection": outbox}}
+    state = {"connection": outbox, "tenant": request.tenant}
+    scope = {"headers": [], "query_string": request.query, "state": state}
     exchange = Exchange(scope, receive, outbox.send, context.settings)
     exchange.path_fields = request.path_fields
     exchange.request_id, exchange.has_own_id = request.request_id, request.has_own_id

@@ -147,7 +147,7 @@ def _start(stack: contextlib.ExitStack) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").symlink_to(real_home / ".ray")  # the user's own token, if there is one
     others = psutil.Process().children()
-    with _environment({"HOME": str(home)}):
+    with _environment({"HOME": str(home)}), _hang_up_blocked():
         ray.init(
             "local",
             include_dashboard=False,
@@ -202,6 +202,16 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _hang_up_blocked() -> Iterator[None]:
+    """Ray's daemons inherit the mask, and so go on while a server whose terminal closed drains."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Self
 
 from ebbtide.config.cluster import MAX_REPLICAS_PER_NODE, ClusterSettings
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.server import API_KEY_VARIABLES
+from ebbtide.config.server import KEY_VARIABLES
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.placement import Placement
 from ebbtide.memory.system import HostLimits, HostMemory, default_num_threads
@@ -136,10 +136,11 @@ def own_node() -> Resources:
 
 def passed_variables() -> dict[str, str]:
     """Those of this process that an engine on any node gets."""
+    keys = {variable for variables in KEY_VARIABLES.values() for variable in variables}
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(("EBBTIDE_", "HF_")) and name not in API_KEY_VARIABLES
+        if name.startswith(("EBBTIDE_", "HF_")) and name not in keys
     }
 
 

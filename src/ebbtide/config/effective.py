@@ -13,7 +13,7 @@ from ebbtide.config.choices import Choice, groups_of
 from ebbtide.config.engine import MODEL_GROUPS, EngineSettings
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.resolve import COMMAND_LINE, Setting, settings_of
-from ebbtide.config.server import ADMIN_VARIABLE, API_KEY_VARIABLES, ServerSettings
+from ebbtide.config.server import ADMIN_VARIABLE, KEY_VARIABLES
 
 Source: TypeAlias = Literal["default", "preset", "file", "flag", "derived"]
 
@@ -78,7 +78,7 @@ def _model_rows(settings: EngineSettings, choices: Mapping[str, Choice]) -> list
 
 
 def _server_rows(settings: ServeSettings, choices: Sequence[Mapping[str, Choice]]) -> list[Row]:
-    server, chosen = settings.server, _from_environment(settings.server)
+    server, chosen = settings.server, _from_environment(settings)
     by_preset = [each.get("stream_interval") for each in choices]
     intervals = {
         model.names[0]: server.stream_interval if choice is None else choice.value
@@ -93,11 +93,14 @@ def _server_rows(settings: ServeSettings, choices: Sequence[Mapping[str, Choice]
     return [replace(row, written=None) if row.value == intervals else row for row in rows]
 
 
-def _from_environment(server: ServerSettings) -> dict[str, Choice]:
-    chosen = {}
-    variables = [name for name in API_KEY_VARIABLES if os.environ.get(name)]
-    if variables and not server.api_key:
-        chosen["api_key"] = Choice(None, "derived", f"from ${variables[0]}")
+def _from_environment(settings: ServeSettings) -> dict[str, Choice]:
+    server, chosen = settings.server, {}
+    for name, variables in KEY_VARIABLES.items():
+        variable = next((variable for variable in variables if variable in os.environ), None)
+        if variable and not getattr(server, name):
+            chosen[name] = Choice(None, "derived", f"from ${variable}")
+        elif name in settings.blank_keys:  # or it would be written as [], which is no key
+            chosen[name] = Choice(None, "derived", "named without a value; `serve` needs one")
     if server.offers_admin_routes and not server.enable_admin_routes:
         chosen["enable_admin_routes"] = Choice(True, "derived", f"from ${ADMIN_VARIABLE}")
     return chosen

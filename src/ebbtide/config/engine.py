@@ -1,6 +1,7 @@
 """Everything that one model's engine is built from: the settings groups, put together."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -28,6 +29,9 @@ PROCESS_GROUPS = (DeviceSettings, CpuSettings, ParallelSettings, BudgetSettings,
 ENGINE_GROUPS = (*MODEL_GROUPS, *PROCESS_GROUPS)
 SERVER_GROUPS = (ServerSettings, ClusterSettings)
 ALL_GROUPS = (*ENGINE_GROUPS, *SERVER_GROUPS)
+
+# What drives a terminal, ends a line, or reverses the text after it.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 @dataclass(frozen=True)
@@ -154,10 +158,15 @@ def _asks_for_something(checked: resolve.Checked, name: str) -> bool:
 
 
 def by_name(models: Iterable[EngineSettings]) -> dict[str, EngineSettings]:
-    """Each model under its first name. Raises SettingsError if any name is used twice."""
+    """Each model under its first name. Raises SettingsError for a name that cannot be used."""
     named = {}
     taken: set[str] = set()
     for settings in models:
+        if unprintable := next(filter(_CONTROL_CHARACTER.search, settings.names), None):
+            raise SettingsError(
+                f"the model name {unprintable[:200]!r} has a control character, which would reach "
+                "metrics and terminals. Give a served-model-name without one."
+            )
         if clashes := taken.intersection(settings.names):
             raise SettingsError(
                 f"two models would be served as {min(clashes)!r}. Give each its own "

@@ -8,7 +8,7 @@ from ebbtide.config import resolve
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings, by_name, refuse_process_settings
 from ebbtide.config.resolve import Checked, Given
-from ebbtide.config.server import ServerSettings
+from ebbtide.config.server import KEY_VARIABLES, ServerSettings
 from ebbtide.types.errors import SettingsError
 
 MAX_MODELS = 256
@@ -19,6 +19,8 @@ class ServeSettings:
     server: ServerSettings
     models: tuple[EngineSettings, ...]  # their `cpu`, `budget` and `profile` are equal
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    # Keys that are named without a value, as a saved file has them. Only a server needs them.
+    blank_keys: Mapping[str, Given] = field(default_factory=dict, compare=False)
 
 
 def serve_settings_from(keywords: Mapping[str, Any]) -> ServeSettings:
@@ -44,7 +46,8 @@ def merge_layers(
     flags: dict[str, Given], shared: dict[str, Given], entries: list[dict[str, Given]]
 ) -> ServeSettings:
     # What the models share is checked once, so that each notice is given once.
-    common = resolve.check(shared | flags, ALL_GROUPS)
+    given = shared | flags
+    common = resolve.check(given, ALL_GROUPS)
     models = []
     for entry in entries:
         own = {name: item for name, item in entry.items() if name not in flags}
@@ -52,7 +55,9 @@ def merge_layers(
     by_name(models)  # refuses a name that is used twice
     server = common.build(ServerSettings)
     server.notice_unused()
-    return ServeSettings(server, tuple(models), common.build(ClusterSettings))
+    without_value = given.keys() - common.values.keys()
+    blank = {name: given[name] for name in KEY_VARIABLES if name in without_value}
+    return ServeSettings(server, tuple(models), common.build(ClusterSettings), blank)
 
 
 def _override(common: Checked, given: Mapping[str, Given]) -> Checked:

@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+import traceback
+from typing import Any
 
 from ebbtide.types.errors import SettingsError
 
@@ -20,10 +22,27 @@ def one_line(text: str) -> str:
     )
 
 
+def traceback_without_messages(error: BaseException | None) -> str:
+    """Where each exception of a chain was raised, and its type. A message may quote a prompt."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.insert(0, error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    lines = []
+    for each in chain:
+        lines += ["Traceback (most recent call last):\n", *traceback.format_tb(each.__traceback__)]
+        cause = f": {os.strerror(each.errno)}" if isinstance(each, OSError) and each.errno else ""
+        lines.append(f"{type(each).__name__}{cause}\n")
+    return "".join(lines).rstrip()
+
+
 class _LineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         time = self.formatTime(record, "%m-%d %H:%M:%S")
         return f"{record.levelname} {time} {one_line(record.message)}"
+
+    def formatException(self, exc_info: Any) -> str:
+        return traceback_without_messages(exc_info[1])
 
 
 class _StderrHandler(logging.Handler):

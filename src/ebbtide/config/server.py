@@ -1,6 +1,7 @@
 """Settings of the HTTP server: where it listens, who may call it, and its limits."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,8 +10,13 @@ from ebbtide.config.resolve import flag_of, notice
 from ebbtide.config.values import parse_bytes
 from ebbtide.types.errors import SettingsError
 
-API_KEY_VARIABLES = ("EBBTIDE_API_KEY", "VLLM_API_KEY")
+KEY_VARIABLES = {
+    "api_key": ("EBBTIDE_API_KEY", "VLLM_API_KEY"),
+    "admin_api_key": ("EBBTIDE_ADMIN_API_KEY",),
+}
 ADMIN_VARIABLE = "VLLM_SERVER_DEV_MODE"
+
+_HOST_PATTERN = re.compile(r"\*|\*\.[\w.-]+|[\w.:\[\]-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,18 @@ class ServerSettings:
         "$VLLM_API_KEY, else no key is needed.",
         secret=True,
     )
+    admin_api_key: tuple[str, ...] = setting(
+        (),
+        "Keys for the administrative routes, which then take no other. They open every other "
+        "route too. Default: $EBBTIDE_ADMIN_API_KEY.",
+        secret=True,
+    )
+    share_prefix_cache: bool = setting(
+        False,
+        "Let all API keys share cached prefixes. One key's holder can then test guesses of "
+        "another's prompts.",
+        why="each API key has a prefix cache of its own",
+    )
     ssl_keyfile: str | None = setting(None, "Private key for TLS, in PEM format.")
     ssl_certfile: str | None = setting(None, "Certificate chain in PEM format; turns TLS on.")
     ssl_ca_certs: str | None = setting(None, "Authorities that sign clients' certificates.")
@@ -33,6 +51,11 @@ class ServerSettings:
         0, "Client certificates: 0 ignored, 1 optional, 2 required.", minimum=0, maximum=2
     )
     ssl_ciphers: str | None = setting(None, "OpenSSL cipher list for TLS 1.2.")
+    allowed_hosts: tuple[str, ...] = setting(
+        (),
+        "Host names to answer to beside the loopback ones, such as a proxy's; `*.example.org` and "
+        "`*` match many. Default: no others on loopback without a key, else any.",
+    )
     allowed_origins: tuple[str, ...] = setting(
         (), "Origins whose web pages may call the server (CORS); `*` is all."
     )
@@ -70,7 +93,7 @@ class ServerSettings:
         minimum=1,
     )
     shutdown_timeout: float = setting(
-        120.0, "Seconds that open requests get to finish after SIGTERM.", minimum=0
+        120.0, "Seconds that open requests get to finish after SIGTERM or SIGHUP.", minimum=0
     )
 
     stream_interval: int = setting(
@@ -114,8 +137,15 @@ class ServerSettings:
                     raise SettingsError(f"--{flag} needs --ssl-certfile, which turns TLS on.")
         if self.ssl_cert_reqs and self.ssl_ca_certs is None:
             raise SettingsError("--ssl-cert-reqs needs --ssl-ca-certs to check clients against.")
-        if any(not key.strip() for key in self.api_key):
-            raise SettingsError("--api-key is empty. Give a key, or leave the flag out.")
+        for name in KEY_VARIABLES:
+            if any(not key.strip() for key in getattr(self, name)):
+                raise SettingsError(f"{flag_of(name)} is empty. Give a key, or leave it out.")
+        for host in self.allowed_hosts:
+            if not _HOST_PATTERN.fullmatch(host):
+                raise SettingsError(
+                    f"--allowed-hosts has {host[:80]!r}. Give ASCII names without a scheme, such "
+                    "as llm.example.org or *.example.org."
+                )
         if self.root_path and not (self.root_path.startswith("/") and self.root_path.isascii()):
             raise SettingsError(
                 f"--root-path is {self.root_path!r}; it must be ASCII and start with a slash."

@@ -21,7 +21,7 @@ def spawn(
     """The child inherits `files`, and gets those `variables` that this process does not have."""
     # A terminal or a service manager signals the whole group, yet the child must go on while its
     # parent drains. It inherits this mask, so there is no moment in which it is exposed.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         return subprocess.Popen(
             # -P keeps the working directory, which may hold a checkpoint's code, off the path.

@@ -1,33 +1,49 @@
 """The ASGI application: checks who is calling, and finds the route."""
 
 import functools
-import hashlib
-import hmac
-import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ebbtide.config.server import API_KEY_VARIABLES, ServerSettings
+from ebbtide.config.server import ServerSettings
+from ebbtide.server.access import KeyRing, SitePolicy
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openapi import openapi_document
-from ebbtide.server.routes import OPEN_PATHS, Operation
+from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
 
 Perform = Callable[[Operation, Exchange], Awaitable[None]]
-
-
-def api_keys(settings: ServerSettings) -> tuple[str, ...]:
-    from_environment = tuple(key for key in map(os.environ.get, API_KEY_VARIABLES) if key)
-    return settings.api_key or from_environment[:1]
 
 
 def build_app(
     settings: ServerSettings, operations: Sequence[Operation], perform: Perform
 ) -> ASGIApp:
-    """`perform` gets each request that has a route and may use it."""
-    app = _App(settings, operations, perform)
+    """`perform` gets each request that has a route and may use it.
+
+    By then `scope["state"]["tenant"]` says whose prefix cache it uses; None is the common one.
+    """
+    return with_site_policy(_with_cors(_App(settings, operations, perform), settings), settings)
+
+
+def with_site_policy(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
+    """Refuses foreign host names and origins before `app` sees them."""
+    sites = SitePolicy(settings)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(raw=scope["headers"])
+        is_tls = scope.get("scheme") == "https"
+        refusal = sites.refusal(headers.get("host", ""), headers.get("origin", ""), is_tls)
+        if refusal is None:
+            await app(scope, receive, send)
+        else:
+            await Exchange(scope, receive, send, settings).reply(refusal.to_reply(), refusal.status)
+
+    return guarded
+
+
+def _with_cors(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     if not settings.allowed_origins:
         return app
     from starlette.middleware.cors import CORSMiddleware  # slow to import, and rarely wanted
@@ -42,17 +58,12 @@ def build_app(
     )
 
 
-def _digest(key: str) -> bytes:
-    """Digests are all of one length, so comparing them does not show a key's."""
-    return hashlib.sha256(key.strip().encode(errors="replace")).digest()
-
-
 class _App:
     def __init__(
         self, settings: ServerSettings, operations: Sequence[Operation], perform: Perform
     ) -> None:
         self._settings = settings
-        self._keys = [_digest(key) for key in api_keys(settings)]
+        self._keys = KeyRing(settings)
         self._root_path = (settings.root_path or "").rstrip("/")
         self._operations = operations
         self._perform = perform
@@ -67,17 +78,17 @@ class _App:
 
     async def _dispatch(self, exchange: Exchange) -> None:
         path, matches = self._match(exchange.scope["path"])
-        if self._keys and path not in OPEN_PATHS:
-            self._check_key(exchange)
         method = "GET" if exchange.scope["method"] == "HEAD" else exchange.scope["method"]
+        if path not in OPEN_PATHS:
+            is_admin_route = method in matches and matches[method][0] in ADMINISTRATIVE
+            tenant = self._keys.authenticate(exchange.header("authorization"), is_admin_route)
+            exchange.scope["state"]["tenant"] = tenant
         if not matches:
             raise HttpError(404, f"there is no route {path[:200]!r}. /openapi.json lists them.")
         if method not in matches:
             allowed = ", ".join(matches)
             message = f"{path[:200]!r} takes {allowed}, not {method}."
             raise HttpError(405, message, headers={"allow": allowed})
-        if method != "GET":
-            self._check_origin(exchange)
         operation, exchange.path_fields = matches[method]
         if operation is self._describe:
             await self._openapi(exchange)
@@ -97,33 +108,9 @@ class _App:
                 return candidate, matches
         return path, {}
 
-    def _check_key(self, exchange: Exchange) -> None:
-        scheme, _, key = exchange.header("authorization").partition(" ")
-        given = _digest(key)
-        # A sum, unlike `any`, goes on after a match.
-        matches = sum(hmac.compare_digest(given, known) for known in self._keys)
-        if not matches or scheme.lower() != "bearer":
-            raise HttpError(
-                401,
-                "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-                code="invalid_api_key",
-                headers={"www-authenticate": "Bearer"},
-            )
-
-    def _check_origin(self, exchange: Exchange) -> None:
-        """A browser lets any page post a form without asking first. Only JSON makes it ask."""
-        origin = exchange.header("origin")
-        allowed = self._settings.allowed_origins
-        is_json = exchange.header("content-type").lower().startswith("application/json")
-        if origin and not is_json and origin not in allowed and "*" not in allowed:
-            message = (
-                f"pages from {origin[:200]!r} may not call this server. See --allowed-origins."
-            )
-            raise HttpError(403, message)
-
     @functools.cached_property
     def _document(self) -> dict[str, object]:
-        return openapi_document(self._operations, self._root_path, needs_key=bool(self._keys))
+        return openapi_document(self._operations, self._root_path, self._keys)
 
     async def _openapi(self, exchange: Exchange) -> None:
         await exchange.reply(self._document)

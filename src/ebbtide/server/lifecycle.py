@@ -22,6 +22,7 @@ from ebbtide.server.app import build_app
 from ebbtide.server.connection import Connection
 from ebbtide.server.context import Context
 from ebbtide.server.gateway import Gateway
+from ebbtide.server.http_logs import log_loop_error, route_uvicorn_logs
 from ebbtide.server.listeners import BACKLOG, start_listening, url_of
 from ebbtide.server.routes import operations_for
 from ebbtide.server.stats_log import log_stats_forever
@@ -73,7 +74,7 @@ class OwnEngine:
 
 
 def serve(settings: ServeSettings, sockets: list[socket.socket], process: EngineProcess) -> None:
-    """Returns after SIGTERM, once drained. Raises EngineDeadError if the engine dies."""
+    """Returns after SIGTERM or SIGHUP, once drained. Raises EngineDeadError if the engine dies."""
     tls = tls_context(settings.server)
     context = Context(settings, Gateway(process, settings.models))
     try:
@@ -90,23 +91,14 @@ def listen(
     sockets: list[socket.socket],
     tls: ssl.SSLContext | None,
 ) -> None:
-    """Returns after SIGTERM, once drained, or when the service has stopped it."""
-    _route_uvicorn_logs(settings)
+    """Returns after SIGTERM or SIGHUP, once drained, or when the service has stopped it."""
+    route_uvicorn_logs(settings)
     sys.setswitchinterval(SWITCH_SECONDS)
     start_listening(sockets, settings)
+    loop = uvloop.new_event_loop()
+    loop.set_exception_handler(log_loop_error)
     # Not `uvloop.run`, which after Ctrl-C would wait for every task and thread.
-    uvloop.new_event_loop().run_until_complete(_Server(service, settings, tls).serve(sockets))
-
-
-def _route_uvicorn_logs(settings: ServerSettings) -> None:
-    ours = logging.getLogger("ebbtide")
-    theirs = logging.getLogger("uvicorn")
-    theirs.handlers = list(ours.handlers)
-    asked = logging.getLevelNamesMapping().get(settings.uvicorn_log_level.upper(), logging.DEBUG)
-    level = asked if asked < logging.INFO else max(asked, ours.getEffectiveLevel())
-    logging.getLogger("uvicorn.access").setLevel(level)
-    # At INFO this one only retells the start and the end.
-    logging.getLogger("uvicorn.error").setLevel(logging.WARNING if level == logging.INFO else level)
+    loop.run_until_complete(_Server(service, settings, tls).serve(sockets))
 
 
 class _Server(uvicorn.Server):
@@ -136,7 +128,9 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Ctrl-C stays the command line's, which ends everything at once."""
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stop, self._settings.shutdown_timeout)
+        loop.add_signal_handler(signal.SIGTERM, self._drain, signal.SIGTERM)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under `nohup`
+            loop.add_signal_handler(signal.SIGHUP, self._drain, signal.SIGHUP)
         if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as under a script's `&`
             loop.add_signal_handler(signal.SIGINT, self._stop, 0)
         yield
@@ -172,6 +166,13 @@ class _Server(uvicorn.Server):
             isinstance(connection, Connection) and connection.has_unsent
             for connection in self.server_state.connections
         )
+
+    def _drain(self, cause: signal.Signals) -> None:
+        seconds = self._settings.shutdown_timeout
+        logger.warning(
+            "Got %s: shutting down. Open requests have %g s to end.", cause.name, seconds
+        )
+        self._stop(seconds)
 
     def _stop(self, grace_seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + grace_seconds)

@@ -7,14 +7,15 @@ from typing import Any
 import msgspec
 
 from ebbtide import __version__
+from ebbtide.server.access import KeyRing
 from ebbtide.server.replies import ErrorReply
-from ebbtide.server.routes import OPEN_PATHS, Operation
+from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
 
 _TEXT = {"schema": {"type": "string"}}
 
 
 def openapi_document(
-    operations: Sequence[Operation], root_path: str, needs_key: bool
+    operations: Sequence[Operation], root_path: str, keys: KeyRing
 ) -> dict[str, Any]:
     used = (shape for item in operations for shape in (item.body, item.reply) if shape)
     shapes = list(dict.fromkeys([ErrorReply, *used]))
@@ -30,7 +31,8 @@ def openapi_document(
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
         described = _describe(operation, content)
-        if needs_key and operation.path not in OPEN_PATHS:
+        needs_admin_key = keys.has_admin_keys and operation in ADMINISTRATIVE
+        if needs_admin_key or (keys.has_keys and operation.path not in OPEN_PATHS):
             described["security"] = [{"apiKey": []}]
         paths.setdefault(operation.path, {})[operation.method.lower()] = described
     return {

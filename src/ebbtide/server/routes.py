@@ -81,7 +81,8 @@ _ADMIN = (
     ),
 )
 
-OPERATIONS = (*_ALWAYS, *_SLEEP, *_PROFILE, *_ADMIN)
+ADMINISTRATIVE = (*_SLEEP, *_PROFILE, *_ADMIN)  # with --admin-api-key, these take no other key
+OPERATIONS = (*_ALWAYS, *ADMINISTRATIVE)
 
 
 def operations_for(settings: ServerSettings, profile: ProfileSettings) -> list[Operation]:
