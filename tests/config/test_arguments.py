@@ -80,6 +80,22 @@ def test_lists():
     assert server.allowed_origins == ("*",)
 
 
+@pytest.mark.parametrize(
+    ("short", "whole"),
+    [
+        ("--max-num-batched-token=1024", "--max-num-batched-tokens=1024"),
+        ("--gpu_mem 0.5", "--gpu-memory-utilization 0.5"),
+        ("--no-enable-prefix-cach", "--no-enable-prefix-caching"),
+        ("--hf-over.rope_theta 5", "--hf-overrides.rope_theta 5"),
+    ],
+)
+def test_a_unique_prefix_of_a_flag_is_taken_with_one_notice(short, whole, caplog):
+    expected = engine_settings(f"m {whole}")
+    assert "Taking" not in caplog.text
+    assert engine_settings(f"m {short}") == expected
+    assert caplog.text.count(f" for {re.split('[=. ]', whole)[0]}.") == 1
+
+
 def test_a_list_flag_with_an_equal_sign_takes_one_value():
     assert serve_settings("--api-key=a m").server.api_key == ("a",)
 
@@ -88,7 +104,7 @@ def test_a_list_flag_with_an_equal_sign_takes_one_value():
     ("line", "message"),
     [
         ("m --max-modle-len 1", "unknown flag --max-modle-len; did you mean --max-model-len?"),
-        ("m --gpu-mem 0.5", "unknown flag --gpu-mem; did you mean --gpu-memory-utilization?"),
+        ("m --ssl-c a", "flag --ssl-c is ambiguous: it may be --ssl-ca-certs, --ssl-cert"),
         ("m -t 1", "unknown flag -t"),
         ("m --zzzzzz", "unknown flag --zzzzzz; see `ebbtide serve --help`"),
         ("m --port 70000", "--port must be at most 65,535, not '70000'"),

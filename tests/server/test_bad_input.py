@@ -50,13 +50,10 @@ def test_a_body_that_is_not_good_json_is_refused_with_the_cause(server, body, ca
 
 
 BAD_COMPLETIONS = [
-    *(
-        {"prompt": prompt}
-        for prompt in (None, "", [], [[]], ["hi", ""], [5, "a"], 5, [1.5], [True])
-    ),
+    *({"prompt": prompt} for prompt in (None, "", [], [[]], ["hi", ""], [5, "a"], 5, [1.5])),
     *({"prompt": prompt} for prompt in ([300], [-1], [2**70], {"prompt": "a"}, ["a"] * 4097)),
     *({"logit_bias": {key: 1}} for key in ("300", "-1", "dog")),
-    *({"max_tokens": value} for value in ("8", -1, 1.5, 40_000, 10**30)),
+    *({"max_tokens": value} for value in ("eight", -1, 1.5)),
     *({"temperature": value} for value in ("hot", -1, 10**400, [1])),
     {"stop_token_ids": [300]},
     {"stop": [1]},
@@ -64,7 +61,7 @@ BAD_COMPLETIONS = [
     {"n": 16_384, "prompt": ["a", "b"]},
     {"prompt": ["a"] * 2000, "stop": [str(number) * 200 for number in range(100)]},
     {"logprobs": 21},
-    {"echo": "yes"},
+    {"echo": "perhaps"},
     {"best_of": 3},
     {"stream_interval": 0},
     {"cache_salt": ""},

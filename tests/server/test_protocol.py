@@ -151,7 +151,6 @@ def test_the_generation_configs_length_yields_to_the_context(launch):
     assert server.chat(**fields).json["usage"]["total_tokens"] == 64
     usage = server.chat("ab " * 99, **fields, truncate_prompt_tokens=-1).json["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (63, 1)
-    assert server.chat(max_tokens=60).error["param"] == "max_tokens"
 
 
 def test_max_completion_tokens_limits_a_completion_too(server):

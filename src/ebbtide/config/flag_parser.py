@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import logging
 import re
 import sys
 from collections import deque
@@ -12,6 +13,8 @@ from typing import Any, NoReturn
 from ebbtide.config.values import parse_bool, parse_json_object
 from ebbtide.types.errors import SettingsError
 
+logger = logging.getLogger(__name__)
+
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]+)?(?:=(.*))?", re.DOTALL)
 _LONGEST_NAME = 80
 
@@ -20,7 +23,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of a message that offers the known name nearest to a mistyped one, if any is near."""
     names = sorted(known)
     wanted = name[:_LONGEST_NAME].lower()
-    # A prefix is never taken for the whole name, but it says more than a count of edits does.
+    # A prefix says more than a count of edits does.
     longer = [other for other in names if other.startswith(wanted) and len(wanted) > 3]
     nearest = difflib.get_close_matches(wanted, longer, n=1, cutoff=0)
     nearest = nearest or difflib.get_close_matches(wanted, names, n=1, cutoff=0.7)
@@ -30,7 +33,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 class FlagParser(argparse.ArgumentParser):
     """Adds to argparse: `--snake_case`, `--switch=False`, `--json.key value`, and suggestions.
 
-    It takes no abbreviations, which a later flag would break, and raises `SettingsError`.
+    A unique prefix of a flag gets a notice, as a later flag may break it. Raises `SettingsError`.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -39,10 +42,11 @@ class FlagParser(argparse.ArgumentParser):
     def parse_command_line(self, words: Sequence[str]) -> argparse.Namespace:
         """Like `parse_args`, and positional arguments may stand between flags."""
         self.usage = self._short_usage()
+        words = self._normalise(words)
         # The intermixed parser loses `--`, and hides from the help what positionals default to.
         if not {"--", "-h", "--help"}.isdisjoint(words):
-            return super().parse_args(self._normalise(words))
-        return self.parse_intermixed_args(self._normalise(words))
+            return super().parse_args(words)
+        return self.parse_intermixed_args(words)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         return super().parse_args(
@@ -104,10 +108,18 @@ class FlagParser(argparse.ArgumentParser):
 
     def _known_flag(self, spelling: str) -> str:
         flag = spelling.replace("_", "-")
-        if flag not in self._option_string_actions:
-            hint = suggestion(flag, self._option_string_actions) or f"; see `{self.prog} --help`"
+        actions = self._option_string_actions
+        if flag in actions:
+            return flag
+        longer = sorted(name for name in actions if flag.startswith("--") and name.startswith(flag))
+        if not longer:
+            hint = suggestion(flag, actions) or f"; see `{self.prog} --help`"
             raise SettingsError(f"unknown flag {spelling[:_LONGEST_NAME]}{hint}")
-        return flag
+        # Two names of one flag are no ambiguity, unless one is the other's negation.
+        if len({(actions[name], name.startswith("--no-")) for name in longer}) > 1:
+            raise SettingsError(f"flag {spelling} is ambiguous: it may be {', '.join(longer)}")
+        logger.warning("Taking %s for %s.", spelling, longer[0])
+        return longer[0]
 
     def _switch(self, flag: str, value: str | None) -> list[str]:
         if value is None:

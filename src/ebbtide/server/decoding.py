@@ -1,13 +1,17 @@
 """Reads a request's body as JSON, and says what is wrong with one that is not."""
 
 import codecs
+import contextlib
+import functools
 import re
 from typing import Any, TypeVar
 
 import msgspec
+import msgspec.inspect
 
 from ebbtide.server.other_fields import check_other_fields
 from ebbtide.types.checks import is_nested_deeper, shown
+from ebbtide.types.coercion import coerced
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_NESTING = 64
@@ -23,18 +27,19 @@ _ESCAPE = re.compile(
     rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>ud[89a-f][0-9a-f]{2}))",
     re.IGNORECASE,
 )
+_type_info = functools.cache(msgspec.inspect.type_info)
 
 
 def decode_request(body: bytes, shape: type[Body]) -> Body:
-    fields = {
-        name: _whole_number_as_int(value)
-        for name, value in decode_object(body).items()
-        if value is not None
-    }
-    if not shape.__struct_config__.forbid_unknown_fields:
+    fields = {name: value for name, value in decode_object(body).items() if _is_given(name, value)}
+    is_ours = shape.__struct_config__.forbid_unknown_fields  # a body that vLLM does not have
+    if not is_ours:
         check_other_fields(fields, shape.__struct_fields__)
+        # Most bodies have the right types, and this spares them a walk in Python.
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(fields, shape)
     try:
-        return msgspec.convert(fields, shape)
+        return msgspec.convert(fields if is_ours else coerced(fields, _type_info(shape)), shape)
     except msgspec.ValidationError as error:
         raise _wrong_field(str(error), fields) from None
 
@@ -57,11 +62,9 @@ def decode_object(body: bytes) -> dict[str, Any]:
     return value
 
 
-def _whole_number_as_int(value: Any) -> Any:
-    """JSON has one kind of number, and some clients write 16 as 16.0."""
-    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
-        return int(value)
-    return value
+def _is_given(name: str, value: object) -> bool:
+    """As a count, false would be 0, which still asks for the chosen token's score."""
+    return value is not None and not (value is False and name in ("logprobs", "prompt_logprobs"))
 
 
 def _too_deep() -> InvalidRequestError:

@@ -23,7 +23,7 @@ from ebbtide.text.chat import ChatOptions
 from ebbtide.text.chat_plan import ChatPlan
 from ebbtide.text.prompts import Prompt
 from ebbtide.text.reply_reader import ReplyForm
-from ebbtide.types.checks import check_count, checked_integer, refusal
+from ebbtide.types.checks import INT64_MAX, check_count, checked_integer, refusal
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.requests import BeamSpec, EngineRequest
 from ebbtide.types.sampling import MAX_CHOICES, RequestOutputKind, SamplingParams
@@ -54,13 +54,14 @@ def place_order(
     new_request_id: Callable[[], int],
 ) -> Order:
     _check_streaming(request)
-    # A chat that sets no length may get one from the generation config. That is only a ceiling.
+    # A chat that sets no length may get one from the generation config. No prompt is cut for that.
     is_open_ended = isinstance(request, ChatRequest) and _max_tokens(request) is None
     reply_form = None
     if isinstance(request, ChatRequest):
         params = _sampling_params(request, model, _chat_fields(request))
         plan = plan_chat(request, model, settings)
         params = plan.sampling_params(params)
+        _check_thinking_budget(request.thinking_token_budget, plan, params)
         reply_form = _reply_form(plan)
         given: list[Any] = [plan.prompt]
         add_special_tokens = bool(request.add_special_tokens)
@@ -86,10 +87,11 @@ def place_order(
                 new_request_id(),
                 prompt,
                 sampling,
-                clip_max_tokens=is_open_ended and params.max_tokens is not None,
+                clip_max_tokens=True,
                 priority=request.priority or 0,
                 cache_salt=request.cache_salt,
             )
+            _check_min_tokens(params.min_tokens, built)
         except InvalidRequestError as error:
             if len(given) == 1:
                 raise
@@ -165,9 +167,34 @@ def _check_streaming(request: CompletionRequest | ChatRequest) -> None:
 
 
 def _max_tokens(request: CompletionRequest | ChatRequest) -> int | None:
-    if request.max_completion_tokens is None:
-        return request.max_tokens
-    return checked_integer("max_completion_tokens", request.max_completion_tokens, 0)
+    """It is only a ceiling, so no value is too large."""
+    for name in ("max_completion_tokens", "max_tokens"):
+        if (count := getattr(request, name)) is not None:
+            return checked_integer(name, min(count, INT64_MAX), 0)
+    return None
+
+
+def _check_min_tokens(wanted: int, built: EngineRequest) -> None:
+    """Unlike `max_tokens`, it is a demand."""
+    room = built.params.min_tokens
+    if wanted > room:
+        raise InvalidRequestError(
+            f"min_tokens is {wanted:,}, but a prompt of {len(built.prompt_token_ids):,} tokens "
+            f"leaves room for {room:,}. Shorten the prompt or lower min_tokens.",
+            "min_tokens",
+        )
+
+
+def _check_thinking_budget(budget: int | None, plan: ChatPlan, params: SamplingParams) -> None:
+    """Thinking cannot be cut short, so a budget is taken only if the reply cannot pass it."""
+    if budget is None or checked_integer("thinking_token_budget", budget, -1) == -1:
+        return
+    if plan.form.thinking is not None and (params.max_tokens is None or params.max_tokens > budget):
+        raise InvalidRequestError(
+            f"thinking_token_budget is {budget:,}, but only max_tokens can limit this model's "
+            "thinking. Leave it out, or set reasoning_effort.",
+            "thinking_token_budget",
+        )
 
 
 def _chat_fields(request: ChatRequest) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ebbtide.types.checks import shown
+from ebbtide.types.coercion import as_bool
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_WARNINGS = 256
@@ -29,15 +30,12 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "functions": (_OLD_FUNCTIONS,),
     "function_call": (_OLD_FUNCTIONS, "none", "auto"),
     "web_search_options": (_ABSENT,),
-    "reasoning_effort": (_CHAT_ONLY, "none"),
-    "thinking_token_budget": (_ABSENT,),
     "modalities": (_TEXT_ONLY, ["text"]),
     "audio": (_TEXT_ONLY,),
     "prompt_embeds": (_TEXT_ONLY,),
     "suffix": ("text cannot be inserted before a suffix", ""),
     "truncation_side": ("truncation keeps the end of the prompt", "left"),
     "early_stopping": (_ABSENT, False),
-    "verbosity": (_ABSENT, "medium"),
     "moderation": (_ABSENT,),
     "logits_processors": (_ABSENT,),
     "logprob_token_ids": (_ABSENT,),
@@ -48,7 +46,6 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "return_weight_versions": (_ABSENT, False),
     "kv_transfer_params": (_ABSENT,),
     "ec_transfer_params": (_ABSENT,),
-    "vllm_xargs": (_ABSENT,),
 }
 # For these an empty object is a request too: a default search.
 _EMPTY_ASKS = ("web_search_options",)
@@ -58,7 +55,10 @@ _WITHOUT_EFFECT = frozenset(
         *("user", "safety_identifier", "session_id", "metadata", "store", "service_tier"),
         *("prediction", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
         *("parallel_tool_calls", "include_reasoning", "guided_decoding_backend"),
-        *("mm_processor_kwargs", "media_io_kwargs"),
+        *("mm_processor_kwargs", "media_io_kwargs", "mm_payload", "return_mm_kwargs"),
+        *("routed_experts_prompt_start", "vllm_xargs"),  # only vLLM's plug-ins read the second
+        # Hints, which a model or a route with no such levels is free to pass over.
+        *("verbosity", "reasoning_effort", "thinking_token_budget"),
     }
 )
 
@@ -75,7 +75,7 @@ def check_other_fields(fields: Mapping[str, Any], known: Collection[str]) -> Non
             continue
         reason, *neutral = _REFUSED[name]
         is_empty = value in ([], {}) and name not in _EMPTY_ASKS
-        if not is_empty and value not in neutral:
+        if not is_empty and value not in neutral and as_bool(value) not in neutral:
             raise InvalidRequestError(
                 f"{name} is {shown(value)}, but {reason}. Leave it out.", name
             )

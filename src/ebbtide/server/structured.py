@@ -58,8 +58,8 @@ def _from_format(asked: ResponseFormat) -> tuple[str, Any]:
     schema = asked.schema if asked.json_schema is None else asked.json_schema.schema
     if schema is not None:
         return "json", schema
-    if asked.type == "json_object":
+    if asked.type == "json_object" or asked.json_schema is not None:  # its schema is optional
         return "json_object", True
     raise InvalidRequestError(
-        "response_format has the type json_schema, but no json_schema.schema.", "response_format"
+        "response_format has the type json_schema, but no json_schema.", "response_format"
     )
