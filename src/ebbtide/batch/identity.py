@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +18,7 @@ from ebbtide.memory.system import default_num_threads
 from ebbtide.text.tokenizer import tokenizer_source
 from ebbtide.text.tokenizer_files import MAX_TEMPLATE_BYTES
 from ebbtide.weights import layout
+from ebbtide.weights.content import file_digest
 from ebbtide.weights.files import ModelFiles, locate_model
 from ebbtide.weights.gguf.model import GgufModel
 
@@ -32,7 +32,6 @@ _NOT_COMPARED = (
     *("download_dir", "quantization_cache_dir", "enforce_eager", "max_seq_len_to_capture"),
 )
 _SAME_FORMAT = {"auto": "bfloat16", "half": "float16"}
-_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 def describe_settings(settings: ServeSettings) -> dict[str, Any]:
@@ -84,11 +83,7 @@ def _tokenizer_digest(files: ModelFiles, settings: EngineSettings) -> str:
         return "in the weights"
     if isinstance(source, GgufModel):
         return _value_digest([settings.text.tokenizer, settings.text.tokenizer_revision])
-    paths = [source / name for name in layout.TOKENIZER_FILES]
-    if not (source / layout.TOKENIZER).exists():
-        paths += [source / name for name in layout.BPE_FILES]
-    paths += sorted(source.glob(layout.EXTRA_TEMPLATES))
-    return _files_digest(path for path in paths if path.is_file())
+    return _files_digest(path for path in layout.tokenizer_paths(source) if path.is_file())
 
 
 def _template_digest(given: str | None) -> str:
@@ -103,12 +98,4 @@ def _value_digest(value: object) -> str:
 
 def _files_digest(paths: Iterable[Path]) -> str:
     with ThreadPoolExecutor(default_num_threads()) as threads:
-        return _value_digest(list(threads.map(_file_digest, paths)))
-
-
-def _file_digest(path: Path) -> str:
-    target = path.resolve()
-    if target.parent.name == "blobs" and _SHA256.fullmatch(target.name):
-        return target.name  # the hub's cache names a large file by its digest
-    with target.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return _value_digest(list(threads.map(file_digest, paths)))

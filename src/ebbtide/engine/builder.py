@@ -36,7 +36,8 @@ from ebbtide.scheduling.speculation.ngrams import NgramDrafter, index_bytes
 from ebbtide.scheduling.speculation.speculator import Speculator
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.requests import MAX_BEAM_CANDIDATES, ModelLimits
-from ebbtide.weights.files import ModelFiles
+from ebbtide.weights.files import ModelFiles, locate_again, stamps_of_tokenizer
+from ebbtide.weights.watch import FileWatch, have_same_content
 
 if TYPE_CHECKING:
     from ebbtide.parallel.backend import ParallelBackend
@@ -157,12 +158,16 @@ class Blueprint:
         name: str,
         settings: EngineSettings,
         files: ModelFiles,
+        draft_files: ModelFiles | None = None,
     ) -> None:
         """`local` is this process's own part of `backend`. A draft model runs there, whole."""
         self._backend = backend
         self._local = local
         self._name = name
         self._files = files
+        self._draft_files = draft_files  # as they were found before, if they have been
+        self._given_settings = settings
+        self._tokenizer_stamps = stamps_of_tokenizer(files, settings.text.tokenizer)
         settings = backend.adapt(settings)
         self._model = build_model(files, settings.model)
         self._speculation = settings.speculation.chosen()
@@ -180,7 +185,35 @@ class Blueprint:
         self._draft: DraftBlueprint | None = None
         if (speculation := self._speculation) is not None and speculation.method == "draft_model":
             files, vocab_size = self._files, self._model.vocab_size
-            self._draft = DraftBlueprint(self._local, speculation, settings, files, vocab_size)
+            self._draft = DraftBlueprint(
+                self._local, speculation, settings, files, vocab_size, self._draft_files
+            )
+
+    def renewed(self) -> Blueprint:
+        """The same model, made of what its files hold now."""
+        settings = self._given_settings
+        files = locate_again(self._files, settings.model, with_weights=True)
+        if settings.parallel.tensor_parallel_size > 1:
+            check_split(settings, files)
+        draft_files = None if self._draft is None else self._draft.files
+        return Blueprint(self._backend, self._local, self._name, settings, files, draft_files)
+
+    def reads_text_like(self, earlier: Blueprint) -> bool:
+        """Whether its tokenizer, templates, end tokens and sampling defaults are the same."""
+        own, other = self._files, earlier._files
+        return (
+            own.end_token_ids == other.end_token_ids
+            and own.sampling_defaults == other.sampling_defaults
+            and own.config.get("model_type") == other.config.get("model_type")
+            and have_same_content(earlier._tokenizer_stamps, self._tokenizer_stamps)
+        )
+
+    def _watch_files(self) -> FileWatch:
+        stamps, weights = self._files.stamps | self._tokenizer_stamps, self._files.weight_files
+        if self._draft is not None:
+            stamps = self._draft.files.stamps | stamps
+            weights += self._draft.files.weight_files
+        return FileWatch(stamps, weights)
 
     def choices(self, needs: ModelNeeds) -> dict[str, Choice]:
         """What was chosen for the user, now that the model has its place in a plan."""
@@ -283,7 +316,8 @@ class Blueprint:
             speculator=speculator,
             draft_runner=None if draft is None else draft.runner,
         )
-        return HostedModel(needs, limits, engine, runners, blocks, ledger, closers.close)
+        files = self._watch_files()
+        return HostedModel(needs, limits, engine, runners, blocks, files, ledger, closers.close)
 
     def runner(self, token_budget: int) -> Runner:
         if token_budget not in self._runners:

@@ -2,12 +2,11 @@
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ebbtide.engine.hosted import HostedModel
 from ebbtide.engine.kv_sharing import KvSharing
 from ebbtide.engine.residency import Residency
-from ebbtide.types.errors import EbbtideError
 from ebbtide.types.requests import EngineRequest, StepOutputs
 
 logger = logging.getLogger(__name__)
@@ -20,8 +19,14 @@ _LINGER_PAUSE_SECONDS = 0.001
 
 
 class Dispatcher:
-    def __init__(self, sharing: KvSharing, models: Collection[HostedModel]) -> None:
-        """`models` is a live view of the host's."""
+    def __init__(
+        self,
+        sharing: KvSharing,
+        models: Collection[HostedModel],
+        load: Callable[[HostedModel], None],
+    ) -> None:
+        """`models` is a live view of the host's. `load` may fail a model, or replace it."""
+        self._load = load
         self._sharing = sharing
         self._models = models
         self._residency = Residency(sharing, models)
@@ -35,10 +40,14 @@ class Dispatcher:
             now = model.waiting_since = time.monotonic()
             if not model.lingers(now):
                 self._residency.begin_turn(model, now)
-        model.engine.add(request)
+        model.add(request)
 
     def forget(self, model: HostedModel) -> None:
         self._residency.forget(model)
+
+    def fail_requests(self, model: HostedModel, cause: str) -> None:
+        model.engine.abort_all(cause)
+        self.outputs += model.take_aborts()
 
     def step(self) -> None:
         busy = []
@@ -65,12 +74,10 @@ class Dispatcher:
         """Loads a model if its turn has come. Returns those that can run, neediest first."""
         model = self._residency.next_to_load(busy, time.monotonic())
         if model is not None:
-            try:
-                model.load()
-            except (EbbtideError, OSError, MemoryError) as error:
-                logger.error("Cannot load %s again: %s", model.name, error)
-                model.engine.abort_all(f"cannot load {model.name} again: {error}")
-                self.outputs += model.take_aborts()
+            self._load(model)
+            for failed in self._models:
+                if failed.name == model.name and failed.failure is not None:
+                    self.fail_requests(failed, failed.failure)
         running = [model for model in busy if model.loaded]
         for model in running:
             # Time spent idle or waiting for memory earns no right to hold up the others later.
@@ -88,7 +95,7 @@ class Dispatcher:
         self._sharing.before_step(model, running)
         model.is_tidy = model.has_expired = False
         start = time.monotonic()
-        outputs = model.engine.step()
+        outputs = model.step()
         now = model.last_used = time.monotonic()
         if not model.engine.stalled:
             self._compute_floor = max(self._compute_floor, model.compute_seconds)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from ebbtide.scheduling.speculation.draft_model import ModelDrafter
 from ebbtide.types.drafts import DraftModelShape
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.draft_vocabulary import check_same_vocabulary
-from ebbtide.weights.files import ModelFiles, locate_model
+from ebbtide.weights.files import ModelFiles, locate_again, locate_model
 
 # A prompt is computed at this many tokens for each of the target's steps, so it stalls no stream.
 _MOST_TOKENS_A_STEP = 512
@@ -37,7 +38,9 @@ class DraftBlueprint:
         target_settings: EngineSettings,
         target_files: ModelFiles,
         target_vocab_size: int,
+        earlier: ModelFiles | None = None,
     ) -> None:
+        """`earlier` are the draft's files as they were last found."""
         model_settings = speculation.draft_settings(target_settings.model)
         scheduler = replace(target_settings.scheduler, preemption_mode="recompute")
         self._settings = replace(target_settings, model=model_settings, scheduler=scheduler)
@@ -46,11 +49,13 @@ class DraftBlueprint:
         self._target_vocab_size = target_vocab_size
 
         # A draft that is refused, or only planned for, has no weights downloaded.
-        files = locate_model(model_settings, with_weights=False)
+        locate = partial(locate_again, earlier) if earlier else locate_model
+        files = locate(model_settings, with_weights=False)
         config, _ = read_decoder_config(files, model_settings)
         check_same_vocabulary(target_files, target_vocab_size, files, config.vocab_size)
         if target_files.weight_files:
-            files = locate_model(model_settings, with_weights=True)
+            files = locate(model_settings, with_weights=True)
+        self.files = files
         self._model = build_model(files, model_settings)
         self.specs = tuple(self._model.cache_specs)
         self.token_budget = min(_MOST_TOKENS_A_STEP, scheduler.max_num_batched_tokens or 1 << 30)

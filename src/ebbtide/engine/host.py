@@ -19,17 +19,19 @@ from ebbtide.engine.builder import Blueprint, Builder, check_split
 from ebbtide.engine.collector import CollectorWatch
 from ebbtide.engine.dispatch import Dispatcher
 from ebbtide.engine.gpu_budget import GpuBudget
-from ebbtide.engine.host_stats import HostStats
+from ebbtide.engine.host_stats import FileCheck, HostStats
 from ebbtide.engine.hosted import HostedModel
 from ebbtide.engine.profiling import Profiler, ProfileReport, trace_folder
+from ebbtide.engine.reloading import Reloader
 from ebbtide.memory.admission import Lease
 from ebbtide.memory.gpu_plan import GpuPlan
 from ebbtide.memory.plan import Plan
 from ebbtide.memory.sizes import MIB
 from ebbtide.memory.system import HostLimits, resident_bytes
-from ebbtide.types.errors import EngineDeadError, InvalidRequestError, SettingsError
+from ebbtide.types.errors import EngineDeadError, InvalidRequestError, ModelLoadError, SettingsError
 from ebbtide.types.requests import EngineRequest, ModelLimits, StepOutputs, Vocabulary
 from ebbtide.types.step import Span, StepInterrupted
+from ebbtide.weights import content
 from ebbtide.weights.files import ModelFiles, locate_model
 
 logger = logging.getLogger(__name__)
@@ -55,6 +57,8 @@ class EngineHost:
         self._lock = threading.RLock()
         self._closed = False
         self._models: dict[str, HostedModel] = {}
+        self._blueprints: dict[str, Blueprint] = {}  # by model
+        self.follows_files = True  # or else a model whose files have changed fails to load
         models = self._models.values()
         self._builder = Builder(cpu, device, parallel=parallel, owns_process=serving)
         try:
@@ -63,7 +67,8 @@ class EngineHost:
         except BaseException:
             self._builder.close()
             raise
-        self._dispatcher = Dispatcher(self._budget.sharing, models)
+        self._reloader = Reloader(self._rebuild, self._load_if_it_fits)
+        self._dispatcher = Dispatcher(self._budget.sharing, models, self._reloader.load)
         self._housekeeper = housekeeping.Housekeeper(self._budget, models)
         self._next_housekeeping = 0.0
         self._asleep: set[str] = set()  # of WAKE_TAGS
@@ -90,7 +95,7 @@ class EngineHost:
     @property
     def progress(self) -> int:
         """Keeps changing during a long step or load. Takes no lock, so a watchdog may read it."""
-        return self._builder.backend.progress + resident_bytes() // MIB
+        return self._builder.backend.progress + resident_bytes() // MIB + content.hashed_mib
 
     def set_interrupted(self, value: bool) -> None:
         """While set, a step gives up at once and aborts its model's requests. Takes no lock."""
@@ -112,26 +117,38 @@ class EngineHost:
                 raise SettingsError(
                     f"a model named {name!r} is served already. Choose another name."
                 )
-            blueprints = self._builder.blueprints(models)
-            while not self._try_to_add(blueprints):
-                logger.info("Planning again: the trial run took more memory than was estimated")
+            self._add(dict(zip(models, self._builder.blueprints(models), strict=True)), load=True)
             gc.freeze()
             return {name: self._models[name].limits for name in models}
 
-    def set_vocabulary(self, name: str, vocabulary: Vocabulary) -> None:
-        """Comes before the model's first request, unless it has no tokenizer."""
+    def set_vocabulary(self, name: str, vocabulary: Vocabulary, text_version: int = 0) -> None:
+        """Comes before the model's first request, unless it has no tokenizer.
+
+        When the `text_version` in its statistics has risen, requests are refused until this call.
+        """
         with self._lock:
-            self._model(name).engine.set_vocabulary(vocabulary)
+            self._model(name).set_vocabulary(vocabulary, text_version)
             gc.freeze()
+
+    def check_files(self, name: str) -> FileCheck:
+        """Follows the model's files now, unless it is loaded or asleep."""
+        with self._lock:
+            if not (self._model(name).loaded or self._asleep):
+                self._reloader.check(self._models[name])
+            model = self._models[name]
+            return FileCheck(model.files.is_untouched, model.text_version, model.limits)
 
     def remove_model(self, name: str) -> None:
         """The next step reports its open requests as finished with "abort"."""
         with self._lock:
             self._discard(self._model(name))
             self._budget.remove(name)
+            del self._blueprints[name]
 
     def add(self, name: str, request: EngineRequest) -> None:
         with self._lock:
+            if refusal := self._model(name).text_refusal:
+                raise EngineDeadError(refusal)
             if self._coming_sleep is None:
                 self._dispatcher.add(self._model(name), request)
             else:
@@ -179,6 +196,10 @@ class EngineHost:
             if now >= self._next_housekeeping:
                 self._next_housekeeping = now + housekeeping.INTERVAL_SECONDS
                 self._housekeeper.run(now)
+                for model in list(self._models.values()):
+                    # Asleep, the memory is someone else's, and the files may be half written.
+                    if not model.loaded and (model.failure or not self._asleep):
+                        self._reloader.poll(model)
                 self._budget.charge_overrun()
                 self._builder.keep_up()
             return self._next_housekeeping - now
@@ -204,8 +225,8 @@ class EngineHost:
                     model.engine.abort_all()
                 self._dispatcher.outputs += model.take_aborts()
                 if level:
-                    model.unload()
                     model.drop_kv()
+                    model.unload()
             self._asleep |= {"weights", "kv_cache"} if level else {"scheduling"}
             logger.info("Asleep at level %d", level)
 
@@ -218,14 +239,12 @@ class EngineHost:
         with self._lock:
             self._stop_holding()
             waking = self._asleep & set(tags or WAKE_TAGS)
-            if "kv_cache" in waking:
-                for model in self._models.values():
-                    # The plan keeps the room of a static cache for it.
-                    if not model.blocks.wake():
-                        raise SettingsError(f"there is no room for the KV cache of {model.name}.")
-            if "weights" in waking:
-                self._load_those_that_fit(self._models.values())
             self._asleep -= waking
+            try:
+                self._wake(waking)
+            except BaseException:
+                self._asleep |= waking
+                raise
             if waking and self._asleep <= {"scheduling"}:
                 self._asleep.clear()
                 logger.info("Awake")
@@ -301,6 +320,7 @@ class EngineHost:
             self._closed = True
             for model in list(self._models.values()):
                 self._discard(model)
+            self._blueprints.clear()
             if self.profiler is not None:
                 self.profiler.close()
             self._budget.ledger.on_pressure = None
@@ -330,7 +350,56 @@ class EngineHost:
             raise InvalidRequestError(f"the model {name!r} is not served here.", "model")
         return self._models[name]
 
-    def _try_to_add(self, blueprints: Sequence[Blueprint]) -> bool:
+    def _wake(self, parts: set[str]) -> None:
+        """A model that cannot be loaded keeps the host asleep only if no other can answer."""
+        models = self._models.values()
+        if "kv_cache" in parts:
+            for model in models:
+                # The plan keeps the room of a static cache for it.
+                if not model.blocks.wake():
+                    raise SettingsError(f"there is no room for the KV cache of {model.name}.")
+        if "weights" in parts:
+            for model in [each for each in models if not each.loaded]:
+                self._reloader.load_if_it_fits(model)
+            failures = [model.failure for model in models if model.failure]
+            if failures and len(failures) == len(models):
+                raise ModelLoadError(failures[0])
+
+    def _add(self, blueprints: Mapping[str, Blueprint], *, load: bool) -> None:
+        while not self._try_to_add(list(blueprints.values()), load):
+            logger.info("Planning again: the trial run took more memory than was estimated")
+        self._blueprints |= blueprints
+
+    def _rebuild(self, old: HostedModel) -> HostedModel:
+        """Plans an unloaded model anew from its files. If this raises, it is still in its place."""
+        name, plan = old.name, self.plan
+        if not (self.follows_files or old.files.has_same_content()):
+            raise ModelLoadError("its files have changed, and all answers must be of one model.")
+        blueprint = self._blueprints[name].renewed()
+        same_text = blueprint.reads_text_like(self._blueprints[name])
+        logger.info("Reading %s anew from its files. Its cached prefixes are dropped.", name)
+        old.needs_rebuild = True
+        old.drop_kv()
+        del self._models[name]
+        self._budget.remove(name)
+        try:
+            self._add({name: blueprint}, load=False)
+        except BaseException:
+            self._models[name] = old
+            self._budget.adopt(plan)
+            raise
+        new, dispatcher = self._models[name], self._dispatcher
+        for request_id in [key for key, (owner, _) in self._held.items() if owner is old]:
+            dispatcher.add(*self._held.pop(request_id))
+        dispatcher.outputs += old.take_aborts()
+        requests = new.succeed(old, same_text)
+        dispatcher.fail_requests(old, f"the files of {name} have changed. Send the request again.")
+        old.close()
+        for request in requests:
+            dispatcher.add(new, request)
+        return new
+
+    def _try_to_add(self, blueprints: Sequence[Blueprint], load: bool) -> bool:
         """Returns False if they must be planned again, now that their sizes have been measured."""
         with ExitStack() as undo:
             plan = self._budget.plan_with([blueprint.candidate for blueprint in blueprints])
@@ -354,19 +423,21 @@ class EngineHost:
                     model.drop_kv()
                 if self.profiler is not None:
                     model.engine.start_profile(self.profiler, model.name)
-            if "weights" not in self._asleep:
-                self._load_those_that_fit(model for model, _ in added)
+            if load:
+                for model, _ in added:
+                    self._load_if_it_fits(model)
             undo.pop_all()
             return True
 
-    def _load_those_that_fit(self, models: Iterable[HostedModel]) -> None:
-        """The others are loaded when a request asks for them."""
-        for model in models:
-            loaded = (each for each in self._models.values() if each.loaded)
-            needed = model.needs.loaded_bytes + model.needs.working_bytes
-            needed += sum(each.needs.working_bytes for each in loaded)
-            if not model.loaded and needed <= self._budget.ledger.available:
-                model.load()
+    def _load_if_it_fits(self, model: HostedModel) -> None:
+        """Otherwise it is loaded when a request asks for it."""
+        if model.loaded or "weights" in self._asleep:
+            return
+        loaded = (each for each in self._models.values() if each.loaded)
+        needed = model.needs.loaded_bytes + model.needs.working_bytes
+        needed += sum(each.needs.working_bytes for each in loaded)
+        if needed <= self._budget.ledger.available:
+            model.load()
 
     def _stop_holding(self) -> None:
         self._coming_sleep = None

@@ -3,6 +3,13 @@
 import msgspec
 
 from ebbtide.engine.stats import EngineStats, Histogram
+from ebbtide.types.requests import ModelLimits
+
+
+class FileCheck(msgspec.Struct):
+    is_current: bool  # the model is made of what its files hold now
+    text_version: int
+    limits: ModelLimits
 
 
 class ModelStats(msgspec.Struct):
@@ -14,6 +21,8 @@ class ModelStats(msgspec.Struct):
     kv_pages: dict[str, int]  # by page state: unbacked, spare, live, cached, releasing
     block_size: int
     num_blocks: int  # that the model could hold alone under the present limit
+    failure: str | None = None  # why it cannot answer now
+    text_version: int = 0  # rises when new files need another tokenizer, or have other limits
 
 
 class HostStats(msgspec.Struct):

@@ -12,7 +12,8 @@ from ebbtide.memory.pages import Ledger, PageCounts
 from ebbtide.memory.sizes import format_bytes
 from ebbtide.memory.system import trim_heap
 from ebbtide.ops import Runner
-from ebbtide.types.requests import ModelLimits, StepOutputs
+from ebbtide.types.requests import EngineRequest, ModelLimits, StepOutputs, Vocabulary
+from ebbtide.weights.watch import FileWatch
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class HostedModel:
         engine: Engine,
         runners: Sequence[Runner],
         blocks: BlockManager,
+        files: FileWatch,
         ledger: Ledger,
         close_swap: Callable[[], None],
     ) -> None:
@@ -37,6 +39,13 @@ class HostedModel:
         self.limits = limits
         self.engine = engine
         self.blocks = blocks
+        self.files = files
+        self.failure: str | None = None  # of the last attempt to load it again
+        self.needs_rebuild = False  # even if its files hold the same bytes
+        self.text_version = 0
+        self._front_end_version = 0  # the `text_version` that requests are made for
+        self._vocabulary: Vocabulary | None = None
+        self._unstarted: dict[int, EngineRequest] = {}  # open requests with no output yet, by id
         self._runners = runners  # the model's, and its draft model's if it has one
         self._ledger = ledger
         self._close_swap = close_swap
@@ -55,6 +64,54 @@ class HostedModel:
     def has_requests(self) -> bool:
         return self.engine.num_running + self.engine.num_waiting > 0
 
+    @property
+    def text_refusal(self) -> str | None:
+        """Why no request may be added: its token ids were made for the files of before."""
+        if self._front_end_version == self.text_version:
+            return None
+        return (
+            f"the files of {self.name} have been replaced, and its new tokenizer is not loaded "
+            "yet. Send the request again."
+        )
+
+    def set_vocabulary(self, vocabulary: Vocabulary, text_version: int) -> None:
+        if text_version == self.text_version:
+            self.engine.set_vocabulary(vocabulary)
+            self._vocabulary, self._front_end_version = vocabulary, text_version
+
+    def add(self, request: EngineRequest) -> None:
+        self.engine.add(request)
+        self._unstarted[request.request_id] = request
+
+    def step(self) -> StepOutputs:
+        outputs = self.engine.step()
+        if self._unstarted:
+            for start in outputs.started:
+                self._unstarted.pop(start.request_id, None)
+            for end in outputs.finished:
+                self._unstarted.pop(end.request_id, None)
+        return outputs
+
+    def succeed(self, old: "HostedModel", same_text: bool) -> list[EngineRequest]:
+        """Takes the place of a model whose files have changed, and whose aborts have been taken.
+
+        Returns the requests that it can answer as well, which have left the old one silently.
+        """
+        self._num_loads += old._num_loads
+        self._front_end_version = old._front_end_version
+        self.text_version = old.text_version
+        if self.limits != old.limits or not (same_text or old._vocabulary is None):
+            self.text_version += 1
+        if self.text_refusal is not None:
+            return []
+        if old._vocabulary is not None:
+            self.set_vocabulary(old._vocabulary, self.text_version)
+        requests = list(old._unstarted.values())
+        for request in requests:
+            old.engine.abort(request.request_id)
+        old.take_aborts()
+        return requests
+
     def lingers(self, now: float) -> bool:
         """Whether it has only just run dry, as it does between one client's requests.
 
@@ -71,13 +128,14 @@ class HostedModel:
         return self.needs.weights if self.is_tidy else self.needs.loaded_bytes
 
     def load(self) -> None:
-        """The caller has made room in the ledger. If this raises, nothing has changed."""
+        """The caller has made room in the ledger. If this raises, the room is free again."""
         start = time.monotonic()
         self._ledger.charge(self._account, self.needs.loaded_bytes, force=True)
         try:
             for runner in self._runners:
                 runner.load_weights()
         except BaseException:
+            self.needs_rebuild = True  # the cause may be a changed file that only another rank sees
             for runner in self._runners:
                 runner.unload_weights()
             self._ledger.refund(self._account)
@@ -106,6 +164,7 @@ class HostedModel:
             runner.unload_weights()
         self.expire()
         self._ledger.refund(self._account)
+        self.files.hash_ahead(with_weights=self.has_requests or self.blocks.cached_blocks > 0)
         self.waiting_since = time.monotonic()
         if reason:
             logger.info("Unloaded %s: %s", self.name, reason)
@@ -129,7 +188,7 @@ class HostedModel:
         if self.engine.num_running:
             return []  # its next step will
         admitting, self.engine.admitting = self.engine.admitting, False
-        outputs = self.engine.step()
+        outputs = self.step()
         self.engine.admitting = admitting
         return [outputs] if outputs.finished else []
 
@@ -140,6 +199,7 @@ class HostedModel:
         self.blocks.sleep()
 
     def close(self) -> None:
+        self.files = FileWatch({}, ())  # nothing will be compared with them any more
         self.unload()
         self.drop_kv()
         self._close_swap()
@@ -167,4 +227,6 @@ class HostedModel:
             kv_pages=kv_pages,
             block_size=self.blocks.block_size,
             num_blocks=max(needs.blocks_in(kv_room)),
+            failure=self.failure or self.text_refusal,
+            text_version=self.text_version,
         )

@@ -15,10 +15,11 @@ from ebbtide.memory.system import HostLimits, trim_heap
 from ebbtide.ops import Model, Runner
 from ebbtide.parallel import messages
 from ebbtide.parallel.block_store import FollowingBlockStore
-from ebbtide.parallel.member import Member, OpenBackend, identity_of
+from ebbtide.parallel.member import Member, OpenBackend
 from ebbtide.parallel.steps import StepReader
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.types.step import StepInterrupted
+from ebbtide.weights.content import Stamps, current_stamps, file_digest, known_digests
 
 FindModel: TypeAlias = Callable[[ModelSettings], Model]
 
@@ -33,6 +34,7 @@ class Follower:
         # Rank 0 keeps the books. This ledger is only what a backend needs to open a cache.
         self._ledger = Ledger(MAX_BYTES, background=False)
         self._runners: dict[int, tuple[Runner, Model]] = {}
+        self._stamps: dict[int, Stamps] = {}  # of each runner's weights, when they were opened
         self._open: dict[int, _OpenRunner] = {}
         self._placed = contextlib.ExitStack()
         self.meeting_folder = ""
@@ -73,7 +75,8 @@ class Follower:
                 self._member.connect(meeting)
             case messages.Open():
                 self._open_cache(command)
-            case messages.Load(runner, spare_bytes):
+            case messages.Load(runner, spare_bytes, digests):
+                self._recognize_copies(self._stamps[runner], digests)
                 return self._load(self._open[runner], spare_bytes)
             case messages.ReleaseScratch(runner):
                 self._open[runner].release_scratch()
@@ -85,6 +88,7 @@ class Follower:
             case messages.Forget(runner):
                 self._open.pop(runner, None)
                 self._runners.pop(runner, None)
+                self._stamps.pop(runner, None)
             case _:
                 assert_never(command)
         return None
@@ -96,7 +100,8 @@ class Follower:
         # A GPU's runner is measured only at its first load, so it must last as long as rank 0's.
         if command.runner not in self._runners:
             whole = self._find_model(settings.model)
-            if identity_of(whole) != command.identity:
+            self._stamps[command.runner] = current_stamps(whole.weight_files)
+            if self._member.identity(whole) != command.identity:
                 raise ModelLoadError(
                     f"its copy of {settings.model.model} differs from rank 0's. Give every machine "
                     "the same files, or name a commit with --revision."
@@ -120,6 +125,14 @@ class Follower:
         )
         kv = backend.open_cache(runner, needs, settings, self._ledger)
         self._open[command.runner] = _OpenRunner(runner, kv, command.shape, command.context)
+
+    def _recognize_copies(self, opened: Stamps, digests: list[str | None]) -> None:
+        """A file that was touched or copied can still be read if it holds what rank 0's does."""
+        now = current_stamps(opened)
+        for (path, stamp), digest in zip(opened.items(), digests, strict=True):
+            if stamp and digest and now[path] != stamp:
+                known_digests[stamp] = digest
+                file_digest(path)
 
     def _load(self, opened: "_OpenRunner", spare_bytes: int) -> int:
         backend = self._member.backend

@@ -2,10 +2,9 @@
 
 import hashlib
 import importlib
-import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ebbtide.backends.interface import Backend, StepShape
@@ -17,6 +16,7 @@ from ebbtide.ops import Model, Runner
 from ebbtide.parallel.messages import Hardware, Meeting, Seat
 from ebbtide.parallel.sharding import ShardedModel
 from ebbtide.types.errors import SettingsError
+from ebbtide.weights.content import file_digest, settled_stamp
 
 if TYPE_CHECKING:
     from ebbtide.parallel.collectives import TorchPeers
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Takes the threads and a seat's device.
 OpenBackend: TypeAlias = Callable[[CpuSettings, str], Backend[Any]]
 
-_NUM_SAMPLES, _SAMPLE_BYTES = 64, 256  # of each file of weights
+_HASHING_THREADS = 8
 
 
 class Member:
@@ -70,21 +70,24 @@ class Member:
         runner: Runner = self.backend.runner(part, settings, shape, self.peers)
         return runner
 
+    def identity(self, whole: Model) -> str:
+        return identity_of(whole, on_one_machine=len({seat.address for seat in self.seats}) == 1)
+
     def close(self) -> None:
         if self.peers is not None:
             self.peers.close()
         self.backend.close()
 
 
-def identity_of(model: Model) -> str:
-    """Differs between most models that two machines might find under one name."""
-    files = list(map(_sampled, model.weight_files))
+def identity_of(model: Model, on_one_machine: bool = False) -> str:
+    """Differs between weights that two ranks might find under one name.
+
+    Ranks on one machine open the very same files, which need no hashing to be recognised.
+    """
+    files: list[object]
+    if on_one_machine:
+        files = list(map(settled_stamp, model.weight_files))
+    else:
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            files = list(threads.map(file_digest, model.weight_files))
     return hashlib.sha256(repr((model.vocab_size, model.cache_specs, files)).encode()).hexdigest()
-
-
-def _sampled(path: Path) -> tuple[int, list[bytes]]:
-    """A fine-tune, or another commit, has files of the same sizes. Reading all would be slow."""
-    size = path.stat().st_size
-    with path.open("rb", buffering=0) as file:
-        offsets = (size * index // _NUM_SAMPLES for index in range(_NUM_SAMPLES))
-        return size, [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]

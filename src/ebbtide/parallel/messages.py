@@ -77,6 +77,7 @@ class Load(Question):
 
     runner: int
     spare_bytes: int  # of the limit
+    digests: list[str | None]  # of the files of weights, where rank 0 has hashed them
 
 
 class SwapOut(Question):

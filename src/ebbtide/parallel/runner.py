@@ -8,10 +8,11 @@ from ebbtide.memory.pages import Ledger
 from ebbtide.ops import Model, Runner
 from ebbtide.parallel import messages
 from ebbtide.parallel.group import RankGroup
-from ebbtide.parallel.member import Member, identity_of
+from ebbtide.parallel.member import Member
 from ebbtide.parallel.steps import StepWriter
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.step import Span, StepBatch, StepInterrupted, StepResult
+from ebbtide.weights.content import current_stamps, known_digests
 
 Result = TypeVar("Result")
 
@@ -36,6 +37,7 @@ class ParallelRunner:
         self.shape = shape
         self.others_scratch = 0  # the most that another rank needs, once they have loaded
         self._whole = whole
+        self._member = member
         self._placement = member.placement
         self._is_on_gpu = member.backend.gpu is not None
         self._is_interrupted = is_interrupted
@@ -48,7 +50,7 @@ class ParallelRunner:
         return self.own.overlaps
 
     def identity(self) -> str:
-        return identity_of(self._whole)
+        return self._member.identity(self._whole)
 
     def attach(self, group: RankGroup, ledger: Ledger) -> None:
         self._group, self._ledger = group, ledger
@@ -69,7 +71,9 @@ class ParallelRunner:
 
     def load_weights(self) -> None:
         spare_bytes = max(self._ledger.limit - self._ledger.used, 0)
-        sizes = self._group.ask(messages.Load(self.number, spare_bytes), self._load_own)
+        stamps = current_stamps(self._whole.weight_files).values()
+        digests = [known_digests.get(stamp) if stamp else None for stamp in stamps]
+        sizes = self._group.ask(messages.Load(self.number, spare_bytes, digests), self._load_own)
         self.others_scratch = max(sizes)
 
     def unload_weights(self) -> None:

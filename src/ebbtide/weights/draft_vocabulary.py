@@ -1,11 +1,11 @@
 """Checks that a draft model's token ids mean what its target's do."""
 
-import filecmp
 from pathlib import Path
 
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.weights import layout
+from ebbtide.weights.content import file_digest
 from ebbtide.weights.files import ModelFiles
 from ebbtide.weights.gguf.tokens import TOKENS, TokenKind, token_kinds
 from ebbtide.weights.json_files import read_json_object
@@ -31,8 +31,8 @@ def check_same_vocabulary(
 def _have_equal_files(target: ModelFiles, draft: ModelFiles) -> bool:
     if target.gguf or draft.gguf:
         return False
-    paths = target.folder / layout.TOKENIZER, draft.folder / layout.TOKENIZER
-    return filecmp.cmp(*paths, shallow=False)
+    own, other = target.folder / layout.TOKENIZER, draft.folder / layout.TOKENIZER
+    return file_digest(own) == file_digest(other)
 
 
 def _difference(target: ModelFiles, draft: ModelFiles, fewest_rows: int) -> str | None:

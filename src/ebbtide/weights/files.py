@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.config_file import merged_config
+from ebbtide.weights.content import Stamps, settled_stamps
 from ebbtide.weights.generation import own_generation_config, read_generation_config
 from ebbtide.weights.gguf.config import read_config, read_generation_fields
 from ebbtide.weights.gguf.locate import find_gguf
@@ -33,6 +34,11 @@ class ModelFiles:
     end_token_ids: frozenset[int]
     weight_files: tuple[Path, ...]  # empty if they were not asked for, or with dummy weights
     gguf: GgufModel | None = None  # where there is one, `folder` means nothing
+    # Leads to the same place from any working directory, and without the hub.
+    address: str = field(default="", compare=False)
+    # From before they were read: of the tokenizer's files, and of all, with the tokenizer's.
+    tokenizer_stamps: Stamps = field(default_factory=dict, compare=False)
+    stamps: Stamps = field(default_factory=dict, compare=False)
 
 
 def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
@@ -48,11 +54,15 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
         if not (found / layout.CONFIG).exists():
             raise layout.no_config_error(name, layout.names_in(found))
         folder, gguf, origin = found, None, str(found / layout.CONFIG)
+        address, tokenizer_stamps = str(found), settled_stamps(layout.tokenizer_paths(found))
+        names = (layout.CONFIG, layout.GENERATION_CONFIG)
+        stamps = tokenizer_stamps | settled_stamps(found / name for name in names)
         stored, generation = read_json_object(found / layout.CONFIG), own_generation_config(found)
     elif load_format in ("hf", "safetensors"):
         raise ModelLoadError(f"{name} is a GGUF model, and load_format is {load_format}. Use auto.")
     else:
         folder, gguf, origin = Path(found.name).parent, found, found.name
+        address, tokenizer_stamps, stamps = _gguf_address(name, found), found.stamps, found.stamps
         stored, generation = read_config(found), read_generation_fields(found)
 
     config = merged_config(stored, settings.hf_overrides or {})
@@ -64,7 +74,46 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
     weight_files: tuple[Path, ...] = ()
     if reads_weights:
         weight_files = gguf.paths if gguf else layout.find_weight_files(name, folder)
-    return ModelFiles(name, folder, config, defaults, end_token_ids, weight_files, gguf)
+        if gguf is None:
+            # Either of the first two, if it appears, decides which files hold the weights.
+            paths = (folder / layout.WEIGHTS, folder / layout.INDEX, *weight_files)
+            stamps |= settled_stamps(paths)
+    return ModelFiles(
+        name=name,
+        folder=folder,
+        config=config,
+        sampling_defaults=defaults,
+        end_token_ids=end_token_ids,
+        weight_files=weight_files,
+        gguf=gguf,
+        address=address,
+        tokenizer_stamps=tokenizer_stamps,
+        stamps=stamps,
+    )
+
+
+def locate_again(files: ModelFiles, settings: ModelSettings, with_weights: bool) -> ModelFiles:
+    """What is now where `files` were found. A model from the hub stays at its commit."""
+    if files.address:
+        settings = replace(settings, model=files.address, revision=None)
+    return replace(locate_model(settings, with_weights), name=files.name)
+
+
+def stamps_of_tokenizer(files: ModelFiles, given: str | None) -> Stamps:
+    """`given` is the setting `tokenizer`. One from the hub stays at its commit, and has none."""
+    if given is None:
+        return files.tokenizer_stamps
+    path = Path(os.path.expanduser(given)).absolute()
+    if path.name == layout.TOKENIZER:
+        path = path.parent
+    return settled_stamps(layout.tokenizer_paths(path) if os.path.isdir(path) else [path])
+
+
+def _gguf_address(name: str, gguf: GgufModel) -> str:
+    """Empty if only its header has been fetched."""
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return str(Path(path).absolute())  # the next file there may have another name
+    return str(gguf.paths[0]) if gguf.paths else ""
 
 
 def locate_tokenizer(name: str, revision: str | None, settings: ModelSettings) -> Path | GgufModel:

@@ -69,6 +69,12 @@ def has_tokenizer(names: Collection[str]) -> bool:
     return TOKENIZER in names or all(name in names for name in BPE_FILES)
 
 
+def tokenizer_paths(folder: Path) -> list[Path]:
+    """What a tokenizer in this folder is read from. Some of them need not exist."""
+    names = TOKENIZER_FILES if os.path.exists(folder / TOKENIZER) else TOKENIZER_FILES + BPE_FILES
+    return [folder / name for name in names] + sorted(folder.glob(EXTRA_TEMPLATES))
+
+
 def no_config_error(model: str, names: Collection[str]) -> ModelLoadError:
     if "adapter_config.json" in names:
         return ModelLoadError(

@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 import numpy as np
@@ -17,6 +17,7 @@ import numpy as np
 from ebbtide.types.arrays import Bf16Array, ByteArray
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.content import Stamp, changed_error, is_known_to_match, settled_stamp
 from ebbtide.weights.damage import DOWNLOAD_AGAIN, damaged, truncated
 from ebbtide.weights.json_files import (
     MAX_JSON_BYTES,
@@ -49,8 +50,16 @@ class StoredFile:
     """Opened for each read, so that a model that waits for hours to be reloaded holds nothing."""
 
     path: Path
-    size: int
-    modified_ns: int
+    stamp: Stamp  # a read fails if the file no longer holds what it did then
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        regular_file_size(path)
+        return cls(path, settled_stamp(path))
+
+    @property
+    def size(self) -> int:
+        return self.stamp.size
 
     def read(self, offset: int, size: int) -> ByteArray:
         return self.read_runs([offset], size).reshape(size)
@@ -66,10 +75,8 @@ class StoredFile:
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise unreadable(self.path, error) from None
-        if not is_whole or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise ModelLoadError(
-                f"{self.path} has changed since the model was opened. Load the model again."
-            )
+        if not is_whole or not is_known_to_match(self.stamp, Stamp.of(status)):
+            raise changed_error(self.path)
         return data
 
 
@@ -121,7 +128,7 @@ class StoredTensor:
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
     """Checks the whole header against the file's size, and reads nothing else."""
-    file = StoredFile(path, regular_file_size(path), path.stat().st_mtime_ns)
+    file = StoredFile.at(path)
     header = _read_header(file)
     entries = _parse_header(path, header)
     data_start = _LENGTH_BYTES + len(header)

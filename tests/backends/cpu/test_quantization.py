@@ -16,8 +16,10 @@ from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
 from ebbtide.types.errors import SettingsError
+from ebbtide.weights import content
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import TOKENIZER_SIZE, read_tensors, write_checkpoint, write_tensors
+from tests.weights.replacing import overwrite, rename_over
 
 PROMPT = np.random.default_rng(0).integers(3, TOKENIZER_SIZE, 60).tolist()
 ODD_SHAPE = {
@@ -130,6 +132,39 @@ def test_changed_weights_replace_their_kept_form(kept):
     assert not np.array_equal(second, first)
     assert np.array_equal(second, scores(folder, quantization="int4", quantization_cache_dir="off"))
     assert os.listdir(file.parent) == [file.name]
+
+
+@pytest.mark.parametrize("replace", [overwrite, rename_over])
+def test_other_weights_of_the_same_size_and_time_are_quantized_anew(kept, tmp_path, replace):
+    folder, first, _ = kept
+    other = write_checkpoint(tmp_path / "other", seed=1)
+    replace(folder / "model.safetensors", other / "model.safetensors")
+    content.known_digests.clear()  # as in a new process
+    second = scores(folder, quantization="int4")
+    assert not np.array_equal(second, first)
+    assert np.array_equal(second, scores(other, quantization="int4", quantization_cache_dir="off"))
+
+
+def test_a_touched_source_is_hashed_once_and_keeps_its_copy(kept, monkeypatch):
+    folder, first, _ = kept
+    monkeypatch.delattr(packing.PackedWeights, "_pack")
+    (folder / "model.safetensors").touch()
+    assert np.array_equal(scores(folder, quantization="int4"), first)
+    content.known_digests.clear()  # as in a new process
+    monkeypatch.delattr(content, "_hash")
+    assert np.array_equal(scores(folder, quantization="int4"), first)
+
+
+def test_a_kept_copy_is_no_more_readable_than_its_source(kept):
+    folder, _, file = kept
+    (folder / "model.safetensors").chmod(0o600)
+    file.chmod(0o644)
+    scores(folder, quantization="int4")
+    assert file.stat().st_mode & 0o777 == 0o600
+    file.rename(file.with_suffix(".partial")).chmod(0o644)  # as a killed writer leaves it
+    scores(folder, quantization="int4")
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert file.parent.stat().st_mode & 0o777 == 0o700
 
 
 def test_only_slow_quantising_is_kept(kept, monkeypatch):

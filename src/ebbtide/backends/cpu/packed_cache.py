@@ -1,6 +1,8 @@
 """Keeps weights that were slow to quantise in a file, so that the next load only reads them.
 
-The file is a magic string, its version, a key, a CRC-32 for each chunk, and then the packed bytes.
+The file is a magic string, its version, the stamp and the digest of each source file, a SHA-256 of
+those and the layout, a CRC-32 for each chunk, and then the packed bytes. The digests decide whether
+it is still good. The stamps only spare hashing the sources again.
 """
 
 import contextlib
@@ -10,6 +12,7 @@ import logging
 import os
 import re
 import shutil
+import stat
 import struct
 import zlib
 from collections.abc import Sequence
@@ -19,12 +22,16 @@ from pathlib import Path
 
 from ebbtide.config.model import ModelSettings
 from ebbtide.types.arrays import ByteArray
+from ebbtide.weights.content import Stamp, file_digest, known_digests, settled_stamp
 
 logger = logging.getLogger(__name__)
 
 # Raise it when the same weights would be packed into other bytes.
 FORMAT_VERSION = 1
 _MAGIC = b"ebbtide packed weights\n"
+_PREFIX = _MAGIC + struct.pack("<I", FORMAT_VERSION)
+_SOURCE = struct.Struct("<3Q2q32s")  # a `Stamp` and a digest
+_KEY_BYTES = 32
 _CHUNK_BYTES = 16 << 20
 _SPARE_DISK_BYTES = 1 << 30
 
@@ -63,8 +70,9 @@ class PackedCache:
         identity = hashlib.sha256(os.fsencode(f"{origin.model}\n{layout}")).hexdigest()[:16]
         label = re.sub(r"[^\w.-]", "_", Path(origin.model).name, flags=re.ASCII)[:64]
         self._path = origin.cache_dir / f"{label}-{identity}.packed"
-        key = hashlib.sha256(repr((layout, list(map(_stamp, origin.files)))).encode()).digest()
-        self._header = _MAGIC + struct.pack("<I", FORMAT_VERSION) + key
+        self._layout = layout
+        self._stamps = [settled_stamp(path) for path in origin.files]  # before any is read
+        self._header_bytes = len(_PREFIX) + len(origin.files) * _SOURCE.size + _KEY_BYTES
         self._checksums = struct.Struct(f"<{len(self._chunks)}I")
 
     def load(self, threads: Executor) -> bool:
@@ -102,33 +110,78 @@ class PackedCache:
                 error.strerror,
             )
 
+    def _header(self, sources: list[tuple[Stamp, str]]) -> bytes:
+        records = b"".join(_SOURCE.pack(*stamp, bytes.fromhex(digest)) for stamp, digest in sources)
+        return _PREFIX + records + hashlib.sha256(self._layout.encode() + records).digest()
+
+    def _sources_in(self, header: bytes) -> list[tuple[Stamp, str]]:
+        records = _SOURCE.iter_unpack(header[len(_PREFIX) : -_KEY_BYTES])
+        return [(Stamp(*stamp), digest.hex()) for *stamp, digest in records]
+
+    def _present_sources(self, threads: Executor) -> list[tuple[Stamp, str]]:
+        digests = threads.map(file_digest, self._origin.files, self._stamps)
+        return list(zip(self._stamps, digests, strict=True))
+
+    def _follows_sources(self, header: bytes, threads: Executor) -> bool:
+        """Whether the source files hold what the copy was made from."""
+        kept = self._sources_in(header)
+        if header != self._header(kept):
+            return False
+        known_digests.update(kept)
+        present = self._present_sources(threads)
+        if [digest for _, digest in present] != [digest for _, digest in kept]:
+            return False
+        if present != kept:
+            # So that the next start need not hash them. The folder may be read-only.
+            with contextlib.suppress(OSError), open(self._path, "r+b", buffering=0) as file:
+                if file.read(len(header)) == header:  # and not another process's newer copy
+                    os.pwrite(file.fileno(), self._header(present), 0)
+        return True
+
+    def _mode(self) -> int:
+        return 0o644 if all(map(_anyone_can_read, self._origin.files)) else 0o600
+
+    def _restrict(self, file: int) -> None:
+        mode = stat.S_IMODE(os.fstat(file).st_mode)
+        if mode & ~self._mode() & 0o044:
+            os.fchmod(file, mode & self._mode())
+
     def _read(self, file: int, threads: Executor) -> str | None:
-        data_start = len(self._header) + self._checksums.size
+        data_start = self._header_bytes + self._checksums.size
         start = os.pread(file, data_start, 0)
-        if start.startswith(_MAGIC) and not start.startswith(self._header):
-            return "stale"
-        if not start.startswith(_MAGIC) or os.fstat(file).st_size != data_start + len(self._memory):
+        if not start.startswith(_MAGIC) or len(start) < data_start:
             return "damaged"
+        if not self._follows_sources(start[: self._header_bytes], threads):
+            return "stale"
+        if os.fstat(file).st_size != data_start + len(self._memory):
+            return "damaged"
+        with contextlib.suppress(OSError):  # it may be another user's
+            self._restrict(file)  # the sources may have been made private since
 
         def read_chunk(index: int) -> int:
             os.preadv(file, [self._chunks[index].data], data_start + index * _CHUNK_BYTES)
             return zlib.crc32(self._chunks[index].data)
 
         found = tuple(threads.map(read_chunk, range(len(self._chunks))))
-        return None if found == self._checksums.unpack_from(start, len(self._header)) else "damaged"
+        return (
+            None if found == self._checksums.unpack_from(start, self._header_bytes) else "damaged"
+        )
 
     def _write(self, threads: Executor) -> None:
         # One name for all writers, so that what a killed one left is used again and not piled up.
         partial = self._path.with_suffix(".partial")
-        with open(partial, "ab") as file:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, self._mode()), "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if self._path.exists():  # by the writer that held the lock, perhaps from this very file
                 partial.unlink(missing_ok=True)
                 return
             try:
+                self._restrict(file.fileno())
                 file.truncate(0)
+                file.seek(0)
+                header = self._header(self._present_sources(threads))
                 checksums = threads.map(zlib.crc32, [chunk.data for chunk in self._chunks])
-                file.write(self._header + self._checksums.pack(*checksums))
+                file.write(header + self._checksums.pack(*checksums))
                 for chunk in self._chunks:
                     file.write(chunk.data)
                 file.flush()
@@ -139,9 +192,7 @@ class PackedCache:
         logger.info("Kept the quantized weights in %s", self._path)
 
 
-def _stamp(path: Path) -> tuple[str, int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None  # reading the weights will say so
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
+def _anyone_can_read(path: Path) -> bool:
+    target = path.resolve()
+    can_reach = all(folder.stat().st_mode & stat.S_IXOTH for folder in target.parents)
+    return can_reach and target.stat().st_mode & 0o044 == 0o044

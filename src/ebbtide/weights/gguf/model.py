@@ -7,19 +7,21 @@ from pathlib import Path
 
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.content import Stamps
 from ebbtide.weights.damage import damaged
 from ebbtide.weights.gguf.header import Source, StoredArray, TensorEntry, read_header
 from ebbtide.weights.gguf.naming import all_parts
-from ebbtide.weights.json_files import Fields, refuse_lfs_pointer, regular_file_size
+from ebbtide.weights.json_files import Fields, refuse_lfs_pointer
 from ebbtide.weights.safetensors_file import StoredFile
 
 
 class GgufModel:
     """`paths` is empty if only the headers were fetched, and then no tensor can be read."""
 
-    def __init__(self, sources: Sequence[Source], paths: Sequence[Path] = ()) -> None:
+    def __init__(self, sources: Sequence[Source], files: Sequence[StoredFile] = ()) -> None:
         self.name = sources[0].name
-        self.paths = tuple(paths)
+        self.paths = tuple(file.path for file in files)
+        self.stamps: Stamps = {file.path: file.stamp for file in files}
         self.tensors: dict[str, TensorEntry] = {}
         for index, source in enumerate(sources):
             header = read_header(source)
@@ -69,7 +71,7 @@ def open_gguf(path: Path) -> GgufModel:
         part = path.with_name(name)
         if not os.path.lexists(part):
             raise ModelLoadError(f"{part} is missing: it is a part of {path.name}. Download it.")
-        files.append(StoredFile(part, regular_file_size(part), part.stat().st_mtime_ns))
+        files.append(StoredFile.at(part))
     return _open(tuple(files))
 
 
@@ -78,4 +80,4 @@ def _open(files: tuple[StoredFile, ...]) -> GgufModel:
     for file in files:
         refuse_lfs_pointer(file.path, file.read(0, min(file.size, 64)).tobytes())
     sources = [Source(str(file.path), file.size, file.read) for file in files]
-    return GgufModel(sources, [file.path for file in files])
+    return GgufModel(sources, files)
