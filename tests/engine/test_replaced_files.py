@@ -12,6 +12,7 @@ from ebbtide.types.errors import EngineDeadError, ModelLoadError
 from ebbtide.weights import content
 from tests.checkpoints import edit_json, read_tensors, write_checkpoint, write_tensors
 from tests.engine.hosting import Driver
+from tests.gguf_files import convert
 from tests.weights.replacing import overwrite, rename_over
 
 WEIGHTS = "model.safetensors"
@@ -125,6 +126,18 @@ def test_one_replaced_shard_and_an_edited_config_are_noticed(start, tmp_path):
         unload(driver)
         change()
         assert ask(driver) == ask(start(folder)) != (before, 0)
+
+
+def test_a_gguf_file_is_followed_too(start, folder, other, tmp_path):
+    served, new = convert(folder, tmp_path / "served.gguf"), convert(other, tmp_path / "new.gguf")
+    driver = start(served)
+    old, _ = ask(driver)
+    unload(driver)
+    served.touch()
+    assert ask(driver) == (old, 96)
+    unload(driver)
+    overwrite(served, new)
+    assert ask(driver) == ask(start(new)) != (old, 0)
 
 
 def test_a_replaced_draft_model_is_loaded(start, folder, other, tmp_path):

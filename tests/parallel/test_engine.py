@@ -3,8 +3,10 @@
 import dataclasses
 import os
 import re
+import shutil
 import threading
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +20,7 @@ from tests.checkpoints import write_checkpoint
 from tests.engine.hosting import KV_BYTES_PER_TOKEN, Driver, write_kv_heavy_model
 from tests.parallel.ranks import has_ended, new_ranks
 from tests.server.servers import wait_until
+from tests.weights.replacing import overwrite
 
 PLAIN = {"speculative_config": "off", "max_model_len": 4096}
 
@@ -151,6 +154,22 @@ def test_a_model_that_differs_on_another_rank_is_refused_and_costs_nothing(
         shared.host.add_model("a", settings, shared.files)
     with hosted(shared):
         assert requests(shared) == alone
+
+
+def test_both_ranks_follow_the_content_of_their_files(shared, alone, tmp_path):
+    weights = shared.files.weight_files[0]
+    served = write_kv_heavy_model(tmp_path / "served", max_position_embeddings=4096, seed=1)
+    copy = shutil.copy(served / weights.name, tmp_path)
+    with hosted(shared, model=str(served)):
+        before = requests(shared)
+        shared.host._models["a"].unload()
+        overwrite(served / weights.name, Path(copy))
+        request = shared.add("a", 70, 1)
+        shared.run()
+        assert shared.cached[request] == 64
+        shared.host._models["a"].unload()
+        overwrite(served / weights.name, weights)
+        assert requests(shared) == alone != before
 
 
 def test_each_rank_has_its_own_cores_and_listens_on_loopback_alone(shared):

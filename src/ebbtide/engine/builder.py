@@ -42,6 +42,8 @@ from ebbtide.weights.watch import FileWatch, have_same_content
 if TYPE_CHECKING:
     from ebbtide.parallel.backend import ParallelBackend
 
+_TOKENIZER_KEYS = ("model_type", "tokenizer_class")  # of config.json; they can choose its class
+
 
 def open_backend(cpu: CpuSettings, device: str | int, *, owns_process: bool) -> Backend[Any]:
     gpu = device if isinstance(device, int) else find_gpu(device)
@@ -204,7 +206,7 @@ class Blueprint:
         return (
             own.end_token_ids == other.end_token_ids
             and own.sampling_defaults == other.sampling_defaults
-            and own.config.get("model_type") == other.config.get("model_type")
+            and all(own.config.get(key) == other.config.get(key) for key in _TOKENIZER_KEYS)
             and have_same_content(earlier._tokenizer_stamps, self._tokenizer_stamps)
         )
 
