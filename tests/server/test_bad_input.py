@@ -82,7 +82,7 @@ BAD_CHATS = [
     {"tool_choice": "required"},
     {"response_format": {"type": "json_schema"}},
     {"response_format": {"type": "yaml"}},
-    {"reasoning_effort": "high"},
+    {"reasoning_effort": "lots"},
     {"chat_template": "{{ messages }}"},
 ]
 

@@ -114,7 +114,8 @@ def test_a_small_pool_refuses_what_cannot_fit_and_streams_the_rest_whole(server,
     ]
     with added(server, long_llama, num_gpu_blocks_override=16, speculative_config="off"):
         assert server.complete(model="added", prompt=[5] * 400).status == 400
-        assert server.complete(model="added", prompt=[5] * 200, max_tokens=200).status == 400
+        cut = server.complete(model="added", prompt=[5] * 200, max_tokens=200, ignore_eos=True)
+        assert cut.json["usage"]["total_tokens"] == 256
         with server.paused():
             streams = [server.start(**body, model="added", stream=True) for body in bodies]
             wait_until(lambda: server.metric("vllm:num_requests_waiting") == len(bodies))

@@ -79,7 +79,7 @@ def test_a_tool_whose_schema_cannot_be_enforced_is_refused(server, schema):
 
 def test_tokenize_takes_every_field_that_shapes_a_chats_prompt():
     own = set(ChatRequest.__struct_fields__) - set(GenerationRequest.__struct_fields__)
-    of_the_reply = {"logprobs", "top_logprobs", "include_reasoning"}
+    of_the_reply = {"logprobs", "top_logprobs", "include_reasoning", "thinking_token_budget"}
     assert own - of_the_reply <= set(TokenizeRequest.__struct_fields__)
 
 

@@ -5,6 +5,7 @@ import json
 import pydantic
 import pytest
 
+from ebbtide import LLM, SamplingParams
 from ebbtide.server.decoding import decode_request
 from ebbtide.server.requests import CompletionRequest
 from ebbtide.types.errors import InvalidRequestError
@@ -28,6 +29,7 @@ def test_min_tokens_is_a_demand(server):
 @pytest.mark.parametrize(
     "hint",
     [
+        {"reasoning_effort": "high"},
         {"verbosity": "low"},
         {"thinking_token_budget": 2},
         {"vllm_xargs": {"depth": 1}},
@@ -91,3 +93,29 @@ def test_a_json_schema_format_without_its_schema_is_any_object(server):
     bare = {"type": "json_schema", "json_schema": {"name": "answer"}}
     expected = server.chat(response_format={"type": "json_object"}).json["choices"]
     assert server.chat(response_format=bare).json["choices"] == expected
+
+
+def test_an_image_within_a_message_is_refused_by_name(server):
+    messages = [{"role": "user", "content": "What is this?", "images": ["AAAA"]}]
+    for path in ("/v1/chat/completions", "/tokenize"):
+        reply = server.post(path, {"model": "tiny", "messages": messages})
+        assert (reply.status, reply.error["param"]) == (400, "messages[0].images")
+    assert server.chat(messages=[messages[0] | {"images": []}]).status == 200
+
+
+def test_an_untidy_history_gives_one_whole_prompt_by_every_way_in(server, picky_llama):
+    call = {"function": {"name": "f", "arguments": '{"v": "unfini'}}
+    messages = [
+        {"role": "assistant", "content": "Welcome"},
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "Bad JSON"},
+        {"role": "developer", "content": "Retry"},
+    ]
+    fields = {"model": "picky", "messages": messages}
+    token_ids = server.chat(**fields, return_token_ids=True).json["prompt_token_ids"]
+    assert server.post("/tokenize", fields).json["tokens"] == token_ids
+    with LLM(picky_llama) as llm:
+        [output] = llm.chat(messages, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert output.prompt_token_ids == token_ids
+    assert all(text in output.prompt for text in ("Welcome", "Go", "unfini", "Bad JSON", "Retry"))

@@ -202,14 +202,12 @@ def function(**fields):
         ({"tools": [{"type": "function"}]}, r"tools\[0\].function.name"),
         ({"tools": function(name=" ")}, "printable"),
         ({"tools": function(parameters="{}")}, "parameters must be a JSON schema"),
-        ({"tools": function(strict="yes")}, "strict must be true or false"),
-        ({"tools": function() * 2}, "two functions named 'f'"),
+        ({"tools": function(strict="very")}, "strict must be true or false"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "none, auto, required"),
         ({"tools": TOOLS, "tool_choice": function()[0]}, "'f', which is not in tools"),
         ({"tools": TOOLS, "settings": {"enable_auto_tool_choice": False}}, "--no-enable-auto"),
         ({"reasoning_effort": "some"}, "one of none"),
-        ({"reasoning_effort": "none"}, "cannot turn thinking off"),
     ],
 )
 def test_a_wrong_offer_is_refused_with_its_cause(plan, options, cause):

@@ -70,7 +70,7 @@ _TABLE = [
     *_harmless(
         "the kernels are chosen for the processor",
         switches="disable_cascade_attn enable_flashinfer_autotune",
-        values="attention_backend attention_config kernel_config moe_backend",
+        values="attention_backend attention_config kernel_config moe_backend linear_backend",
     ),
     *_harmless(
         "code from a checkpoint is never run", switches="trust_remote_code", values="code_revision"
@@ -81,8 +81,9 @@ _TABLE = [
     ),
     *_harmless(
         "tensor parallelism has one way to split, load and reduce",
-        switches="disable_custom_all_reduce enable_expert_parallel",
-        values="max_parallel_loading_workers",
+        switches="disable_custom_all_reduce enable_expert_parallel enable_eplb enable_dbo",
+        values="max_parallel_loading_workers all2all_backend eplb_config "
+        "distributed_timeout_seconds",
     ),
     *_harmless(
         "the server has one HTTP process and one engine process",
@@ -120,7 +121,8 @@ _TABLE = [
         switches="language_model_only skip_mm_profiling disable_mm_preprocessor_cache "
         "disable_chunked_mm_input",
         values="limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_encoder_tp_mode "
-        "allowed_local_media_path allowed_media_domains... media_io_kwargs",
+        "allowed_local_media_path allowed_media_domains... media_io_kwargs "
+        "mm_processor_cache_type mm_encoder_attn_backend",
     ),
     *_refused(
         "a model is split by --tensor-parallel-size alone, and Ray reaches other machines",
@@ -144,8 +146,9 @@ _TABLE = [
     *_refused("--quantization takes no options", values="quantization_config"),
     *_refused(
         "only the built-in formats of tool calls and reasoning are read",
-        values="tool_parser_plugin reasoning_config",
+        values="tool_parser_plugin reasoning_parser_plugin reasoning_config",
     ),
+    *_refused("a template gets the nearest effort that it takes", values="reasoning_effort_map"),
     *_refused(
         "there are no LoRA adapters",
         switches="enable_lora",

@@ -2,25 +2,24 @@
 
 import copy
 import dataclasses
-import functools
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ebbtide.config.text import TextSettings
 from ebbtide.text.chat import ChatOptions
-from ebbtide.text.messages import Message, normalize_messages, plain_objects
+from ebbtide.text.chat_fit import fit_tools, render_whole, with_effort
+from ebbtide.text.messages import normalize_messages, plain_objects
 from ebbtide.text.reply_reader import ReplyForm, ReplyReader
 from ebbtide.text.thinking import thinking_after, thinking_markers
 from ebbtide.text.tokenizer import Tokenizer
 from ebbtide.text.tools.choose import COMMON_FORMAT, choose_format
-from ebbtide.text.tools.format import ToolFormat
 from ebbtide.text.tools.grammar import tool_grammar
 from ebbtide.text.tools.offer import ToolOffer, check_offer
 from ebbtide.text.tools.prompt import with_calls_as_text, with_instructions
-from ebbtide.types.checks import refusal, shown
+from ebbtide.types.checks import refusal
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.outputs import ChatOutput, CompletionOutput
 from ebbtide.types.sampling import SamplingParams
@@ -28,22 +27,7 @@ from ebbtide.types.structured import StructuredOutputsParams
 
 logger = logging.getLogger(__name__)
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _JSON_STYLE = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
-_MARK = "ebbtide_trial"
-_TRIAL_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _MARK,
-        "description": "A trial.",
-        "parameters": {"type": "object", "properties": {}, "required": []},
-    },
-}
-_QUESTION = {"role": "user", "content": "Hello"}
-_TRIAL_ROUND: list[Message] = [
-    {"role": "assistant", "tool_calls": [{"id": "123456789", "function": {"name": "f"}}]},
-    {"role": "tool", "tool_call_id": "123456789", "content": _MARK},
-]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,9 +95,6 @@ class ChatPlanner:
         self._special_ids = dict(
             zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
         )
-        self._abilities = functools.lru_cache(maxsize=16)(
-            functools.partial(_try_template, tokenizer.chat.render)
-        )
         self._has_given_notice = False
 
     def plan(self, messages: object, options: ChatOptions) -> ChatPlan:
@@ -131,22 +112,23 @@ class ChatPlanner:
         tools = [] if options.tools is None else plain_objects("tools", options.tools)
         template = self._formatter.template_for(options.chat_template, has_tools=bool(tools))
         markers = thinking_markers(settings.reasoning_parser, template)
-        options = _with_effort(options, template, can_think=markers is not None)
+        options = dataclasses.replace(options, chat_template=template)
+        options = with_effort(self._formatter, options)
 
+        shown_tools = fit_tools(self._formatter, tools, options)
+        options = dataclasses.replace(options, tools=shown_tools)
         tool_format = choose_format(settings.tool_call_parser, template)
-        if tools and not self._abilities(template).shows_tools:
+        are_described = bool(tools) and shown_tools is None
+        if are_described or offer.choice == "required":
             tool_format = tool_format or COMMON_FORMAT
-            conversation = with_calls_as_text(conversation, tool_format)
+        written_format = tool_format or COMMON_FORMAT
+        if are_described:
+            conversation = with_calls_as_text(conversation, written_format)
             if offer.choice != "none":
-                has_system_role = self._abilities(template).has_system_role
-                conversation = with_instructions(conversation, tools, tool_format, has_system_role)
-                self._give_notice()
-        elif offer.choice == "required":
-            tool_format = tool_format or COMMON_FORMAT
-        elif _has_results(conversation) and self._abilities(template).loses_results:
-            # An agent leaves `tools` out of the turn in which it wants the final answer.
-            conversation = with_calls_as_text(conversation, tool_format or COMMON_FORMAT)
-        prompt = self._render(conversation, options, tool_format)
+                conversation = with_instructions(conversation, tools, written_format)
+        prompt = render_whole(self._formatter, conversation, options, written_format)
+        if are_described and offer.choice != "none":
+            self._give_notice()
 
         continued = conversation[-1]["content"] if options.continue_final_message else ""
         thinking = None if markers is None else thinking_after(prompt, continued, markers)
@@ -158,18 +140,6 @@ class ChatPlanner:
         }
         return ChatPlan(prompt, form, offer, special_ids)
 
-    def _render(
-        self, conversation: list[Message], options: ChatOptions, tool_format: ToolFormat | None
-    ) -> str:
-        """What the template takes is rendered as it is. Only what it refuses is restated."""
-        try:
-            return self._formatter.render_normalized(conversation, options)
-        except InvalidRequestError:
-            repaired = conversation if tool_format is None else tool_format.repair(conversation)
-            if repaired == conversation:
-                raise
-        return self._formatter.render_normalized(repaired, options)
-
     def _give_notice(self) -> None:
         if not self._has_given_notice:
             self._has_given_notice = True
@@ -177,50 +147,6 @@ class ChatPlanner:
                 "The chat template has no place for tools, so they are described in the first "
                 "message. Give --chat-template to word that yourself."
             )
-
-
-@dataclass(frozen=True, slots=True)
-class _Abilities:
-    shows_tools: bool
-    has_system_role: bool
-    loses_results: bool  # it has no place for tools, and drops or refuses their results
-
-
-def _try_template(render: Callable[[object, ChatOptions], str], template: str) -> _Abilities:
-    def shows_mark(messages: list[Message], tools: list[dict[str, Any]] | None) -> bool:
-        try:
-            return _MARK in render(messages, ChatOptions(template, tools))
-        except InvalidRequestError:
-            return False
-
-    shows_tools = shows_mark([_QUESTION], [_TRIAL_TOOL])
-    return _Abilities(
-        shows_tools=shows_tools,
-        has_system_role=shows_mark([{"role": "system", "content": _MARK}, _QUESTION], None),
-        loses_results=not (shows_tools or shows_mark([_QUESTION, *_TRIAL_ROUND], None)),
-    )
-
-
-def _has_results(conversation: list[Message]) -> bool:
-    return any(message["role"] == "tool" for message in conversation)
-
-
-def _with_effort(options: ChatOptions, template: str, can_think: bool) -> ChatOptions:
-    effort = options.reasoning_effort
-    if effort is None:
-        return options
-    if effort not in _EFFORTS:
-        raise refusal("reasoning_effort", f"one of {', '.join(_EFFORTS)}", effort)
-    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    if not any(name in template for name in variables) and can_think != (effort != "none"):
-        fact = "cannot turn thinking off" if can_think else "shows no way to think"
-        raise InvalidRequestError(
-            f"reasoning_effort is {shown(effort)}, but this model's chat template {fact}. Leave "
-            "it out.",
-            "reasoning_effort",
-        )
-    own = options.chat_template_kwargs or {}
-    return dataclasses.replace(options, chat_template_kwargs={**variables, **own})
 
 
 def _schema_of(asked: StructuredOutputsParams) -> Mapping[str, Any]:

@@ -1,6 +1,11 @@
-"""Checks a conversation in OpenAI's format and puts it in the one form that templates expect."""
+"""Checks a conversation in OpenAI's format and puts it in the one form that templates expect.
+
+A history is taken as it comes: a call that a model wrote badly must not fail every later turn.
+What a message holds is either kept or refused by name.
+"""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -20,7 +25,19 @@ _TEXT_KEYS = {
     "output_text": "text",
     "refusal": "refusal",
     "thinking": "thinking",
+    "reasoning": "text",
+    "reasoning_text": "text",
+    "tool_reference": "name",
 }
+# Other protocols put a message's text under these keys.
+_MORE_TEXT_KEYS = ("refusal", "text", "parts")
+# Only some templates read these keys of a message.
+TEMPLATE_KEYS = ("documents", "tools", "functions", "tool_responses", "tool_results")
+_LABEL_KEYS = ("role", "name", "tool_call_id")
+_MEDIA_KEY = re.compile(
+    r"(^|_)(image|img|audio|video|media|file|attachment)s?(_?(url|data|base64|id|path|embed)s?)?$",
+    re.IGNORECASE,
+)
 # Templates disagree on the name of an assistant's reasoning.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -75,54 +92,150 @@ def _normalize(name: str, given: object) -> Message:
     role = message.get("role")
     if not isinstance(role, str) or not role:
         raise refusal(f"{name}.role", 'a string such as "user"', role)
-    if "content" not in message and role not in ("assistant", "tool", "function"):
-        raise InvalidRequestError(f"{name} has no content.", f"{name}.content")
-    message["content"] = _content_text(f"{name}.content", message.get("content", ""))
-
-    calls = plain_objects(f"{name}.tool_calls", message.pop("tool_calls", []))
-    for index, call in enumerate(calls):
-        _parse_arguments(f"{name}.tool_calls[{index}].function", call.get("function"))
-    if calls:
+    _refuse_media(name, message)
+    if "content" not in fields and role != "assistant":
+        _refuse_misplaced_content(name, message)
+    message["content"] = _take_text(name, message)
+    if "tool_call_id" in message:
+        message["tool_call_id"] = str(message["tool_call_id"])
+    if calls := _take_calls(name, message):
         message["tool_calls"] = calls
 
-    reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
-    if reasoning is not None:
-        message = dict.fromkeys(_REASONING_KEYS, reasoning) | message
+    for key in _REASONING_KEYS:
+        if not isinstance(message.get(key, ""), str):
+            message[key] = _reasoning_text(message[key])
+    thoughts = [message[key] for key in _REASONING_KEYS if key in message]
+    if thoughts:
+        message = dict.fromkeys(_REASONING_KEYS, thoughts[0]) | message
     return message
 
 
+def _refuse_media(name: str, fields: dict[str, Any]) -> None:
+    for key, value in fields.items():
+        if value and isinstance(value, str | list | dict) and _MEDIA_KEY.search(key):
+            place = f"{name}.{key[-64:]}"
+            raise InvalidRequestError(
+                f"{name} has {shown(key)}, but this model takes only text. Leave it out.", place
+            )
+
+
+def _refuse_misplaced_content(name: str, message: Message) -> None:
+    """No content is an empty message, unless a key such as "contnet" or "output" may hold it."""
+    for key, value in message.items():
+        if value and key not in (*_LABEL_KEYS, *_MORE_TEXT_KEYS, *TEMPLATE_KEYS):
+            raise InvalidRequestError(
+                f"{name} has {shown(key)} and no content. Put its text in content.",
+                f"{name}.content",
+            )
+
+
+def _take_text(name: str, message: Message) -> str:
+    content = message.get("content", "")
+    if message["role"] in ("tool", "function") and not _is_text_or_parts(content):
+        content = json.dumps(content, ensure_ascii=False)  # what the function returned, as it is
+    text = _content_text(f"{name}.content", content)
+    for key in _MORE_TEXT_KEYS:
+        more = _content_text(f"{name}.{key}", message.pop(key, "") or "")
+        if more not in text:
+            text = f"{text}\n{more}" if text else more
+    return text
+
+
+def _is_text_or_parts(content: object) -> bool:
+    """A result's own data may have a key "type" too, so the type must be one that parts have."""
+
+    def is_part(item: object) -> bool:
+        kind = item.get("type") if isinstance(item, dict) else None
+        return isinstance(kind, str) and (kind in _TEXT_KEYS or bool(_MEDIA_KEY.search(kind)))
+
+    items = content if isinstance(content, list) else [content]
+    return all(isinstance(item, str) for item in items) or any(map(is_part, items))
+
+
 def _content_text(name: str, content: object) -> str:
-    if isinstance(content, str):
-        return content
+    if isinstance(content, str | dict):
+        return _part_text(name, content)
     if not isinstance(content, list):
         raise refusal(name, "a string or a list of parts", content)
-    parts = checked_list(name, content, MAX_ITEMS)
-    return "\n".join(_part_text(f"{name}[{index}]", part) for index, part in enumerate(parts))
+    parts = enumerate(checked_list(name, content, MAX_ITEMS))
+    texts = (_part_text(f"{name}[{index}]", part) for index, part in parts)
+    return "\n".join(texts)
 
 
 def _part_text(name: str, part: object) -> str:
     if isinstance(part, str):
         return part
-    if not isinstance(part, dict) or not isinstance(part.get("type"), str):
+    kind = (part.get("type") or "text") if isinstance(part, dict) else None
+    if not (isinstance(part, dict) and isinstance(kind, str)):
         raise refusal(name, 'a part such as {"type": "text", "text": "..."}', part)
-    key = _TEXT_KEYS.get(part["type"])
+    key = _TEXT_KEYS.get(kind)
     if key is None:
         raise InvalidRequestError(
-            f"{name} has type {shown(part['type'])}, but this model takes only text.", name
+            f"{name} has type {shown(kind)}, but this model takes only text.", name
         )
-    return checked_text(f"{name}.{key}", part.get(key))
+    _refuse_media(name, part)
+    if key not in part and part.keys() - {"type"}:  # its text may be under another key
+        raise InvalidRequestError(f"{name} is a {kind} part with no {key}.", name)
+    text = part.get(key)
+    # Mistral's clients send thinking as a list of parts within the part.
+    return "" if text is None else _content_text(f"{name}.{key}", text)
 
 
-def _parse_arguments(name: str, function: object) -> None:
-    """The protocol sends arguments as JSON text; templates take them as an object."""
+def _reasoning_text(reasoning: object) -> str:
+    try:
+        return _content_text("reasoning", reasoning or "")
+    except InvalidRequestError:
+        return json.dumps(reasoning, ensure_ascii=False)
+
+
+def _take_calls(name: str, message: Message) -> list[dict[str, Any]]:
+    given = message.pop("tool_calls", None) or []
+    listed = checked_list(
+        f"{name}.tool_calls", [given] if isinstance(given, dict) else given, MAX_ITEMS
+    )
+    if older := message.pop("function_call", None):
+        listed.append({"type": "function", "function": older})
+    return [
+        _normalize_call(f"{name}.tool_calls[{index}]", call)
+        for index, call in enumerate(listed)
+        if call is not None
+    ]
+
+
+def _normalize_call(name: str, given: object) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise refusal(name, "an object with a function", given)
+    call = {key: value for key, value in given.items() if value is not None}
+    if "id" in call:
+        call["id"] = str(call["id"])
+    if "function" not in call and isinstance(call.get("custom"), dict):
+        custom = call.pop("custom")
+        arguments = {"input": custom.get("input", "")}
+        call |= {
+            "type": "function",
+            "function": {"name": custom.get("name"), "arguments": arguments},
+        }
+    elif "function" not in call:  # no wrapper, as transformers allows; LangChain says "args"
+        arguments = call.pop("arguments", call.pop("args", None))
+        call["function"] = {"name": call.pop("name", None), "arguments": arguments}
+    function = call["function"]
     if not isinstance(function, dict):
-        raise refusal(name, "an object with a name and arguments", function)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise refusal(f"{name}.arguments", "valid JSON", arguments) from None
+        raise refusal(f"{name}.function", "an object with a name and arguments", function)
     # OpenAI's client adds this copy, and Mistral's templates print all of a function's keys.
     function.pop("parsed_arguments", None)
-    function["arguments"] = plain_data(f"{name}.arguments", arguments)
+    function["name"] = str(function.get("name") or "")
+    function["arguments"] = _arguments_object(function.get("arguments"))
+    return call
+
+
+def _arguments_object(given: object) -> dict[str, Any]:
+    """The protocol sends JSON text, and templates take an object. Anything else is put in one."""
+    arguments = given
+    if isinstance(given, str):
+        try:
+            arguments = plain_data("arguments", json.loads(given.strip() or "{}"))
+        except (ValueError, RecursionError):
+            return {"arguments": given}
+    if arguments is None or arguments == []:  # PHP writes an empty object as a list
+        return {}
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}

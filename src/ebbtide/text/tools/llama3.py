@@ -5,7 +5,6 @@
 
 from collections.abc import Collection, Sequence
 
-from ebbtide.text.messages import Message
 from ebbtide.text.scanner import MalformedError, Scanner, Waiting
 from ebbtide.text.tools.format import Call, Term, ToolFormat, calls_in
 
@@ -40,23 +39,3 @@ class Llama3(ToolFormat):
 
     def calls_rule(self, term: Term, allows_many: bool) -> str:
         return 'call ("; " call)*' if allows_many else "call"
-
-    def repair(self, conversation: list[Message]) -> list[Message]:
-        """The templates take one call in a turn, so each call gets a turn, with its result next."""
-        repaired: list[Message] = []
-        unanswered: dict[str, Message] = {}  # turns of one call each, by the call's id
-        for message in conversation:
-            answered = str(message.get("tool_call_id"))
-            if message["role"] == "tool" and answered in unanswered:
-                repaired += (unanswered.pop(answered), message)
-                continue
-            repaired += unanswered.values()
-            calls = message.get("tool_calls", [])
-            turns = [message | {"tool_calls": [call]} for call in calls]
-            unanswered = {
-                str(call.get("id")): turn for call, turn in zip(calls, turns, strict=True)
-            }
-            if not turns or len(unanswered) < len(turns):  # no result can be matched to its call
-                repaired += turns or [message]
-                unanswered = {}
-        return [*repaired, *unanswered.values()]

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from ebbtide.text.messages import plain_data, plain_objects
 from ebbtide.text.tools.format import is_tool_name
 from ebbtide.types.checks import checked_flag, checked_text, refusal, shown
+from ebbtide.types.coercion import as_bool
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_NAME_CHARACTERS = 256
@@ -62,13 +63,9 @@ def check_offer(tools: object, tool_choice: object, parallel_tool_calls: object)
 
 
 def _checked_tools(items: list[dict[str, Any]]) -> dict[str, Tool]:
-    tools = {}
-    for index, item in enumerate(items):
-        tool = _checked_tool(f"tools[{index}]", item)
-        if tool.name in tools:
-            raise InvalidRequestError(f"tools has two functions named {shown(tool.name)}.", "tools")
-        tools[tool.name] = tool
-    return tools
+    """Of two with one name, as from two MCP servers, the later counts."""
+    tools = (_checked_tool(f"tools[{index}]", item) for index, item in enumerate(items))
+    return {tool.name: tool for tool in tools}
 
 
 def _checked_tool(place: str, item: dict[str, Any]) -> Tool:
@@ -86,7 +83,7 @@ def _checked_tool(place: str, item: dict[str, Any]) -> Tool:
     parameters = function.get("parameters")
     if not isinstance(parameters, dict | None):
         raise refusal(f"{place}.parameters", "a JSON schema, as an object", parameters)
-    strict = function.get("strict")
+    strict = as_bool(function.get("strict"))
     return Tool(name, parameters, strict is not None and checked_flag(f"{place}.strict", strict))
 
 

@@ -30,16 +30,15 @@ def with_calls_as_text(conversation: list[Message], tool_format: ToolFormat) -> 
         else:
             turns = [_with_own_calls(message, tool_format) for message in messages]
             if plain and turns[0]["role"] == "user":
-                plain[-1]["content"] += f"\n\n{turns.pop(0)['content']}"
+                turns[0] = turns[0] | {
+                    "content": f"{plain.pop()['content']}\n\n{turns[0]['content']}"
+                }
             plain += turns
     return plain
 
 
 def with_instructions(
-    conversation: list[Message],
-    tools: Sequence[Mapping[str, Any]],
-    tool_format: ToolFormat,
-    has_system_role: bool,
+    conversation: list[Message], tools: Sequence[Mapping[str, Any]], tool_format: ToolFormat
 ) -> list[Message]:
     first, *rest = conversation
     is_system = first["role"] in ("system", "developer")
@@ -48,13 +47,9 @@ def with_instructions(
     text = _INSTRUCTIONS.format(
         tools=json.dumps(tools, ensure_ascii=False), example=tool_format.write([_EXAMPLE])
     )
-    if has_system_role and is_system:
+    if is_system:
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    if has_system_role:
-        return [{"role": "system", "content": text}, *conversation]
-    place = 1 if is_system and rest else 0
-    host = conversation[place] | {"content": f"{text}\n\n{conversation[place]['content']}"}
-    return [*conversation[:place], host, *conversation[place + 1 :]]
+    return [{"role": "system", "content": text}, *conversation]
 
 
 def _teaches(text: str, tools: Sequence[Mapping[str, Any]], tool_format: ToolFormat) -> bool:
@@ -69,7 +64,7 @@ def _with_own_calls(message: Message, tool_format: ToolFormat) -> Message:
         return message
     plain = dict(message)
     calls = [
-        Call(str(function.get("name")), json.dumps(function["arguments"], ensure_ascii=False))
+        Call(function["name"], json.dumps(function["arguments"], ensure_ascii=False))
         for function in (call["function"] for call in plain.pop("tool_calls"))
     ]
     return plain | {"content": f"{plain['content']}\n{tool_format.write(calls)}".lstrip()}
