@@ -9,6 +9,7 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.server.decoding import decode_request
 from ebbtide.server.requests import CompletionRequest
 from ebbtide.types.errors import InvalidRequestError
+from tests.batch import jobs
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
@@ -18,6 +19,14 @@ def test_max_tokens_is_a_ceiling_cut_to_the_room_that_is_left(server, name, coun
     for reply in (server.chat("é" * 490, **fields), server.complete(prompt=[70] * 1000, **fields)):
         assert reply.json["usage"]["total_tokens"] == 1024
         assert reply.json["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_batch_line_gets_the_same_ceiling(tiny_llama, tmp_path):
+    fields = {"max_tokens": "1024", "ignore_eos": True}
+    lines = [jobs.chat("a", **fields), jobs.completion("b", **fields)]
+    jobs.run(tiny_llama, jobs.write_batch(tmp_path / "in", lines), tmp_path / "out")
+    bodies = [line["response"]["body"] for line in jobs.read_lines(tmp_path / "out")]
+    assert [body["usage"]["total_tokens"] for body in bodies] == [1024, 1024]
 
 
 def test_min_tokens_is_a_demand(server):

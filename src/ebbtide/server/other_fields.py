@@ -54,7 +54,7 @@ _WITHOUT_EFFECT = frozenset(
     {
         *("user", "safety_identifier", "session_id", "metadata", "store", "service_tier"),
         *("prediction", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-        *("parallel_tool_calls", "include_reasoning", "guided_decoding_backend"),
+        *("parallel_tool_calls", "include_reasoning", "guided_decoding_backend", "response_format"),
         *("mm_processor_kwargs", "media_io_kwargs", "mm_payload", "return_mm_kwargs"),
         *("routed_experts_prompt_start", "vllm_xargs"),  # only vLLM's plug-ins read the second
         # Hints, which a model or a route with no such levels is free to pass over.
