@@ -36,6 +36,9 @@ def render_whole(
     tool_format: ToolFormat,
 ) -> str:
     """The prompt, with every message in it. Raises `InvalidRequestError` if there is none."""
+    if "messages" not in formatter.template_for(options.chat_template, has_tools=False):
+        # Its author makes the prompt of other variables, and means to show no message.
+        return formatter.render_normalized(conversation, options)
     fitter = _Fitter(formatter, conversation, options)
     needed: list[Rewrite] = []
     try:
