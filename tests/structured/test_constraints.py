@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from ebbtide import LLM, InvalidRequestError, SamplingParams, SettingsError
 from ebbtide.config.engine import EngineSettings
 from ebbtide.sampling_params import GuidedDecodingParams, StructuredOutputsParams
-from ebbtide.scheduling import compiling, grammars
+from ebbtide.scheduling import compiling, grammars, masks
 from ebbtide.scheduling.compiling import Compiler
 from ebbtide.types.requests import BeamSpec, Grammar
 from ebbtide.types.structured import Thinking
@@ -191,9 +191,11 @@ def test_a_grammar_that_blows_up_fails_only_its_request(llm):
 
 
 def test_a_slow_machine_fails_no_ordinary_grammar(padded_llama, monkeypatch):
-    slow_clock = SimpleNamespace(thread_time=lambda: 2000 * time.thread_time())
-    monkeypatch.setattr(compiling, "time", slow_clock)
-    monkeypatch.setattr(grammars, "time", slow_clock)
+    slow_clock = SimpleNamespace(
+        thread_time=lambda: 2000 * time.thread_time(), perf_counter=time.perf_counter
+    )
+    for module in (compiling, grammars, masks):
+        monkeypatch.setattr(module, "time", slow_clock)
     with LLM(padded_llama) as llm:
         outputs = choices(llm, {"grammar": "start: /[a-z ]/+"}, ignore_eos=True, max_tokens=50)
     assert {output.finish_reason for output in outputs} == {"length"}

@@ -38,7 +38,7 @@ class Plan:
     draw_rows: Int32Array  # [draws] into the step's result
     prompts: list[PromptChunk]
     # [draws] Draft tokens stand in the table from the draw's position on. Each has a row of its
-    # own after the draw's, which draws what would follow it.
+    # own after the draw's, which draws what would follow it. A count may be lowered later.
     num_drafts: Int32Array | None = None
 
 

@@ -8,15 +8,16 @@ import time
 import weakref
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ebbtide.scheduling.cursors import GrammarError
+from ebbtide.scheduling.cursors import Cursor, GrammarError
 from ebbtide.types.requests import Grammar, Vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 _KEPT_GRAMMARS = 16
 _KEPT_COMPILED_BYTES = 4 * 2**20  # a larger one is kept only while a request uses it
@@ -27,12 +28,18 @@ _YARDSTICK = "start: CHARACTER+\nCHARACTER: /(?s:.)/"
 class Compiled:
     """A matcher at the start of its text. Its copies share an automaton, which grows as they go."""
 
-    def __init__(self, start: "Future[LLMatcher]") -> None:
-        self.start = start
+    def __init__(self) -> None:
+        self.start: Future[LLMatcher] = Future()
+        self.mask_seconds = 0.0  # of the CPU, for the costliest of its recent masks
+        # By request and choice. They are here so that none keeps a replaced automaton alive.
+        self.cursors: weakref.WeakKeyDictionary[object, dict[int, Cursor]]
+        self.cursors = weakref.WeakKeyDictionary()
 
     def replace(self, matcher: "LLMatcher") -> None:
-        self.start = Future()
-        self.start.set_result(matcher)
+        start: Future[LLMatcher] = Future()
+        start.set_result(matcher)
+        self.start = start
+        self.cursors.clear()
 
 
 class Compiler:
@@ -52,7 +59,8 @@ class Compiler:
         compiled = self._in_use.get(grammar.lark)
         if compiled is None:
             lane = self._lanes[grammar.compiled_bytes > _KEPT_COMPILED_BYTES]
-            compiled = self._in_use[grammar.lark] = Compiled(lane.submit(self.compile, grammar))
+            compiled = self._in_use[grammar.lark] = Compiled()
+            lane.submit(self._compile_into, weakref.ref(compiled), grammar)
         if grammar.compiled_bytes <= _KEPT_COMPILED_BYTES:
             self._kept[grammar.lark] = compiled
             self._kept.move_to_end(grammar.lark)
@@ -72,8 +80,32 @@ class Compiler:
             raise GrammarError(matcher.get_error())
         return matcher
 
+    def consume_without_gil(self, matcher: "LLMatcher", token: int) -> bool:
+        """A token can take as long as a mask, and the matcher's own method holds the GIL."""
+        executor, bystander = self._parallel
+        # The executor too holds it for a single matcher.
+        return executor.consume_token_par([(matcher, token), (bystander, token)])[0]
+
+    @cached_property
+    def _parallel(self) -> "tuple[LLExecutor, LLMatcher]":
+        """With a matcher that has failed, and so does nothing with a token."""
+        from llguidance import LLExecutor, LLMatcher
+
+        return LLExecutor(1), LLMatcher(self._get_tokenizer(), "", log_level=0)
+
+    def _compile_into(self, wanted: "weakref.ref[Compiled]", grammar: Grammar) -> None:
+        if (compiled := wanted()) is None:
+            return  # its requests have left while it was queued
+        try:
+            matcher = self.compile(grammar)
+            compiled.mask_seconds = _time_a_mask(matcher.deep_copy())
+        except BaseException as error:  # a panic in Rust is no Exception
+            compiled.start.set_exception(error)
+        else:
+            compiled.start.set_result(matcher)
+
     def _get_tokenizer(self) -> "LLTokenizer":
-        from ebbtide.types.matchers import matcher_tokenizer
+        from ebbtide.types.matchers import matcher_tokenizer, new_matcher
 
         with self._making_tokenizer:
             if self._tokenizer is None:
@@ -81,14 +113,12 @@ class Compiler:
                 tokens = vocabulary.pieces(size)[:size]
                 special = np.flatnonzero(vocabulary.special[:size]).tolist()
                 self._tokenizer = matcher_tokenizer(tokens, special, self._end_token)
-                self.plain_mask_seconds = _time_a_plain_mask(self._tokenizer)
+                plain = new_matcher(self._tokenizer, _YARDSTICK, Grammar().most_lexer_states)
+                self.plain_mask_seconds = _time_a_mask(plain)
             return self._tokenizer
 
 
-def _time_a_plain_mask(tokenizer: "LLTokenizer") -> float:
-    from ebbtide.types.matchers import new_matcher
-
-    matcher = new_matcher(tokenizer, _YARDSTICK, Grammar().most_lexer_states)
+def _time_a_mask(matcher: "LLMatcher") -> float:
     start = time.thread_time()
     matcher.compute_bitmask()
     return time.thread_time() - start

@@ -1,6 +1,7 @@
 """Where one choice's text stands in its grammar, and which tokens may come next."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
 
 class GrammarError(Exception):
     """A matcher has passed one of its limits, or has come to where no token can follow."""
+
+
+Consume = Callable[["LLMatcher", int], bool]  # gives a matcher a token; false if that fails
+
+
+def consume(matcher: "LLMatcher", token: int) -> bool:
+    return matcher.consume_token(token)
 
 
 def allows(mask: Int32Array, token: int) -> bool:
@@ -37,6 +45,7 @@ class TokenRules:
         self._own_end = request.eos_token_ids[0]  # the one that matchers know
         self._puts_off_ending = request.params.ignore_eos
         self.vocabulary = vocabulary
+        self.mask_words = -(-vocab_size // 32)
         self._vocab_size = vocab_size
         self._thinking_masks: dict[int, Int32Array] = {}
 
@@ -83,7 +92,7 @@ class TokenRules:
 
     @cached_property
     def _end_mask(self) -> Int32Array:
-        mask = np.zeros(-(-self._vocab_size // 32), np.int32)
+        mask = np.zeros(self.mask_words, np.int32)
         for token in self.end_tokens:
             _put(mask, token, True)
         return mask
@@ -112,7 +121,7 @@ class Cursor:
             twin._matcher = self._matcher.deep_copy()
         return twin
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int, consume: Consume) -> None:
         """Takes a token that the mask allowed, and that did not end the text."""
         self.num_tokens += 1
         if self._tail is not None:
@@ -122,7 +131,7 @@ class Cursor:
         else:
             self._num_opened = None
             assert self._matcher is not None
-            if not self._matcher.consume_token(token):
+            if not consume(self._matcher, token):
                 raise GrammarError(self._matcher.get_error())
 
     def fill(self, mask: Int32Array) -> None:

@@ -1,56 +1,45 @@
-"""Gives each draw of a step the mask of its request's grammar.
+"""Gives each draw of a step the mask of its request's grammar, within the step's allowance of time.
 
-A cursor catches up with its choice's committed tokens when the next mask is wanted, and drafts are
-tried on a copy. So nothing else in the scheduler needs to tell it anything.
+The cheapest requests are served first, and a sequence whose mask is not ready sits the step out. A
+mask cannot be interrupted, so a grammar of which one would take the whole allowance is followed on
+another thread. A mask depends on its own text alone, so none of this changes an answer.
 """
 
 import time
+from collections import deque
 from collections.abc import Mapping
 from concurrent import futures
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from ebbtide.scheduling.batch import Plan
-from ebbtide.scheduling.compiling import Compiled, Compiler
-from ebbtide.scheduling.cursors import Cursor, GrammarError, TokenRules, allows
+from ebbtide.scheduling.compiling import Compiler
+from ebbtide.scheduling.cursors import TokenRules
+from ebbtide.scheduling.masks import RequestMasks, Text
+from ebbtide.scheduling.running import RunningSet
 from ebbtide.scheduling.sequence import Request
 from ebbtide.scheduling.slots import SlotTable
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import InvalidRequestError
-from ebbtide.types.requests import GRAMMAR_FAILURE, Grammar, Vocabulary
+from ebbtide.types.requests import GRAMMAR_FAILURE, Vocabulary
 from ebbtide.types.step import NO_MASK, TokenMasks
 
-_WAIT_SECONDS = 0.002  # for a compiler, when there is nothing to run; commands wait as long
-# Every request waits for every mask, and an ambiguous grammar's take the cube of the text's length.
-# So a request earns CPU time with each mask, and may owe some. The wage follows the machine and the
-# vocabulary, so that it covers an ordinary grammar several times over, however slow they are.
-_PLAIN_MASKS_PER_WAGE = 16
-_LEAST_WAGE_SECONDS = 0.02
-_MOST_WAGES_OWED = 10
-_LEAST_CREDIT_SECONDS = 0.5
+_WAIT_SECONDS = 0.002  # for another thread, when there is nothing to run; commands wait as long
+# The allowance is this share of the model's time for a step, in CPU time of the step's thread.
+_ALLOWANCE_SHARE = 0.5
+_LEAST_ALLOWANCE_SECONDS = 0.001
+# The other thread takes a core from the model. While steps run, it rests this many times as long
+# as it has worked.
+_REST_PER_WORK = 3
 
 
-@dataclass(slots=True, eq=False)
-class _Follower:
-    """One request with a grammar."""
+class _Job(NamedTuple):
+    """What the other thread is working on."""
 
-    request: Request
-    grammar: Grammar
-    compiled: Compiled
-    rules: TokenRules
-    cursors: dict[int, Cursor] = field(default_factory=dict)  # by choice
-    seconds_owed: float = 0.0
-    has_begun_anew: bool = False
-
-
-class _Text(NamedTuple):
-    """One choice in one step."""
-
-    output: Int32Array  # its committed tokens
-    drafts: list[int]
-    masks: Int32Array  # rows to fill, from the first
+    follower: RequestMasks
+    masks: "futures.Future[dict[int, Int32Array]]"
+    start: float
 
 
 class Grammars:
@@ -58,12 +47,20 @@ class Grammars:
         """`open_requests` is a live view, by id."""
         self.vocabulary: Vocabulary | None = None
         # While this is empty, nothing here need be called.
-        self.followers: dict[int, _Follower] = {}
+        self.followers: dict[int, RequestMasks] = {}
         self.failures: dict[int, str] = {}  # requests that the scheduler is to end, and why
         self._open_requests = open_requests
         self._vocab_size = vocab_size
         self._compiler: Compiler | None = None
-        self._compiling: list[_Follower] = []
+        self._compiling: list[RequestMasks] = []
+        self._lane = futures.ThreadPoolExecutor(1, "ebbtide-masks")
+        self._job: _Job | None = None
+        self._rests_until = 0.0
+        self._holds_any = False
+        # The shorter of the last two counts, so that one long prompt does not raise the allowance.
+        self._step_seconds = deque([0.0], maxlen=2)
+        self._step_start: float | None = None
+        self._allowance = self._seconds_left = 0.0
 
     def add(self, request: Request) -> None:
         """The request comes out of `take_compiled` when it may be queued."""
@@ -77,7 +74,7 @@ class Grammars:
         if self._compiler is None:
             self._compiler = Compiler(vocabulary, self._vocab_size, source.eos_token_ids[0])
         rules = TokenRules(source, vocabulary, self._vocab_size)
-        follower = _Follower(request, source.grammar, self._compiler.get(source.grammar), rules)
+        follower = RequestMasks(request, source.grammar, self._compiler, rules)
         self.followers[source.request_id] = follower
         self._compiling.append(follower)
 
@@ -94,11 +91,14 @@ class Grammars:
         return ready
 
     def wait_for_compiler(self) -> bool:
-        """Waits briefly. Returns whether any request is waiting for its grammar."""
+        """Waits briefly. Returns whether any request is waiting for its grammar or a mask."""
+        self._rests_until = 0.0  # nothing runs that the other thread could slow down
         pending = {follower.compiled.start for follower in self._compiling}
-        if pending:
+        if self._job is not None:
+            futures.wait([self._job.masks], _WAIT_SECONDS)
+        elif pending and not self._holds_any:
             futures.wait(pending, _WAIT_SECONDS, futures.FIRST_COMPLETED)
-        return bool(pending)
+        return bool(pending) or self._holds_any
 
     def trim(self) -> None:
         self._forget_closed()
@@ -111,70 +111,121 @@ class Grammars:
         if not self.followers:
             self._compiler = None
 
+    def begin_step(self) -> None:
+        """Renews the allowance, and takes in what the other thread has made."""
+        share = _ALLOWANCE_SHARE * min(self._step_seconds)
+        self._allowance = self._seconds_left = max(_LEAST_ALLOWANCE_SECONDS, share)
+        if (job := self._job) is None or not job.masks.done():
+            return
+        self._job, now = None, time.perf_counter()
+        if self._rests_until:
+            self._rests_until = now + _REST_PER_WORK * (now - job.start)
+        if error := job.masks.exception():
+            self._fail(job.follower, error)
+        else:
+            job.follower.ready |= job.masks.result()
+
+    def end_step(self) -> None:
+        if self._step_start is not None:
+            self._step_seconds.append(time.perf_counter() - self._step_start)
+            self._step_start = None
+
+    def prepare(self, running: RunningSet) -> list[int]:
+        """Makes what masks it has time for. Returns the slots that may not draw in this step.
+
+        Every earlier step must be committed.
+        """
+        wanted = self._wanted(running)
+
+        def turn(follower: RequestMasks) -> float:
+            """Waiting brings a costly request forward, so none starves."""
+            seconds = follower.compiled.mask_seconds * len(wanted[follower])
+            return seconds / (1 + follower.steps_waited)
+
+        until = time.thread_time() + self._seconds_left
+        held = []
+        for follower in sorted(wanted, key=turn):
+            texts = sorted(wanted[follower].values(), key=lambda text: len(text.output))
+            follower.steps_waited += 1
+            if self._is_quick(follower) and time.thread_time() < until:
+                follower.make(texts, until)
+                follower.steps_waited = 0
+            elif self._needs_lane(follower) and self._is_lane_free():
+                self._hand_over(follower, texts)
+                follower.steps_waited = 0
+            ready = follower.ready
+            held += [slot for slot, text in wanted[follower].items() if text.choice not in ready]
+        self._seconds_left = until - time.thread_time()
+        self._holds_any = bool(held)
+        return held
+
     def masks_for(self, plan: Plan, table: SlotTable) -> TokenMasks | None:
-        """Every earlier step must be committed."""
+        """Cuts the plan's drafts where the grammar or the allowance does."""
         slots = plan.draw_slots
-        followers = list(map(self.followers.get, table.request_ids[slots].tolist()))
-        draws = [index for index, follower in enumerate(followers) if follower is not None]
-        if not draws:
-            return None
-        num_drafts = np.zeros_like(slots) if plan.num_drafts is None else plan.num_drafts
-        columns = (slots, table.choices[slots], plan.draw_positions, plan.draw_rows, num_drafts)
         of_output = np.full(len(plan.batch.output_rows), NO_MASK, np.int32)
-        most_masks = len(draws) + int(num_drafts[draws].sum())
-        bits = np.empty((most_masks, -(-self._vocab_size // 32)), np.int32)
-        used = 0
-        for index, (slot, choice, position, row, count) in zip(
-            draws, np.stack(columns, axis=1)[draws].tolist(), strict=True
-        ):
-            follower = followers[index]
-            assert follower is not None
-            tokens = table.tables.tokens[slot]
-            output = tokens[follower.request.prompt_len : position]
-            drafts = tokens[position : position + count].tolist() if count else []
-            try:
-                filled = self._fill(follower, choice, _Text(output, drafts, bits[used:]))
-            except GrammarError as error:
-                self._fail(follower, error)
+        masks: list[Int32Array] = []
+        first_masks: dict[RequestMasks, int] = {}  # choices that branch off here share one
+        until = time.thread_time() + self._seconds_left
+        columns = (table.request_ids[slots], table.choices[slots], plan.draw_rows)
+        draws = list(zip(*(column.tolist() for column in columns), strict=True))
+        for index, (request_id, choice, row) in enumerate(draws):
+            if (follower := self.followers.get(request_id)) is None:
                 continue
-            # Rows after a draft that cannot be accepted are of no use, and get no mask.
-            of_output[row : row + filled] = range(used, used + filled)
-            used += filled
-        return TokenMasks(of_output, bits[:used]) if used else None
+            if follower in first_masks:
+                of_output[row] = first_masks[follower]
+                continue
+            if not follower.request.started:
+                first_masks[follower], choice = len(masks), 0
+            own = [follower.ready.pop(choice)]
+            if plan.num_drafts is not None and (count := plan.num_drafts[index]):
+                if self._is_quick(follower):
+                    drafts = table.tables.tokens[slots[index], plan.draw_positions[index] :][:count]
+                    own += follower.after_drafts(choice, own[0], drafts.tolist(), until)
+                plan.num_drafts[index] = len(own) - 1
+            of_output[row : row + len(own)] = range(len(masks), len(masks) + len(own))
+            masks += own
+        self._step_start = time.perf_counter()
+        return TokenMasks(of_output, np.array(masks)) if masks else None
 
-    def _fill(self, follower: _Follower, choice: int, text: _Text) -> int:
-        """An automaton that is full fails for all who share it, so each tries again on its own."""
-        assert self._compiler is not None
-        if follower.request.source.request_id in self.failures:
-            raise GrammarError  # another of its choices has shown why
-        shared, cursors = follower.compiled, follower.cursors
-        is_new = choice not in cursors
-        if is_new:
-            cursors[choice] = Cursor(shared.start.result(), follower.rules)
-        wage = max(_LEAST_WAGE_SECONDS, _PLAIN_MASKS_PER_WAGE * self._compiler.plain_mask_seconds)
-        credit = max(_LEAST_CREDIT_SECONDS, _MOST_WAGES_OWED * wage)
-        deadline = time.thread_time() + credit - follower.seconds_owed
-        try:
-            filled = _follow(cursors[choice], text, deadline)
-        except GrammarError:
-            _check_time(deadline)
-            fresh = self._compiler.compile(follower.grammar)
-            if is_new:
-                shared.replace(fresh)
-            cursors[choice] = Cursor(fresh, follower.rules)
-            if not follower.has_begun_anew:  # others may have filled it, so the first time is free
-                follower.has_begun_anew = True
-                deadline = time.thread_time() + credit
-            filled = _follow(cursors[choice], text, deadline)
-        follower.seconds_owed = max(0.0, credit - _check_time(deadline) - filled * wage)
-        return filled
+    def _wanted(self, running: RunningSet) -> dict[RequestMasks, dict[int, Text]]:
+        """The running choices that have no mask for their next draw, by slot."""
+        table, slots = running.slots, running.order
+        slots = slots[table.known[slots] <= table.horizon[slots]]
+        columns = (slots, table.request_ids[slots], table.choices[slots], table.known[slots])
+        wanted: dict[RequestMasks, dict[int, Text]] = {}
+        for slot, request_id, choice, known in np.stack(columns, axis=1).tolist():
+            follower = self.followers.get(request_id)
+            if follower is not None and choice not in follower.ready:
+                output = table.tables.tokens[slot, follower.request.prompt_len : known]
+                wanted.setdefault(follower, {})[slot] = Text(choice, output)
+        return wanted
 
-    def _fail(self, follower: _Follower, error: BaseException) -> None:
+    def _needs_lane(self, follower: RequestMasks) -> bool:
+        return follower.has_met_error or follower.compiled.mask_seconds > self._allowance
+
+    def _is_quick(self, follower: RequestMasks) -> bool:
+        """An automaton has a lock, so the step's thread keeps off the one that the other has."""
+        is_taken = self._job is not None and self._job.follower.compiled is follower.compiled
+        return not is_taken and not self._needs_lane(follower)
+
+    def _is_lane_free(self) -> bool:
+        return self._job is None and time.perf_counter() >= self._rests_until
+
+    def _hand_over(self, follower: RequestMasks, texts: list[Text]) -> None:
+        # The slots may change hands meanwhile, and no more than these can be served in the time.
+        most = 1 + int(self._allowance / max(follower.compiled.mask_seconds, 1e-6))
+        copies = [Text(choice, output.copy()) for choice, output in texts[:most]]
+        masks = self._lane.submit(follower.make_apart, copies, self._allowance)
+        self._rests_until = start = time.perf_counter()
+        self._job = _Job(follower, masks, start)
+
+    def _fail(self, follower: RequestMasks, error: BaseException) -> None:
         cause = " ".join(str(error).replace("<non-verbose/>", "").split())[:200]
         if cause.startswith("NoExtension"):
             cause = "no token can continue the text"
         request_id = follower.request.source.request_id
-        self.failures.setdefault(request_id, f"{GRAMMAR_FAILURE}: {cause}")
+        if self.followers.get(request_id) is follower:
+            self.failures.setdefault(request_id, f"{GRAMMAR_FAILURE}: {cause}")
 
     def _forget_closed(self) -> None:
         if closed := self.followers.keys() - self._open_requests.keys():
@@ -183,29 +234,7 @@ class Grammars:
             self._compiling = [
                 each for each in self._compiling if each.request.source.request_id not in closed
             ]
-
-
-def _follow(cursor: Cursor, text: _Text, deadline: float) -> int:
-    """Returns how many masks it has filled: one, and one after each draft that may be accepted."""
-    output, drafts, masks = text
-    for token in output[cursor.num_tokens :].tolist():
-        cursor.advance(token)
-        _check_time(deadline)
-    cursor.fill(masks[0])
-    if drafts:
-        cursor = cursor.fork()
-    for filled, token in enumerate(drafts, start=1):
-        if not allows(masks[filled - 1], token) or token in cursor.rules.end_tokens:
-            return filled
-        cursor.advance(token)
-        cursor.fill(masks[filled])
-        _check_time(deadline)
-    return len(drafts) + 1
-
-
-def _check_time(deadline: float) -> float:
-    """Returns the seconds that are left."""
-    left = deadline - time.thread_time()
-    if left < 0:
-        raise GrammarError("each token takes too long, so it is probably ambiguous")
-    return left
+        if not self.followers:
+            self._holds_any = False
+            if self._job is not None and self._job.masks.done():
+                self._job = None

@@ -141,6 +141,7 @@ class Scheduler:
         if self.grammars.followers:
             for request in self.grammars.take_compiled():
                 self._enqueue(request)
+            self.grammars.begin_step()
             self._end_failed_grammars()
             if not running.is_settled:
                 return None  # a mask depends on the token before it
@@ -167,10 +168,10 @@ class Scheduler:
                 self._holds_lookahead, self._steps_left = True, 0
         if self.grammars.followers:
             plan.batch.masks = self.grammars.masks_for(plan, running.slots)
-            self._end_failed_grammars()
         return plan
 
     def commit(self, plan: Plan, result: StepResult) -> None:
+        self.grammars.end_step()
         if self._speculator is None:
             self.committer.commit(plan, result)
         else:
@@ -210,6 +211,8 @@ class Scheduler:
             slots = slots[:-1]
         starts = table.planned[slots]
         ends = np.minimum(table.known[slots], table.horizon[slots])
+        if self.grammars.followers and (held := self.grammars.prepare(self.running)):
+            ends[np.isin(slots, held)] -= 1  # the last token, which draws, waits for its mask
         behind = ends - starts
         if np.count_nonzero(behind) < len(behind):
             (rows,) = behind.nonzero()

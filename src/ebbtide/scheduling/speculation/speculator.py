@@ -75,6 +75,8 @@ class Speculator:
             committer.commit(plan, result)
             return
         self._drafts = None
+        assert plan.num_drafts is not None
+        drafts.counts = plan.num_drafts[self._places]  # a grammar may have cut them
         first_rows = plan.draw_rows[self._places]
         outcome = _compare(drafts, result.token_ids, first_rows)
         self.drafter.learn(drafts, outcome)
