@@ -29,10 +29,12 @@ from ebbtide.bench.least_time import ModelCost, least_seconds, model_cost
 from ebbtide.bench.limits import measure_limits
 from ebbtide.bench.words import Words
 from ebbtide.config.model import ModelSettings
+from ebbtide.config.output_files import Sources
 from ebbtide.memory.system import default_num_threads
 from ebbtide.models.build import build_model
 from ebbtide.text.tokenizer import Tokenizer
 from ebbtide.weights.files import locate_model
+from ebbtide.weights.read_files import files_of_model
 
 ENGINES = {"ebbtide": "Ebbtide", "llama.cpp": "llama.cpp", "openvino": "OpenVINO GenAI"}
 WARM_UP_TOKENS = 4
@@ -75,7 +77,9 @@ class Case:
 
 
 class Comparison:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, sources: Sources) -> None:
+        self._sources = sources
+        self._has_run = False  # until then, an earlier result is worth more than this one
         self._args = args
         self._format = FORMATS[args.format]
         self._peers = Peers(args.cache_dir)
@@ -102,6 +106,7 @@ class Comparison:
                 for engine in names[turn:] + names[:turn]:
                     try:
                         reports[engine] = self._time(case, engine, drivers, job)
+                        self._has_run = True
                     except DriverError as error:
                         self._fail(case, engine, error)
                         drivers.pop(engine).close()
@@ -224,7 +229,7 @@ class Comparison:
         print(f"{case.name}: {ENGINES[engine]} failed: {error}", file=sys.stderr)
 
     def _save(self) -> None:
-        if self._args.output_json is None:
+        if self._args.output_json is None or not self._has_run:
             return
         fields = [item.name for item in dataclasses.fields(Case) if item.name != "make_job"]
         result = {
@@ -238,7 +243,7 @@ class Comparison:
             "chat_output_len": self._args.chat_output_len,
             "workloads": [{name: getattr(case, name) for name in fields} for case in self.cases],
         }
-        results.write_result(self._args.output_json, "compare", result)
+        results.write_result(self._args.output_json, "compare", result, self._sources)
 
     def table(self) -> str:
         rows = [["engine", *(case.name for case in self.cases)], ["---"] * (len(self.cases) + 1)]
@@ -343,8 +348,8 @@ def read_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = read_arguments()
-    results.check_writable(args.output_json)
-    comparison = Comparison(args)
+    sources = results.check_outputs([args.output_json], [args.mt_bench], files_of_model(args.model))
+    comparison = Comparison(args, sources)
     try:
         for case in comparison.cases:
             comparison.measure(case)

@@ -22,8 +22,11 @@ import numpy as np
 
 from ebbtide._blocks import CudaContext
 from ebbtide.backends.cuda.discovery import find_gpu
+from ebbtide.bench.results import check_outputs
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.logs import configure_logging
+from ebbtide.config.output_files import writing
+from ebbtide.config.redaction import redacted_data
 from ebbtide.engine.host import EngineHost
 from ebbtide.types.errors import EbbtideError
 from ebbtide.types.requests import EngineRequest
@@ -244,22 +247,31 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def save(path: Path, results: dict) -> None:
+    with writing(path, sources=()) as file:
+        file.write(json.dumps(redacted_data(results), indent=2).encode())
+
+
 def main() -> int:
     args = parse_arguments()
-    args.output.parent.mkdir(parents=True, exist_ok=True)
+    check_outputs([args.output])
     if args.cache:
         configure_logging()
         with tempfile.TemporaryDirectory() as folder:
-            args.output.write_text(json.dumps(measure(args, Path(folder)), indent=2))
+            save(args.output, measure(args, Path(folder)))
         return 0
     deadline = time.monotonic() + args.most_seconds
     results = {"version": FORMAT_VERSION, "arguments": vars(args) | {"output": str(args.output)}}
     for cache in ("elastic", "static"):
         results[cache] = in_own_process(cache, max(deadline - time.monotonic(), 1))
-        args.output.write_text(json.dumps(results, indent=2))  # kept if the next is cut short
+        if "error" not in results[cache]:
+            save(args.output, results)  # kept if the next is cut short
     verdict = compared(results["elastic"], results["static"])
-    args.output.write_text(json.dumps(results | verdict, indent=2))
-    print(json.dumps(verdict, indent=2), f"Wrote {args.output}", sep="\n")
+    print(json.dumps(verdict, indent=2))
+    if "error" in results["elastic"] and "error" in results["static"]:
+        sys.exit(f"error: neither cache ran: {results['static']['error']}")
+    save(args.output, results | verdict)
+    print(f"Wrote {args.output}")
     return 0 if verdict["passed"] else 1
 
 

@@ -241,6 +241,49 @@ def test_the_input_is_never_written_to(folder, link):
     assert folder.is_refused("keeps its record in", overwrite=True)
 
 
+def test_a_job_that_cannot_run_leaves_the_earlier_output_whole(folder):
+    def fail_to_load(job):
+        raise Crash
+
+    folder.begin()
+    before = folder.output.read_bytes(), folder.record.read_bytes()
+    options = JobOptions(str(folder.input), str(folder.output), overwrite=True)
+    with pytest.raises(Crash):
+        run_job(options, serve_settings(f"'{folder.model}'"), fail_to_load)
+    assert (folder.output.read_bytes(), folder.record.read_bytes()) == before
+    assert folder.run() == len(REQUESTS) - 2
+
+
+@pytest.mark.parametrize("name", ["model/tokenizer.json", "model/model.safetensors", "job.yaml"])
+def test_the_model_and_the_config_are_never_written_to(folder, tmp_path, name):
+    (tmp_path / "job.yaml").write_text("seed: 0")
+    folder.output.hardlink_to(tmp_path / name)
+    assert folder.is_refused("overwritten", overwrite=True, config_file=f"{tmp_path}/job.yaml")
+
+
+@pytest.mark.parametrize("private", ["in.jsonl", "job.yaml"])
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_an_output_and_its_record_are_as_private_as_their_source(folder, private, is_resumed):
+    config = folder.input.with_name("job.yaml")
+    config.write_text("seed: 0")
+    if is_resumed:
+        folder.begin()
+        folder.output.chmod(0o644)
+    folder.input.with_name(private).chmod(0o600)
+    folder.run(config_file=str(config))
+    assert [path.stat().st_mode & 0o777 for path in (folder.output, folder.record)] == [0o600] * 2
+
+
+@pytest.mark.parametrize("flags", ["", "--enable-log-requests"])
+def test_a_faulty_line_is_quoted_in_the_log_only_if_asked_for(folder, caplog, flags):
+    wrong_types = [completion("a") | {field: ["my diary"]} for field in ("custom_id", "url")]
+    write_batch(folder.input, [b"my diary", *wrong_types])
+    folder.run(flags)
+    assert caplog.text.count("of the input failed") == 3
+    assert caplog.text.count("my diary") == (3 if flags else 0)
+    assert folder.output.read_text().count("my diary") >= 3
+
+
 def test_a_second_job_on_the_same_output_is_refused(folder):
     def second_job():
         assert folder.is_refused("another job is writing", overwrite=True)

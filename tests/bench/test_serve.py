@@ -89,6 +89,30 @@ def test_secrets_are_sent_and_never_saved(bench, mock, monkeypatch, capsys):
     assert "hidden" not in json.dumps(result)
 
 
+def test_secrets_in_the_body_the_route_and_a_servers_error_are_not_saved(bench, mock, capsys):
+    def quote_everything(handler, body, number):
+        handler.send_whole(400, f"{handler.headers['authorization']} {body['cache_salt']}".encode())
+
+    mock.script = quote_everything
+    flags = '--extra-body {"cache_salt":"s3cr1","priority":2} --api-key s3cr2 --save-detailed'
+    result = bench(f"{SMALL} {flags} --endpoint /v1/completions?k=s3cr3 --metadata token=s3cr4", 1)
+    assert mock.bodies[0]["cache_salt"] == "s3cr1"
+    assert result["failures"] == {"HTTP 400: Bearer (hidden) (hidden)": 5}
+    assert result["arguments"]["extra_body"]["priority"] == 2
+    assert "s3cr" not in json.dumps(result) + "".join(capsys.readouterr())
+
+
+def test_a_result_is_as_private_as_its_data_set(bench, tmp_path):
+    path = tmp_path / "questions.jsonl"
+    path.write_text(json.dumps({"turns": ["Hello", "And?"]}))
+    path.chmod(0o600)
+    bench(f"--dataset-name mt-bench --dataset-path {path} --num-prompts 1")
+    assert (tmp_path / "out/result.json").stat().st_mode & 0o777 == 0o600
+    words = ["--dataset-name", "mt-bench", "--dataset-path", path, "--result-filename", path]
+    bench(" ".join(map(str, words)), status=2)
+    assert json.loads(path.read_text()) == {"turns": ["Hello", "And?"]}
+
+
 def test_request_holds_what_was_asked_for_and_no_more(bench, mock):
     bench(f'{SMALL} --model other --no-ignore-eos --top-p 0.5 --extra-body {{"priority":2}}')
     assert {key: value for key, value in mock.bodies[0].items() if key != "prompt"} == {

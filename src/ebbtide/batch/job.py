@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 from ebbtide import __version__
 from ebbtide.batch import transfer
@@ -14,10 +17,13 @@ from ebbtide.batch.lines import Answer, Request
 from ebbtide.batch.output import Kept, Output
 from ebbtide.batch.progress import JobProgress
 from ebbtide.batch.reader import Input
-from ebbtide.batch.record import START_AGAIN, EngineFacts, Record, load_record
+from ebbtide.batch.record import START_AGAIN, SUFFIX, EngineFacts, Record, load_record
 from ebbtide.config.layers import ServeSettings
+from ebbtide.config.output_files import refuse_to_overwrite, sources_of
+from ebbtide.config.redaction import redacted
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.weights.files import locate_model
+from ebbtide.weights.read_files import files_read_for, template_files
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +35,14 @@ class JobOptions:
     tmp_dir: str | None = None
     overwrite: bool = False
     wants_bar: bool = True
+    config_file: str | None = None
 
 
 class Job:
     """What is left to do. Whoever answers it calls `confirm`, and `write` for each request in turn.
 
-    Construction refuses a resume that would mix answers, before it changes any file.
+    Construction refuses a resume that would mix answers. No file changes until an engine has
+    loaded or a line is ready, so a job that cannot run leaves an earlier output whole.
     """
 
     def __init__(
@@ -54,27 +62,36 @@ class Job:
         self.requests: Iterator[Request] = source.requests()
         self.seed = engine.model.seed
         kept = Kept() if earlier is None else self._resume(earlier)
-        output.cut_to(kept.num_bytes)
-        if earlier is None:
-            self._save_record()
+        self._kept_bytes = kept.num_bytes
+        self.has_begun = False
 
         self.today = self._record.started
         self.settings = self._pinned(settings, hub_commit(files))
         self.num_left = source.num_requests - kept.num_lines
         self.mean_request_bytes = source.status.st_size // max(source.num_requests, 1)
+        server = settings.server
+        logs_requests = server.enable_log_requests and not server.disable_log_requests
         self.progress = JobProgress(
-            source.num_requests, kept.num_lines, kept.num_failed, options.wants_bar
+            source.num_requests, kept.num_lines, kept.num_failed, options.wants_bar, logs_requests
         )
 
     def confirm(self, facts: EngineFacts) -> None:
         """For each engine, before any of its answers is written."""
         self._refuse_if_any(self._record.engine_differences(facts))
+        self.begin()
         if self._record.engine is None:
             self._record.engine = facts
             self._save_record()
         self.progress.start()
 
+    def begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self._output.begin_at(self._kept_bytes)
+            self._save_record()
+
     def write(self, answer: Answer) -> None:
+        self.begin()
         self._output.append(answer.line)
         self.progress.count(answer)
 
@@ -96,7 +113,7 @@ class Job:
 
     def _save_record(self) -> None:
         if self._output.record_path is not None:
-            self._record.save(self._output.record_path)
+            self._record.save(self._output.record_path, self._output.sources)
 
     def _pinned(self, settings: ServeSettings, commit: str | None) -> ServeSettings:
         """Leaves an engine no choice that another run, or another node, could make differently."""
@@ -112,6 +129,12 @@ class Job:
 def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job], None]) -> None:
     """`answer` is not called if nothing is left to do."""
     destination = options.output_file
+    [engine] = settings.models
+    own_files = template_files(engine) + (
+        [Path(options.config_file)] if options.config_file else []
+    )
+    for written in (destination, os.path.realpath(destination) + SUFFIX):
+        refuse_to_overwrite(written, itertools.chain(own_files, files_read_for(engine)))
     with transfer.opened_input(options.input_file, options.tmp_dir) as file:
         source = Input(
             file, transfer.input_name(options.input_file), settings.server.max_body_bytes
@@ -121,7 +144,7 @@ def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job]
         staged = None
         if transfer.is_url(destination):
             staged = transfer.staging_path(destination, source.digest, options.tmp_dir)
-        with Output(str(staged or destination), source.status) as output:
+        with Output(str(staged or destination), source.status, sources_of(own_files)) as output:
             progress = _complete(Job(source, output, settings, options), answer)
             output.finish()
             if staged is not None and output.record_path is not None:
@@ -130,7 +153,7 @@ def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job]
                 output.record_path.unlink()
     counts = f"{progress.total:,} lines, of which {progress.num_failed:,} are errors"
     level = logging.WARNING if progress.num_failed else logging.INFO
-    name = output.name if staged is None else transfer.public_name(destination)
+    name = output.name if staged is None else redacted(destination)
     logger.log(level, "Done: %s has %s.", name, counts)
 
 
@@ -138,6 +161,8 @@ def _complete(job: Job, answer: Callable[[Job], None]) -> JobProgress:
     with contextlib.closing(job.progress) as progress:
         if job.num_left:
             answer(job)
+        else:
+            job.begin()
     if progress.num_done != progress.total:
         raise EbbtideError(
             f"the job ended after {progress.num_done:,} of {progress.total:,} requests. Run the "

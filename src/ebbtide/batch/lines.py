@@ -125,6 +125,14 @@ def error_answer(request: Request, seed: int, error: HttpError) -> Answer:
     return Answer(line, detail.message, request.line_number)
 
 
+def kind_of_failure(answer: Answer) -> str:
+    """For an error line. It holds none of the request's text."""
+    line = msgspec.json.decode(answer.line)
+    param = line["response"]["body"]["error"].get("param")
+    field = " in " + re.split(r"\W", param)[0] if param else ""  # deeper names are the user's
+    return f"{line['error']['code']}{field}. The output says more."
+
+
 def _line(
     request: Request, seed: int, status: int, body: msgspec.Struct, error: dict[str, str] | None
 ) -> bytes:

@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,11 +10,10 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from ebbtide.batch.record import START_AGAIN, SUFFIX
+from ebbtide.config.output_files import Sources, is_stream, open_private, restrict
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 STANDARD_STREAM = "-"
-# Whatever these lead to belongs to the shell, even if it is a file.
-_INHERITED = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +34,14 @@ class Kept(NamedTuple):
 class Output:
     """Locked against other jobs while it is open. Opening it changes nothing that it holds."""
 
-    def __init__(self, name: str, input_status: os.stat_result) -> None:
+    def __init__(self, name: str, input_status: os.stat_result, other_sources: Sources) -> None:
+        self.sources = [input_status, *other_sources]
         self.name = "standard output" if name == STANDARD_STREAM else name
         # None for a stream, which cannot be resumed.
-        self.record_path = None if _is_stream(name) else Path(os.path.realpath(name) + SUFFIX)
+        is_resumable = name != STANDARD_STREAM and not is_stream(name)
+        self.record_path = Path(os.path.realpath(name) + SUFFIX) if is_resumable else None
         try:
-            self._descriptor = _open(name, is_stream=self.record_path is None)
+            self._descriptor = _open(name, is_resumable, self.sources)
         except OSError as error:
             raise SettingsError(f"cannot write to {self.name}: {error.strerror}.") from None
         try:
@@ -81,8 +81,12 @@ class Output:
                 num_bytes += len(line)
         return Kept(num_lines, num_failed, num_bytes)
 
-    def cut_to(self, num_bytes: int) -> None:
-        if self.record_path is not None and os.fstat(self._descriptor).st_size > num_bytes:
+    def begin_at(self, num_bytes: int) -> None:
+        """Drops what follows. This is the first change to a file that was there."""
+        if self.record_path is None:
+            return
+        restrict(self._descriptor, self.sources, self.name)
+        if os.fstat(self._descriptor).st_size > num_bytes:
             os.ftruncate(self._descriptor, num_bytes)
             os.fsync(self._descriptor)  # or old lines could come back under a new record
 
@@ -133,18 +137,12 @@ class Output:
             )
 
 
-def _is_stream(name: str) -> bool:
-    if name == STANDARD_STREAM or os.path.abspath(name).startswith(_INHERITED):
-        return True
-    return os.path.exists(name) and not stat.S_ISREG(os.stat(name).st_mode)
-
-
-def _open(name: str, is_stream: bool) -> int:
+def _open(name: str, is_resumable: bool, sources: Sources) -> int:
     if name == STANDARD_STREAM:
         return os.dup(1)
-    return os.open(
-        name, os.O_APPEND | (os.O_WRONLY if is_stream else os.O_RDWR | os.O_CREAT), 0o666
-    )
+    if not is_resumable:
+        return os.open(name, os.O_APPEND | os.O_WRONLY)
+    return open_private(name, os.O_APPEND | os.O_RDWR | os.O_CREAT, sources)
 
 
 def _decoded(line: bytes) -> Written | None:

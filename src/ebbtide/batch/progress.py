@@ -7,7 +7,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ebbtide.batch.lines import Answer
+from ebbtide.batch.lines import Answer, kind_of_failure
 
 MAX_LOGGED_FAILURES = 20
 _LOG_SECONDS = 10.0
@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 class JobProgress:
     """The counts include the lines of earlier runs."""
 
-    def __init__(self, total: int, num_done: int, num_failed: int, wants_bar: bool) -> None:
+    def __init__(
+        self, total: int, num_done: int, num_failed: int, wants_bar: bool, logs_requests: bool
+    ) -> None:
+        self._logs_requests = logs_requests
         self.total = total
         self.num_done = self._num_resumed = num_done
         self.num_failed = num_failed
@@ -64,7 +67,9 @@ class JobProgress:
     def _log_failure(self, answer: Answer) -> None:
         self._num_logged_failures += 1
         if self._num_logged_failures <= MAX_LOGGED_FAILURES:
-            logger.warning("Line %d of the input failed: %s", answer.line_number, answer.failure)
+            # The message may quote the request.
+            cause = answer.failure if self._logs_requests else kind_of_failure(answer)
+            logger.warning("Line %d of the input failed: %s", answer.line_number, cause)
         if self._num_logged_failures == MAX_LOGGED_FAILURES + 1:
             logger.warning("More lines have failed. From here on only the output says why.")
 

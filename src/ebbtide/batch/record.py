@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ebbtide.config.output_files import Sources, replacing
 from ebbtide.config.resolve import flag_of
 from ebbtide.types.errors import SettingsError
 
@@ -54,19 +55,10 @@ class Record(msgspec.Struct, kw_only=True):
             return []
         return _changes(msgspec.structs.asdict(self.engine), msgspec.structs.asdict(now))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, sources: Sources) -> None:
         """Whole or not at all, and on the disk before any line that relies on it."""
-        partial = path.with_name(path.name + ".tmp")
-        try:
-            partial.unlink(missing_ok=True)
-            with partial.open("xb") as file:
-                file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise OSError(error.errno, error.strerror, str(path)) from None
+        with replacing(path, sources) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
         _sync_folder(path.parent)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from ebbtide.batch.output import STANDARD_STREAM
+from ebbtide.config.redaction import redacted
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 if TYPE_CHECKING:
@@ -29,17 +30,8 @@ def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
-def public_name(name: str) -> str:
-    """A URL loses its password and its query, which in a signed one is the key."""
-    if not is_url(name):
-        return name
-    scheme, _, rest = name.partition("?")[0].partition("://")
-    host, slash, path = rest.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
-
-
 def input_name(name: str) -> str:
-    return "standard input" if name == STANDARD_STREAM else public_name(name)
+    return "standard input" if name == STANDARD_STREAM else redacted(name)
 
 
 @contextlib.contextmanager
@@ -64,7 +56,10 @@ def staging_path(url: str, input_digest: str, tmp_dir: str | None) -> Path:
     cache = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     folder = Path(tmp_dir) if tmp_dir else Path(cache, "ebbtide", "batches")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    key = hashlib.sha256(os.fsencode(f"{public_name(url)}\n{input_digest}")).hexdigest()
+    scheme, _, rest = url.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    unsigned = f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+    key = hashlib.sha256(os.fsencode(f"{unsigned}\n{input_digest}")).hexdigest()
     return folder / f"batch-{key[:24]}.jsonl"
 
 
@@ -106,10 +101,12 @@ def _transfer(verb: str, url: str, attempt: Callable[["httpx2.Client"], None]) -
             except httpx2.HTTPStatusError as error:
                 status = error.response.status_code
                 cause, may_pass = f"status {status}", status in _PASSING_STATUSES
-            except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+            except (httpx2.InvalidURL, UnicodeError):  # their messages may quote a password
+                cause, may_pass = "the URL is not valid", False
+            except httpx2.HTTPError as error:
                 cause = str(error).removesuffix(".") or type(error).__name__
                 may_pass = isinstance(error, httpx2.TransportError)
             if wait is None or not may_pass:
-                raise EbbtideError(f"cannot {verb} {public_name(url)}: {cause}.")
-            logger.warning("Cannot %s %s: %s. Trying again.", verb, public_name(url), cause)
+                raise EbbtideError(f"cannot {verb} {redacted(url)}: {cause}.")
+            logger.warning("Cannot %s %s: %s. Trying again.", verb, redacted(url), cause)
             time.sleep(wait)

@@ -9,6 +9,7 @@ from typing import Any
 from ebbtide.bench import options, results
 from ebbtide.bench.comparison import Change, Comparison, Key, Side, compare
 from ebbtide.bench.data_files import DataFileError
+from ebbtide.bench.saved import result_files
 from ebbtide.bench.significance import Estimate
 from ebbtide.config.logs import one_line
 from ebbtide.memory.sizes import format_bytes
@@ -42,14 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for output in filter(None, (args.plot, args.output_json)):
-        inputs = args.before.resolve(), args.after.resolve()
-        if output.resolve() in inputs:
-            raise SettingsError(f"{output} is one of the two results, and would be overwritten.")
-        if output is args.output_json and output.resolve().parent in inputs:
-            raise SettingsError(f"{output} would later be read as a result. Write it elsewhere.")
+    folders = args.before.resolve(), args.after.resolve()
+    if args.output_json and args.output_json.resolve().parent in folders:
+        raise SettingsError(
+            f"{args.output_json} would later be read as a result. Write it elsewhere."
+        )
     results.check_plot(args.plot)
-    results.check_writable(args.output_json)
+    inputs = [*result_files(args.before), *result_files(args.after)]
+    sources = results.check_outputs([args.output_json, args.plot], inputs)
     try:
         before, after = Side.read(args.before), Side.read(args.after)
     except DataFileError as error:  # its exit status would be that of a regression
@@ -60,12 +61,14 @@ def run(args: argparse.Namespace) -> int:
     for line in _report(before, after, comparison, args.threshold):
         print(one_line(line))
     if args.output_json:
-        results.write_result(args.output_json, "comparison", _record(before, after, comparison))
+        record = _record(before, after, comparison)
+        results.write_result(args.output_json, "comparison", record, sources)
     if args.plot:
         from ebbtide.bench.sweep_plot import draw
 
         sides = {f"A: {args.before.name}": before, f"B: {args.after.name}": after}
-        draw({label: list(side.figures.values()) for label, side in sides.items()}, args.plot)
+        curves = {label: list(side.figures.values()) for label, side in sides.items()}
+        draw(curves, args.plot, sources)
     return REGRESSED if comparison.count("worse") else 0
 
 

@@ -6,6 +6,7 @@ several layers of Python for every chunk; here a chunk costs one parser call and
 
 import asyncio
 import json
+import re
 import ssl
 import time
 import urllib.parse
@@ -14,11 +15,13 @@ from typing import Any, Self, cast
 
 import httptools
 
+from ebbtide.config.redaction import HIDDEN, is_secret_name
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 MAX_REPLY_BYTES = 256 * 2**20
 # Servers close idle connections after a few seconds. Reusing one just then would fail a request.
 _MAX_IDLE_SECONDS = 1.0
+_SHORTEST_SECRET = 4  # characters; hiding a shorter value would only garble a message
 
 
 class HttpError(EbbtideError):
@@ -40,21 +43,26 @@ class Address:
     def __post_init__(self) -> None:
         for name, value in self.headers:
             if not (name and (name + value).isprintable()) or set(name) & set(": "):
-                raise SettingsError(f"header {name!r} has a line break or a stray character")
+                start = re.split(r"[^\w-]", name)[0]  # the rest may be the value
+                raise SettingsError(f"header {start!r} has a line break or a stray character")
 
     @classmethod
     def from_url(cls, url: str, **options: Any) -> Self:
         """Takes the server's root, or the address ending in /v1 that OpenAI's clients take."""
+        # The URL is not shown, since what is wrong with it may be a password or a signature.
+        refusal = SettingsError(
+            "that is not a server's address like http://127.0.0.1:8000, which has no query"
+        )
         try:
             parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
             port = parts.port
             host = (parts.hostname or "").encode("idna").decode()
-        except ValueError as error:
-            raise SettingsError(f"{url!r} is not a server's address: {error}") from None
+        except ValueError:
+            raise refusal from None
         if parts.username is not None:
             raise SettingsError("the address holds a user name; use --api-key or --header instead")
-        if parts.scheme not in ("http", "https") or not host or parts.query:
-            raise SettingsError(f"{url!r} is not a server's address like http://127.0.0.1:8000")
+        if parts.scheme not in ("http", "https") or not host or parts.query or parts.fragment:
+            raise refusal
         tls = parts.scheme == "https"
         root_path = parts.path.rstrip("/").removesuffix("/v1")
         return cls(host, port or (443 if tls else 80), root_path, tls, **options)
@@ -108,7 +116,21 @@ class HttpClient:
             reason = error.strerror or str(error) or type(error).__name__
             raise HttpError(f"cannot connect to {self._address}: {reason}") from None
         self._idle.append(connection)
+        if response.status >= 400:
+            self._hide_secrets(response, path, body)
         return response
+
+    def _hide_secrets(self, refusal: Response, path: str, body: object) -> None:
+        """Some servers quote what they were sent, and their errors are printed and saved."""
+        sent = [word for _, value in self._address.headers for word in value.split()[-1:]]
+        sent += [value for _, value in urllib.parse.parse_qsl(path.partition("?")[2])]
+        if isinstance(body, dict):
+            sent += [str(value) for name, value in body.items() if is_secret_name(name)]
+        text = refusal.body
+        for secret in sent:
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret.encode(errors="replace"), HIDDEN.encode())
+        refusal.pieces = [(refusal.ended, text)]
 
     def close(self) -> None:
         while self._idle:

@@ -18,7 +18,7 @@ from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench import options
 from ebbtide.bench.least_time import ModelCost, model_cost
 from ebbtide.bench.limits import Limits, describe, measure_limits
-from ebbtide.bench.results import check_writable, write_result
+from ebbtide.bench.results import check_outputs, write_result
 from ebbtide.config.arguments import add_keyword_flag
 from ebbtide.config.model import ModelSettings
 from ebbtide.memory.system import default_num_threads
@@ -27,6 +27,7 @@ from ebbtide.models.decoder import Decoder
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.step import SamplerSpec
 from ebbtide.weights.files import locate_model
+from ebbtide.weights.read_files import files_of_model
 
 _BLOCK_SIZE = 16
 _MAX_ROWS = 16_384
@@ -81,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_writable(args.output_json)
+    check_outputs([args.output_json], kept_files=files_of_model(args.model))
     model = _build(args)
     prefills = args.prefill
     if prefills is None:

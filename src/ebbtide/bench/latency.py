@@ -15,6 +15,7 @@ from ebbtide.config.arguments import add_engine_arguments, read_engine_settings
 from ebbtide.llm import LLM
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sampling import BeamSearchParams, SamplingParams
+from ebbtide.weights.read_files import files_read_for
 
 PERCENTILES = (10, 25, 50, 75, 90, 99)
 _DEFAULT_ITERATIONS = 30
@@ -52,12 +53,12 @@ def run(args: argparse.Namespace) -> int:
         options.refuse_unused(args, "disable_detokenize", "with --use-beam-search")
     profile_folder = options.path(settings.profile.folder or ".")
     if args.profile:
-        results.check_writable(profile_folder / "trace.json")
+        results.check_outputs([profile_folder / "trace.json"])
     elif settings.profile.folder:
         is_ours = settings.profile.profile_result_dir
         flag = "--profile-result-dir" if is_ours else "--profiler-config"
         raise SettingsError(f"{flag} does nothing without --profile. Leave it out.")
-    results.check_writable(args.output_json)
+    sources = results.check_outputs([args.output_json], [args.config], files_read_for(settings))
     vocab_size = offline.describe_model(settings).vocab_size
     random = np.random.default_rng(settings.model.seed % 2**64)
 
@@ -98,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
             "settings": llm.settings,
             results.OWN_SETTINGS_KEY: acceptance.own_settings(settings),
         }
-        results.write_result(args.output_json, "latency", result)
+        results.write_result(args.output_json, "latency", result, sources)
     return 0
 
 

@@ -10,7 +10,7 @@ from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.isa import allowed_kernels, choose_kernels
 from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.bench import options
-from ebbtide.bench.results import check_writable, cpu_name, write_result
+from ebbtide.bench.results import check_outputs, cpu_name, write_result
 from ebbtide.memory.system import HostLimits, default_num_threads
 
 _BUFFER_BYTES = 2 << 30  # far beyond any cache
@@ -80,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_writable(args.output_json)
+    check_outputs([args.output_json])
     num_threads = args.num_threads or default_num_threads()
     instruction_set = choose_kernels().name
     repeats = [measure_limits(num_threads) for _ in range(args.repeats)]

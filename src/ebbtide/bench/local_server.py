@@ -70,6 +70,8 @@ def local_server(models: Sequence[Mapping[str, Any]], **settings: Any) -> Iterat
     environment["EBBTIDE_LOG_LEVEL"] = "info"  # its address is read from its log
     with _unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="ebbtide-bench-") as folder:
         config_path, log = Path(folder, "serve.yaml"), Path(folder, "serve.log")
+        config_path.touch(0o600)  # it may hold a hub token
+        log.touch(0o600)
         config_path.write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
         command = [sys.executable, "-m", "ebbtide", "serve", "--config", str(config_path)]
         with log.open("wb") as file:

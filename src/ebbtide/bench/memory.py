@@ -12,7 +12,7 @@ from ebbtide.bench import options
 from ebbtide.bench.datasets import Request, random_requests, trace_requests
 from ebbtide.bench.load import LoadResult, Target, run_load
 from ebbtide.bench.local_server import local_server, sampled
-from ebbtide.bench.results import check_plot, check_writable, with_repeats, write_result
+from ebbtide.bench.results import check_outputs, check_plot, with_repeats, write_result
 from ebbtide.bench.summary import summarize
 from ebbtide.bench.traces import read_azure_trace, read_mooncake_trace
 from ebbtide.bench.words import Words
@@ -20,6 +20,7 @@ from ebbtide.config.arguments import add_engine_arguments, read_engine_settings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.sizes import MIB, format_bytes
 from ebbtide.types.errors import SettingsError
+from ebbtide.weights.read_files import files_read_for
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Without these a static cache would take the whole machine, and a short run would see no expiry.
@@ -60,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
     settings = read_engine_settings(args)
     settings.notice_no_profile()
     _check_flags(args, settings)
+    outputs, inputs = [args.output_json, args.plot], [args.config, args.trace]
+    sources = check_outputs(outputs, inputs, files_read_for(settings))
     options.refuse_gpu(settings.device.device, "this benchmark samples the host's memory")
     served = _server_settings(settings) | {"device": "cpu"}
     bursts = _read_bursts(args, settings)
@@ -80,13 +83,13 @@ def run(args: argparse.Namespace) -> int:
             "workload": workload | {"trace": args.trace and args.trace.name},
             "runs": runs,
         }
-        write_result(args.output_json, "memory", result)
+        write_result(args.output_json, "memory", result, sources)
     if args.plot:
         from ebbtide.bench.memory_plot import draw
 
         ttl = served["prefix_cache_ttl"]
         expiry = f"cached prefixes expire after {ttl:g} s" if ttl else "cached prefixes stay"
-        draw(runs, f"{Path(settings.model.model).name}; {expiry}", args.plot)
+        draw(runs, f"{Path(settings.model.model).name}; {expiry}", args.plot, sources)
     return int(any(run["failed"] for measured in repeats.values() for run in measured))
 
 
@@ -100,7 +103,6 @@ def _check_flags(args: argparse.Namespace, settings: EngineSettings) -> None:
         if settings.was_set(name):
             raise SettingsError(f"this benchmark sets {name} itself. Leave it out.")
     check_plot(args.plot)
-    check_writable(args.output_json)
 
 
 def _server_settings(settings: EngineSettings) -> dict[str, Any]:

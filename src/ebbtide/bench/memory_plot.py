@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ebbtide.config.output_files import Sources, writing
 from ebbtide.memory.sizes import MIB
 
 _TITLES = {"elastic": "Elastic (the default)", "static": "Static (--no-elastic-kv)"}
@@ -14,7 +15,7 @@ _MEMORY_COLOUR = "#0b6e99"
 _LOAD_COLOUR = "#e08a1e"
 
 
-def draw(runs: Mapping[str, Mapping[str, Any]], caption: str, path: Path) -> None:
+def draw(runs: Mapping[str, Mapping[str, Any]], caption: str, path: Path, sources: Sources) -> None:
     figure = Figure(figsize=(10, 4.2), dpi=110, layout="constrained")
     grid = figure.subplots(
         2, len(runs), sharex="col", sharey="row", squeeze=False, height_ratios=(3, 1)
@@ -34,7 +35,8 @@ def draw(runs: Mapping[str, Mapping[str, Any]], caption: str, path: Path) -> Non
     grid[0, 0].set(ylabel="resident memory, MiB", ylim=(0, 1.08 * highest))
     grid[1, 0].set(ylabel="open requests", ylim=(0, None))
     figure.supxlabel(caption, fontsize="small", color="dimgray", parse_math=False)
-    figure.savefig(path)
+    with writing(path, sources) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
 
 
 def _open_requests(spans: Sequence[tuple[float, float]]) -> tuple[list[float], list[int]]:

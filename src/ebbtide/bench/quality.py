@@ -25,6 +25,7 @@ from ebbtide.config.arguments import add_engine_arguments, read_engine_settings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
 from ebbtide.config.model import ModelSettings
+from ebbtide.config.output_files import Sources
 from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.user_text import read_user_text
@@ -35,6 +36,7 @@ from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.arrays import Float32Array, Int32Array
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.types.step import SamplerSpec
+from ebbtide.weights.read_files import files_of_model, files_read_for
 
 MAX_TEXT_BYTES = 64 * 2**20
 _STEP_TOKENS = 256
@@ -84,9 +86,7 @@ def run(args: argparse.Namespace) -> int:
             resolve.notice(resolve.flag_of(name), "this benchmark runs the model alone")
     if args.window > (settings.model.max_model_len or args.window):
         raise SettingsError(f"--window is {args.window:,}, which is more than --max-model-len.")
-    results.check_writable(args.output_json)
-    if args.reference_file and not args.reference_file.exists():
-        results.check_writable(args.reference_file)
+    sources = _check_files(args, settings)
     text = read_text_end(args.text, args.last_bytes)
 
     tried = replace(
@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
         model = _Scorer(builder, tried)
         reference = model if exact == tried else _Scorer(builder, exact)
         windows = cut_into_windows(text, reference.tokenizer(), args.window)
-        figures = _measure(model, reference, windows, args.reference_file)
+        figures = _measure(model, reference, windows, args.reference_file, sources)
 
     result = {
         "model_id": tried.model.model,
@@ -117,8 +117,18 @@ def run(args: argparse.Namespace) -> int:
     }
     _report(figures, windows, model.runner.weight_bytes)
     if args.output_json:
-        results.write_result(args.output_json, "quality", result)
+        results.write_result(args.output_json, "quality", result, sources)
     return 0
+
+
+def _check_files(args: argparse.Namespace, settings: EngineSettings) -> Sources:
+    outputs, inputs = [args.output_json], [args.config, args.text]
+    is_kept = args.reference_file and args.reference_file.exists()
+    (inputs if is_kept else outputs).append(args.reference_file)
+    model_files = list(files_read_for(settings))
+    if args.reference_model:
+        model_files += files_of_model(args.reference_model, settings.model.download_dir)
+    return results.check_outputs(outputs, inputs, model_files)
 
 
 def read_text_end(path: Path, last_bytes: int) -> str:
@@ -231,7 +241,7 @@ def _chunks(window: int) -> Iterator[Chunk]:
 
 
 def _measure(
-    model: _Scorer, reference: _Scorer, windows: Int32Array, path: Path | None
+    model: _Scorer, reference: _Scorer, windows: Int32Array, path: Path | None, sources: Sources
 ) -> dict[str, float]:
     predictions = model.predict(windows, "Model")
     if reference is model and path is None:
@@ -242,7 +252,7 @@ def _measure(
             f"{reference.vocab_size:,}: they are not forms of one model."
         )
     kept = ReferenceFile(reference.identity(windows), _num_scored(windows), reference.vocab_size)
-    with kept.open(path, reference.predict(windows, "Reference")) as file:
+    with kept.open(path, reference.predict(windows, "Reference"), sources) as file:
         if reference is model:
             scored = [chunk.num_outputs for chunk in _chunks(windows.shape[1])] * len(windows)
             chunks = (kept.read(file, count) for count in scored if count)

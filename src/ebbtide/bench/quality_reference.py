@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Self
 import msgspec
 import numpy as np
 
+from ebbtide.config.output_files import Sources, writing
 from ebbtide.types.arrays import Float32Array, Int32Array
 from ebbtide.types.errors import EbbtideError, SettingsError
 
@@ -57,10 +58,13 @@ class ReferenceFile:
         self._data_bytes = num_positions * self._record.itemsize
 
     @contextmanager
-    def open(self, path: Path | None, predictions: Iterable[Predictions]) -> Iterator[BinaryIO]:
+    def open(
+        self, path: Path | None, predictions: Iterable[Predictions], sources: Sources
+    ) -> Iterator[BinaryIO]:
         """Yields the file at its first record. `predictions` is run only if it must be made."""
         if path is not None and not path.exists():
-            self._keep(path, predictions)
+            with writing(path, sources) as draft:
+                self._write(draft, path.parent, predictions)
         with tempfile.TemporaryFile() if path is None else _open_regular(path) as file:
             if path is None:
                 self._write(file, Path(tempfile.gettempdir()), predictions)
@@ -72,15 +76,6 @@ class ReferenceFile:
         records = np.frombuffer(file.read(num_positions * self._record.itemsize), self._record)
         logprobs = _normalize(records["steps"] * np.float32(-1 / _STEPS_PER_NAT))
         return Predictions(logprobs, records["target_logprob"].copy(), records["best_token"].copy())
-
-    def _keep(self, path: Path, predictions: Iterable[Predictions]) -> None:
-        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-        try:
-            with draft.open("wb") as file:
-                self._write(file, path.parent, predictions)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     def _write(self, file: BinaryIO, folder: Path, predictions: Iterable[Predictions]) -> None:
         free = shutil.disk_usage(folder).free

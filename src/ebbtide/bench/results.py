@@ -1,11 +1,14 @@
 """Saves a benchmark's result with its format's version, the date and the machine."""
 
+import contextlib
 import importlib.util
+import itertools
 import math
 import os
 import platform
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ import msgspec
 import psutil
 
 from ebbtide import __version__
+from ebbtide.config.output_files import Sources, is_stream, refuse_to_overwrite, sources_of, writing
 from ebbtide.memory.system import default_num_threads
 from ebbtide.types.errors import SettingsError
 
@@ -22,17 +26,37 @@ STANDARD_KEYS = ("format_version", "benchmark", "ebbtide_version", "date", "mach
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
-def check_writable(path: Path | None) -> None:
-    """Makes the file's folder and tries the file, so that a long run's result is not lost."""
-    if path is None:
-        return
+def check_outputs(
+    outputs: Iterable[Path | None],
+    inputs: Iterable[str | Path | None] = (),
+    kept_files: Iterable[Path] = (),
+) -> Sources:
+    """Before a run, so that it neither destroys a file nor loses its result.
+
+    No output may be one of `inputs` or of `kept_files`, such as the model's. Returns what writing
+    needs to know of the inputs. None stands for a flag that was not given.
+    """
+    paths = [path for path in outputs if path is not None]
+    read = [Path(path) for path in inputs if path is not None]
+    kept = [*read, *kept_files] if paths else []
+    for first, second in itertools.combinations(paths, 2):
+        if os.path.realpath(first) == os.path.realpath(second):
+            raise SettingsError(f"two outputs are both {first}. Name two files.")
+    for path in paths:
+        refuse_to_overwrite(path, kept)
+        _check_writable(path)
+    return sources_of(read)
+
+
+def _check_writable(path: Path) -> None:
+    """Makes the file's folder, and changes no file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        existed = os.path.lexists(path)
         if not path.is_fifo():
-            path.open("a").close()
-        if not existed:
-            path.unlink()
+            with contextlib.suppress(FileNotFoundError):
+                os.close(os.open(path, os.O_WRONLY | os.O_APPEND))
+        if not is_stream(path):
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise SettingsError(f"cannot write the result to {path}: {error.strerror}") from None
 
@@ -44,7 +68,6 @@ def check_plot(path: Path | None) -> None:
         raise SettingsError(f"--plot is {path}; it must end in {', '.join(_PLOT_FORMATS)}.")
     if importlib.util.find_spec("matplotlib") is None:
         raise SettingsError("--plot needs matplotlib, which Ebbtide's `plot` extra installs.")
-    check_writable(path)
 
 
 def with_repeats(runs: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
@@ -68,7 +91,11 @@ OWN_SETTINGS_KEY = "set_by_benchmark"
 
 
 def write_result(
-    path: str | os.PathLike[str], kind: str, result: Mapping[str, Any], append: bool = False
+    path: str | os.PathLike[str],
+    kind: str,
+    result: Mapping[str, Any],
+    sources: Sources = (),
+    append: bool = False,
 ) -> None:
     """Writes one JSON object. With `append` it is added to the file as one line."""
     record = {
@@ -80,7 +107,7 @@ def write_result(
         "machine": describe_machine(),
     }
     data = msgspec.json.encode(record)
-    with open(path, "ab" if append else "wb") as file:
+    with writing(Path(path), sources, append) as file:
         file.write((data if append else msgspec.json.format(data)) + b"\n")
 
 

@@ -28,13 +28,17 @@ class SavedResult:
         return DataFileError(self.path, problem, self.line)
 
 
+def result_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(file for file in path.iterdir() if file.suffix.lower() in (".json", ".jsonl"))
+
+
 def read_results(path: Path) -> list[SavedResult]:
     """Those of a file, which may hold several one after another, or of a folder's JSON files."""
-    files = [path]
-    if path.is_dir():
-        files = sorted(f for f in path.iterdir() if f.suffix.lower() in (".json", ".jsonl"))
-        if not files:
-            raise DataFileError(path, "the folder has no .json files")
+    files = result_files(path)
+    if not files:
+        raise DataFileError(path, "the folder has no .json files")
     results: list[SavedResult] = []
     for file in files:
         for line, fields in read_objects(file):

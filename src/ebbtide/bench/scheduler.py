@@ -12,7 +12,7 @@ import numpy as np
 
 from ebbtide.bench import options
 from ebbtide.bench.free_runner import VOCAB_SIZE, free_engine
-from ebbtide.bench.results import check_writable, with_repeats, write_result
+from ebbtide.bench.results import check_outputs, with_repeats, write_result
 from ebbtide.cache.manager import BlockManager
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.collector import CollectorWatch
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
                 f"the batch has {total:,} tokens, and the most is {MAX_TOTAL_TOKENS:,}. "
                 "Lower --batch-size, --input-len or --output-len."
             )
-    check_writable(args.output_json)
+    check_outputs([args.output_json])
     measure(Case(batch_size=8, input_len=64, output_len=8))  # warms up the interpreter
     print(_HEADING)
     # The cases take turns, so that each one's spread shows how the machine drifts.

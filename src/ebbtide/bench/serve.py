@@ -25,7 +25,10 @@ from ebbtide.bench.load import Target, run_load
 from ebbtide.bench.saved import SavedResult
 from ebbtide.bench.server_facts import ServedModel
 from ebbtide.bench.words import Words
+from ebbtide.config.output_files import Sources
+from ebbtide.config.redaction import redacted_data
 from ebbtide.types.errors import ModelLoadError, SettingsError
+from ebbtide.weights.read_files import files_of_model
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +48,10 @@ def run(args: argparse.Namespace) -> int:
     route = serve_options.read_route(args)
     target = Target(address, model.id, chat, args.stream, route, extra_body, args.request_timeout)
     path = _result_path(args, model)
-    results.check_writable(path)
     results.check_plot(args.plot)
+    names = filter(None, (args.tokenizer, args.model, model.root, model.id))
+    model_files = (file for name in names for file in files_of_model(name))
+    sources = results.check_outputs([path, args.plot], [args.dataset_path], model_files)
     tokenizer_name, words = _load_words(args, model)
     requests = workload_options.make_requests(args, words)
     _warn_of_long_requests(requests, model)
@@ -62,10 +67,10 @@ def run(args: argparse.Namespace) -> int:
         record = _describe_run(args, target, tokenizer_name, len(requests))
         record |= {"sweep": points} if args.sweep_rates else points[0]
         if path:
-            _save(args, path, record | {"server": server})
+            _save(args, path, record | {"server": redacted_data(server)}, sources)
         has_completed = any(point["completed"] for point in points)
         if args.plot and has_completed:
-            _plot(record, args.plot)
+            _plot(record, args.plot, sources)
     finally:
         if args.profile:
             server_facts.set_profiling(address, on=False)
@@ -150,6 +155,10 @@ def _describe_run(
         for name, value in vars(args).items()
         if name not in private and value is not None and not callable(value)
     }
+    arguments = redacted_data(arguments)
+    arguments["metadata"] = list(redacted_data(dict(args.metadata)).items())
+    if args.endpoint:
+        arguments["endpoint"] = args.endpoint.partition("?")[0]  # some servers take a key there
     return {
         "backend": args.backend,
         "endpoint_type": args.backend,
@@ -163,16 +172,16 @@ def _describe_run(
     }
 
 
-def _plot(record: dict[str, Any], path: Path) -> None:
+def _plot(record: dict[str, Any], path: Path, sources: Sources) -> None:
     from ebbtide.bench.sweep_plot import draw
 
-    draw({record["model_id"]: figures_of(SavedResult("serve", record, path, 0))}, path)
+    draw({record["model_id"]: figures_of(SavedResult("serve", record, path, 0))}, path, sources)
 
 
-def _save(args: argparse.Namespace, path: Path, record: dict[str, Any]) -> None:
-    metadata = dict(args.metadata)
+def _save(args: argparse.Namespace, path: Path, record: dict[str, Any], sources: Sources) -> None:
+    metadata = redacted_data(dict(args.metadata))
     for key in sorted(metadata.keys() & {*record, *results.STANDARD_KEYS}):
         logger.warning("--metadata %s is a key of the result, so it is only in `arguments`", key)
         del metadata[key]
-    results.write_result(path, "serve", metadata | record, args.append_result)
+    results.write_result(path, "serve", metadata | record, sources, args.append_result)
     print(f"\nSaved to {path}")

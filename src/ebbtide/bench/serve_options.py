@@ -59,7 +59,7 @@ def read_address(args: argparse.Namespace) -> Address:
         return Address.from_url(args.base_url, **shared)
     host = (args.host or "127.0.0.1").strip("[]")
     if "/" in host or host.count(":") == 1:
-        raise SettingsError(f"--host takes a name alone; give {host!r} to --base-url instead")
+        raise SettingsError("--host takes a name alone; give the rest to --base-url instead")
     bracketed = f"[{host}]" if ":" in host else host
     return Address.from_url(f"http://{bracketed}:{args.port or 8000}", **shared)
 

@@ -13,6 +13,7 @@ from ebbtide.bench.figures import Figure
 from ebbtide.bench.significance import Estimate, estimate
 from ebbtide.bench.summary import LATENCIES
 from ebbtide.config.logs import one_line
+from ebbtide.config.output_files import Sources, writing
 from ebbtide.types.errors import SettingsError
 
 _COLOURS = ("#0b6e99", "#e08a1e")
@@ -21,7 +22,7 @@ _THROUGHPUT = "output_throughput"
 Curve = dict[str, dict[str, Estimate]]  # by load, then by figure
 
 
-def draw(sides: Mapping[str, Sequence[Figure]], path: Path) -> None:
+def draw(sides: Mapping[str, Sequence[Figure]], path: Path, sources: Sources) -> None:
     curves = {one_line(label): _curve(figures) for label, figures in sides.items()}
     measured = {name for curve in curves.values() for point in curve.values() for name in point}
     panels = [name for name in ("ttft", "tpot", "e2el") if f"mean_{name}_ms" in measured]
@@ -39,7 +40,8 @@ def draw(sides: Mapping[str, Sequence[Figure]], path: Path) -> None:
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.3)
         drawing.legend(*row[-1].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-        drawing.savefig(path)
+        with writing(path, sources) as file:
+            drawing.savefig(file, format=path.suffix[1:].lower())
 
 
 def _curve(figures: Sequence[Figure]) -> Curve:

@@ -20,6 +20,7 @@ from ebbtide.ops import Model
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.prompts import PromptType
 from ebbtide.types.sampling import SamplingParams
+from ebbtide.weights.read_files import files_read_for
 
 _DEFAULTS = Workload(requests=1000, input_len=1024, output_len=128)
 _WARM_UP_TOKENS = 4
@@ -80,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
     _check_dataset_flags(args)
     if args.dataset_path is None:
         settings = acceptance.for_random_tokens(settings)
-    results.check_writable(args.output_json)
+    inputs = [args.config, args.dataset_path]
+    sources = results.check_outputs([args.output_json], inputs, files_read_for(settings))
     model = offline.describe_model(settings)
     random = np.random.default_rng(settings.model.seed % 2**64)
     with LLM.from_settings(settings) as llm:
@@ -107,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output_json:
         result["settings"] = llm.settings
         result[results.OWN_SETTINGS_KEY] = acceptance.own_settings(settings)
-        results.write_result(args.output_json, "throughput", result)
+        results.write_result(args.output_json, "throughput", result, sources)
     return 0
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ebbtide.config.flag_parser import FlagParser, suggestion
 from ebbtide.config.logs import configure_logging, one_line
+from ebbtide.config.redaction import redacted, refuse_joined_secrets, without_secret_words
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 FAILED = 1
@@ -130,7 +131,12 @@ def _run_from_menu(menu: Menu, program: str, words: Sequence[str]) -> int:
     module = importlib.import_module(command.module)
     parser = FlagParser(prog=f"{program} {name}", description=command.summary)
     module.add_arguments(parser)
-    status: int = module.run(parser.parse_command_line(rest))
+    refuse_joined_secrets(rest)
+    try:
+        args = parser.parse_command_line(rest)
+    except SettingsError as error:
+        raise SettingsError(without_secret_words(str(error), rest)) from None
+    status: int = module.run(args)
     return status
 
 
@@ -148,7 +154,7 @@ def _help(menu: Menu, program: str) -> str:
 
 
 def _report(message: str) -> None:
-    print(f"ebbtide: error: {one_line(' '.join(message.splitlines()))}", file=sys.stderr)
+    print(f"ebbtide: error: {one_line(' '.join(redacted(message).splitlines()))}", file=sys.stderr)
 
 
 def _drop_unwritten_output() -> None:

@@ -75,6 +75,7 @@ def run(args: argparse.Namespace) -> int:
         tmp_dir=args.output_tmp_dir,
         overwrite=args.overwrite,
         wants_bar=not args.disable_tqdm,
+        config_file=args.config,
     )
     with contextlib.ExitStack() as stack:
         if _runs_on_ray(settings):

@@ -2,6 +2,7 @@
 
 import argparse
 import http.client
+import re
 import sys
 import time
 import urllib.request
@@ -12,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ebbtide.bench.scrape import Scrape
+from ebbtide.config.logs import one_line
 from ebbtide.memory.sizes import MIB, format_bytes
 from ebbtide.types.errors import EbbtideError, SettingsError
 
@@ -48,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
         base_url = f"http://{base_url}"
     if not base_url.startswith(("http://", "https://")):
         raise SettingsError(f"--base-url is {base_url!r}; it must begin with http:// or https://.")
+    if re.search("[@?#]", base_url):
+        raise SettingsError("--base-url may hold no password and no query: /metrics needs no key.")
     before = fetch(base_url)
     if args.once or not sys.stdout.isatty():
         time.sleep(args.interval)
@@ -59,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             try:
                 now = fetch(base_url)
             except EbbtideError as error:
-                live.update(Text(str(error), style="red"), refresh=True)
+                live.update(Text(one_line(str(error)), style="red"), refresh=True)
                 continue
             live.update(render(before, now), refresh=True)
             before = now

@@ -106,6 +106,9 @@ class _Window:
     def advance(self) -> None:
         """Writes what is ready, and offers as much again."""
         self._fill()
+        # Faulty lines are ready at once, and must not replace an output before a model has loaded.
+        if not self._job.has_begun and len(self._answers) < sum(map(len, self._chunks)):
+            return
         while self._chunks and all(number in self._answers for number in self._chunks[0]):
             for number in self._chunks.popleft():
                 self._job.write(self._answers.pop(number))

@@ -1,5 +1,6 @@
 """Compares the settings that a config file or a result recorded with those in effect today."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from ebbtide.config.effective import Effective, Row, plain
 from ebbtide.config.engine import ALL_GROUPS
 from ebbtide.config.file import RECORD_KEY, read_config_file
+from ebbtide.config.redaction import HIDDEN, redacted_data
 from ebbtide.config.resolve import KEYWORD, Given, name_of, settings_of
 from ebbtide.config.vllm_flags import VLLM_FLAGS
 from ebbtide.config.writing import served_name
@@ -117,12 +119,17 @@ def _changed(
     for name, value in values.items():
         if (row := rows.get(name)) is None:
             if name not in VLLM_FLAGS:
-                yield name, None, value
+                # Text under an unknown name may be a key whose name was mistyped.
+                yield name, None, value if _is_number_or_switch(value) else HIDDEN
         elif not settings[name].declaration.secret:
             value = _read(name, value)
             is_left_open_in_both = row.source == "derived" and _is_default(name, value)
             if value != row.value and not (is_left_open_in_both and value in (None, row.written)):
-                yield name, row, value
+                yield name, row, redacted_data(value)
+
+
+def _is_number_or_switch(value: Any) -> bool:
+    return re.fullmatch(r"-?[\d.]{1,10}|true|false|none", str(value).lower()) is not None
 
 
 def _counterpart(

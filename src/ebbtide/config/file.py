@@ -50,10 +50,8 @@ def read_config_file(path: str, known: Collection[str] | None) -> ConfigFile:
         return ConfigFile({}, []) if root is None else _Reader(path, known).read(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        if "'\\t'" in problem:
-            problem = "YAML does not allow a tab here; use spaces"
-        elif "\xa0" in text:
+        problem = _without_values(error)
+        if "\xa0" in text:
             problem += " (the file has no-break spaces, which YAML does not take for spaces)"
         raise SettingsError(f"{path}{line}: {problem}") from None
     except yaml.reader.ReaderError as error:
@@ -61,6 +59,21 @@ def read_config_file(path: str, known: Collection[str] | None) -> ConfigFile:
         raise SettingsError(
             f"{path}, line {line_number}: found a control character; save the file as UTF-8 text"
         ) from None
+
+
+def _without_values(error: yaml.MarkedYAMLError) -> str:
+    """PyYAML quotes what it has found, which may be a key or a part of one."""
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    if type(error) is yaml.MarkedYAMLError:  # one of ours
+        return problem
+    if "'\\t'" in problem:
+        return "YAML does not allow a tab here; use spaces"
+    if re.search("alias|anchor|tag|cannot start any token|block scalar|directive", problem):
+        return (
+            "put this value in quotes if it starts with a sign such as * & ! % @ | >. As an alias, "
+            "it needs exactly one anchor above it"
+        )
+    return re.sub(r"(, but found|(?<=character)) ['\"][^<].*", "", problem)
 
 
 def _problem(message: str, place: Any) -> yaml.MarkedYAMLError:
@@ -108,7 +121,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def _count_copy(self, node: Any, depth: int, alias: yaml.AliasEvent) -> None:
         if node.end_mark is None:
-            raise _problem(f"*{alias.anchor} is used inside itself", alias)
+            raise _problem("this alias is used inside itself", alias)
         # Long text counts for more, or a few aliases to it could stand for gigabytes.
         self._items += 1 + (len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0)
         _check_limits(depth, self._items, alias)
@@ -164,7 +177,8 @@ class _Reader:
             if self._known is not None and name not in self._known:
                 keys = [other.replace("_", "-") for other in (*self._known, "models", "version")]
                 hint = suggestion(name.replace("_", "-"), keys)
-                raise _problem(f"unknown setting {key.value[:80]!r}{hint}", key)
+                spelling = re.split(r"[\s:=]", key.value.strip())[0]  # a value may have run into it
+                raise _problem(f"unknown setting {spelling[:80]!r}{hint}", key)
             given[name] = Given(value, f"{self._path}, line {key.start_mark.line + 1}")
         return given
 
@@ -237,4 +251,4 @@ def _yaml_number(node: yaml.Node) -> Any:
 
 def _check_tag(node: yaml.Node) -> None:
     if node.tag not in _PLAIN_TAGS:
-        raise _problem(f"the tag {node.tag[:80]} is not supported; give a plain value", node)
+        raise _problem("a tag is not supported; put a value that starts with ! in quotes", node)

@@ -4,8 +4,8 @@ import logging
 import os
 import sys
 import traceback
-from typing import Any
 
+from ebbtide.config.redaction import redacted
 from ebbtide.types.errors import SettingsError
 
 LEVEL_VARIABLE = "EBBTIDE_LOG_LEVEL"
@@ -22,7 +22,7 @@ def one_line(text: str) -> str:
     )
 
 
-def traceback_without_messages(error: BaseException | None) -> str:
+def _traceback_without_messages(error: BaseException | None) -> str:
     """Where each exception of a chain was raised, and its type. A message may quote a prompt."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
@@ -39,16 +39,15 @@ def traceback_without_messages(error: BaseException | None) -> str:
 class _LineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         time = self.formatTime(record, "%m-%d %H:%M:%S")
-        return f"{record.levelname} {time} {one_line(record.message)}"
-
-    def formatException(self, exc_info: Any) -> str:
-        return traceback_without_messages(exc_info[1])
+        return f"{record.levelname} {time} {one_line(redacted(record.message))}"
 
 
 class _StderrHandler(logging.Handler):
     """Looks the stream up for each record, because progress bars replace `sys.stderr`."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info:  # every formatter takes this text, the embedding program's too
+            record.exc_text = _traceback_without_messages(record.exc_info[1])
         if logging.getLogger().handlers:
             return  # the program that embeds the engine prints records in its own way
         try:

@@ -156,7 +156,8 @@ def _check_vllm_flag(name: str, given: Given) -> None:
     if flag.is_harmless:
         notice(given.spell(name), flag.reason)
         return
-    shown = "" if flag.is_switch else f" {_brief.repr(given.value)}"
+    is_object = "{" in str(given.value)  # vLLM's loaders and connectors take credentials in theirs
+    shown = "" if flag.is_switch or is_object else f" {_brief.repr(given.value)}"
     advice = f"Use {flag.neutral[0]} or leave it out." if flag.neutral else "Leave it out."
     raise given.error(f"{given.spell(name)}{shown} is not supported: {flag.reason}. {advice}")
 

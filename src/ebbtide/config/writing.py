@@ -11,6 +11,7 @@ from ebbtide import __version__
 from ebbtide.config.effective import Effective, Row
 from ebbtide.config.file import FORMAT_VERSION, RECORD_KEY
 from ebbtide.config.logs import one_line
+from ebbtide.config.redaction import HIDDEN
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def as_text(effective: Effective) -> str:
         for group, members in itertools.groupby(rows, key=lambda row: row.group):
             lines += ["", group + whose]
             for row in members:
-                value = "(hidden)" if row.is_secret else shown(row.value)
+                value = HIDDEN if row.is_secret else shown(row.value)
                 start = f"  {key_of(row.name):{width}}  {value:{_WIDEST_VALUE}}"
                 lines.append(f"{start}  {row.source:7}  {one_line(row.reason)}")
     return "\n".join(lines[1:]) + "\n"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from ebbtide.config.output_files import replacing
 from ebbtide.engine.collector import PauseListener
 from ebbtide.types.checks import refusal
 from ebbtide.types.errors import InvalidRequestError
@@ -108,7 +109,7 @@ class Profiler:
         tracks = {**self._tracks, "garbage collector": self._pauses}
         stamp = time.strftime("%Y%m%d-%H%M%S")
         path = folder / f"{self._prefix}-{stamp}-{self._start_ns % 10**9:09d}.trace.json"
-        with path.open("wb") as file:
+        with replacing(path) as file:
             # The events come first: some versions of Perfetto stop at a key that they do not know.
             file.write(b'{"traceEvents":[\n')
             for index, event in enumerate(self._events(tracks)):

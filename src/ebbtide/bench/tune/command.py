@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ebbtide.bench import options, results, workload_options
@@ -20,10 +21,12 @@ from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
 from ebbtide.config.choices import groups_of
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.layers import ServeSettings
+from ebbtide.config.output_files import writing
 from ebbtide.config.resolve import notice, settings_of
 from ebbtide.models.build import fetch_model
 from ebbtide.text.tokenizer import load_tokenizer
 from ebbtide.types.errors import SettingsError
+from ebbtide.weights.read_files import files_read_for
 
 _DEFAULT_SECONDS = 600.0
 _MOST_SECONDS = 7 * 24 * 3600
@@ -72,6 +75,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = read_serve_settings(args)
     model = _check(args, settings)
+    server = settings.server
+    tls_files = [server.ssl_keyfile, server.ssl_certfile, server.ssl_ca_certs]
+    sources = results.check_outputs(
+        [args.output, args.output_json],
+        [args.config, args.dataset_path],
+        [*files_read_for(model), *(Path(name) for name in tls_files if name)],
+    )
     bench = _bench(args, settings, _fetch(model))
     is_sized = args.num_prompts is not None
     requests = workload_options.make_requests(args, bench.words, may_repeat=is_sized)
@@ -99,11 +109,12 @@ def run(args: argparse.Namespace) -> int:
         *report.conclusion(verdict, start, unit),
         *report.remarks(first, verdict, runs.requests, bench.bounds_ms, is_sized),
     ]
-    args.output.write_text(report.config_text(settings, verdict, lines), encoding="utf-8")
+    with writing(args.output, sources) as file:
+        file.write(report.config_text(settings, verdict, lines).encode())
     if args.output_json:
         own = [*OWN_SETTINGS, *(bench.settings.keys() - model.sources.keys())]
         result = _result(args, first, verdict, runs) | {results.OWN_SETTINGS_KEY: own}
-        results.write_result(args.output_json, "tune", result)
+        results.write_result(args.output_json, "tune", result, sources)
     print(*lines, f"Wrote {args.output}, for `ebbtide serve --config`.", sep="\n")
     return 0
 
@@ -135,13 +146,6 @@ def _check(args: argparse.Namespace, settings: ServeSettings) -> EngineSettings:
         raise SettingsError("--goal goodput needs bounds, such as --goodput ttft:500 tpot:80")
     if args.goal == "throughput" and args.goodput:
         raise SettingsError("--goodput does nothing with --goal throughput. Leave one out.")
-    if args.output_json and args.output_json.resolve() == args.output.resolve():
-        raise SettingsError(f"--output and --output-json are both {args.output}. Name two files.")
-    for path in filter(None, (args.output, args.output_json)):
-        for source in filter(None, (args.config, args.dataset_path)):
-            if path.exists() and path.samefile(source):
-                raise SettingsError(f"{path} is read, and would be overwritten. Name another file.")
-        results.check_writable(path)
     return model
 
 

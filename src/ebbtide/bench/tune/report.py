@@ -90,6 +90,9 @@ def config_text(settings: ServeSettings, verdict: Verdict, comments: Sequence[st
         name: Choice(value, "derived", "by `ebbtide tune`")
         for name, value in verdict.advised.items()
     }
+    found |= {
+        name: Choice(None, "derived", "named without a value") for name in settings.blank_keys
+    }
     rows = [
         replace(row, written=row.value)
         for row in rows_of(groups, model.sources, found)
