@@ -18,6 +18,7 @@ class MockHub:
         self.stall_after = None  # bytes of a weights file to send before going quiet
         self.is_stalled = threading.Event()
         self.corrupts_weights = False
+        self.refusal = lambda method, path: None  # a status to answer with, as a proxy would
         self.closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -64,10 +65,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
+    def do_CONNECT(self):
+        self._reply(403, b"")
+
     def do_GET(self):
         hub = self.server.hub
         path = urlsplit(self.path).path
         hub.requests.append((self.command, path, self.headers["Range"]))
+        if status := hub.refusal(self.command, path):
+            return self._reply(status, b"no")
         parts = [unquote(part) for part in path.removeprefix("/api/models").split("/")[1:]]
         hub_id = "/".join(parts[:2])
         route, revision, *name = parts[2:] or ["revision", "main"]

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -169,6 +170,65 @@ def test_ctrl_c_stops_a_download_and_the_next_start_resumes_it(hub, tmp_path):
     (weights,) = locate().weight_files
     assert weights.read_bytes() == files["model.safetensors"]
     assert [span for _, _, span in hub.requests if span] == [f"bytes={kept}-"]
+
+
+def test_a_leftover_that_is_not_the_files_start_is_dropped(hub, source, tmp_path):
+    files = hub.publish(MODEL, source)
+    (weights,) = locate().weight_files
+    blob = weights.resolve()
+    blob.unlink()
+    blob.with_suffix(".0123abcd.incomplete").write_bytes(bytes(1000))
+    assert locate().weight_files[0].read_bytes() == files["model.safetensors"]
+    assert not list((tmp_path / "cache").rglob("*.incomplete"))
+
+
+def test_shards_are_downloaded_side_by_side(hub, tmp_path):
+    hub.publish(MODEL, write_checkpoint(tmp_path / "source", shards=3))
+    together = threading.Barrier(3, timeout=60)
+
+    def wait_for_the_others(method, path):
+        if method == "GET" and path.endswith(".safetensors"):
+            together.wait()
+
+    hub.refusal = wait_for_the_others
+    assert len(locate().weight_files) == 3
+    assert not together.broken
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, source, monkeypatch, status):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    files = hub.publish(MODEL, source)
+    hub.refusal = lambda *request: hub.requests.count((*request, None)) <= 2 and status
+    assert locate().weight_files[0].read_bytes() == files["model.safetensors"]
+    hub.refusal = lambda *request: status
+    assert f"answered {status}. Try again later" in refusal(model="acme/other")
+
+
+@pytest.mark.parametrize("refused", ["/revision/", "/tree/", "/resolve/"])
+def test_a_proxys_refusal_is_not_taken_for_a_misspelt_name(hub, source, refused):
+    hub.publish(MODEL, source)
+    hub.refusal = lambda method, path: refused in path and 403
+    assert "refused with 403. Check that a proxy" in refusal()
+
+
+def test_a_proxy_that_refuses_the_tunnel_is_named(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("http:", "https:"))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("https_proxy", hub.url)
+    command = [sys.executable, "-c", LOCATE_IN_A_PROCESS]
+    message = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "ProxyError: 403" in message
+    assert "not found" not in message
+
+
+@pytest.mark.parametrize("token", ["hf_secret", "hf_secret\n", "hf_secret ", "hf_secret\xe9"])
+def test_a_token_reaches_no_message_or_log(hub, source, caplog, capfd, token):
+    caplog.set_level("DEBUG")
+    hub.publish(MODEL, source)
+    hub.gated.add(MODEL)
+    assert "hf_secret" not in refusal(hf_token=token) + caplog.text + capfd.readouterr().err
 
 
 def test_starts_at_the_same_time_download_the_weights_once(hub, source):

@@ -91,7 +91,7 @@ def test_only_the_wanted_files_are_downloaded_and_only_once(hub, quants):  # noq
     hub.publish(REPOSITORY, quants)
     assert len(file_names(f"{REPOSITORY}:Q8_0")) == 3
     assert file_names(f"{REPOSITORY}/tiny-Q4_0.gguf") == ["tiny-Q4_0.gguf"]
-    assert hub.downloaded() == [*PARTS, "tiny-Q4_0.gguf"]
+    assert sorted(hub.downloaded()) == [*PARTS, "tiny-Q4_0.gguf"]
     hub.requests.clear()
     for name in (":q8_0", ":Q4_0", f"/{PARTS[1]}"):
         assert fetch_model(ModelSettings(model=REPOSITORY + name)).weight_files

@@ -1,28 +1,25 @@
-"""Fetches the files that a model needs from the hub into its cache.
-
-All of it runs in the caller's thread, one file at a time, so that Ctrl-C stops it at once.
-"""
+"""Fetches the files that a model needs into the hub's cache, with the hub's client."""
 
 import fnmatch
 import hashlib
 import logging
 import os
-import re
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, hf_hub_url
-from huggingface_hub.file_download import http_get
+from huggingface_hub import HfApi, constants, errors, hf_hub_url
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     WeakFileLock,
     build_hf_headers,
-    get_session,
     hf_raise_for_status,
+    http_stream_backoff,
 )
 from tqdm import tqdm
 
@@ -33,50 +30,61 @@ from ebbtide.weights.hub_cache import CachedRepository, Need, is_commit
 from ebbtide.weights.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
-HUB_ERRORS = (httpx2.HTTPError, OSError, ValueError)
+RETRY_SECONDS = (1, 2, 4, 8)
+_MAX_RETRY_AFTER_SECONDS = 300  # the hub's rate limits are for five minutes
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
 _LOOKUP_TIMEOUT_S = 10
-_SHA256 = re.compile(r"[0-9a-f]{64}")
+_PARALLEL_FILES = 8  # as in the client's snapshot_download
 
 
-def download(repository: CachedRepository, need: Need, token: str | None) -> Path:
-    """Returns the snapshot's folder. With the hub out of reach, makes do with what is on disk."""
+def download(
+    repository: CachedRepository,
+    token: str | None,
+    fetch: Callable[["Download"], T],
+    on_disk: Callable[[], T | None],
+) -> T:
+    """What `fetch` returns. With the hub out of reach, makes do with what `on_disk` finds."""
     try:
-        return Download(repository, token).fetch(need)
+        return fetch(Download(repository, token))
     except ModelLoadError:
         raise
-    except HUB_ERRORS as error:
-        problem = explain(error, repository)
-    folder = repository.usable_snapshot(need)
-    if folder is None:
+    except Exception as error:  # the client's 1.x raises httpx's errors, and its 2.x httpx2's
+        problem = _explain(error, repository)
+    if (found := on_disk()) is None:
         raise ModelLoadError(problem)
     logger.warning("Using the files of %s that are on disk: %s", repository.hub_id, problem)
-    return folder
+    return found
 
 
 class Download:
     def __init__(self, repository: CachedRepository, token: str | None) -> None:
-        self._repository = repository
+        self.repository = repository
         self._hub_id = repository.hub_id
-        self._token = token
-        self._endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
-        self._api = HfApi(endpoint=self._endpoint, token=token)
+        self._headers = build_hf_headers(token=token)
+        credential = self._headers.get("authorization", "")
+        if not credential.isprintable() or credential != credential.strip():
+            # The HTTP library's error would quote it.
+            raise ModelLoadError("the hub token has a line break or a space. Copy it again.")
+        endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        self._api = HfApi(endpoint=endpoint, token=token)
         self.commit, self.files = self._look_up(repository.revision)
-        self._folder = repository.snapshot(self.commit)
+        self.folder = repository.snapshot(self.commit)
 
     def _look_up(self, revision: str) -> tuple[str, dict[str, RepoFile]]:
-        info = self._api.model_info(self._hub_id, revision=revision, timeout=_LOOKUP_TIMEOUT_S)
+        timeout = _LOOKUP_TIMEOUT_S
+        info = _retried(self._api.model_info, self._hub_id, revision=revision, timeout=timeout)
         commit = _checked_commit(info.sha)
         try:
-            return commit, self._list_files(commit)
+            return commit, _retried(self._list_files, commit)
         except errors.HfHubHTTPError as error:
             if error.response.status_code != HTTPStatus.NOT_FOUND:
                 raise
         # A mirror may know of a newer commit than it holds. Any file says which one it serves.
-        files = self._list_files(revision)
-        name = min(files, default=layout.CONFIG)
-        url = hf_hub_url(self._hub_id, name, revision=revision, endpoint=self._endpoint)
-        served = self._api.get_hf_file_metadata(url=url, timeout=_LOOKUP_TIMEOUT_S)
+        files = _retried(self._list_files, revision)
+        url = self._url(min(files, default=layout.CONFIG), revision)
+        served = _retried(self._api.get_hf_file_metadata, url=url, timeout=timeout)
         return _checked_commit(served.commit_hash), files
 
     def _list_files(self, revision: str) -> dict[str, RepoFile]:
@@ -94,112 +102,122 @@ class Download:
             raise layout.no_config_error(self._hub_id, top_level)
 
         # First, because nothing in the cache would show that they are still to come.
-        for name in fnmatch.filter(self.files, layout.EXTRA_TEMPLATES):
-            self._link(name)
+        self._fetch_all(fnmatch.filter(self.files, layout.EXTRA_TEMPLATES))
         if layout.TOKENIZER not in top_level and layout.has_tokenizer(top_level):
-            for name in layout.BPE_FILES:
-                self._link(name)
-        for name in need.small_files:
-            if name in self.files:
-                self._link(name)
-            else:
-                self._repository.mark_absent(self.commit, name)
+            self._fetch_all(list(layout.BPE_FILES))
+        self._fetch_all([name for name in need.small_files if name in self.files])
+        for name in set(need.small_files).difference(self.files):
+            self.repository.mark_absent(self.commit, name)
         if need is Need.WEIGHTS:
-            layout.refuse_quantized(self._hub_id, read_json_object(self._folder / layout.CONFIG))
-            self._fetch_weights(layout.choose_weights(self._hub_id, top_level))
-        self._repository.point_at(self.commit)
-        return self._folder
+            layout.refuse_quantized(self._hub_id, read_json_object(self.folder / layout.CONFIG))
+            names = layout.choose_weights(self._hub_id, top_level)
+            if names == [layout.INDEX]:
+                self._fetch_all(names)
+                names = layout.shards_in_index(self.folder / layout.INDEX)
+            self.fetch_weights(names)
+        self.repository.point_at(self.commit)
+        return self.folder
 
-    def _fetch_weights(self, names: list[str]) -> None:
-        if names == [layout.INDEX]:
-            self._link(layout.INDEX)
-            names = layout.shards_in_index(self._folder / layout.INDEX)
-        for name in names:
-            if name not in self.files:
-                raise ModelLoadError(
-                    f"{self._hub_id} lacks {shown(name)}, though its {layout.INDEX} names it."
-                )
-        self.fetch_large_files(names)
+    def size_of(self, name: str) -> int:
+        if name not in self.files:
+            raise ModelLoadError(f"{self._hub_id} lacks {shown(name)}, a part of the model.")
+        return self.files[name].size
 
-    def fetch_large_files(self, names: list[str]) -> None:
-        missing = [self.files[name] for name in names if not (self._folder / name).exists()]
-        if missing:
-            megabytes = sum(file.size for file in missing) / 1e6
-            logger.info("Downloading %s (%.0f MB)", self._hub_id, megabytes)
-        for file in missing:
-            can_resume = file.size <= constants.MAX_HTTP_DOWNLOAD_SIZE
-            if file.lfs is not None and _SHA256.fullmatch(file.lfs.sha256) and can_resume:
-                self._fetch_blob(file, file.lfs.sha256)
-            self._link(file.path, progress=_Progress)
+    def fetch_weights(self, names: list[str]) -> None:
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if not missing:
+            return
+        root = self.repository.root
+        root.mkdir(parents=True, exist_ok=True)
+        needed, free = sum(map(self.size_of, missing)), shutil.disk_usage(root).free
+        if free + sum(path.stat().st_size for path in root.glob("blobs/*.incomplete")) < needed:
+            raise ModelLoadError(
+                f"{self._hub_id} needs {needed / 1e6:,.0f} MB, and {root.parent} has "
+                f"{free / 1e6:,.0f} MB free. Make room or pass --download-dir."
+            )
+        logger.info("Downloading %s (%.0f MB)", self._hub_id, needed / 1e6)
+        self._fetch_all(missing)
 
     @contextmanager
-    def stream(self, name: str) -> Iterator[Iterator[bytes]]:
-        """A file's content, which is not kept. Leaving early ends the transfer."""
-        with get_session().stream(
+    def stream(self, name: str, start: int = 0) -> Iterator[Iterator[bytes]]:
+        """A file's content from byte `start`, not kept. Leaving early ends the transfer."""
+        with http_stream_backoff(
             "GET",
-            hf_hub_url(self._hub_id, name, revision=self.commit, endpoint=self._endpoint),
-            headers=build_hf_headers(token=self._token),
+            self._url(name, self.commit),
+            headers=self._headers | ({"Range": f"bytes={start}-"} if start else {}),
             follow_redirects=True,
             timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            retry_on_status_codes=_BUSY_STATUSES,
         ) as response:
             hf_raise_for_status(response)
             yield response.iter_bytes()
 
-    def _link(self, name: str, progress: Any = None) -> None:
-        """Puts a file in the snapshot, and downloads it first unless its blob is there."""
-        hf_hub_download(
+    def _url(self, name: str, revision: str) -> str:
+        return hf_hub_url(self._hub_id, name, revision=revision, endpoint=self._api.endpoint)
+
+    def _fetch_all(self, names: list[str]) -> None:
+        # Not snapshot_download: after Ctrl-C it waits for its threads. This pool's are daemons.
+        with ThreadPool(_PARALLEL_FILES) as pool:
+            missing = [self.files[name] for name in names if not (self.folder / name).exists()]
+            list(pool.imap_unordered(self._fetch_file, missing))
+
+    def _fetch_file(self, file: RepoFile) -> None:
+        if file.lfs and file.lfs.sha256.isalnum():  # it becomes part of a path
+            self._resume(file, file.lfs.sha256)
+        _retried(
+            self._api.hf_hub_download,
             self._hub_id,
-            name,
+            file.path,
             revision=self.commit,
-            cache_dir=self._repository.cache_dir,
-            token=self._token,
-            endpoint=self._endpoint,
-            tqdm_class=progress or _NoProgress,
+            cache_dir=self.repository.cache_dir,
+            tqdm_class=_Progress if file.lfs else None,
         )
-
-    def _fetch_blob(self, file: RepoFile, sha256: str) -> None:
-        """The hub's client discards an interrupted file. This goes on from where it ended."""
-        blob = self._repository.root / "blobs" / sha256
-        partial = blob.with_suffix(".incomplete")
-        lock = self._repository.cache_dir / ".locks" / self._repository.root.name / f"{sha256}.lock"
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        blob.parent.mkdir(parents=True, exist_ok=True)
-        with WeakFileLock(lock):
-            if blob.exists():
-                return
-            with partial.open("ab") as output:
-                if output.tell() < file.size:
-                    self._check_room(file, file.size - output.tell())
-                    url = hf_hub_url(
-                        self._hub_id, file.path, revision=self.commit, endpoint=self._endpoint
-                    )
-                    http_get(
-                        url,
-                        output,
-                        resume_size=output.tell(),
-                        headers=build_hf_headers(token=self._token),
-                        expected_size=file.size,
-                        displayed_filename=file.path,
-                        tqdm_class=_Progress,
-                    )
-            with partial.open("rb") as written:
-                digest = hashlib.file_digest(written, "sha256").hexdigest()
-            if digest != sha256:
-                partial.unlink()
-                raise ModelLoadError(
-                    f"{shown(file.path)} of {self._hub_id} arrived damaged: its checksum is not "
-                    "the hub's. Try again."
-                )
-            partial.replace(blob)
-
-    def _check_room(self, file: RepoFile, needed: int) -> None:
-        free = shutil.disk_usage(self._repository.root).free
-        if free < needed:
+        path = self.folder / file.path
+        if file.lfs and _sha256(path) != file.lfs.sha256:
+            path.resolve().unlink()
+            path.unlink(missing_ok=True)
             raise ModelLoadError(
-                f"{shown(file.path)} of {self._hub_id} needs {needed / 1e6:,.0f} MB, and "
-                f"{self._repository.cache_dir} has {free / 1e6:,.0f} MB free. "
-                "Make room or pass --download-dir."
+                f"{shown(file.path)} of {self._hub_id} arrived damaged: its checksum is not the "
+                "hub's. Try again."
             )
+
+    def _resume(self, file: RepoFile, sha256: str) -> None:
+        """Finishes what an interrupted process left. The client would begin the file again."""
+        root = self.repository.root
+        blob, lock = root / "blobs" / sha256, root.parent / ".locks" / root.name / f"{sha256}.lock"
+        for partial in blob.parent.glob(f"{sha256}*.incomplete"):
+            with WeakFileLock(lock):  # held for as long as a live process writes the file
+                if not partial.exists():
+                    continue
+                if 0 < (start := partial.stat().st_size) < file.size and not blob.exists():
+                    bar = _Progress(desc=file.path, initial=start, total=file.size, unit_scale=True)
+                    with bar, self.stream(file.path, start) as chunks, partial.open("ab") as output:
+                        for chunk in chunks:
+                            bar.update(output.write(chunk))
+                if _sha256(partial) == sha256:
+                    partial.replace(blob)
+                partial.unlink(missing_ok=True)
+
+
+def _retried(call: Callable[..., T], *args: Any, **options: Any) -> T:
+    """The client retries a file's HEAD and its 429, but not a look-up, nor a 503 to its GET."""
+    for wait in RETRY_SECONDS:
+        try:
+            return call(*args, **options)
+        except errors.HfHubHTTPError as error:
+            status, asked = error.response.status_code, error.response.headers.get("Retry-After")
+            if status not in _BUSY_STATUSES:
+                raise
+        if asked and asked.isdecimal():
+            wait = min(int(asked), _MAX_RETRY_AFTER_SECONDS)
+        logger.warning("The hub answered %d. Trying again in %d s.", status, wait)
+        time.sleep(wait)
+    return call(*args, **options)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _checked_commit(commit: object) -> str:
@@ -219,13 +237,10 @@ class _Progress(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **options)
 
 
-class _NoProgress(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(disable=True)
-
-
-def explain(error: Exception, repository: CachedRepository) -> str:
+def _explain(error: BaseException, repository: CachedRepository) -> str:
     name = repository.hub_id
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
     if isinstance(error, errors.GatedRepoError):
         return (
             f"{name} is gated. Accept its terms on its hub page, then pass that account's token "
@@ -235,10 +250,15 @@ def explain(error: Exception, repository: CachedRepository) -> str:
         return f"{name} has no revision {repository.revision!r}. Name a branch, a tag or a commit."
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
-        if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 404):
             return (
                 f"{name} was not found: it is not a folder, and the hub answered {status}. Check "
                 "the spelling; a private or gated model needs --hf-token or HF_TOKEN."
+            )
+        if status in (403, 407):
+            return (
+                f"cannot download {name}: access was refused with {status}. Check that a proxy or "
+                "firewall lets the hub through, and that your token may read this model."
             )
         return f"cannot download {name}: the hub answered {status}. Try again later."
     if isinstance(error, errors.OfflineModeIsEnabled):
@@ -246,10 +266,10 @@ def explain(error: Exception, repository: CachedRepository) -> str:
             f"{name} is not a folder and was not found in {repository.cache_dir}, and "
             "HF_HUB_OFFLINE forbids downloading it. Unset that, or name a folder."
         )
-    detail = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    if isinstance(error, httpx2.HTTPError | errors.LocalEntryNotFoundError):
-        return (
-            f"{name} is not a folder and was not found in {repository.cache_dir}, and the hub "
-            f"cannot be reached ({detail}). Check the network, or name a folder."
-        )
-    return f"cannot download {name} into {repository.cache_dir}: {detail}."
+    detail = str(error).strip().partition("\n")[0].rstrip(".")
+    if isinstance(error, OSError | ValueError):
+        return f"cannot download {name} into {repository.cache_dir}: {detail}."
+    return (
+        f"cannot download {name}: the hub cannot be reached ({type(error).__name__}: {detail}). "
+        "Check the network and any proxy, or name a folder."
+    )

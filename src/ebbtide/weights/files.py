@@ -160,4 +160,9 @@ def _find_folder(name: str, revision: str | None, settings: ModelSettings, need:
     # The hub's client takes a few tenths of a second to import, which a cached model is spared.
     from ebbtide.weights.download import download
 
-    return download(repository, need, settings.hf_token)
+    return download(
+        repository,
+        settings.hf_token,
+        fetch=lambda hub: hub.fetch(need),
+        on_disk=lambda: repository.usable_snapshot(need),
+    )

@@ -88,9 +88,15 @@ def _from_hub(
     if cached is not None and (wanted or repository.is_marked_as_one_gguf()):
         return open_gguf(cached)
     # The hub's client takes a few tenths of a second to import, which a cached model is spared.
+    from ebbtide.weights.download import download
     from ebbtide.weights.gguf.hub import fetch_gguf
 
-    return fetch_gguf(repository, wanted, token, with_weights, cached)
+    return download(
+        repository,
+        token,
+        fetch=lambda hub: fetch_gguf(hub, wanted, with_weights),
+        on_disk=lambda: open_gguf(cached) if cached else None,
+    )
 
 
 def _cached_file(repository: CachedRepository, wanted: str | None) -> Path | None:
