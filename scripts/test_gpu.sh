@@ -46,7 +46,7 @@ if [ -n "${WHEELS:-}" ]; then
   "$python" -m pip install --quiet --no-index --no-deps --target $build/site "$WHEELS"/*.whl
 fi
 lacking=$(missing "$python" huggingface_hub hypothesis jinja2 ml_dtypes msgspec nanobind numpy \
-  psutil pytest pytest_timeout safetensors tokenizers tqdm transformers yaml)
+  psutil pytest pytest_timeout safetensors tokenizers tqdm transformers webencodings yaml)
 [ -z "$lacking" ] || fail "$python lacks $lacking. Bring their wheels, and pass WHEELS=FOLDER."
 
 echo "=== building for $python (at $SECONDS s)"

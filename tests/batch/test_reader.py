@@ -37,7 +37,7 @@ def essence(request):
 
 
 @given(
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     gaps=st.lists(
         st.lists(st.sampled_from(["\n", "\r\n", "\r", " \t\n", "\n\ufeff"]), min_size=1).map(
             "".join

@@ -16,7 +16,7 @@ from ebbtide.batch.lines import HEAD_BYTES, Request, faulty, parse_line, too_lon
 from ebbtide.config.user_text import encoding_of
 from ebbtide.types.errors import EbbtideError, SettingsError
 
-_INVISIBLE = "\ufeff\x1a"  # files that were joined keep their byte-order and end-of-file marks
+_INVISIBLE = "\ufeff\x1a"  # byte-order and end-of-file marks, on any line if files were joined
 _SLACK_CHARACTERS = 16  # for those and the line break, which do not count against the limit
 _SKIPPED_CHARACTERS = 1 << 16
 _SAMPLED_LINES = 64
@@ -75,7 +75,7 @@ class Input:
 
     def _lines(self) -> Iterator[_Line]:
         # Either way what is not Unicode comes through, and spoils only its own line.
-        errors = "surrogateescape" if self._encoding.startswith("utf-8") else "surrogatepass"
+        errors = "surrogateescape" if self._encoding == "utf-8" else "surrogatepass"
         most = self._max_line_bytes + _SLACK_CHARACTERS
         with open(
             self._file.fileno(), encoding=self._encoding, errors=errors, closefd=False

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import os
 import socket
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ebbtide.batch import settings as batch
 from ebbtide.config import resolve
-from ebbtide.config.arguments import add_engine_arguments, has_flag, read_serve_settings
+from ebbtide.config.arguments import add_engine_arguments, read_serve_settings
 from ebbtide.config.layers import ServeSettings
 from ebbtide.server.listeners import bound_sockets
 from ebbtide.types.errors import SettingsError
@@ -51,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most requests that an engine holds (default: twice --max-num-seqs)",
     )
     add("--enable-metrics", action="store_true", help="offer /metrics at --host and --port")
-    add("--url", help=argparse.SUPPRESS)  # vLLM's older name for --host
     add("--disable-tqdm", action="store_true", help="log the progress, in place of a bar")
     add_engine_arguments(parser)
     shared = ("ray_address", *batch.JOB_SETTINGS)
@@ -97,9 +95,6 @@ def _read_settings(args: argparse.Namespace) -> ServeSettings:
             f"{args.config} lists {len(settings.models)} models and a job runs one. Name it on the "
             "command line."
         )
-    if args.url is not None and not has_flag(args, "host"):
-        server = dataclasses.replace(settings.server, host=args.url)
-        settings = dataclasses.replace(settings, server=server)
     if _runs_on_ray(settings):
         from ebbtide.cluster.session import require_ray
 

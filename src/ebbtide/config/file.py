@@ -28,6 +28,8 @@ _PLAIN_TAGS = {
     _TAG + name
     for name in ("null", "bool", "int", "float", "str", "timestamp", "value", "seq", "map")
 }
+# YAML allows a tab at the start of a blank line or a comment, and libyaml does not.
+_TABS_BEFORE_NOTHING = re.compile(r"^\t[ \t]*(?=#|$)", re.MULTILINE)
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
 
 Entries = dict[str, tuple[yaml.Node, yaml.Node]]  # a mapping's key and value nodes, by key
@@ -45,35 +47,36 @@ def read_config_file(path: str, known: Collection[str] | None) -> ConfigFile:
     With None any name will do, and the record is among them.
     """
     text = read_user_text(path, MAX_BYTES, "config file")
+    text = _TABS_BEFORE_NOTHING.sub("", text)
     try:
         root = yaml.compose(text, Loader=_BoundedLoader)
         return ConfigFile({}, []) if root is None else _Reader(path, known).read(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = _without_values(error)
+        problem = _without_values(error, text)
         if "\xa0" in text:
             problem += " (the file has no-break spaces, which YAML does not take for spaces)"
         raise SettingsError(f"{path}{line}: {problem}") from None
     except yaml.reader.ReaderError as error:
-        line_number = text.count("\n", 0, error.position) + 1
+        line_number = text.encode().count(b"\n", 0, error.position) + 1
         raise SettingsError(
             f"{path}, line {line_number}: found a control character; save the file as UTF-8 text"
         ) from None
 
 
-def _without_values(error: yaml.MarkedYAMLError) -> str:
-    """PyYAML quotes what it has found, which may be a key or a part of one."""
+def _without_values(error: yaml.MarkedYAMLError, text: str) -> str:
+    """PyYAML quotes an alias or an anchor, which may be a key that starts with * or &."""
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if type(error) is yaml.MarkedYAMLError:  # one of ours
         return problem
-    if "'\\t'" in problem:
+    if error.problem_mark and text.startswith("\t", error.problem_mark.index):
         return "YAML does not allow a tab here; use spaces"
     if re.search("alias|anchor|tag|cannot start any token|block scalar|directive", problem):
         return (
             "put this value in quotes if it starts with a sign such as * & ! % @ | >. As an alias, "
             "it needs exactly one anchor above it"
         )
-    return re.sub(r"(, but found|(?<=character)) ['\"][^<].*", "", problem)
+    return problem
 
 
 def _problem(message: str, place: Any) -> yaml.MarkedYAMLError:
@@ -87,29 +90,20 @@ def _check_limits(depth: int, items: int, place: Any) -> None:
         raise _problem(f"the file holds or refers to more than {MAX_ITEMS:,} values", place)
 
 
-class _BoundedLoader(yaml.SafeLoader):
-    """Stops as soon as the text, with its aliases written out, is too deep or too large."""
+class _BoundedLoader(yaml.composer.Composer, yaml.CSafeLoader):
+    """Stops as soon as the text, with its aliases written out, is too deep or too large.
+
+    The parser is libyaml's, which allows tabs between tokens, as in JSON that is indented by tabs.
+    """
 
     def __init__(self, text: str) -> None:
-        super().__init__(text)
+        yaml.CSafeLoader.__init__(self, text)
+        super().__init__()
         self._depth = 0
         self._items = 0
 
-    def scan_to_next_token(self) -> None:
-        """YAML allows tabs wherever they are not indentation, and PyYAML does not."""
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            length = 1
-            while self.peek(length) in " \t":
-                length += 1
-            may_indent = self.allow_simple_key and not self.flow_level
-            if may_indent and self.peek(length) not in "#\n\0":
-                return
-            self.forward(length)
-            super().scan_to_next_token()
-
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event = self.peek_event()
         self._depth += 1
         self._items += 1
         _check_limits(self._depth, self._items, event)
@@ -226,7 +220,7 @@ def _json(node: yaml.Node) -> Any:
         return {key: _json(value) for key, (_, value) in _entries(node, are_settings=False).items()}
     if node.tag == _TAG + "bool":
         return _switch(node)
-    is_unquoted = isinstance(node, yaml.ScalarNode) and node.style is None
+    is_unquoted = isinstance(node, yaml.ScalarNode) and not node.style
     if is_unquoted and _JSON_NUMBER.fullmatch(node.value):  # PyYAML takes 1e-5 for text
         return json.loads(node.value)
     if node.tag in (_TAG + "int", _TAG + "float"):
