@@ -62,6 +62,8 @@ def _answer_in_a_fork(tokenizer: Any, question: dict[str, Any]) -> bytes:
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status == 0:
         return written
+    if -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        sys.exit(1)  # that says nothing of the grammar, so a new process is asked
     return json.dumps({"ran_out_of": "time" if status == -signal.SIGPROF else "memory"}).encode()
 
 
