@@ -6,9 +6,9 @@ import json
 
 import msgspec
 
+from ebbtide.structured.schemas import JsonStyle
 from ebbtide.text.lark import to_lark
 from ebbtide.text.reply_reader import ReplyForm, ReplyReader
-from ebbtide.text.schemas import JsonStyle
 from ebbtide.text.tools.choose import choose_format
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.structured import Thinking
@@ -76,7 +76,7 @@ def json_schema(folder):
     def parse(data):
         _rewrite("json", data, JsonStyle(disable_additional_properties=len(data) % 2 == 0))
 
-    yield Target(parse, as_seeds(*_SCHEMAS), ["text/**/schemas.py", "text/**/one_of.py"])
+    yield Target(parse, as_seeds(*_SCHEMAS), ["structured/*.py"])
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.structured import StructuredOutputsParams
 from tests.checkpoints import CHAT_TEMPLATE, END_TOKEN, TOKENIZER_SIZE, write_checkpoint
+from tests.structured.schemas import array, record
 
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 PLAIN = ["<tool_call>", "</think>"]
@@ -58,7 +59,7 @@ def ask(llm, family, *, strict=False, ending="", sampling=None, schemas=SCHEMAS,
     [output] = llm.chat(QUESTION, params, False, chat_template=template, tools=tools, **options)
     for choice in output.outputs:
         for call in choice.tool_calls:
-            jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+            jsonschema.validate(json.loads(call.arguments), schemas[call.name])
     return output.outputs
 
 
@@ -132,9 +133,25 @@ def test_a_grammar_starts_after_the_thinking(llm):
     assert any(choice.reasoning for choice in choices)
 
 
+def test_a_javascript_pattern_holds_in_a_tool_that_is_not_strict(llm):
+    schemas = {"go": record(to={"type": "string", "pattern": r"^[a-c[\]]{2}$"})}
+    choices = ask(llm, "hermes", schemas=schemas, tool_choice="required", parallel_tool_calls=False)
+    assert all(choice.tool_calls for choice in choices)
+
+
+@pytest.mark.parametrize("family", HINTS)
+def test_a_tools_set_has_distinct_items(llm, family):
+    letters = array({"enum": ["a", "b", "c"]}, 3, 3)
+    schemas = {"go": record(to=letters | {"uniqueItems": True}), "go_home": record(to=letters)}
+    options = {"tool_choice": "required", "strict": True, "parallel_tool_calls": False}
+    assert all(choice.tool_calls for choice in ask(llm, family, schemas=schemas, **options))
+
+
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(llm):
-    schemas = {"go": {"properties": {"to": {"const": [], "uniqueItems": True}}, "required": ["to"]}}
+    schemas = {
+        "go": {"properties": {"to": {"const": "aa", "pattern": r"(a)\1"}}, "required": ["to"]}
+    }
     options = {"schemas": schemas, "tool_choice": "required", "parallel_tool_calls": False}
     assert all(choice.tool_calls for choice in ask(llm, "hermes", **options))
-    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+    with pytest.raises(InvalidRequestError, match="back-reference"):
         ask(llm, "hermes", strict=True, **options)

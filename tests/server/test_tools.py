@@ -64,11 +64,13 @@ def test_a_call_that_is_cut_off_comes_back_as_text(server):
 
 
 @pytest.mark.parametrize("schema", [{"type": "banana"}, {"$ref": "https://example.invalid/a"}])
-def test_a_tool_whose_schema_cannot_be_enforced_is_refused(server, schema):
+def test_only_a_strict_tool_whose_schema_cannot_be_enforced_is_refused(server, schema):
     tool = {
         "type": "function",
         "function": {"name": "f", "parameters": {"properties": {"a": schema}}},
     }
+    assert server.chat(tools=[*TOOLS, tool], tool_choice="required").status == 200
+    tool["function"]["strict"] = True
     refused = server.chat(tools=[*TOOLS, tool], tool_choice="required")
     assert (refused.status, refused.error["param"]) == (400, "tools")
     assert refused.error["message"].startswith("in tools, the parameters of 'f' cannot be used")

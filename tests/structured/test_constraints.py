@@ -18,6 +18,7 @@ from ebbtide.types.requests import BeamSpec, Grammar
 from ebbtide.types.structured import Thinking
 from tests.checkpoints import END_TOKEN, SPECIAL_TOKENS, TOKENIZER_SIZE, write_checkpoint
 from tests.structured.schemas import FLAG, SCHEMAS, Owner, array, record
+from tests.structured.walks import Walker
 
 SQL = """
     root ::= "SELECT " column " from " table
@@ -241,7 +242,11 @@ def doubling(depth):
     [
         ({"json": {"type": "banana"}}, "banana"),
         ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": array(FLAG, 3, 3) | {"uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"pattern": r"(a)\1"}}, "back-reference"),
+        ({"json": {"pattern": "a", "minLength": 50_000}}, "minLength is 50,000"),
+        ({"regex": "a{50000}"}, "50000 repetitions"),
+        ({"grammar": 'start: "a" | "b" NONE\nNONE: /c/ & /d/'}, "'b', which nothing can follow"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "(?i)unsatisfiable"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "Use anyOf"),
         ({"json": {"$ref": "#"}}, "cannot be used"),
@@ -311,3 +316,20 @@ def test_a_sentencepiece_vocabulary_and_the_engines_options_work(tmp_path):
         assert {output.text for output in outputs} == {" a é🙂"}
         assert len({tuple(output.token_ids) for output in outputs}) > 2
         assert set(texts(llm, {"json": record(a={"const": True})})) == {'{"a":true}'}
+
+
+def test_a_set_has_distinct_items_whatever_the_model_likes(llm):
+    schema = record(tags=array({"type": "string"}, 4, 6) | {"uniqueItems": True})
+    biases = {token(llm, '"'): 50, token(llm, "a"): 40, token(llm, ","): 30}
+    for text in texts(llm, {"json": schema}, logit_bias=biases):
+        jsonschema.validate(json.loads(text), schema)
+
+
+def test_a_long_string_is_followed_to_its_max_length(llm):
+    schema = {"type": "string", "maxLength": 20_000}
+    walker = Walker(schema)
+    assert walker.takes(json.dumps("é" * 20_000, ensure_ascii=False))
+    assert not walker.takes(json.dumps("é" * 20_001, ensure_ascii=False))
+    schema = {"type": "string", "minLength": 300, "maxLength": 3001}
+    for text in texts(llm, {"json": schema}, n=1, logit_bias={token(llm, '"'): 50}, max_tokens=400):
+        assert len(json.loads(text)) >= 300

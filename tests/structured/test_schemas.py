@@ -7,8 +7,8 @@ import random
 import jsonschema
 import pytest
 
+from ebbtide.structured.schemas import JsonStyle
 from ebbtide.text.lark import to_lark
-from ebbtide.text.schemas import JsonStyle
 from ebbtide.types.matchers import matcher_tokenizer, new_matcher
 from tests.structured.schemas import DIGIT, FLAG, WORD, record
 

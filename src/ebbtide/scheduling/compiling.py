@@ -13,7 +13,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ebbtide.scheduling.cursors import Cursor, GrammarError
+from ebbtide.scheduling.cursors import Cursor
+from ebbtide.structured.errors import GrammarError
+from ebbtide.structured.guard_masks import GuardMasks, TokenIndex
+from ebbtide.structured.guard_table import guards_of
+from ebbtide.structured.json_position import JsonReader
 from ebbtide.types.requests import Grammar, Vocabulary
 
 if TYPE_CHECKING:
@@ -30,6 +34,7 @@ class Compiled:
 
     def __init__(self) -> None:
         self.start: Future[LLMatcher] = Future()
+        self.guards: GuardMasks | None = None
         self.mask_seconds = 0.0  # of the CPU, for the costliest of its recent masks
         # By request and choice. They are here so that none keeps a replaced automaton alive.
         self.cursors: weakref.WeakKeyDictionary[object, dict[int, Cursor]]
@@ -93,11 +98,17 @@ class Compiler:
 
         return LLExecutor(1), LLMatcher(self._get_tokenizer(), "", log_level=0)
 
+    @cached_property
+    def _token_index(self) -> TokenIndex:
+        return TokenIndex(self._vocabulary, self._vocab_size)
+
     def _compile_into(self, wanted: "weakref.ref[Compiled]", grammar: Grammar) -> None:
         if (compiled := wanted()) is None:
             return  # its requests have left while it was queued
         try:
             matcher = self.compile(grammar)
+            if guards := guards_of(grammar.lark):
+                compiled.guards = GuardMasks(JsonReader(guards), self._token_index)
             compiled.mask_seconds = _time_a_mask(matcher.deep_copy())
         except BaseException as error:  # a panic in Rust is no Exception
             compiled.start.set_exception(error)

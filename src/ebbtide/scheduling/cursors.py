@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ebbtide.scheduling.stops import end_token_ids
+from ebbtide.structured.errors import GrammarError
+from ebbtide.structured.guard_masks import GuardMasks
+from ebbtide.structured.json_position import Position
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.requests import EngineRequest, ThinkingMarkers, Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-
-class GrammarError(Exception):
-    """A matcher has passed one of its limits, or has come to where no token can follow."""
 
 
 Consume = Callable[["LLMatcher", int], bool]  # gives a matcher a token; false if that fails
@@ -101,11 +100,22 @@ class TokenRules:
 class Cursor:
     """It depends on the output's tokens alone, so preemption and forks have nothing to repair."""
 
-    __slots__ = ("_matcher", "_num_opened", "_start", "_tail", "num_tokens", "rules")
+    __slots__ = (
+        "_guards",
+        "_matcher",
+        "_num_opened",
+        "_position",
+        "_start",
+        "_tail",
+        "num_tokens",
+        "rules",
+    )
 
-    def __init__(self, start: "LLMatcher", rules: TokenRules) -> None:
+    def __init__(self, start: "LLMatcher", guards: GuardMasks | None, rules: TokenRules) -> None:
         self.num_tokens = 0  # of the output, that it has taken
         self._start = start
+        self._guards = guards
+        self._position = Position()  # in the text that the matcher has taken
         self.rules = rules
         thinking = rules.thinking
         is_thinking = thinking is not None and not thinking.start_token_ids
@@ -133,6 +143,7 @@ class Cursor:
             assert self._matcher is not None
             if not consume(self._matcher, token):
                 raise GrammarError(self._matcher.get_error())
+            self._move(token)
 
     def fill(self, mask: Int32Array) -> None:
         """Writes the tokens that may come next into a contiguous row."""
@@ -145,9 +156,15 @@ class Cursor:
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
             if self._matcher.is_error():
                 raise GrammarError(self._matcher.get_error())
+            if self._guards is not None:
+                self._guards.narrow(mask, self._position, self._matcher)
             self.rules.adjust_ends(mask)
         if self._num_opened is not None:
             _put(mask, self._next_opening_token(), True)
+
+    def _move(self, token: int) -> None:
+        if self._guards is not None:
+            self._position = self._guards.after(self._position, token)
 
     def _next_opening_token(self) -> int:
         assert self.rules.thinking is not None
@@ -162,11 +179,13 @@ class Cursor:
         # The grammar's own text may begin as the marker does.
         if self._matcher is not None and not self._matcher.try_consume_tokens([token]):
             self._matcher = None
+        self._move(token)
 
     def _think(self, text: bytes) -> None:
         assert self.rules.thinking is not None
         marker = self.rules.thinking.end
         if marker in text:
             self._matcher, self._tail = self._start.deep_copy(), None
+            self._position = Position()
         else:
             self._tail = text[-len(marker) :]

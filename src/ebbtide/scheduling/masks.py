@@ -6,15 +6,19 @@ tried on a copy. So nothing else in the scheduler needs to tell it anything.
 
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ebbtide.scheduling.compiling import Compiled, Compiler
-from ebbtide.scheduling.cursors import Consume, Cursor, GrammarError, TokenRules, allows, consume
+from ebbtide.scheduling.cursors import Consume, Cursor, TokenRules, allows, consume
 from ebbtide.scheduling.sequence import Request
+from ebbtide.structured.errors import GrammarError
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.requests import Grammar
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # An ambiguous grammar's masks take the cube of the text's length. So a request earns CPU time with
 # each mask, and may owe some. The wage follows the machine and the vocabulary, so that it covers an
@@ -104,7 +108,7 @@ class RequestMasks:
         self._check_debt()
         cursors = self.compiled.cursors.setdefault(self, {})
         if text.choice not in cursors:
-            cursors[text.choice] = Cursor(self.compiled.start.result(), self._rules)
+            cursors[text.choice] = self._new_cursor(self.compiled.start.result())
         cursor = cursors[text.choice]
         for token in text.output[cursor.num_tokens :].tolist():
             cursor.advance(token, consume)
@@ -118,13 +122,16 @@ class RequestMasks:
     def _begin_anew(self, text: Text) -> Int32Array:
         """A full automaton fails all who share it. An error in a new one is this text's own."""
         fresh = self._compiler.compile(self._grammar)
-        cursor = Cursor(fresh, self._rules)
+        cursor = self._new_cursor(fresh)
         for token in text.output.tolist():
             cursor.advance(token, self._compiler.consume_without_gil)
         mask = self._timed_mask(cursor)
         self.compiled.replace(fresh)
         self.compiled.cursors[self] = {text.choice: cursor}
         return mask
+
+    def _new_cursor(self, start: "LLMatcher") -> Cursor:
+        return Cursor(start, self.compiled.guards, self._rules)
 
     def _timed_mask(self, cursor: Cursor) -> Int32Array:
         mask = np.empty(self._rules.mask_words, np.int32)

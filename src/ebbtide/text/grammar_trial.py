@@ -7,21 +7,24 @@ answers are lines of JSON. The first line describes the vocabulary.
 
 import json
 import os
+import random
 import re
 import resource
 import select
 import signal
 import sys
+import time
 from typing import Any
 
 import llguidance
 
+from ebbtide.structured.schemas import FOLLOWS, Hints, JsonStyle
 from ebbtide.text.lark import to_lark
-from ebbtide.text.schemas import JsonStyle
 from ebbtide.types.matchers import matcher_tokenizer, new_matcher
 
 _MOST_MESSAGE_CHARACTERS = 300
 _MOST_LEXER_STATES = 250_000
+_WALKS, _WALK_BYTES, _WALK_SECONDS = 16, 48, 0.02
 _SOURCE_LINE = re.compile(r"\s*(\d* \||\^+$)")  # an excerpt, or the marks under it
 
 
@@ -85,8 +88,9 @@ def _memory() -> tuple[int, int]:
 
 def _try(tokenizer: llguidance.LLTokenizer, question: dict[str, Any]) -> dict[str, Any]:
     before = _memory()[1]
+    hints = Hints(question.get("hints", Hints.ALL))
     try:
-        lark = to_lark(question["kind"], question["text"], JsonStyle(*question["style"]))
+        lark = to_lark(question["kind"], question["text"], JsonStyle(*question["style"]), hints)
         matcher = new_matcher(tokenizer, lark, _MOST_LEXER_STATES)
     except ValueError as error:
         return {"error": _one_line(str(error))}
@@ -96,7 +100,29 @@ def _try(tokenizer: llguidance.LLTokenizer, question: dict[str, Any]) -> dict[st
         matcher.compute_bitmask()
     if matcher.is_error():
         return {"error": _one_line(matcher.get_error())}
-    return {"lark": lark, "num_bytes": max(0, _memory()[1] - before)}
+    num_bytes = max(0, _memory()[1] - before)
+    is_by_hand = question["kind"] == "grammar" and FOLLOWS not in question["text"]  # not for tools
+    if is_by_hand and (text := _dead_end(tokenizer, matcher)) is not None:
+        return {"error": f"it lets a text begin with {text!r}, which nothing can follow"}
+    return {"lark": lark, "num_bytes": num_bytes}
+
+
+def _dead_end(tokenizer: llguidance.LLTokenizer, start: llguidance.LLMatcher) -> str | None:
+    """Looks for one by short random walks. llguidance itself finds only those of schemas."""
+    choose = random.Random(0).choice
+    until = time.process_time() + _WALK_SECONDS
+    first_byte = tokenizer.vocab_size - 256
+    for _ in range(_WALKS):
+        matcher, text = start.deep_copy(), bytearray()
+        while len(text) < _WALK_BYTES and time.process_time() < until:
+            bits = int.from_bytes(matcher.compute_bitmask(), "little") >> first_byte
+            if matcher.get_error().startswith("NoExtension"):
+                return text.decode(errors="replace")
+            if not (allowed := [byte for byte in range(256) if bits >> byte & 1]):
+                break
+            text.append(choose(allowed))
+            matcher.consume_token(first_byte + text[-1])
+    return None
 
 
 def _one_line(error: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebbtide.config.structured import StructuredOutputsConfig
-from ebbtide.text.schemas import MAX_SCHEMA_DEPTH, JsonStyle
+from ebbtide.structured.schemas import HINT, MAX_SCHEMA_DEPTH, Hints, JsonStyle
 from ebbtide.text.tokenizer import Tokenizer
 from ebbtide.text.tools.grammar import tool_refusal
 from ebbtide.text.trial_process import TrialProcess
@@ -113,7 +113,13 @@ class GrammarChecker:
         """
         question = {"kind": constraint.kind, "text": constraint.text, "style": constraint.style}
         limits = {"seconds": allowance.seconds, "num_bytes": num_bytes}
-        answer = self._processes[allowance].ask(self._introduction, question | limits)
+        # A tool's schema may be a mere hint, of which less is kept until the grammar passes.
+        has_hints = constraint.asked_in == "tools" and json.dumps(HINT) in constraint.text
+        for hints in Hints if has_hints else [Hints.ALL]:
+            given = question | limits | {"hints": hints}
+            answer = self._processes[allowance].ask(self._introduction, given)
+            if "lark" in answer or ("ran_out_of" in answer and allowance != ALLOWANCES[-1]):
+                break
         if lack := answer.pop("ran_out_of", None):
             if allowance != ALLOWANCES[-1]:
                 return False

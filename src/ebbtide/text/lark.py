@@ -1,5 +1,7 @@
 """Writes each kind of constraint in llguidance's Lark. It runs in the trial process."""
 
+import contextlib
+import copy
 import json
 import re
 from typing import Any
@@ -7,7 +9,9 @@ from typing import Any
 import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from ebbtide.text.schemas import JsonStyle, prepared_schema
+from ebbtide.structured.guard_table import Guard, with_guards
+from ebbtide.structured.patterns import with_counts_narrowed
+from ebbtide.structured.schemas import FOLLOWS, HINT, Hints, JsonStyle, outline, prepared_schema
 
 # To force text, llguidance would need the tokenizer's merges, and the engine has only its bytes.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
@@ -20,22 +24,27 @@ _EMBEDDED_SCHEMA = re.compile(
 )
 
 
-def to_lark(kind: str, text: str, style: JsonStyle) -> str:
+def to_lark(kind: str, text: str, style: JsonStyle, hints: Hints = Hints.ALL) -> str:
     """`text` is the request's field `kind`, as JSON if it is no string. Raises ValueError."""
+    guards: list[Guard] = []
     match kind:
-        case "json":
-            lark = f"start: %json {prepared_schema(_parsed(text), style)}"
-        case "json_object":
-            lark = f"start: %json {prepared_schema({'type': 'object'}, style)}"
+        case "json" | "json_object":
+            schema = _parsed(text) if kind == "json" else {"type": "object"}
+            prepared = prepared_schema(schema, style, follows="")
+            lark, guards = (
+                f"start: %json {prepared.text}",
+                [prepared.guard] if prepared.guard else [],
+            )
         case "regex":
-            lark = f"start: /{llguidance.regex_to_lark(text, 'dw')}/" if text else 'start: ""'
+            regex = llguidance.regex_to_lark(with_counts_narrowed(text), "dw")
+            lark = f"start: /{regex}/" if text else 'start: ""'
         case "choice":
             lark = _one_of(json.loads(text))
         case "structural_tag":
-            lark = _with_prepared_schemas(_tagged_text(_parsed(text)), style)
+            lark, guards = _with_prepared_schemas(_tagged_text(_parsed(text)), style, hints)
         case _:
-            lark = _with_prepared_schemas(_from_grammar(text), style)
-    return lark + _OPTIONS
+            lark, guards = _with_prepared_schemas(_from_grammar(text), style, hints)
+    return with_guards(lark + _OPTIONS, guards)
 
 
 def _parsed(text: str) -> Any:
@@ -73,7 +82,7 @@ def _tagged_text(description: Any) -> str:
             llguidance.StructTag(
                 trigger=next(filter(each["begin"].startswith, description["triggers"])),
                 begin=each["begin"],
-                grammar=dict(each["schema"]),
+                grammar=dict(each["schema"]) | {FOLLOWS: each["begin"]},
                 end=each["end"],
             )
             for each in description["structures"]
@@ -86,18 +95,32 @@ def _tagged_text(description: Any) -> str:
         ) from None
 
 
-def _with_prepared_schemas(lark: str, style: JsonStyle) -> str:
-    pieces = []
+def _with_prepared_schemas(lark: str, style: JsonStyle, hints: Hints) -> tuple[str, list[Guard]]:
+    pieces, guards = [], []
     copied = position = 0
     while found := _EMBEDDED_SCHEMA.search(lark, position):
         position = found.end()
         if found["keyword"]:
-            pieces.append(lark[copied:position])
+            pieces.append(with_counts_narrowed(lark[copied:position], is_lark=True))
             schema, position = json.JSONDecoder().raw_decode(lark, position)
             try:
-                pieces.append(prepared_schema(schema, style))
+                text, guard = _embedded(schema, style, hints)
             except ValueError as error:  # placed as llguidance places its own
                 line = lark.count("\n", 0, found.start()) + 1
                 raise ValueError(f"at {line}(1): {error}") from None
+            pieces.append(text)
+            guards += [guard] if guard else []
             copied = position
-    return "".join(pieces) + lark[copied:]
+    return "".join(pieces) + with_counts_narrowed(lark[copied:], is_lark=True), guards
+
+
+def _embedded(schema: Any, style: JsonStyle, hints: Hints) -> tuple[str, Guard | None]:
+    follows = str(schema.pop(FOLLOWS)) if isinstance(schema, dict) and FOLLOWS in schema else None
+    if hints == Hints.ALL or follows is None or schema.get("x-guidance") != HINT:
+        return prepared_schema(schema, style, follows)
+    if hints == Hints.THOSE_THAT_COMPILE:
+        with contextlib.suppress(ValueError, RecursionError):
+            prepared = prepared_schema(copy.deepcopy(schema), style, follows)
+            if not llguidance.LLMatcher.validate_grammar(f"start: %json {prepared.text}"):
+                return prepared
+    return prepared_schema(outline({} if hints == Hints.NONE else schema), style, follows)

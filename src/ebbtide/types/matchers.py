@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 # llguidance puts this byte, which UTF-8 never uses, in front of a special token.
 _SPECIAL_MARK = b"\xff"
 _ITEMS_PER_ID = 16
+_STEP_LEXER_FUEL = 5_000_000  # about a third of a second, so that the bound on time comes first
 
 
 class _Tokens:
@@ -40,8 +41,11 @@ def new_matcher(tokenizer: LLTokenizer, lark: str, most_lexer_states: int) -> LL
     """Compiles without the GIL. A fault is reported by the matcher's `get_error`."""
     limits = LLParserLimits(
         max_lexer_states=most_lexer_states,
+        # A grammar may offer all its alternatives at one place. Only ambiguity takes more.
+        max_items_in_row=2000 + len(lark) // 2,
         # A grammar with a rule for each character parses most of the vocabulary for a mask.
-        step_max_items=50_000 + _ITEMS_PER_ID * tokenizer.vocab_size,
+        step_max_items=50_000 + _ITEMS_PER_ID * (tokenizer.vocab_size + len(lark)),
+        step_lexer_fuel=_STEP_LEXER_FUEL,
         verbose_errors=False,
     )
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)

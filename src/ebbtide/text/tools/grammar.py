@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ebbtide.structured.schemas import FOLLOWS, HINT
 from ebbtide.text.tools.format import Term, ToolFormat
 from ebbtide.text.tools.offer import Tool, ToolOffer
 from ebbtide.types.checks import refusal, shown
@@ -41,7 +42,7 @@ def tool_grammar(
         is_held = tool.is_strict or offer.choice == "required"
         schema = _arguments_schema(tool) if is_held else {"type": "object"}
         rules.append(f"// {_quoted(tool.name)}")  # for `tool_refusal`
-        rules.append(f"arguments_{index}: {_json_rule(schema, tool.is_strict)}")
+        rules.append(f"arguments_{index}: {_json_rule(schema, tool.is_strict, tool.name)}")
         alternatives.append(tool_format.call_rule(term, tool.name, f"arguments_{index}"))
     rules.append(f"call: {' | '.join(alternatives)}")
     return "\n".join(rules)
@@ -77,6 +78,8 @@ def _text_or_calls(tool_format: ToolFormat, term: Term, opening_is_special: bool
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
     given = {key: value for key, value in (tool.parameters or {}).items() if value is not None}
     schema = {"type": "object", **(given or {"properties": {}})}
+    if schema["type"] != "object" and not tool.is_strict:
+        schema["type"] = "object"  # a call has no other kind of arguments
     if schema["type"] != "object":
         raise refusal("tools", 'functions whose parameters have the type "object"', schema["type"])
     if schema.get("properties") == {} and not schema.get("required"):
@@ -84,10 +87,10 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
     return schema
 
 
-def _json_rule(schema: Mapping[str, Any], is_strict: bool) -> str:
+def _json_rule(schema: Mapping[str, Any], is_strict: bool, follows: str = "") -> str:
     """A keyword that cannot be enforced is refused if `is_strict`, and otherwise passed over."""
-    options = {} if is_strict else {"x-guidance": {"lenient": True}}
-    return f"%json {json.dumps({**schema, **options})}"
+    options = {} if is_strict else {"x-guidance": HINT}
+    return f"%json {json.dumps({**schema, **options, FOLLOWS: follows})}"
 
 
 def _quoted(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Structured output: what llguidance needs done to a schema, and what it cannot check itself."""
