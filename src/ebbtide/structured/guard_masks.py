@@ -1,7 +1,6 @@
 """Takes out of a grammar's mask the tokens that its guards forbid, or that leave no way on."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _ENDS_ITEM = re.compile(rb"[,\]}]|[\d\"]\s|\A\s+\Z")
-_PROBES = b"x7"  # one of them can go on nearly any free string or number
+# One of them takes nearly any free string or number where no earlier item has gone.
+_PROBES = (b"~", b'"~', b"7919", b"q", b'"q')
+_MOST_CUTS = 4  # places in an earlier item at which the probes are tried
 
 
 class TokenIndex:
@@ -35,26 +36,17 @@ class TokenIndex:
         runs = [len(piece if b"\\" in piece else piece.partition(b'"')[0]) for piece in pieces]
         self.runs = np.array(runs, np.int32)
         self.longest = int(self.sizes.max())
-        tokens.sort(key=lambda token: pieces[token].translate(None, WHITESPACE))
-        self._sorted = np.array(tokens, np.int32)
+        hashes = np.array([hash(piece.translate(None, WHITESPACE)) for piece in pieces])
+        self._by_hash = np.argsort(hashes).astype(np.int32)
+        self._hashes = hashes[self._by_hash]
 
     def along(self, text: bytes) -> Iterator[int]:
         """Tokens that, but for whitespace, are a start of `text`."""
         text = text.translate(None, WHITESPACE)
-        index = 0
         for size in range(len(text) + 1):
-            start = text[:size]
-            index = bisect_left(self._sorted, start, index, key=self._squeezed)
-            while index < len(self._sorted) and self._squeezed(self._sorted[index]) == start:
-                yield int(self._sorted[index])
-                index += 1
-            if index == len(self._sorted) or not self._squeezed(self._sorted[index]).startswith(
-                start
-            ):
-                return
-
-    def _squeezed(self, token: int) -> bytes:
-        return self.bytes_of(token).translate(None, WHITESPACE)
+            key = hash(text[:size])
+            first, end = self._hashes.searchsorted((key, key + 1))
+            yield from self._by_hash[first:end].tolist()
 
 
 class GuardMasks:
@@ -79,7 +71,7 @@ class GuardMasks:
             allowed &= self._within_limits(position.string)
         if watches_items:
             verdicts: dict[object, bool] = {}
-            for token in self._suspects(position, allowed):
+            for token in self._suspects(position, matcher, allowed):
                 allowed[token] = self._has_way_on(position, matcher, token, verdicts)
         if not allowed.any():
             raise GrammarError("no token can continue the text within uniqueItems or its size")
@@ -107,17 +99,27 @@ class GuardMasks:
             fits &= ~index.has_quote
         return fits
 
-    def _suspects(self, position: Position, allowed: BoolArray) -> list[int]:
+    def _suspects(self, position: Position, matcher: "LLMatcher", allowed: BoolArray) -> list[int]:
         """Tokens that may end an item, or that go on as an earlier item does."""
         index = self._index
         ends = allowed & index.may_end_item
         if position.string is not None:
             ends &= index.has_quote
         suspects = set(np.flatnonzero(ends).tolist())
-        rests = {rest[: index.longest] for frame in position.frames for rest in frame.repeats()}
-        for rest in rests:
+        rests = [rest for frame in position.frames for rest in frame.repeats()]
+        if rests:
+            suspects.update(np.flatnonzero(allowed & index.has_quote).tolist())
+        # Short of a quote or the end, a token is safe if the text can still turn off further on.
+        closed = (rest for rest in rests if not self._can_turn_off(position, matcher, rest))
+        for rest in {rest[: index.longest] for rest in closed}:
             suspects.update(token for token in index.along(rest) if allowed[token])
         return sorted(suspects)
+
+    def _can_turn_off(self, position: Position, matcher: "LLMatcher", rest: bytes) -> bool:
+        """From what is left of an earlier item: at its end, or at the end of one of its strings."""
+        quotes = [found.start() for found in re.finditer(b'"', rest)]
+        cuts = quotes[:_MOST_CUTS] or [len(rest) - 1]
+        return any(self._can_differ(position, matcher, [], rest[:cut]) for cut in cuts[::-1])
 
     def _has_way_on(
         self, position: Position, matcher: "LLMatcher", token: int, verdicts: dict[object, bool]
@@ -132,14 +134,14 @@ class GuardMasks:
             path, place = pending.pop()
             if place is None:
                 continue
-            if not place.may_repeat:
+            if not place.may_repeat():
                 return True
             # Whitespace ends a number, so it is a part of where the text stands.
             last = self._index.bytes_of(path[-1])[-1:]
             key = (last.isspace(), *((frame.commas, frame.item) for frame in place.frames))
             if verdicts.get(key) is False:
                 continue
-            if key in verdicts or self._can_differ_at_once(place, matcher, path):
+            if key in verdicts or self._can_differ(place, matcher, path):
                 verdicts[key] = True
                 return True
             visited.append(key)
@@ -148,18 +150,20 @@ class GuardMasks:
                 for byte, each in self._next_bytes(matcher, path)
                 if place.string is not None or byte not in WHITESPACE
             ]
-            pending += sorted(ways, key=lambda way: way[1] is not None and not way[1].may_repeat)
+            pending += sorted(ways, key=lambda way: way[1] is not None and not way[1].may_repeat())
         verdicts |= dict.fromkeys(visited, False)
         return False
 
-    def _can_differ_at_once(self, place: Position, matcher: "LLMatcher", path: list[int]) -> bool:
-        """A short cut that takes no mask."""
-        for byte in _PROBES:
-            token = self._index.of_byte.get(byte)
-            if token is not None and matcher.validate_tokens([*path, token]) > len(path):
-                after = self._reader.after(place, bytes([byte]))
-                if after is not None and not after.may_repeat:
-                    return True
+    def _can_differ(
+        self, place: Position, matcher: "LLMatcher", path: list[int], then: bytes = b""
+    ) -> bool:
+        """A short cut that takes no mask. The tokens of `path` have led to `place`."""
+        of_byte = self._index.of_byte
+        for probe in _PROBES:
+            tokens = path + [of_byte[byte] for byte in then + probe if byte in of_byte]
+            is_allowed = matcher.validate_tokens(tokens) == len(path) + len(then + probe)
+            if is_allowed and not place.may_repeat(then + probe):
+                return True
         return False
 
     def _next_bytes(self, matcher: "LLMatcher", path: list[int]) -> list[tuple[int, int]]:

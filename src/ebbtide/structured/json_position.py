@@ -1,5 +1,6 @@
 """Follows a text's JSON byte by byte, as far as its guards need. A position is never changed."""
 
+import functools
 import json
 import re
 from bisect import bisect_left
@@ -26,13 +27,14 @@ class Frame(NamedTuple):
     earlier: tuple[bytes, ...] = ()  # sorted
     values: frozenset[Hashable] = frozenset()
 
-    def repeats(self) -> Iterator[bytes]:
-        """What would be left to write of each earlier item that begins as this one does."""
+    def repeats(self, then: bytes = b"") -> Iterator[bytes]:
+        """What is left of each earlier item that begins as this one does, and `then` goes on."""
         if self.item is not None:
-            for text in self.earlier[bisect_left(self.earlier, self.item) :]:
-                if not text.startswith(self.item):
+            start = self.item + then
+            for index in range(bisect_left(self.earlier, start), len(self.earlier)):
+                if not self.earlier[index].startswith(start):
                     return
-                yield text[len(self.item) :]
+                yield self.earlier[index][len(start) :]
 
 
 class String(NamedTuple):
@@ -49,9 +51,9 @@ class Position(NamedTuple):
     string: String | None = None
     tail: bytes = b""  # outside a value the last of the text, and inside it the last key
 
-    @property
-    def may_repeat(self) -> bool:
-        return any(next(frame.repeats(), None) for frame in self.frames)
+    def may_repeat(self, then: bytes = b"") -> bool:
+        """`then` must end no item."""
+        return any(next(frame.repeats(then), None) for frame in self.frames)
 
 
 class JsonReader:
@@ -146,7 +148,10 @@ def _between_strings(position: Position, byte: int) -> Position | None:
         return None if _is_repeat(outer[-1]) else Position(places, outer)
     if frame.item:
         spellings = (b"0,", b"-0,") if frame.item in (b"0", b"-0") else (frame.item + b",",)
-        earlier = tuple(sorted(frame.earlier + spellings))
+        earlier = frame.earlier
+        for text in spellings:
+            index = bisect_left(earlier, text)
+            earlier = (*earlier[:index], text, *earlier[index:])
         values = frame.values | {_value_of(frame.item)}
         frame = frame._replace(item=b"", earlier=earlier, values=values)
     if frame.is_array and frame.place is not None and frame.commas + 1 == frame.place.most_items:
@@ -159,6 +164,8 @@ def _is_repeat(frame: Frame) -> bool:
 
 
 def _with_byte(frames: tuple[Frame, ...], byte: int) -> tuple[Frame, ...]:
+    if all(frame.item is None for frame in frames):
+        return frames
     return tuple(
         frame if frame.item is None else frame._replace(item=frame.item + bytes([byte]))
         for frame in frames
@@ -177,6 +184,7 @@ def _inner_place(frame: Frame) -> int:
     return place.properties.get(str(key), place.other_properties)
 
 
+@functools.lru_cache(maxsize=8)  # every token that may end an item asks for the same
 def _value_of(text: bytes) -> Hashable:
     """Equal where JSON Schema says so: 1 is 1.0 but not true, and keys have no order."""
     try:
