@@ -7,10 +7,12 @@ import pytest
 import tokenizers
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.text import grammars
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.structured import StructuredOutputsParams
 from tests.checkpoints import CHAT_TEMPLATE, END_TOKEN, TOKENIZER_SIZE, write_checkpoint
 from tests.structured.schemas import array, record
+from tests.structured.test_constraints import doubling
 
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 PLAIN = ["<tool_call>", "</think>"]
@@ -145,6 +147,14 @@ def test_a_tools_set_has_distinct_items(llm, family):
     schemas = {"go": record(to=letters | {"uniqueItems": True}), "go_home": record(to=letters)}
     options = {"tool_choice": "required", "strict": True, "parallel_tool_calls": False}
     assert all(choice.tool_calls for choice in ask(llm, family, schemas=schemas, **options))
+
+
+def test_a_hint_that_takes_too_long_to_compile_still_gives_a_call(llm, monkeypatch):
+    monkeypatch.setattr(grammars, "ALLOWANCES", grammars.ALLOWANCES[:1])
+    schemas = {"go": record(to={"type": "boolean"}) | {"anyOf": [{"$ref": "#/$defs/d0"}, {}]}}
+    schemas["go"]["$defs"] = doubling(25)["$defs"]
+    choices = ask(llm, "hermes", schemas=schemas, tool_choice="required", parallel_tool_calls=False)
+    assert all(choice.tool_calls for choice in choices)
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(llm):
