@@ -11,7 +11,7 @@ import numpy as np
 from ebbtide.cache.manager import BlockManager
 from ebbtide.cache.null_store import NullStore
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import FullAttentionSpec
 
 BATCH, PROMPT, OUTPUT, BLOCK_SIZE = 256, 1500, 50, 16
 TOKEN_BYTES = 40_960  # SmolLM2-360M's. The pages are never written, so they cost no memory.
@@ -53,7 +53,7 @@ def new_manager() -> BlockManager:
     ledger = Ledger(layout.bytes_for(num_blocks))
     return BlockManager(
         [PagePool(ledger, layout, max_blocks=num_blocks, reserve_bytes=0)],
-        [CacheSpec(num_layers=32, num_kv_heads=5, head_size=64)],
+        [FullAttentionSpec(num_layers=32, num_kv_heads=5, head_size=64)],
         NullStore(),
         block_size=BLOCK_SIZE,
         max_slots=BATCH,

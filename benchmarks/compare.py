@@ -25,8 +25,8 @@ from peers.process import DriverError, DriverProcess
 
 from ebbtide import EbbtideError
 from ebbtide.bench import datasets, options, results, workloads
-from ebbtide.bench.least_time import ModelCost, least_seconds, model_cost
 from ebbtide.bench.limits import measure_limits
+from ebbtide.bench.roofline import ModelCost, model_cost, roofline_seconds
 from ebbtide.bench.words import Words
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.output_files import Sources
@@ -221,7 +221,7 @@ class Comparison:
         limits = measure_limits(self._args.threads)
         lengths = [(case.shape.input_len, case.shape.output_len)] * case.shape.requests
         rates = (limits.bandwidth, limits.flops)
-        least = least_seconds(self._cost, lengths, *rates, int8_ops=limits.int8_ops)
+        least = roofline_seconds(self._cost, lengths, *rates, int8_ops=limits.int8_ops)
         case.limits.append({**dataclasses.asdict(limits), "seconds": least})
 
     def _fail(self, case: Case, engine: str, error: DriverError) -> None:

@@ -17,8 +17,8 @@ import numpy as np
 
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
-from ebbtide.bench.least_time import model_cost
 from ebbtide.bench.limits import describe, measure_limits
+from ebbtide.bench.roofline import model_cost
 from ebbtide.config.model import ModelSettings
 from ebbtide.memory.sizes import GIB
 from ebbtide.memory.system import default_num_threads

@@ -5,7 +5,7 @@ import numpy as np
 from ebbtide.cache.manager import BlockManager
 from ebbtide.cache.null_store import NullStore
 from ebbtide.memory.pages import PageLayout, PagePool
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import attention_spec
 
 BLOCK = 4
 # With this layout a ledger's bytes are blocks, four to a page.
@@ -17,7 +17,7 @@ def ints(*values):
 
 
 def specs_of(windows):
-    return [CacheSpec(1, 1, 1, sliding_window=window) for window in windows]
+    return [attention_spec(1, 1, 1, sliding_window=window) for window in windows]
 
 
 def small_manager(num_blocks, windows=(None,), **options):

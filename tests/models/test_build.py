@@ -3,7 +3,8 @@ import pytest
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.models.build import build_model
-from ebbtide.types.cache import CacheSpec
+from ebbtide.ops.trace import Attention
+from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import EbbtideError
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import edit_json, read_tensors, write_checkpoint, write_tensors
@@ -24,18 +25,12 @@ def refusal(folder, **keywords):
     return str(caught.value)
 
 
-class Recorder:
-    """Stands in for a backend's ops, and keeps each call's name and arguments."""
+def attentions(model):
+    return [op for op in model.ops if isinstance(op, Attention)]
 
-    def __init__(self, model):
-        self.calls = []
-        model.forward(self)
 
-    def __getattr__(self, name):
-        return lambda *args, **keywords: self.calls.append((name, args, keywords))
-
-    def shares_embeddings(self):
-        return self.calls[0][1][0] is self.calls[-1][1][1]
+def shares_embeddings(model):
+    return model.ops[0].table is model.ops[-1].weight
 
 
 class TestTensors:
@@ -81,20 +76,20 @@ class TestTensors:
     @pytest.mark.parametrize("names", [["model.embed_tokens", "lm_head"], ["lm_head"]])
     def test_tied_embeddings_are_stored_once_however_they_were_saved(self, tmp_path, names):
         tensors = read_tensors(write_checkpoint(tmp_path, tie_word_embeddings=True))
-        assert Recorder(build(tmp_path)).shares_embeddings()
+        assert shares_embeddings(build(tmp_path))
         table = tensors.pop("model.embed_tokens.weight")
         write_tensors(tmp_path, tensors | {f"{name}.weight": table.copy() for name in names})
-        assert Recorder(build(tmp_path)).shares_embeddings()
+        assert shares_embeddings(build(tmp_path))
 
     def test_a_tied_model_with_a_head_of_its_own_keeps_it(self, tmp_path, caplog):
         write_checkpoint(tmp_path)
         model = build(tmp_path, hf_overrides={"tie_word_embeddings": True})
-        assert not Recorder(model).shares_embeddings()
+        assert not shares_embeddings(model)
         assert "marked as tied" in caplog.text
 
     def test_a_model_without_its_weights_has_shapes_and_no_values(self, tmp_path):
         model = build(write_checkpoint(tmp_path, weights=False), with_weights=False)
-        (table,) = Recorder(model).calls[0][1][0].parts
+        (table,) = model.ops[0].table.parts
         assert table.shape == (300, 64)
         with pytest.raises(RuntimeError):
             table.read(0, 1)
@@ -145,14 +140,14 @@ class TestConfig:
         newer = ["num_key_value_heads", "head_dim", "rope_theta", "max_position_embeddings"]
         folder = configure(newer, architectures=["LLaMAForCausalLM"], max_sequence_length=512)
         model = build(folder, load_format="dummy")
-        assert model.cache_specs == (CacheSpec(num_layers=2, num_kv_heads=4, head_size=16),)
+        assert model.cache_specs == (attention_spec(num_layers=2, num_kv_heads=4, head_size=16),)
         assert model.max_position_embeddings == 512
         assert caplog.messages == []
 
     def test_the_keys_of_qwens_coder_and_long_models_are_read(self, configure, caplog):
         coder = {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}
         folder = configure(architectures=["Qwen3MoeForCausalLM"], num_experts=8, **coder)
-        assert build(folder, load_format="dummy").config.qk_norm
+        assert attentions(build(folder, load_format="dummy"))[0].qk_norms
         chunks = {"chunk_size": 512, "local_size": 16, "original_max_position_embeddings": 512}
         folder = configure(architectures=["Qwen2ForCausalLM"], dual_chunk_attention_config=chunks)
         assert build(folder, load_format="dummy").max_position_embeddings == 512
@@ -186,7 +181,7 @@ class TestConfig:
         overridden = build(configure(**start), load_format="dummy", hf_overrides=overrides)
         expected = build(configure(**same_as), load_format="dummy")
         np.testing.assert_array_equal(
-            overridden.config.ropes[0].frequencies, expected.config.ropes[0].frequencies
+            attentions(overridden)[0].rope.frequencies, attentions(expected)[0].rope.frequencies
         )
 
     @pytest.mark.parametrize(
@@ -219,11 +214,11 @@ class TestConfig:
     )
     def test_mistrals_window(self, configure, changes, window):
         folder = configure(architectures=["MistralForCausalLM"], **changes)
-        assert build(folder, load_format="dummy").cache_specs == (CacheSpec(2, 2, 16, window),)
+        assert build(folder, load_format="dummy").cache_specs == (attention_spec(2, 2, 16, window),)
 
     def test_a_window_that_a_llama_config_turns_off_is_not_used(self, configure):
         folder = configure(sliding_window=37, use_sliding_window=False)
-        assert build(folder, load_format="dummy").cache_specs == (CacheSpec(2, 2, 16),)
+        assert build(folder, load_format="dummy").cache_specs == (attention_spec(2, 2, 16),)
 
     def test_float32_is_refused(self, configure):
         assert "float32 is not supported" in refusal(configure(), dtype="float32")
@@ -234,12 +229,11 @@ def test_full_and_windowed_layers_form_two_cache_groups(tmp_path):
     model = build(
         write_checkpoint(tmp_path, num_hidden_layers=3, sliding_window=37, layer_types=layer_types)
     )
-    assert model.cache_specs == (CacheSpec(1, 2, 16), CacheSpec(2, 2, 16, 37))
-    attentions = [call for call in Recorder(model).calls if call[0] == "attention"]
-    assert [(args[1].group, args[1].layer) for _, args, _ in attentions] == [(1, 0), (0, 0), (1, 1)]
-    assert [keywords["outputs_only"] for _, _, keywords in attentions] == [False, False, True]
+    assert model.cache_specs == (attention_spec(1, 2, 16), attention_spec(2, 2, 16, 37))
+    places = [(op.group, op.layer, op.outputs_only) for op in attentions(model)]
+    assert places == [(1, 0, False), (0, 0, False), (1, 1, True)]
 
 
 def test_a_real_model_loads_without_a_notice(smol_135m, caplog):
-    assert build(smol_135m).cache_specs == (CacheSpec(30, 3, 64),)
+    assert build(smol_135m).cache_specs == (attention_spec(30, 3, 64),)
     assert caplog.messages == []

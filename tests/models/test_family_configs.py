@@ -1,16 +1,21 @@
 """What each family assumes, refuses and passes over in config.json and among its tensors."""
 
+import sys
+
 import numpy as np
 import pytest
 from transformers import AutoConfig
 
 from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.threads import ThreadPool
-from ebbtide.models.families import FAMILIES
-from ebbtide.types.cache import CacheSpec
+from ebbtide.config.model import ModelSettings
+from ebbtide.models.build import read_spec
+from ebbtide.models.registry import REGISTRY
+from ebbtide.types.cache import attention_spec
+from ebbtide.weights.files import locate_model
 from tests.checkpoints import read_tensors, write_json, write_tensors
 from tests.families import family_config, save_family
-from tests.models.test_build import build, refusal
+from tests.models.test_build import attentions, build, refusal
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "num_hidden_layers")
 SIZES += ("num_attention_heads", "n_embd", "n_layer", "n_head")
@@ -21,18 +26,21 @@ def outline(folder, config, **keywords):
     return build(folder, with_weights=False, **keywords)
 
 
-def comparable(config):
-    ropes = [rope and (rope.frequencies.tolist(), rope.scale) for rope in config.ropes]
-    return vars(config) | {"ropes": ropes}
+def described(folder, config):
+    """Every field of every layer's spec, with RoPE's frequencies in full."""
+    write_json(folder / "config.json", config)
+    settings = ModelSettings(str(folder))
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        return repr(read_spec(locate_model(settings, with_weights=False), settings))
 
 
-@pytest.mark.parametrize("model_type", [family.model_type for family in FAMILIES])
-def test_a_key_that_is_left_out_gets_transformers_default(tmp_path, model_type, caplog):
+@pytest.mark.parametrize("model_type", [entry.model_type for entry in REGISTRY])
+def test_a_key_that_is_left_out_gets_transformers_default(tmp_path, model_type):
     whole = AutoConfig.for_model(model_type).to_diff_dict()
     sparse = {"model_type": model_type} | {key: whole[key] for key in SIZES if key in whole}
-    expected = comparable(outline(tmp_path, whole).config)
-    assert comparable(outline(tmp_path, sparse).config) == expected
-    assert caplog.messages == []
+    expected = described(tmp_path, whole)
+    assert described(tmp_path, sparse) == expected
+    assert expected.endswith(", [])")  # no notice
 
 
 @pytest.mark.parametrize(
@@ -87,20 +95,20 @@ def test_a_multimodal_config_with_few_keys_is_gemma_3_4b(tmp_path, caplog):
     text |= {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8}}
     config = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
     model = outline(tmp_path, config | {"vision_config": {}, "image_token_index": 262_144})
-    assert model.cache_specs == (CacheSpec(5, 4, 256), CacheSpec(29, 4, 256, 1024))
+    assert model.cache_specs == (attention_spec(5, 4, 256), attention_spec(29, 4, 256, 1024))
     assert (model.vocab_size, model.max_position_embeddings) == (262_208, 131_072)
     assert caplog.messages == []
     cut = outline(tmp_path, config, hf_overrides={"text_config": {"num_hidden_layers": 6}})
-    assert cut.cache_specs == (CacheSpec(1, 4, 256), CacheSpec(5, 4, 256, 1024))
+    assert cut.cache_specs == (attention_spec(1, 4, 256), attention_spec(5, 4, 256, 1024))
 
 
 def test_gemma_3s_windowed_layers_keep_their_rope_under_an_override_or_a_short_context(tmp_path):
     config = family_config("gemma3", max_position_embeddings=30).to_diff_dict()
-    usual = outline(tmp_path, config).config
-    assert usual.windows == (None,) * 3
-    unscaled = outline(tmp_path, config, hf_overrides={"rope_scaling": None}).config
-    np.testing.assert_array_equal(unscaled.ropes[0].frequencies, usual.ropes[0].frequencies)
-    np.testing.assert_array_equal(unscaled.ropes[1].frequencies, usual.ropes[1].frequencies * 8)
+    usual = attentions(outline(tmp_path, config))
+    assert [op.cache.sliding_window for op in usual] == [None] * 3
+    unscaled = attentions(outline(tmp_path, config, hf_overrides={"rope_scaling": None}))
+    np.testing.assert_array_equal(unscaled[0].rope.frequencies, usual[0].rope.frequencies)
+    np.testing.assert_array_equal(unscaled[1].rope.frequencies, usual[1].rope.frequencies * 8)
 
 
 @pytest.mark.parametrize("name", ["longrope", "su", "yarn"])

@@ -3,7 +3,7 @@ import pytest
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from ebbtide.models.rope import read_positions
+from ebbtide.models.layers.rope import read_positions
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.json_files import Fields
 

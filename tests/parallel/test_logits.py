@@ -11,7 +11,7 @@ from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.backends.interface import StepShape
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model, fetch_model
-from ebbtide.parallel.sharding import ShardedModel
+from ebbtide.parallel.sharding import shard_model
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
 from tests.families import FAMILIES, family_config, reference_model, save_family, save_model
 from tests.gguf_files import convert
@@ -59,7 +59,7 @@ def test_each_of_two_ranks_holds_about_half_the_weights(family, tmp_path):
     model = build_model(fetch_model(settings), settings)
     whole, *parts = (
         CpuRunner(each, ThreadPool(1), StepShape(16, 1, 16, 0)).weight_bytes
-        for each in (model, ShardedModel(model, 0, 2), ShardedModel(model, 1, 2))
+        for each in (model, shard_model(model, 0, 2), shard_model(model, 1, 2))
     )
     assert parts == pytest.approx([whole / 2] * 2, rel=0.15)
 

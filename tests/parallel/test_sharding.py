@@ -22,7 +22,7 @@ from ebbtide.memory.placement import Placement
 from ebbtide.memory.system import HostLimits
 from ebbtide.models.build import build_model, fetch_model
 from ebbtide.parallel.member import identity_of
-from ebbtide.parallel.sharding import ShardedModel, check_heads, cut
+from ebbtide.parallel.sharding import check_heads, cut, shard_model
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.views import columns_of, rows_of, transposed
@@ -94,7 +94,7 @@ def test_a_rank_reads_and_holds_only_its_part(tmp_path, monkeypatch):
         runner.load_weights()
         return np.array([sum(counts), runner.weight_bytes])
 
-    read_share, held_share = sizes(ShardedModel(whole, 1, 2)) / sizes(whole)
+    read_share, held_share = sizes(shard_model(whole, 1, 2)) / sizes(whole)
     assert 0.49 < read_share < 0.51
     assert 0.49 < held_share < 0.55  # of whole huge pages
 

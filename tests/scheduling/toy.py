@@ -16,7 +16,7 @@ import numpy as np
 from ebbtide.cache.manager import BlockManager
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import attention_spec
 from ebbtide.types.requests import BeamSpec, EngineRequest, ModelLimits, TokenScore, Vocabulary
 from ebbtide.types.sampling import SamplingParams
 from ebbtide.types.step import DRAW, PENDING_TOKEN, SamplerSpec, Span, StepResult
@@ -381,7 +381,7 @@ class Toy(Driver):
             block_size=block_size,
             max_slots=self.settings.max_num_seqs,
             max_model_len=max_model_len,
-            specs=[CacheSpec(1, 1, 1, window) for window in windows],
+            specs=[attention_spec(1, 1, 1, window) for window in windows],
             enable_prefix_caching=caching,
             store=self.front,
         )

@@ -39,6 +39,6 @@ def test_a_nan_in_a_gguf_file_is_refused(tiny_llama, tmp_path):
     path = convert(tiny_llama, tmp_path / "m.gguf")
     content, at = path.read_bytes(), open_gguf(path).tensors["output_norm.weight"].offset
     path.write_bytes(content[:at] + b"\xff" * 4 + content[at + 4 :])
-    tensor = GgufCheckpoint(open_gguf(path)).take("model.norm.weight", 64)
+    tensor = GgufCheckpoint(open_gguf(path)).take("output_norm.weight", 64)
     with pytest.raises(ModelLoadError, match=r"NaN .* 'output_norm.weight'"):
         tensor.read(0, 64)

@@ -50,7 +50,7 @@ def test_each_type_reads_as_the_gguf_package_does(stored, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", {}, {"output.weight": values}, stored)
     expected = gguf.dequantize(gguf.GGUFReader(path).tensors[0].data, stored)[2:]
 
-    tensor = GgufCheckpoint(open_gguf(path)).take("lm_head.weight", 9, 512)
+    tensor = GgufCheckpoint(open_gguf(path)).take("output.weight", 9, 512)
     read = tensor.read(2, 100).view(ml_dtypes.bfloat16).astype(np.float32)
     slack = 1e-6 * np.abs(expected).max()
     np.testing.assert_allclose(read, expected, rtol=2**-8, atol=slack)
@@ -149,7 +149,7 @@ def test_a_scale_that_is_not_a_number_is_noticed(content, tmp_path):
     path.write_bytes(content)
     at = open_gguf(path).tensors["output.weight"].offset
     (tmp_path / "nan.gguf").write_bytes(content[:at] + b"\xff\xff" + content[at + 2 :])
-    tensor = GgufCheckpoint(open_gguf(tmp_path / "nan.gguf")).take("lm_head.weight", 300, 64)
+    tensor = GgufCheckpoint(open_gguf(tmp_path / "nan.gguf")).take("output.weight", 300, 64)
     with pytest.raises(ModelLoadError, match="scale that is not a number"):
         tensor.read_groups(0, 1)
 

@@ -15,6 +15,7 @@ from ebbtide.config.layers import ServeSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.user_text import read_user_text
 from ebbtide.memory.system import default_num_threads
+from ebbtide.models.build import stated_config
 from ebbtide.text.tokenizer import tokenizer_source
 from ebbtide.text.tokenizer_files import MAX_TEMPLATE_BYTES
 from ebbtide.weights import layout
@@ -52,7 +53,7 @@ def describe_model(files: ModelFiles, settings: EngineSettings) -> dict[str, str
     """A digest for each part, under the name that a message gives it. Paths play no part."""
     return {
         "weights": _weights_digest(files, settings.model),
-        "config": _value_digest(files.config),
+        "config": _value_digest(stated_config(files, settings.model)),
         "generation config": _value_digest([files.sampling_defaults, sorted(files.end_token_ids)]),
         "tokenizer": _tokenizer_digest(files, settings),
         "chat template": _template_digest(settings.text.chat_template),

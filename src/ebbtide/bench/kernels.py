@@ -16,14 +16,14 @@ from rich.table import Table
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench import options
-from ebbtide.bench.least_time import ModelCost, model_cost
 from ebbtide.bench.limits import Limits, describe, measure_limits
 from ebbtide.bench.results import check_outputs, write_result
+from ebbtide.bench.roofline import ModelCost, model_cost
 from ebbtide.config.arguments import add_keyword_flag
 from ebbtide.config.model import ModelSettings
 from ebbtide.memory.system import default_num_threads
 from ebbtide.models.build import build_model, fetch_model
-from ebbtide.models.decoder import Decoder
+from ebbtide.ops import Model
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.step import SamplerSpec
 from ebbtide.weights.files import locate_model
@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
         name: {kind: median(run[kind] for run in runs) for kind in runs[0]}
         for name, runs in repeats.items()
     }
-    least = {name: _least_seconds(cost, step, limits) for name, step in steps.items()}
+    least = {name: _roofline_seconds(cost, step, limits) for name, step in steps.items()}
     print(f"{rig.runner.instruction_set} kernels on {num_threads} threads: {describe(limits)}")
     Console().print(_table(seconds, least))
     if args.output_json:
@@ -142,7 +142,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _build(args: argparse.Namespace) -> Decoder:
+def _build(args: argparse.Namespace) -> Model:
     settings = ModelSettings(
         args.model,
         hf_overrides=args.hf_overrides,
@@ -179,7 +179,7 @@ def _time_step(
     return runs
 
 
-def _least_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[str, float]:
+def _roofline_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[str, float]:
     """For the kinds of op that arithmetic or bandwidth bounds."""
 
     def bound(operations: float, rate: float, num_bytes: float) -> float:

@@ -30,8 +30,7 @@ from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.user_text import read_user_text
 from ebbtide.engine.builder import Builder
-from ebbtide.models.build import fetch_model
-from ebbtide.models.config import read_decoder_config
+from ebbtide.models.build import fetch_model, outline_model
 from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.arrays import Float32Array, Int32Array
 from ebbtide.types.errors import EbbtideError, SettingsError
@@ -186,7 +185,7 @@ class _Scorer:
         if not isinstance(runner, CpuRunner):
             raise SettingsError("bench quality runs on the CPU only. Pass --device cpu.")
         self.runner = runner
-        self.vocab_size = read_decoder_config(self.files, settings.model)[0].vocab_size
+        self.vocab_size = outline_model(self.files, settings.model).vocab_size
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.files, self.settings)

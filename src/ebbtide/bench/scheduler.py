@@ -17,7 +17,7 @@ from ebbtide.cache.manager import BlockManager
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.collector import CollectorWatch
 from ebbtide.engine.engine import Engine
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.requests import BeamSpec, EngineRequest
 from ebbtide.types.sampling import SamplingParams
@@ -175,7 +175,7 @@ def _engine(case: Case) -> Engine:
         block_size=case.block_size,
         max_slots=case.batch_size,
         max_model_len=max_model_len,
-        specs=[CacheSpec(1, 1, 1, case.sliding_window)],
+        specs=[attention_spec(1, 1, 1, case.sliding_window)],
         swap_blocks=num_blocks if case.swaps else 0,
     )
     # A budget for all the prompts at once makes every decode step one of the whole batch.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ebbtide.backends.cuda.discovery import find_gpu
 from ebbtide.bench import acceptance, datasets, offline, options, results
-from ebbtide.bench.least_time import least_seconds, model_cost
+from ebbtide.bench.roofline import model_cost, roofline_seconds
 from ebbtide.bench.words import Words
 from ebbtide.bench.workloads import STANDARD_MODEL, WORKLOADS, Workload
 from ebbtide.config.arguments import add_engine_arguments, read_engine_settings
@@ -210,7 +210,7 @@ def _compare_with_limit(
     limits = measure_limits(threads)
     cost = model_cost(model, settings.model.quantization)
     int8_ops = limits.int8_ops if cost.has_integer_weights else None
-    least = least_seconds(cost, batch.lengths, limits.bandwidth, limits.flops, choices, int8_ops)
+    least = roofline_seconds(cost, batch.lengths, limits.bandwidth, limits.flops, choices, int8_ops)
     in_8_bits = f"{int8_ops / 1e9:.0f} Gop/s in 8 bits, " if int8_ops else ""
     print(
         f"Share of the limit: {least / seconds:.0%} (least time {least:.2f} s at "

@@ -21,7 +21,7 @@ from ebbtide import _blocks
 from ebbtide.cache.null_store import NullStore
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.cache import BlockStore, CacheSpec
+from ebbtide.types.cache import BlockStore, CacheSpec, FullAttentionSpec
 from ebbtide.types.step import SequenceTables
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class BlockManager:
         block_size: int,
         max_slots: int,
         max_model_len: int,
-        specs: Sequence[CacheSpec] = (CacheSpec(num_layers=1, num_kv_heads=1, head_size=1),),
+        specs: Sequence[CacheSpec] = (FullAttentionSpec(1, num_kv_heads=1, head_size=1),),
         enable_prefix_caching: bool = True,
         swap_blocks: int = 0,
         store: BlockStore | None = None,

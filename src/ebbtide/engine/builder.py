@@ -28,8 +28,7 @@ from ebbtide.memory.pages import Ledger
 from ebbtide.memory.placement import Placement
 from ebbtide.memory.plan import RankCount, tokenizer_bytes
 from ebbtide.memory.system import HostLimits
-from ebbtide.models.build import build_model
-from ebbtide.models.config import read_decoder_config
+from ebbtide.models.build import build_model, outline_model
 from ebbtide.ops import Runner
 from ebbtide.scheduling.speculation.drafter import Drafter
 from ebbtide.scheduling.speculation.ngrams import NgramDrafter, index_bytes
@@ -59,11 +58,10 @@ def open_backend(cpu: CpuSettings, device: str | int, *, owns_process: bool) -> 
 
 def check_split(settings: EngineSettings, files: ModelFiles) -> None:
     """Refuses a tensor-parallel size that does not suit the model. It needs only the config."""
-    from ebbtide.parallel.sharding import check_heads
+    from ebbtide.parallel.sharding import check_shardable
 
-    config, _ = read_decoder_config(files, settings.model)
     size = settings.parallel.tensor_parallel_size
-    check_heads(files.name, config.num_heads, config.num_kv_heads, size)
+    check_shardable(files.name, outline_model(files, settings.model), size)
 
 
 class Builder:
@@ -176,9 +174,9 @@ class Blueprint:
         self._adopt(settings)
         self._by_preset: dict[str, Choice] = {}
         if settings.scheduler.preset is not None:
-            needs, config = self.size(self.candidate.context), self._model.config
+            needs, model = self.size(self.candidate.context), self._model
             machine = _machine(backend)
-            self._by_preset = choose_for_preset(settings, config, needs, machine, backend.gpu)
+            self._by_preset = choose_for_preset(settings, model, needs, machine, backend.gpu)
             self._adopt(with_values(settings, values_of(self._by_preset)))
 
     def _adopt(self, settings: EngineSettings) -> None:

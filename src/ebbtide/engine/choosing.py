@@ -15,7 +15,8 @@ from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import Plan
 from ebbtide.memory.sizes import format_bytes
 from ebbtide.memory.system import HostLimits, HostMemory
-from ebbtide.models.structure import DecoderConfig
+from ebbtide.ops import Model
+from ebbtide.ops.trace import count_weights
 
 logger = logging.getLogger(__name__)
 
@@ -25,32 +26,19 @@ _SHARE_FOR_STEPS = 1 / 8
 
 def choose_for_preset(
     settings: EngineSettings,
-    config: DecoderConfig,
+    model: Model,
     needs: ModelNeeds,
     machine: Machine,
     gpu: GpuMemory | None,
 ) -> dict[str, Choice]:
     """`needs` are the model's without a preset, for all of its context."""
     weight_bytes = needs.weights - needs.draft_weights
-    costs = Costs.of(machine, weight_bytes, *_count_weights(config))
+    costs = Costs.of(machine, weight_bytes, *count_weights(model.ops))
     choices = preset_choices(settings, needs.context, costs, _room(settings, needs, gpu))
     listed = ", ".join(f"{flag_of(name)}={choice.value}" for name, choice in choices.items())
     outcome = listed or "nothing, since the settings that it would choose are given"
     logger.info("For %s, the %s preset sets %s", needs.name, settings.scheduler.preset, outcome)
     return choices
-
-
-def _count_weights(config: DecoderConfig) -> tuple[int, int]:
-    """Those of all the matrices, and those that one token meets."""
-    hidden = config.hidden_size
-    attention = 2 * hidden * config.head_size * (config.num_heads + config.num_kv_heads)
-    mlp = hidden * config.intermediate_size * (3 if config.gated_mlp else 2)
-    dense = config.num_layers * (attention + mlp) + config.vocab_size * config.embedding_size
-    if (experts := config.experts) is None:
-        return dense, dense
-    dense -= len(experts.layers) * mlp
-    one_in_each_layer = len(experts.layers) * 3 * hidden * experts.intermediate_size
-    return dense + experts.count * one_in_each_layer, dense + experts.top_k * one_in_each_layer
 
 
 def _room(settings: EngineSettings, needs: ModelNeeds, gpu: GpuMemory | None) -> Room:

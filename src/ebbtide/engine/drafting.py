@@ -15,8 +15,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.config.speculation import Speculation
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
-from ebbtide.models.build import build_model
-from ebbtide.models.config import read_decoder_config
+from ebbtide.models.build import build_model, outline_model
 from ebbtide.ops import Model, Runner
 from ebbtide.scheduling.speculation.draft_model import ModelDrafter
 from ebbtide.types.drafts import DraftModelShape
@@ -51,8 +50,8 @@ class DraftBlueprint:
         # A draft that is refused, or only planned for, has no weights downloaded.
         locate = partial(locate_again, earlier) if earlier else locate_model
         files = locate(model_settings, with_weights=False)
-        config, _ = read_decoder_config(files, model_settings)
-        check_same_vocabulary(target_files, target_vocab_size, files, config.vocab_size)
+        vocab_size = outline_model(files, model_settings).vocab_size
+        check_same_vocabulary(target_files, target_vocab_size, files, vocab_size)
         if target_files.weight_files:
             files = locate(model_settings, with_weights=True)
         self.files = files

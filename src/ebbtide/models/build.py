@@ -1,30 +1,39 @@
 """Makes a model from its files."""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from ebbtide.config.model import ModelSettings
-from ebbtide.models.config import read_decoder_config
-from ebbtide.models.decoder import Decoder
+from ebbtide.models.config import Config
+from ebbtide.models.config_keys import account_for_other_keys
+from ebbtide.models.decoder import DecoderSpec
+from ebbtide.models.gguf_config import GgufKeys
+from ebbtide.models.registry import entry_for_config, entry_for_gguf
+from ebbtide.ops import Model
 from ebbtide.weights.checkpoint import Checkpoint, OutlineCheckpoint, StoredCheckpoint
+from ebbtide.weights.config_file import merged_config
 from ebbtide.weights.dummy import DummyCheckpoint
 from ebbtide.weights.files import ModelFiles, locate_model
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint, format_notices
+from ebbtide.weights.json_files import Fields
 
 logger = logging.getLogger(__name__)
 
 
 def fetch_model(settings: ModelSettings) -> ModelFiles:
     """Locates a model with its weights, but downloads none for a config that cannot be run."""
-    read_decoder_config(locate_model(settings, with_weights=False), settings)
+    read_spec(locate_model(settings, with_weights=False), settings)
     return locate_model(settings, with_weights=True)
 
 
-def build_model(files: ModelFiles, settings: ModelSettings) -> Decoder:
+def build_model(files: ModelFiles, settings: ModelSettings) -> Model:
     """Checks the config, `max_model_len` and every tensor's header. A backend reads the values.
 
     A model that was located without its weights can be sized, but not loaded.
     """
-    config, notices = read_decoder_config(files, settings)
+    spec, notices = read_spec(files, settings)
     if files.gguf is not None:
         notices += format_notices(files.gguf, settings)
     for notice in notices:
@@ -32,10 +41,37 @@ def build_model(files: ModelFiles, settings: ModelSettings) -> Decoder:
     checkpoint: Checkpoint
     if settings.load_format == "dummy":
         checkpoint = DummyCheckpoint(settings.seed)
-    elif files.gguf is not None:
-        checkpoint = GgufCheckpoint(files.gguf)  # its header tells the types, and so the sizes
+    elif files.gguf is not None:  # its header tells the types, and so the sizes
+        keys, family = GgufKeys(files.gguf), entry_for_gguf(files.gguf).family
+        checkpoint = GgufCheckpoint(files.gguf, lambda tensor: family.restore_gguf(keys, tensor))
     elif files.weight_files:
         checkpoint = StoredCheckpoint(files.name, files.weight_files)
     else:
         checkpoint = OutlineCheckpoint()
-    return Decoder(config, checkpoint, files.weight_files)
+    return replace(spec.trace(checkpoint), weight_files=files.weight_files)
+
+
+def outline_model(files: ModelFiles, settings: ModelSettings) -> Model:
+    """The model's shapes, from its config alone and with no notice."""
+    return read_spec(files, settings)[0].trace(OutlineCheckpoint())
+
+
+def read_spec(files: ModelFiles, settings: ModelSettings) -> tuple[DecoderSpec, list[str]]:
+    """Also returns the notices that the user should get."""
+    source = "the metadata" if files.gguf else "config.json"
+    overridden = " with hf_overrides" if settings.hf_overrides else ""
+    stated = Fields(stated_config(files, settings), f"{source} of {files.name}{overridden}")
+    entry = entry_for_config(stated)
+    config = Config(stated, entry.architecture, entry.family, settings)
+    spec = entry.family.read(config)
+    return spec, config.notices + account_for_other_keys(config, stated.values, settings)
+
+
+def stated_config(files: ModelFiles, settings: ModelSettings) -> Mapping[str, Any]:
+    """config.json with `hf_overrides` applied. For GGUF, the one that its source model had."""
+    if files.gguf is None:
+        return files.config
+    entry = entry_for_gguf(files.gguf)
+    keys = GgufKeys(files.gguf)
+    stated = keys.common_config() | {"model_type": entry.model_type} | entry.family.read_gguf(keys)
+    return merged_config(stated, settings.hf_overrides or {})

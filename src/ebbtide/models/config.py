@@ -1,28 +1,29 @@
-"""Reads config.json into the decoder's settings, and accounts for every key in it."""
+"""What a family declares, and the reading of the settings that all families have."""
 
-import difflib
 import os
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ebbtide.config.model import ModelSettings
-from ebbtide.models.config_keys import HARMLESS_KEYS, UNSUPPORTED_KEYS
-from ebbtide.models.families import FAMILIES, Family
-from ebbtide.models.rope import MAX_CONTEXT, Positions, read_positions
-from ebbtide.models.structure import (
-    MAX_HEAD_SIZE,
-    MAX_HEADS,
-    MAX_LAYERS,
-    MAX_VOCAB_SIZE,
-    MAX_WIDTH,
-    DecoderConfig,
-)
-from ebbtide.ops import Activation
+from ebbtide.models.decoder import DecoderNames, DecoderSpec, LayerSpec, Stage
+from ebbtide.models.gguf_config import GgufKeys
+from ebbtide.models.layers.rope import MAX_CONTEXT, Positions, read_positions
+from ebbtide.ops.weights import Activation
+from ebbtide.types.cache import CacheSpec, KvDtype, attention_spec
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
-from ebbtide.weights.files import ModelFiles
+from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.json_files import Fields
+
+# Each several times the largest that a published model has.
+MAX_VOCAB_SIZE = 2**21
+MAX_WIDTH = 2**18
+MAX_LAYERS = 1024
+MAX_HEADS = 1024
+MAX_HEAD_SIZE = 1024
+MAX_EXPERTS = 2**11  # in a layer
+MAX_EXPERTS_IN_ALL = 2**16
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -44,109 +45,141 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def read_decoder_config(
-    files: ModelFiles, settings: ModelSettings
-) -> tuple[DecoderConfig, list[str]]:
-    """Also returns the notices that the user should get."""
-    source = "the metadata" if files.gguf else "config.json"
-    overridden = " with hf_overrides" if settings.hf_overrides else ""
-    origin = f"{source} of {files.name}{overridden}"
-    family = _find_family(Fields(files.config, origin))
-    fields = Fields({**family.defaults, **files.config}, origin)
+class Keys(NamedTuple):
+    """What a family's config calls the sizes that all have."""
 
-    hidden_size = fields.integer(family.keys.hidden_size, 1, MAX_WIDTH)
-    num_heads = fields.integer(family.keys.num_heads, 1, MAX_HEADS)
-    num_layers = fields.integer(family.keys.num_layers, 1, MAX_LAYERS)
-    head_size = _read_head_size(fields, family, hidden_size, num_heads)
-    positions = _read_positions(fields, family, head_size, settings)
-    notices = [*positions.notices, *_check_max_model_len(positions, settings)]
-    usual_inner = 4 * hidden_size if family.keys.intermediate_size == "n_inner" else None
-    epsilon_key = family.keys.norm_epsilon
-    config = DecoderConfig(
-        names=family.names,
-        vocab_size=fields.integer("vocab_size", 1, MAX_VOCAB_SIZE),
-        embedding_size=hidden_size,
-        hidden_size=hidden_size,
-        intermediate_size=fields.integer(family.keys.intermediate_size, 1, MAX_WIDTH, usual_inner),
-        num_heads=num_heads,
-        num_kv_heads=_read_num_kv_heads(fields, num_heads),
-        head_size=head_size,
-        activation=_read_activation(fields, family),
-        tied_embeddings=fields.boolean("tie_word_embeddings", False),
-        context=max(positions.context, settings.max_model_len or 0),
-        windows=(None,) * num_layers,
-        ropes=(positions.rope,) * num_layers,
-        score_scales=(head_size**-0.5,) * num_layers,
-        norm_epsilon=fields.number(epsilon_key, 0, 1, default=1e-6) if epsilon_key else 1e-5,
-        kv_dtype="int8" if settings.kv_cache_dtype == "int8" else "bfloat16",
-    )
-    config = family.refine(fields, config)
-    config = replace(config, windows=_windows_in_effect(fields, family, config))
-    return config, notices + _account_for_other_keys(fields, files.config, family, settings)
+    hidden_size: str = "hidden_size"
+    num_layers: str = "num_hidden_layers"
+    num_heads: str = "num_attention_heads"
+    context: str = "max_position_embeddings"
 
 
-def _find_family(fields: Fields) -> Family:
-    architectures = fields.get("architectures", [])
-    model_type = fields.get("model_type")
-    if not isinstance(architectures, list | tuple):
-        raise fields.wrong("architectures", "a list of names")
-    # The first Llama conversions wrote LLaMAForCausalLM.
-    names = [name.lower() for name in architectures if isinstance(name, str)]
-    for family in FAMILIES:
-        if family.architecture.lower() in names:
-            return family
-        if not architectures and family.model_type == model_type:
-            return family
-    supported = ", ".join(family.architecture for family in FAMILIES)
-    if not architectures and model_type is None:
-        raise fields.error(f"it names no architecture. These are supported: {supported}.")
-    name = architectures[0] if architectures else model_type
-    raise fields.error(f"architecture {shown(name)} is not supported. These are: {supported}.")
+@dataclass(frozen=True)
+class Family:
+    read: Callable[["Config"], DecoderSpec]
+    context: int  # where the config has none
+    # What transformers assumes for other keys that a config leaves out. A null is not left out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    keys: Keys = field(default_factory=Keys)
+    harmless_keys: tuple[str, ...] = ()  # beside those that any config may have
+    theta: float | None = 10_000.0  # RoPE's default; None where positions are learned
+    partial_rotary: bool = False
+    scaling_extends_context: bool = True  # false where the config's context already counts it
+    # These undo llama.cpp's converter: the first gives config.json, the second a tensor's values.
+    read_gguf: Callable[[GgufKeys], dict[str, Any]] = GgufKeys.llama_config
+    restore_gguf: Callable[[GgufKeys, GgufTensor], GgufTensor] = lambda _, tensor: tensor
 
 
-def _read_activation(fields: Fields, family: Family) -> Activation:
-    key = family.keys.activation
-    name = fields.get(key, family.defaults.get(key, "silu"))
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
-        raise fields.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+class Config(Fields):
+    """config.json over a family's defaults. A key that nothing asks for is reported afterwards."""
 
+    def __init__(
+        self, stated: Fields, architecture: str, family: Family, settings: ModelSettings
+    ) -> None:
+        super().__init__({**family.defaults, **stated.values}, stated.origin)
+        self.architecture = architecture
+        self.family = family
+        self.hidden_size = self.width(family.keys.hidden_size)
+        self.num_heads = self.integer(family.keys.num_heads, 1, MAX_HEADS)
+        self.num_layers = self.integer(family.keys.num_layers, 1, MAX_LAYERS)
+        self.head_size = self._read_head_size()
+        positions = self._read_positions(settings.max_model_len)
+        self.notices = [*positions.notices, *_check_max_model_len(positions, settings)]
+        self.rope = positions.rope
+        self.context = max(positions.context, settings.max_model_len or 0)
+        self.vocab_size = self.integer("vocab_size", 1, MAX_VOCAB_SIZE)
+        self.num_kv_heads = self.integer("num_key_value_heads", 1, MAX_HEADS, self.num_heads)
+        if self.num_heads % self.num_kv_heads:
+            expected = f"a divisor of num_attention_heads, which is {self.num_heads}"
+            raise self.wrong("num_key_value_heads", expected)
+        self._kv_dtype: KvDtype = "int8" if settings.kv_cache_dtype == "int8" else "bfloat16"
 
-def _read_head_size(fields: Fields, family: Family, hidden_size: int, num_heads: int) -> int:
-    if not fields.has("head_dim") and hidden_size % num_heads:
-        raise fields.error(
-            f"{family.keys.hidden_size} {hidden_size} is not a multiple of "
-            f"{family.keys.num_heads} {num_heads}, and there is no head_dim."
+    def width(self, key: str, default: int | None = None) -> int:
+        return self.integer(key, 1, MAX_WIDTH, default)
+
+    def softcap(self, key: str) -> float | None:
+        return self.number(key, 1e-3, 1e6) if self.has(key) else None
+
+    def activation(self, key: str = "hidden_act") -> Activation:
+        name = self.get(key, self.family.defaults.get(key, "silu"))
+        if not isinstance(name, str) or name not in _ACTIVATIONS:
+            raise self.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name]
+
+    def cache_spec(self, window: int | None = None) -> CacheSpec:
+        """Of one layer. A window that spans the context is none."""
+        if window is not None and window >= self.context:
+            window = None
+        return attention_spec(1, self.num_kv_heads, self.head_size, window, self._kv_dtype)
+
+    def windows(
+        self, is_windowed: Callable[[int], bool] = lambda _: True, enabled: bool = True
+    ) -> list[int | None]:
+        """Each layer's, by `layer_types`. Older configs leave the choice to `is_windowed`."""
+        window, num_layers = None, self.num_layers
+        if self.has("sliding_window") and enabled:
+            window = self.integer("sliding_window", 1, 2**63)
+        usual_types = [
+            "sliding_attention" if window and is_windowed(index) else "full_attention"
+            for index in range(num_layers)
+        ]
+        layer_types = self.get("layer_types", usual_types)
+        if not isinstance(layer_types, list | tuple) or len(layer_types) != num_layers:
+            raise self.wrong("layer_types", f"a list with an entry for each of {num_layers} layers")
+        for layer_type in layer_types:
+            if layer_type not in ("full_attention", "sliding_attention"):
+                raise self.error(
+                    f"layer_types has {shown(layer_type)}; only full_attention and "
+                    "sliding_attention are supported."
+                )
+        if "sliding_attention" in layer_types and not enabled:
+            raise self.wrong("use_sliding_window", "true, since layer_types has sliding_attention")
+        if "sliding_attention" in layer_types and window is None:
+            raise self.wrong("sliding_window", "a number of tokens, since layer_types uses it")
+        return [window if each == "sliding_attention" else None for each in layer_types]
+
+    def decoder(
+        self,
+        names: DecoderNames,
+        layers: Sequence[LayerSpec],
+        before_layers: Sequence[Stage] = (),
+        after_layers: Sequence[Stage] = (),
+    ) -> DecoderSpec:
+        return DecoderSpec(
+            names=names,
+            vocab_size=self.vocab_size,
+            context=self.context,
+            embedding_size=self.hidden_size,
+            tied_embeddings=self.boolean("tie_word_embeddings", False),
+            layers=layers,
+            before_layers=before_layers,
+            after_layers=after_layers,
         )
-    head_size = hidden_size // num_heads
-    if fields.has("head_dim"):
-        head_size = fields.integer("head_dim", 1, MAX_WIDTH)
-    if head_size > MAX_HEAD_SIZE:
-        raise fields.error(f"head_dim comes to {head_size:,}; the limit is {MAX_HEAD_SIZE:,}.")
-    return head_size
 
+    def _read_head_size(self) -> int:
+        if not self.has("head_dim") and self.hidden_size % self.num_heads:
+            keys = self.family.keys
+            raise self.error(
+                f"{keys.hidden_size} {self.hidden_size} is not a multiple of "
+                f"{keys.num_heads} {self.num_heads}, and there is no head_dim."
+            )
+        head_size = self.width("head_dim", self.hidden_size // self.num_heads)
+        if head_size > MAX_HEAD_SIZE:
+            raise self.error(f"head_dim comes to {head_size:,}; the limit is {MAX_HEAD_SIZE:,}.")
+        return head_size
 
-def _read_num_kv_heads(fields: Fields, num_heads: int) -> int:
-    key = "num_key_value_heads"
-    num_kv_heads = fields.integer(key, 1, MAX_HEADS, num_heads)
-    if num_heads % num_kv_heads:
-        raise fields.wrong(key, f"a divisor of num_attention_heads, which is {num_heads}")
-    return num_kv_heads
-
-
-def _read_positions(
-    fields: Fields, family: Family, head_size: int, settings: ModelSettings
-) -> Positions:
-    if family.theta is None:
-        table_rows = fields.integer(family.keys.context, 1, MAX_CONTEXT, family.context)
-        return Positions(None, table_rows, table_rows)
-    context = _read_context(fields, family)
-    positions = read_positions(
-        fields, head_size, context, family.theta, family.partial_rotary, settings.max_model_len
-    )
-    if family.scaling_extends_context:
-        return positions
-    return replace(positions, context=context, longest_context=context)
+    def _read_positions(self, max_model_len: int | None) -> Positions:
+        family = self.family
+        if family.theta is None:
+            table_rows = self.integer(family.keys.context, 1, MAX_CONTEXT, family.context)
+            return Positions(None, table_rows, table_rows)
+        context = _read_context(self, family)
+        positions = read_positions(
+            self, self.head_size, context, family.theta, family.partial_rotary, max_model_len
+        )
+        if family.scaling_extends_context:
+            return positions
+        return replace(positions, context=context, longest_context=context)
 
 
 def _read_context(fields: Fields, family: Family) -> int:
@@ -177,43 +210,3 @@ def _check_max_model_len(positions: Positions, settings: ModelSettings) -> list[
     if not is_allowed or asked > MAX_CONTEXT:
         raise SettingsError(f"{problem} Lower it, or set RoPE scaling with --hf-overrides.")
     return [f"{problem} Expect poor text past that."]
-
-
-def _windows_in_effect(
-    fields: Fields, family: Family, config: DecoderConfig
-) -> tuple[int | None, ...]:
-    window = max(each or 0 for each in config.windows)
-    if window >= config.context:
-        return (None,) * config.num_layers
-    if window and not family.has_windows:
-        # vLLM would apply the window and transformers would not, so neither is a safe guess.
-        raise fields.error(
-            f"it sets sliding_window {window}, which {family.architecture} does not have. With "
-            "--hf-overrides, set sliding_window to null or architectures to MistralForCausalLM."
-        )
-    return config.windows
-
-
-def _account_for_other_keys(
-    fields: Fields, stated: Mapping[str, Any], family: Family, settings: ModelSettings
-) -> list[str]:
-    unknown = []
-    for key in fields.unasked():
-        value = stated.get(key)
-        if key in UNSUPPORTED_KEYS:
-            if value is not None and value != UNSUPPORTED_KEYS[key]:
-                raise fields.error(
-                    f"{key} is {shown(value)}, which is not supported in {family.architecture}."
-                )
-        elif key in HARMLESS_KEYS or key in family.harmless_keys or value is None:
-            continue
-        elif key in (settings.hf_overrides or {}):
-            nearest = difflib.get_close_matches(str(key), sorted(fields.asked), n=1)
-            advice = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise SettingsError(f"hf_overrides sets {shown(key)}, which nothing reads.{advice}")
-        elif not key.startswith("_"):
-            unknown.append(key)
-    if not unknown:
-        return []
-    # Training tools leave many notes here. Refusing them would refuse models that run right.
-    return [f"{fields.origin} has keys that this architecture does not read: {shown(unknown)}"]

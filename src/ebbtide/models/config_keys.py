@@ -1,4 +1,13 @@
-"""Keys of config.json that the decoder does not read, and what each means for a model."""
+"""Keys of config.json that a family does not read, and what each means for a model."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from ebbtide.config.model import ModelSettings
+from ebbtide.models.config import Config
+from ebbtide.types.checks import shown
+from ebbtide.types.errors import SettingsError
 
 # Features of other architectures that add no tensor, so that nothing else would give them away.
 # Where a family does not read one, it is refused unless it is null or has the value here.
@@ -67,3 +76,29 @@ HARMLESS_KEYS = frozenset(
         *("torchscript", "id2label", "label2id", "problem_type", "task_specific_params"),
     )
 )
+
+
+def account_for_other_keys(
+    config: Config, stated: Mapping[str, Any], settings: ModelSettings
+) -> list[str]:
+    """Call it once the family has read its keys. Returns notices."""
+    unknown = []
+    for key in config.unasked():
+        value = stated.get(key)
+        if key in UNSUPPORTED_KEYS:
+            if value is not None and value != UNSUPPORTED_KEYS[key]:
+                raise config.error(
+                    f"{key} is {shown(value)}, which is not supported in {config.architecture}."
+                )
+        elif key in HARMLESS_KEYS or key in config.family.harmless_keys or value is None:
+            continue
+        elif key in (settings.hf_overrides or {}):
+            nearest = difflib.get_close_matches(str(key), sorted(config.asked), n=1)
+            advice = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise SettingsError(f"hf_overrides sets {shown(key)}, which nothing reads.{advice}")
+        elif not key.startswith("_"):
+            unknown.append(key)
+    if not unknown:
+        return []
+    # Training tools leave many notes here. Refusing them would refuse models that run right.
+    return [f"{config.origin} has keys that this architecture does not read: {shown(unknown)}"]

@@ -1,171 +1,112 @@
-"""The one decoder of which every family is a setting, written against `ops`."""
+"""A decoder as a family describes it, and its tracing into a `Model`."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple, Protocol, TypeAlias
 
-from ebbtide.models.structure import DecoderConfig
-from ebbtide.models.tensors import Tensors
-from ebbtide.ops import Attention, GatedLinear, Linear, Mixture, Norm, Ops, Tensor
+from ebbtide.models.layers.attention import LayerPlace
+from ebbtide.models.layers.norms import BlockNorms
+from ebbtide.models.tensors import Name, Tensors
+from ebbtide.ops import Model
+from ebbtide.ops.trace import Embed, LmHead, MatMul, MoE, Op, trace
+from ebbtide.ops.weights import Linear, ShardAxis
 from ebbtide.types.cache import CacheSpec
 from ebbtide.weights.checkpoint import Checkpoint
 
+Stage: TypeAlias = Callable[[Tensors, Op], Op]
 
-@dataclass(frozen=True)
-class _Norms:
-    """Those of one block: attention or the MLP."""
 
-    on_input: Norm | None = None
-    on_output: Norm | None = None
-    on_sum: Norm | None = None  # of the output and the residual
+class Mixer(Protocol):
+    """The block of a layer through which tokens see earlier ones."""
 
-    def enter(self, ops: Ops[Tensor], x: Tensor) -> Tensor:
-        return x if self.on_input is None else ops.norm(x, self.on_input)
+    @property
+    def cache(self) -> CacheSpec:
+        """Of this one layer. Layers with equal specs form a cache group."""
 
-    def leave(
-        self, ops: Ops[Tensor], x: Tensor, last_op: Callable[[Tensor | None], Tensor]
-    ) -> Tensor:
-        """`last_op` ends the block, and adds the residual that it is given."""
-        if self.on_output is not None:
-            return ops.post_norm(last_op(None), self.on_output, x)
-        return last_op(x) if self.on_sum is None else ops.post_norm(last_op(x), self.on_sum)
+    @property
+    def output(self) -> Name: ...
+
+    def __call__(self, tensors: Tensors, x: Op, place: LayerPlace) -> MatMul: ...
 
 
 @dataclass(frozen=True)
-class _Mlp:
-    up: Linear | GatedLinear
-    down: Linear
+class LayerSpec:
+    mixer: Mixer
+    feed_forward: Callable[[Tensors, Op], MatMul | MoE]
+    mixer_norms: BlockNorms
+    feed_forward_norms: BlockNorms
+
+
+class DecoderNames(NamedTuple):
+    """Of several spellings in safetensors, the first is the usual one."""
+
+    prefixes: tuple[str, ...]  # of all but the head; a bare model's checkpoint has a shorter one
+    embedding: Name
+    layers: Name
+    heads: tuple[Name, ...] = (Name("lm_head", "output"),)
+    passed_over: str | None = None  # a regular expression for whole names
 
 
 @dataclass(frozen=True)
-class _Layer:
-    attention_norms: _Norms
-    qkv: Linear
-    attention: Attention
-    output: Linear
-    mlp_norms: _Norms
-    mlp: _Mlp | Mixture
+class DecoderSpec:
+    names: DecoderNames
+    vocab_size: int
+    context: int  # tokens
+    embedding_size: int
+    tied_embeddings: bool
+    layers: Sequence[LayerSpec]
+    before_layers: Sequence[Stage] = ()
+    after_layers: Sequence[Stage] = ()
+    embedding_scale: float = 1.0
+    logit_softcap: float | None = None
 
-    def forward(self, ops: Ops[Tensor], x: Tensor, is_last: bool) -> Tensor:
-        qkv = ops.linear(self.attention_norms.enter(ops, x), self.qkv)
-        # Past the last layer's keys and values, no row is of use unless its logits are.
-        attended = ops.attention(qkv, self.attention, outputs_only=is_last)
-        if is_last:
-            x = ops.output_rows(x)
-        x = self.attention_norms.leave(ops, x, partial(ops.linear, attended, self.output))
+    def trace(self, checkpoint: Checkpoint) -> Model:
+        """Takes every tensor, and sees that none is left over."""
+        if self.names.passed_over is not None:
+            checkpoint.pass_over(self.names.passed_over)
+        tensors = self._under_prefix(Tensors(checkpoint))
+        table, head = self._take_embeddings(tensors)
+        caches = (layer.mixer.cache for layer in self.layers)
+        groups = sorted(dict.fromkeys(caches), key=lambda spec: spec.sliding_window or 0)
+        num_layers = Counter[CacheSpec]()
 
-        normed = self.mlp_norms.enter(ops, x)
-        if isinstance(self.mlp, Mixture):
-            return self.mlp_norms.leave(ops, x, partial(ops.experts, normed, self.mlp))
-        up = self.mlp.up
-        inner = ops.linear(normed, up) if isinstance(up, Linear) else ops.gated_linear(normed, up)
-        return self.mlp_norms.leave(ops, x, partial(ops.linear, inner, self.mlp.down))
-
-
-class Decoder:
-    """An `ops.Model`. Layers with the same window form a cache group, the full layers first."""
-
-    def __init__(
-        self, config: DecoderConfig, checkpoint: Checkpoint, weight_files: tuple[Path, ...] = ()
-    ) -> None:
-        self.config = config
-        self.weight_files = weight_files
-        self.vocab_size = config.vocab_size
-        self.max_position_embeddings = config.context
-        self._group_windows = sorted(set(config.windows), key=lambda window: window or 0)
-        heads = config.num_kv_heads, config.head_size
-        self.cache_specs = tuple(
-            CacheSpec(config.windows.count(window), *heads, window, config.kv_dtype)
-            for window in self._group_windows
-        )
-        tensors = Tensors(config, checkpoint)
-        self._embedding, self._head = tensors.embeddings()
-        self._project_in = self._project_out = self._positions = None
-        if config.embedding_size != config.hidden_size:
-            narrow, wide = config.embedding_size, config.hidden_size
-            self._project_in = tensors.linear(["project_in"], [wide], narrow, "other")
-            self._project_out = tensors.linear(["project_out"], [narrow], wide, "other")
-        if config.first_position_row is not None:
-            self._positions = tensors.positions(config.first_position_row)
-        self._layers = [self._take_layer(tensors, index) for index in range(config.num_layers)]
-        self._final_norm = tensors.norm(config.names.final_norm) if config.has_final_norm else None
+        x: Op = Embed(table, self.embedding_scale)
+        for stage in self.before_layers:
+            x = stage(tensors, x)
+        for index, layer in enumerate(self.layers):
+            own, cache = tensors.layer(self.names.layers, index), layer.mixer.cache
+            place = LayerPlace(
+                groups.index(cache), num_layers[cache], index + 1 == len(self.layers)
+            )
+            num_layers[cache] += 1
+            x = layer.mixer_norms.around(partial(layer.mixer, place=place), own, x)
+            x = layer.feed_forward_norms.around(layer.feed_forward, own, x)
+        for stage in self.after_layers:
+            x = stage(tensors, x)
         checkpoint.finish()
+        specs = tuple(replace(spec, num_layers=num_layers[spec]) for spec in groups)
+        return Model(
+            trace(LmHead(x, head, self.logit_softcap)), specs, self.vocab_size, self.context
+        )
 
-    def forward(self, ops: Ops[Tensor]) -> None:
-        x = ops.embed(self._embedding, self.config.embedding_scale)
-        if self._project_in is not None:
-            x = ops.linear(x, self._project_in)
-        if self._positions is not None:
-            x = ops.add_positions(x, self._positions)
-        for layer in self._layers:
-            x = layer.forward(ops, x, is_last=layer is self._layers[-1])
-        if self._final_norm is not None:
-            x = ops.norm(x, self._final_norm)
-        if self._project_out is not None:
-            x = ops.linear(x, self._project_out)
-        ops.head(x, self._head, self.config.logit_cap)
+    def _under_prefix(self, whole: Tensors) -> Tensors:
+        if whole.is_gguf:
+            return whole
+        choices = [replace(whole, prefix=prefix) for prefix in self.names.prefixes]
+        in_every_model = self.layers[0].mixer.output
+        return max(choices, key=lambda each: each.layer(self.names.layers, 0).has(in_every_model))
 
-    def _take_layer(self, tensors: Tensors, index: int) -> _Layer:
-        config, names = self.config, self.config.names
-        layer = f"{names.layers}.{index}"
-        hidden = config.hidden_size
-        query_width = config.num_heads * config.head_size
-        kv_width = config.num_kv_heads * config.head_size
-
-        def norms(name: str, output_name: str) -> _Norms:
-            norm = tensors.norm(f"{layer}.{name}")
-            if config.norm_placement == "around":
-                return _Norms(on_input=norm, on_output=tensors.norm(f"{layer}.{output_name}"))
-            return _Norms(on_sum=norm) if config.norm_placement == "after" else _Norms(norm)
-
-        qkv_names = [f"{layer}.{name}" for name in names.qkv]
-        qkv_widths = [query_width, kv_width, kv_width]
-        output_name = f"{layer}.{names.attention_output}"
-        mlp: _Mlp | Mixture
-        if config.experts is not None and index in config.experts.layers:
-            mlp = tensors.mixture(layer, config.experts)
+    def _take_embeddings(self, tensors: Tensors) -> tuple[Linear, Linear]:
+        """The table and the head, which are one object if they are tied."""
+        checkpoint, whole = tensors.checkpoint, replace(tensors, prefix="")
+        table_name = tensors.full_name(self.names.embedding)
+        head_name = whole.full_name(max(self.names.heads, key=whole.has))
+        shape = (self.vocab_size, self.embedding_size)
+        if self.tied_embeddings:
+            table, head = checkpoint.take_tied(table_name, head_name, *shape)
         else:
-            mlp = self._take_mlp(tensors, layer)
-        return _Layer(
-            attention_norms=norms(names.attention_norm, names.attention_output_norm),
-            qkv=tensors.linear(qkv_names, qkv_widths, hidden, "qkv", config.qkv_bias),
-            attention=self._take_attention(tensors, layer, index),
-            output=tensors.linear(
-                [output_name], [hidden], query_width, "attention_output", config.output_bias
-            ),
-            mlp_norms=norms(names.mlp_norm, names.mlp_output_norm),
-            mlp=mlp,
-        )
-
-    def _take_attention(self, tensors: Tensors, layer: str, index: int) -> Attention:
-        config = self.config
-        window = config.windows[index]
-        attention = Attention(
-            num_heads=config.num_heads,
-            scale=config.score_scales[index],
-            rope=config.ropes[index],
-            group=self._group_windows.index(window),
-            layer=config.windows[:index].count(window),
-            score_cap=config.score_cap,
-        )
-        if not config.qk_norm:
-            return attention
-        return replace(
-            attention,
-            query_norm=tensors.rms_norm(f"{layer}.self_attn.q_norm", config.head_size),
-            key_norm=tensors.rms_norm(f"{layer}.self_attn.k_norm", config.head_size),
-        )
-
-    def _take_mlp(self, tensors: Tensors, layer: str) -> _Mlp:
-        config = self.config
-        hidden, inner, has_bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        up_names = [f"{layer}.{name}" for name in config.names.mlp_up]
-        up_widths = [inner, inner] if config.gated_mlp else [inner]
-        stacked = tensors.linear(up_names, up_widths, hidden, "mlp_up", has_bias)
-        down_name = f"{layer}.{config.names.mlp_down}"
-        down = tensors.linear([down_name], [hidden], inner, "mlp_down", has_bias)
-        if not config.gated_mlp:
-            return _Mlp(replace(stacked, activation=config.activation), down)
-        gate, up = stacked.parts
-        return _Mlp(GatedLinear(gate, up, stacked.biases, config.activation), down)
+            table, head = checkpoint.take(table_name, *shape), checkpoint.take(head_name, *shape)
+        embedding = Linear((table,), role="vocabulary", shard_axis=ShardAxis("outputs"))
+        return embedding, embedding if head is table else replace(embedding, parts=(head,))

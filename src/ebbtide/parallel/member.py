@@ -14,7 +14,7 @@ from ebbtide.memory.placement import Placement
 from ebbtide.memory.system import HostLimits
 from ebbtide.ops import Model, Runner
 from ebbtide.parallel.messages import Hardware, Meeting, Seat
-from ebbtide.parallel.sharding import ShardedModel
+from ebbtide.parallel.sharding import shard_model
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.content import file_digest, settled_stamp
 
@@ -66,7 +66,7 @@ class Member:
             self.peers = TorchPeers(self.rank, self.seats, meeting, self.backend.torch_device)
 
     def runner(self, whole: Model, settings: EngineSettings, shape: StepShape) -> Runner:
-        part = ShardedModel(whole, self.rank, len(self.seats))
+        part = shard_model(whole, self.rank, len(self.seats))
         runner: Runner = self.backend.runner(part, settings, shape, self.peers)
         return runner
 

@@ -1,38 +1,75 @@
 """The KV cache as models, the block manager and backends all see it."""
 
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Protocol, Self, TypeAlias
 
 from ebbtide.types.arrays import ByteArray, Int32Array
 
+KvDtype: TypeAlias = Literal["bfloat16", "int8"]
 
-@dataclass(frozen=True, slots=True)
-class CacheSpec:
-    """A cache group: layers that keep the same positions, and so share a block table."""
+
+@dataclass(frozen=True)
+class _AttentionSpec:
+    """Layers that store a key and a value for each token and KV head."""
 
     num_layers: int
     num_kv_heads: int
     head_size: int
-    # Position p attends to (p - sliding_window, p]. None is full attention.
-    sliding_window: int | None = None
-    # With int8, each token's key and value in each head also have a 16-bit scale.
-    dtype: Literal["bfloat16", "int8"] = "bfloat16"
+    dtype: KvDtype = field(default="bfloat16", kw_only=True)
 
     @property
     def element_bytes(self) -> int:
         return 1 if self.dtype == "int8" else 2
 
-    def peak_blocks(self, num_tokens: int, block_size: int, max_chunk: int) -> int:
-        """The most blocks that one sequence holds at once on its way to `num_tokens` positions.
+    @property
+    def token_bytes(self) -> int:
+        """In one layer. With int8, each key and value also has a 16-bit scale."""
+        scale_bytes = 2 if self.dtype == "int8" else 0
+        return 2 * self.num_kv_heads * (self.head_size * self.element_bytes + scale_bytes)
 
-        `max_chunk` is the most positions that are reserved past the committed ones.
-        """
-        blocks = -(-num_tokens // block_size)
-        if self.sliding_window is None:
-            return blocks
+    def sharded(self, num_ranks: int) -> Self:
+        """With fewer KV heads than ranks, neighbouring ranks store the same one."""
+        return replace(self, num_kv_heads=max(self.num_kv_heads // num_ranks, 1))
+
+
+@dataclass(frozen=True)
+class FullAttentionSpec(_AttentionSpec):
+    """Keeps every position."""
+
+    sliding_window: ClassVar[None] = None
+
+    def peak_blocks(self, num_tokens: int, block_size: int, max_chunk: int) -> int:
+        """The most blocks that one sequence holds at once on its way to `num_tokens` positions."""
+        return -(-num_tokens // block_size)
+
+
+@dataclass(frozen=True)
+class SlidingWindowSpec(_AttentionSpec):
+    """Position p attends to (p - sliding_window, p]. Earlier blocks are given back."""
+
+    sliding_window: int
+
+    def peak_blocks(self, num_tokens: int, block_size: int, max_chunk: int) -> int:
+        """`max_chunk` is the most positions that are reserved past the committed ones."""
         span = self.sliding_window - 1 + max_chunk
         # The span need not start on a block's first position.
-        return min(blocks, -(-span // block_size) + 1)
+        return min(-(-num_tokens // block_size), -(-span // block_size) + 1)
+
+
+# A cache group: layers that keep the same positions, and so share a block table.
+CacheSpec: TypeAlias = FullAttentionSpec | SlidingWindowSpec
+
+
+def attention_spec(
+    num_layers: int,
+    num_kv_heads: int,
+    head_size: int,
+    sliding_window: int | None = None,
+    dtype: KvDtype = "bfloat16",
+) -> CacheSpec:
+    if sliding_window is None:
+        return FullAttentionSpec(num_layers, num_kv_heads, head_size, dtype=dtype)
+    return SlidingWindowSpec(num_layers, num_kv_heads, head_size, sliding_window, dtype=dtype)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,19 @@
-"""Weights that a checkpoint holds as small integers, as a reader hands them to a backend."""
+"""A checkpoint's tensors, plain or quantised, as a reader hands them to a backend."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
-from ebbtide.types.arrays import ByteArray, Float32Array
+from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
+
+
+class TensorSource(Protocol):
+    """A tensor of a checkpoint, not yet read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        """Returns [start:stop] of the first axis, contiguous. Threads may call this at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +36,7 @@ class GroupedRows:
 
 @runtime_checkable
 class GroupedSource(Protocol):
-    """What a quantised matrix offers besides `ops.TensorSource`, whose `read` gives its values."""
+    """What a quantised matrix offers besides `TensorSource`, whose `read` gives its values."""
 
     @property
     def group_format(self) -> GroupFormat: ...

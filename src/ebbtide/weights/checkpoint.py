@@ -12,6 +12,7 @@ import numpy as np
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.types.quantized import TensorSource
 from ebbtide.weights.finite import check_finite
 from ebbtide.weights.safetensors_file import FLOAT_TYPES, StoredTensor, open_safetensors
 
@@ -23,15 +24,6 @@ _DERIVED_SUFFIXES = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_
 _COMPARED_ROWS = 256
 
 
-class Weight(Protocol):
-    """What `ops.TensorSource` asks for."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def read(self, start: int, stop: int) -> Bf16Array: ...
-
-
 class Checkpoint(Protocol):
     def has(self, name: str) -> bool:
         """Picks among the spellings of a name. False for all where the tensors are made up."""
@@ -39,10 +31,10 @@ class Checkpoint(Protocol):
     def pass_over(self, pattern: str) -> None:
         """Forgets the tensors whose whole name matches this regular expression."""
 
-    def take(self, name: str, *shape: int) -> Weight:
+    def take(self, name: str, *shape: int) -> TensorSource:
         """A stack of matrices comes as one matrix, with the rows of each in turn."""
 
-    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[Weight, Weight]:
+    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         """Takes two tensors that the config says are one. They come back as one object if so."""
 
     def finish(self) -> None:
@@ -82,7 +74,7 @@ class StoredCheckpoint:
         for name in list(filter(re.compile(pattern).fullmatch, self._unclaimed)):
             del self._unclaimed[name]
 
-    def take(self, name: str, *shape: int) -> Weight:
+    def take(self, name: str, *shape: int) -> TensorSource:
         tensor = self._unclaimed.pop(name, None)
         if tensor is None:
             raise ModelLoadError(
@@ -103,7 +95,7 @@ class StoredCheckpoint:
             shape = (shape[0] * shape[1], shape[2])
         return _CheckedTensor(tensor.file, tensor.dtype, shape, tensor.offset, name)
 
-    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[Weight, Weight]:
+    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         # Tools that save tied weights keep the first name, the second, or both.
         stored = [each for each in (name, twin) if each in self._unclaimed] or [name]
         tensors = [self.take(each, *shape) for each in stored]
@@ -142,10 +134,10 @@ class OutlineCheckpoint:
     def pass_over(self, pattern: str) -> None:
         pass
 
-    def take(self, name: str, *shape: int) -> Weight:
+    def take(self, name: str, *shape: int) -> TensorSource:
         return _Outline(shape)
 
-    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[Weight, Weight]:
+    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         tensor = self.take(name, *shape)
         return tensor, tensor
 
@@ -161,7 +153,7 @@ class _Outline:
         raise RuntimeError("this model was located without its weights")
 
 
-def _are_equal(first: Weight, second: Weight) -> bool:
+def _are_equal(first: TensorSource, second: TensorSource) -> bool:
     return all(
         np.array_equal(
             first.read(row, row + _COMPARED_ROWS), second.read(row, row + _COMPARED_ROWS)

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ebbtide.types.arrays import Bf16Array
-from ebbtide.weights.checkpoint import OutlineCheckpoint, Weight
+from ebbtide.types.quantized import TensorSource
+from ebbtide.weights.checkpoint import OutlineCheckpoint
 
 # A prime above the usual vocabularies, so that no two rows of a tensor are the same window.
 _NUM_WINDOWS = 262_147
@@ -25,7 +26,7 @@ class DummyCheckpoint(OutlineCheckpoint):
         self._seed = seed
         self._windows_by_width: dict[int, Bf16Array] = {}
 
-    def take(self, name: str, *shape: int) -> Weight:
+    def take(self, name: str, *shape: int) -> TensorSource:
         key = self._hash(name)
         if len(shape) == 2:
             stride = 1 + key // _NUM_WINDOWS % (_NUM_WINDOWS - 1)

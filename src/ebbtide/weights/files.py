@@ -13,9 +13,9 @@ from ebbtide.weights import layout
 from ebbtide.weights.config_file import merged_config
 from ebbtide.weights.content import Stamps, settled_stamps
 from ebbtide.weights.generation import own_generation_config, read_generation_config
-from ebbtide.weights.gguf.config import read_config, read_generation_fields
 from ebbtide.weights.gguf.locate import find_gguf
 from ebbtide.weights.gguf.model import GgufModel
+from ebbtide.weights.gguf.tokens import read_generation_fields, vocab_size
 from ebbtide.weights.hub_cache import CachedRepository, Need, is_hub_id
 from ebbtide.weights.json_files import Fields, read_json_object
 
@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 class ModelFiles:
     name: str  # as the user gave it
     folder: Path
-    config: Mapping[str, Any]  # config.json, with `hf_overrides` applied
+    # config.json, with `hf_overrides` applied. Only a family can make all of a GGUF model's.
+    config: Mapping[str, Any]
     # Only the values that the generation config sets, checked, under `SamplingParams`' names.
     sampling_defaults: Mapping[str, Any]
     # What config.json and the generation config name, within the vocabulary. The tokenizer may
@@ -63,7 +64,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
     else:
         folder, gguf, origin = Path(found.name).parent, found, found.name
         address, tokenizer_stamps, stamps = _gguf_address(name, found), found.stamps, found.stamps
-        stored, generation = read_config(found), read_generation_fields(found)
+        stored, generation = {"vocab_size": vocab_size(found)}, read_generation_fields(found)
 
     config = merged_config(stored, settings.hf_overrides or {})
     layout.refuse_quantized(name, config)

@@ -7,8 +7,7 @@ from typing import cast
 import numpy as np
 
 from ebbtide.types.arrays import Bf16Array
-from ebbtide.types.quantized import GroupedRows, GroupedSource, GroupFormat
-from ebbtide.weights.checkpoint import Weight
+from ebbtide.types.quantized import GroupedRows, GroupedSource, GroupFormat, TensorSource
 from ebbtide.weights.safetensors_file import StoredTensor
 
 # Any row of a transposed matrix takes a pass over the whole stored one. So a pass gathers this many
@@ -20,13 +19,13 @@ _CUT_WEIGHTS = 128 << 10
 _thread = threading.local()
 
 
-def rows_of(source: Weight, start: int, stop: int) -> Weight:
+def rows_of(source: TensorSource, start: int, stop: int) -> TensorSource:
     """Rows [start:stop]. They are a `GroupedSource` if `source` is one."""
     view = _GroupedRange if isinstance(source, GroupedSource) else _Range
     return view(source, start, (stop - start, *source.shape[1:]))
 
 
-def columns_of(matrix: Weight, start: int, stop: int) -> Weight:
+def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
     """Columns [start:stop]. They are a `GroupedSource` if they are whole groups of one."""
     if isinstance(matrix, _Transposed):
         return transposed(rows_of(matrix.source, start, stop))
@@ -41,14 +40,14 @@ def columns_of(matrix: Weight, start: int, stop: int) -> Weight:
     return view(matrix, start, (matrix.shape[0], stop - start))
 
 
-def transposed(matrix: Weight) -> Weight:
+def transposed(matrix: TensorSource) -> TensorSource:
     """Transposing twice gives the very object back."""
     if isinstance(matrix, _Transposed):
         return matrix.source
     return _Transposed(matrix, matrix.shape[::-1])
 
 
-def reading_bytes(source: Weight) -> int:
+def reading_bytes(source: TensorSource) -> int:
     """What a thread that reads `source` holds besides the rows that it gets."""
     if isinstance(source, _Range):
         return reading_bytes(source.source)
@@ -61,14 +60,14 @@ def reading_bytes(source: Weight) -> int:
     return 2 * min(num_rows * width, _BAND_WEIGHTS) + 6 * _ROWS_PER_READ * num_rows
 
 
-def constant(value: float, size: int) -> Weight:
+def constant(value: float, size: int) -> TensorSource:
     """A vector. bf16 must hold `value` exactly."""
     return _Constant(int(np.float32(value).view(np.uint32)) >> 16, (size,))
 
 
 @dataclass(frozen=True, eq=False)
 class _Range:
-    source: Weight
+    source: TensorSource
     first: int
     shape: tuple[int, ...]
 
@@ -91,7 +90,7 @@ class _GroupedRange(_Range):
 
 @dataclass(frozen=True, eq=False)
 class _Columns:
-    source: Weight
+    source: TensorSource
     first: int
     shape: tuple[int, ...]
 
@@ -135,7 +134,7 @@ class _GroupedColumns(_Columns):
 
 @dataclass(frozen=True, eq=False)
 class _Transposed:
-    source: Weight
+    source: TensorSource
     shape: tuple[int, ...]
 
     def read(self, start: int, stop: int) -> Bf16Array:

@@ -15,10 +15,22 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ebbtide import ops
 from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.interface import StepShape
-from ebbtide.types.cache import CacheSpec
+from ebbtide.ops import Model
+from ebbtide.ops.trace import (
+    Attention,
+    Embed,
+    LmHead,
+    MatMul,
+    MoE,
+    OutputRows,
+    PostNorm,
+    PreNorm,
+    trace,
+)
+from ebbtide.ops.weights import Linear, Norm, Rope
+from ebbtide.types.cache import attention_spec
 from ebbtide.types.step import PENDING_TOKEN, SamplerSpec
 from ebbtide.weights.dummy import DummyCheckpoint
 from tests.backends.cuda.rig import Rig
@@ -47,51 +59,42 @@ class OneLayer:
     plain_routing: bool = True  # or the other way of each of a mixture's options
     vocab_size: int = LLAMA_VOCABULARY
 
-    def __post_init__(self):
+    def model(self):
         checkpoint = DummyCheckpoint(0)
 
         def take(*shape):
             return checkpoint.take("weight", *shape)
 
         def linear(*shape, **more):
-            return ops.Linear((take(*shape),), **more)
+            return Linear((take(*shape),), **more)
 
         def gated(activation, *shape):
-            return ops.GatedLinear(take(*shape), take(*shape), activation=activation)
+            return Linear((take(*shape), take(*shape)), activation=activation, gated=True)
 
-        self.cache_specs = (CacheSpec(1, self.kv_heads, self.head_size),)
-        self.table = linear(self.vocab_size, HIDDEN, role="vocabulary")
-        self.norm = ops.RmsNorm(take(HIDDEN), 1e-5)
-        if self.layer_norm:
-            self.norm = ops.LayerNorm(take(HIDDEN), take(HIDDEN), 1e-5)
-        self.qkv = linear((self.heads + 2 * self.kv_heads) * self.head_size, HIDDEN)
-        self.output = linear(HIDDEN, self.heads * self.head_size)
-        rope = ops.Rope(np.ones(self.frequencies, np.float32)) if self.frequencies else None
-        norm = ops.RmsNorm(take(self.head_size), 1e-6) if self.head_norms else None
-        self.attention = ops.Attention(self.heads, 0.1, rope, 0, 0, self.cap, norm, norm)
-        self.gates = [gated(activation, INNER, HIDDEN) for activation in self.gated]
-        self.ups = [linear(INNER, HIDDEN, activation=activation) for activation in self.plain]
-        self.widen = linear(EXPERT_WIDTH, HIDDEN)
-        square = EXPERT_WIDTH, EXPERT_WIDTH
-        expert = ops.Expert(gated("silu", *square), linear(*square))
-        outputs, is_plain = max(self.experts, 1), self.plain_routing
-        router = linear(outputs, EXPERT_WIDTH, biases=() if is_plain else (take(outputs),))
-        self.mixture = ops.Mixture(router, (expert,) * self.experts, 2, renormalize=is_plain)
+        cache = attention_spec(1, self.kv_heads, self.head_size)
+        table = linear(self.vocab_size, HIDDEN, role="vocabulary")
+        norm = Norm(take(HIDDEN), 1e-5, take(HIDDEN) if self.layer_norm else None)
+        rope = Rope(np.ones(self.frequencies, np.float32)) if self.frequencies else None
+        qk_norms = (Norm(take(self.head_size), 1e-6),) * 2 if self.head_norms else None
 
-    def forward(self, ops):
-        x = ops.embed(self.table)
-        attended = ops.attention(ops.linear(ops.norm(x, self.norm), self.qkv), self.attention)
-        x = ops.linear(attended, self.output, residual=x)
+        x = Embed(table)
+        qkv = linear((self.heads + 2 * self.kv_heads) * self.head_size, HIDDEN)
+        options = {"rope": rope, "softcap": self.cap, "qk_norms": qk_norms}
+        attended = Attention(MatMul(PreNorm(x, norm), qkv), self.heads, 0.1, cache, **options)
+        x = MatMul(attended, linear(HIDDEN, attended.width), residual=x)
         if self.post_norm:
-            x = ops.post_norm(x, self.norm, residual=x)
-        for weight in self.gates:
-            ops.gated_linear(x, weight)
-        for weight in self.ups:
-            ops.linear(x, weight)
+            x = PostNorm(x, norm, residual=x)
+        unused = [MatMul(x, gated(each, INNER, HIDDEN)) for each in self.gated]
+        unused += [MatMul(x, linear(INNER, HIDDEN, activation=each)) for each in self.plain]
         if self.experts:
-            wide = ops.linear(x, self.widen)
-            ops.experts(wide, self.mixture, residual=wide if self.plain_routing else None)
-        ops.head(ops.output_rows(x), self.table, self.cap)
+            wide, is_plain = MatMul(x, linear(EXPERT_WIDTH, HIDDEN)), self.plain_routing
+            square = EXPERT_WIDTH, EXPERT_WIDTH
+            experts = ((gated("silu", *square), linear(*square)),) * self.experts
+            biases = () if is_plain else (take(self.experts),)
+            router = linear(self.experts, EXPERT_WIDTH, biases=biases)
+            unused.append(MoE(wide, router, experts, 2, is_plain, wide if is_plain else None))
+        ops = trace(*unused, LmHead(OutputRows(x), table, self.cap))
+        return Model(ops, (cache,), self.vocab_size, 2**20)
 
 
 MODELS = {
@@ -157,8 +160,8 @@ def main(capabilities):
     gpus = [AbsentGpu(capability) for capability in capabilities]
     late = []
     for make in MODELS.values():
-        model = make()
-        rig = Rig(model, SHAPE, context=200, dtype=model.dtype)
+        layer = make()
+        rig = Rig(layer.model(), SHAPE, context=200, dtype=layer.dtype)
         for gpu in gpus:
             triton.runtime.driver.set_active(gpu)
             rig.runner.run_worst_case()

@@ -12,8 +12,7 @@ from ebbtide.backends.cuda.kernels.experts import ExpertWeights, mix_experts
 from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, Turning, write_cache
 from ebbtide.backends.cuda.kernels.rowwise import apply_activation, normalize
 from ebbtide.backends.cuda.tiles import Tiling
-from ebbtide.ops import Attention
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import attention_spec
 from tests.backends.cuda.rig import DEVICE
 
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -86,7 +85,7 @@ def nan_cache(spec, block_size, dtype, num_slots, context):
 )
 def test_rope_with_the_cache_write(dtype, head_size, frequencies, normed):
     heads, kv_heads = 6, 2
-    cache, blocks = nan_cache(CacheSpec(1, kv_heads, head_size), 16, dtype, 2, 48)
+    cache, blocks = nan_cache(attention_spec(1, kv_heads, head_size), 16, dtype, 2, 48)
     slots, positions = integers([1, 1, 0, -1, 0]), integers([15, 16, 47, 0, 0])
     qkv = randn(5, (heads + 2 * kv_heads) * head_size, dtype=dtype)
     angles = randn(5, frequencies, gain=3)
@@ -122,7 +121,7 @@ def test_rope_with_the_cache_write(dtype, head_size, frequencies, normed):
     ],
 )
 def test_attention(dtype, heads, kv_heads, head_size, block_size, window, cap, chunks):
-    spec = CacheSpec(1, kv_heads, head_size, window)
+    spec = attention_spec(1, kv_heads, head_size, window)
     context = max(start + count for start, count in chunks)
     cache, blocks = nan_cache(spec, block_size, dtype, len(chunks), context)
     starts, counts = np.array(chunks, np.int32).T
@@ -144,7 +143,7 @@ def test_attention(dtype, heads, kv_heads, head_size, block_size, window, cap, c
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
 
     # With a full layer in the model, a windowed one gets pieces that its window leaves empty.
-    tiling = Tiling([Attention(heads, scale, None, 0, 0)], [spec, CacheSpec(1, 1, head_size)])
+    tiling = Tiling(heads // kv_heads, [spec, attention_spec(1, 1, head_size)])
     short, long = tiling.cut(np.arange(len(chunks), dtype=np.int32), starts, counts)
     out = torch.full_like(queries, torch.nan)
     for records, rows, max_cut in (
@@ -167,7 +166,7 @@ def test_attention(dtype, heads, kv_heads, head_size, block_size, window, cap, c
     ),
 )
 def test_pieces_cover_each_row_once_and_stay_within_their_bounds(group, kv_heads, chunks):
-    tiling = Tiling([Attention(group * kv_heads, 1.0, None, 0, 0)], [CacheSpec(1, kv_heads, 64)])
+    tiling = Tiling(group, [attention_spec(1, kv_heads, 64)])
     starts, counts = np.array(chunks, np.int32).T
     short, long = tiling.cut(np.arange(len(chunks), dtype=np.int32), starts, counts)
     assert len(short) <= tiling.max_short_pieces(counts.sum())

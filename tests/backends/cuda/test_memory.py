@@ -17,7 +17,7 @@ from ebbtide.cache.manager import BlockManager
 from ebbtide.config.memory import CacheSettings
 from ebbtide.memory.pages import Ledger
 from ebbtide.memory.sizes import GIB, KIB, MIB
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import SettingsError
 from tests.backends.cuda.stand_in import ON_GPU
 
@@ -36,7 +36,7 @@ class Cache:
 
     def __init__(self, gpu, context, ledger, *, static_blocks=None, swap_bytes=GIB):
         self.context = context
-        specs = (CacheSpec(LAYERS, 1, 1),)
+        specs = (attention_spec(LAYERS, 1, 1),)
         block_bytes = context.granularity // BLOCKS_PER_PAGE // 16 * 16
         (self.layout,) = layouts = page_layouts(specs, [block_bytes], context.granularity)
         needs = SimpleNamespace(
@@ -105,7 +105,7 @@ def any_gpu(request):
     [(32, 64 * KIB, 32, 64 * MIB), (32, 20 * KIB, 102, 64 * MIB), (2, 3 * MIB, 2, 12 * MIB)],
 )
 def test_a_page_is_whole_granules_of_every_layer(layers, block_bytes, blocks, page_bytes):
-    (layout,) = page_layouts([CacheSpec(layers, 1, 1)], [block_bytes], 2 * MIB)
+    (layout,) = page_layouts([attention_spec(layers, 1, 1)], [block_bytes], 2 * MIB)
     assert (layout.blocks_per_page, layout.page_bytes) == (blocks, page_bytes)
 
 

@@ -19,8 +19,10 @@ from ebbtide.backends.cuda.inputs import Layout
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.interface import StepShape
-from ebbtide.ops import Attention, Linear
-from ebbtide.types.cache import CacheSpec
+from ebbtide.ops import Model
+from ebbtide.ops.trace import Embed, LmHead, Op, trace
+from ebbtide.ops.weights import Linear
+from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.types.quantized import GroupFormat
 from ebbtide.types.step import PENDING_TOKEN, SamplerSpec
@@ -100,7 +102,7 @@ def test_the_stand_in_breaks_what_a_real_graph_would():
 )
 def test_every_usual_step_has_a_graph_with_little_padding(max_slots, group, prompts, data):
     shape = StepShape(2048, max_slots, 16, 0)
-    tiling = Tiling([Attention(8 * group, 1.0, None, 0, 0)], [CacheSpec(1, 8, 128)])
+    tiling = Tiling(group, [attention_spec(1, 8, 128)])
     prompts = prompts[: max_slots - 1]
     num_decodes = data.draw(st.integers(1, min(max_slots - len(prompts), 1024 - sum(prompts))))
     counts = np.array([1] * num_decodes + prompts, np.int32)
@@ -199,19 +201,22 @@ class FourBits:
         raise AssertionError
 
 
-class OnlyTable:
-    vocab_size = 8
+def only_table(source, spec, between=lambda x: x):
+    table = Linear((source,))
+    return Model(trace(LmHead(between(Embed(table)), table)), (spec,), 8, 64)
 
-    def __init__(self, source, spec):
-        self.table, self.cache_specs = Linear((source,)), (spec,)
 
-    def forward(self, ops):
-        ops.head(ops.embed(self.table), self.table)
+@dataclass(frozen=True, eq=False)
+class Unknown(Op):
+    name = "banana"
+    x: Op
 
 
 def test_formats_that_it_lacks_are_refused_by_name():
-    spec, options = CacheSpec(1, 1, 16), {"device": DEVICE, "dtype": torch.bfloat16}
+    spec, options = attention_spec(1, 1, 16), {"device": DEVICE, "dtype": torch.bfloat16}
     with pytest.raises(ModelLoadError, match="quantised to 4 bits"):
-        CudaRunner(OnlyTable(FourBits(), spec), SHAPE, **options)
+        CudaRunner(only_table(FourBits(), spec), SHAPE, **options)
+    with pytest.raises(ModelLoadError, match="cannot run the model's banana op"):
+        CudaRunner(only_table(np.zeros((8, 32)), spec, Unknown), SHAPE, **options)
     with pytest.raises(SettingsError, match="--kv-cache-dtype int8"):
-        CudaRunner(OnlyTable(np.zeros((8, 32)), replace(spec, dtype="int8")), SHAPE, **options)
+        CudaRunner(only_table(np.zeros((8, 32)), replace(spec, dtype="int8")), SHAPE, **options)

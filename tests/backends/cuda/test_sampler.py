@@ -1,6 +1,6 @@
 """The device's sampler against the CPU's, which draws with the same noise, on the same logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -12,8 +12,10 @@ from ebbtide.backends.cuda import sampler, tables
 from ebbtide.backends.cuda.kernels import draws, logits
 from ebbtide.backends.cuda.sampler_settings import pack_bits
 from ebbtide.backends.interface import StepShape
-from ebbtide.ops import Attention, Linear
-from ebbtide.types.cache import CacheSpec
+from ebbtide.ops import Model
+from ebbtide.ops.trace import Attention, Embed, LmHead, MatMul, OutputRows, trace
+from ebbtide.ops.weights import Linear
+from ebbtide.types.cache import attention_spec
 from ebbtide.types.step import NO_LOGPROBS, NO_MASK, PENDING_TOKEN, SamplerSpec, TokenMasks
 from tests.backends.cuda.rig import Rig
 
@@ -34,28 +36,20 @@ class Values:
         return self.values[start:stop].astype(ml_dtypes.bfloat16, order="C").view(np.uint16)
 
 
-class GivenLogits:
+def given_logits(rows, cap=None):
     """A model whose logits are exact on any backend."""
-
-    cache_specs = (CacheSpec(1, 1, 16),)
-
-    def __init__(self, rows, cap=None):
-        self.vocab_size = rows.shape[1]
-        self._table = Linear((Values(np.eye(KINDS)[np.arange(self.vocab_size) % KINDS]),))
-        self._head = Linear((Values(rows.T),), role="vocabulary")
-        self._cap = cap
-
-    def forward(self, ops):
-        ops.head(ops.output_rows(ops.embed(self._table)), self._head, self._cap)
+    vocab_size = rows.shape[1]
+    x = Embed(Linear((Values(np.eye(KINDS)[np.arange(vocab_size) % KINDS]),)))
+    head = LmHead(OutputRows(x), Linear((Values(rows.T),), role="vocabulary"), cap)
+    return Model(trace(head), (attention_spec(1, 1, 16),), vocab_size, 2**20)
 
 
-class WithAttention(GivenLogits):
+def with_attention(rows, cap=None):
     """The CPU takes no model without it. Its result goes unused."""
-
-    def forward(self, ops):
-        qkv = ops.linear(ops.embed(self._table), Linear((Values(np.zeros((48, KINDS))),)))
-        ops.attention(qkv, Attention(1, 1.0, None, 0, 0))
-        super().forward(ops)
+    model = given_logits(rows, cap)
+    qkv = MatMul(model.ops[0], Linear((Values(np.zeros((48, KINDS))),)))
+    attention = Attention(qkv, 1, 1.0, model.cache_specs[0])
+    return replace(model, ops=trace(attention, model.ops[-1]))
 
 
 def hard_logits(vocab_size):
@@ -80,8 +74,8 @@ def narrow(monkeypatch):
 
 
 def both(rows):
-    ours = Rig(GivenLogits(rows), SHAPE, CONTEXT, dtype=torch.bfloat16)
-    theirs = Standalone(WithAttention(rows), 1, SHAPE, CONTEXT)
+    ours = Rig(given_logits(rows), SHAPE, CONTEXT, dtype=torch.bfloat16)
+    theirs = Standalone(with_attention(rows), 1, SHAPE, CONTEXT)
     known = np.ones(rows.shape[1] - 7, np.bool_)
     known[[0, 261]] = False
     for rig in (ours, theirs):
@@ -162,7 +156,7 @@ def test_so_do_rows_of_several_full_scans():
 def test_a_tiny_temperature_or_top_p_draws_the_best_token_in_half_precision():
     rows = np.zeros((KINDS, 64))
     rows[:, [7, 8]] = 39, 40  # over the temperature, far past the largest float16
-    rig = Rig(GivenLogits(rows), SHAPE, CONTEXT, dtype=torch.float16)
+    rig = Rig(given_logits(rows), SHAPE, CONTEXT, dtype=torch.float16)
     settings = [{"temperature": 1e-4}, {"temperature": 1e-5}, {"temperature": 2, "top_p": 1e-9}]
     batch = rig.batch([Chunk(slot, 0, 1) for slot in range(12)])
     batch.new_samplers = [(at, SamplerSpec(1, seed=at, **settings[at % 3])) for at in range(12)]
@@ -172,7 +166,7 @@ def test_a_tiny_temperature_or_top_p_draws_the_best_token_in_half_precision():
 def test_a_token_that_is_still_on_the_device_counts_for_penalties_and_bad_words():
     rows = np.zeros((KINDS, 64))
     rows[:, [7, 8, 9]] = 3, 2, 1
-    rig = Rig(GivenLogits(rows), SHAPE, CONTEXT, dtype=torch.bfloat16)
+    rig = Rig(given_logits(rows), SHAPE, CONTEXT, dtype=torch.bfloat16)
     first = rig.batch([Chunk(2, 0, 1), Chunk(0, 0, 1), Chunk(1, 0, 1)])
     first.new_samplers = [
         (0, SamplerSpec(1, presence_penalty=2.0)),
@@ -192,7 +186,7 @@ def test_a_token_that_is_still_on_the_device_counts_for_penalties_and_bad_words(
 
 def test_a_grammars_mask_outranks_the_other_settings_and_leaves_logprobs_alone():
     rows = np.tile(-np.arange(70.0), (KINDS, 1))  # the lowest id that is left wins
-    rig = Rig(GivenLogits(rows), SHAPE, CONTEXT, dtype=torch.bfloat16)
+    rig = Rig(given_logits(rows), SHAPE, CONTEXT, dtype=torch.bfloat16)
     cases = [
         (NO_MASK, SamplerSpec(1), 0),
         (0, SamplerSpec(1), 31),
@@ -215,7 +209,7 @@ def test_a_grammars_mask_outranks_the_other_settings_and_leaves_logprobs_alone()
 
 def test_capped_and_broken_logits_give_valid_tokens_and_finite_logprobs():
     rows = hard_logits(300) * 8
-    rig = Rig(GivenLogits(rows, cap=30.0), SHAPE, CONTEXT, dtype=torch.bfloat16)
+    rig = Rig(given_logits(rows, cap=30.0), SHAPE, CONTEXT, dtype=torch.bfloat16)
     rig.tables.tokens[0, 0] = 5
     result = rig.step(rig.batch([Chunk(0, 0, 1)], SamplerSpec(1), num_top=3))
     exact = torch.tensor(rows[5]).bfloat16().double()
@@ -224,7 +218,7 @@ def test_capped_and_broken_logits_give_valid_tokens_and_finite_logprobs():
 
     rows[:, 11], rows[:, 12] = np.inf, np.nan  # the product makes NaN of both
     for broken in (rows, np.full_like(rows, np.nan)):
-        rig = Rig(GivenLogits(broken), SHAPE, CONTEXT, dtype=torch.bfloat16)
+        rig = Rig(given_logits(broken), SHAPE, CONTEXT, dtype=torch.bfloat16)
         spec = SamplerSpec(1, temperature=1.0, top_k=5, top_p=0.5)
         result = rig.step(rig.batch([Chunk(0, 0, 1)], spec, num_top=3))
         assert 0 <= result.token_ids[0] < 300
@@ -232,7 +226,7 @@ def test_capped_and_broken_logits_give_valid_tokens_and_finite_logprobs():
 
 
 def test_a_token_outside_the_vocabulary_never_reaches_the_device():
-    rig = Rig(GivenLogits(np.zeros((KINDS, 64))), SHAPE, CONTEXT)
+    rig = Rig(given_logits(np.zeros((KINDS, 64))), SHAPE, CONTEXT)
     with pytest.raises(ValueError, match="outside the vocabulary"):
         rig.step(rig.batch([Chunk(0, 0, 1)], SamplerSpec(1, logit_bias=((64, 1.0),))))
     rig.tables.tokens[1, 0] = 64

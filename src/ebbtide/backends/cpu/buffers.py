@@ -17,9 +17,8 @@ class Buffer:
     width: int
     holds_activations: bool
     element_bytes: int
-    outputs_only: bool
-    first_call: int
-    last_call: int
+    first_op: int
+    last_op: int
     offset: int = -1  # in the scratch arena
 
     @property
@@ -33,7 +32,7 @@ def place_buffers(buffers: Iterable[Buffer], scratch: Arena, max_rows: int) -> i
     """Gives buffers whose lives do not overlap the same room. Returns the bytes taken."""
     rooms: list[list[Buffer]] = []
     for buffer in buffers:
-        free = [room for room in rooms if room[-1].last_call < buffer.first_call]
+        free = [room for room in rooms if room[-1].last_op < buffer.first_op]
         fitting = [room for room in free if room[0].stride >= buffer.stride]
         if fitting:
             min(fitting, key=lambda room: room[0].stride).append(buffer)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ebbtide._kernels import WeightFormat
 from ebbtide.config.model import Quantization
-from ebbtide.ops import GatedLinear, Linear, Role, TensorSource
-from ebbtide.types.quantized import GroupedSource, GroupFormat
+from ebbtide.ops.weights import Linear, Role
+from ebbtide.types.quantized import GroupedSource, GroupFormat, TensorSource
 
 BF16 = WeightFormat(bits=16)
 INT8 = WeightFormat(bits=8, rotated=True)
@@ -13,6 +13,8 @@ _FOUR_BITS = WeightFormat(bits=4, group_size=32, rotated=True)
 _FIVE_BITS = WeightFormat(bits=5, group_size=32, rotated=True)
 # In SmolLM2-360M, these cause nearly four fifths of the error of 4 bits with half of the weights.
 _SENSITIVE_ROLES: tuple[Role, ...] = ("qkv", "mlp_down", "vocabulary")
+# Rounding a router changes the choice of experts. Rounding positions saves no reads.
+_UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions")
 
 
 def stored_format(source: TensorSource) -> GroupFormat | None:
@@ -20,10 +22,10 @@ def stored_format(source: TensorSource) -> GroupFormat | None:
 
 
 def format_of(
-    weight: Linear | GatedLinear, parts: Sequence[TensorSource], quantization: Quantization | None
+    weight: Linear, parts: Sequence[TensorSource], quantization: Quantization | None
 ) -> WeightFormat:
     """For parts of `weight` that must share a format. Integers in a file stay as they are."""
-    if isinstance(weight, Linear) and not weight.may_be_quantized:
+    if weight.role in _UNQUANTIZED_ROLES:
         return BF16
     stored = set(map(stored_format, parts))
     if len(stored) > 1:
@@ -32,6 +34,5 @@ def format_of(
     if group_format is not None and group_format.bits < 8:
         return WeightFormat(group_format.bits, group_format.group_size, group_format.has_offsets)
     if quantization == "int4":
-        is_sensitive = isinstance(weight, Linear) and weight.role in _SENSITIVE_ROLES
-        return _FIVE_BITS if is_sensitive else _FOUR_BITS
+        return _FIVE_BITS if weight.role in _SENSITIVE_ROLES else _FOUR_BITS
     return INT8 if quantization == "int8" or group_format is not None else BF16

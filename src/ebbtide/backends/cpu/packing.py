@@ -15,8 +15,8 @@ from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
 from ebbtide.memory.sizes import round_up
-from ebbtide.ops import GatedLinear, Linear, TensorSource
-from ebbtide.types.quantized import GroupedSource
+from ebbtide.ops.weights import Linear, Norm
+from ebbtide.types.quantized import GroupedSource, TensorSource
 from ebbtide.weights.views import reading_bytes
 
 # Read at a time: little enough to be packed while it is still in the CPU's cache.
@@ -70,7 +70,7 @@ class PackedWeights:
         self._quantization = quantization
         self._origin = origin
         self._arena = Arena()
-        self._matrices: dict[Linear | GatedLinear, list[_Matrix]] = {}
+        self._matrices: dict[Linear, list[_Matrix]] = {}
         self.vectors = Vectors(self._arena)
 
     @property
@@ -91,7 +91,10 @@ class PackedWeights:
         strides = [each.format.input_stride(each.num_inputs) for each in self._integer_matrices()]
         return max(strides, default=0)
 
-    def add_matrix(self, weight: Linear | GatedLinear) -> None:
+    def add(self, weight: Linear | Norm) -> None:
+        if isinstance(weight, Norm):
+            self.vectors.add_norm(weight)
+            return
         if weight in self._matrices:
             return
         self._matrices[weight] = []
@@ -101,16 +104,16 @@ class PackedWeights:
             self._matrices[weight].append(matrix)
             first_output += matrix.num_outputs
 
-    def matrix(self, weight: Linear | GatedLinear) -> PackedMatrix:
+    def matrix(self, weight: Linear) -> PackedMatrix:
         """For a gated weight, or one with a single part."""
         [matrix] = self._matrices[weight]
         return self._packed(matrix)
 
-    def segments(self, weight: Linear | GatedLinear) -> list[tuple[int, PackedMatrix]]:
+    def segments(self, weight: Linear) -> list[tuple[int, PackedMatrix]]:
         """The matrices that make up a weight, each after the index of its first output."""
         return [(matrix.first_output, self._packed(matrix)) for matrix in self._matrices[weight]]
 
-    def stored_bytes(self, weight: Linear | GatedLinear) -> int:
+    def stored_bytes(self, weight: Linear) -> int:
         return sum(matrix.num_bytes for matrix in self._matrices[weight])
 
     def load(self) -> None:
@@ -140,13 +143,12 @@ class PackedWeights:
     def _integer_matrices(self) -> list[_Matrix]:
         return [matrix for matrix in self._all_matrices() if matrix.format.bits < 16]
 
-    def _place(self, weight: Linear | GatedLinear, indices: slice, first_output: int) -> _Matrix:
-        if isinstance(weight, GatedLinear):
-            parts: Sequence[TensorSource] = (weight.gate, weight.up)
+    def _place(self, weight: Linear, indices: slice, first_output: int) -> _Matrix:
+        parts = weight.parts[indices]
+        if weight.gated:
             placements = [Placement(0, gated=True), Placement(PANEL_WIDTH // 2, gated=True)]
-            num_outputs = 2 * weight.gate.shape[0]
+            num_outputs = 2 * weight.num_outputs
         else:
-            parts = weight.parts[indices]
             placements = []
             num_outputs = 0
             for part in parts:
@@ -235,11 +237,9 @@ def _cpu_seconds_of(job: Callable[[], None]) -> float:
     return time.thread_time() - started
 
 
-def _runs_of_parts(weight: Linear | GatedLinear) -> Iterator[slice]:
+def _runs_of_parts(weight: Linear) -> Iterator[slice]:
     """Parts that a file stores in different formats go apart, if they end on whole panels."""
-    if isinstance(weight, GatedLinear) or any(
-        part.shape[0] % PANEL_WIDTH for part in weight.parts[:-1]
-    ):
+    if weight.gated or any(part.shape[0] % PANEL_WIDTH for part in weight.parts[:-1]):
         yield slice(None)
         return
     start = 0

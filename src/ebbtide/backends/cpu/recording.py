@@ -1,9 +1,10 @@
-"""Records a model's forward pass as a flat list of native calls.
+"""Turns a model's ops into a flat list of native calls.
 
-Recording needs only shapes. Addresses come later, in `emit`, when the calls go into a program.
+Giving each op its buffers needs only shapes. Addresses come later, in `emit`, when the calls go
+into a program.
 """
 
-from collections.abc import Callable
+import numpy as np
 
 from ebbtide._kernels import (
     MAX_HEAD_SIZE,
@@ -17,9 +18,24 @@ from ebbtide._kernels import (
 )
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.buffers import Buffer, place_buffers
-from ebbtide.backends.cpu.exchanges import Exchanges
 from ebbtide.backends.cpu.packing import PackedWeights
-from ebbtide.ops import Activation, Attention, GatedLinear, Linear, Mixture, Model, Norm, Rope
+from ebbtide.backends.interface import Peers
+from ebbtide.ops import Model
+from ebbtide.ops.trace import (
+    AddPositions,
+    AllReduce,
+    Attention,
+    Embed,
+    LmHead,
+    MatMul,
+    MoE,
+    Op,
+    OutputRows,
+    PostNorm,
+    PreNorm,
+)
+from ebbtide.ops.weights import Linear, Rope
+from ebbtide.types.arrays import Float32Array
 from ebbtide.types.errors import ModelLoadError
 
 _FLOAT_BYTES = 4
@@ -30,169 +46,24 @@ _NO_GATHER = -1
 
 
 class Recording:
-    """Implements `ops.Ops`."""
-
     def __init__(
         self, model: Model, kernels: Kernels, weights: PackedWeights, block_size: int
     ) -> None:
-        self._cache_specs = model.cache_specs
+        self._ops = model.ops
         self._activation_bytes = kernels.activation_bytes
         self._weights = weights
         self._block_size = block_size
-        self._calls: list[Callable[[Program], None]] = []
         self._buffers: list[Buffer] = []
+        self._results: dict[Op, Buffer] = {}
+        self._rounded: dict[Op, Buffer] = {}  # a product's input, where that comes as floats
+        self._scratch: dict[Op, list[Buffer]] = {}
         self._angles: dict[Rope, Buffer] = {}
-        self._logits = Buffer(model.vocab_size, False, _FLOAT_BYTES, True, 0, 0)
+        self._logits = Buffer(model.vocab_size, False, _FLOAT_BYTES, 0, 0)
         self._slice_rows = _HEAD_SLICE_ROWS
         self._max_rows = 0
         self._scratch_address = 0
-        self.exchanges = Exchanges()
-        model.forward(self)
-
-    def embed(self, table: Linear, scale: float = 1.0) -> Buffer:
-        self._weights.add_matrix(table)
-        out = self._floats(table.parts[0].shape[1], outputs_only=False)
-        tokens = table.share.tokens if table.share else range(table.parts[0].shape[0])
-
-        def call(program: Program) -> None:
-            matrix = self._weights.matrix(table)
-            program.add_embed(matrix, self._rows(out), scale, tokens.start, tokens.stop)
-
-        self._record(call)
-        return out
-
-    def add_positions(self, x: Buffer, table: Linear) -> Buffer:
-        self._weights.add_matrix(table)
-        found = self._floats(x.width, outputs_only=False)
-
-        def call(program: Program) -> None:
-            rows = self._rows(found), self._rows(x)
-            program.add_positions(self._weights.matrix(table), table.parts[0].shape[0], *rows)
-
-        self._record(call, x)
-        return x
-
-    def norm(self, x: Buffer, norm: Norm) -> Buffer:
-        out = self._activations(x.width, x.outputs_only)
-        return self._normalize(x, norm, NormResult.ACTIVATIONS, out)
-
-    def post_norm(self, x: Buffer, norm: Norm, residual: Buffer | None = None) -> Buffer:
-        if residual is not None:
-            return self._normalize(x, norm, NormResult.ADDED, residual)
-        return self._normalize(x, norm, NormResult.FLOATS, self._floats(x.width, x.outputs_only))
-
-    def linear(self, x: Buffer, weight: Linear, residual: Buffer | None = None) -> Buffer:
-        x = self._as_activations(x)
-        if residual is not None:
-            return self._product(x, weight, Epilogue.ADD, residual)
-        width = sum(part.shape[0] for part in weight.parts)
-        if weight.activation is None:
-            return self._product(x, weight, Epilogue.STORE, self._floats(width, x.outputs_only))
-        out = self._activations(width, x.outputs_only)
-        return self._product(x, weight, Epilogue.ACTIVATED, out)
-
-    def gated_linear(self, x: Buffer, weight: GatedLinear) -> Buffer:
-        x = self._as_activations(x)
-        out = self._activations(weight.gate.shape[0], x.outputs_only)
-        return self._product(x, weight, Epilogue.GATED, out)
-
-    def experts(self, x: Buffer, mixture: Mixture, residual: Buffer | None = None) -> Buffer:
-        x = self._as_activations(x)
-        self._weights.add_matrix(mixture.router)
-        for expert in mixture.experts:
-            self._weights.add_matrix(expert.gate_up)
-            self._weights.add_matrix(expert.down)
-        first = mixture.experts[0].gate_up
-        scores = self._floats(len(mixture.experts), x.outputs_only)
-        grouped = self._floats(x.width, x.outputs_only)
-        inner = self._activations(first.gate.shape[0], x.outputs_only)
-        out = residual or self._floats(x.width, x.outputs_only)
-
-        def call(program: Program) -> None:
-            matrix = self._weights.matrix
-            program.add_experts(
-                router=matrix(mixture.router),
-                experts=[(matrix(each.gate_up), matrix(each.down)) for each in mixture.experts],
-                nonlinearity=_nonlinearity(first.activation),
-                top_k=mixture.top_k,
-                renormalize=mixture.renormalize,
-                scratch=(self._rows(scores), self._rows(grouped), self._rows(inner)),
-                scratch_rows=self._max_rows,
-                input=self._rows(x),
-                output=self._rows(out),
-                adds=residual is not None,
-                outputs_only=x.outputs_only,
-            )
-
-        self._record(call, x, out)
-        return out
-
-    def attention(self, qkv: Buffer, layer: Attention, outputs_only: bool = False) -> Buffer:
-        spec = self._cache_specs[layer.group]
-        if spec.head_size > MAX_HEAD_SIZE:
-            raise ModelLoadError(
-                f"the model's heads have {spec.head_size:,} elements; "
-                f"the CPU kernels take at most {MAX_HEAD_SIZE}."
-            )
-        angles = None if layer.rope is None else self._angles_of(layer.rope)
-        out = self._activations(layer.num_heads * spec.head_size, outputs_only)
-        vectors = self._weights.vectors
-        for norm in filter(None, (layer.query_norm, layer.key_norm)):
-            vectors.add_norm(norm)
-
-        def call(program: Program) -> None:
-            native_layer = AttentionLayer(
-                num_heads=layer.num_heads,
-                num_kv_heads=spec.num_kv_heads,
-                head_size=spec.head_size,
-                block_size=self._block_size,
-                window=spec.sliding_window or 0,
-                element_bytes=spec.element_bytes,
-                scale=layer.scale,
-                num_frequencies=len(layer.rope.frequencies) if layer.rope else 0,
-                soft_cap=layer.score_cap or 0,
-                query_norm_address=vectors.weight_address(layer.query_norm),
-                key_norm_address=vectors.weight_address(layer.key_norm),
-                norm_epsilon=layer.query_norm.epsilon if layer.query_norm else 0,
-            )
-            rows = self._rows(qkv), self._rows(angles) if angles else Rows(0, 0), self._rows(out)
-            program.add_attention(native_layer, layer.group, layer.layer, *rows, outputs_only)
-
-        self._record(call, *filter(None, (qkv, angles)))
-        return out
-
-    def output_rows(self, x: Buffer) -> Buffer:
-        out = self._new_buffer(x.width, x.holds_activations, outputs_only=True)
-        self._record(lambda p: p.add_output_rows(self._rows(x), self._rows(out)), x)
-        return out
-
-    def sum_over_ranks(self, x: Buffer, residual: Buffer | None = None) -> Buffer:
-        exchange = self.exchanges.add_sum(x)
-        self._record(lambda p: p.add_host_call(exchange, x.outputs_only), x)
-        if residual is None:
-            return x
-
-        def call(program: Program) -> None:
-            program.add_residual(x.width, self._rows(x), self._rows(residual), x.outputs_only)
-
-        self._record(call, x, residual)
-        return residual
-
-    def head(self, x: Buffer, weight: Linear, cap: float | None = None) -> None:
-        x = self._as_activations(x)
-        self._weights.add_matrix(weight)
-        gather, samples = _NO_GATHER, True
-        if (share := weight.share) is not None:
-            gather, samples = self.exchanges.add_gather(self._logits, share.bounds), share.rank == 0
-            if not samples:
-                self._logits.width = len(share.tokens)
-
-        def call(program: Program) -> None:
-            matrix, logits = self._weights.matrix(weight), self._rows(self._logits)
-            rows = self._slice_rows
-            program.add_head(self._rows(x), matrix, logits, rows, cap or 0, gather, samples)
-
-        self._record(call, x)
+        for index, op in enumerate(model.ops):
+            self._plan(index, op)
 
     def place_activations(self, scratch: Arena, max_rows: int) -> int:
         """Returns the bytes taken."""
@@ -208,84 +79,163 @@ class Recording:
 
     def emit(self, program: Program, scratch: Arena) -> None:
         self._scratch_address = scratch.address
-        for call in self._calls:
-            call(program)
-        # The calls refer back to this object, and a cycle would keep the weights' memory alive.
-        self._calls.clear()
+        for index, op in enumerate(self._ops):
+            self._emit(program, index, op)
 
-    def _normalize(self, x: Buffer, norm: Norm, result: NormResult, out: Buffer) -> Buffer:
-        vectors = self._weights.vectors
-        vectors.add_norm(norm)
+    def exchange(
+        self, peers: Peers, scratch: Arena, index: int, num_rows: int, stopped: bool
+    ) -> bool:
+        """The program calls this at an op that involves other ranks. Returns whether to go on."""
+        op = self._ops[index]
+        if isinstance(op, LmHead) and op.weight.vocab_shard:
+            peers.gather(_floats(scratch, self._logits, num_rows), op.weight.vocab_shard.bounds)
+            return True
+        # A stride ends with a line that no op reads. The first row's counts the ranks that have
+        # given up, so that all of them leave the step at the same point.
+        rows = _floats(scratch, self._results[op.inputs[0]], max(num_rows, 1))
+        rows[0, -1] = stopped
+        peers.sum(rows.reshape(-1))
+        return not rows[0, -1]
 
-        def call(program: Program) -> None:
-            addresses = vectors.weight_address(norm), vectors.bias_address(norm)
-            rows = self._rows(x), self._rows(out)
-            program.add_norm(*addresses, x.width, norm.epsilon, result, *rows, x.outputs_only)
+    def _plan(self, index: int, op: Op) -> None:
+        """Gives the op its weights and buffers. Only one that needs scratch has a case here."""
 
-        self._record(call, x, out)
-        return out
+        def new_buffer(width: int, holds_activations: bool = False) -> Buffer:
+            element_bytes = self._activation_bytes if holds_activations else _FLOAT_BYTES
+            self._buffers.append(Buffer(width, holds_activations, element_bytes, index, index))
+            return self._buffers[-1]
 
-    def _as_activations(self, x: Buffer) -> Buffer:
-        """Copies even where activations are floats, so that every CPU runs the same list."""
-        if x.holds_activations:
-            return x
-        out = self._activations(x.width, x.outputs_only)
-
-        def call(program: Program) -> None:
-            program.add_to_activations(x.width, self._rows(x), self._rows(out), x.outputs_only)
-
-        self._record(call, x)
-        return out
-
-    def _product(
-        self, x: Buffer, weight: Linear | GatedLinear, epilogue: Epilogue, out: Buffer
-    ) -> Buffer:
-        self._weights.add_matrix(weight)
-
-        def call(program: Program) -> None:
-            nonlinearity = _nonlinearity(weight.activation)
-            for column, matrix in self._weights.segments(weight):
-                rows = self._rows(out, column)
-                program.add_linear(
-                    self._rows(x), matrix, epilogue, nonlinearity, rows, x.outputs_only
+        for weight in op.weights:
+            self._weights.add(weight)
+        for each in op.inputs:
+            self._results[each].last_op = index
+        # Copied even where activations are floats, so that every CPU runs the same list.
+        if op.products and not op.inputs[0].only_feeds_products:
+            self._rounded[op] = new_buffer(op.inputs[0].width, holds_activations=True)
+        match op:
+            case AddPositions():
+                self._scratch[op] = [new_buffer(op.width)]
+            case MoE():
+                scores, grouped = new_buffer(len(op.experts)), new_buffer(op.width)
+                inner = new_buffer(op.experts[0][0].num_outputs, holds_activations=True)
+                self._scratch[op] = [scores, grouped, inner]
+            case Attention() if op.cache.head_size > MAX_HEAD_SIZE:
+                raise ModelLoadError(
+                    f"the model's heads have {op.cache.head_size:,} elements; "
+                    f"the CPU kernels take at most {MAX_HEAD_SIZE}."
                 )
+            case Attention(rope=Rope() as rope):
+                if rope not in self._angles:
+                    self._angles[rope] = new_buffer(2 * len(rope.frequencies))
+                self._angles[rope].last_op = index
+            case LmHead():
+                if (shard := op.weight.vocab_shard) and shard.rank:
+                    self._logits.width = len(shard.tokens)
+                self._results[op] = self._logits
+                return
+        if op.overwrites is None:
+            self._results[op] = new_buffer(op.width, op.only_feeds_products)
+        else:
+            self._results[op] = self._results[op.overwrites]
 
-        self._record(call, x, out)
-        return out
+    def _emit(self, program: Program, index: int, op: Op) -> None:
+        matrix, out = self._weights.matrix, self._rows(self._results[op])
+        scratch = [self._rows(buffer) for buffer in self._scratch.get(op, ())]
+        x = self._rows(self._results[op.inputs[0]]) if op.inputs else Rows(0, 0)
+        if op in self._rounded:
+            floats, x = x, self._rows(self._rounded[op])
+            program.add_to_activations(op.inputs[0].width, floats, x, op.outputs_only)
+        match op:
+            case Embed(table=table):
+                own = table.vocab_shard.tokens if table.vocab_shard else range(table.num_outputs)
+                program.add_embed(matrix(table), out, op.scale, own.start, own.stop)
+            case AddPositions():
+                program.add_positions(matrix(op.table), op.table.num_outputs, scratch[0], out)
+            case PreNorm() | PostNorm():
+                self._emit_norm(program, op, x, out)
+            case MatMul():
+                self._emit_matmul(program, op, x)
+            case MoE():
+                program.add_experts(
+                    router=matrix(op.router),
+                    experts=[(matrix(gated), matrix(down)) for gated, down in op.experts],
+                    nonlinearity=_nonlinearity(op.experts[0][0]),
+                    top_k=op.top_k,
+                    renormalize=op.renormalize,
+                    scratch=(scratch[0], scratch[1], scratch[2]),
+                    scratch_rows=self._max_rows,
+                    input=x,
+                    output=out,
+                    adds=op.residual is not None,
+                    outputs_only=op.outputs_only,
+                )
+            case Attention():
+                self._emit_attention(program, index, op, x, out)
+            case OutputRows():
+                program.add_output_rows(x, out)
+            case AllReduce():
+                program.add_host_call(index, op.outputs_only)
+                if op.residual is not None:
+                    program.add_residual(op.width, x, out, op.outputs_only)
+            case LmHead(weight=weight):
+                shard, rows = weight.vocab_shard, self._slice_rows
+                gather, samples = (index, shard.rank == 0) if shard else (_NO_GATHER, True)
+                program.add_head(x, matrix(weight), out, rows, op.softcap or 0, gather, samples)
+            case _:
+                raise ModelLoadError(f"the CPU backend cannot run the model's {op.name} op.")
 
-    def _angles_of(self, rope: Rope) -> Buffer:
-        if rope not in self._angles:
-            frequencies = rope.frequencies.tolist()
-            out = self._floats(2 * len(frequencies), outputs_only=False)
-            self._record(lambda p: p.add_angles(frequencies, rope.scale, self._rows(out)))
-            self._angles[rope] = out
-        return self._angles[rope]
+    def _emit_norm(self, program: Program, op: PreNorm | PostNorm, x: Rows, out: Rows) -> None:
+        result = NormResult.ACTIVATIONS
+        if isinstance(op, PostNorm):
+            result = NormResult.FLOATS if op.residual is None else NormResult.ADDED
+        vectors = self._weights.vectors
+        addresses = vectors.weight_address(op.norm), vectors.bias_address(op.norm)
+        program.add_norm(*addresses, op.width, op.norm.epsilon, result, x, out, op.outputs_only)
 
-    def _floats(self, width: int, outputs_only: bool) -> Buffer:
-        return self._new_buffer(width, False, outputs_only)
+    def _emit_matmul(self, program: Program, op: MatMul, x: Rows) -> None:
+        epilogue = Epilogue.STORE if op.residual is None else Epilogue.ADD
+        if op.weight.activation is not None:
+            epilogue = Epilogue.GATED if op.weight.gated else Epilogue.ACTIVATED
+        for column, matrix in self._weights.segments(op.weight):
+            out = self._rows(self._results[op], column)
+            program.add_linear(x, matrix, epilogue, _nonlinearity(op.weight), out, op.outputs_only)
 
-    def _activations(self, width: int, outputs_only: bool) -> Buffer:
-        return self._new_buffer(width, True, outputs_only)
-
-    def _new_buffer(self, width: int, holds_activations: bool, outputs_only: bool) -> Buffer:
-        """A buffer that the next recorded call writes."""
-        element_bytes = self._activation_bytes if holds_activations else _FLOAT_BYTES
-        now = len(self._calls)
-        self._buffers.append(
-            Buffer(width, holds_activations, element_bytes, outputs_only, now, now)
+    def _emit_attention(
+        self, program: Program, index: int, op: Attention, qkv: Rows, out: Rows
+    ) -> None:
+        angles = Rows(0, 0)
+        if op.rope is not None:
+            angles = self._rows(self._angles[op.rope])
+            if self._angles[op.rope].first_op == index:
+                program.add_angles(op.rope.frequencies.tolist(), op.rope.scale, angles)
+        query_norm, key_norm = op.qk_norms or (None, None)
+        layer = AttentionLayer(
+            num_heads=op.num_heads,
+            num_kv_heads=op.cache.num_kv_heads,
+            head_size=op.cache.head_size,
+            block_size=self._block_size,
+            window=op.cache.sliding_window or 0,
+            element_bytes=op.cache.element_bytes,
+            scale=op.scale,
+            num_frequencies=len(op.rope.frequencies) if op.rope else 0,
+            soft_cap=op.softcap or 0,
+            query_norm_address=self._weights.vectors.weight_address(query_norm),
+            key_norm_address=self._weights.vectors.weight_address(key_norm),
+            norm_epsilon=query_norm.epsilon if query_norm else 0,
         )
-        return self._buffers[-1]
-
-    def _record(self, call: Callable[[Program], None], *used: Buffer) -> None:
-        for buffer in used:
-            buffer.last_call = len(self._calls)
-        self._calls.append(call)
+        program.add_attention(layer, op.group, op.layer, qkv, angles, out, op.outputs_only)
 
     def _rows(self, buffer: Buffer, column: int = 0) -> Rows:
         offset = buffer.offset + column * buffer.element_bytes
         return Rows(self._scratch_address + offset, buffer.stride)
 
 
-def _nonlinearity(activation: Activation | None) -> Nonlinearity:
+def _nonlinearity(weight: Linear) -> Nonlinearity:
     """An epilogue without one is given any."""
-    return Nonlinearity[(activation or "silu").upper()]
+    return Nonlinearity[(weight.activation or "silu").upper()]
+
+
+def _floats(scratch: Arena, buffer: Buffer, num_rows: int) -> Float32Array:
+    """With their padding."""
+    data = scratch.memory[buffer.offset : buffer.offset + num_rows * buffer.stride]
+    return data.view(np.float32).reshape(num_rows, -1)

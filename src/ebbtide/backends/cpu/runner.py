@@ -57,7 +57,7 @@ class CpuRunner:
         self._result: StepResult | None = None
 
         self._scratch = Arena()
-        exchange = self._recording.exchanges.run
+        exchange = self._recording.exchange
         self._exchange = None if peers is None else partial(exchange, peers, self._scratch)
         sampler_bytes = pool.num_threads * sampler_scratch_bytes(model.vocab_size)
         self._sampler_offset = self._scratch.reserve(sampler_bytes)

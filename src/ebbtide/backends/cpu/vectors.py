@@ -8,7 +8,8 @@ import numpy as np
 from ebbtide._kernels import PANEL_WIDTH, Placement
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.memory.sizes import round_up
-from ebbtide.ops import LayerNorm, Norm, TensorSource
+from ebbtide.ops.weights import Norm
+from ebbtide.types.quantized import TensorSource
 
 _FLOAT_BYTES = 4
 
@@ -32,10 +33,9 @@ class Vectors:
     def add_norm(self, norm: Norm) -> None:
         if norm in self._norm_offsets:
             return
-        if isinstance(norm, LayerNorm):
-            self._norm_offsets[norm] = [self._add(norm.weight), self._add(norm.bias)]
-        else:
-            self._norm_offsets[norm] = [self._add(norm.weight, norm.offset)]
+        self._norm_offsets[norm] = [self._add(norm.weight, norm.offset)]
+        if norm.bias is not None:
+            self._norm_offsets[norm].append(self._add(norm.bias))
 
     def add_biases(
         self, biases: Sequence[TensorSource], placements: Sequence[Placement], num_outputs: int
@@ -54,8 +54,7 @@ class Vectors:
 
     def bias_address(self, norm: Norm) -> int:
         """0 for a norm without one."""
-        has_bias = isinstance(norm, LayerNorm)
-        return self._arena.address + self._norm_offsets[norm][1] if has_bias else 0
+        return 0 if norm.bias is None else self._arena.address + self._norm_offsets[norm][1]
 
     def load(self) -> None:
         for vector in self._vectors:

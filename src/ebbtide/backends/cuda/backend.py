@@ -79,11 +79,6 @@ class CudaBackend:
                 f"--quantization {settings.model.quantization} is not supported on a GPU, where "
                 "weights have 16 bits. Leave it out, or use --device cpu."
             )
-        if settings.model.kv_cache_dtype == "int8":
-            raise SettingsError(
-                "--kv-cache-dtype int8 is not supported on a GPU, where the KV cache has 16 bits. "
-                "Leave it out, or use --device cpu."
-            )
         is_half = settings.model.dtype in ("half", "float16")
         runner = CudaRunner(
             model,

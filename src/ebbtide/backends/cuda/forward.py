@@ -1,11 +1,12 @@
-"""`ops.Ops` on torch tensors, for one step.
+"""Executes a model's ops on torch tensors, for one step.
 
-A tensor is a plain contiguous [rows, width] one in the model's type, so whoever wraps these ops can
-hand it to a collective. Nothing here reads a value on the host or depends on one, and each launch
-follows from the inputs' sizes alone, which is what lets a graph stand for the pass.
+A tensor is a plain contiguous [rows, width] one in the model's type, as a collective takes it.
+Nothing here reads a value on the host or depends on one, and each launch follows from the inputs'
+sizes alone, which is what lets a graph stand for the pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,10 +15,44 @@ from ebbtide.backends.cuda.kernels.attention import PIECE_FIELDS, Pieces, attend
 from ebbtide.backends.cuda.kernels.experts import mix_experts
 from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, Turning, write_cache
 from ebbtide.backends.cuda.kernels.rowwise import apply_activation, normalize
+from ebbtide.backends.cuda.spans import SpanRecorder
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.weights import Matrix, Weights
 from ebbtide.backends.interface import Peers
-from ebbtide.ops import Attention, GatedLinear, Linear, Mixture, Norm, Rope
+from ebbtide.ops.trace import (
+    AddPositions,
+    AllReduce,
+    Attention,
+    Embed,
+    MatMul,
+    MoE,
+    Op,
+    OutputRows,
+    PostNorm,
+    PreNorm,
+)
+from ebbtide.ops.weights import Rope
+from ebbtide.types.errors import ModelLoadError
+
+
+class Launch(NamedTuple):
+    op: Op
+    execute: Callable[..., torch.Tensor]  # takes a `Forward`, the op, and its inputs' tensors
+    frees: Sequence[Op]  # the inputs that no later op reads
+
+
+def launch_order(ops: Sequence[Op]) -> list[Launch]:
+    """All but the head, which the runner multiplies a slice at a time and outside any graph."""
+    last_readers = {each: op for op in ops for each in op.inputs}
+    launches = []
+    for op in ops[:-1]:
+        if type(op) not in _EXECUTORS:
+            raise ModelLoadError(
+                f"the CUDA backend cannot run the model's {op.name} op. Use --device cpu."
+            )
+        frees = [each for each in dict.fromkeys(op.inputs) if last_readers[each] is op]
+        launches.append(Launch(op, _EXECUTORS[type(op)], frees))
+    return launches
 
 
 def multiply(x: torch.Tensor, matrix: Matrix, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -35,12 +70,11 @@ class Forward:
         inputs: Inputs[torch.Tensor],
         peers: Peers | None = None,
     ) -> None:
-        self.hidden: torch.Tensor  # the head's input, once the pass has ended
         self._weights = weights
         self._caches = caches
         self._inputs = inputs
         self._peers = peers
-        self._turnings: dict[Rope, Turning] = {}
+        self._angles: dict[Rope, Turning] = {}
         kinds = (
             (inputs.long_pieces, tiling.long_rows, 0),
             (inputs.short_pieces, tiling.short_rows, tiling.max_cut),
@@ -51,82 +85,94 @@ class Forward:
             if records.numel()
         ]
 
-    def embed(self, table: Linear, scale: float = 1.0) -> torch.Tensor:
-        rows, tokens = self._weights.matrices[table].rows, self._inputs.tokens
-        if table.share is None:
+    def run(self, launches: Sequence[Launch], recorder: SpanRecorder | None) -> torch.Tensor:
+        """Returns the last op's result."""
+        results: dict[Op, torch.Tensor] = {}
+        for op, execute, frees in launches:
+            results[op] = execute(self, op, *[results[each] for each in op.inputs])
+            for each in frees:
+                del results[each]
+            if recorder:
+                is_gated = isinstance(op, MatMul) and op.weight.gated
+                recorder.mark("gated linear" if is_gated else op.name)
+        return results[launches[-1].op]
+
+    def embed(self, op: Embed) -> torch.Tensor:
+        rows, tokens = self._weights.matrices[op.table].rows, self._inputs.tokens
+        if op.table.vocab_shard is None:
             x = rows.index_select(0, tokens)
         else:
-            own = table.share.tokens
+            own = op.table.vocab_shard.tokens
             nearest = tokens.clamp(own.start, own.stop - 1)
             x = rows.index_select(0, nearest - own.start)
             x.masked_fill_((nearest != tokens).unsqueeze(1), 0)
-        return x if scale == 1 else x.mul_(scale)
+        return x if op.scale == 1 else x.mul_(op.scale)
 
-    def add_positions(self, x: torch.Tensor, table: Linear) -> torch.Tensor:
-        return x.add_(self._weights.matrices[table].rows.index_select(0, self._inputs.positions))
+    def add_positions(self, op: AddPositions, x: torch.Tensor) -> torch.Tensor:
+        return x.add_(self._weights.matrices[op.table].rows.index_select(0, self._inputs.positions))
 
-    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        return normalize(x, *self._weights.norms[norm], norm.epsilon)
-
-    def post_norm(
-        self, x: torch.Tensor, norm: Norm, residual: torch.Tensor | None = None
+    def norm(
+        self, op: PreNorm | PostNorm, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return normalize(x, *self._weights.norms[norm], norm.epsilon, residual)
+        return normalize(x, *self._weights.norms[op.norm], op.norm.epsilon, residual)
 
-    def linear(
-        self, x: torch.Tensor, weight: Linear, residual: torch.Tensor | None = None
+    def matmul(
+        self, op: MatMul, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        matrix = self._weights.matrices[weight]
+        matrix = self._weights.matrices[op.weight]
         if residual is not None:
             residual.addmm_(x, matrix.transposed)  # the sum is part of cuBLAS's epilogue
             return residual if matrix.bias is None else residual.add_(matrix.bias)
         product = multiply(x, matrix)
-        if weight.activation is None:
+        if op.weight.activation is None:
             return product
-        return apply_activation(product, weight.activation, gated=False)
+        return apply_activation(product, op.weight.activation, gated=op.weight.gated)
 
-    def gated_linear(self, x: torch.Tensor, weight: GatedLinear) -> torch.Tensor:
-        product = multiply(x, self._weights.matrices[weight])
-        return apply_activation(product, weight.activation, gated=True)
+    def moe(self, op: MoE, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        weights, activation = self._weights.experts[op], op.experts[0][0].activation
+        assert activation is not None
+        return mix_experts(x, weights, op.top_k, op.renormalize, activation, residual)
 
-    def experts(
-        self, x: torch.Tensor, mixture: Mixture, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        weights = self._weights.mixtures[mixture]
-        activation = mixture.experts[0].gate_up.activation
-        return mix_experts(x, weights, mixture.top_k, mixture.renormalize, activation, residual)
-
-    def attention(
-        self, qkv: torch.Tensor, layer: Attention, outputs_only: bool = False
-    ) -> torch.Tensor:
-        cache, inputs = self._caches[layer.group][layer.layer], self._inputs
-        turning = None if layer.rope is None else self._turning(layer.rope)
+    def attention(self, op: Attention, qkv: torch.Tensor) -> torch.Tensor:
+        cache, inputs = self._caches[op.group][op.layer], self._inputs
+        angles = None if op.rope is None else self._angles_of(op.rope)
         norms = None
-        if layer.query_norm is not None and layer.key_norm is not None:
-            gains = self._weights.norms[layer.query_norm][0], self._weights.norms[layer.key_norm][0]
-            norms = HeadNorms(*gains, layer.query_norm.epsilon)
-        queries = write_cache(qkv, cache, inputs.slots, inputs.positions, turning, norms)
+        if op.qk_norms is not None:
+            query_gain, key_gain = (self._weights.norms[norm][0] for norm in op.qk_norms)
+            norms = HeadNorms(query_gain, key_gain, op.qk_norms[0].epsilon)
+        queries = write_cache(qkv, cache, inputs.slots, inputs.positions, angles, norms)
         # Padding rows stay as they are found. No op mixes rows, so that harms no other.
         attended = torch.empty_like(queries)
         for pieces in self._pieces:
-            attend(queries, cache, pieces, attended, layer.scale, layer.score_cap)
-        return self.output_rows(attended) if outputs_only else attended
+            attend(queries, cache, pieces, attended, op.scale, op.softcap)
+        return self.output_rows(op, attended) if op.outputs_only else attended
 
-    def output_rows(self, x: torch.Tensor) -> torch.Tensor:
+    def output_rows(self, op: Op, x: torch.Tensor) -> torch.Tensor:
         rows = self._inputs.output_rows
         return x.index_select(0, rows) if rows.numel() else x
 
-    def sum_over_ranks(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+    def all_reduce(
+        self, op: AllReduce, x: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
         assert self._peers is not None
         self._peers.sum_tensor(x)
         return x if residual is None else residual.add_(x)
 
-    def head(self, x: torch.Tensor, weight: Linear, cap: float | None = None) -> None:
-        """The runner multiplies, a slice at a time and outside any graph."""
-        self.hidden = x
-
-    def _turning(self, rope: Rope) -> Turning:
-        if rope not in self._turnings:
+    def _angles_of(self, rope: Rope) -> Turning:
+        if rope not in self._angles:
             angles = self._inputs.positions.unsqueeze(1) * self._weights.frequencies[rope]
-            self._turnings[rope] = Turning(angles.cos(), angles.sin(), float(rope.scale))
-        return self._turnings[rope]
+            self._angles[rope] = Turning(angles.cos(), angles.sin(), float(rope.scale))
+        return self._angles[rope]
+
+
+_EXECUTORS: dict[type[Op], Callable[..., torch.Tensor]] = {
+    Embed: Forward.embed,
+    AddPositions: Forward.add_positions,
+    PreNorm: Forward.norm,
+    PostNorm: Forward.norm,
+    MatMul: Forward.matmul,
+    MoE: Forward.moe,
+    Attention: Forward.attention,
+    OutputRows: Forward.output_rows,
+    AllReduce: Forward.all_reduce,
+}

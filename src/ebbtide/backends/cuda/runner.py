@@ -49,7 +49,8 @@ class CudaRunner:
         On CPU tensors there are graphs only if `new_capturer` is given.
         """
         survey = Survey(model, dtype)
-        tiling = Tiling(survey.layers, model.cache_specs)
+        groups = (layer.num_heads // layer.cache.num_kv_heads for layer in survey.layers)
+        tiling = Tiling(max(groups, default=1), model.cache_specs)
         self._design = Design(
             model=model,
             shape=shape,
@@ -147,7 +148,7 @@ class CudaRunner:
         """Runs a step and returns its [output rows, vocabulary] logits, to measure accuracy."""
         if self._uncollected:
             raise RuntimeError("a step has not been collected")
-        stepper, cap = self._loaded(), self._design.survey.head_cap
+        stepper, cap = self._loaded(), self._design.survey.head.softcap
         slices = [np.empty((0, self._design.model.vocab_size), np.float32)]
 
         def keep(logits: torch.Tensor) -> None:
@@ -173,17 +174,15 @@ class CudaRunner:
 def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
     """Tensors only. What cuBLAS and the driver take for themselves has to be measured."""
     shape, survey, tiling = design.shape, design.survey, design.tiling
-    specs = design.model.cache_specs
     piece_bytes = (
-        partial_bytes(specs[layer.group], layer.num_heads, tiling.short_rows)
-        for layer in survey.layers
+        partial_bytes(layer.cache, layer.num_heads, tiling.short_rows) for layer in survey.layers
     )
     partials = tiling.max_cut * max(piece_bytes, default=0)
     inputs = 4 * (design.largest.num_words + shape.max_outputs)
     logits_width = survey.head_outputs
-    if (share := survey.head_weight.share) is not None:
+    if (shard := survey.head.weight.vocab_shard) is not None:
         # Its own as made and as sent, and all the ranks' as received, as listed and as joined.
-        logits_width *= 2 + 3 * (len(share.bounds) - 1)
+        logits_width *= 2 + 3 * (len(shard.bounds) - 1)
     sizes = {
         "activations": shape.max_outputs * survey.bytes_per_row + partials + inputs,
         "logits": design.slice_rows * logits_width * design.dtype.itemsize,
@@ -192,6 +191,6 @@ def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
         ),
     }
     if has_graphs:
-        row_bytes = survey.bytes_per_row + survey.head_inputs * design.dtype.itemsize
+        row_bytes = survey.bytes_per_row + survey.head.x.width * design.dtype.itemsize
         sizes["graphs"] = design.buckets.layouts[-1].rows * row_bytes + partials
     return sizes

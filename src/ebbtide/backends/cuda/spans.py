@@ -26,9 +26,6 @@ class SpanRecorder:
         if len(self._marks) < _MAX_MARKS:
             self._marks.append((name, self._now()))
 
-    def timed(self, ops: Any) -> Any:
-        return _TimedOps(ops, self)
-
     def spans(self) -> list[Span]:
         if self._is_gpu:
             self._marks[-1][1].synchronize()
@@ -48,21 +45,3 @@ class SpanRecorder:
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
-
-
-class _TimedOps:
-    def __init__(self, ops: Any, recorder: SpanRecorder) -> None:
-        self._ops = ops
-        self._recorder = recorder
-
-    def __getattr__(self, name: str) -> Any:
-        op = getattr(self._ops, name)
-        if name == "head":  # it launches nothing
-            return op
-
-        def timed(*args: Any, **keywords: Any) -> Any:
-            result = op(*args, **keywords)
-            self._recorder.mark(name.replace("_", " "))
-            return result
-
-        return timed

@@ -85,10 +85,10 @@ class Stepper:
         self._caches = [
             group.layers(blocks.table) for group, blocks in zip(groups, self._blocks, strict=True)
         ]
-        head_width = vocab_size if survey.head_weight.share else survey.head_outputs
+        head_width = vocab_size if survey.head.weight.vocab_shard else survey.head_outputs
         self._head = torch.empty((design.slice_rows, head_width), dtype=design.dtype, device=device)
         self._sampler = Sampler(
-            design.slice_rows, vocab_size, survey.head_cap, device, self._transfers
+            design.slice_rows, vocab_size, survey.head.softcap, device, self._transfers
         )
         self._replays: dict[Layout, Callable[[], None]] = {}
         self._graph_hidden: torch.Tensor
@@ -97,7 +97,7 @@ class Stepper:
         """The largest first, so that the others fit in the memory that it took."""
         design = self._design
         layouts = design.buckets.layouts
-        size = max(layout.num_outputs for layout in layouts), design.survey.head_inputs
+        size = max(layout.num_outputs for layout in layouts), design.survey.head.x.width
         self._graph_hidden = torch.empty(size, dtype=design.dtype, device=design.device)
         for layout in reversed(layouts):
             inputs = self._inputs.write_padding(layout)
@@ -201,9 +201,9 @@ class Stepper:
         return inputs
 
     def _forward(self, inputs: Inputs[torch.Tensor], recorder: SpanRecorder | None) -> torch.Tensor:
-        ops = Forward(self._weights, self._caches, self._design.tiling, inputs, self._design.peers)
-        self._design.model.forward(recorder.timed(ops) if recorder else ops)
-        return ops.hidden
+        design = self._design
+        forward = Forward(self._weights, self._caches, design.tiling, inputs, design.peers)
+        return forward.run(design.survey.launches, recorder)
 
     def _run_for_graph(self, inputs: Inputs[torch.Tensor]) -> None:
         hidden = self._forward(inputs, None)
@@ -249,16 +249,16 @@ class Stepper:
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         design, logits = self._design, self._head[: hidden.shape[0]]
-        weight = design.survey.head_weight
+        weight = design.survey.head.weight
         matrix = self._weights.matrices[weight]
-        if weight.share is None:
+        if weight.vocab_shard is None:
             return multiply(hidden, matrix, out=logits)[:, : design.model.vocab_size]
         assert design.peers is not None
-        bounds, own_width = weight.share.bounds, len(weight.share.tokens)
-        sent = hidden.new_empty((hidden.shape[0], bounds[1]))  # as wide as the widest share
+        bounds, own_width = weight.vocab_shard.bounds, len(weight.vocab_shard.tokens)
+        sent = hidden.new_empty((hidden.shape[0], bounds[1]))  # as wide as the widest shard
         sent[:, :own_width] = multiply(hidden, matrix)[:, :own_width]
         parts = design.peers.gather_tensors(sent)
-        if weight.share.rank == 0:
+        if weight.vocab_shard.rank == 0:
             for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
                 logits[:, start:stop] = part[:, : stop - start]
         return logits

@@ -14,7 +14,6 @@ from ebbtide.backends.cuda.kernels.attention import (
     PIECE_FIELDS,
     long_tile_lines,
 )
-from ebbtide.ops import Attention
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import CacheSpec
 from ebbtide.types.ranges import spread
@@ -29,9 +28,8 @@ _MIN_PIECE_POSITIONS = 128
 class Tiling:
     """One way of cutting serves all of a model's layers."""
 
-    def __init__(self, layers: Sequence[Attention], specs: Sequence[CacheSpec]) -> None:
-        groups = (layer.num_heads // specs[layer.group].num_kv_heads for layer in layers)
-        group = max(groups, default=1)
+    def __init__(self, group: int, specs: Sequence[CacheSpec]) -> None:
+        """`group` is the most query heads that share a KV head."""
         self.short_rows = max(MIN_LINES // group, 1)
         self.long_rows = max(long_tile_lines(max(spec.head_size for spec in specs)) // group, 1)
         # Cutting adds at most this many pieces, so cut tiles have at most twice as many.

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from ebbtide.backends.cuda.kernels.experts import ExpertWeights
-from ebbtide.ops import GatedLinear, LayerNorm, Linear, Mixture, Norm, Rope, TensorSource
+from ebbtide.ops.trace import Attention, MoE, Op
+from ebbtide.ops.weights import Linear, Norm, Rope
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.types.quantized import GroupedSource
+from ebbtide.types.quantized import GroupedSource, TensorSource
 
 _ALIGNMENT_BYTES = 256  # cuBLAS picks its fastest kernels for pointers aligned so
 # The tensor cores' kernels need rows of logits that are a multiple of 16 bytes long.
@@ -44,76 +45,61 @@ class Matrix(NamedTuple):
 class Weights:
     """Loaded weights, by their descriptions. Dropping this frees them."""
 
-    matrices: dict[Linear | GatedLinear, Matrix] = field(default_factory=dict)
+    matrices: dict[Linear, Matrix] = field(default_factory=dict)
     # In float32: the weight with its offset added, and a layer norm's bias.
     norms: dict[Norm, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
-    mixtures: dict[Mixture, ExpertWeights] = field(default_factory=dict)
+    experts: dict[MoE, ExpertWeights] = field(default_factory=dict)
     frequencies: dict[Rope, torch.Tensor] = field(default_factory=dict)
 
 
 class WeightPlan:
-    """`add` every weight first. Nothing is read or allocated before `load`."""
+    """Nothing is read or allocated before `load`."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, ops: Sequence[Op], dtype: torch.dtype) -> None:
         self.num_bytes = 0
         self._dtype = dtype
         self._places: list[_Place] = []
-        self._matrices: dict[Linear | GatedLinear, tuple[_Place, _Place | None]] = {}
-        self._norms: dict[Norm, tuple[_Place, _Place | None]] = {}
-        self._mixtures: dict[Mixture, tuple[_Place, _Place]] = {}
-        self._ropes: set[Rope] = set()
+        self._weights: dict[Linear | Norm, tuple[_Place, _Place | None]] = {}  # with any bias
+        self._experts: dict[MoE, list[_Place]] = {}  # all the gated matrices, and all the downs
+        self._ropes = {op.rope for op in ops if isinstance(op, Attention) and op.rope}
+        for op in ops:
+            for weight in [op.router] if isinstance(op, MoE) else op.weights:
+                if weight not in self._weights:
+                    self._weights[weight] = self._place_with_bias(weight)
+            if isinstance(op, MoE):
+                self._experts[op] = [
+                    self._place([part for matrix in matrices for part in matrix.parts], dtype)
+                    for matrices in zip(*op.experts, strict=True)
+                ]
 
-    def add_matrix(self, weight: Linear | GatedLinear) -> int:
-        """Returns the width of its products, before any gating."""
-        if weight not in self._matrices:
-            is_vocabulary = isinstance(weight, Linear) and weight.role == "vocabulary"
-            multiple = _VOCABULARY_MULTIPLE if is_vocabulary else 1
-            self._matrices[weight] = (
-                self._place(_parts_of(weight), self._dtype, multiple),
-                self._place(weight.biases, self._dtype, multiple) if weight.biases else None,
-            )
-        return self._matrices[weight][0].shape[0]
-
-    def add_norm(self, norm: Norm) -> None:
-        if norm not in self._norms:
-            self._norms[norm] = (
-                self._place([norm.weight], torch.float32),
-                self._place([norm.bias], torch.float32) if isinstance(norm, LayerNorm) else None,
-            )
-
-    def add_mixture(self, mixture: Mixture) -> None:
-        if mixture not in self._mixtures:
-            self.add_matrix(mixture.router)
-            gates_ups = [part for expert in mixture.experts for part in _parts_of(expert.gate_up)]
-            downs = [part for expert in mixture.experts for part in expert.down.parts]
-            self._mixtures[mixture] = (
-                self._place(gates_ups, self._dtype),
-                self._place(downs, self._dtype),
-            )
-
-    def add_rope(self, rope: Rope) -> None:
-        self._ropes.add(rope)
+    def padded_outputs(self, weight: Linear) -> int:
+        return self._weights[weight][0].shape[0]
 
     def load(self, device: torch.device) -> Weights:
         memory = torch.zeros(self.num_bytes, dtype=torch.uint8, device=device)
         self._fill(memory)
         weights = Weights()
-        for weight, (matrix, bias) in self._matrices.items():
-            rows = matrix.within(memory)
-            weights.matrices[weight] = Matrix(rows, rows.t(), bias.within(memory) if bias else None)
-        for norm, (gain, bias) in self._norms.items():
-            weights.norms[norm] = (gain.within(memory), bias.within(memory) if bias else None)
-            if not isinstance(norm, LayerNorm) and norm.offset:
-                gain.within(memory).add_(norm.offset)
-        for mixture, stacks in self._mixtures.items():
-            router = weights.matrices[mixture.router]
-            split = (
-                stack.within(memory).unflatten(0, (len(mixture.experts), -1)) for stack in stacks
-            )
-            weights.mixtures[mixture] = ExpertWeights(router.rows, router.bias, *split)
+        for weight, (place, bias_place) in self._weights.items():
+            values, bias = place.within(memory), bias_place.within(memory) if bias_place else None
+            if isinstance(weight, Norm):
+                weights.norms[weight] = values.add_(weight.offset), bias
+            else:
+                weights.matrices[weight] = Matrix(values, values.t(), bias)
+        for op, stacks in self._experts.items():
+            router = weights.matrices[op.router]
+            split = (stack.within(memory).unflatten(0, (len(op.experts), -1)) for stack in stacks)
+            weights.experts[op] = ExpertWeights(router.rows, router.bias, *split)
         for rope in self._ropes:
             weights.frequencies[rope] = torch.tensor(rope.frequencies, device=device)
         return weights
+
+    def _place_with_bias(self, weight: Linear | Norm) -> tuple[_Place, _Place | None]:
+        if isinstance(weight, Norm):
+            gain = self._place([weight.weight], torch.float32)
+            return gain, None if weight.bias is None else self._place([weight.bias], torch.float32)
+        multiple = _VOCABULARY_MULTIPLE if weight.role == "vocabulary" else 1
+        matrix = self._place(weight.parts, self._dtype, multiple)
+        return matrix, self._place(weight.biases, self._dtype, multiple) if weight.biases else None
 
     def _place(
         self, parts: Sequence[TensorSource], dtype: torch.dtype, multiple: int = 1
@@ -151,10 +137,6 @@ class WeightPlan:
                 target, rest = rest[: part.shape[0]], rest[part.shape[0] :]
                 for start in range(0, part.shape[0], step):
                     yield target[start : start + step], part, start
-
-
-def _parts_of(weight: Linear | GatedLinear) -> Sequence[TensorSource]:
-    return weight.parts if isinstance(weight, Linear) else (weight.gate, weight.up)
 
 
 def _copy_slice(target: torch.Tensor, reading: Future[Bf16Array]) -> None:

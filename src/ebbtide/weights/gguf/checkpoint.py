@@ -1,56 +1,17 @@
-"""Hands a GGUF file's tensors to a model that asks for them by the names of transformers."""
+"""Hands a GGUF file's tensors to a model, and sees that none is missing or left over."""
 
 import math
-import re
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable
 
 from ebbtide.config.model import ModelSettings
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.checkpoint import Weight
-from ebbtide.weights.gguf.config import ROPE_TENSORS, architecture_of, head_size_of
+from ebbtide.types.quantized import TensorSource
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor, QuantizedMatrix
-from ebbtide.weights.views import transposed
 
-_OUTSIDE_LAYERS = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "transformer.wte": "token_embd",
-    "transformer.wpe": "position_embd",
-    "transformer.ln_f": "output_norm",
-}
-_IN_A_LAYER = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp",
-    "ln_1": "attn_norm",
-    "attn.c_attn": "attn_qkv",
-    "attn.c_proj": "attn_output",
-    "ln_2": "ffn_norm",
-    "mlp.c_fc": "ffn_up",
-    "mlp.c_proj": "ffn_down",
-}
-_IN_A_GEMMA_LAYER = _IN_A_LAYER | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
-_LAYER = re.compile(r"(?:model\.layers|transformer\.h)\.(\d+)\.(.+)")
-_EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 
 def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
@@ -81,34 +42,25 @@ def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
 
 
 class GgufCheckpoint:
-    """A `Checkpoint`. It undoes what llama.cpp's converter did to the values."""
+    """A `Checkpoint`. `restore` undoes what llama.cpp's converter did to a tensor's values."""
 
-    def __init__(self, model: GgufModel) -> None:
+    def __init__(
+        self, model: GgufModel, restore: Callable[[GgufTensor], GgufTensor] = lambda tensor: tensor
+    ) -> None:
         self._model = model
-        self._architecture = architecture_of(model)
-        self._is_gemma = self._architecture.startswith("gemma")
+        self._restore = restore
         self._unclaimed = set(model.tensors).difference(ROPE_TENSORS)
 
     def has(self, name: str) -> bool:
-        return self._stored_name(name) in self._model.tensors
+        return name in self._model.tensors
 
     def pass_over(self, pattern: str) -> None:
         """The converter has left out what a model would pass over."""
 
-    def take(self, name: str, *shape: int) -> Weight:
-        if expert := _EXPERT.fullmatch(name):
-            return self._take_expert(expert[1], int(expert[2]), expert[3], shape)
-        stored = self._stored_name(name)
-        if self._architecture == "gpt2" and stored.startswith("blk.") and len(shape) == 2:
-            return transposed(self._take(stored, shape[::-1]))
-        tensor = self._take(stored, shape)
-        if self._architecture == "llama" and re.search(r"\.attn_[qk]\.", stored):
-            return replace(tensor, paired_head_size=head_size_of(self._model))
-        if self._is_gemma and stored.endswith("norm.weight"):
-            return replace(tensor, added=1.0)
-        return tensor
+    def take(self, name: str, *shape: int) -> TensorSource:
+        return self._restore(self._take(name, shape))
 
-    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[Weight, Weight]:
+    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         table = self.take(name, *shape)
         return table, self.take(twin, *shape) if self.has(twin) else table
 
@@ -120,28 +72,6 @@ class GgufCheckpoint:
                 "the model that its metadata describes has no use for it."
             )
 
-    def _stored_name(self, name: str) -> str:
-        """A name that GGUF has no word for stays as it is, and so is not found."""
-        stem, _, suffix = name.rpartition(".")
-        in_a_layer = _IN_A_GEMMA_LAYER if self._is_gemma else _IN_A_LAYER
-        layer = _LAYER.fullmatch(stem)
-        if layer and layer[2] in in_a_layer:
-            return f"blk.{layer[1]}.{in_a_layer[layer[2]]}.{suffix}"
-        return f"{_OUTSIDE_LAYERS.get(stem, stem)}.{suffix}"
-
-    def _take_expert(self, layer: str, index: int, kind: str, shape: tuple[int, ...]) -> Weight:
-        alone = f"blk.{layer}.ffn_{kind}.{index}.weight"  # as the first Mixtral files have it
-        if alone in self._model.tensors:
-            return self._take(alone, shape)
-        count = self._model.fields().integer(f"{self._architecture}.expert_count", 1, 2**32)
-        rows, inputs = shape
-        fused = f"blk.{layer}.ffn_gate_up_exps.weight"
-        if kind != "down" and fused in self._model.tensors:
-            stack = self._take(fused, (count, 2 * rows, inputs))
-            return replace(stack, shape=shape, first_row=(2 * index + (kind == "up")) * rows)
-        stack = self._take(f"blk.{layer}.ffn_{kind}_exps.weight", (count, rows, inputs))
-        return replace(stack, shape=shape, first_row=index * rows)
-
     def _take(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
         file, entry = self._model.name, self._model.tensors.get(name)
         if entry is None:
@@ -152,6 +82,8 @@ class GgufCheckpoint:
                 f"for {list(shape)}."
             )
         self._unclaimed.discard(name)
+        if len(shape) == 3:
+            shape = (shape[0] * shape[1], shape[2])
         if entry.type.group_format is None:
             return GgufTensor(entry, shape)
         if len(shape) == 1:

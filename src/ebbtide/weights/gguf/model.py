@@ -41,6 +41,15 @@ class GgufModel:
     def fields(self) -> Fields:
         return Fields(self.metadata, self.name)
 
+    def architecture(self) -> str:
+        fields = self.fields()
+        name = fields.get("general.architecture")
+        if fields.get("general.type", "model") != "model":
+            raise fields.error(f"it holds {shown(fields.get('general.type'))}, not a whole model.")
+        if not isinstance(name, str):
+            raise fields.wrong("general.architecture", "a name")
+        return name
+
     def array(self, key: str, of_strings: bool, count: int | None = None) -> StoredArray:
         array = self.metadata.get(key)
         if not (

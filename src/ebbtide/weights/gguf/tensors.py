@@ -1,4 +1,4 @@
-"""A GGUF file's tensors as `ops.TensorSource`s, and the quantised ones as `GroupedSource`s too."""
+"""A GGUF file's tensors as `TensorSource`s, and the quantised ones as `GroupedSource`s too."""
 
 import math
 from dataclasses import dataclass
@@ -17,8 +17,7 @@ from ebbtide.weights.gguf.header import TensorEntry
 @dataclass(frozen=True, eq=False)
 class GgufTensor:
     entry: TensorEntry
-    shape: tuple[int, ...]  # the entry's, or that of one of the matrices that it stacks
-    first_row: int = 0
+    shape: tuple[int, ...]  # the entry's; a stack of matrices counts as one, of all their rows
     # Set where the file has rows i and i + size / 2 of each head side by side.
     paired_head_size: int | None = None
     added: float = 0.0  # what the file has added to every value
@@ -58,7 +57,7 @@ class GgufTensor:
 
     def _read_stored_rows(self, start: int, stop: int) -> ByteArray:
         row_bytes = self.entry.type.num_bytes(math.prod(self.shape[1:]))
-        offset = self.entry.offset + (self.first_row + start) * row_bytes
+        offset = self.entry.offset + start * row_bytes
         return self.entry.source.read(offset, (stop - start) * row_bytes).reshape(-1, row_bytes)
 
 

@@ -1,9 +1,10 @@
-"""The tokens of a GGUF file: their kinds, and which of them end a text."""
+"""The tokens of a GGUF file: their kinds, which of them end a text, and how to sample them."""
 
 import enum
 import functools
 
 from ebbtide.weights.gguf.model import GgufModel
+from ebbtide.weights.json_files import Fields
 
 TOKENS = "tokenizer.ggml.tokens"
 _KINDS = "tokenizer.ggml.token_type"
@@ -15,6 +16,13 @@ _END_TEXTS = frozenset(
     )
 )
 _END_TEXTS_IF_MARKED = frozenset(("</s>", "<eos>"))  # other vocabularies have them as plain text
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 
 
 class TokenKind(enum.IntEnum):
@@ -24,6 +32,14 @@ class TokenKind(enum.IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+def vocab_size(model: GgufModel) -> int | None:
+    """None if the file has no embeddings."""
+    table = model.tensors.get("token_embd.weight")
+    if table is not None and TOKENS in model.metadata:
+        model.array(TOKENS, of_strings=True, count=table.shape[0])
+    return None if table is None else table.shape[0]
 
 
 def token_kinds(model: GgufModel) -> list[int]:
@@ -56,3 +72,11 @@ def end_token_ids(model: GgufModel) -> tuple[int, ...]:
             if text in _END_TEXTS or kinds[token_id] != TokenKind.NORMAL:
                 ids.add(token_id)
     return tuple(sorted(token_id for token_id in ids if token_id is not None))
+
+
+def read_generation_fields(model: GgufModel) -> Fields:
+    """What generation_config.json would hold."""
+    values = {
+        name: model.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()
+    }
+    return Fields(values | {"eos_token_id": end_token_ids(model)}, model.name)

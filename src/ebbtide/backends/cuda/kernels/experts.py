@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ebbtide.backends.cuda.kernels.common import activate, ceil_div, dot, power_of_two
-from ebbtide.ops import Activation
+from ebbtide.ops.weights import Activation
 
 MAX_EXPERTS = 512
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ebbtide.backends.cuda.kernels.common import activate, ceil_div, power_of_two
-from ebbtide.ops import Activation
+from ebbtide.ops.weights import Activation
 
 # A program takes at least this many elements, so narrow rows go several at a time.
 _TILE_ELEMENTS = 2048

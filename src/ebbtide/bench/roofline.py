@@ -1,6 +1,5 @@
-"""The least time in which a machine could run a workload, from its bandwidth and peak rate."""
+"""The roofline: the least time for a workload, from a machine's bandwidth and peak rate."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -10,7 +9,9 @@ import numpy as np
 from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.config.model import Quantization
-from ebbtide.ops import Attention, GatedLinear, Linear, Mixture, Model, Norm
+from ebbtide.ops import Model
+from ebbtide.ops.trace import Attention, MoE
+from ebbtide.ops.weights import Linear
 
 _Floats: TypeAlias = np.typing.NDArray[np.float64]
 
@@ -24,7 +25,7 @@ class AttentionCost:
 
 
 @dataclass(frozen=True)
-class MixtureCost:
+class MoeCost:
     expert_weights: int  # of one
     num_experts: int
     top_k: int
@@ -40,7 +41,7 @@ class ModelCost:
     body: int  # weights in the layers' matrices that one token meets
     head: int
     layers: tuple[AttentionCost, ...]
-    mixtures: tuple[MixtureCost, ...] = ()
+    moe_layers: tuple[MoeCost, ...] = ()
     bytes_per_weight: float = 2.0  # as they are stored, with their scales
     has_integer_weights: bool = False
     head_bytes_per_weight: float = 2.0  # the head's own; the figure above is for head and body
@@ -52,27 +53,47 @@ class ModelCost:
         return round((self.body + self.head) * self.bytes_per_weight)
 
     def step_bytes(self, rows: _Floats) -> _Floats:
-        further = sum((each.further_weights(rows) for each in self.mixtures), np.zeros_like(rows))
+        further = sum((each.further_weights(rows) for each in self.moe_layers), np.zeros_like(rows))
         return self.weight_bytes + further * self.bytes_per_weight
 
 
 def model_cost(model: Model, quantization: Quantization | None = None) -> ModelCost:
     packed = PackedWeights(choose_kernels(), num_threads=1, quantization=quantization)
-    counter = _Counter(model, packed)
-    model.forward(counter)
+    *body_ops, head_op = model.ops
+    body = [matrix for op in body_ops for matrix in op.products]
+    tail = [matrix for op in body_ops if op.outputs_only for matrix in op.products]
+    head = list(head_op.products)
+
+    def bytes_per_weight(matrices: list[Linear]) -> float:
+        return sum(map(packed.stored_bytes, matrices)) / _count(matrices)
+
+    for matrix in body + head:
+        packed.add(matrix)
     return ModelCost(
-        counter.body_weights,
-        counter.head_weights,
-        tuple(counter.layers),
-        tuple(counter.mixtures),
-        bytes_per_weight=counter.stored_bytes / (counter.body_weights + counter.head_weights),
+        _count(body),
+        _count(head),
+        layers=tuple(
+            AttentionCost(op.width, op.cache.token_bytes, op.cache.sliding_window, op.outputs_only)
+            for op in body_ops
+            if isinstance(op, Attention)
+        ),
+        moe_layers=tuple(
+            MoeCost(_count(op.experts[0]), len(op.experts), op.top_k)
+            for op in body_ops
+            if isinstance(op, MoE)
+        ),
+        bytes_per_weight=bytes_per_weight(body + head),
         has_integer_weights=packed.quantized_row_bytes > 0,
-        head_bytes_per_weight=counter.head_bytes / counter.head_weights,
-        tail=counter.body_weights - counter.weights_for_all_rows,
+        head_bytes_per_weight=bytes_per_weight(head),
+        tail=_count(tail),
     )
 
 
-def least_seconds(
+def _count(matrices: Sequence[Linear]) -> int:
+    return sum(matrix.num_weights for matrix in matrices)
+
+
+def roofline_seconds(
     cost: ModelCost,
     lengths: Sequence[tuple[int, int]],
     bandwidth: float,
@@ -105,63 +126,3 @@ def _attended(lengths: _Floats, window: int | None) -> _Floats:
     """The positions that a sequence's tokens attend to, summed over its tokens."""
     ramp = lengths if window is None else np.minimum(lengths, window)
     return ramp * ramp / 2 + (lengths - ramp) * ramp
-
-
-class _Counter:
-    """An `Ops` that only counts, so that the limit is known for whatever a model does."""
-
-    def __init__(self, model: Model, packed: PackedWeights) -> None:
-        self._packed = packed
-        self.stored_bytes = 0
-        self._specs = model.cache_specs
-        self.body_weights = 0
-        self.weights_for_all_rows = 0
-        self.head_weights = 0
-        self.head_bytes = 0
-        self.layers: list[AttentionCost] = []
-        self.mixtures: list[MixtureCost] = []
-
-    def embed(self, table: Linear, scale: float = 1.0) -> None:
-        pass
-
-    def add_positions(self, x: None, table: Linear) -> None:
-        pass
-
-    def norm(self, x: None, norm: Norm) -> None:
-        pass
-
-    def post_norm(self, x: None, norm: Norm, residual: None = None) -> None:
-        pass
-
-    def linear(self, x: None, weight: Linear, residual: None = None) -> None:
-        self.body_weights += self._count(weight)
-
-    def gated_linear(self, x: None, weight: GatedLinear) -> None:
-        self.body_weights += self._count(weight)
-
-    def experts(self, x: None, mixture: Mixture, residual: None = None) -> None:
-        one = mixture.experts[0]
-        weights = self._count(one.gate_up, mixture.top_k) + self._count(one.down, mixture.top_k)
-        self.body_weights += self._count(mixture.router) + mixture.top_k * weights
-        self.mixtures.append(MixtureCost(weights, len(mixture.experts), mixture.top_k))
-
-    def attention(self, qkv: None, layer: Attention, outputs_only: bool = False) -> None:
-        spec = self._specs[layer.group]
-        scale_bytes = 2 if spec.dtype == "int8" else 0
-        kv_bytes = 2 * spec.num_kv_heads * (spec.head_size * spec.element_bytes + scale_bytes)
-        width = layer.num_heads * spec.head_size
-        self.layers.append(AttentionCost(width, kv_bytes, spec.sliding_window, outputs_only))
-
-    def output_rows(self, x: None) -> None:
-        self.weights_for_all_rows = self.body_weights
-
-    def head(self, x: None, weight: Linear, cap: float | None = None) -> None:
-        self.head_weights += self._count(weight)
-        self.head_bytes += self._packed.stored_bytes(weight)
-
-    def _count(self, weight: Linear | GatedLinear, times: int = 1) -> int:
-        """Adds the bytes of so many such weights, and returns the number of values in one."""
-        self._packed.add_matrix(weight)
-        self.stored_bytes += times * self._packed.stored_bytes(weight)
-        parts = weight.parts if isinstance(weight, Linear) else (weight.gate, weight.up)
-        return sum(math.prod(part.shape) for part in parts)

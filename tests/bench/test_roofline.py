@@ -1,10 +1,10 @@
-"""The least time against the formula written out for SmolLM2-360M, and a step-by-step count."""
+"""The roofline against the formula written out for SmolLM2-360M, and a step-by-step count."""
 
 import numpy as np
 import pytest
 
-from ebbtide.bench.least_time import AttentionCost, ModelCost, least_seconds, model_cost
 from ebbtide.bench.offline import describe_model
+from ebbtide.bench.roofline import AttentionCost, ModelCost, model_cost, roofline_seconds
 from ebbtide.bench.workloads import WORKLOADS
 from ebbtide.config.engine import EngineSettings
 from tests.checkpoints import write_json
@@ -22,7 +22,7 @@ def test_standard_workloads_follow_the_formula(smol_360m, name):
     step += requests * (prompt + output / 2) * kv_bytes / BANDWIDTH
 
     cost = model_cost(describe_model(EngineSettings.from_keywords(model=str(smol_360m))))
-    least = least_seconds(cost, [(prompt, output)] * requests, BANDWIDTH, FLOPS)
+    least = roofline_seconds(cost, [(prompt, output)] * requests, BANDWIDTH, FLOPS)
     assert least == pytest.approx(prefill + output * step, rel=1e-3)
 
 
@@ -40,7 +40,7 @@ def test_uneven_requests_cost_what_their_steps_do(window):
         contexts = [seen(prompt + step) for prompt, output in lengths if output > step]
         expected += max(len(contexts) * 2 * 4000 / flops, 8000 / bandwidth)
         expected += sum(contexts) * 32 / bandwidth
-    assert least_seconds(cost, lengths, bandwidth, flops) == pytest.approx(expected)
+    assert roofline_seconds(cost, lengths, bandwidth, flops) == pytest.approx(expected)
 
 
 def test_integer_weights_have_their_own_bytes_and_rate(smol_360m):
@@ -48,7 +48,7 @@ def test_integer_weights_have_their_own_bytes_and_rate(smol_360m):
     assert cost.weight_bytes == pytest.approx(361.8e6, rel=0.02)
     prefill = 100 * (2 * 314.6e6 / (2 * FLOPS) + 4 * 32 * 15 * 64 * 100 / 2 / FLOPS)
     step = cost.weight_bytes / BANDWIDTH + 101 * 40_960 / BANDWIDTH
-    least = least_seconds(cost, [(100, 2)], BANDWIDTH, FLOPS, int8_ops=2 * FLOPS)
+    least = roofline_seconds(cost, [(100, 2)], BANDWIDTH, FLOPS, int8_ops=2 * FLOPS)
     assert least == pytest.approx(prefill + 2 * step, rel=1e-3)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebbtide.ops import Rope
+from ebbtide.ops.weights import Rope
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.checks import shown
 from ebbtide.weights.json_files import Fields
@@ -56,7 +56,7 @@ def read_positions(
             f"RoPE type {shown(kind)} is not supported. These are: {', '.join(_SCALINGS)}."
         )
     theta = _holder("rope_theta", config, scaling).number("rope_theta", *_THETAS, usual_theta)
-    frequencies = _frequencies(theta, _read_turned_size(config, scaling, head_size, partial_rotary))
+    frequencies = _frequencies(theta, _read_rotary_size(config, scaling, head_size, partial_rotary))
     key = "original_max_position_embeddings"
     trained_context = (config if config.has(key) else scaling).integer(key, 1, MAX_CONTEXT, context)
     unscaled = _Unscaled(theta, frequencies, context, trained_context, max_model_len)
@@ -72,8 +72,8 @@ def plain_rope(config: Fields, theta_key: str, head_size: int) -> Rope:
     return Rope(_frequencies(config.number(theta_key, *_THETAS, 10_000.0), head_size))
 
 
-def _frequencies(theta: float, turned_size: int) -> Float32Array:
-    exponents = np.arange(0, turned_size, 2, dtype=np.float32) / np.float32(turned_size)
+def _frequencies(theta: float, rotary_size: int) -> Float32Array:
+    exponents = np.arange(0, rotary_size, 2, dtype=np.float32) / np.float32(rotary_size)
     # A float32 power differs in its last bit from one CPU to another; a rounded float64 does not.
     powers = float(np.float32(theta)) ** exponents.astype(np.float64)
     frequencies: Float32Array = np.reciprocal(powers.astype(np.float32))
@@ -96,7 +96,7 @@ def _holder(key: str, config: Fields, scaling: Fields) -> Fields:
     return holders[0] if holders else config
 
 
-def _read_turned_size(config: Fields, scaling: Fields, head_size: int, may_be_part: bool) -> int:
+def _read_rotary_size(config: Fields, scaling: Fields, head_size: int, may_be_part: bool) -> int:
     key = "partial_rotary_factor"
     holder = _holder(key, config, scaling)
     share = holder.number(key, 0, 1, default=1)

@@ -1,0 +1,58 @@
+"""Mixtral: Mistral with a mixture of experts in every layer."""
+
+from ebbtide.models.config import MAX_EXPERTS, MAX_EXPERTS_IN_ALL, Config, Family
+from ebbtide.models.decoder import DecoderSpec
+from ebbtide.models.families import llama
+from ebbtide.models.layers.feed_forward import ExpertNames, MoeSpec
+from ebbtide.models.tensors import Name
+
+ROUTER_TRAINING_KEYS = ("output_router_logits", "router_aux_loss_coef", "router_jitter_noise")
+
+
+def _spellings(block: str) -> list[tuple[Name, ExpertNames]]:
+    def each(matrix: str, gguf: str) -> Name:
+        return Name(f"{block}.experts.{{}}.{matrix}.weight", f"{gguf}.weight")
+
+    usual = ExpertNames(
+        (each("gate_proj", "ffn_gate_exps"), each("up_proj", "ffn_up_exps")),
+        each("down_proj", "ffn_down_exps"),
+    )
+    oldest = ExpertNames(
+        (each("w1", "ffn_gate.{}"), each("w3", "ffn_up.{}")), each("w2", "ffn_down.{}")
+    )
+    fused = ExpertNames(
+        (Name(f"{block}.experts.gate_up_proj", "ffn_gate_up_exps.weight"),),
+        Name(f"{block}.experts.down_proj", "ffn_down_exps.weight"),
+    )
+    return [(Name(f"{block}.gate", "ffn_gate_inp"), names) for names in (usual, oldest, fused)]
+
+
+def moe(config: Config, num_layers: int, usual_count: int, width: int) -> MoeSpec:
+    """`num_layers` is how many layers have experts."""
+    # transformers takes either name, and has saved both.
+    key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
+    count = config.integer(key, 1, MAX_EXPERTS, usual_count)
+    if config.get("num_experts", count) != count:
+        raise config.wrong("num_experts", f"{count}, as num_local_experts is")
+    if count * num_layers > MAX_EXPERTS_IN_ALL:
+        raise config.error(
+            f"its layers have {count * num_layers:,} experts; the limit is {MAX_EXPERTS_IN_ALL:,}."
+        )
+    top_k = config.integer("num_experts_per_tok", 1, count)
+    spellings = _spellings("mlp") + _spellings("block_sparse_moe")
+    return MoeSpec(spellings, count, top_k, width, config.activation(), renormalize=True)
+
+
+def read(config: Config) -> DecoderSpec:
+    mixers = [llama.attention(config, window) for window in config.windows()]
+    experts = moe(config, config.num_layers, 8, config.width("intermediate_size"))
+    return llama.decoder(config, mixers, [experts] * config.num_layers)
+
+
+FAMILY = Family(
+    read,
+    context=131_072,
+    defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+    harmless_keys=ROUTER_TRAINING_KEYS,
+    theta=1e6,
+)

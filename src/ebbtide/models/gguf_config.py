@@ -1,0 +1,132 @@
+"""Reads a GGUF file's metadata, for a family to make the config.json of its source model.
+
+Values are checked here for their type alone. The reader of configs checks their ranges.
+"""
+
+from typing import Any
+
+from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.gguf.checkpoint import ROPE_TENSORS
+from ebbtide.weights.gguf.model import GgufModel
+from ebbtide.weights.gguf.tensors import GgufTensor
+from ebbtide.weights.gguf.tokens import vocab_size
+
+_LARGEST = 2**32 - 1
+_YARN_KEYS = {
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+}
+
+
+class GgufKeys:
+    """The metadata under the architecture's name."""
+
+    def __init__(self, model: GgufModel) -> None:
+        self.model = model
+        self.prefix = model.architecture() + "."
+        self._fields = model.fields()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._fields.get(self.prefix + key, default)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return self._fields.integer(self.prefix + key, 1, _LARGEST, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self._fields.number(self.prefix + key, 0, 1e30, default)
+
+    def wrong(self, key: str, expected: str) -> ModelLoadError:
+        return self._fields.wrong(self.prefix + key, expected)
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.model.tensors
+
+    def head_size(self) -> int:
+        usual = self.count("embedding_length") // self.count("attention.head_count")
+        return self.count("attention.key_length", usual)
+
+    def common_config(self) -> dict[str, Any]:
+        """Checks what holds for any family, and returns the keys that the tensors decide."""
+        model = self.model
+        if not self.get("attention.causal", True):
+            raise self.wrong("attention.causal", "true, as in a model that generates text")
+        if self.count("block_count") > len(model.tensors):
+            expected = f"less than its number of tensors, {len(model.tensors):,}"
+            raise self.wrong("block_count", expected)
+        if (num_tokens := vocab_size(model)) is None:
+            raise ModelLoadError(f"{model.name} is missing tensor token_embd.weight.")
+        is_tied = not self.has_tensor("output.weight")
+        return {"vocab_size": num_tokens, "tie_word_embeddings": is_tied}
+
+    def moe_config(self) -> dict[str, Any]:
+        return {
+            "num_local_experts": self.count("expert_count"),
+            "num_experts_per_tok": self.count("expert_used_count"),
+        }
+
+    def llama_config(self) -> dict[str, Any]:
+        """The keys that Llama has, and most families with it."""
+        num_heads, head_size = self.count("attention.head_count"), self.head_size()
+        config: dict[str, Any] = {
+            "hidden_size": self.count("embedding_length"),
+            "intermediate_size": self.count("feed_forward_length"),
+            "num_hidden_layers": self.count("block_count"),
+            "num_attention_heads": num_heads,
+            "num_key_value_heads": self.count("attention.head_count_kv", num_heads),
+            "head_dim": head_size,
+            "max_position_embeddings": self.count("context_length"),
+            "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon"),
+            "rope_theta": self.number("rope.freq_base", 10_000.0),
+            "sliding_window": None,
+        }
+        rotated = self.count("rope.dimension_count", head_size)
+        if rotated != head_size:
+            config["partial_rotary_factor"] = rotated / head_size
+        if scaling := _rope_scaling(self, rotated // 2):
+            config["rope_scaling"] = scaling
+        if self.has_tensor("blk.0.attn_output.bias"):
+            config["attention_bias"] = True
+        return config
+
+
+def _rope_scaling(keys: GgufKeys, num_pairs: int) -> dict[str, Any] | None:
+    context = keys.count("context_length")
+    trained_context = keys.count("rope.scaling.original_context_length", context)
+    kind = keys.get("rope.scaling.type", "linear")
+    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1)) or 1
+    is_scaled = kind != "none" and factor != 1
+    divisors, short, long = (_read_divisors(keys.model, name, num_pairs) for name in ROPE_TENSORS)
+    if divisors or short or long:
+        if is_scaled:
+            raise keys.wrong("rope.scaling.factor", "1, since a tensor gives RoPE's factors")
+        # Llama 3's scaling is stored as its outcome: a divisor for each frequency.
+        return {
+            "rope_type": "longrope",
+            "short_factor": divisors or short,
+            "long_factor": divisors or long,
+            "attention_factor": keys.number("rope.scaling.attn_factor", 1),
+            "original_max_position_embeddings": context if divisors else trained_context,
+        }
+    if not is_scaled:
+        return None
+    scaling = {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        scaling["original_max_position_embeddings"] = trained_context
+        scaling |= {name: keys.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
+    return scaling
+
+
+def _read_divisors(model: GgufModel, name: str, num_pairs: int) -> list[float] | None:
+    entry = model.tensors.get(name)
+    if entry is None:
+        return None
+    if entry.shape != (num_pairs,) or entry.type.group_format is not None or num_pairs > 2**16:
+        raise ModelLoadError(
+            f"{model.name}: {name} must hold {num_pairs:,} floats, one a frequency."
+        )
+    if not model.paths:
+        return [1.0] * num_pairs  # such a model is only sized
+    divisors: list[float] = GgufTensor(entry, entry.shape).read_floats(0, num_pairs).tolist()
+    return divisors

@@ -1,0 +1,47 @@
+"""Norms, and their places around a block of the residual stream."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ebbtide.models.tensors import Name, Tensors
+from ebbtide.ops.trace import MatMul, MoE, Op, OutputRows, PostNorm, PreNorm
+from ebbtide.ops.weights import Norm
+from ebbtide.weights.views import constant
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    name: Name
+    epsilon: float
+    kind: Literal["rms", "layer", "layer_without_weights"] = "rms"
+    offset: float = 0.0  # added to the stored weights
+
+    def take(self, tensors: Tensors, size: int) -> Norm:
+        if self.kind == "layer_without_weights":
+            return Norm(constant(1, size), self.epsilon, bias=constant(0, size))
+        weight = tensors.weight(self.name, size)
+        bias = tensors.bias(self.name, size) if self.kind == "layer" else None
+        return Norm(weight, self.epsilon, bias, self.offset)
+
+    def __call__(self, tensors: Tensors, x: Op) -> Op:
+        return PreNorm(x, self.take(tensors, x.width))
+
+
+@dataclass(frozen=True)
+class BlockNorms:
+    """A block f gives on_sum(x + on_output(f(on_input(x))))."""
+
+    on_input: NormSpec | None = None
+    on_output: NormSpec | None = None
+    on_sum: NormSpec | None = None
+
+    def around(self, block: Callable[[Tensors, Op], MatMul | MoE], tensors: Tensors, x: Op) -> Op:
+        output = block(tensors, x if self.on_input is None else self.on_input(tensors, x))
+        if output.outputs_only and not x.outputs_only:
+            x = OutputRows(x)
+        if self.on_output is None:
+            x = replace(output, residual=x)
+        else:
+            x = PostNorm(output, self.on_output.take(tensors, x.width), residual=x)
+        return x if self.on_sum is None else PostNorm(x, self.on_sum.take(tensors, x.width))

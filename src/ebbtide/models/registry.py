@@ -1,0 +1,68 @@
+"""Every architecture that can be run, and the file in `families/` that describes it."""
+
+import importlib
+from typing import NamedTuple
+
+from ebbtide.models.config import Family
+from ebbtide.types.checks import shown
+from ebbtide.weights.gguf.model import GgufModel
+from ebbtide.weights.json_files import Fields
+
+
+class Entry(NamedTuple):
+    module: str
+    architecture: str  # in config.json, as is the next
+    model_type: str
+    gguf_architecture: str | None = None
+
+    @property
+    def family(self) -> Family:
+        """Imported only now, so that a launch does not pay for the other families."""
+        family: Family = importlib.import_module(f"ebbtide.models.families.{self.module}").FAMILY
+        return family
+
+
+REGISTRY = (
+    Entry("llama", "LlamaForCausalLM", "llama", "llama"),
+    Entry("mistral", "MistralForCausalLM", "mistral"),
+    Entry("mistral", "MinistralForCausalLM", "ministral"),
+    Entry("mixtral", "MixtralForCausalLM", "mixtral"),
+    Entry("qwen2", "Qwen2ForCausalLM", "qwen2", "qwen2"),
+    Entry("qwen3", "Qwen3ForCausalLM", "qwen3", "qwen3"),
+    Entry("qwen3_moe", "Qwen3MoeForCausalLM", "qwen3_moe", "qwen3moe"),
+    Entry("gemma2", "Gemma2ForCausalLM", "gemma2", "gemma2"),
+    Entry("gemma3", "Gemma3ForCausalLM", "gemma3_text", "gemma3"),
+    Entry("gemma3", "Gemma3ForConditionalGeneration", "gemma3"),
+    Entry("phi3", "Phi3ForCausalLM", "phi3", "phi3"),
+    Entry("opt", "OPTForCausalLM", "opt"),
+    Entry("gpt2", "GPT2LMHeadModel", "gpt2", "gpt2"),
+)
+
+
+def entry_for_config(fields: Fields) -> Entry:
+    architectures = fields.get("architectures", [])
+    model_type = fields.get("model_type")
+    if not isinstance(architectures, list | tuple):
+        raise fields.wrong("architectures", "a list of names")
+    # The first Llama conversions wrote LLaMAForCausalLM.
+    names = [name.lower() for name in architectures if isinstance(name, str)]
+    for entry in REGISTRY:
+        if entry.architecture.lower() in names or (
+            not architectures and entry.model_type == model_type
+        ):
+            return entry
+    supported = ", ".join(entry.architecture for entry in REGISTRY)
+    if not architectures and model_type is None:
+        raise fields.error(f"it names no architecture. These are supported: {supported}.")
+    name = architectures[0] if architectures else model_type
+    raise fields.error(f"architecture {shown(name)} is not supported. These are: {supported}.")
+
+
+def entry_for_gguf(model: GgufModel) -> Entry:
+    entries = {entry.gguf_architecture: entry for entry in REGISTRY if entry.gguf_architecture}
+    if (name := model.architecture()) not in entries:
+        raise model.fields().error(
+            f"architecture {shown(name)} is not supported. In GGUF files these are: "
+            f"{', '.join(entries)}."
+        )
+    return entries[name]

@@ -1,0 +1,57 @@
+"""The seam between models and backends: a model is a list of ops, and a runner executes it.
+
+A model only describes its weights. A backend reads them in its own layout when it is told to load,
+so a model can be sized, unloaded and loaded again without being rebuilt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ebbtide.ops.trace import Op
+from ebbtide.types.arrays import BoolArray
+from ebbtide.types.cache import CacheSpec
+from ebbtide.types.step import Span, StepBatch, StepResult
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """All that the engine and the backends know of an architecture."""
+
+    ops: Sequence[Op]  # one forward pass, in order
+    cache_specs: Sequence[CacheSpec]  # one for each cache group
+    vocab_size: int
+    max_position_embeddings: int  # at least `max_model_len`, where the user set that
+    weight_files: Sequence[Path] = ()  # empty if the weights are random, or were not located
+
+
+class Runner(Protocol):
+    """Runs a model and its sampler. Results are collected in the order of submission."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step may be submitted while one other has not been collected."""
+
+    def submit(self, batch: StepBatch) -> None: ...
+
+    def collect(self) -> StepResult: ...
+
+    def load_weights(self) -> None: ...
+
+    def unload_weights(self) -> None:
+        """Gives the weights' memory back. No step may run until `load_weights`."""
+
+    def release_scratch(self) -> None:
+        """Gives back the memory that only a running step needs. The next step takes it again."""
+
+    def forget_samplers(self, slots: Sequence[int]) -> None:
+        """Gives back what these slots' samplers hold. Each must get a new one before it draws."""
+
+    def set_known_tokens(self, known: BoolArray) -> None:
+        """Ids that are false here, or past its end, are never drawn nor listed among the best."""
+
+    def start_profile(self) -> None: ...
+
+    def stop_profile(self) -> list[Span]:
+        """Returns a span for each op that ran since `start_profile`, named by its kind."""

@@ -1,0 +1,234 @@
+"""The op types, and the tracing of a forward pass into a list of them.
+
+An op stands for its own result, of [rows, width] values, and names its inputs by holding their ops.
+Rows are the step's tokens, or only those whose logits are needed. An op with a `residual` adds its
+result to that, in place.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+from ebbtide.ops.weights import Linear, Norm, Rope
+from ebbtide.types.cache import CacheSpec
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """Inputs and weights are found among the fields. By default the result is like input 0."""
+
+    name: ClassVar[str]  # in profiles and errors
+
+    @cached_property
+    def inputs(self) -> tuple["Op", ...]:
+        return tuple(each for each in self._values if isinstance(each, Op))
+
+    @cached_property
+    def weights(self) -> tuple[Linear | Norm, ...]:
+        return tuple(each for each in self._values if isinstance(each, Linear | Norm))
+
+    @cached_property
+    def width(self) -> int:
+        return self.inputs[0].width
+
+    @cached_property
+    def outputs_only(self) -> bool:
+        """Whether it has only the rows whose logits are needed."""
+        return bool(self.inputs) and self.inputs[0].outputs_only
+
+    @property
+    def overwrites(self) -> "Op | None":
+        """The input whose memory takes the result. No later op may read it."""
+        return getattr(self, "residual", None)
+
+    @property
+    def only_feeds_products(self) -> bool:
+        """If so, a backend may round the result as it does the inputs of a product."""
+        return False
+
+    @property
+    def products(self) -> Iterable[Linear]:
+        """The matrices that one row is multiplied by, for the roofline."""
+        return ()
+
+    def sharded(self, num_ranks: int) -> Self:
+        """With one rank's sizes. Its weights are cut as they declare, and not here."""
+        return self
+
+    @cached_property
+    def _values(self) -> list[object]:
+        return list(_flattened(getattr(self, field.name) for field in fields(self)))
+
+
+def _flattened(values: Iterable[object]) -> Iterator[object]:
+    for value in values:
+        yield from _flattened(value) if isinstance(value, tuple) else (value,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embed(Op):
+    """Looks up the step's tokens, and multiplies by `scale`. Outside a shard they are zeros."""
+
+    name = "embed"
+    table: Linear
+    scale: float = 1.0
+
+    @cached_property
+    def width(self) -> int:
+        return self.table.num_inputs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AddPositions(Op):
+    """Adds the table's row for each token's position."""
+
+    name = "add positions"
+    residual: Op
+    table: Linear
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PreNorm(Op):
+    name = "norm"
+    only_feeds_products = True
+    x: Op
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PostNorm(Op):
+    """A norm that yields the residual stream."""
+
+    name = "post norm"
+    x: Op
+    norm: Norm
+    residual: Op | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MatMul(Op):
+    name = "linear"
+    x: Op
+    weight: Linear
+    residual: Op | None = None
+
+    @cached_property
+    def width(self) -> int:
+        return self.weight.num_outputs
+
+    @property
+    def only_feeds_products(self) -> bool:
+        return self.weight.activation is not None
+
+    @property
+    def products(self) -> Iterable[Linear]:
+        return (self.weight,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MoE(Op):
+    """Each row takes the `top_k` experts that the router scores highest, ties to the lower index.
+
+    Their results are weighted by the softmax of the scores, and summed in a fixed order.
+    """
+
+    name = "experts"
+    x: Op
+    router: Linear
+    experts: tuple[tuple[Linear, Linear], ...]  # gated and down; all alike, and with no biases
+    top_k: int
+    renormalize: bool  # whether the softmax is over the chosen experts alone, or over all
+    residual: Op | None = None
+
+    @property
+    def products(self) -> Iterable[Linear]:
+        return (self.router, *self.experts[0] * self.top_k)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention(Op):
+    """Norms Q and K and applies RoPE, writes K and V to the cache, and attends. Uses `qkv` up."""
+
+    name = "attention"
+    only_feeds_products = True
+    qkv: Op
+    num_heads: int
+    scale: float  # multiplies the scores
+    cache: CacheSpec  # gives the KV heads, the head size and the window
+    group: int = 0  # index into the model's `cache_specs`
+    layer: int = 0  # index within that group
+    rope: Rope | None = None
+    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
+    qk_norms: tuple[Norm, Norm] | None = None  # with one epsilon; each head is normed alone
+    outputs_only: bool = False  # every row's K and V are still written
+
+    @cached_property
+    def width(self) -> int:
+        return self.num_heads * self.cache.head_size
+
+    def sharded(self, num_ranks: int) -> Self:
+        cache = self.cache.sharded(num_ranks)
+        return replace(self, num_heads=self.num_heads // num_ranks, cache=cache)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OutputRows(Op):
+    """Keeps the rows whose logits are needed."""
+
+    name = "output rows"
+    outputs_only = True
+    x: Op
+
+    @property
+    def only_feeds_products(self) -> bool:
+        return self.x.only_feeds_products
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AllReduce(Op):
+    """Gives every rank the same sum of their `x`, which it uses up."""
+
+    name = "sum over ranks"
+    x: Op
+    residual: Op | None = None
+
+    @property
+    def overwrites(self) -> Op:
+        return self.residual or self.x
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LmHead(Op):
+    """Ends the pass: makes the output rows' logits, gathers any shards, and samples."""
+
+    name = "output head"
+    x: Op
+    weight: Linear
+    softcap: float | None = None  # a logit l becomes softcap * tanh(l / softcap)
+
+    @property
+    def products(self) -> Iterable[Linear]:
+        return (self.weight,)
+
+
+def trace(*results: Op) -> tuple[Op, ...]:
+    """Lists `results` and all that they need, each op after its inputs, depth first."""
+    listed: dict[Op, None] = {}
+    stack = list(reversed(results))
+    while stack:
+        if missing := [each for each in stack[-1].inputs if each not in listed]:
+            stack += reversed(missing)
+        else:
+            listed[stack.pop()] = None
+    return tuple(listed)
+
+
+def count_weights(ops: Iterable[Op]) -> tuple[int, int]:
+    """Those of all the products' matrices, and those that one token meets."""
+    in_all = active = 0
+    for op in ops:
+        if op.products:
+            in_all += sum(each.num_weights for each in op.weights if isinstance(each, Linear))
+            active += sum(each.num_weights for each in op.products)
+    return in_all, active

@@ -1,0 +1,81 @@
+"""Descriptions of the weights that ops use. One that is used twice is stored once."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from ebbtide.types.arrays import Float32Array
+from ebbtide.types.quantized import TensorSource
+
+# "gelu" is the exact one, with the error function.
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+# What a matrix is for, which decides how far it may be quantised.
+Role: TypeAlias = Literal[
+    "qkv", "attention_output", "mlp_up", "mlp_down", "vocabulary", "positions", "router", "other"
+]
+
+
+class ShardAxis(NamedTuple):
+    """How tensor parallelism cuts a matrix. A cut along the inputs calls for an all-reduce."""
+
+    along: Literal["outputs", "inputs"]
+    num_heads: tuple[int, ...] = ()  # of each part, if cuts must fall between heads
+
+
+class VocabShard(NamedTuple):
+    """Rank r has the tokens from `bounds[r]` to `bounds[r + 1]`. Rank 0 has most, and samples."""
+
+    rank: int
+    bounds: tuple[int, ...]
+
+    @property
+    def tokens(self) -> range:
+        return range(self.bounds[self.rank], self.bounds[self.rank + 1])
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Matrices of [outputs, inputs], stacked along the outputs."""
+
+    parts: tuple[TensorSource, ...]
+    biases: tuple[TensorSource, ...] = ()  # one for each part, or none
+    activation: Activation | None = None  # after the bias; such a product takes no residual
+    gated: bool = False  # the parts are gate and up, and the result is activation(gate) * up
+    role: Role = "other"
+    shard_axis: ShardAxis | None = None  # None: whole on every rank
+    vocab_shard: VocabShard | None = None  # set once a vocabulary has been cut
+
+    @property
+    def num_inputs(self) -> int:
+        return self.parts[0].shape[1]
+
+    @property
+    def num_outputs(self) -> int:
+        """After any gating."""
+        return sum(part.shape[0] for part in self.parts) // (2 if self.gated else 1)
+
+    @property
+    def num_weights(self) -> int:
+        return sum(math.prod(part.shape) for part in self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMSNorm, or LayerNorm if it has a bias."""
+
+    weight: TensorSource
+    epsilon: float
+    bias: TensorSource | None = None
+    offset: float = 0.0  # added to the weight in float32: Gemma stores its weights less one
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotates element i of a head with element i + len(frequencies). Layers should share one.
+
+    Elements from 2 * len(frequencies) on are neither rotated nor scaled.
+    """
+
+    frequencies: Float32Array  # radians a position, at most head_size / 2 of them
+    scale: float = 1.0  # multiplies the cosines and sines
