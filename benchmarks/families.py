@@ -67,7 +67,7 @@ def dummy_model(model_type, num_layers):
 def layers_that_fit(model_type, num_bytes):
     """Counts the layers alone, with all their experts. At least one."""
     cost = model_cost(dummy_model(model_type, 1))
-    idle = sum((each.num_experts - each.top_k) * each.expert_weights for each in cost.mixtures)
+    idle = sum((each.num_experts - each.top_k) * each.expert_weights for each in cost.moe_layers)
     return min(max(round(num_bytes / (2 * (cost.body + idle))), 1), MODELS[model_type][1])
 
 
