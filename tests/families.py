@@ -49,6 +49,10 @@ FAMILIES = {
         {"sliding_window": WINDOW, "partial_rotary_factor": 0.75, "rope_scaling": _LONGROPE}
         | {"original_max_position_embeddings": 256},
     ),
+    "smollm3": (
+        "smollm3",
+        {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "rope_theta": 1e4},
+    ),
     "opt": ("opt", {}),
     "opt_350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     "gpt2": ("gpt2", {}),

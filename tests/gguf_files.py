@@ -111,7 +111,7 @@ def _tensors(source, architecture, own):
     tensors = {}
     for name, stored in source.items():
         values = stored.astype(np.float32)
-        if architecture == "llama" and re.search("[qk]_proj", name):
+        if architecture in ("llama", "smollm3") and re.search("[qk]_proj", name):
             heads = own["attention.head_count" if "q_proj" in name else "attention.head_count_kv"]
             halves = values.reshape(heads, 2, -1, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)

@@ -62,7 +62,9 @@ def test_memory_is_back_five_seconds_after_a_flood(flooded):
     assert flooded.after - flooded.before < 64 * MIB < flooded.peak - flooded.before
 
 
-def test_scoring_a_long_prompt_stays_within_the_limit(thin_smol):
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "SmolLM3ForCausalLM"])
+def test_scoring_a_long_prompt_stays_within_the_limit(thin_smol, tmp_path, architecture):
+    edit_json(copy_checkpoint(thin_smol, tmp_path) / "config.json", architectures=[architecture])
     # All the logits at once would be 790 MB.
     code = """
         llm = llm_of(memory_limit="310MiB", max_model_len=4096)
@@ -71,7 +73,7 @@ def test_scoring_a_long_prompt_stays_within_the_limit(thin_smol):
         (output,) = llm.generate(prompt, params, use_tqdm=False)
         print(json.dumps([len(output.prompt_logprobs), peak()]))
     """
-    num_scored, peak = in_new_process(code, thin_smol)
+    num_scored, peak = in_new_process(code, str(tmp_path))
     assert num_scored == 4000
     assert peak <= 310 * MIB
 

@@ -61,6 +61,7 @@ MISSED = {
         {"rope_scaling": LONGROPE | {"attention_factor": 1.0}},
         {"rope_scaling": LONGROPE | {"short_factor": LONGROPE["long_factor"]}},
     ],
+    "smollm3": [{"no_rope_layers": [1, 1, 1]}, {"no_rope_layers": [0, 1, 0]}],
     "opt": [{"activation_function": "gelu"}],
     "gpt2": [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}],
 }
@@ -131,6 +132,8 @@ def test_a_missed_window_cap_or_other_setting_would_fail(saved, family, change):
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}
          | {"use_sliding_window": True, "sliding_window": WINDOW, "num_experts_per_tok": 6}),
         ("gemma3", {"final_logit_softcapping": 5.0, "tie_word_embeddings": False}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1], "attention_bias": True}
+         | {"use_sliding_window": True, "sliding_window": WINDOW, "mlp_bias": True}),
         ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
         ("opt", {"_remove_final_layer_norm": True, "activation_function": "gelu"}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": None, "hidden_size": 105}),

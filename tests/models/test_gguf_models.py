@@ -29,6 +29,7 @@ CHANGES = {
     "qwen3_moe": {"mlp_only_layers": []},
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3": {"query_pre_attn_scalar": 32},
+    "smollm3": {"num_hidden_layers": 5, "no_rope_layer_interval": 4},
 }
 
 
@@ -48,7 +49,7 @@ def distance(ours, theirs):
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3", "phi3", "gpt2"],
+    [*CHANGES, "qwen3", "phi3", "gpt2"],
 )
 def test_each_architecture_gives_the_logits_of_its_source(family, tmp_path):
     source = save_family(tmp_path / "source", family, num_heads=8, **CHANGES.get(family, {}))

@@ -34,6 +34,7 @@ REGISTRY = (
     Entry("gemma3", "Gemma3ForCausalLM", "gemma3_text", "gemma3"),
     Entry("gemma3", "Gemma3ForConditionalGeneration", "gemma3"),
     Entry("phi3", "Phi3ForCausalLM", "phi3", "phi3"),
+    Entry("smollm3", "SmolLM3ForCausalLM", "smollm3", "smollm3"),
     Entry("opt", "OPTForCausalLM", "opt"),
     Entry("gpt2", "GPT2LMHeadModel", "gpt2", "gpt2"),
 )
