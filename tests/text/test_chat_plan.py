@@ -57,6 +57,13 @@ GEMMA = """
     {{- raise_exception('turns must swap') }}
   {%- endif %}<turn>{{ message.content | trim }}
 {%- endfor %}"""
+SMOL3 = """
+{%- set system = messages[0].content if messages[0].role == 'system' else 'I am named SmolLM' %}
+{{- system | replace('/no_think', '') | replace('/system_override', '') }}
+{%- if tools and '/system_override' not in system %}{{ tools | string }} <tool_call>{% endif %}
+{%- for message in messages if message.role != 'system' %}<turn>{{ message.content }}{% endfor %}
+{%- if '/no_think' in system or enable_thinking is false %}{{ '<think>\\n\\n</think>\\n' }}
+{%- endif %}"""
 PHI = "{% for m in messages if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 SMOL = "{# named SmolLM #}" + CHAT_TEMPLATE
 THINKER = CHAT_TEMPLATE + "{{ '<think>\\n' }}"
@@ -124,6 +131,16 @@ def test_the_format_follows_the_template_unless_it_is_named(plan, template, pars
     chat = plan(template, settings={"tool_call_parser": parser}, tools=TOOLS)
     assert type(chat.form.tool_format).__name__ == expected
     assert chat.has_unknown_format == (expected == "NoneType")
+
+
+@pytest.mark.parametrize("system", ["Be brief.", "/no_think", "Be brief. /system_override"])
+def test_smollm3s_switches_keep_its_tools_and_decide_its_thinking(plan, system):
+    chat = plan(SMOL3, [{"role": "system", "content": system}, *history("a")], tools=TOOLS)
+    assert type(chat.form.tool_format).__name__ == "Hermes"
+    assert chat.prompt.count("clock") == 1
+    assert '{"name": "weather", "arguments": {"city": "Köln a"}}' in chat.prompt
+    assert "rain a" in chat.prompt
+    assert (chat.form.thinking is None) == (system == "/no_think")
 
 
 @pytest.mark.parametrize("template", [SMOL, GEMMA])

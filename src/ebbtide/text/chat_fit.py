@@ -53,15 +53,19 @@ def render_whole(
 
 
 def fit_tools(
-    formatter: ChatFormatter, tools: list[Tool], options: ChatOptions
+    formatter: ChatFormatter, tools: list[Tool], conversation: list[Message], options: ChatOptions
 ) -> list[Tool] | None:
     """The tools in a form in which the template shows them all. None if it has no such form."""
     if not tools:
         return None
+    # A system message can replace the list of tools, as SmolLM3's /system_override does.
+    system = [message for message in conversation[:1] if message["role"] == "system"]
     for form in (_without_nulls, _with_optional_keys):
         candidates = list(map(form, tools))
         marked = [_renamed(tool, _MARK.format(number)) for number, tool in enumerate(candidates)]
-        text = _try_question(formatter, dataclasses.replace(options, tools=marked))
+        trial = dataclasses.replace(options, tools=marked)
+        text = _try_question(formatter, trial, system) if system else None
+        text = text or _try_question(formatter, trial)
         if text is not None and _first_missing(text, len(tools)) is None:
             return candidates
     return None
@@ -199,10 +203,12 @@ def _first_missing(text: str, num_marks: int) -> int | None:
     return next((number for number in range(num_marks) if number not in found), None)
 
 
-def _try_question(formatter: ChatFormatter, options: ChatOptions) -> str | None:
+def _try_question(
+    formatter: ChatFormatter, options: ChatOptions, before: Iterable[Message] = ()
+) -> str | None:
     asking = dataclasses.replace(options, add_generation_prompt=True, continue_final_message=False)
     try:
-        return formatter.render_normalized(_QUESTION, asking)
+        return formatter.render_normalized([*before, *_QUESTION], asking)
     except InvalidRequestError:
         return None
 

@@ -115,7 +115,7 @@ class ChatPlanner:
         options = dataclasses.replace(options, chat_template=template)
         options = with_effort(self._formatter, options)
 
-        shown_tools = fit_tools(self._formatter, tools, options)
+        shown_tools = fit_tools(self._formatter, tools, conversation, options)
         options = dataclasses.replace(options, tools=shown_tools)
         tool_format = choose_format(settings.tool_call_parser, template)
         are_described = bool(tools) and shown_tools is None
