@@ -204,10 +204,10 @@ void add_experts(Program& program, PackedMatrix router,
                  std::tuple<Rows, Rows, Rows> scratch, int scratch_rows, Rows input, Rows output,
                  bool adds, bool outputs_only) {
   require(top_k > 0 && size_t(top_k) <= experts.size(), "a row must take some of the experts");
-  Mixture mixture = {router, {}, nonlinearity, top_k, renormalize};
-  for (const auto& [gate_up, down] : experts) mixture.experts.push_back({gate_up, down});
+  MoE moe = {router, {}, nonlinearity, top_k, renormalize};
+  for (const auto& [gate_up, down] : experts) moe.experts.push_back({gate_up, down});
   const auto [scores, grouped, inner] = scratch;
-  program.add(ExpertsOp{std::move(mixture),
+  program.add(ExpertsOp{std::move(moe),
                         {scores, grouped, inner, scratch_rows},
                         input,
                         output,

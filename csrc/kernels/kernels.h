@@ -109,7 +109,7 @@ struct AttentionLayer {
   int num_heads = 0;
   float scale = 1;
   int num_frequencies = 0;  // with none there is no RoPE, and the angles are not read
-  float soft_cap = 0;       // above 0, a score becomes soft_cap * tanh(score / soft_cap)
+  float soft_cap = 0;       // attention logit softcap; above 0, s becomes cap * tanh(s / cap)
   // Weights of head_size, or none, for an RMS norm of each head before RoPE.
   const float* query_norm = nullptr;
   const float* key_norm = nullptr;
@@ -192,7 +192,7 @@ struct Kernels {
   float (*exponentiate)(const float* logits, int size, float max, float scale, float* weights);
   Tally (*tally)(const float* logits, const float* weights, int size, Cut);
   // Draws among the tokens that the cut keeps, in proportion to their weights; -1 if there is none.
-  int (*race)(const float* logits, const float* weights, int size, Cut, uint64_t key);
+  int (*gumbel_max)(const float* logits, const float* weights, int size, Cut, uint64_t key);
 
   // Loops that find the hardware's limits. The rate returns the operations that it did.
   uint32_t (*read_memory)(const char* data, size_t bytes, int streams);

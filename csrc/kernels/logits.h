@@ -95,9 +95,9 @@ EBBTIDE_INLINE Bits noise_bits(Bits ids, uint64_t key) {
   return bits >> 1;
 }
 
-// Each token waits an exponential time, -log(1 - u), divided by its weight, and the first wins.
-// The time is at least u, so nearly every token is ruled out without a logarithm.
-inline int race(const float* logits, const float* weights, int size, Cut cut, uint64_t key) {
+// Gumbel-max in its exponential form: the token with the least -log(1 - u) / weight is sampled.
+// That numerator is at least u, so nearly every token is ruled out without a logarithm.
+inline int gumbel_max(const float* logits, const float* weights, int size, Cut cut, uint64_t key) {
   constexpr double kUnit = 0x1p-31;
   int winner = -1;
   double best_speed = 0;

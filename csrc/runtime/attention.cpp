@@ -37,7 +37,7 @@ std::vector<AttentionTask> plan_tasks(const Step& step, const Attention& attenti
   return tasks;
 }
 
-// Cuts tasks into one for each span, while their partial results fit. Returns those that were cut.
+// Split-KV: cuts tasks into one for each span, while their partial results fit. Returns those cut.
 std::vector<AttentionTask> split_by_span(const AttentionLayer& layer, std::span<float> partials,
                                          std::vector<AttentionTask>& tasks) {
   std::vector<AttentionTask> pieces;

@@ -17,19 +17,19 @@ struct Choice {
 };
 
 // Leaves the choices in order of expert. They are distinct even if scores are NaN.
-void choose(const Mixture& mixture, const float* scores, std::span<Choice> choices) {
-  const int num_experts = int(mixture.experts.size());
+void choose(const MoE& moe, const float* scores, std::span<Choice> choices) {
+  const int num_experts = int(moe.experts.size());
   for (int expert = 0; expert < num_experts; ++expert) {
-    int rank = std::min(expert, mixture.top_k);
+    int rank = std::min(expert, moe.top_k);
     for (; rank > 0 && scores[expert] > scores[choices[rank - 1].expert]; --rank) {
-      if (rank < mixture.top_k) choices[rank] = choices[rank - 1];
+      if (rank < moe.top_k) choices[rank] = choices[rank - 1];
     }
-    if (rank < mixture.top_k) choices[rank].expert = expert;
+    if (rank < moe.top_k) choices[rank].expert = expert;
   }
   const float best = scores[choices[0].expert];
   const auto odds_of = [&](int expert) { return std::exp(scores[expert] - best); };
   float total = 0;
-  if (mixture.renormalize) {
+  if (moe.renormalize) {
     for (const Choice& choice : choices) total += odds_of(choice.expert);
   } else {
     for (int expert = 0; expert < num_experts; ++expert) total += odds_of(expert);
@@ -43,18 +43,17 @@ void choose(const Mixture& mixture, const float* scores, std::span<Choice> choic
 // results are added in order of expert wherever the waves are cut.
 class Routing {
  public:
-  Routing(Workers& workers, const Mixture& mixture, const MixtureScratch& scratch, Rows input,
-          int num_rows)
+  Routing(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input, int num_rows)
       : workers_(workers),
-        mixture_(mixture),
+        moe_(moe),
         scratch_(scratch),
         input_(input),
         num_rows_(num_rows),
-        choices_(size_t(num_rows) * mixture.top_k),
-        first_places_(mixture.experts.size() + 1) {
-    run_linear(workers, {mixture.router, Epilogue::kStore, input, scratch.scores}, num_rows);
+        choices_(size_t(num_rows) * moe.top_k),
+        first_places_(moe.experts.size() + 1) {
+    run_linear(workers, {moe.router, Epilogue::kStore, input, scratch.scores}, num_rows);
     workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
-      choose(mixture, scratch.scores.row<float>(row), choices_of(row));
+      choose(moe, scratch.scores.row<float>(row), choices_of(row));
     });
     for (Choice& choice : choices_) choice.place = first_places_[choice.expert + 1]++;
     std::partial_sum(first_places_.begin(), first_places_.end(), first_places_.begin());
@@ -65,7 +64,7 @@ class Routing {
 
   void add_wave(int begin, int end, Rows output) {
     const Kernels& kernels = workers_.kernels;
-    const int width = mixture_.router.num_inputs;
+    const int width = moe_.router.num_inputs;
     const size_t input_bytes = size_t(round_up(width, kStripWidth)) * kernels.activation_bytes;
     for_each_choice(begin, end, [&](int row, const Choice& choice) {
       std::memcpy(scratch_.grouped.row<char>(choice.place - begin), input_.row<char>(row),
@@ -80,7 +79,7 @@ class Routing {
 
  private:
   std::span<Choice> choices_of(int row) {
-    return std::span(choices_).subspan(size_t(row) * mixture_.top_k, mixture_.top_k);
+    return std::span(choices_).subspan(size_t(row) * moe_.top_k, moe_.top_k);
   }
 
   template <class Work>
@@ -95,15 +94,15 @@ class Routing {
   // The results take the place of the grouped inputs. All threads share each expert's panels.
   void multiply(int begin, int end) {
     std::vector<Product> ups, downs;
-    for (size_t index = 0; index < mixture_.experts.size(); ++index) {
+    for (size_t index = 0; index < moe_.experts.size(); ++index) {
       const int first = std::max(first_places_[index], begin);
       const int count = std::min(first_places_[index + 1], end) - first;
       if (count <= 0) continue;
-      const Expert& expert = mixture_.experts[index];
+      const Expert& expert = moe_.experts[index];
       const Rows grouped = scratch_.grouped.from(first - begin);
       const Rows inner = scratch_.inner.from(first - begin);
       ups.push_back(
-          {{expert.gate_up, Epilogue::kGated, grouped, inner, mixture_.nonlinearity}, count});
+          {{expert.gate_up, Epilogue::kGated, grouped, inner, moe_.nonlinearity}, count});
       downs.push_back({{expert.down, Epilogue::kStore, inner, grouped}, count});
     }
     run_products(workers_, ups);
@@ -111,8 +110,8 @@ class Routing {
   }
 
   Workers& workers_;
-  const Mixture& mixture_;
-  const MixtureScratch& scratch_;
+  const MoE& moe_;
+  const MoeScratch& scratch_;
   Rows input_;
   int num_rows_;
   std::vector<Choice> choices_;    // [row][top_k]
@@ -121,14 +120,14 @@ class Routing {
 
 }  // namespace
 
-void run_experts(Workers& workers, const Mixture& mixture, const MixtureScratch& scratch,
-                 Rows input, Rows output, bool adds, int num_rows) {
+void run_experts(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input,
+                 Rows output, bool adds, int num_rows) {
   if (!adds) {
-    const int padded_width = round_up(mixture.router.num_inputs, kStripWidth);
+    const int padded_width = round_up(moe.router.num_inputs, kStripWidth);
     workers.run_rows(num_rows, kRowsPerTask,
                      [&](int row) { std::fill_n(output.row<float>(row), padded_width, 0.0f); });
   }
-  Routing routing(workers, mixture, scratch, input, num_rows);
+  Routing routing(workers, moe, scratch, input, num_rows);
   for (int begin = 0; begin < routing.num_choices(); begin += scratch.num_rows) {
     routing.add_wave(begin, std::min(begin + scratch.num_rows, routing.num_choices()), output);
   }

@@ -12,8 +12,8 @@ struct Expert {
   PackedMatrix down;
 };
 
-// `ops.Mixture` in Python explains the fields. The output is as wide as the input.
-struct Mixture {
+// `ops.trace.MoE` in Python explains the fields. The output is as wide as the input.
+struct MoE {
   PackedMatrix router;
   std::vector<Expert> experts;
   Nonlinearity nonlinearity;
@@ -22,7 +22,7 @@ struct Mixture {
 };
 
 // Each has `num_rows` rows, which must be at least as many as the op has.
-struct MixtureScratch {
+struct MoeScratch {
   Rows scores;   // floats, one for each expert
   Rows grouped;  // floats, as wide as the input
   Rows inner;    // activations, as wide as an expert's MLP
@@ -30,7 +30,7 @@ struct MixtureScratch {
 };
 
 // Reads activations and writes floats, or adds to them. An expert that no row takes is not read.
-void run_experts(Workers&, const Mixture&, const MixtureScratch&, Rows input, Rows output,
-                 bool adds, int num_rows);
+void run_experts(Workers&, const MoE&, const MoeScratch&, Rows input, Rows output, bool adds,
+                 int num_rows);
 
 }  // namespace ebbtide

@@ -88,7 +88,7 @@ class Program::Replay {
 
   void operator()(const ExpertsOp& op) {
     timed("experts", [&] {
-      run_experts(workers_, op.mixture, op.scratch, op.input, op.output, op.adds,
+      run_experts(workers_, op.moe, op.scratch, op.input, op.output, op.adds,
                   step_.num_rows(op.outputs_only));
     });
   }

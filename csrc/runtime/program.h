@@ -60,8 +60,8 @@ struct LinearOp {
 };
 
 struct ExpertsOp {
-  Mixture mixture;
-  MixtureScratch scratch;
+  MoE moe;
+  MoeScratch scratch;
   Rows input;
   Rows output;
   bool adds;

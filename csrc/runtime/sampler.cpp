@@ -228,18 +228,18 @@ int Sampler::draw(const SamplerRow& row, const float* logits, const Scratch& scr
     cut = std::min(cut, Cut{last.logit, last.id + 1}, ranks_ahead);
   }
   const uint64_t key = noise_key(spec, row.history.size());
-  int winner = kernels_.race(logits, weights, padded_size_, cut, key);
+  int winner = kernels_.gumbel_max(logits, weights, padded_size_, cut, key);
   if (spec.top_p >= 1) return winner;
 
   // Top-p without finding its boundary. A winner outside the nucleus rules out itself and all that
-  // rank behind it, and the race is run again with the same noise, so the first winner inside is
-  // the one that a race of the nucleus alone would have. Each round halves the weight on average.
+  // rank behind it, and Gumbel-max runs again with the same noise, so the first winner inside is
+  // the one that the nucleus alone would give. Each round halves the weight on average.
   if (ranks_ahead(cut, keep_all)) total = kernels_.tally(logits, weights, padded_size_, cut).weight;
   while (true) {
     cut = {logits[winner], winner};
     const Tally ahead = kernels_.tally(logits, weights, padded_size_, cut);
     if (ahead.count == 0 || ahead.weight < spec.top_p * total) return winner;
-    winner = kernels_.race(logits, weights, padded_size_, cut, key);
+    winner = kernels_.gumbel_max(logits, weights, padded_size_, cut, key);
   }
 }
 

@@ -16,11 +16,11 @@ class Layer {
  public:
   Layer(const Kernels& kernels, int num_experts, int top_k, bool renormalize)
       : kernels_(kernels), router_(kernels, num_experts, kWidth, false, 100) {
-    mixture = {router_.packed, {}, Nonlinearity::kSilu, top_k, renormalize};
+    moe = {router_.packed, {}, Nonlinearity::kSilu, top_k, renormalize};
     for (int index = 0; index < num_experts; ++index) {
       ups_.emplace_back(kernels, kInner, kWidth, true, 200 + 2 * index);
       downs_.emplace_back(kernels, kWidth, kInner, false, 400 + 2 * index);
-      mixture.experts.push_back({ups_.back().packed, downs_.back().packed});
+      moe.experts.push_back({ups_.back().packed, downs_.back().packed});
     }
   }
 
@@ -34,7 +34,7 @@ class Layer {
     Matrix inner(scratch_rows, kInner, kernels_.activation_bytes);
     ThreadPool pool(num_threads);
     Workers workers(kernels_, pool);
-    run_experts(workers, mixture, {scores.rows(), grouped.rows(), inner.rows(), scratch_rows},
+    run_experts(workers, moe, {scores.rows(), grouped.rows(), inner.rows(), scratch_rows},
                 input.rows(), output.rows(), !residual.empty(), num_rows);
     return output;
   }
@@ -50,11 +50,11 @@ class Layer {
     const std::vector<int> ranked = ranking(input);
     const auto odds_at = [&](int rank) { return std::exp(router_.product(input, ranked[rank])); };
     double total = 0;
-    for (int rank = 0; rank < (mixture.renormalize ? mixture.top_k : int(ranked.size())); ++rank) {
+    for (int rank = 0; rank < (moe.renormalize ? moe.top_k : int(ranked.size())); ++rank) {
       total += odds_at(rank);
     }
     std::vector<double> sums(kWidth);
-    for (int rank = 0; rank < mixture.top_k; ++rank) {
+    for (int rank = 0; rank < moe.top_k; ++rank) {
       const Weights& up = ups_[ranked[rank]];
       float inner[kInner];
       for (int at = 0; at < kInner; ++at) {
@@ -68,7 +68,7 @@ class Layer {
     return sums;
   }
 
-  Mixture mixture;
+  MoE moe;
 
  private:
   const Kernels& kernels_;
@@ -113,7 +113,7 @@ KERNEL_TEST(an_expert_that_no_row_takes_is_not_read) {
   const float before = layer.run(input, {}, 2, 2).at(0, 0);
   const std::vector<int> ranked = layer.ranking(input.data());
   for (int rank = 2; rank < 6; ++rank) {
-    Expert& unused = layer.mixture.experts[ranked[rank]];
+    Expert& unused = layer.moe.experts[ranked[rank]];
     unused.gate_up.words = unused.down.words = nullptr;
   }
   CHECK(layer.run(input, {}, 2, 2).at(0, 0) == before);

@@ -44,8 +44,8 @@ class KvMemory(NamedTuple):
     close: Callable[[], None]
 
 
-class Peers(Protocol):
-    """The ranks of a split model. They all make the same calls, in the same order."""
+class TpGroup(Protocol):
+    """The tensor-parallel ranks of a model. They all make the same calls, in the same order."""
 
     @property
     def rank(self) -> int: ...
@@ -85,7 +85,7 @@ class Backend(Protocol[OwnRunner]):
 
     @property
     def torch_device(self) -> Any:
-        """Where the tensors that go to `Peers` lie. None if it has no tensors."""
+        """Where the tensors that go to `TpGroup` lie. None if it has no tensors."""
 
     @property
     def arithmetic(self) -> str:
@@ -105,11 +105,15 @@ class Backend(Protocol[OwnRunner]):
         """Fills in the backend's own defaults, and gives notice of what has no effect on it."""
 
     def runner(
-        self, model: Model, settings: EngineSettings, shape: StepShape, peers: Peers | None = None
+        self,
+        model: Model,
+        settings: EngineSettings,
+        shape: StepShape,
+        tp_group: TpGroup | None = None,
     ) -> OwnRunner:
         """Reads no weight and takes no memory. Refuses what the backend cannot run.
 
-        One rank's part of a model can be sized without `peers`, but not run.
+        One rank's part of a model can be sized without `tp_group`, but not run.
         """
 
     def footprint(self, runner: OwnRunner, context: int, host_tables: int) -> Footprint:

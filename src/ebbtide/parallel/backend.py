@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ebbtide.backends.interface import Footprint, KvMemory, Peers, StepShape
+from ebbtide.backends.interface import Footprint, KvMemory, StepShape, TpGroup
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
@@ -73,7 +73,11 @@ class ParallelBackend:
         return self.local.adapt(settings)
 
     def runner(
-        self, model: Model, settings: EngineSettings, shape: StepShape, peers: Peers | None = None
+        self,
+        model: Model,
+        settings: EngineSettings,
+        shape: StepShape,
+        tp_group: TpGroup | None = None,
     ) -> ParallelRunner:
         number, own = next(self._runner_ids), self._member.runner(model, settings, shape)
         runner = ParallelRunner(number, own, model, shape, self._member, self._was_interrupted)

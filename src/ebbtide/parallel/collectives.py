@@ -47,8 +47,8 @@ def serve_store(address: str) -> Any:
     )
 
 
-class TorchPeers:
-    """A `Peers`. Making one waits for all the others."""
+class TorchTpGroup:
+    """A `TpGroup`. Making one waits for all the others."""
 
     def __init__(self, rank: int, seats: Sequence[Seat], meeting: Meeting, device: Any) -> None:
         self.rank = rank

@@ -19,7 +19,7 @@ from ebbtide.types.errors import SettingsError
 from ebbtide.weights.content import file_digest, settled_stamp
 
 if TYPE_CHECKING:
-    from ebbtide.parallel.collectives import TorchPeers
+    from ebbtide.parallel.collectives import TorchTpGroup
 
 # Takes the threads and a seat's device.
 OpenBackend: TypeAlias = Callable[[CpuSettings, str], Backend[Any]]
@@ -36,7 +36,7 @@ class Member:
         """`num_threads` is for all the ranks together."""
         self.rank = rank
         self.seats = seats
-        self.peers: TorchPeers | None = None
+        self.tp_group: TorchTpGroup | None = None
         self.placement = Placement()
         seat = seats[rank]
         if seat.device == "cpu":
@@ -60,22 +60,22 @@ class Member:
         return Hardware(self.backend.arithmetic, self.backend.gpu)
 
     def connect(self, meeting: Meeting) -> None:
-        from ebbtide.parallel.collectives import TorchPeers
+        from ebbtide.parallel.collectives import TorchTpGroup
 
         with self.placement.bound():
-            self.peers = TorchPeers(self.rank, self.seats, meeting, self.backend.torch_device)
+            self.tp_group = TorchTpGroup(self.rank, self.seats, meeting, self.backend.torch_device)
 
     def runner(self, whole: Model, settings: EngineSettings, shape: StepShape) -> Runner:
         part = shard_model(whole, self.rank, len(self.seats))
-        runner: Runner = self.backend.runner(part, settings, shape, self.peers)
+        runner: Runner = self.backend.runner(part, settings, shape, self.tp_group)
         return runner
 
     def identity(self, whole: Model) -> str:
         return identity_of(whole, on_one_machine=len({seat.address for seat in self.seats}) == 1)
 
     def close(self) -> None:
-        if self.peers is not None:
-            self.peers.close()
+        if self.tp_group is not None:
+            self.tp_group.close()
         self.backend.close()
 
 

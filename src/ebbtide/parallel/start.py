@@ -109,5 +109,5 @@ def _connect(member: Member, group: RankGroup) -> None:
             member.connect(meeting)
 
     group.ask(messages.Connect(meeting), connect)
-    assert member.peers is not None
-    group.on_end.callback(member.peers.abort)
+    assert member.tp_group is not None
+    group.on_end.callback(member.tp_group.abort)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ebbtide.backends.cuda.kernels.attention import Pieces, attend
 from ebbtide.backends.cuda.kernels.experts import ExpertWeights, mix_experts
-from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, Turning, write_cache
+from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, RopeAngles, write_cache
 from ebbtide.backends.cuda.kernels.rowwise import apply_activation, normalize
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.types.cache import attention_spec
@@ -89,9 +89,9 @@ def test_rope_with_the_cache_write(dtype, head_size, frequencies, normed):
     slots, positions = integers([1, 1, 0, -1, 0]), integers([15, 16, 47, 0, 0])
     qkv = randn(5, (heads + 2 * kv_heads) * head_size, dtype=dtype)
     angles = randn(5, frequencies, gain=3)
-    turning = Turning(angles.cos(), angles.sin(), 1.25) if frequencies else None
+    rope = RopeAngles(angles.cos(), angles.sin(), 1.25) if frequencies else None
     norms = HeadNorms(randn(head_size), randn(head_size), 0.1)
-    queries = write_cache(qkv, cache, slots, positions, turning, norms if normed else None)
+    queries = write_cache(qkv, cache, slots, positions, rope, norms if normed else None)
 
     def prepared(x, weight):
         if normed:

@@ -5,7 +5,7 @@ from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packed_cache import origin_of
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.backends.cpu.threads import ThreadPool
-from ebbtide.backends.interface import Footprint, KvMemory, Peers, StepShape
+from ebbtide.backends.interface import Footprint, KvMemory, StepShape, TpGroup
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.needs import ModelNeeds
@@ -51,11 +51,15 @@ class CpuBackend:
         return settings
 
     def runner(
-        self, model: Model, settings: EngineSettings, shape: StepShape, peers: Peers | None = None
+        self,
+        model: Model,
+        settings: EngineSettings,
+        shape: StepShape,
+        tp_group: TpGroup | None = None,
     ) -> CpuRunner:
-        part = "" if peers is None else f"rank {peers.rank} of {peers.size}"
+        part = "" if tp_group is None else f"rank {tp_group.rank} of {tp_group.size}"
         origin = origin_of(settings.model, model.weight_files, part)
-        return CpuRunner(model, self._pool, shape, settings.model.quantization, origin, peers)
+        return CpuRunner(model, self._pool, shape, settings.model.quantization, origin, tp_group)
 
     def footprint(self, runner: CpuRunner, context: int, host_tables: int) -> Footprint:
         layouts = tuple(map(PageLayout.for_blocks, runner.block_bytes))

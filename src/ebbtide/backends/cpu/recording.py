@@ -19,7 +19,7 @@ from ebbtide._kernels import (
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.buffers import Buffer, place_buffers
 from ebbtide.backends.cpu.packing import PackedWeights
-from ebbtide.backends.interface import Peers
+from ebbtide.backends.interface import TpGroup
 from ebbtide.ops import Model
 from ebbtide.ops.trace import (
     AddPositions,
@@ -83,18 +83,18 @@ class Recording:
             self._emit(program, index, op)
 
     def exchange(
-        self, peers: Peers, scratch: Arena, index: int, num_rows: int, stopped: bool
+        self, tp_group: TpGroup, scratch: Arena, index: int, num_rows: int, stopped: bool
     ) -> bool:
         """The program calls this at an op that involves other ranks. Returns whether to go on."""
         op = self._ops[index]
         if isinstance(op, LmHead) and op.weight.vocab_shard:
-            peers.gather(_floats(scratch, self._logits, num_rows), op.weight.vocab_shard.bounds)
+            tp_group.gather(_floats(scratch, self._logits, num_rows), op.weight.vocab_shard.bounds)
             return True
         # A stride ends with a line that no op reads. The first row's counts the ranks that have
         # given up, so that all of them leave the step at the same point.
         rows = _floats(scratch, self._results[op.inputs[0]], max(num_rows, 1))
         rows[0, -1] = stopped
-        peers.sum(rows.reshape(-1))
+        tp_group.sum(rows.reshape(-1))
         return not rows[0, -1]
 
     def _plan(self, index: int, op: Op) -> None:

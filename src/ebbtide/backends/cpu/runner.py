@@ -11,8 +11,8 @@ from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packed_cache import Origin
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.recording import Recording
-from ebbtide.backends.interface import Peers
 from ebbtide.backends.interface import StepShape as StepShape
+from ebbtide.backends.interface import TpGroup
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
@@ -42,7 +42,7 @@ class CpuRunner:
         shape: StepShape,
         quantization: Quantization | None = None,
         origin: Origin | None = None,
-        peers: Peers | None = None,
+        tp_group: TpGroup | None = None,
     ) -> None:
         if shape.block_size % STRIP_WIDTH:
             raise ValueError(f"block size {shape.block_size} is no multiple of {STRIP_WIDTH}")
@@ -58,7 +58,7 @@ class CpuRunner:
 
         self._scratch = Arena()
         exchange = self._recording.exchange
-        self._exchange = None if peers is None else partial(exchange, peers, self._scratch)
+        self._exchange = None if tp_group is None else partial(exchange, tp_group, self._scratch)
         sampler_bytes = pool.num_threads * sampler_scratch_bytes(model.vocab_size)
         self._sampler_offset = self._scratch.reserve(sampler_bytes)
         self._partials_bytes = pool.num_threads * _PARTIALS_BYTES_PER_THREAD

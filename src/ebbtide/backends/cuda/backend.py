@@ -10,7 +10,7 @@ from ebbtide.backends.cuda.discovery import Gpu
 from ebbtide.backends.cuda.managed import ManagedRunner
 from ebbtide.backends.cuda.memory import open_pools, page_layouts
 from ebbtide.backends.cuda.runner import CudaRunner
-from ebbtide.backends.interface import Footprint, KvMemory, Peers, StepShape
+from ebbtide.backends.interface import Footprint, KvMemory, StepShape, TpGroup
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
@@ -72,7 +72,11 @@ class CudaBackend:
         return replace(settings, scheduler=scheduler)
 
     def runner(
-        self, model: Model, settings: EngineSettings, shape: StepShape, peers: Peers | None = None
+        self,
+        model: Model,
+        settings: EngineSettings,
+        shape: StepShape,
+        tp_group: TpGroup | None = None,
     ) -> ManagedRunner:
         if settings.model.quantization is not None:
             raise SettingsError(
@@ -87,7 +91,7 @@ class CudaBackend:
             dtype=torch.float16 if is_half else torch.bfloat16,
             enforce_eager=settings.model.enforce_eager,
             max_seq_len_to_capture=settings.model.max_seq_len_to_capture,
-            peers=peers,
+            tp_group=tp_group,
         )
         if is_half and not runner.fits_float16:
             raise SettingsError(

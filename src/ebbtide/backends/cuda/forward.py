@@ -13,12 +13,12 @@ import torch
 from ebbtide.backends.cuda.inputs import Inputs
 from ebbtide.backends.cuda.kernels.attention import PIECE_FIELDS, Pieces, attend
 from ebbtide.backends.cuda.kernels.experts import mix_experts
-from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, Turning, write_cache
+from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, RopeAngles, write_cache
 from ebbtide.backends.cuda.kernels.rowwise import apply_activation, normalize
 from ebbtide.backends.cuda.spans import SpanRecorder
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.weights import Matrix, Weights
-from ebbtide.backends.interface import Peers
+from ebbtide.backends.interface import TpGroup
 from ebbtide.ops.trace import (
     AddPositions,
     AllReduce,
@@ -68,13 +68,13 @@ class Forward:
         caches: Sequence[Sequence[LayerCache]],
         tiling: Tiling,
         inputs: Inputs[torch.Tensor],
-        peers: Peers | None = None,
+        tp_group: TpGroup | None = None,
     ) -> None:
         self._weights = weights
         self._caches = caches
         self._inputs = inputs
-        self._peers = peers
-        self._angles: dict[Rope, Turning] = {}
+        self._tp_group = tp_group
+        self._angles: dict[Rope, RopeAngles] = {}
         kinds = (
             (inputs.long_pieces, tiling.long_rows, 0),
             (inputs.short_pieces, tiling.short_rows, tiling.max_cut),
@@ -154,14 +154,14 @@ class Forward:
     def all_reduce(
         self, op: AllReduce, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        assert self._peers is not None
-        self._peers.sum_tensor(x)
+        assert self._tp_group is not None
+        self._tp_group.sum_tensor(x)
         return x if residual is None else residual.add_(x)
 
-    def _angles_of(self, rope: Rope) -> Turning:
+    def _angles_of(self, rope: Rope) -> RopeAngles:
         if rope not in self._angles:
             angles = self._inputs.positions.unsqueeze(1) * self._weights.frequencies[rope]
-            self._angles[rope] = Turning(angles.cos(), angles.sin(), float(rope.scale))
+            self._angles[rope] = RopeAngles(angles.cos(), angles.sin(), float(rope.scale))
         return self._angles[rope]
 
 

@@ -21,7 +21,7 @@ from ebbtide.backends.cuda.tables import MAX_PATCHES, CacheGroup
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.transfers import STEPS_IN_FLIGHT
 from ebbtide.backends.cuda.worst_case import worst_batches
-from ebbtide.backends.interface import Peers, StepShape
+from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.step import Span, StepBatch, StepResult
@@ -42,7 +42,7 @@ class CudaRunner:
         enforce_eager: bool = False,
         max_seq_len_to_capture: int | None = None,
         new_capturer: Callable[[], Capturer] | None = None,
-        peers: Peers | None = None,
+        tp_group: TpGroup | None = None,
     ) -> None:
         """A step with a context longer than `max_seq_len_to_capture` runs without a graph.
 
@@ -61,7 +61,7 @@ class CudaRunner:
             buckets=Buckets(shape, tiling),
             slice_rows=min(sampler.SLICE_ROWS, shape.max_outputs),
             max_seq_len_to_capture=max_seq_len_to_capture,
-            peers=peers,
+            tp_group=tp_group,
         )
         if new_capturer is None and device.type == "cuda":
             new_capturer = CudaCapturer

@@ -23,7 +23,7 @@ from ebbtide.backends.cuda.survey import Survey
 from ebbtide.backends.cuda.tables import CacheGroup, DrawnTokens, Mirror
 from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.transfers import Transfers
-from ebbtide.backends.interface import Peers, StepShape
+from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.ops import Model
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.step import PENDING_TOKEN, StepBatch, StepResult
@@ -45,7 +45,7 @@ class Design:
     buckets: Buckets
     slice_rows: int
     max_seq_len_to_capture: int | None
-    peers: Peers | None = None  # of a model that is split
+    tp_group: TpGroup | None = None  # of a model that is split
 
     @property
     def largest(self) -> Layout:
@@ -202,7 +202,7 @@ class Stepper:
 
     def _forward(self, inputs: Inputs[torch.Tensor], recorder: SpanRecorder | None) -> torch.Tensor:
         design = self._design
-        forward = Forward(self._weights, self._caches, design.tiling, inputs, design.peers)
+        forward = Forward(self._weights, self._caches, design.tiling, inputs, design.tp_group)
         return forward.run(design.survey.launches, recorder)
 
     def _run_for_graph(self, inputs: Inputs[torch.Tensor]) -> None:
@@ -219,14 +219,14 @@ class Stepper:
         watch_logits: Callable[[torch.Tensor], None] | None,
     ) -> dict[int, Report]:
         design, num_outputs = self._design, len(batch.output_rows)
-        peers = design.peers
+        tp_group = design.tp_group
         reports = {}
         for first in range(0, num_outputs, design.slice_rows):
             part = slice(first, min(first + design.slice_rows, num_outputs))
             logits = self._logits(hidden[part])
             if recorder:
                 recorder.mark("output head")
-            if peers is not None and peers.rank:
+            if tp_group is not None and tp_group.rank:
                 continue
             if watch_logits:
                 watch_logits(logits)
@@ -242,9 +242,9 @@ class Stepper:
                 reports[first] = report
             if recorder:
                 recorder.mark("sampling")
-        if peers is not None and num_outputs:
+        if tp_group is not None and num_outputs:
             # The next step may need them before the host has seen them.
-            peers.broadcast_tensor(self._drawn.tokens[:num_outputs])
+            tp_group.broadcast_tensor(self._drawn.tokens[:num_outputs])
         return reports
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -253,11 +253,11 @@ class Stepper:
         matrix = self._weights.matrices[weight]
         if weight.vocab_shard is None:
             return multiply(hidden, matrix, out=logits)[:, : design.model.vocab_size]
-        assert design.peers is not None
+        assert design.tp_group is not None
         bounds, own_width = weight.vocab_shard.bounds, len(weight.vocab_shard.tokens)
         sent = hidden.new_empty((hidden.shape[0], bounds[1]))  # as wide as the widest shard
         sent[:, :own_width] = multiply(hidden, matrix)[:, :own_width]
-        parts = design.peers.gather_tensors(sent)
+        parts = design.tp_group.gather_tensors(sent)
         if weight.vocab_shard.rank == 0:
             for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
                 logits[:, start:stop] = part[:, : stop - start]

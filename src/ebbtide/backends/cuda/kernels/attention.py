@@ -2,7 +2,7 @@
 
 A tile is a few consecutive rows of one sequence. A program takes one tile and one KV head, and its
 lines are the tile's rows times that head's query heads, so keys and values are read once for all.
-A tile's context may be cut into pieces, each with a program, which a second kernel merges.
+A tile's context may be cut into pieces (split-KV), which a second kernel merges.
 """
 
 import math
@@ -37,11 +37,11 @@ class Pieces(NamedTuple):
 
 
 def long_tile_lines(head_size: int) -> int:
-    """For prompts. With `_positions_per_turn`, it fits the 99 KiB of shared memory of sm_86."""
+    """For prompts. With `_positions_per_loop`, it fits the 99 KiB of shared memory of sm_86."""
     return 128 if head_size <= 128 else 64
 
 
-def _positions_per_turn(head_size: int) -> int:
+def _positions_per_loop(head_size: int) -> int:
     return 64 if head_size <= 128 else 32
 
 
@@ -94,7 +94,7 @@ def attend(
         CAP=cap,
         BLOCK_SIZE=cache.block_size,
         UNIT=cache.unit,
-        POSITIONS=_positions_per_turn(spec.head_size),
+        POSITIONS=_positions_per_loop(spec.head_size),
         **shape,
         num_warps=8 if lines >= 128 else 4,
         num_stages=3,
@@ -171,7 +171,7 @@ def _attend(
             scores *= scale * _LOG2_E
         else:
             scores = tanh(scores * (scale / CAP)) * (CAP * _LOG2_E)
-        # A piece ends on a whole turn or with the tile, so causality hides what lies past `stop`.
+        # A piece ends on a whole loop or with the tile, so causality hides what lies past `stop`.
         # Without a sign, one comparison serves for both the future and the window.
         age = (own_position - position[None, :]).to(tl.uint32, bitcast=True)
         scores = tl.where(age < window.to(tl.uint32), scores, float("-inf"))

@@ -1,4 +1,4 @@
-"""Draws a token from each row of logits, and reports logprobs. One program takes one row.
+"""Samples a token from each row of logits by Gumbel-max, and reports logprobs. One program a row.
 
 Nothing is sorted. A token's key is a number that orders it by logit and then by lower id, so any
 set of best tokens is "the keys from some cut up", and a few passes over the row find the cut.
@@ -156,7 +156,7 @@ def _draw(logits, rows, tokens, PADDED: tl.constexpr, SCAN: tl.constexpr):
     if top_k > 0:
         cut = tl.maximum(cut, _cut_of_best(logits, top_k, PADDED, SCAN))
 
-    # Top-p without its boundary. The race is run again among the tokens ahead of the winner, which
+    # Top-p without its boundary. Gumbel-max runs again among the tokens ahead of the winner, which
     # also weighs them. If they fill the nucleus the winner was outside it, and the new one is next.
     top_p = tl.load(record + _TOP_P).to(tl.float32, bitcast=True)
     winner = tl.full([], -1, tl.int32)

@@ -26,7 +26,7 @@ class LayerCache(NamedTuple):
     unit: int
 
 
-class Turning(NamedTuple):
+class RopeAngles(NamedTuple):
     cosines: torch.Tensor  # [rows, frequencies] float32
     sines: torch.Tensor
     scale: float
@@ -47,10 +47,10 @@ def write_cache(
     cache: LayerCache,
     slots: torch.Tensor,
     positions: torch.Tensor,
-    turning: Turning | None,
+    rope: RopeAngles | None,
     norms: HeadNorms | None,
 ) -> torch.Tensor:
-    """Norms and turns Q and K, stores K and V, and returns Q. A negative slot stores nothing."""
+    """Norms Q and K, applies RoPE, stores K and V (not in a negative slot), and returns Q."""
     spec = cache.spec
     num_rows = qkv.shape[0]
     heads_in_row = qkv.shape[1] // spec.head_size
@@ -65,14 +65,14 @@ def write_cache(
         cache.table,
         slots,
         positions,
-        *(turning or (None, None, 1.0)),
+        *(rope or (None, None, 1.0)),
         *(norms or (None, None, 0.0)),
         num_rows,
         cache.table.stride(0),
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=spec.num_kv_heads,
         HEAD_SIZE=spec.head_size,
-        FREQUENCIES=turning.cosines.shape[1] if turning else 0,
+        FREQUENCIES=rope.cosines.shape[1] if rope else 0,
         BLOCK_SIZE=cache.block_size,
         UNIT=cache.unit,
         HEADS=heads,
@@ -127,16 +127,16 @@ def _write_cache(
     if cosines is not None:
         is_first = element < FREQUENCIES
         is_paired = element < 2 * FREQUENCIES
-        is_turned = inside & is_paired & ~is_value
+        has_rope = inside & is_paired & ~is_value
         partner = tl.where(is_first, element + FREQUENCIES, element - FREQUENCIES)
-        other = tl.load(source + partner, is_turned, 0.0).to(tl.float32)
+        other = tl.load(source + partner, has_rope, 0.0).to(tl.float32)
         if query_weight is not None:
             other *= shrink * _weight_of(query_weight, key_weight, is_query, partner, is_paired)
         angle = row * FREQUENCIES + tl.where(is_first, element, element - FREQUENCIES)
-        cosine = tl.load(cosines + angle, is_turned, 0.0)
-        sine = tl.load(sines + angle, is_turned, 0.0)
-        turned = x * cosine + tl.where(is_first, -other, other) * sine
-        x = tl.where(is_turned, turned * rope_scale, x)
+        cosine = tl.load(cosines + angle, has_rope, 0.0)
+        sine = tl.load(sines + angle, has_rope, 0.0)
+        rotated = x * cosine + tl.where(is_first, -other, other) * sine
+        x = tl.where(has_rope, rotated * rope_scale, x)
 
     result = x.to(queries.dtype.element_ty)
     tl.store(queries + (row * NUM_HEADS + head) * HEAD_SIZE + element, result, inside & is_query)
