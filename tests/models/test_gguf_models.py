@@ -8,6 +8,8 @@ from gguf import GGMLQuantizationType as Type
 from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
+from ebbtide.batch.identity import describe_model
+from ebbtide.config.engine import EngineSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
 from ebbtide.types.errors import SettingsError
@@ -142,3 +144,10 @@ def test_a_draft_must_have_the_files_tokens(tiny_llama, tmp_path):
     fewer = write_gguf(tmp_path / "fewer.gguf", metadata, tensors)
     with pytest.raises(SettingsError, match="rows for only 299 of the 300 tokens"):
         LLM(str(tiny_llama), speculative_config={"model": str(fewer)})
+
+
+def test_a_batch_job_that_an_earlier_release_began_still_knows_the_files_config(tmp_path):
+    path = convert(write_checkpoint(tmp_path / "source"), tmp_path / "m.gguf")
+    settings = EngineSettings.from_keywords(model=str(path))
+    digest = describe_model(locate_model(settings.model, with_weights=False), settings)["config"]
+    assert digest == "c678a1d69a48c3a9d061443506899cbc0c501195947a605e397a4a89846b42d9"
