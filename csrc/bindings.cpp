@@ -270,7 +270,6 @@ SamplerSpec read_sampler(nb::handle from) {
   };
   read("prompt_len", spec.prompt_len);
   read("seed", spec.seed);
-  read("choice", spec.choice);
   read("temperature", spec.temperature);
   read("top_k", spec.top_k);
   read("top_p", spec.top_p);
@@ -344,8 +343,10 @@ NB_MODULE(_kernels, module) {
              self.attach_cache(group,
                                {data, memory.size(), page_bytes, block_bytes, blocks_per_page});
            })
-      .def("set_sampler", [](Program& self, int slot,
-                             nb::handle spec) { self.set_sampler(slot, read_sampler(spec)); })
+      .def("set_sampler",
+           [](Program& self, int slot, nb::handle spec) {
+             self.set_sampler(slot, read_sampler(spec), nb::cast<int>(spec.attr("choice")));
+           })
       .def("attach_input_scratch",
            [](Program& self, uintptr_t address, size_t bytes) {
              self.attach_input_scratch({at<char>(address), bytes});

@@ -157,7 +157,8 @@ class Program::Replay {
     const size_t top_offset = size_t(output) * results_.top_width;
     const SamplerRow row = {
         .logits = logits,
-        .spec = &program_.specs_[slot],
+        .spec = program_.specs_[slot].get(),
+        .choice = program_.choices_[slot],
         .history = {batch.tokens.row(slot),
                     size_t(step_.rows[batch.output_rows[output]].position) + 1},
         .target = batch.output_targets[output],
@@ -196,7 +197,8 @@ Program::Program(const Kernels& kernels, ThreadPool& pool, ProgramShape shape,
       shape_(shape),
       scratch_(scratch),
       sampler_(kernels, shape.vocab_size),
-      specs_(shape.max_slots) {}
+      specs_(shape.max_slots, std::make_shared<const SamplerSpec>()),
+      choices_(shape.max_slots) {}
 
 void Program::attach_cache(int group, const CacheRegion& region) {
   require(group >= 0 && region.blocks_per_page > 0 &&
@@ -221,10 +223,12 @@ void Program::attach_cache(int group, const CacheRegion& region) {
   }
 }
 
-void Program::set_sampler(int slot, SamplerSpec spec) {
+void Program::set_sampler(int slot, SamplerSpec spec, int choice) {
   require(size_t(slot) < specs_.size(), "a sampler's slot is out of range");
   require(spec.fits(shape_.vocab_size), "a sampler names a token outside the vocabulary");
-  specs_[slot] = std::move(spec);
+  const auto same = std::ranges::find_if(specs_, [&](const auto& other) { return *other == spec; });
+  specs_[slot] = same != specs_.end() ? *same : std::make_shared<const SamplerSpec>(std::move(spec));
+  choices_[slot] = choice;
 }
 
 // A wrong index here would read or write another sequence's memory without any sign of it.

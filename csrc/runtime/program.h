@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -155,7 +156,7 @@ class Program {
   void add(Op op) { ops_.push_back(std::move(op)); }
   void attach_cache(int group, const CacheRegion&);
   void attach_input_scratch(std::span<char> memory) { scratch_.quantized_inputs = memory; }
-  void set_sampler(int slot, SamplerSpec);
+  void set_sampler(int slot, SamplerSpec, int choice);
   void set_unknown_tokens(std::vector<int> ids) { sampler_.set_unknown_tokens(std::move(ids)); }
 
   // Returns false, with the results and the step's part of the cache undefined, if interrupted.
@@ -181,7 +182,9 @@ class Program {
   Sampler sampler_;
   std::vector<Op> ops_;
   std::vector<CacheGroup> groups_;
-  std::vector<SamplerSpec> specs_;  // by slot
+  // By slot. A spec's lists can take a megabyte, so the slots of one request share it.
+  std::vector<std::shared_ptr<const SamplerSpec>> specs_;
+  std::vector<int> choices_;
   bool profiling_ = false;
   std::vector<Timing> timings_;
 };

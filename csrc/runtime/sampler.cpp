@@ -26,8 +26,8 @@ uint64_t scramble(uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
-uint64_t noise_key(const SamplerSpec& spec, size_t position) {
-  return scramble(scramble(spec.seed) ^ (uint64_t(spec.choice) << 32 | position));
+uint64_t noise_key(const SamplerRow& row) {
+  return scramble(scramble(row.spec->seed) ^ (uint64_t(row.choice) << 32 | row.history.size()));
 }
 
 std::span<const int32_t> output_of(const SamplerRow& row) {
@@ -227,7 +227,7 @@ int Sampler::draw(const SamplerRow& row, const float* logits, const Scratch& scr
     const Cut last = *std::max_element(best.begin(), best.end(), ranks_ahead);
     cut = std::min(cut, Cut{last.logit, last.id + 1}, ranks_ahead);
   }
-  const uint64_t key = noise_key(spec, row.history.size());
+  const uint64_t key = noise_key(row);
   int winner = kernels_.gumbel_max(logits, weights, padded_size_, cut, key);
   if (spec.top_p >= 1) return winner;
 

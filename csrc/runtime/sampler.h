@@ -14,11 +14,10 @@ namespace ebbtide {
 
 constexpr int kTokensPerMaskWord = 32;
 
-// `SamplerSpec` in Python explains the fields.
+// What all the choices of a request have in common. `SamplerSpec` in Python explains the fields.
 struct SamplerSpec {
   int prompt_len = 0;
   uint64_t seed = 0;
-  int choice = 0;
   double temperature = 0;
   int top_k = 0;
   double top_p = 1;
@@ -33,11 +32,13 @@ struct SamplerSpec {
   std::vector<std::vector<int>> bad_words;
 
   bool fits(int vocab_size) const;
+  bool operator==(const SamplerSpec&) const = default;
 };
 
 struct SamplerRow {
   float* logits;  // with room for the padded vocabulary; overwritten
   const SamplerSpec* spec;
+  int choice;
   std::span<const int32_t> history;  // the sequence's tokens, up to and with this row's
   int target;                        // the token to score, or negative to draw one
   int num_top;                       // negative for no logprobs

@@ -52,7 +52,7 @@ class TinyModel {
       spec.temperature = 4;
       spec.top_p = 0.9;
       spec.frequency_penalty = 0.5f;
-      program_.set_sampler(slot, spec);
+      program_.set_sampler(slot, spec, 0);
     }
     for (int index = 0; index < kRows; ++index) tokens[index] = index * 37 % kWidth;
   }

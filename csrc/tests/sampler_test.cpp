@@ -22,7 +22,7 @@ class Rig {
     row.resize(round_up(int(row.size()), kPanelWidth), 1e9f);  // the padding must not win
     top_ids.assign(std::max(num_top, 0), -1);
     top_logprobs.assign(top_ids.size(), NAN);
-    return sampler.sample({row.data(), &spec, history, target, num_top, top_ids.data(),
+    return sampler.sample({row.data(), &spec, choice, history, target, num_top, top_ids.data(),
                            top_logprobs.data(), mask.empty() ? nullptr : mask.data()},
                           scratch_.data());
   }
@@ -52,6 +52,7 @@ class Rig {
   }
 
   std::vector<float> logits;
+  int choice = 0;
   Sampler sampler;
   std::vector<int32_t> mask;
   std::vector<int32_t> top_ids;
@@ -80,7 +81,7 @@ KERNEL_TEST(draws_follow_the_filtered_distribution) {
     for (int draw = 0; draw < kDraws; ++draw) {
       // Neighbouring seeds, choices and positions must all give independent noise.
       spec.seed = draw / 30;
-      spec.choice = draw % 3;
+      rig.choice = draw % 3;
       ++counts[rig.sample(spec, std::vector<int32_t>(1 + draw / 3 % 10)).token];
     }
     double chi_square = 0;

@@ -10,8 +10,9 @@ from ebbtide.config.engine import by_name
 from ebbtide.config.flag_parser import FlagParser
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
-from ebbtide.server.gateway import Gateway
 from ebbtide.server.lifecycle import OwnEngine
+from ebbtide.server.peer import Peer
+from ebbtide.serving.gateway import Gateway
 from ebbtide.types.errors import InvalidRequestError
 from fuzz.target import Target, as_seeds
 from tests.checkpoints import write_checkpoint
@@ -72,23 +73,13 @@ def request_body(folder):
         try:
             yield Target(parse, as_seeds(*BODIES), SOURCES)
         finally:
-            context.workers.close()
+            context.gateway.workers.close()
 
 
 def _paths_for(body):
     if b'"tokens"' in body:
         return ["/detokenize"]
     return ["/v1/chat/completions" if b'"messages"' in body else "/v1/completions", "/tokenize"]
-
-
-class _Connection:
-    """A client that stays, and for which every event takes the ordinary way."""
-
-    is_lost = False
-    on_lost = None
-
-    def is_keeping_up(self):
-        return False
 
 
 async def _post(context, app, path, body):
@@ -103,7 +94,7 @@ async def _post(context, app, path, body):
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-    await app(scope | {"state": {"connection": _Connection()}}, receive, send)
+    await app(scope | {"state": {"connection": Peer(context.gateway.budget)}}, receive, send)
     start, *pieces = sent
     reply = b"".join(piece["body"] for piece in pieces)
     events = [line[6:] for line in reply.split(b"\n\n") if line.startswith(b"data: {")]

@@ -265,7 +265,7 @@ class LLM:
         with contextlib.closing(self._calls.run(jobs)) as outputs:
             shown = _with_progress(outputs, len(jobs), use_tqdm) if use_tqdm else outputs
             by_name = {output.request_id: output for output in shown}
-        return [by_name[renderer.name] for _, renderer in jobs]
+        return [by_name[job.name] for job in jobs]
 
     def _beams(self, output: RequestOutput) -> Iterator[BeamSearchSequence]:
         tokenizer = self._builder.tokenizer

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ebbtide.llm_calls import Job
+from ebbtide.serving.output_processor import RequestState
 from ebbtide.text.builder import RequestBuilder, Sampling
 from ebbtide.text.chat import ChatOptions
 from ebbtide.text.chat_plan import ChatPlan
 from ebbtide.text.prompts import Prompt
-from ebbtide.text.renderer import RequestRenderer
 from ebbtide.types.checks import checked_flag, checked_integer, is_list, refusal
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.requests import BeamSpec
@@ -94,9 +94,8 @@ class JobMaker:
             except InvalidRequestError as error:
                 raise _placed(error, index, len(inputs)) from None
             request.params.output_kind = kind
-            name = str(request.request_id)
-            renderer = RequestRenderer(name, request, prompt.text, self._builder.pieces)
-            jobs.append((request, renderer))
+            state = RequestState(request, prompt.text, self._builder.pieces)
+            jobs.append(Job(str(request.request_id), state))
         return jobs
 
     def _params_for_each(self, given: GivenParams, count: int) -> Sequence[SamplingParams]:

@@ -7,12 +7,13 @@ from typing import TypeAlias
 
 from ebbtide.engine.host import EngineHost
 from ebbtide.engine.thread import EngineThread
-from ebbtide.text.renderer import OutputRenderer, RequestRenderer
+from ebbtide.serving.output_processor import OutputProcessor
+from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError
 from ebbtide.types.outputs import RequestOutput
-from ebbtide.types.requests import EngineRequest, StepOutputs
+from ebbtide.types.requests import StepOutputs
 
-Job: TypeAlias = tuple[EngineRequest, RequestRenderer]
+Job: TypeAlias = OutputCollector
 _Inbox: TypeAlias = queue.SimpleQueue[RequestOutput | EngineDeadError]
 
 # A Ctrl-C that lands on another thread, or just before the wait begins, does not end the wait.
@@ -25,8 +26,8 @@ class Calls:
     def __init__(self, host: EngineHost, model_name: str) -> None:
         self._host = host
         self._model_name = model_name
-        self._renderer = OutputRenderer()
-        self._inboxes: dict[int, _Inbox] = {}  # by the id of each open request
+        self._outputs = OutputProcessor()
+        self._inboxes: dict[int, tuple[Job, _Inbox]] = {}  # by the id of each open request
         self._num_running = 0  # calls
         self._counting = threading.RLock()  # the collector may close a generator at any point
         self.thread = EngineThread(host, self)
@@ -55,15 +56,15 @@ class Calls:
                     self._give_up(jobs)
 
     def on_outputs(self, outputs: StepOutputs) -> None:
-        for request in self._renderer.feed(outputs):
-            output = request.take()
-            if output is not None:
-                self._inboxes[request.request_id].put(output)
+        for state in self._outputs.feed(outputs):
+            job, inbox = self._inboxes[state.request_id]
+            if (output := job.take()) is not None:
+                inbox.put(output)
                 if output.finished:
-                    del self._inboxes[request.request_id]
+                    del self._inboxes[state.request_id]
 
     def on_end(self, error: EngineDeadError) -> None:
-        for inbox in set(self._inboxes.values()):
+        for inbox in {inbox for _, inbox in self._inboxes.values()}:
             inbox.put(error)
         self._inboxes.clear()
 
@@ -80,16 +81,16 @@ class Calls:
         if self._host.is_sleeping:
             raise InvalidRequestError("This LLM is asleep. Call wake_up() first.")
         try:
-            for request, renderer in jobs:
-                self._host.add(self._model_name, request)
-                self._renderer.add(renderer)
-                self._inboxes[request.request_id] = inbox
+            for job in jobs:
+                self._host.add(self._model_name, job.state.request)
+                self._outputs.add(job.state)
+                self._inboxes[job.state.request_id] = (job, inbox)
         except Exception:
             self._abort(jobs)
             raise
 
     def _abort(self, jobs: Sequence[Job]) -> None:
-        for request, _ in jobs:
-            if self._inboxes.pop(request.request_id, None) is not None:
-                self._renderer.discard(request.request_id)
-                self._host.abort(request.request_id)
+        for request_id in (job.state.request_id for job in jobs):
+            if self._inboxes.pop(request_id, None) is not None:
+                self._outputs.discard(request_id)
+                self._host.abort(request_id)

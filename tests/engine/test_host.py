@@ -229,23 +229,15 @@ def test_a_lease_takes_memory_from_sequences_but_never_the_last_ones(start, alon
 
 
 @pytest.mark.usefixtures("eager_housekeeping")
-def test_what_the_engine_holds_beyond_its_plan_comes_out_of_the_cache(start, alone):
+def test_what_the_engine_holds_beyond_its_plan_is_reported_with_the_lease(start):
     machine = FakeMachine()
     driver = start(serving=True, machine=machine)
-    driver.leave_for_kv(3 * ONE_CONTEXT)
-    planned = driver.host.stats().shared_memory
-    submitted = submit(driver, "a", [(1000, 1, seed) for seed in range(3)])
-    driver.run()
     machine.resident_bytes = 1 << 40
     driver.host.maintain()
-    assert driver.host.stats().shared_memory["runtime"] == planned["runtime"] + 2 * ONE_CONTEXT
-    assert driver.model().kv_pages["cached"] <= ONE_CONTEXT
-    submitted |= submit(driver, "a", [(1000, 24, 0)])
-    driver.run()
-    assert_all_right(driver, submitted, alone)
+    assert (1 << 40) - driver.host.stats().charged <= driver.host.lease.overrun < 1 << 40
     machine.resident_bytes = 0
     driver.host.maintain()
-    assert driver.host.stats().shared_memory == planned
+    assert driver.host.lease.overrun == 0
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -15,6 +15,7 @@ from tests.backends.cuda.stand_in import ON_GPU, gpu, stand_in  # noqa: F401 (fi
 from tests.engine.hosting import Driver
 from tests.families import reference_model, save_model
 from tests.models.comparing import their_logprobs
+from tests.scores import read_scores
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 16}
 SMALL |= {"speculative_config": "off", "dtype": "float16"}
@@ -49,8 +50,8 @@ def test_two_ranks_score_and_draw_as_transformers_does(tiny_llama, tmp_path):
                 outputs += driver.host.step()
             tokens = prompt + [int(token) for each in outputs for token in each.token_ids]
             expected = their_logprobs(theirs, tokens)
-            (started,) = (started for each in outputs for started in each.started)
-            scores = [score.logprob for score in started.prompt_scores]
+            (packed,) = (scores for each in outputs for scores in each.scores)
+            scores = [score.logprob for score in read_scores(packed, params)]
             assert scores == pytest.approx(expected[range(4), prompt[1:]], abs=0.05)
             assert tokens[5:] == expected[4:].argmax(axis=1).tolist()
             driver.host.remove_model(family)

@@ -17,9 +17,10 @@ from ebbtide.cache.manager import BlockManager
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
 from ebbtide.types.cache import attention_spec
-from ebbtide.types.requests import BeamSpec, EngineRequest, ModelLimits, TokenScore, Vocabulary
+from ebbtide.types.requests import PROMPT, BeamSpec, EngineRequest, ModelLimits, Vocabulary
 from ebbtide.types.sampling import SamplingParams
 from ebbtide.types.step import DRAW, PENDING_TOKEN, SamplerSpec, Span, StepResult
+from tests.scores import TokenScore, read_scores
 
 PIECES = [b"<end>", b"a", b"b", b"c", b" ", b"ab", b"ca", b"bca", b"\xc3", b"\xa9", b"d", b"e"]
 PIECES += [bytes([letter]) for letter in b"fghijklmnopqrstuvwxy"]
@@ -320,23 +321,32 @@ class Driver:
         self.blocks = blocks
         self.answers = defaultdict(Answer)
         self.start_order = []
+        self._params = {}
 
     def step(self):
+        for request_id, request in self.engine._scheduler.committer.requests.items():
+            self._params[request_id] = request.source.params
         outputs = self.engine.step()
         for started in outputs.started:
             assert started.request_id not in self.start_order
             self.start_order.append(started.request_id)
             answer = self.answers[started.request_id]
-            answer.prompt_scores = started.prompt_scores
+            if self._params[started.request_id].prompt_logprobs is not None:
+                answer.prompt_scores = answer.prompt_scores or []
             answer.num_cached_tokens = started.num_cached_tokens
         columns = (outputs.request_ids, outputs.choices, outputs.token_ids)
-        for index, (request_id, number, token) in enumerate(zip(*columns, strict=True)):
+        for request_id, number, token in zip(*columns, strict=True):
             assert request_id in self.start_order
             choice = self.answers[int(request_id)].choices[int(number)]
             assert choice.ending is None
             choice.tokens.append(int(token))
-            if index in outputs.scores:
-                choice.scores.append(outputs.scores[index])
+        for scores in outputs.scores:
+            answer = self.answers[scores.request_id]
+            read = read_scores(scores, self._params[scores.request_id])
+            if scores.choice == PROMPT:
+                answer.prompt_scores = (answer.prompt_scores or []) + read
+            else:
+                answer.choices[scores.choice].scores += read
         for finished in outputs.finished:
             choice = self.answers[finished.request_id].choices[finished.choice]
             assert choice.ending is None

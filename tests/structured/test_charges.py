@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-
-from ebbtide import InvalidRequestError, SamplingParams
 from ebbtide.memory.admission import Admission, Lease
 from ebbtide.memory.request_sizes import TRIAL_PROCESS_BYTES
+from ebbtide.server.grammars import GrammarGate
+
+from ebbtide import InvalidRequestError, SamplingParams
 from ebbtide.memory.sizes import MIB
 from ebbtide.sampling_params import StructuredOutputsParams
-from ebbtide.server.grammars import GrammarGate
 from ebbtide.text.trial_process import TrialProcess
 from tests.server.servers import wait_until
 

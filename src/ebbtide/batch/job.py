@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -90,9 +90,14 @@ class Job:
             self._output.begin_at(self._kept_bytes)
             self._save_record()
 
-    def write(self, answer: Answer) -> None:
+    def write(self, answer: Answer, rest: Iterable[bytes] = ()) -> None:
+        """`rest` continues a line that is too long to be held whole."""
         self.begin()
-        self._output.append(answer.line)
+        piece = answer.line
+        for following in rest:
+            self._output.append(piece)
+            piece = following
+        self._output.append(piece + b"\n")
         self.progress.count(answer)
 
     def _resume(self, earlier: Record) -> Kept:

@@ -6,7 +6,7 @@ An answer follows from its request and the seed alone. It holds no clock time an
 import contextlib
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import msgspec
 
 from ebbtide.server.decoding import decode_object
 from ebbtide.server.errors import HttpError
+from ebbtide.server.json_pieces import json_parts
 from ebbtide.server.requests import ChatRequest, CompletionRequest
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import InvalidRequestError
@@ -112,7 +113,7 @@ def faulty(custom_id: str | None, code: str, message: str, param: str | None = N
     return Request(custom_id, fault=HttpError(400, message, param=param, code=code))
 
 
-def reply_line(request: Request, seed: int, reply: msgspec.Struct) -> bytes:
+def reply_line(request: Request, seed: int, reply: msgspec.Struct) -> Iterator[bytes]:
     return _line(request, seed, 200, reply, None)
 
 
@@ -121,7 +122,7 @@ def error_answer(request: Request, seed: int, error: HttpError) -> Answer:
     reply = error.to_reply()
     detail = reply.error
     summary = {"code": detail.code or detail.type, "message": detail.message}
-    line = _line(request, seed, error.status, reply, summary)
+    line = b"".join(_line(request, seed, error.status, reply, summary))
     return Answer(line, detail.message, request.line_number)
 
 
@@ -135,9 +136,9 @@ def kind_of_failure(answer: Answer) -> str:
 
 def _line(
     request: Request, seed: int, status: int, body: msgspec.Struct, error: dict[str, str] | None
-) -> bytes:
+) -> Iterator[bytes]:
     response = {"status_code": status, "request_id": request.own_id(seed), "body": body}
-    return msgspec.json.encode(
+    return json_parts(
         {
             "id": request.line_id(seed),
             "custom_id": request.custom_id,

@@ -5,19 +5,17 @@ import contextlib
 import functools
 import logging
 import socket
-from collections.abc import Iterator
 
-import uvicorn
 import uvloop
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ebbtide.batch.job import Job
 from ebbtide.batch.responder import Responder
 from ebbtide.server import info_routes
 from ebbtide.server.app import with_site_policy
-from ebbtide.server.connection import Connection
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
+from ebbtide.server.http_server import HttpServer
 from ebbtide.server.listeners import start_listening, url_of
 from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.types.errors import EngineDeadError
@@ -39,42 +37,29 @@ def answer_locally(
 
 async def _answer(job: Job, responder: Responder, metrics_sockets: list[socket.socket]) -> None:
     context = responder.context
-    beside = []
+    beside, server = [], None
     if not context.settings.disable_log_stats:
         beside.append(asyncio.create_task(log_stats_forever(context.gateway)))
     if metrics_sockets:
         start_listening(metrics_sockets, context.settings)
-        beside.append(asyncio.create_task(_MetricsServer(context).serve(metrics_sockets)))
+        budget = context.gateway.budget
+        server = HttpServer(_metrics_app(context), budget, context.settings, metrics_sockets)
         logger.info("Metrics are at %s/metrics", url_of(metrics_sockets, context.settings))
     try:
         await responder.answer_in_order(job.requests, job.write)
     finally:
+        if server is not None:
+            await server.stop_accepting()
         for task in beside:
             task.cancel()
         await asyncio.gather(*beside, return_exceptions=True)
 
 
-class _MetricsServer(uvicorn.Server):
+def _metrics_app(context: Context) -> ASGIApp:
     """Every path gives the metrics, as with Prometheus's own little server."""
 
-    def __init__(self, context: Context) -> None:
-        async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            exchange = Exchange(scope, receive, send, context.settings)
-            await exchange.answer_with(functools.partial(info_routes.metrics, context))
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send, context.settings)
+        await exchange.answer_with(functools.partial(info_routes.metrics, context))
 
-        super().__init__(
-            uvicorn.Config(
-                with_site_policy(app, context.settings),
-                http=Connection,
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                proxy_headers=False,
-                server_header=False,
-            )
-        )
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """A signal ends the job, not just this."""
-        yield
+    return with_site_policy(app, context.settings)

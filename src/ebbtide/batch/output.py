@@ -90,8 +90,8 @@ class Output:
             os.ftruncate(self._descriptor, num_bytes)
             os.fsync(self._descriptor)  # or old lines could come back under a new record
 
-    def append(self, line: bytes) -> None:
-        unwritten = memoryview(line + b"\n")
+    def append(self, data: bytes) -> None:
+        unwritten = memoryview(data)
         try:
             while unwritten:
                 unwritten = unwritten[os.write(self._descriptor, unwritten) :]

@@ -1,16 +1,15 @@
 """Answers requests with the server's own code and memory limit, and without HTTP.
 
-Requests go to the engine one by one, in order. So whatever holds memory is ahead of whatever waits
-for it, and a finished answer can stay charged until its turn comes without any risk of a deadlock.
+Requests go to the engine one by one, in order. A finished answer stays charged until its turn
+comes, and a long one is written only then, a piece at a time.
 """
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
@@ -23,16 +22,17 @@ from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
 from ebbtide.engine.process import EngineProcess
-from ebbtide.memory.admission import Ticket
 from ebbtide.server import generation_routes as routes
 from ebbtide.server.context import Context
 from ebbtide.server.decoding import decode_request
 from ebbtide.server.errors import HttpError, http_error_for
-from ebbtide.server.gateway import Gateway
+from ebbtide.server.json_pieces import in_pieces
 from ebbtide.server.orders import Order
-from ebbtide.server.replies import ChatChoice, WholeReply
+from ebbtide.server.replies import ChatChoice, CompletionChoice
 from ebbtide.server.requests import ChatRequest, CompletionRequest
-from ebbtide.server.writers import Writer
+from ebbtide.server.writers import AnyWriter
+from ebbtide.serving.budget import Account
+from ebbtide.serving.gateway import Gateway
 from ebbtide.types.errors import (
     EbbtideError,
     EngineDeadError,
@@ -42,8 +42,9 @@ from ebbtide.types.errors import (
 
 # For each request in flight, this many may finish ahead of a slow one before the engine runs dry.
 WINDOW_PER_INFLIGHT = 16
-_WAITING_BYTES = 2048  # the task and the ticket of a finished answer
+_WAITING_BYTES = 2048  # the task and the account of a finished answer
 _RETRY_SECONDS = 1.0
+_MOST_TRIES_ALONE = 5  # with nothing else in flight, whose end would make room
 _NO_SEED = (None, -1)
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,11 @@ logger = logging.getLogger(__name__)
 
 class _Finished(NamedTuple):
     answer: Answer
-    ticket: Ticket
+    rest: Iterable[bytes]  # of the answer's line
+    account: Account
+
+
+Take = Callable[[Answer, Iterable[bytes]], None]
 
 
 class Responder:
@@ -68,7 +73,7 @@ class Responder:
             [limits] = gateway.client.limits.values()
             # By default a full batch, and as many again that wait to take a place in it.
             max_inflight = max_inflight or 2 * limits.max_num_seqs
-            self.context = Context(_with_queue_for(max_inflight, settings), gateway)
+            self.context = Context(settings, gateway)
         except BaseException:
             process.close()
             raise
@@ -78,6 +83,7 @@ class Responder:
         self.facts = EngineFacts(limits.max_model_len, "cuda" if limits.on_gpu else "cpu")
         self._window = max_inflight * WINDOW_PER_INFLIGHT
         self._places = asyncio.Semaphore(max_inflight)
+        self._num_inflight = 0
         self._turn = asyncio.Lock()
         self._one_ended = asyncio.Event()
         self._engine_died = asyncio.Event()
@@ -85,12 +91,10 @@ class Responder:
 
     def close(self) -> None:
         self.context.gateway.client.close()
-        self.context.workers.close()
+        self.context.gateway.workers.close()
         self.context.collector.close()
 
-    async def answer_in_order(
-        self, requests: Iterable[Request], take: Callable[[Answer], None]
-    ) -> None:
+    async def answer_in_order(self, requests: Iterable[Request], take: Take) -> None:
         """Reads only a bounded way ahead of `take`. Several calls may run at once.
 
         If the engine dies or is stuck this raises EngineDeadError, and no request gets an error.
@@ -118,46 +122,46 @@ class Responder:
         await self._engine_died.wait()
         self.context.gateway.client.check_alive()
 
-    @staticmethod
     async def _hand_on(
-        begun: "asyncio.Queue[asyncio.Task[_Finished] | None]", take: Callable[[Answer], None]
+        self, begun: "asyncio.Queue[asyncio.Task[_Finished] | None]", take: Take
     ) -> None:
         while (task := await begun.get()) is not None:
-            answer, ticket = await task
-            with ticket:
-                take(answer)
+            answer, rest, account = await task
+            with account:
+                take(answer, rest)
+            self._one_ended.set()
 
     async def _begin(self, request: Request, tasks: asyncio.TaskGroup) -> asyncio.Task[_Finished]:
         """Returns once the engine has the request, or it has failed."""
         async with self._turn:
             await self._places.acquire()
+            self._num_inflight += 1
             is_sent = asyncio.Event()
 
             def end(_: object) -> None:
                 is_sent.set()
+                self._num_inflight -= 1
                 self._places.release()
                 self._one_ended.set()
 
-            task = tasks.create_task(self._finish(request, is_sent))
+            task = tasks.create_task(self._answer(request, is_sent))
             task.add_done_callback(end)
             await is_sent.wait()
         return task
 
-    async def _finish(self, request: Request, is_sent: asyncio.Event) -> _Finished:
-        answer = await self._answer(request, is_sent)
-        ticket = self.context.admission.ticket()
-        await ticket.borrow(len(answer.line) + _WAITING_BYTES)
-        return _Finished(answer, ticket)
-
-    async def _answer(self, request: Request, is_sent: asyncio.Event) -> Answer:
-        fault = request.fault
+    async def _answer(self, request: Request, is_sent: asyncio.Event) -> _Finished:
+        fault, tries_alone = request.fault, 0
         while fault is None:
             try:
-                return Answer(await self._generate(request, is_sent), None, request.line_number)
-            except OverloadedError:
+                return await self._generate(request, is_sent)
+            except OverloadedError as error:
+                tries_alone = tries_alone + 1 if self._num_inflight == 1 else 0
                 self._one_ended.clear()
-                with contextlib.suppress(TimeoutError):
+                try:
                     await asyncio.wait_for(self._one_ended.wait(), _RETRY_SECONDS)
+                    tries_alone = 0
+                except TimeoutError:
+                    fault = http_error_for(error) if tries_alone >= _MOST_TRIES_ALONE else None
             except EngineDeadError:
                 raise
             except HttpError as error:
@@ -169,23 +173,36 @@ class Responder:
                 fault = HttpError(500, f"internal error ({type(error).__name__}); see the log.")
         answer = lines.error_answer(request, self._seed, fault)
         del fault  # its traceback leads back to this frame, which would keep the body in memory
-        return answer
+        return self._waiting(answer)
 
-    async def _generate(self, request: Request, is_sent: asyncio.Event) -> bytes:
-        context, size = self.context, len(request.body)
-        if size > context.settings.max_body_bytes:
-            raise lines.too_long_error(context.settings.max_body_bytes)
-        with context.admission.ticket() as ticket:
-            await ticket.hold(size)
-            await ticket.prepare()
-            order, writer = await context.workers.run(size, functools.partial(self._order, request))
-            async with routes.queued(context, ticket, order.generation):
-                await routes.start(context, ticket, order.generation)
+    def _waiting(self, answer: Answer) -> _Finished:
+        account = self.context.gateway.budget.open()
+        account.charge("line", len(answer.line) + _WAITING_BYTES)
+        return _Finished(answer, (), account)
+
+    async def _generate(self, request: Request, is_sent: asyncio.Event) -> _Finished:
+        gateway, size = self.context.gateway, len(request.body)
+        if size > self.context.settings.max_body_bytes:
+            raise lines.too_long_error(self.context.settings.max_body_bytes)
+        with contextlib.ExitStack() as held:
+            account = held.enter_context(gateway.budget.open())
+            await account.claim("body", size, "Send less")
+            order, writer = await gateway.workers.run(size, functools.partial(self._order, request))
+            async with gateway.running(order.generation, account):
                 is_sent.set()
-                write = functools.partial(self._line, request, writer)
-                return await routes.written_whole(context, order.generation, write)
+                account.on_shed = order.generation.fail
+                await order.generation.wait_until_over()
+            account.on_shed = None
+            pieces = in_pieces(self._line(request, writer))
+            start, is_long = next(pieces)
+            answer = Answer(start, None, request.line_number)
+            if not is_long:
+                return self._waiting(answer)
+            account.charge("line", 4 * len(start))
+            held.pop_all()
+        return _Finished(answer, (piece for piece, _ in pieces), account)
 
-    def _order(self, request: Request) -> tuple[Order, Writer]:
+    def _order(self, request: Request) -> tuple[Order, AnyWriter]:
         body = decode_request(request.body, lines.SHAPES[request.url])
         assert isinstance(body, CompletionRequest | ChatRequest)
         if body.stream:
@@ -195,28 +212,19 @@ class Responder:
         request_id = body.request_id or request.own_id(self._seed)
         return routes.order_and_writer(self.context, body, request_id, time.monotonic())
 
-    def _line(self, request: Request, writer: Writer) -> bytes:
-        reply = writer.reply()
-        _make_repeatable(reply, request, self._seed)
+    def _line(self, request: Request, writer: AnyWriter) -> Iterator[bytes]:
+        """It leaves out what a reply owes to the clock, to chance, and to what the cache held."""
+        reply = writer.reply(functools.partial(_fix_call_ids, request, self._seed))
+        reply.created = 0
+        if reply.usage is not msgspec.UNSET:
+            reply.usage.prompt_tokens_details = msgspec.UNSET
         return lines.reply_line(request, self._seed, reply)
 
 
-def _with_queue_for(max_inflight: int, settings: ServeSettings) -> ServeSettings:
-    """The server's bound on its queue would otherwise be the job's too."""
-    most = max(settings.server.max_num_queued_reqs, max_inflight)
-    server = dataclasses.replace(settings.server, max_num_queued_reqs=most)
-    return dataclasses.replace(settings, server=server)
-
-
-def _make_repeatable(reply: WholeReply, request: Request, seed: int) -> None:
-    """Takes out what a reply owes to the clock, to chance, and to what the cache held."""
-    reply.created = 0
-    if reply.usage is not msgspec.UNSET:
-        reply.usage.prompt_tokens_details = msgspec.UNSET
-    for choice in reply.choices:
-        calls = choice.message.tool_calls if isinstance(choice, ChatChoice) else None
-        for place, call in enumerate(calls or ()):
-            # The form stays, because some chat templates take no other back.
-            prefix, separator, random = call.id.rpartition("_")
-            digits = request.hashed(seed, f"call {choice.index} {place}").hex()
-            call.id = prefix + separator + digits[: len(random)]
+def _fix_call_ids(request: Request, seed: int, choice: CompletionChoice | ChatChoice) -> None:
+    calls = choice.message.tool_calls if isinstance(choice, ChatChoice) else None
+    for place, call in enumerate(calls or ()):
+        # The form stays, because some chat templates take no other back.
+        prefix, separator, random = call.id.rpartition("_")
+        digits = request.hashed(seed, f"call {choice.index} {place}").hex()
+        call.id = prefix + separator + digits[: len(random)]

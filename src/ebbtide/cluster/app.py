@@ -1,7 +1,6 @@
 """The Ray Serve application: `serve run ebbtide.cluster.app:build model=NAME`."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from ray import serve
@@ -16,6 +15,7 @@ from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import ServeSettings, serve_settings_from
 from ebbtide.config.logs import configure_logging
 from ebbtide.config.resolve import name_of
+from ebbtide.server.peer import Peer
 from ebbtide.types.errors import SettingsError
 
 _OF_THE_LISTENER = (
@@ -75,14 +75,8 @@ class _Answerer:
                 await send({"type": f"lifespan.{phase}.complete"})
         elif scope["type"] == "http":
             path = scope["path"].removeprefix(scope.get("root_path", ""))  # the route prefix
-            scope = {**scope, "path": path, "state": {"connection": _Proxy()}}
+            # Serve itself cancels the handler of a client that has left.
+            scope = {**scope, "path": path, "state": {"connection": Peer(self._front.budget)}}
             await self._front.app(scope, receive, send)
         else:
             await send({"type": "websocket.close"})
-
-
-class _Proxy:
-    """Stands for the connection. Serve itself cancels the handler of a client that has left."""
-
-    is_lost = False
-    on_lost: Callable[[], None] | None = None

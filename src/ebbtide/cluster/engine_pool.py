@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -85,11 +85,15 @@ class EngineWorker:
 
     async def answer(self, requests: Sequence[Request]) -> tuple[list[Answer], EngineFacts]:
         answers: list[Answer] = []
+
+        def take(answer: Answer, rest: Iterable[bytes]) -> None:
+            answers.append(answer._replace(line=answer.line + b"".join(rest)))
+
         restarts_left = ENGINE_RESTARTS
         while True:
             try:
                 responder = self._live_responder()
-                await responder.answer_in_order(requests[len(answers) :], answers.append)
+                await responder.answer_in_order(requests[len(answers) :], take)
             except EngineDeadError as error:
                 if not restarts_left:
                     raise

@@ -26,11 +26,12 @@ from ebbtide.server.exchange import Exchange
 from ebbtide.server.health import health
 from ebbtide.server.replies import ErrorReply
 from ebbtide.server.routes import Operation, operations_for
-from ebbtide.server.workers import Workers
-from ebbtide.types.errors import EngineDeadError, OverloadedError
+from ebbtide.serving.budget import RequestBudget
+from ebbtide.serving.workers import Workers
+from ebbtide.types.errors import EngineDeadError
 
 MAX_HELD_BYTES = 1 << 30  # of the open requests, which are kept in case their replica dies
-_REQUEST_BYTES = 32 * 1024  # beside the body: the connection's objects and Ray's
+_CALL_BYTES = 16 * 1024  # Ray's objects for a request
 _INLINE_BYTES = 32 * 1024  # a larger body's keys are found in a thread
 _ANSWER_SECONDS = 3.0  # /health and /metrics count a replica that takes longer as absent
 # A request may be what killed its replica, so it gets one more and not all of them.
@@ -73,8 +74,8 @@ class Front(Collector):
             name: model.names[0] for model in settings.models for name in model.names
         }
         self._first_names[None] = settings.models[0].names[0]
-        self._room = _Room(max(MAX_HELD_BYTES, 2 * settings.server.max_body_bytes))
-        self._workers = Workers()
+        self.budget = RequestBudget.fixed(max(MAX_HELD_BYTES, 4 * settings.server.max_body_bytes))
+        self._workers = Workers(self.budget)
         self._open: set[asyncio.Timeout] = set()
         self._farewell = ""
         self._num_answering = 0  # at the last scrape
@@ -131,11 +132,11 @@ class Front(Collector):
         elif operation.handler in _FOR_ALL:
             await self._tell_all(operation, exchange)
         else:
-            with contextlib.closing(_Charge(self._room)) as charge:
-                request = Relayed.of(operation, exchange, await exchange.read_body(charge))
-                keys = await self._keys_of(request) if operation.streams else []
-                with contextlib.closing(self._balancer.route(keys)) as route:
-                    await self._forward(request, route, _Reply(exchange))
+            exchange.account.charge("call", _CALL_BYTES)
+            request = Relayed.of(operation, exchange, bytes(await exchange.read_body()))
+            keys = await self._keys_of(request) if operation.streams else []
+            with contextlib.closing(self._balancer.route(keys)) as route:
+                await self._forward(request, route, _Reply(exchange))
 
     async def _keys_of(self, request: Relayed) -> list[int]:
         if not self._reads_prompts:
@@ -193,7 +194,7 @@ class Front(Collector):
         bodies = [piece.body for piece in pieces if piece and piece.status == 200]
         self._num_answering = len(bodies)
         body = merged_metrics([generate_latest(self), *bodies])
-        await exchange.reply_bytes(body, prometheus.CONTENT_TYPE)
+        await exchange.reply_parts([body], prometheus.CONTENT_TYPE)
 
     async def _tell_all(self, operation: Operation, exchange: Exchange) -> None:
         async with self._answers(Relayed.of(operation, exchange)) as tasks:
@@ -213,47 +214,22 @@ class _Reply:
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._is_stream = False
+        self._is_stream = False  # and its headers have gone out
         self.has_data = False
 
     async def write(self, piece: Piece) -> None:
         exchange = self._exchange
-        if piece.headers:
+        if piece.headers and not self._is_stream:
             exchange.request_id = piece.headers["x-request-id"]
-            if not piece.is_stream:
-                return await self._write_whole(piece)
-            self._is_stream = True
-            await exchange.write_events(b"")
-        self.has_data = self.has_data or b"data:" in piece.body  # and not only keep-alives
-        await (exchange.end_events if piece.is_last else exchange.write_events)(piece.body)
-
-    async def _write_whole(self, piece: Piece) -> None:
-        self.has_data = True
-        if self._is_stream:  # the second replica has refused what the first had taken
+            headers = {key: value for key, value in piece.headers.items() if key != "x-request-id"}
+            self._is_stream = piece.is_stream
+            await exchange.start(piece.status, headers)
+        elif (
+            piece.headers and not piece.is_stream
+        ):  # the second replica refuses what the first took
             error = msgspec.json.decode(piece.body, type=ErrorReply).error
             raise HttpError(piece.status, error.message, param=error.param, code=error.code)
-        headers = {name: value for name, value in piece.headers.items() if name != "x-request-id"}
-        await self._exchange.reply_bytes(piece.body, status=piece.status, headers=headers)
-
-
-class _Room:
-    def __init__(self, num_bytes: int) -> None:
-        self.free = num_bytes
-
-
-class _Charge:
-    """One request's part of the room."""
-
-    def __init__(self, room: _Room) -> None:
-        self._room = room
-        self._held = 0
-
-    async def hold(self, num_bytes: int) -> None:
-        num_bytes += 0 if self._held else _REQUEST_BYTES
-        if num_bytes > self._room.free:
-            raise OverloadedError("the router holds as many requests as it can. Retry shortly.")
-        self._room.free -= num_bytes
-        self._held += num_bytes
-
-    def close(self) -> None:
-        self._room.free += self._held
+        # Keep-alives are no data.
+        self.has_data = self.has_data or not self._is_stream or b"data:" in piece.body
+        if piece.body or piece.is_last:
+            await exchange.write(piece.body, more=not piece.is_last)

@@ -2,17 +2,19 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import NamedTuple, Self
 
 from starlette.types import Message
 
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
+from ebbtide.server.peer import Peer
 from ebbtide.server.routes import OPERATIONS, Operation
+from ebbtide.serving.budget import RequestBudget
+from ebbtide.types.errors import OverloadedError
 
 _UNSENT_BYTES = 16 * 1024  # above this, a stream's tokens gather into one chunk
-_END_OF_EVENT = b"\n\n"
 _HANDLERS = {(operation.method, operation.path): operation.handler for operation in OPERATIONS}
 
 
@@ -43,7 +45,7 @@ class Relayed(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A whole reply, or whole events of a stream: a replica's death never cuts an event in two."""
+    """A part of a reply. Only what is longer than a piece is cut within an event or a body."""
 
     status: int
     headers: dict[str, str]  # empty after the first piece
@@ -58,7 +60,7 @@ class Piece(NamedTuple):
 
 async def pieces_of_reply(context: Context, request: Relayed) -> AsyncGenerator[Piece]:
     """Closing or cancelling the generator aborts the request."""
-    outbox = _Outbox()
+    outbox = _Outbox(context.gateway.budget)
 
     async def receive() -> Message:
         return {"type": "http.request", "body": request.body, "more_body": False}
@@ -78,15 +80,14 @@ async def pieces_of_reply(context: Context, request: Relayed) -> AsyncGenerator[
         task.cancel()
 
 
-class _Outbox:
+class _Outbox(Peer):
     """Stands for the client's connection, and gathers what is written until it is taken."""
 
-    def __init__(self) -> None:
-        self.is_lost = False
-        self.on_lost: Callable[[], None] | None = None
+    def __init__(self, budget: RequestBudget) -> None:
+        super().__init__(budget)
         self._status = 0
         self._headers: dict[str, str] = {}
-        self._is_stream = False
+        self._is_broken = False
         self._unsent = bytearray()
         self._is_over = False
         self._is_ready = asyncio.Event()
@@ -99,25 +100,28 @@ class _Outbox:
         self._unsent += data
         self._is_ready.set()
 
+    def abort(self) -> None:
+        self._is_broken = True
+        self._is_ready.set()
+
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._status = message["status"]
             self._headers = {name.decode(): value.decode() for name, value in message["headers"]}
-            self._is_stream = "content-length" not in self._headers
-            if self._is_stream:
+            if "content-length" not in self._headers:
                 self._is_ready.set()
             return
-        # The slices of a large write come with no pause between them, so they are taken together.
         self.write_chunk(message["body"])
         self._is_over = not message["more_body"]
-        is_between_events = self._is_stream and self._unsent.endswith(_END_OF_EVENT)
         # Until then the reply is still charged to its request.
-        if self._is_over or (is_between_events and not self.is_keeping_up()):
+        if self._is_over or not self.is_keeping_up():
             self._was_taken.clear()
             await self._was_taken.wait()
 
     async def take(self) -> Piece:
         await self._is_ready.wait()
+        if self._is_broken:
+            raise OverloadedError("the replica broke its reply off. Send the request again.")
         piece = Piece(self._status, self._headers, bytes(self._unsent), self._is_over)
         self._headers = {}
         self._unsent.clear()

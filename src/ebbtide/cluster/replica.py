@@ -20,9 +20,9 @@ from ebbtide.config.layers import ServeSettings
 from ebbtide.config.logs import configure_logging
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
-from ebbtide.server.gateway import Gateway
 from ebbtide.server.lifecycle import SWITCH_SECONDS
 from ebbtide.server.stats_log import log_stats_forever
+from ebbtide.serving.gateway import Gateway
 from ebbtide.types.errors import EbbtideError
 
 logger = logging.getLogger(__name__)
@@ -73,8 +73,8 @@ class Replica:
     async def answer_whole(self, request: Relayed) -> Piece:
         assert self._context is not None
         self._context.replica = _rank()  # it may change when others stop
-        [piece] = [piece async for piece in self.answer(request)]
-        return piece
+        pieces = [piece async for piece in self.answer(request)]
+        return pieces[0]._replace(body=b"".join(piece.body for piece in pieces), is_last=True)
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this or does not answer it."""

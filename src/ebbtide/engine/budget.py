@@ -4,6 +4,8 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.engine.hosted import HostedModel
 from ebbtide.engine.kv_sharing import KvSharing
@@ -16,7 +18,7 @@ from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
 
-_OVERRUN_STEP = 4 * MIB
+_OVERRUN_STEP = 2 * MIB
 
 
 class Budget:
@@ -69,8 +71,8 @@ class Budget:
 
     def adopt(self, plan: Plan) -> None:
         """Unloads and preempts as it must, so that what is charged is within the limit."""
-        lease = plan.lease(self._lease_asked)
-        wanted = plan.charges(lease, self._overrun)
+        lease = structs.replace(plan.lease(self._lease_asked), overrun=self._overrun)
+        wanted = plan.charges(lease)
         changes = {use: size - self.ledger.charges.get(use, 0) for use, size in wanted.items()}
         self.sharing.make_room(self.ledger.limit - plan.limit + sum(changes.values()))
         for use, change in changes.items():
@@ -110,7 +112,10 @@ class Budget:
         self.adopt(self.plan)
 
     def charge_overrun(self) -> None:
-        """Charges what the plan has no line for, such as a fragmented heap and blocks' records."""
+        """Measures what the plan has no line for: requests, a fragmented heap, blocks' records.
+
+        It goes to the HTTP process with the lease, and that asks for whatever it has not charged.
+        """
         if not self.plan.serving:
             return  # the process is the user's, and so is most of its memory
         overrun = self._measure_overrun()

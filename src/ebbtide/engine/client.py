@@ -15,7 +15,7 @@ from ebbtide.engine.host_stats import HostStats
 from ebbtide.engine.messages import Command, Report
 from ebbtide.engine.process import EngineProcess
 from ebbtide.ipc.channel import Channel
-from ebbtide.memory.admission import Lease
+from ebbtide.memory.lease import Lease
 from ebbtide.types.errors import EngineDeadError
 from ebbtide.types.requests import ModelLimits
 
@@ -138,7 +138,7 @@ class EngineClient:
             commands, self._commands = self._commands, []
             self._channel.send(commands)
         self._channel.flush()
-        if self._channel.has_unsent:
+        if self._channel.num_unsent_bytes:
             self._loop.add_writer(self._process.messages.fileno(), self._flush)
         else:
             self._loop.remove_writer(self._process.messages.fileno())

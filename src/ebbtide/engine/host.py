@@ -23,8 +23,8 @@ from ebbtide.engine.host_stats import FileCheck, HostStats
 from ebbtide.engine.hosted import HostedModel
 from ebbtide.engine.profiling import Profiler, ProfileReport, trace_folder
 from ebbtide.engine.reloading import Reloader
-from ebbtide.memory.admission import Lease
 from ebbtide.memory.gpu_plan import GpuPlan
+from ebbtide.memory.lease import Lease
 from ebbtide.memory.plan import Plan
 from ebbtide.memory.sizes import MIB
 from ebbtide.memory.system import HostLimits, resident_bytes
@@ -259,13 +259,13 @@ class EngineHost:
             return self._budget.set_limit(limit)
 
     def ask_lease(self, num_bytes: int) -> None:
-        """Takes what the HTTP process's `Admission` asks for. The answer is in `lease`."""
+        """Takes what the HTTP process asks for. The answer is in `lease`."""
         with self._lock:
             self._budget.ask_lease(num_bytes)
 
     @property
     def lease(self) -> Lease:
-        """A new object only when it has changed. For `Admission.update`."""
+        """A new object only when it has changed."""
         return self._budget.lease
 
     def stats(self) -> HostStats:

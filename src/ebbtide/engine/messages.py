@@ -6,7 +6,7 @@ import msgspec
 
 from ebbtide.engine.host_stats import HostStats
 from ebbtide.ipc.failure import Failure
-from ebbtide.memory.admission import Lease
+from ebbtide.memory.lease import Lease
 from ebbtide.types.requests import EngineRequest, StepOutputs, Vocabulary
 
 SleepMode: TypeAlias = Literal["abort", "wait", "keep"]

@@ -36,6 +36,7 @@ class EngineProcess:
     """
 
     def __init__(self, models: Mapping[str, EngineSettings], *, serving: bool) -> None:
+        self.is_serving = serving  # whether the limit covers this process too
         self.messages, child_messages = socket.socketpair()
         self.lifeline, child_lifeline = socket.socketpair()
         with child_messages, child_lifeline:

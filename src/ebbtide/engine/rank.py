@@ -75,7 +75,7 @@ class Rank:
 
     def _send(self, reply: Reply) -> None:
         self._channel.send(reply)
-        while self._channel.has_unsent:
+        while self._channel.num_unsent_bytes:
             self._channel.flush()
 
 

@@ -1,5 +1,6 @@
 """The loop of the engine's process: take commands, run a step, send one report."""
 
+import itertools
 import logging
 import select
 import socket
@@ -14,12 +15,13 @@ from ebbtide.engine.host import EngineHost
 from ebbtide.engine.messages import Answer, Command, Report
 from ebbtide.ipc.channel import Channel
 from ebbtide.ipc.failure import Failure
-from ebbtide.memory.admission import Lease
+from ebbtide.memory.lease import Lease
 from ebbtide.types.errors import EbbtideError
 from ebbtide.types.step import Span
 
 STATS_SECONDS = 0.5  # while busy; a step may be too long for the parent to wait for fresh ones
 _LAST_WORDS_SECONDS = 5.0
+_MOST_UNSENT_BYTES = 1 << 20  # past this, steps wait for the parent to read their outputs
 
 logger = logging.getLogger(__name__)
 
@@ -68,26 +70,30 @@ class StepLoop:
         self._loaded = True
         self._send(Report(answers=[Answer(messages.LOAD_CALL, limits)]))
 
+    @property
+    def _may_step(self) -> bool:
+        return self._host.has_work and self._channel.num_unsent_bytes <= _MOST_UNSENT_BYTES
+
     def _turn(self) -> None:
         self._turns += 1
-        if not self._host.has_work:
+        if not self._may_step:
             timeout = self._host.maintain()
             self._send(Report())
-            if not self._host.has_work:
+            if not self._may_step:
                 self._wait(timeout)
         report = Report()
-        for commands in self._channel.receive():
-            for command in commands:
+        while batches := self._channel.receive():
+            for command in itertools.chain.from_iterable(batches):
                 self._obey(command, report)
         if report.answers or report.refused or self._host.lease is not self._sent_lease:
             self._send(report)  # ahead of the step, which may take seconds
             report = Report()
-        if self._host.has_work:
+        if self._may_step:
             report.outputs = self._host.step()
             self._send(report)
 
     def _wait(self, timeout: float) -> None:
-        events = select.POLLIN | (select.POLLOUT if self._channel.has_unsent else 0)
+        events = select.POLLIN | (select.POLLOUT if self._channel.num_unsent_bytes else 0)
         self._poll.register(self._channel.socket, events)
         self._waiting = True
         self._poll.poll(max(0.0, min(timeout, 3600.0)) * 1000)

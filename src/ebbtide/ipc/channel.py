@@ -11,6 +11,7 @@ Incoming = TypeVar("Incoming")
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
+_BATCH_BYTES = 1 << 18  # `receive` stops reading here, once it has a whole message
 _DTYPES = tuple(map(np.dtype, (np.int32, np.int64, np.bool_)))  # by msgpack extension code
 
 
@@ -40,8 +41,8 @@ class Channel(Generic[Incoming]):
         self._unread = bytearray()
 
     @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
+    def num_unsent_bytes(self) -> int:
+        return len(self._unsent)
 
     def send(self, message: object) -> None:
         """Queues the message for `flush`."""
@@ -60,24 +61,30 @@ class Channel(Generic[Incoming]):
             self._unsent.clear()  # `receive` reports the end, after the other side's last words
 
     def receive(self) -> list[Incoming]:
-        """The whole messages that have arrived. Raises EOFError once no more ever will."""
+        """The next whole messages, if any have arrived. Raises EOFError once none ever will."""
         ended = self._read_what_has_arrived()
         messages = []
-        while len(self._unread) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._unread)[0]
-            if len(self._unread) < end:
-                break
+        while end := self._end_of_first_message():
             messages.append(self._decoder.decode(self._unread[_LENGTH.size : end]))
             del self._unread[:end]
         if ended and not messages:
             raise EOFError
         return messages
 
+    def _end_of_first_message(self) -> int:
+        """0 unless all of it has been read."""
+        if len(self._unread) < _LENGTH.size:
+            return 0
+        end: int = _LENGTH.size + _LENGTH.unpack_from(self._unread)[0]
+        return end if end <= len(self._unread) else 0
+
     def _read_what_has_arrived(self) -> bool:
         """Returns whether the other side has closed."""
         try:
             while data := self.socket.recv(_READ_BYTES):
                 self._unread += data
+                if len(self._unread) >= _BATCH_BYTES and self._end_of_first_message():
+                    return False
         except BlockingIOError:
             return False
         except OSError:  # a reset, or a machine that no longer answers

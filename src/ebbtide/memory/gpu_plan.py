@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Self
 
 from ebbtide.config.memory import BudgetSettings
-from ebbtide.memory.admission import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.fitting import limit_in_bytes
+from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.plan import Plan, RankCount, Row, format_rows
 from ebbtide.memory.sizes import GIB, format_bytes, size_flag
 from ebbtide.memory.system import HostMemory
@@ -96,7 +96,7 @@ class GpuPlan(Plan):
         )
         return replace(self, host_limit=needed)
 
-    def charges(self, lease: Lease, overrun: int) -> dict[str, int]:
+    def charges(self, lease: Lease) -> dict[str, int]:
         return dict(self.shared)
 
     def lease(self, asked: int) -> Lease:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from ebbtide.memory.admission import LEAST_REQUEST_BYTES, Lease
+from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.sizes import KIB, MIB, format_bytes
 
@@ -98,12 +98,9 @@ class Plan:
         working = sum(model.working_bytes for model in self.models)
         return len(self.models) > 1 and self.kv_bytes < working
 
-    def charges(self, lease: Lease, overrun: int) -> dict[str, int]:
-        """`shared` as it is now. `overrun` is what the process holds beyond its plan."""
-        charges = self.shared | ({"requests": lease.granted} if self.serving else {})
-        # Like a lease, it may not take the room for one whole sequence.
-        charges["runtime"] += max(0, min(overrun, lease.most - lease.granted))
-        return charges
+    def charges(self, lease: Lease) -> dict[str, int]:
+        """`shared` as it is now."""
+        return self.shared | ({"requests": lease.granted} if self.serving else {})
 
     def lease(self, asked: int) -> Lease:
         """Requests may borrow from the KV cache, but never the room for one whole sequence."""

@@ -13,6 +13,7 @@ from ebbtide.memory.sizes import KIB, MIB
 
 _M_TRIM_THRESHOLD = -1  # from <malloc.h>
 _M_MMAP_THRESHOLD = -3
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,21 @@ def proportional_bytes(pid: int) -> int:
                 memory = process.memory_full_info()
                 total += getattr(memory, "pss", memory.rss)
     return total
+
+
+def lives_in_memory(folder: str) -> bool:
+    """Whether files in the folder take the host's memory rather than a disk's space."""
+    import psutil
+
+    path = os.path.realpath(folder)
+    mounts = [
+        mount
+        for mount in psutil.disk_partitions(all=True)
+        if os.path.commonpath([path, os.path.abspath(mount.mountpoint)]) == mount.mountpoint
+    ]
+    # Of two mounts on one folder, the later hides the earlier.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in _MEMORY_FILE_SYSTEMS
 
 
 def trim_heap() -> None:

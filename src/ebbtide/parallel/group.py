@@ -44,7 +44,7 @@ class RankGroup:
             channel.send(message)
             channel.flush()
         for channel in self._channels.values():
-            while channel.has_unsent and not self._reason:
+            while channel.num_unsent_bytes and not self._reason:
                 _wait(channel.socket, select.POLLOUT)
                 channel.flush()
 

@@ -101,9 +101,9 @@ def _add_prompt_rows(
             parts.append(_choice_rows(table, sequence, int(last_rows[index]), step))
             num_rows += len(sequence.spare_slots)
         first_row = num_rows
-        if request.prompt_scores is not None:
+        if request.num_scored_tokens is not None:
             # Position p scores token p + 1. What was scored before a preemption stays scored.
-            first = max(start, len(request.prompt_scores))
+            first = max(start, request.num_scored_tokens)
             positions = np.arange(first, min(end, request.prompt_len - 1))
             rows = positions + (last_rows[index] + 1 - end)
             targets = request.source.prompt_token_ids[positions + 1]

@@ -13,9 +13,10 @@ import numpy as np
 
 from ebbtide.scheduling.stops import Ending, StopRules, end_token_ids
 from ebbtide.types.arrays import Float32Array, Int32Array
-from ebbtide.types.requests import MAX_BEAM_CANDIDATES, BeamSpec, EngineRequest, TokenScore
+from ebbtide.types.requests import MAX_BEAM_CANDIDATES, BeamSpec, EngineRequest, score_dtype
 
 _PROMPT = -1  # the node that comes before a beam's first token
+_COPIES_IN_TRANSIT = 6  # as arrays, as a message and in a buffer, in each of two processes
 
 
 @dataclass(slots=True, eq=False)
@@ -36,40 +37,35 @@ class _Tree:
     def __init__(self, num_top: int | None) -> None:
         """`num_top` is the request's `logprobs`."""
         self._num_top = num_top
+        self._record_bytes = 0 if num_top is None else score_dtype(num_top).itemsize
+        self.node_bytes = self._record_bytes + 16
         self._earlier = array("i")
         self._tokens = array("i")
-        self._ranks = array("i")
-        self._logprobs = array("f")
-        self._top_token_ids = array("i")  # [nodes, num_top]
-        self._top_logprobs = array("f")
+        self._records = bytearray()
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self._tokens) * self.node_bytes
 
     def add(self, earlier: int, token_ids: Int32Array, logprobs: Float32Array, column: int) -> int:
         """Returns a new node for one of the best tokens after `earlier`."""
         self._earlier.append(earlier)
         self._tokens.append(token_ids.item(column))
-        if self._num_top is not None:
-            self._ranks.append(column + 1)
-            self._logprobs.append(logprobs.item(column))
-        if self._num_top:
-            self._top_token_ids.frombytes(token_ids[: self._num_top].tobytes())
-            self._top_logprobs.frombytes(logprobs[: self._num_top].tobytes())
+        if (num_top := self._num_top) is not None:
+            own = (token_ids[column], logprobs[column], column + 1)
+            record = (*own, token_ids[:num_top], logprobs[:num_top])
+            self._records += np.array(record, score_dtype(num_top)).tobytes()
         return len(self._tokens) - 1
 
-    def path_to(self, node: int) -> tuple[Int32Array, list[TokenScore]]:
+    def path_to(self, node: int) -> tuple[Int32Array, bytes]:
         nodes = []
         while node != _PROMPT:
             nodes.append(node)
             node = self._earlier[node]
         nodes.reverse()
         tokens = np.array([self._tokens[node] for node in nodes], np.int32)
-        if self._num_top is None:
-            return tokens, []
-        return tokens, [self._score(node, self._num_top) for node in nodes]
-
-    def _score(self, node: int, num_top: int) -> TokenScore:
-        top = slice(node * num_top, (node + 1) * num_top)
-        best = (self._top_token_ids[top].tolist(), self._top_logprobs[top].tolist())
-        return TokenScore(self._logprobs[node], self._ranks[node], *best)
+        size = self._record_bytes
+        return tokens, b"".join(self._records[node * size : (node + 1) * size] for node in nodes)
 
 
 class BeamSearch:
@@ -108,8 +104,14 @@ class BeamSearch:
     def results(self) -> list[Beam]:
         return [beam for _, beam in self._results]
 
-    def output_of(self, beam: Beam) -> tuple[Int32Array, list[TokenScore]]:
-        """Its tokens, and their scores if the request asked for logprobs."""
+    @property
+    def num_bytes(self) -> int:
+        """What it holds, and what its results would take on their way out if it ended now."""
+        results = self._request.params.n * self._num_output * self._tree.node_bytes
+        return self._tree.num_bytes + _COPIES_IN_TRANSIT * results
+
+    def output_of(self, beam: Beam) -> tuple[Int32Array, bytes]:
+        """Its tokens, and their `Scores.records` if the request asked for logprobs."""
         return self._tree.path_to(beam.node)
 
     def offer(self, index: int, token_ids: Int32Array, logprobs: Float32Array) -> bool:

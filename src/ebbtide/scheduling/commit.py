@@ -5,6 +5,7 @@ first or last, could be an end token, or belongs to a sequence with stop strings
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ebbtide.scheduling.batch import Plan, PromptChunk
 from ebbtide.scheduling.beams import Beam, BeamSearch
@@ -14,7 +15,7 @@ from ebbtide.scheduling.sequence import NO_SLOT, Request, Sequence
 from ebbtide.scheduling.stops import LENGTH, Ending, StopRules, end_token_ids
 from ebbtide.scheduling.waiting import WaitingQueue
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.requests import Finished, Started, TokenScore
+from ebbtide.types.requests import PROMPT, Finished, Scores, Started, score_dtype
 from ebbtide.types.step import NO_LOGPROBS, StepResult
 
 
@@ -89,7 +90,7 @@ class Committer:
             return
 
         is_output = ~table.is_beam[draw_slots]
-        self._add_scores(result, rows[is_output], table.num_top[draw_slots[is_output]])
+        self._add_scores(result, rows[is_output], draw_slots[is_output])
         self._emit(draw_slots[is_output], tokens[is_output])
         # Looked up first, because slots change hands below. A spare slot has no sequence.
         sequences = [table.sequences[slot] for slot in draw_slots[watched].tolist()]
@@ -125,34 +126,37 @@ class Committer:
         self.outputs.add_tokens(table.request_ids[slots], table.choices[slots], tokens)
         self.num_generated_tokens += len(tokens)
 
-    def _add_scores(self, result: StepResult, rows: Int32Array, num_top: Int32Array) -> None:
-        for index in np.flatnonzero(num_top != NO_LOGPROBS).tolist():
-            score = _read_score(result, int(rows[index]), int(num_top[index]))
-            self.outputs.scores[self.outputs.num_tokens + index] = score
+    def _add_scores(self, result: StepResult, rows: Int32Array, slots: Int32Array) -> None:
+        table = self._running.slots
+        widths = table.num_top[slots]
+        for num_top in set(widths.tolist()) - {NO_LOGPROBS}:
+            alike = widths == num_top
+            for slot, record in zip(
+                slots[alike], _records(result, rows[alike], num_top), strict=True
+            ):
+                owner = (int(table.request_ids[slot]), int(table.choices[slot]))
+                self.outputs.scores.append(Scores(*owner, record.tobytes()))
 
     def _commit_prompt(self, chunk: PromptChunk, result: StepResult) -> None:
         request = chunk.sequence.request
         if chunk.sequence.slot == NO_SLOT:  # aborted
             return
-        if request.prompt_scores is not None:
-            num_top = request.source.params.prompt_logprobs or 0
-            for row in chunk.score_rows.tolist():
-                request.prompt_scores.append(_read_score(result, row, num_top))
+        if request.num_scored_tokens is not None and len(chunk.score_rows):
+            records = _records(result, chunk.score_rows, request.source.params.prompt_logprobs or 0)
+            self.outputs.scores.append(Scores(request.source.request_id, PROMPT, records.tobytes()))
+            request.num_scored_tokens += len(records)
         if request.max_len == request.prompt_len and chunk.end == request.prompt_len - 1:
             self.end_without_output(request)
 
     def _start(self, request: Request) -> None:
         self.outputs.started.append(
             Started(
-                request.source.request_id,
-                request.num_cached_tokens or 0,
-                request.scheduled_time,
-                request.prompt_scores,
+                request.source.request_id, request.num_cached_tokens or 0, request.scheduled_time
             )
         )
         request.started = True
         request.num_branches = 1
-        request.prompt_scores = None
+        request.num_scored_tokens = None
         self.num_prompt_tokens += request.prompt_len
 
     def _branch(self, first: Sequence) -> None:
@@ -164,7 +168,7 @@ class Committer:
         drawn = running.slots.tables.tokens[list(first.spare_slots), request.prompt_len].tolist()
         running.release_spare_slots(first)
         for choice in range(1, request.source.params.n):
-            child = request.new_sequence(choice, first.priority, request.source.prompt_token_ids)
+            child = request.new_sequence(choice, first.priority)
             if choice > len(drawn):
                 self._waiting.push(child)
             elif not self._check_ending(child, drawn[choice - 1], request.prompt_len):
@@ -197,6 +201,7 @@ class Committer:
             return
         search.advance()
         if search.live:
+            self.outputs.search_bytes[request.source.request_id] = search.num_bytes
             self._follow_beams(request, search.live)
         else:
             self._emit_beams(request, search)
@@ -211,12 +216,12 @@ class Committer:
         for choice, beam in enumerate(beams):
             parent = parents[beam.parent]
             if not parent.parked:
-                child = request.new_sequence(choice, parent.priority, None)
+                child = request.new_sequence(choice, parent.priority)
                 running.fork(parent, child, beam.token)
                 continue
             parent.parked = False
             parent.choice = choice
-            running.slots.tokens_of(parent)[-1] = beam.token
+            running.slots.output_of(parent)[-1] = beam.token
             if parent.slot == NO_SLOT:
                 self._waiting.push(parent)
             else:
@@ -227,8 +232,9 @@ class Committer:
         for choice in range(request.source.params.n):
             # A vocabulary can be too small to give as many texts as were asked for.
             beam = results[choice] if choice < len(results) else Beam()
-            tokens, scores = search.output_of(beam)
-            outputs.scores.update(enumerate(scores, start=outputs.num_tokens))
+            tokens, records = search.output_of(beam)
+            if records:
+                outputs.scores.append(Scores(request_id, choice, records))
             request_ids = np.full(len(tokens), request_id, np.int64)
             outputs.add_tokens(request_ids, np.full(len(tokens), choice, np.int32), tokens)
             self.num_generated_tokens += len(tokens)
@@ -236,10 +242,11 @@ class Committer:
             outputs.finished.append(Finished(request_id, choice, *ending, beam.logprob))
 
 
-def _read_score(result: StepResult, row: int, num_top: int) -> TokenScore:
-    return TokenScore(
-        float(result.logprobs[row]),
-        int(result.ranks[row]),
-        result.top_token_ids[row, :num_top].tolist(),
-        result.top_logprobs[row, :num_top].tolist(),
-    )
+def _records(result: StepResult, rows: Int32Array, num_top: int) -> NDArray[np.void]:
+    records = np.empty(len(rows), score_dtype(num_top))
+    records["token_id"] = result.token_ids[rows]
+    records["logprob"] = result.logprobs[rows]
+    records["rank"] = result.ranks[rows]
+    records["top_token_ids"] = result.top_token_ids[rows, :num_top]
+    records["top_logprobs"] = result.top_logprobs[rows, :num_top]
+    return records

@@ -67,17 +67,15 @@ class RunningSet:
 
     def admit(self, sequence: Sequence, budget: int) -> Admission:
         """Gives a waiting sequence a slot, its cached or swapped KV and blocks to go on with."""
-        slots, tokens = self.slots, sequence.tokens
-        assert tokens is not None
+        slots, request = self.slots, sequence.request
         slot = slots.take()
-        slots.tables.tokens[slot, : len(tokens)] = tokens
-        outcome, computed = self._open(sequence, slot, len(tokens), budget)
+        known = slots.fill_row(slot, request.source.prompt_token_ids, slots.output_of(sequence))
+        outcome, computed = self._open(sequence, slot, known, budget)
         if outcome is not Admission.DONE:
             self.blocks.free(slot)
             slots.give_back(slot)
             return outcome
 
-        request = sequence.request
         if request.num_cached_tokens is None:
             request.num_cached_tokens = computed
             request.scheduled_time = time.monotonic()
@@ -88,7 +86,7 @@ class RunningSet:
             num_spare = min(request.num_branches - 1, len(slots.free))
             sequence.spare_slots = tuple(slots.take() for _ in range(num_spare))
         self._waiting.serve(sequence)
-        self._enter(sequence, slot, len(tokens), computed)
+        self._enter(sequence, slot, known, computed)
         return Admission.DONE
 
     def fork(self, parent: Sequence, child: Sequence, token: int) -> None:
@@ -97,29 +95,28 @@ class RunningSet:
         It shares the parent's KV if there is room, and otherwise waits to compute its own.
         """
         slots = self.slots
-        tokens = slots.tokens_of(parent)
-        computed = len(tokens) - 1
+        child.output = slots.output_of(parent).copy()
+        child.output[-1] = token
         if parent.slot != NO_SLOT and slots.free:
             slot = slots.take()
-            slots.tables.tokens[slot, :computed] = tokens[:computed]
-            slots.tables.tokens[slot, computed] = token
-            child.hashes = self.blocks.fork(parent.slot, slot, computed)
+            known = slots.fill_row(slot, parent.request.source.prompt_token_ids, child.output)
+            child.hashes = self.blocks.fork(parent.slot, slot, known - 1)
             if child.hashes is not None:
-                self._enter(child, slot, len(tokens), computed)
+                self._enter(child, slot, known, known - 1)
                 return
             slots.give_back(slot)
-        child.tokens = tokens.copy()
-        child.tokens[computed] = token
         self._waiting.push(child)
 
     def preempt(self, sequence: Sequence) -> None:
         """Takes away the sequence's slot and KV, and nothing else."""
         assert self.is_settled
         slot = sequence.slot
-        sequence.tokens = self.slots.tokens_of(sequence).copy()
+        sequence.output = self.slots.output_of(sequence).copy()
         # A parked beam may not survive the round, so it is not worth saving.
         if self._swaps and not sequence.parked and self.slots.planned[slot] > 0:
             sequence.swapped = self.blocks.swap_out(slot)
+        if sequence.swapped is None and len(sequence.request.sequences) > 1:
+            sequence.hashes = None  # each of many choices would keep its own of the same prompt
         self._leave(sequence)
         self.num_preemptions += 1
         if not sequence.parked:
@@ -174,8 +171,7 @@ class RunningSet:
         if sequence.hashes is None:
             sequence.hashes = blocks.new_hashes(request.source.cache_salt)
         # Positions whose logits are needed are always computed.
-        scores = request.prompt_scores
-        max_cached = known - 1 if scores is None else len(scores)
+        max_cached = known - 1 if request.num_scored_tokens is None else request.num_scored_tokens
         computed = blocks.open(slot, sequence.hashes, known, max_cached)
         if blocks.tokens_in_flight(slot):
             return Admission.PREFIX_COMING, 0

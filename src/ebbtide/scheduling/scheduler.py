@@ -90,7 +90,7 @@ class Scheduler:
             prompt_len=prompt_len,
             max_len=prompt_len + max_tokens,
             stop_strings=self._rules.encode_strings(source),
-            prompt_scores=None if source.params.prompt_logprobs is None else [],
+            num_scored_tokens=None if source.params.prompt_logprobs is None else 0,
         )
         if source.beam is not None:
             request.search = BeamSearch(
@@ -181,7 +181,7 @@ class Scheduler:
         source = request.source
         self._steps_left = 0
         priority = source.priority if self._by_priority else 0
-        self._waiting.push(request.new_sequence(0, priority, source.prompt_token_ids))
+        self._waiting.push(request.new_sequence(0, priority))
 
     def _end_failed_grammars(self) -> None:
         while self.grammars.failures:
@@ -302,7 +302,7 @@ class Scheduler:
         wants_no_output = request.max_len == request.prompt_len
         if wants_no_output and not behind:
             self.committer.end_without_output(request)
-        elif wants_no_output or request.num_branches > 1 or request.prompt_scores is not None:
+        elif wants_no_output or request.num_branches > 1 or request.num_scored_tokens is not None:
             self._unusual.append(sequence)
         return behind
 

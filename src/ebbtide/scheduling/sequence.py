@@ -6,7 +6,7 @@ from ebbtide.cache.manager import BlockHashes, SwapTicket
 from ebbtide.scheduling.beams import BeamSearch
 from ebbtide.scheduling.stops import end_token_ids
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.requests import EngineRequest, TokenScore
+from ebbtide.types.requests import EngineRequest
 from ebbtide.types.step import SamplerSpec
 
 NO_SLOT = -1
@@ -27,8 +27,7 @@ class Request:
     max_len: int  # of prompt and output together
     stop_strings: tuple[bytes, ...]
     search: BeamSearch | None = None
-    # For prompt tokens 1, 2, ... so far. None if they are not wanted, or have been sent.
-    prompt_scores: list[TokenScore] | None = None
+    num_scored_tokens: int | None = None  # of the prompt; None unless it is being scored
     num_cached_tokens: int | None = None  # None until it first leaves the queue
     scheduled_time: float = 0.0
     started: bool = False  # the prompt is computed, and the request has branched
@@ -45,8 +44,8 @@ class Request:
         if self.max_len > self.prompt_len:
             self.num_branches = beam.width if beam else params.n
 
-    def new_sequence(self, choice: int, priority: int, tokens: Int32Array | None) -> "Sequence":
-        sequence = Sequence(self, self.num_serials, choice, tokens)
+    def new_sequence(self, choice: int, priority: int) -> "Sequence":
+        sequence = Sequence(self, self.num_serials, choice)
         sequence.set_priority(priority)
         self.sequences[sequence.serial] = sequence
         self.num_serials += 1
@@ -86,7 +85,7 @@ class Sequence:
     request: Request
     serial: int  # unique within the request
     choice: int  # for a beam, its index among the live ones
-    tokens: Int32Array | None  # prompt and output while it has no slot; may be shared with kin
+    output: Int32Array | None = None  # its tokens after the prompt, if it has any and no slot
     slot: int = NO_SLOT
     priority: int = 0
     rank: int = 0  # unique; the lower is served first and preempted last

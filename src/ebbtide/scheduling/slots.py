@@ -8,9 +8,11 @@ import heapq
 
 import numpy as np
 
-from ebbtide.scheduling.sequence import Sequence
+from ebbtide.scheduling.sequence import NO_SLOT, Sequence
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.step import NO_LOGPROBS, SamplerSpec, SequenceTables
+
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 class SlotTable:
@@ -47,7 +49,7 @@ class SlotTable:
         """Describes a sequence whose tokens are already in the slot's row."""
         self.sequences[slot] = sequence
         sequence.slot = slot
-        sequence.tokens = None
+        sequence.output = None
         self.known[slot] = known
         self.planned[slot] = computed
         self.set_draws(slot, sequence, sequence.choice)
@@ -77,8 +79,15 @@ class SlotTable:
         )
         self.watch_from[slot] = last if is_plain else 0
 
-    def tokens_of(self, sequence: Sequence) -> Int32Array:
-        """A view of the known tokens, wherever they are."""
-        if sequence.tokens is not None:
-            return sequence.tokens
-        return self.tables.tokens[sequence.slot, : self.known[sequence.slot]]
+    def output_of(self, sequence: Sequence) -> Int32Array:
+        """A view of the known tokens after the prompt, wherever they are."""
+        if sequence.slot == NO_SLOT:
+            return _NO_TOKENS if sequence.output is None else sequence.output
+        row: Int32Array = self.tables.tokens[sequence.slot]
+        return row[sequence.request.prompt_len : self.known[sequence.slot]]
+
+    def fill_row(self, slot: int, prompt: Int32Array, output: Int32Array) -> int:
+        """Returns the number of tokens."""
+        known = len(prompt) + len(output)
+        np.concatenate((prompt, output), out=self.tables.tokens[slot, :known])
+        return known

@@ -17,8 +17,8 @@ from ebbtide.server.context import Context
 from ebbtide.server.decoding import decode_object, decode_request
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.info_routes import card_of
-from ebbtide.server.models import ServedModel
 from ebbtide.server.requests import MemoryLimitRequest
+from ebbtide.serving.budget import Spare
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 
@@ -29,15 +29,9 @@ logger = logging.getLogger(__name__)
 
 async def add_model(context: Context, exchange: Exchange) -> None:
     """Load a model into the running server. The body holds `model` and any of its settings."""
-    with context.admission.ticket() as ticket:
-        keywords = await context.from_body(exchange, ticket, decode_object)
+    keywords = await context.from_body(exchange, decode_object, Spare.NOTHING)
     settings = context.first_model.for_another_model(keywords)
-
-    async def add() -> ServedModel:
-        with context.admission.ticket() as ticket:
-            return await context.gateway.add_model(settings, ticket.borrow)
-
-    model = await _in_turn(context, add)
+    model = await _in_turn(context, lambda: context.gateway.add_model(settings))
     await exchange.reply(card_of(model, model.name))
 
 
@@ -52,9 +46,8 @@ async def remove_model(context: Context, exchange: Exchange) -> None:
 
 async def set_memory_limit(context: Context, exchange: Exchange) -> None:
     """Change the memory limit. Running requests are preempted if they no longer fit."""
-    with context.admission.ticket(urgent=True) as ticket:
-        decode = functools.partial(decode_request, shape=MemoryLimitRequest)
-        given = (await context.from_body(exchange, ticket, decode)).memory_limit
+    decode = functools.partial(decode_request, shape=MemoryLimitRequest)
+    given = (await context.from_body(exchange, decode, Spare.NOTHING)).memory_limit
     try:
         limit = parse_memory_limit(given)
     except ValueError as error:

@@ -16,10 +16,9 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.engine import messages
 from ebbtide.engine.process import EngineProcess
 from ebbtide.engine.profiling import checked_prefix
-from ebbtide.server.gateway import Gateway
-from ebbtide.server.generation import ONLY_AT_THE_END, Generation
-from ebbtide.server.grammars import GrammarGate
-from ebbtide.server.workers import Workers
+from ebbtide.serving.gateway import Gateway
+from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
+from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.text.tokenizer import Tokenizer
 from ebbtide.types.checks import refusal
 from ebbtide.types.errors import InvalidRequestError, SettingsError
@@ -78,8 +77,6 @@ class AsyncLLMEngine:
             raise
         self._client = self._gateway.client
         [self._model] = self._gateway.models.values()
-        self._workers = Workers()
-        self._grammars = GrammarGate()
         self._profile_folder = settings.profile.folder or "."
         self._calls: dict[str, list[_Call]] = {}  # by request id, which need not be unique
         self._finalizer = weakref.finalize(self, self._client.close)
@@ -115,15 +112,15 @@ class AsyncLLMEngine:
         calls.append(call)
         try:
             generation = await self._prepare(prompt, sampling_params.clone(), request_id, priority)
-            with self._gateway.opened(generation):
-                call.generation = generation
-                if call.aborted:
-                    self._gateway.abort(generation)
-                else:
-                    self._gateway.submit(generation)
-                while not generation.is_over:
-                    for job in await generation.news():
-                        if output := job.renderer.take():
+            call.generation = generation
+            outputs = OutputCollector(request_id, generation.states[0])
+            with self._gateway.budget.open() as account:
+                async with self._gateway.running(generation, account):
+                    if call.aborted:
+                        self._gateway.abort(generation)
+                    while not generation.is_over:
+                        await generation.news()
+                        if output := outputs.take():
                             yield output
         finally:
             calls.remove(call)
@@ -220,6 +217,4 @@ class AsyncLLMEngine:
             return Generation(name, self._model, prompts, interval, arrival, sampling.constraint)
 
         text = given.get("prompt") if isinstance(given, dict) else given
-        generation = await self._workers.run(len(text) if isinstance(text, str) else 0, prepare)
-        await self._grammars.verify(generation)
-        return generation
+        return await self._gateway.workers.run(len(text) if isinstance(text, str) else 0, prepare)

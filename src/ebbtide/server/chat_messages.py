@@ -10,8 +10,8 @@ from ebbtide.types.outputs import ToolCall
 class MessageMaker:
     """For replies that are all content."""
 
-    def message(self, index: int, role: str, echo: str, text: str) -> replies.ChatMessage:
-        return replies.ChatMessage(role, echo + text)
+    def message(self, index: int, role: str, text: str) -> replies.ChatMessage:
+        return replies.ChatMessage(role, text)
 
     def delta(self, index: int, text: str, is_last: bool) -> replies.ChatDelta:
         return replies.ChatDelta(content=text)
@@ -29,11 +29,11 @@ class ReadingMessageMaker(MessageMaker):
         self._includes_reasoning = includes_reasoning
         self._readers: dict[int, ReplyReader] = {}
 
-    def message(self, index: int, role: str, echo: str, text: str) -> replies.ChatMessage:
+    def message(self, index: int, role: str, text: str) -> replies.ChatMessage:
         delta = self.delta(index, text, is_last=True)
         for call in delta.tool_calls or ():
             call.index = UNSET
-        content = echo + (delta.content or "")
+        content = delta.content or ""
         return replies.ChatMessage(
             role,
             None if delta.tool_calls and not content else content,
@@ -57,7 +57,8 @@ class ReadingMessageMaker(MessageMaker):
         )
 
     def finish_reason(self, index: int, reason: str | None) -> str | None:
-        return "tool_calls" if reason == "stop" and self._readers[index].num_calls else reason
+        num_calls = 0 if reason is None else self._readers.pop(index).num_calls
+        return "tool_calls" if reason == "stop" and num_calls else reason
 
 
 def _written(call: ToolCall, place: int) -> replies.ToolCall:

@@ -1,20 +1,16 @@
 """What the routes of one server share."""
 
 import asyncio
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine import messages
 from ebbtide.engine.collector import CollectorWatch
-from ebbtide.memory.admission import Admission, Ticket
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
-from ebbtide.server.gateway import Gateway
-from ebbtide.server.grammars import GrammarGate
-from ebbtide.server.models import ServedModel
-from ebbtide.server.workers import Workers
+from ebbtide.serving.budget import Spare
+from ebbtide.serving.gateway import Gateway
+from ebbtide.serving.models import ServedModel
 from ebbtide.types.errors import InvalidRequestError
 
 Result = TypeVar("Result")
@@ -27,12 +23,7 @@ class Context:
         self.replica: int | None = None  # its rank, if this server is one of several
         self.first_model = settings.models[0]  # added models share its budget and threads
         self.gateway = gateway
-        self.workers = Workers()
         self.admin_lock = asyncio.Lock()
-        client = gateway.client
-        self.admission = Admission(client.lease, lambda size: client.send(messages.AskLease(size)))
-        gateway.on_lease = lambda: self.admission.update(client.lease)
-        self.grammars = GrammarGate(self.admission)
         self.collector = CollectorWatch()
 
     def model_named(self, name: str | None) -> ServedModel:
@@ -54,9 +45,10 @@ class Context:
         )
 
     async def from_body(
-        self, exchange: Exchange, ticket: Ticket, work: Callable[[bytes], Result]
+        self, exchange: Exchange, work: Callable[[bytes], Result], spare: Spare = Spare.REQUEST
     ) -> Result:
-        """Reads the body, waits for memory to work on it, and does the work in a thread."""
-        body = await exchange.read_body(ticket)
-        await ticket.prepare()
-        return await self.workers.run(len(body), functools.partial(work, body))
+        """Reads the body, and does the work in a thread. The caller charges what that keeps."""
+        body = await exchange.read_body(spare)
+        result = await self.gateway.workers.run(len(body), lambda: work(bytes(body)))
+        exchange.account.charge("body", 0)
+        return result

@@ -10,11 +10,14 @@ import msgspec
 import msgspec.inspect
 
 from ebbtide.server.other_fields import check_other_fields
+from ebbtide.types import allowance
 from ebbtide.types.checks import is_nested_deeper, shown
 from ebbtide.types.coercion import coerced
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_NESTING = 64
+_CONTAINER_BYTES = 192  # or a key's place in one
+_VALUE_BYTES = 80
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
@@ -48,6 +51,8 @@ def decode_object(body: bytes) -> dict[str, Any]:
     body = body.removeprefix(codecs.BOM_UTF8)
     if not body or body.isspace():
         raise InvalidRequestError("the body is empty. Send a JSON object.")
+    num_containers = body.count(b"[") + body.count(b"{")  # at most, since strings have some too
+    allowance.keep(_parsed_bytes(body, num_containers))
     try:
         value = msgspec.json.decode(body)
     except RecursionError:
@@ -56,10 +61,19 @@ def decode_object(body: bytes) -> dict[str, Any]:
         raise InvalidRequestError(_why_not_json(body, str(error))) from None
     if not isinstance(value, dict):
         raise InvalidRequestError(f"the body must be a JSON object, not {shown(value)}.")
-    num_containers = body.count(b"[") + body.count(b"{")  # at most; it spares most bodies the walk
     if num_containers > MAX_NESTING and is_nested_deeper(value, MAX_NESTING):
         raise _too_deep()
     return value
+
+
+def _parsed_bytes(body: bytes, num_containers: int) -> int:
+    """The most that the body and its values take, with the copies that checking them makes."""
+    # One character outside Latin-1 widens all of its string, and an escape may be such a one.
+    is_narrow = body.isascii() and b"\\u" not in body
+    text = len(body) * (3 if is_narrow else 7)
+    num_keys = body.count(b'":')
+    num_values = body.count(b",") + num_keys
+    return text + _CONTAINER_BYTES * (num_containers + num_keys) + _VALUE_BYTES * num_values
 
 
 def _is_given(name: str, value: object) -> bool:

@@ -16,7 +16,7 @@ _FRESH_STATS_SECONDS = 0.25
 async def health(context: Context, exchange: Exchange) -> None:
     """200 while the engine is idle or making progress, and a model can answer."""
     await check_health(context.gateway.client, context.settings.stall_timeout)
-    await exchange.reply_bytes(b"", "text/plain")
+    await exchange.reply_parts([], "text/plain")
 
 
 async def check_health(client: EngineClient, stall_timeout: float) -> None:

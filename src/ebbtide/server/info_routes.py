@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
-
-import msgspec
+import sys
 
 from ebbtide import __version__
 from ebbtide.config.engine import public_values
@@ -15,10 +14,13 @@ from ebbtide.server import replies
 from ebbtide.server.context import Context
 from ebbtide.server.decoding import decode_request
 from ebbtide.server.exchange import Exchange
-from ebbtide.server.models import ServedModel
+from ebbtide.server.json_pieces import lazy_list, lazy_text
+from ebbtide.server.logprobs import NUMBERS_PER_BATCH
 from ebbtide.server.orders import plan_chat
 from ebbtide.server.requests import DetokenizeRequest, TokenizeRequest
+from ebbtide.serving.models import ServedModel
 from ebbtide.text.tokenizer import Tokenizer
+from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import InvalidRequestError
 
 # A scrape waits this long for the step in progress, and then shows the statistics from before it.
@@ -52,7 +54,9 @@ async def metrics(context: Context, exchange: Exchange) -> None:
             await asyncio.wait_for(fresh, _FRESH_STATS_SECONDS)
     finally:
         fresh.cancel()
-    await exchange.reply_bytes(prometheus.exposition(context, resident), prometheus.CONTENT_TYPE)
+    body = prometheus.exposition(context, resident)
+    exchange.account.charge("reply", len(body))
+    await exchange.reply_parts([body], prometheus.CONTENT_TYPE)
 
 
 def card_of(model: ServedModel, name: str) -> replies.ModelCard:
@@ -78,19 +82,28 @@ async def show_model(context: Context, exchange: Exchange) -> None:
 
 async def tokenize(context: Context, exchange: Exchange) -> None:
     """The token ids of a text or a conversation, however long."""
-    with context.admission.ticket() as ticket:
-        work = functools.partial(_tokenize, context)
-        await exchange.reply_bytes(await context.from_body(exchange, ticket, work))
+    model, token_ids, with_names = await context.from_body(
+        exchange, functools.partial(_tokenize, context)
+    )
+    await exchange.account.claim("reply", token_ids.nbytes, "Send less text")
+    names = map(_tokenizer_of(model).convert_ids_to_tokens, token_ids.data)
+    reply = replies.Tokens(
+        len(token_ids),
+        model.builder.limits.max_model_len,
+        lazy_list(token_ids.data, NUMBERS_PER_BATCH),
+        lazy_list(names, NUMBERS_PER_BATCH) if with_names else None,
+    )
+    await exchange.reply(reply)
 
 
 async def detokenize(context: Context, exchange: Exchange) -> None:
     """The text of token ids."""
-    with context.admission.ticket() as ticket:
-        work = functools.partial(_detokenize, context)
-        await exchange.reply_bytes(await context.from_body(exchange, ticket, work))
+    text = await context.from_body(exchange, functools.partial(_detokenize, context))
+    await exchange.account.claim("reply", sys.getsizeof(text), "Send fewer tokens")
+    await exchange.reply(replies.Text(lazy_text(text)))
 
 
-def _tokenize(context: Context, body: bytes) -> bytes:
+def _tokenize(context: Context, body: bytes) -> tuple[ServedModel, Int32Array, bool]:
     request = decode_request(body, TokenizeRequest)
     model = context.model_named(request.model)
     tokenizer = _tokenizer_of(model)
@@ -98,19 +111,18 @@ def _tokenize(context: Context, body: bytes) -> bytes:
         raise InvalidRequestError("give either prompt or messages.", "prompt")
     if request.prompt is None:
         text = plan_chat(request, model, context.settings).prompt
-        token_ids = tokenizer.encode(text, bool(request.add_special_tokens))
+        add_special_tokens = bool(request.add_special_tokens)
     else:
-        token_ids = tokenizer.encode(request.prompt, request.add_special_tokens is not False)
-    names = tokenizer.convert_ids_to_tokens(token_ids) if request.return_token_strs else None
-    max_model_len = model.builder.limits.max_model_len
-    return msgspec.json.encode(replies.Tokens(len(token_ids), max_model_len, token_ids, names))
+        text, add_special_tokens = request.prompt, request.add_special_tokens is not False
+    token_ids, _ = tokenizer.encode_end(text, add_special_tokens, None)
+    return model, token_ids, bool(request.return_token_strs)
 
 
-def _detokenize(context: Context, body: bytes) -> bytes:
+def _detokenize(context: Context, body: bytes) -> str:
     request = decode_request(body, DetokenizeRequest)
     model = context.model_named(request.model)
     model.builder.prompts.check_token_ids("tokens", request.tokens)
-    return msgspec.json.encode(replies.Text(_tokenizer_of(model).decode(request.tokens)))
+    return _tokenizer_of(model).decode(request.tokens)
 
 
 def _tokenizer_of(model: ServedModel) -> Tokenizer:

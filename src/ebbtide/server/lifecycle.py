@@ -1,17 +1,15 @@
 """Runs the HTTP server from start to end: ready, serving, draining, stopped."""
 
 import asyncio
-import contextlib
 import logging
 import signal
 import socket
 import ssl
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
-import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
@@ -19,14 +17,15 @@ from ebbtide.config.layers import ServeSettings
 from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.app import build_app
-from ebbtide.server.connection import Connection
 from ebbtide.server.context import Context
-from ebbtide.server.gateway import Gateway
 from ebbtide.server.http_logs import log_loop_error, route_uvicorn_logs
-from ebbtide.server.listeners import BACKLOG, start_listening, url_of
+from ebbtide.server.http_server import HttpServer
+from ebbtide.server.listeners import start_listening, url_of
 from ebbtide.server.routes import operations_for
 from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.server.tls import tls_context
+from ebbtide.serving.budget import RequestBudget
+from ebbtide.serving.gateway import Gateway
 from ebbtide.types.errors import EngineDeadError
 
 # The event loop waits up to this long for the interpreter whenever a worker thread has it.
@@ -41,6 +40,7 @@ class Service(Protocol):
     """What answers behind the listener: an engine, or replicas."""
 
     app: ASGIApp
+    budget: RequestBudget
     title: str  # what is served, for the log
 
     def start(self, stop: Callable[[], None]) -> None:
@@ -55,6 +55,7 @@ class OwnEngine:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.budget = context.gateway.budget
         self.title = ", ".join(context.gateway.models)
         self.app = build_app(
             context.settings,
@@ -80,7 +81,7 @@ def serve(settings: ServeSettings, sockets: list[socket.socket], process: Engine
     try:
         listen(OwnEngine(context), settings.server, sockets, tls)
     finally:
-        context.workers.close()
+        context.gateway.workers.close()
     if context.gateway.client.death is not None:
         raise EngineDeadError(context.gateway.client.death)
 
@@ -98,34 +99,37 @@ def listen(
     loop = uvloop.new_event_loop()
     loop.set_exception_handler(log_loop_error)
     # Not `uvloop.run`, which after Ctrl-C would wait for every task and thread.
-    loop.run_until_complete(_Server(service, settings, tls).serve(sockets))
+    loop.run_until_complete(_Lifecycle(service, settings).run(sockets, tls))
 
 
-class _Server(uvicorn.Server):
-    def __init__(
-        self, service: Service, settings: ServerSettings, tls: ssl.SSLContext | None
-    ) -> None:
-        config = uvicorn.Config(
-            service.app,
-            http=Connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            access_log=not settings.disable_uvicorn_access_log,
-            proxy_headers=False,
-            server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=settings.client_timeout,  # type: ignore[arg-type]
-            ssl_context_factory=None if tls is None else lambda *_: tls,
-        )
-        super().__init__(config)
+class _Lifecycle:
+    def __init__(self, service: Service, settings: ServerSettings) -> None:
         self._service = service
         self._settings = settings
+        self._is_stopping = asyncio.Event()
         self._deadline = float("inf")  # for open requests, once the server is stopping
 
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
+    async def run(self, sockets: list[socket.socket], tls: ssl.SSLContext | None) -> None:
+        service = self._service
+        self._catch_signals()
+        service.start(stop=lambda: self._stop(0))
+        server = HttpServer(service.app, service.budget, self._settings, sockets, tls)
+        logger.info("Serving %s at %s", service.title, url_of(sockets, self._settings))
+        await self._is_stopping.wait()
+        await server.stop_accepting()
+        if server.num_open_requests and time.monotonic() < self._deadline:
+            logger.info("Stopping once %d open requests have ended.", server.num_open_requests)
+        while server.has_unfinished_replies and time.monotonic() < self._deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        service.fail_all("the server was shut down before this request ended.")
+        farewell = time.monotonic() + _FAREWELL_SECONDS
+        while server.has_unfinished_replies and time.monotonic() < farewell:
+            await asyncio.sleep(_POLL_SECONDS)
+        # What is left is a client that does not read, and its handler ends with its connection.
+        server.abort_all()
+        await asyncio.sleep(_POLL_SECONDS)
+
+    def _catch_signals(self) -> None:
         """Ctrl-C stays the command line's, which ends everything at once."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._drain, signal.SIGTERM)
@@ -133,39 +137,6 @@ class _Server(uvicorn.Server):
             loop.add_signal_handler(signal.SIGHUP, self._drain, signal.SIGHUP)
         if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as under a script's `&`
             loop.add_signal_handler(signal.SIGINT, self._stop, 0)
-        yield
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        assert sockets is not None
-        self._service.start(stop=lambda: self._stop(0))
-        await super().startup(sockets)
-        logger.info("Serving %s at %s", self._service.title, url_of(sockets, self._settings))
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        connections = self.server_state.connections
-        for server in self.servers:
-            server.close()
-        for connection in list(connections):
-            connection.shutdown()
-        if self.server_state.tasks and time.monotonic() < self._deadline:
-            logger.info("Stopping once %d open requests have ended.", len(self.server_state.tasks))
-        while self._has_unfinished_replies() and time.monotonic() < self._deadline:
-            await asyncio.sleep(_POLL_SECONDS)
-        self._service.fail_all("the server was shut down before this request ended.")
-        farewell = time.monotonic() + _FAREWELL_SECONDS
-        while self._has_unfinished_replies() and time.monotonic() < farewell:
-            await asyncio.sleep(_POLL_SECONDS)
-        # What is left is a client that does not read, and its handler ends with its connection.
-        for connection in list(connections):
-            connection.transport.abort()
-        await asyncio.sleep(_POLL_SECONDS)
-
-    def _has_unfinished_replies(self) -> bool:
-        """An idle TLS connection may stay for long, until its client answers the closing."""
-        return bool(self.server_state.tasks) or any(
-            isinstance(connection, Connection) and connection.has_unsent
-            for connection in self.server_state.connections
-        )
 
     def _drain(self, cause: signal.Signals) -> None:
         seconds = self._settings.shutdown_timeout
@@ -176,4 +147,4 @@ class _Server(uvicorn.Server):
 
     def _stop(self, grace_seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
-        self.should_exit = True
+        self._is_stopping.set()

@@ -1,13 +1,31 @@
-"""Writes scores in the three forms that replies have for them."""
+"""Writes scores in the three forms that replies have for them, each as a lazy list."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
+from typing import NamedTuple
 
 from ebbtide.server import replies
+from ebbtide.server.json_pieces import lazy_list
+from ebbtide.serving.output_processor import ScoreTable
 from ebbtide.text.detokenizer import TokenPieces
 from ebbtide.types.outputs import Logprob, PositionLogprobs
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+NUMBERS_PER_BATCH = 512
+_SCORES_PER_BATCH = 128
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class Echo(NamedTuple):
+    """A prompt that a completion repeats. Only its last tokens have scores, if any has."""
+
+    token_ids: Iterable[int]  # can be read more than once
+    num_unscored: int
+    scores: ScoreTable | None
+    offsets: Iterable[int]
+
+
+NO_ECHO = Echo((), 0, None, ())
 
 
 def _finite(logprob: float) -> float:
@@ -27,6 +45,10 @@ def _listed(position: PositionLogprobs, count: int) -> dict[int, Logprob]:
     return listed
 
 
+def _batch_size(count: int) -> int:
+    return 1 if count < 0 else max(_SCORES_PER_BATCH // (count + 1), 1)
+
+
 class LogprobWriter:
     def __init__(self, pieces: TokenPieces, as_token_ids: bool, skip_special_tokens: bool) -> None:
         self._pieces = pieces
@@ -36,49 +58,47 @@ class LogprobWriter:
 
     def for_completion(
         self,
-        token_ids: Sequence[int],
-        positions: Iterable[PositionLogprobs | None],
+        echo: Echo,
+        token_ids: Iterable[int],
+        scores: ScoreTable,
         count: int,
-        offsets: list[int],
+        offsets: Iterable[int],
     ) -> replies.CompletionLogprobs:
-        written = replies.CompletionLogprobs(list(map(self._name, token_ids)), [], [], offsets)
-        for token_id, position in zip(token_ids, positions, strict=True):
-            if position is None:
-                written.token_logprobs.append(None)
-                written.top_logprobs.append(None)
-                continue
-            top: dict[str, float] = {}
-            for other_id, score in _listed(position, count).items():
-                # Parts of characters share a name, which keeps the best of their scores.
-                top.setdefault(self._name(other_id), _finite(score.logprob))
-            written.token_logprobs.append(_finite(position[token_id].logprob))
-            written.top_logprobs.append(top)
-        return written
+        tables = [scores] if echo.scores is None else [echo.scores, scores]
+        logprobs = (_finite(logprob) for table in tables for logprob in table.logprobs())
+        tops = (self._top(position, count) for table in tables for position in table.positions())
+        return replies.CompletionLogprobs(
+            lazy_list(map(self._name, chain(echo.token_ids, token_ids)), NUMBERS_PER_BATCH),
+            lazy_list(chain(repeat(None, echo.num_unscored), logprobs), NUMBERS_PER_BATCH),
+            lazy_list(chain(repeat(None, echo.num_unscored), tops), _batch_size(count)),
+            lazy_list(chain(echo.offsets, offsets), NUMBERS_PER_BATCH),
+        )
 
-    def for_chat(
-        self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs], count: int
-    ) -> replies.ChatLogprobs:
-        content = []
-        for token_id, position in zip(token_ids, positions, strict=True):
-            top = [
-                replies.TopLogprob(
-                    self._name(other_id),
-                    _finite(score.logprob),
-                    list(self._pieces.bytes_of(other_id)),
-                )
-                for other_id, score in _best(position, count)
-            ]
-            logprob = _finite(position[token_id].logprob)
-            added = list(self.output_bytes[token_id])
-            content.append(replies.TokenLogprob(self._name(token_id), logprob, added, top))
-        return replies.ChatLogprobs(content)
+    def for_chat(self, scores: ScoreTable, count: int) -> replies.ChatLogprobs:
+        content = (self._of_chat(position, count) for position in scores.positions())
+        return replies.ChatLogprobs(lazy_list(content, _batch_size(count)))
 
-    def for_prompt(
-        self, positions: Iterable[PositionLogprobs | None], count: int
-    ) -> replies.PromptLogprobs:
-        return [
-            None if position is None else self._ranked(position, count) for position in positions
+    def for_prompt(self, scores: ScoreTable, count: int) -> replies.PromptLogprobs:
+        ranked = (self._ranked(position, count) for position in scores.positions())
+        return lazy_list(chain([None], ranked), _batch_size(count))
+
+    def _top(self, position: PositionLogprobs, count: int) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token_id, score in _listed(position, count).items():
+            # Parts of characters share a name, which keeps the best of their scores.
+            top.setdefault(self._name(token_id), _finite(score.logprob))
+        return top
+
+    def _of_chat(self, position: PositionLogprobs, count: int) -> replies.TokenLogprob:
+        top = [
+            replies.TopLogprob(
+                self._name(other_id), _finite(score.logprob), list(self._pieces.bytes_of(other_id))
+            )
+            for other_id, score in _best(position, count)
         ]
+        token_id, score = next(iter(position.items()))
+        added = list(self.output_bytes[token_id])
+        return replies.TokenLogprob(self._name(token_id), _finite(score.logprob), added, top)
 
     def _ranked(self, position: PositionLogprobs, count: int) -> dict[int, replies.RankedLogprob]:
         listed = _listed(position, count)
@@ -95,10 +115,13 @@ class LogprobWriter:
         return f"token_id:{token_id}" if self._as_token_ids else self._pieces.text_of(token_id)
 
 
-def text_offsets(pieces: Iterable[bytes], start: int) -> tuple[list[int], int]:
-    """Where each piece begins in the text that they make, in characters; and where that ends."""
-    offsets = []
+def num_characters(piece: bytes) -> int:
+    """Of those that begin in it."""
+    return len(piece.translate(None, _CONTINUATION_BYTES))
+
+
+def text_offsets(pieces: Iterable[bytes], start: int) -> Iterator[int]:
+    """Where each piece begins in the text that they make, in characters, and never below 0."""
     for piece in pieces:
-        offsets.append(start)
-        start += len(piece.translate(None, _CONTINUATION_BYTES))
-    return offsets, start
+        yield max(start, 0)
+        start += num_characters(piece)

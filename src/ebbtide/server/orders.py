@@ -9,8 +9,6 @@ from typing import Any
 import msgspec
 
 from ebbtide.config.server import ServerSettings
-from ebbtide.server.generation import ONLY_AT_THE_END, Generation
-from ebbtide.server.models import ServedModel
 from ebbtide.server.requests import (
     MAX_PROMPTS,
     ChatRequest,
@@ -19,10 +17,14 @@ from ebbtide.server.requests import (
     TokenizeRequest,
 )
 from ebbtide.server.structured import structured_outputs_of
+from ebbtide.serving import sizes
+from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
+from ebbtide.serving.models import ServedModel
 from ebbtide.text.chat import ChatOptions
 from ebbtide.text.chat_plan import ChatPlan
 from ebbtide.text.prompts import Prompt
 from ebbtide.text.reply_reader import ReplyForm
+from ebbtide.types import allowance
 from ebbtide.types.checks import INT64_MAX, check_count, checked_integer, refusal
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.requests import BeamSpec, EngineRequest
@@ -31,7 +33,6 @@ from ebbtide.types.sampling import MAX_CHOICES, RequestOutputKind, SamplingParam
 DEFAULT_COMPLETION_TOKENS = 16
 # Each prompt gets its own copy of the sampling fields, and these can be long lists.
 MAX_COPIED_BYTES = 4 * 2**20
-_JSON_BYTES_PER_TOKEN = 8  # as an id or as text
 
 logger = logging.getLogger(__name__)
 
@@ -98,26 +99,22 @@ def place_order(
             raise InvalidRequestError(f"At prompt[{index}]: {error}", error.param) from None
         if settings.enable_log_requests and not settings.disable_log_requests:
             _log_request(name, prompt, built.params, settings.max_log_len)
-        # An echo shows the text as it was sent, unless only a part of it is used.
-        prompts.append((built, prompt.text if params.truncate_prompt_tokens is None else None))
+        echoes = isinstance(request, CompletionRequest) and request.echo
+        prompts.append((built, _echoed_text(prompt, params, model) if echoes else None))
+        allowance.keep(sizes.front_bytes(*prompts[-1]))
 
     usual_interval = builder.limits.chosen.get("stream_interval", settings.stream_interval)
     interval = request.stream_interval or usual_interval
     wait = min(interval, builder.limits.max_model_len) if request.stream else ONLY_AT_THE_END
     generation = Generation(name, model, prompts, wait, arrival, sampling.constraint)
-    generation.echoed_bytes = params.n * sum(_echoed_bytes(request, *each) for each in prompts)
     return Order(bool(request.stream), generation, reply_form)
 
 
-def _echoed_bytes(
-    request: CompletionRequest | ChatRequest, built: EngineRequest, text: str | None
-) -> int:
-    """What each choice repeats of its prompt."""
-    as_tokens = len(built.prompt_token_ids) * _JSON_BYTES_PER_TOKEN
-    size = as_tokens if request.return_token_ids else 0
-    if request.echo:
-        size += as_tokens if text is None else len(msgspec.json.encode(text))
-    return size
+def _echoed_text(prompt: Prompt, params: SamplingParams, model: ServedModel) -> str:
+    """The text as it was sent, unless only a part of it is used."""
+    if prompt.text is not None and params.truncate_prompt_tokens is None:
+        return prompt.text
+    return model.builder.pieces.spelling_of(prompt.token_ids.data)
 
 
 def plan_chat(

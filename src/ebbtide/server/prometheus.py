@@ -10,7 +10,7 @@ from ebbtide.engine.host_stats import HostStats, ModelStats
 from ebbtide.engine.metrics import ACCEPTED_BY_POSITION, counters
 from ebbtide.engine.stats import Histogram
 from ebbtide.server.context import Context
-from ebbtide.server.models import ServedModel
+from ebbtide.serving.models import ServedModel
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

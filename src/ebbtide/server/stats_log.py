@@ -8,8 +8,8 @@ from collections.abc import MutableMapping
 from typing import NamedTuple, Self
 
 from ebbtide.engine.stats import EngineStats
-from ebbtide.server.gateway import Gateway
-from ebbtide.server.models import ServedModel
+from ebbtide.serving.gateway import Gateway
+from ebbtide.serving.models import ServedModel
 
 INTERVAL_SECONDS = 10.0
 

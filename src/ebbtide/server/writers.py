@@ -1,7 +1,12 @@
-"""Writes what a generation produces as completion or chat replies, whole or in chunks."""
+"""Writes what a generation produces as completion or chat replies, whole or in chunks.
 
+What is long in a reply is lazy, so only the choice that is going out exists as objects.
+"""
+
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -10,26 +15,43 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.server import replies
 from ebbtide.server.chat_messages import MessageMaker, ReadingMessageMaker
 from ebbtide.server.errors import HttpError
-from ebbtide.server.exchange import event
-from ebbtide.server.generation import Generation, Job
-from ebbtide.server.logprobs import LogprobWriter, text_offsets
+from ebbtide.server.exchange import event, event_parts
+from ebbtide.server.json_pieces import lazy_list, lazy_text
+from ebbtide.server.logprobs import (
+    NO_ECHO,
+    NUMBERS_PER_BATCH,
+    Echo,
+    LogprobWriter,
+    num_characters,
+    text_offsets,
+)
 from ebbtide.server.requests import ChatRequest, CompletionRequest, StreamOptions
+from ebbtide.serving.generation import Generation
+from ebbtide.serving.output_processor import ChoiceDelta, RequestState
 from ebbtide.text.messages import normalize_messages
 from ebbtide.text.reply_reader import ReplyForm
-from ebbtide.types.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from ebbtide.types.requests import GRAMMAR_FAILURE
 
-PromptScores = list[PositionLogprobs | None]
+Choice = TypeVar("Choice", replies.CompletionChoice, replies.ChatChoice)
+
+_SMALL_NEWS_BYTES = 1024  # on the tapes; as JSON it is at most a few dozen times that
 
 
-def _failure(cause: str) -> HttpError:
-    if cause.startswith(GRAMMAR_FAILURE):  # clients would retry a 503, and fail in the same way
-        return HttpError(400, f"{cause}.", param="structured_outputs")
-    return HttpError(503, f"the engine could not finish: {cause}")
+def _check_ending(state: RequestState) -> None:
+    if state.error is None:
+        return
+    if state.error.startswith(GRAMMAR_FAILURE):  # clients would retry a 503, and fail again
+        raise HttpError(400, f"{state.error}.", param="structured_outputs")
+    raise HttpError(503, f"the engine could not finish: {state.error}")
 
 
-class Writer:
-    """What the two protocols share. Used by one thread at a time."""
+def _prompt_ids(state: RequestState) -> memoryview:
+    """It gives Python's integers one at a time."""
+    return state.request.prompt_token_ids.data
+
+
+class Writer(Generic[Choice]):
+    """What the two protocols share."""
 
     def __init__(
         self,
@@ -37,9 +59,8 @@ class Writer:
         generation: Generation,
         settings: ServerSettings,
     ) -> None:
-        self._jobs = generation.jobs
-        params = self._jobs[0].request.params
-        self._choices_per_prompt = params.n
+        self._generation = generation
+        params = generation.params
         self._envelope = (generation.name, int(time.time()), generation.model.name)
         self._pieces = generation.model.builder.pieces
         as_token_ids = request.return_tokens_as_token_ids
@@ -49,6 +70,7 @@ class Writer:
             params.skip_special_tokens,
         )
         self._returns_ids = bool(request.return_token_ids)
+        self._repeats_prompt = self._returns_ids or bool(request.echo)
         self._is_text_only = params.n == 1 and params.logprobs is None and not self._returns_ids
         self._listed_for_prompt = None if request.stream else request.prompt_logprobs
 
@@ -58,67 +80,53 @@ class Writer:
         self._repeats_usage = forced or bool(
             options.include_usage and options.continuous_usage_stats
         )
-        self._prompt_tokens = sum(len(job.request.prompt_token_ids) for job in self._jobs)
+        self._prompt_tokens = sum(len(each.request.prompt_token_ids) for each in generation.states)
         self._completion_tokens = 0
         self._cached_tokens = 0
-        self._begun_jobs: set[int] = set()
-        self._prompt_scores: dict[int, PromptScores] = {}  # by job
+        self._begun: set[int] = set()  # by prompt
 
-    def whole(self) -> bytes:
-        return msgspec.json.encode(self.reply())
+    def reply(self, edit: Callable[[Choice], None] = lambda choice: None) -> replies.WholeReply:
+        """For a generation that is over. `edit` gets each choice before it is written."""
+        states = self._generation.states
+        for state in states:
+            _check_ending(state)
+            self._completion_tokens += state.metrics.num_generation_tokens
+            self._cached_tokens += state.num_cached_tokens
 
-    def reply(self) -> replies.WholeReply:
-        """For a generation that is over."""
-        outputs = []
-        for job in self._jobs:
-            output = self.take(job)
-            assert output is not None
-            outputs.append(output)
-        return self._whole(outputs)
+        def choices() -> Iterator[Choice]:
+            for state in states:
+                for index in range(self._generation.params.n):
+                    choice = self._whole_choice(state, self._generation.take(state, index))
+                    edit(choice)
+                    yield choice
 
-    def chunks(self, job: Job) -> bytes:
+        return self._whole(lazy_list(choices(), 1))
+
+    def chunks(self, state: RequestState) -> Iterator[bytes]:
         """An event for each choice that has news, with all that has come since its last."""
-        renderer = job.renderer
-        if renderer.finished or not (self._is_text_only and job.index in self._begun_jobs):
-            return self.events(job, self.take(job))
-        # Nearly every chunk is of this kind, and it needs no `RequestOutput`.
-        text, num_tokens = renderer.take_text()
-        if not num_tokens:
-            return b""
-        self._completion_tokens += num_tokens
-        return event(self._text_chunk(job, text))
+        if state.index not in self._begun:
+            self._begun.add(state.index)
+            self._cached_tokens += state.num_cached_tokens
+        for index in sorted(state.choices_with_news):
+            _check_ending(state)
+            delta = self._generation.take(state, index)
+            self._completion_tokens += len(delta.token_ids)
+            yield from event_parts(self._chunk(state, delta))
 
-    def events(self, job: Job, output: RequestOutput | None) -> bytes:
-        """The half of `chunks` that is safe in a thread while tokens arrive."""
-        if output is None:
-            return b""
-        return b"".join([event(self._chunk(job, output, part)) for part in output.outputs])
+    def small_chunks(self, state: RequestState) -> bytes | None:
+        """`chunks` at once, or None if they could be long."""
+        # Nearly every chunk is of this kind.
+        if self._is_text_only and (taken := state.take_text()) is not None:
+            self._completion_tokens += taken[1]
+            return event(self._text_chunk(state, taken[0]))
+        if self._repeats_prompt and state.has_first_news:
+            return None
+        if not state.has_news_within(_SMALL_NEWS_BYTES):
+            return None
+        return b"".join(self.chunks(state))
 
     def last_chunk(self) -> bytes:
         return event(self._usage_chunk()) if self._ends_with_usage else b""
-
-    def has_begun(self, job: Job) -> bool:
-        return job.index in self._begun_jobs
-
-    def prepare_prompt_scores(self, job: Job) -> None:
-        """The slow part of a job's first chunk, which is safe in a thread while tokens arrive."""
-        if scores := job.renderer.take_prompt_logprobs():
-            self._prompt_scores[job.index] = scores
-
-    def take(self, job: Job) -> RequestOutput | None:
-        output = job.renderer.take()
-        if output is None:
-            return None
-        if job.index not in self._begun_jobs:
-            self._begun_jobs.add(job.index)
-            self._cached_tokens += output.num_cached_tokens
-            if output.prompt_logprobs:
-                self._prompt_scores[job.index] = output.prompt_logprobs
-        for part in output.outputs:
-            if part.finish_reason == "error":
-                raise _failure(str(part.stop_reason))
-            self._completion_tokens += len(part.token_ids)
-        return output
 
     def _usage(self) -> replies.Usage:
         prompt, completion = self._prompt_tokens, self._completion_tokens
@@ -128,100 +136,97 @@ class Writer:
     def _usage_so_far(self) -> replies.Usage | UnsetType:
         return self._usage() if self._repeats_usage else UNSET
 
-    def _prompt_logprobs(self, job: Job) -> replies.PromptLogprobs | UnsetType:
+    def _token_ids(self, delta: ChoiceDelta) -> list[int] | UnsetType:
+        return lazy_list(delta.token_ids.words(), NUMBERS_PER_BATCH) if self._returns_ids else UNSET
+
+    def _prompt_token_ids(self, state: RequestState) -> list[int] | UnsetType:
+        return lazy_list(_prompt_ids(state), NUMBERS_PER_BATCH) if self._returns_ids else UNSET
+
+    def _prompt_logprobs(self, state: RequestState) -> replies.PromptLogprobs | UnsetType:
         if self._listed_for_prompt is None:
             return UNSET
-        scores = self._prompt_scores.get(job.index, [])
-        return self._logprobs.for_prompt(scores, self._listed_for_prompt)
+        if state.prompt_scores is None or not state.has_started:
+            return []
+        return self._logprobs.for_prompt(state.prompt_scores, self._listed_for_prompt)
 
-    def _whole(self, outputs: Sequence[RequestOutput]) -> replies.WholeReply:
+    def _whole(self, choices: list[Choice]) -> replies.WholeReply:
         raise NotImplementedError
 
-    def _chunk(self, job: Job, output: RequestOutput, part: CompletionOutput) -> msgspec.Struct:
+    def _whole_choice(self, state: RequestState, delta: ChoiceDelta) -> Choice:
         raise NotImplementedError
 
-    def _text_chunk(self, job: Job, text: str) -> msgspec.Struct:
+    def _chunk(self, state: RequestState, delta: ChoiceDelta) -> msgspec.Struct:
+        raise NotImplementedError
+
+    def _text_chunk(self, state: RequestState, text: str) -> msgspec.Struct:
         raise NotImplementedError
 
     def _usage_chunk(self) -> msgspec.Struct:
         raise NotImplementedError
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(Writer[replies.CompletionChoice]):
     def __init__(
         self, request: CompletionRequest, generation: Generation, settings: ServerSettings
     ) -> None:
         super().__init__(request, generation, settings)
         self._echoes = bool(request.echo)
         self._listed = request.logprobs
-        self._text_ends: dict[int, int] = {}  # in characters, for each choice that has begun
+        self._text_ends: dict[int, int] = {}  # in characters, for each open choice with scores
 
-    def _whole(self, outputs: Sequence[RequestOutput]) -> replies.Completion:
-        choices = []
-        for job, output in zip(self._jobs, outputs, strict=True):
-            prompt_logprobs = self._prompt_logprobs(job)
-            for part in output.outputs:
-                choices.append(self._choice(job, output, part))
-                choices[-1].prompt_logprobs = prompt_logprobs
+    def _whole(self, choices: list[replies.CompletionChoice]) -> replies.Completion:
         return replies.Completion(*self._envelope, choices, self._usage())
 
-    def _chunk(self, job: Job, output: RequestOutput, part: CompletionOutput) -> replies.Completion:
-        choice = self._choice(job, output, part)
+    def _whole_choice(self, state: RequestState, delta: ChoiceDelta) -> replies.CompletionChoice:
+        choice = self._choice(state, delta)
+        choice.prompt_logprobs = self._prompt_logprobs(state)
+        return choice
+
+    def _chunk(self, state: RequestState, delta: ChoiceDelta) -> replies.Completion:
+        choice = self._choice(state, delta)
         return replies.Completion(*self._envelope, [choice], self._usage_so_far())
 
-    def _text_chunk(self, job: Job, text: str) -> replies.Completion:
-        choice = replies.CompletionChoice(job.index, text, None, None, None)
+    def _text_chunk(self, state: RequestState, text: str) -> replies.Completion:
+        choice = replies.CompletionChoice(state.index, text, None, None, None)
         return replies.Completion(*self._envelope, [choice], self._usage_so_far())
 
     def _usage_chunk(self) -> replies.Completion:
         return replies.Completion(*self._envelope, [], self._usage())
 
-    def _choice(
-        self, job: Job, output: RequestOutput, part: CompletionOutput
-    ) -> replies.CompletionChoice:
-        index = job.index * self._choices_per_prompt + part.index
-        choice = replies.CompletionChoice(
-            index, part.text, None, part.finish_reason, part.stop_reason
-        )
-        echoed_ids: list[int] = []
-        if index not in self._text_ends:
-            echo = self._prompt_text(output) if self._echoes else ""
-            echoed_ids = output.prompt_token_ids if self._echoes else []
-            choice.text = echo + part.text
-            self._text_ends[index] = len(echo)
-            if self._returns_ids:
-                choice.prompt_token_ids = output.prompt_token_ids
-        if self._returns_ids:
-            choice.token_ids = part.token_ids
-        if self._listed is not None:
-            added = (self._logprobs.output_bytes[token_id] for token_id in part.token_ids)
-            offsets, self._text_ends[index] = text_offsets(added, self._text_ends[index])
-            scores: PromptScores = list(part.logprobs or ())
-            if echoed_ids:
-                offsets = self._prompt_offsets(output) + offsets
-                # A request that was aborted in its prefill has no scores for its prompt.
-                scores = (self._prompt_scores.get(job.index) or [None] * len(echoed_ids)) + scores
-            token_ids = echoed_ids + part.token_ids
+    def _choice(self, state: RequestState, delta: ChoiceDelta) -> replies.CompletionChoice:
+        index = state.index * self._generation.params.n + delta.index
+        echoed = (state.prompt_text or "") if delta.is_first and self._echoes else ""
+        text = lazy_text(echoed, delta.text)
+        choice = replies.CompletionChoice(index, text, None, delta.finish_reason, delta.stop_reason)
+        choice.token_ids = self._token_ids(delta)
+        if delta.is_first:
+            choice.prompt_token_ids = self._prompt_token_ids(state)
+        if delta.scores is not None and self._listed is not None:
+            bytes_of = self._logprobs.output_bytes.__getitem__
+            start = self._text_ends.pop(index, len(echoed))
+            if delta.end is None:
+                added = map(bytes_of, delta.token_ids.words())
+                self._text_ends[index] = start + sum(map(num_characters, added))
             choice.logprobs = self._logprobs.for_completion(
-                token_ids, scores, self._listed, offsets
+                self._echo(state, echoed) if delta.is_first and self._echoes else NO_ECHO,
+                delta.token_ids.words(),
+                delta.scores,
+                self._listed,
+                text_offsets(map(bytes_of, delta.token_ids.words()), start),
             )
         return choice
 
-    def _prompt_text(self, output: RequestOutput) -> str:
-        if output.prompt is not None:
-            return output.prompt
-        return b"".join(map(self._pieces.bytes_of, output.prompt_token_ids)).decode(
-            errors="replace"
-        )
-
-    def _prompt_offsets(self, output: RequestOutput) -> list[int]:
-        offsets, end = text_offsets(map(self._pieces.bytes_of, output.prompt_token_ids), 0)
+    def _echo(self, state: RequestState, text: str) -> Echo:
+        token_ids, bytes_of = _prompt_ids(state), self._pieces.bytes_of
         # What the tokenizer put in front, such as a start token or a space, is not in the echo.
-        added = max(end - len(self._prompt_text(output)), 0)
-        return [max(offset - added, 0) for offset in offsets]
+        added = max(sum(map(num_characters, map(bytes_of, token_ids))) - len(text), 0)
+        offsets = text_offsets(map(bytes_of, token_ids), -added)
+        if not state.has_started:  # it was aborted in its prefill
+            return Echo(token_ids, len(token_ids), None, offsets)
+        return Echo(token_ids, 1, state.prompt_scores, offsets)
 
 
-class ChatWriter(Writer):
+class ChatWriter(Writer[replies.ChatChoice]):
     def __init__(
         self,
         request: ChatRequest,
@@ -245,54 +250,52 @@ class ChatWriter(Writer):
                 self._role = last["role"]
             if request.echo and last["role"] == self._role:
                 self._echo = last["content"]
-        self._begun_choices: set[int] = set()
+        kept = (self._echo, self._role, *(form.tool_names if form else ()))
+        generation.front_bytes += sum(map(sys.getsizeof, kept))
+        self._has_sent_prompt = False
 
-    def _whole(self, outputs: Sequence[RequestOutput]) -> replies.ChatCompletion:
-        [output] = outputs
-        choices = [
-            replies.ChatChoice(
-                part.index,
-                self._messages.message(part.index, self._role, self._echo, part.text),
-                self._scores(part),
-                self._messages.finish_reason(part.index, part.finish_reason),
-                part.stop_reason,
-                part.token_ids if self._returns_ids else UNSET,
-            )
-            for part in output.outputs
-        ]
-        prompt_token_ids = output.prompt_token_ids if self._returns_ids else UNSET
-        prompt_logprobs = self._prompt_logprobs(self._jobs[0])
-        return replies.ChatCompletion(
-            *self._envelope, choices, self._usage(), prompt_token_ids, prompt_logprobs
+    def _whole(self, choices: list[replies.ChatChoice]) -> replies.ChatCompletion:
+        [state] = self._generation.states
+        of_prompt = (self._prompt_token_ids(state), self._prompt_logprobs(state))
+        return replies.ChatCompletion(*self._envelope, choices, self._usage(), *of_prompt)
+
+    def _whole_choice(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChoice:
+        message = self._messages.message(delta.index, self._role, delta.text)
+        if message.content or self._echo:
+            message.content = lazy_text(self._echo, message.content or "")
+        reason = self._messages.finish_reason(delta.index, delta.finish_reason)
+        scores, token_ids = self._scores(delta), self._token_ids(delta)
+        return replies.ChatChoice(
+            delta.index, message, scores, reason, delta.stop_reason, token_ids
         )
 
-    def _chunk(self, job: Job, output: RequestOutput, part: CompletionOutput) -> replies.ChatChunk:
-        delta = self._messages.delta(part.index, part.text, part.finished())
-        reason = self._messages.finish_reason(part.index, part.finish_reason)
-        choice = replies.ChatChunkChoice(part.index, delta, self._scores(part), reason)
+    def _chunk(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChunk:
+        part = self._messages.delta(delta.index, delta.text, delta.end is not None)
+        reason = self._messages.finish_reason(delta.index, delta.finish_reason)
+        choice = replies.ChatChunkChoice(delta.index, part, self._scores(delta), reason)
+        choice.token_ids = self._token_ids(delta)
         chunk = replies.ChatChunk(*self._envelope, [choice], self._usage_so_far())
-        if part.index not in self._begun_choices:
+        if delta.is_first:
             # The role comes with the first token. A chunk ahead of it would look like one.
-            delta.role = self._role
+            part.role = self._role
             if self._echo:
-                delta.content = self._echo + (delta.content or "")
-            if self._returns_ids and not self._begun_choices:
-                chunk.prompt_token_ids = output.prompt_token_ids
-            self._begun_choices.add(part.index)
-        if part.finish_reason is not None:
-            choice.stop_reason = part.stop_reason
-        if self._returns_ids:
-            choice.token_ids = part.token_ids
+                part.content = lazy_text(self._echo, part.content or "")
+        if not self._has_sent_prompt:
+            self._has_sent_prompt = True
+            chunk.prompt_token_ids = self._prompt_token_ids(state)
+        if delta.end is not None:
+            choice.stop_reason = delta.stop_reason
         return chunk
 
-    def _text_chunk(self, job: Job, text: str) -> replies.ChatChunk:
+    def _text_chunk(self, state: RequestState, text: str) -> replies.ChatChunk:
         choice = replies.ChatChunkChoice(0, self._messages.delta(0, text, False), None, None)
         return replies.ChatChunk(*self._envelope, [choice], self._usage_so_far())
 
     def _usage_chunk(self) -> replies.ChatChunk:
         return replies.ChatChunk(*self._envelope, [], self._usage())
 
-    def _scores(self, part: CompletionOutput) -> replies.ChatLogprobs | None:
-        if part.logprobs is None:
-            return None
-        return self._logprobs.for_chat(part.token_ids, part.logprobs, self._listed)
+    def _scores(self, delta: ChoiceDelta) -> replies.ChatLogprobs | None:
+        return None if delta.scores is None else self._logprobs.for_chat(delta.scores, self._listed)
+
+
+AnyWriter = CompletionWriter | ChatWriter

@@ -4,12 +4,14 @@ The engine finds stop strings and says how many bytes to trim. All that is decid
 of the text is safe to show before then.
 """
 
+import copy
 from bisect import bisect_right
 from codecs import utf_8_decode
 from collections.abc import Iterable
 
 import numpy as np
 
+from ebbtide.types import allowance
 from ebbtide.types.requests import Vocabulary
 from ebbtide.types.sampling import SamplingParams
 
@@ -30,6 +32,14 @@ class TokenPieces:
         """The token on its own, with U+FFFD for any part of a character."""
         return self.with_special[token_id].decode(errors="replace")
 
+    def spelling_of(self, token_ids: Iterable[int]) -> str:
+        """With the special tokens."""
+        data = bytearray()
+        for token_id in token_ids:
+            data += self.with_special[token_id]
+            allowance.borrow(5 * len(data))
+        return data.decode(errors="replace")
+
 
 class Detokenizer:
     """The text of one choice. What `take` and `finish` return joins to the same whole, always."""
@@ -43,6 +53,12 @@ class Detokenizer:
         self._stops = sorted(stop.encode() for stop in withheld)
         self._longest_stop = max(map(len, self._stops), default=0)
         self._pending = bytearray()
+
+    def copy(self) -> "Detokenizer":
+        """For another choice of the same request. They share the stop strings."""
+        other = copy.copy(self)
+        other._pending = self._pending.copy()
+        return other
 
     def extend(self, token_ids: Iterable[int]) -> None:
         if self._detokenize:

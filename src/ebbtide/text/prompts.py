@@ -60,10 +60,12 @@ class PromptEncoder:
             if keep == -1:
                 keep = context - (1 if max_tokens is None or max_tokens >= context else max_tokens)
         if given_ids is None:
-            given_ids = self._encode_text(text or "", add_special_tokens, keep)
-        if keep is None and isinstance(given_ids, list) and len(given_ids) > context:
+            token_ids = self._encode_text(text or "", add_special_tokens, keep)
+            self.check_range("prompt", token_ids.data)
+        elif keep is None and isinstance(given_ids, list) and len(given_ids) > context:
             raise self._too_long(f"{len(given_ids):,} tokens")
-        token_ids = self.check_token_ids("prompt", given_ids)
+        else:
+            token_ids = self.check_token_ids("prompt", given_ids)
         if keep is not None and len(token_ids) > keep:
             token_ids = token_ids[len(token_ids) - keep :].copy()
         if len(token_ids) > context:
@@ -89,7 +91,7 @@ class PromptEncoder:
                     name,
                 )
 
-    def _encode_text(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
+    def _encode_text(self, text: str, add_special_tokens: bool, keep: int | None) -> Int32Array:
         """Does work in proportion to the context, however long the text is."""
         encode = required_tokenizer(self._tokenizer, "prompt").encode_end
         usable = keep or self._context

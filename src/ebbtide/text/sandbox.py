@@ -6,6 +6,7 @@ is read at every turn of a loop and every call, and sizes are checked wherever v
 
 import functools
 import json
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from ebbtide.types import allowance
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_TEMPLATE_CHARACTERS = 2**18
@@ -32,6 +34,9 @@ _TAKE_A_WIDTH = frozenset(
     {"batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "tojson", "zfill"}
 )
 _MAX_WIDTH = 2**16
+_SHORT_VALUE = 4096
+_LIVE_COPIES = 4  # a template joins a message to its markers in several steps
+_PART_BYTES = 64
 
 
 class _Deadline:
@@ -67,6 +72,8 @@ def _check_widths(arguments: Iterable[object]) -> None:
 def _bounded(value: Any) -> Any:
     if isinstance(value, str | list | tuple):
         _check_length(len(value))
+        if len(value) > _SHORT_VALUE:
+            allowance.borrow(_LIVE_COPIES * sys.getsizeof(value))
     return value
 
 
@@ -80,10 +87,14 @@ def _timed(items: Iterable[Any]) -> Iterator[Any]:
 def _bounded_join(parts: Iterable[str]) -> str:
     kept = []
     length = 0
+    width = 1  # bytes a character, once they are joined
     for part in parts:
         length += len(part)
         _check_length(length)
+        width = width if part.isascii() else 4
         kept.append(part)
+        if length > _SHORT_VALUE:
+            allowance.borrow(_LIVE_COPIES * width * length + _PART_BYTES * len(kept))
     return "".join(kept)
 
 
@@ -131,9 +142,11 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts the keys and escapes HTML, which models were not trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    # Indenting a deep value makes it hundreds of times longer.
+    return encoder.encode(value) if indent is None else _bounded_join(encoder.iterencode(value))
 
 
 def _raise_exception(message: object) -> NoReturn:
@@ -178,6 +191,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         for items, times in ((left, right), (right, left)):
             if isinstance(items, str | list | tuple) and isinstance(times, int):
                 _check_length(len(items) * times)
+                allowance.borrow(sys.getsizeof(items) * times)
         return super().call_binop(context, operator, left, right)
 
 

@@ -1,17 +1,24 @@
 """A model's tokenizer, with the methods of transformers' that vLLM's users call."""
 
 import logging
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
+
+import numpy as np
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.text import TextSettings
 from ebbtide.text.chat import ChatFormatter, ChatOptions, read_template_setting
 from ebbtide.text.gguf_tokenizer import read_gguf_tokenizer
 from ebbtide.text.messages import is_batch_of_conversations, plain_data
+from ebbtide.text.pieces import encode_in_pieces
 from ebbtide.text.tokenizer_files import read_tokenizer_files
 from ebbtide.text.vocabulary import read_vocabulary
+from ebbtide.types import allowance
+from ebbtide.types.arrays import Int32Array
 from ebbtide.types.checks import checked_flag, checked_integer, checked_text
 from ebbtide.types.errors import InvalidRequestError, ModelLoadError
 from ebbtide.weights.files import ModelFiles, locate_tokenizer
@@ -22,6 +29,9 @@ from ebbtide.weights.layout import TOKENIZER, has_tokenizer, names_in
 logger = logging.getLogger(__name__)
 
 _LARGEST_ID = 2**32 - 1  # that the backend takes
+_BYTES_PER_ID = 9  # in a growing array, and in its copy
+_DECODING_PER_ID = 160
+_DECODING_PER_BYTE = 12
 
 
 class Encoded(dict[str, Any]):
@@ -131,26 +141,38 @@ class Tokenizer:
             keep = self.model_max_length
             if max_length is not None:
                 keep = checked_integer("max_length", max_length, 1)
-        return self.encode_end(text, add_special_tokens, keep)[0]
+        token_ids: list[int] = self.encode_end(text, add_special_tokens, keep)[0].tolist()
+        return token_ids
 
     def encode_end(
         self, text: str, add_special_tokens: bool, keep: int | None
-    ) -> tuple[list[int], int]:
+    ) -> tuple[Int32Array, int]:
         """The last `keep` ids, still led by any BOS that is added, and how many there were."""
         checked_text("prompt", text)
         checked_flag("add_special_tokens", add_special_tokens)
+        before, after = self._added_ids if add_special_tokens else ([], [])
+        gathered = array("i", before)
         try:
-            # Unlike `encode`, this releases the GIL and computes no offsets.
-            batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            for run in encode_in_pieces(self._backend, text):
+                gathered.extend(run)
+                allowance.keep(_BYTES_PER_ID * len(run))
         except Exception as error:  # the library raises nothing narrower
             raise InvalidRequestError(f"The text cannot be tokenized: {error}.", "prompt") from None
-        token_ids: list[int] = batch[0].ids
-        length = len(token_ids)
+        gathered.extend(after)
+        length = len(gathered)
         if keep is not None and length > keep:
-            is_added = batch[0].special_tokens_mask
-            num_leading = min(is_added.index(0) if 0 in is_added else 0, keep - 1)
-            del token_ids[num_leading : num_leading + length - keep]
-        return token_ids, length
+            num_leading = min(len(before), keep - 1)
+            del gathered[num_leading : num_leading + length - keep]
+        return np.array(gathered, np.int32), length
+
+    @cached_property
+    def _added_ids(self) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts before and after a text."""
+        marker = self._backend.encode("", add_special_tokens=False)
+        marker.pad(1, pad_id=_LARGEST_ID)
+        token_ids: list[int] = self._backend.post_process(marker).ids
+        place = token_ids.index(_LARGEST_ID)
+        return token_ids[:place], token_ids[place + 1 :]
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         token_ids = self.encode(text, add_special_tokens)
@@ -165,6 +187,11 @@ class Tokenizer:
         _refuse_if_set(clean_up_tokenization_spaces=clean_up_tokenization_spaces)
         given = _plain_ids(token_ids)
         listed = [given] if isinstance(given, int) else given
+        known = np.array(listed, np.int64).clip(max=len(self) - 1)
+        text_bytes = int(
+            (self.vocabulary.offsets[known + 1] - self.vocabulary.offsets[known]).sum()
+        )
+        allowance.borrow(_DECODING_PER_ID * len(listed) + _DECODING_PER_BYTE * text_bytes)
         return str(self._backend.decode(listed, skip_special_tokens=skip_special_tokens))
 
     def batch_decode(

@@ -1,9 +1,11 @@
 """What goes into an engine and what comes out: token ids and bytes, never text."""
 
+import functools
 from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
 import msgspec
+import numpy as np
 
 from ebbtide.types.arrays import BoolArray, Int32Array, Int64Array
 from ebbtide.types.sampling import SamplingParams
@@ -11,6 +13,8 @@ from ebbtide.types.sampling import SamplingParams
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 # How the cause of an "error" begins if the fault is the request's own.
 GRAMMAR_FAILURE = "the grammar cannot be followed"
+
+PROMPT = -1  # in place of a choice, for scores of the prompt
 
 MAX_BEAM_WIDTH = 128
 # The most best tokens that a beam asks of one row. A runner must be able to report this many.
@@ -91,15 +95,31 @@ class EngineRequest(msgspec.Struct, gc=False):
     priority: int = 0  # lower goes first
     cache_salt: str | None = None
     grammar: Grammar | None = None
+    # Requests with the same group are one caller's, and count as one when slots are shared out.
+    # Without a group a request may keep every slot to itself.
+    group: int | None = None
 
 
-class TokenScore(msgspec.Struct, array_like=True, gc=False):
-    """The logprob of the token at one position, and the best tokens there, best first."""
+@functools.cache
+def score_dtype(num_top: int) -> np.dtype[np.void]:
+    """One position: its token, that token's logprob and rank, and the best tokens, best first."""
+    return np.dtype(
+        [
+            ("token_id", np.int32),
+            ("logprob", np.float32),
+            ("rank", np.int32),
+            ("top_token_ids", np.int32, (num_top,)),
+            ("top_logprobs", np.float32, (num_top,)),
+        ]
+    )
 
-    logprob: float
-    rank: int
-    top_token_ids: list[int]
-    top_logprobs: list[float]
+
+class Scores(msgspec.Struct, array_like=True, gc=False):
+    """The logprobs of a choice's next positions. A prompt's begin at its second token."""
+
+    request_id: int
+    choice: int  # or PROMPT
+    records: bytes  # of `score_dtype`, since objects would take ten times as much
 
 
 class Started(msgspec.Struct, array_like=True, gc=False):
@@ -108,7 +128,6 @@ class Started(msgspec.Struct, array_like=True, gc=False):
     request_id: int
     num_cached_tokens: int
     scheduled_time: float  # `time.monotonic` when it first left the queue
-    prompt_scores: list[TokenScore] | None = None  # for prompt tokens 1, 2, ..., if asked for
 
 
 class Finished(msgspec.Struct, array_like=True, gc=False):
@@ -134,5 +153,13 @@ class StepOutputs(msgspec.Struct, array_like=True, gc=False):
     request_ids: Int64Array  # [N]
     choices: Int32Array  # [N]
     token_ids: Int32Array  # [N] in order within a choice
-    scores: dict[int, TokenScore]  # by index into N, for requests that asked for logprobs
+    scores: list[Scores]  # for requests that asked for logprobs
     finished: list[Finished]
+    # By request: the bytes of a beam search, whose tokens stay in the engine until it ends.
+    search_bytes: dict[int, int]
+
+    @property
+    def has_news(self) -> bool:
+        return bool(
+            len(self.token_ids) or self.started or self.scores or self.finished or self.search_bytes
+        )

@@ -7,8 +7,9 @@ import numpy as np
 import psutil
 import pytest
 
-from ebbtide.backends.cpu.block_store import CpuBlockStore, lives_in_memory
+from ebbtide.backends.cpu.block_store import CpuBlockStore
 from ebbtide.memory.pages import Ledger
+from ebbtide.memory.system import lives_in_memory
 from ebbtide.types.cache import BlockRegion
 from ebbtide.types.errors import SettingsError
 from tests.cache.driving import ints

@@ -15,7 +15,7 @@ from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
 from ebbtide.scheduling.speculation.ngrams import NgramDrafter
 from ebbtide.scheduling.speculation.speculator import Speculator
-from ebbtide.types.requests import EngineRequest, ModelLimits
+from ebbtide.types.requests import PROMPT, EngineRequest, ModelLimits
 from ebbtide.types.sampling import SamplingParams
 from tests.backends.cuda.rig import (
     BLOCKS_PER_PAGE,
@@ -27,6 +27,7 @@ from tests.backends.cuda.rig import (
     nan_layers,
 )
 from tests.checkpoints import write_checkpoint
+from tests.scores import read_scores
 
 pytestmark = pytest.mark.usefixtures("little_padding")
 
@@ -97,15 +98,18 @@ class Served:
         requests = [(prompt, SamplingParams(**defaults | more)) for prompt, more in requests]
         for number, (prompt, params) in enumerate(requests):
             self.engine.add(EngineRequest(number, prompt, params))
-        drawn, prompt_scores = defaultdict(list), {}
+        drawn, scores = defaultdict(list), defaultdict(list)
         while self.engine.has_work:
             step = self.engine.step()
-            prompt_scores |= {each.request_id: each.prompt_scores for each in step.started}
+            for each in step.scores:
+                params = requests[each.request_id][1]
+                scores[each.request_id, each.choice] += read_scores(each, params)
             for index, key in enumerate(zip(step.request_ids, step.choices, strict=True)):
-                drawn[key].append((int(step.token_ids[index]), step.scores[index]))
+                drawn[key].append(int(step.token_ids[index]))
         for number, (prompt, params) in enumerate(requests):
             for choice in range(params.n):
-                self._check_choice(prompt, params, drawn[number, choice], prompt_scores[number])
+                scored = list(zip(drawn[number, choice], scores[number, choice], strict=True))
+                self._check_choice(prompt, params, scored, scores[number, PROMPT])
 
     def _check_choice(self, prompt, params, drawn, prompt_scores):
         assert len(drawn) == params.max_tokens

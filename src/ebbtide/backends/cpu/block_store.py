@@ -8,16 +8,14 @@ from collections.abc import Sequence
 from io import FileIO
 
 import numpy as np
-import psutil
 
 from ebbtide.memory.pages import Ledger
+from ebbtide.memory.system import lives_in_memory
 from ebbtide.types.arrays import ByteArray, Int32Array
 from ebbtide.types.cache import BlockRegion
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
-
-_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 
 
 class CpuBlockStore:
@@ -176,19 +174,6 @@ class _SwapFile:
         self._file = None
         self._num_places = 0
         self._gaps = []
-
-
-def lives_in_memory(folder: str) -> bool:
-    """Whether files in the folder take the host's memory rather than a disk's space."""
-    path = os.path.realpath(folder)
-    mounts = [
-        mount
-        for mount in psutil.disk_partitions(all=True)
-        if os.path.commonpath([path, os.path.abspath(mount.mountpoint)]) == mount.mountpoint
-    ]
-    # Of two mounts on one folder, the later hides the earlier.
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest is not None and nearest.fstype in _MEMORY_FILE_SYSTEMS
 
 
 def _is_writable_folder(path: str) -> bool:

@@ -1,20 +1,25 @@
-"""The detokenizer and the renderer, against decoding the whole text at once."""
+"""The detokenizer and the output processor, against decoding the whole text at once."""
 
+import contextlib
 from itertools import accumulate
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ebbtide.serving.output_processor import OutputProcessor, RequestState
+from ebbtide.serving.request_outputs import OutputCollector
+from ebbtide.serving.spool import Spool, SpoolFolder, spill
 from ebbtide.text.detokenizer import Detokenizer, TokenPieces
-from ebbtide.text.renderer import OutputRenderer, RequestRenderer
 from ebbtide.types.requests import (
+    PROMPT,
     EngineRequest,
     Finished,
+    Scores,
     Started,
     StepOutputs,
-    TokenScore,
     Vocabulary,
+    score_dtype,
 )
 from ebbtide.types.sampling import RequestOutputKind, SamplingParams
 
@@ -94,31 +99,43 @@ def test_a_character_appears_with_its_last_byte_and_an_unfinished_one_at_the_end
     assert [*deltas, detokenizer.finish()] == ["", "😀", "", "", "\ufffd"]
 
 
-def step(rows=(), started=(), finished=()):
+def scores_of(choice, token_id, logprob, rank, best):
+    record = (token_id, logprob, rank, list(best), list(best.values()))
+    return Scores(7, choice, np.array(record, score_dtype(len(best))).tobytes())
+
+
+def step(rows=(), started=(), finished=(), is_scored=True):
     """`rows` are (choice, token id) of request 7. A token's logprob is -0.1 times its id."""
-    scores = {
-        row: TokenScore(-0.1 * token_id, 2, [2], [-0.2]) for row, (_, token_id) in enumerate(rows)
-    }
+    scores = [scores_of(*row, -0.1 * row[1], 2, {2: -0.2}) for row in rows if is_scored]
+    scores += [scores_of(PROMPT, 3, -1.0, 3, {}) for _ in started]
     choices, token_ids = np.array(rows, np.int32).reshape(-1, 2).T
+    request_ids = np.full(len(rows), 7)
     return StepOutputs(
-        5.0, list(started), np.full(len(rows), 7), choices, token_ids, scores, list(finished)
+        5.0, list(started), request_ids, choices, token_ids, scores, list(finished), {}
     )
 
 
-def render(steps, kind, should_take=lambda: True, **fields):
+def render(steps, kind, should_take=lambda: True, should_spill=lambda: False, **fields):
     params = SamplingParams(output_kind=kind, **fields)
-    request = RequestRenderer("r", EngineRequest(7, np.array([1, 3]), params), "aab", PIECES)
-    renderer = OutputRenderer()
-    renderer.add(request)
-    taken = [one.take() for outputs in steps for one in renderer.feed(outputs) if should_take()]
-    return [output for output in (*taken, request.take()) if output is not None]
+    state = RequestState(EngineRequest(7, np.array([1, 3]), params), "aab", PIECES)
+    collector, processor = OutputCollector("r", state), OutputProcessor()
+    processor.add(state)
+    taken = []
+    with contextlib.closing(Spool(SpoolFolder(None))) as spool:
+        for outputs in steps:
+            has_news = bool(processor.feed(outputs))
+            if should_spill():
+                spill(list(state.tapes()), spool)
+            if has_news and should_take():
+                taken.append(collector.take())
+        return [output for output in (*taken, collector.take()) if output is not None]
 
 
 @given(st.lists(token_lists, min_size=1, max_size=3), stop_lists, st.randoms())
 def test_every_output_kind_tells_the_same_story(choices, stop, random):
     fields = {"n": len(choices), "stop": stop, "logprobs": 1, "prompt_logprobs": 0}
     played = [play(token_ids, SamplingParams(**fields)) for token_ids in choices]
-    steps = [step(started=[Started(7, 16, 4.0, [TokenScore(-1.0, 3, [], [])])])]
+    steps = [step(started=[Started(7, 16, 4.0)])]
     for position in range(25):
         rows = [(i, ids[position]) for i, (ids, _, _) in enumerate(played) if position < len(ids)]
         ends = [
@@ -132,10 +149,12 @@ def test_every_output_kind_tells_the_same_story(choices, stop, random):
         return random.random() < 0.7
 
     [final] = render(steps, RequestOutputKind.FINAL_ONLY, **fields)
-    deltas = render(steps, RequestOutputKind.DELTA, sometimes, **fields)
+    deltas = render(steps, RequestOutputKind.DELTA, sometimes, sometimes, **fields)
     growing = render(steps, RequestOutputKind.CUMULATIVE, sometimes, **fields)
 
-    assert growing[-1].outputs == final.outputs
+    [spooled] = render(steps, RequestOutputKind.FINAL_ONLY, should_spill=sometimes, **fields)
+
+    assert spooled.outputs == growing[-1].outputs == final.outputs
     assert growing[-1].prompt_logprobs == deltas[0].prompt_logprobs == final.prompt_logprobs
     assert final.prompt_logprobs[0] is None
     assert final.prompt_logprobs[1][3].decoded_token == "ab"
@@ -169,13 +188,13 @@ def test_logprobs_list_the_chosen_token_first_with_its_raw_bytes():
 
 def test_ending_a_request_flushes_what_was_withheld_and_ignores_the_engines_late_word():
     params = SamplingParams(stop="abb", output_kind=RequestOutputKind.DELTA)
-    request = RequestRenderer("r", EngineRequest(7, np.array([1]), params), None, PIECES)
-    renderer = OutputRenderer()
-    renderer.add(request)
-    renderer.feed(step([(0, 3)]))
-    assert request.take().outputs[0].text == ""
-    renderer.discard(7)
-    request.end("abort")
-    assert not renderer.feed(step([(0, 1)], finished=[Finished(7, 0, "abort")]))
-    [last] = request.take().outputs
+    state = RequestState(EngineRequest(7, np.array([1]), params), None, PIECES)
+    collector, processor = OutputCollector("r", state), OutputProcessor()
+    processor.add(state)
+    processor.feed(step([(0, 3)], is_scored=False))
+    assert collector.take().outputs[0].text == ""
+    processor.discard(7)
+    state.end("abort")
+    assert not processor.feed(step([(0, 1)], finished=[Finished(7, 0, "abort")]))
+    [last] = collector.take().outputs
     assert (last.text, last.finish_reason) == ("ab", "abort")

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.stats import EngineStats
-from ebbtide.server.request_stats import RequestStats
+from ebbtide.serving.request_stats import RequestStats
 from ebbtide.text.builder import RequestBuilder
 from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
+from ebbtide.types.errors import OverloadedError
 from ebbtide.types.requests import ModelLimits
 from ebbtide.weights.files import ModelFiles, locate_model
 
@@ -38,8 +39,18 @@ class ServedModel:
         self.num_open_requests = 0
         self.removed = False
 
+    def queue_weight(self, num_sequences: int, limit: int) -> int:
+        """Raises OverloadedError if the queue is full. No request counts for over half of it."""
+        weight = min(num_sequences, (limit + 1) // 2)
+        if self.num_open_sequences + weight > limit:
+            raise OverloadedError(
+                f"the queue is full: {self.name} has {self.num_open_sequences:,} sequences open, "
+                f"and --max-num-queued-reqs is {limit:,}. Retry shortly."
+            )
+        return weight
+
     def running_and_waiting(self, engine: EngineStats) -> tuple[int, int]:
-        """The engine's figures may be a step old, and leave out requests that wait for memory."""
+        """The engine's figures may be a step old, and leave out those not yet sent to it."""
         return engine.num_running, max(
             self.num_open_requests - engine.num_running, engine.num_waiting
         )

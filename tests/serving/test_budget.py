@@ -6,9 +6,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-
 from ebbtide.memory.admission import Admission, Lease
 from ebbtide.memory.request_sizes import queued_bytes, reply_bytes
+
 from ebbtide.memory.sizes import GIB, MIB
 from ebbtide.types.errors import InvalidRequestError, OverloadedError
 from ebbtide.types.requests import EngineRequest, Grammar, ModelLimits

@@ -3,8 +3,7 @@
 from collections import Counter
 
 from ebbtide.engine.stats import Histogram
-from ebbtide.text.renderer import RequestRenderer
-from ebbtide.types.requests import EngineRequest
+from ebbtide.serving.output_processor import RequestState
 
 # vLLM's buckets, in seconds: dashboards sum histograms over servers, which needs equal bounds.
 _FIRST_TOKEN_BOUNDS = (
@@ -41,14 +40,12 @@ class RequestStats:
         self.choices = Histogram.empty(_CHOICES_BOUNDS)
         self.finished_choices = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
 
-    def record_finish(
-        self, request: EngineRequest, renderer: RequestRenderer, arrival: float, end: float
-    ) -> None:
-        times, choices = renderer.metrics, request.params.n
+    def record_finish(self, state: RequestState, arrival: float, end: float) -> None:
+        request, times, choices = state.request, state.metrics, state.request.params.n
         self.end_to_end.observe(end - arrival)
         self.prompt_tokens.observe(len(request.prompt_token_ids))
         self.generation_tokens.observe(times.num_generation_tokens)
-        self.longest_choice_tokens.observe(renderer.num_tokens_of_longest_choice)
+        self.longest_choice_tokens.observe(state.num_tokens_of_longest_choice)
         self.max_tokens.observe(request.params.max_tokens or 0)
         self.choices.observe(choices)
         if not times.scheduled_ts:

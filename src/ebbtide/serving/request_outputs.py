@@ -1,0 +1,116 @@
+"""Makes the `RequestOutput`s of the Python API."""
+
+import dataclasses
+import operator
+from functools import cached_property
+
+from ebbtide.serving.output_processor import ChoiceDelta, RequestState, ScoreTable
+from ebbtide.types.outputs import CompletionOutput, PositionLogprobs, RequestMetrics, RequestOutput
+from ebbtide.types.sampling import RequestOutputKind
+
+# Metrics are copied for every chunk of a stream, and `copy.copy` takes ten times as long.
+_values_of_metrics = operator.attrgetter(
+    *(field.name for field in dataclasses.fields(RequestMetrics))
+)
+
+
+class OutputCollector:
+    """The outputs of one request. `name` is the `request_id` that they show."""
+
+    def __init__(self, name: str, state: RequestState) -> None:
+        self.name = name
+        self.state = state
+        self._params = state.request.params
+        self._has_begun = False
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+
+    def take(self) -> RequestOutput | None:
+        """All that has come since the last call, as `output_kind` asks. None if nothing is due."""
+        state, kind = self.state, self._params.output_kind
+        if not state.choices_with_news:
+            return None
+        if kind is RequestOutputKind.FINAL_ONLY and not state.finished:
+            return None
+        outputs = [self._output_of(state.take(index)) for index in sorted(state.choices_with_news)]
+        prompt_logprobs = self._prompt_logprobs
+        if not self._has_begun and state.has_started and state.prompt_scores is not None:
+            prompt_logprobs = [None, *self._positions(state.prompt_scores)]
+        self._has_begun = True
+        if kind is not RequestOutputKind.DELTA:
+            for delta in outputs:
+                _extend(self._wholes[delta.index], delta)
+            outputs = list(map(_snapshot, self._wholes))
+            self._prompt_logprobs = prompt_logprobs
+        return RequestOutput(
+            self.name,
+            state.prompt_text,
+            self._prompt_token_ids,
+            prompt_logprobs,
+            outputs,
+            state.finished,
+            RequestMetrics(*_values_of_metrics(state.metrics)),
+            state.num_cached_tokens,
+        )
+
+    @cached_property
+    def _prompt_token_ids(self) -> list[int]:
+        """Made late: a list takes ten times the array's memory, and queues can be long."""
+        token_ids: list[int] = self.state.request.prompt_token_ids.tolist()
+        return token_ids
+
+    @cached_property
+    def _wholes(self) -> list[CompletionOutput]:
+        """Under DELTA only their logprob sums and their reasons are kept up."""
+        is_scored = self._params.logprobs is not None
+        return [
+            CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)
+            for index in range(self._params.n)
+        ]
+
+    def _output_of(self, delta: ChoiceDelta) -> CompletionOutput:
+        whole = self._wholes[delta.index]
+        logprobs = None
+        if delta.scores is not None and whole.cumulative_logprob is not None:
+            logprobs = self._positions(delta.scores)
+            # One at a time, so that the sum does not depend on how the stream was cut.
+            for logprob in delta.scores.logprobs():
+                whole.cumulative_logprob += logprob
+        if (end := delta.end) is not None:
+            whole.finish_reason, whole.stop_reason = end.reason, end.stop_reason
+            if end.cumulative_logprob is not None:
+                whole.cumulative_logprob = end.cumulative_logprob
+        return CompletionOutput(
+            delta.index,
+            delta.text,
+            list(delta.token_ids.words()),
+            whole.cumulative_logprob,
+            logprobs,
+            whole.finish_reason,
+            whole.stop_reason,
+        )
+
+    def _positions(self, scores: ScoreTable) -> list[PositionLogprobs]:
+        positions, pieces = list(scores.positions()), self.state.pieces
+        if self._params.detokenize:
+            for position in positions:
+                for token_id, entry in position.items():
+                    entry.decoded_token = pieces.text_of(token_id)
+                    entry.token_bytes = pieces.bytes_of(token_id)
+        return positions
+
+
+def _extend(whole: CompletionOutput, delta: CompletionOutput) -> None:
+    whole.text += delta.text
+    whole.token_ids += delta.token_ids
+    if whole.logprobs is not None and delta.logprobs:
+        whole.logprobs += delta.logprobs
+
+
+def _snapshot(whole: CompletionOutput) -> CompletionOutput:
+    """An output that later tokens leave unchanged."""
+    if whole.finished():
+        return whole
+    logprobs = None if whole.logprobs is None else whole.logprobs.copy()
+    return CompletionOutput(
+        whole.index, whole.text, whole.token_ids.copy(), whole.cumulative_logprob, logprobs
+    )
