@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import types
 
 import pytest
 
@@ -10,7 +9,9 @@ from ebbtide.cli.commands import run_command
 from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import serve_settings_from
 from ebbtide.server.app import build_app
+from ebbtide.server.peer import Peer
 from ebbtide.server.routes import OPERATIONS
+from ebbtide.serving.budget import RequestBudget
 from ebbtide.types.errors import SettingsError
 from tests.config.command_line import serve_settings
 
@@ -40,7 +41,7 @@ def call(flags, route="POST /v1/completions", scheme="http", **headers):
 
     method, path = route.split()
     scope = {"type": "http", "scheme": scheme, "method": method, "path": path}
-    scope["state"] = {"connection": types.SimpleNamespace(is_lost=False)}
+    scope["state"] = {"connection": Peer(RequestBudget.fixed())}
     headers["content_type"] = "application/json"
     scope["headers"] = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items()]
     app = build_app(with_keys(serve_settings(f"m {flags}")).server, OPERATIONS, perform)

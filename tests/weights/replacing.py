@@ -1,6 +1,8 @@
-"""Ways to give a file other bytes that leave its size and modification time as they were."""
+"""Ways to replace a model's files. The first two leave the size and the modification time."""
 
 import os
+
+from tests.checkpoints import edit_json, write_checkpoint
 
 
 def overwrite(path, source):
@@ -17,3 +19,9 @@ def _write_like(path, data, status):
     assert len(data) == status.st_size
     path.write_bytes(data)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def write_unlike_model(folder):
+    """Other shapes, a shorter context, and a tokenizer that gives other ids for the same text."""
+    write_checkpoint(folder, hidden_size=128, max_position_embeddings=512, seed=2)
+    edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})

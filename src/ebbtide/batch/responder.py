@@ -21,6 +21,7 @@ from ebbtide.batch.record import EngineFacts
 from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
+from ebbtide.engine.messages import PinFiles
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server import generation_routes as routes
 from ebbtide.server.context import Context
@@ -70,6 +71,7 @@ class Responder:
         process = EngineProcess(by_name(settings.models), serving=True)
         try:
             gateway = Gateway(process, settings.models)
+            gateway.client.tell(PinFiles())
             [limits] = gateway.client.limits.values()
             # By default a full batch, and as many again that wait to take a place in it.
             max_inflight = max_inflight or 2 * limits.max_num_seqs

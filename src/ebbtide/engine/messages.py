@@ -26,6 +26,17 @@ class AddModel(_Message):
 class SetVocabulary(_Message):
     name: str
     vocabulary: Vocabulary
+    text_version: int  # of the model, as `CheckFiles` gave it
+
+
+class CheckFiles(_Message):
+    """Answered with a `FileCheck`."""
+
+    name: str
+
+
+class PinFiles(_Message):
+    """From here on a model whose files have changed fails to load, and is not replaced."""
 
 
 class RemoveModel(_Message):
@@ -65,6 +76,8 @@ class ReadStats(_Message):
 Action: TypeAlias = (
     AddModel
     | SetVocabulary
+    | CheckFiles
+    | PinFiles
     | RemoveModel
     | Sleep
     | WakeUp

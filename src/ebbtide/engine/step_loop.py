@@ -104,8 +104,10 @@ class StepLoop:
         if (lease := self._host.lease) is not self._sent_lease:
             report.lease = self._sent_lease = lease
         now = time.monotonic()
-        if report.answers or (
-            report.outputs and (now >= self._stats_due or not self._host.has_work)
+        if (
+            report.answers
+            or report.refused
+            or (report.outputs and (now >= self._stats_due or not self._host.has_work))
         ):
             report.stats = self._host.stats()
             self._stats_due = now + STATS_SECONDS
@@ -142,8 +144,12 @@ class StepLoop:
                 settings = EngineSettings.from_wire(wire)
                 files = fetch_model(settings.model)
                 return host.add_model(name, settings, files)
-            case messages.SetVocabulary(name, vocabulary):
-                host.set_vocabulary(name, vocabulary)
+            case messages.SetVocabulary(name, vocabulary, text_version):
+                host.set_vocabulary(name, vocabulary, text_version)
+            case messages.CheckFiles(name):
+                return host.check_files(name)
+            case messages.PinFiles():
+                host.follows_files = False
             case messages.RemoveModel(name):
                 host.remove_model(name)
             case messages.Sleep(level, mode):

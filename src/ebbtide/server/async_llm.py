@@ -18,6 +18,7 @@ from ebbtide.engine.process import EngineProcess
 from ebbtide.engine.profiling import checked_prefix
 from ebbtide.serving.gateway import Gateway
 from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
+from ebbtide.serving.models import ServedModel
 from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.text.tokenizer import Tokenizer
 from ebbtide.types.checks import refusal
@@ -76,7 +77,6 @@ class AsyncLLMEngine:
             process.close()
             raise
         self._client = self._gateway.client
-        [self._model] = self._gateway.models.values()
         self._profile_folder = settings.profile.folder or "."
         self._calls: dict[str, list[_Call]] = {}  # by request id, which need not be unique
         self._finalizer = weakref.finalize(self, self._client.close)
@@ -160,9 +160,8 @@ class AsyncLLMEngine:
         return not self.is_running
 
     async def check_health(self) -> None:
-        """Raises EngineDeadError if the engine has died or has stopped making progress."""
-        self._client.attach()
-        self._client.check_progress(ServerSettings.stall_timeout)
+        """Raises EngineDeadError if the engine is dead or stuck, or cannot load its model."""
+        await self._gateway.check_health(ServerSettings.stall_timeout)
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -176,6 +175,7 @@ class AsyncLLMEngine:
     async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Returns whether all is awake."""
         await self._client.call(messages.WakeUp(None if tags is None else list(map(str, tags))))
+        await self._gateway.follow_files()
         return not self._client.stats.sleeping
 
     async def is_sleeping(self) -> bool:
@@ -195,11 +195,18 @@ class AsyncLLMEngine:
         """Ends the engine's process. Open requests raise EngineDeadError."""
         self._finalizer()
 
+    @property
+    def _model(self) -> ServedModel:
+        [model] = self._gateway.models.values()
+        return model
+
     async def _prepare(
         self, given: PromptType, params: SamplingParams, name: str, priority: int
     ) -> Generation:
         arrival = time.monotonic()
-        builder = self._model.builder
+        await self._gateway.follow_files()
+        model = self._model
+        builder = model.builder
         interval = ONLY_AT_THE_END if params.output_kind is RequestOutputKind.FINAL_ONLY else 1
 
         def prepare() -> Generation:
@@ -214,7 +221,7 @@ class AsyncLLMEngine:
                 priority=priority,
             )
             prompts = [(request, prompt.text)]
-            return Generation(name, self._model, prompts, interval, arrival, sampling.constraint)
+            return Generation(name, model, prompts, interval, arrival, sampling.constraint)
 
         text = given.get("prompt") if isinstance(given, dict) else given
         return await self._gateway.workers.run(len(text) if isinstance(text, str) else 0, prepare)

@@ -49,6 +49,7 @@ class Context:
     ) -> Result:
         """Reads the body, and does the work in a thread. The caller charges what that keeps."""
         body = await exchange.read_body(spare)
+        await self.gateway.follow_files()
         result = await self.gateway.workers.run(len(body), lambda: work(bytes(body)))
         exchange.account.charge("body", 0)
         return result

@@ -16,6 +16,7 @@ from ebbtide.engine.profiling import MAX_SPANS
 from ebbtide.memory.plan import tokenizer_loading_bytes
 from ebbtide.serving import sizes
 from ebbtide.serving.budget import Account, RequestBudget, Spare
+from ebbtide.serving.following import FileFollower
 from ebbtide.serving.generation import Generation
 from ebbtide.serving.grammars import GrammarGate
 from ebbtide.serving.leasing import Leaseholder
@@ -31,6 +32,8 @@ from ebbtide.types.errors import (
 from ebbtide.types.requests import ModelLimits, StepOutputs
 
 _SLEEP_POLL_SECONDS = 0.05
+# A check of health waits this long for the step in progress, and then goes by the state before it.
+_FRESH_STATS_SECONDS = 0.25
 
 
 class Gateway:
@@ -52,10 +55,33 @@ class Gateway:
             self.budget = RequestBudget(lease, SpoolFolder(models[0].cache.swap_dir))
         self.workers = Workers(self.budget)
         self._grammars = GrammarGate(self.budget)
+        self._follower = FileFollower(self.client, self.budget, self._replace)
         self._outputs = OutputProcessor()
         # By request id: those that count as open, sent to the engine or not yet.
         self._open: dict[int, tuple[Generation, RequestState]] = {}
         self._spans: list[tuple[str, int, int]] | None = None  # while a profile is recorded
+
+    async def follow_files(self) -> None:
+        await self._follower.catch_up(self.models.values())
+
+    async def check_health(self, stall_timeout: float) -> None:
+        """Raises EngineDeadError. A model that is asleep or unloaded counts as able to answer."""
+        client = self.client
+        client.attach()
+        client.check_progress(stall_timeout)
+        if any(model.engine.num_running for model in client.stats.models.values()):
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FRESH_STATS_SECONDS):
+                await self.follow_files()
+                await client.call(messages.ReadStats())
+        failures = [model.failure for model in client.stats.models.values()]
+        if all(failures):
+            # The causes name paths, and this route needs no key.
+            reason = (
+                "The log and the reply to a request say why." if failures else "None is served."
+            )
+            raise EngineDeadError(f"no model can answer. {reason}")
 
     def find(self, name: str) -> ServedModel | None:
         return next((model for model in self.models.values() if name in model.names), None)
@@ -114,7 +140,7 @@ class Gateway:
     async def remove_model(self, model: ServedModel) -> None:
         """Its open requests finish with "abort"."""
         model.removed = True
-        self.models = {name: other for name, other in self.models.items() if other is not model}
+        self.models = {name: other for name, other in self.models.items() if name != model.name}
         self._abort_unsent(model)
         await self.client.call(messages.RemoveModel(model.name))
 
@@ -146,8 +172,14 @@ class Gateway:
         return path, table
 
     def _offer(self, model: ServedModel) -> None:
-        self.client.tell(messages.SetVocabulary(model.name, model.builder.vocabulary))
+        vocabulary = model.builder.vocabulary
+        self.client.tell(messages.SetVocabulary(model.name, vocabulary, model.text_version))
         self.models = {**self.models, model.name: model}
+
+    def _replace(self, old: ServedModel, new: ServedModel) -> None:
+        if not old.removed:
+            old.replaced = True
+            self._offer(new)
 
     async def _submit(self, generation: Generation) -> None:
         """It waits only for its grammar's trial, and for the engine to set its memory aside."""
@@ -167,6 +199,8 @@ class Gateway:
             return
         if model.removed:
             raise InvalidRequestError(f"the model {model.name!r} has just been removed.", "model")
+        if model.replaced:
+            raise EngineDeadError(f"{model.name} has just been replaced. Send the request again.")
         generation.is_submitted = True
         for state in generation.states:
             self._outputs.add(state)

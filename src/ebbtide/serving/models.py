@@ -10,7 +10,8 @@ from ebbtide.text.builder import RequestBuilder
 from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.errors import OverloadedError
 from ebbtide.types.requests import ModelLimits
-from ebbtide.weights.files import ModelFiles, locate_model
+from ebbtide.weights.content import Stamps
+from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps_of_tokenizer
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,24 @@ class ModelText:
     settings: EngineSettings
     files: ModelFiles
     tokenizer: Tokenizer | None
+    stamps: Stamps  # of the files that these were read from
 
 
-def load_text(settings: EngineSettings) -> ModelText:
-    files = locate_model(settings.model, with_weights=False)
-    return ModelText(settings, files, load_tokenizer(files, settings))
+def load_text(settings: EngineSettings, earlier: ModelFiles | None = None) -> ModelText:
+    """`earlier` are the files that have been replaced, if they have."""
+    if earlier is None:
+        files = locate_model(settings.model, with_weights=False)
+    else:
+        files = locate_again(earlier, settings.model, with_weights=False)
+    stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
+    return ModelText(settings, files, load_tokenizer(files, settings), stamps)
 
 
 class ServedModel:
-    def __init__(self, text: ModelText, limits: ModelLimits) -> None:
+    def __init__(self, text: ModelText, limits: ModelLimits, text_version: int = 0) -> None:
+        self.files = text.files
+        self.stamps = text.stamps
+        self.text_version = text_version
         self.settings = text.settings
         self.names = text.settings.names
         self.name = self.names[0]  # in replies, in metrics and to the engine
@@ -38,6 +48,7 @@ class ServedModel:
         self.num_open_sequences = 0
         self.num_open_requests = 0
         self.removed = False
+        self.replaced = False  # by another of this class, made of the model's new files
 
     def queue_weight(self, num_sequences: int, limit: int) -> int:
         """Raises OverloadedError if the queue is full. No request counts for over half of it."""
