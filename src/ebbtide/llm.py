@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,8 @@ from ebbtide.types.outputs import BeamSearchOutput, BeamSearchSequence, RequestO
 from ebbtide.types.prompts import PromptType
 from ebbtide.types.requests import BeamSpec
 from ebbtide.types.sampling import BeamSearchParams, SamplingParams
+from ebbtide.weights.content import current_stamps
+from ebbtide.weights.files import locate_again, stamps_of_tokenizer
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 # False, True, or something to call in place of `tqdm.tqdm`.
@@ -57,6 +60,7 @@ class LLM:
         self._host = host = EngineHost.for_models([settings])
         try:
             files = fetch_model(settings.model)
+            self._stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
             with ThreadPoolExecutor(1, "ebbtide-tokenizer") as beside:
                 tokenizer = beside.submit(load_tokenizer, files, settings)
                 limits = host.add_model(files.name, settings, files)
@@ -65,6 +69,8 @@ class LLM:
         except BaseException:
             host.close()
             raise
+        self._given_settings, self._files, self._text_version = settings, files, 0
+        self._following = threading.Lock()
         self._settings = with_values(settings, limits.chosen)
         self._maker = JobMaker(self._builder)
         self._profile_folder = settings.profile.folder or "."
@@ -117,6 +123,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in order. Settings are one for all, or one each."""
         refuse_unsupported(lora_request, mm_processor_kwargs)
+        self._follow_files()
         encode = self._maker.encoder(tokenization_kwargs)
         jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, sampling_params, priority)
         return self._collect(jobs, use_tqdm)
@@ -156,6 +163,7 @@ class LLM:
             chat_template_content_format=chat_template_content_format,
         )
         conversations = list(messages) if is_batch_of_conversations(messages) else [messages]
+        self._follow_files()
         plans, all_params = self._maker.plan_chats(conversations, options, sampling_params)
         encode = self._maker.encoder(tokenization_kwargs, is_chat=True)
         jobs = self._maker.jobs([plan.prompt for plan in plans], encode, all_params, priority)
@@ -169,6 +177,7 @@ class LLM:
         self, prompt: PromptType, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """Yields what is new after each step. Closing the generator aborts the request."""
+        self._follow_files()
         encode = self._maker.encoder(None)
         return self._stream(self._maker.jobs([prompt], encode, sampling_params, streamed=True))
 
@@ -176,6 +185,7 @@ class LLM:
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """`stream` for one conversation. The keywords are `chat`'s that concern the template."""
+        self._follow_files()
         [plan], params = self._maker.plan_chats([messages], ChatOptions(**options), sampling_params)
         encode = self._maker.encoder(None, is_chat=True)
         return self._stream(self._maker.jobs([plan.prompt], encode, params, streamed=True))
@@ -201,6 +211,7 @@ class LLM:
         each_beam = params.to_sampling_params()
         each_beam.logprobs = 0
         beam = BeamSpec(params.beam_width, params.length_penalty)
+        self._follow_files()
         encode = self._maker.encoder(None)
         jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, each_beam, priority, beam)
         at_once = len(jobs) or 1
@@ -241,6 +252,7 @@ class LLM:
         """Undoes `sleep`, or the parts of it in `tags`. Returns whether all is awake."""
         host = self._host
         self._calls.thread.call(lambda: host.wake_up(tags))
+        self._follow_files()
         return not host.is_sleeping
 
     def start_profile(self, profile_prefix: str | None = None) -> None:
@@ -257,6 +269,27 @@ class LLM:
         report = self._calls.thread.call(lambda: host.stop_profile(folder))
         print(f"{report.table}\nTrace for https://ui.perfetto.dev: {report.path}", flush=True)
         return report.path
+
+    def _follow_files(self) -> None:
+        """Loads the tokenizer and the limits again if the engine has taken up new files."""
+        host, name, settings = self._host, self._files.name, self._given_settings
+        stamps = current_stamps(self._stamps)
+        if stamps == self._stamps and host.text_version(name) == self._text_version:
+            return
+        with self._following:
+            check = self._calls.thread.call(lambda: host.check_files(name))
+            if check.text_version != self._text_version:
+                files = locate_again(self._files, settings.model, with_weights=False)
+                stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
+                tokenizer = load_tokenizer(files, settings)
+                self._builder = RequestBuilder(tokenizer, files, check.limits, settings)
+                self._maker = self._maker.for_builder(self._builder)
+                self._settings = with_values(settings, check.limits.chosen)
+                vocabulary, version = self._builder.vocabulary, check.text_version
+                self._calls.thread.call(lambda: host.set_vocabulary(name, vocabulary, version))
+                self._text_version = version
+            if check.is_current:
+                self._stamps = stamps
 
     def _stream(self, jobs: list[Job]) -> Generator[RequestOutput, None, None]:
         yield from self._calls.run(jobs)  # as a method, it keeps this LLM alive while it runs

@@ -27,6 +27,12 @@ class JobMaker:
         self._builder = builder
         self._request_ids = itertools.count()
 
+    def for_builder(self, builder: RequestBuilder) -> "JobMaker":
+        """For the model's new files. Its requests go on with this one's numbers."""
+        maker = JobMaker(builder)
+        maker._request_ids = self._request_ids
+        return maker
+
     def plan_chats(
         self,
         conversations: Sequence[object],

@@ -130,6 +130,11 @@ class EngineHost:
             self._model(name).set_vocabulary(vocabulary, text_version)
             gc.freeze()
 
+    def text_version(self, name: str) -> int:
+        """Takes no lock, and so never waits for a step. 0 while the model is being rebuilt."""
+        model = self._models.get(name)
+        return 0 if model is None else model.text_version
+
     def check_files(self, name: str) -> FileCheck:
         """Follows the model's files now, unless it is loaded or asleep."""
         with self._lock:
