@@ -190,6 +190,13 @@ def test_another_model_at_the_same_path_is_refused(folder, tmp_path):
     assert folder.is_refused("differs in its chat template\\.", flags)
 
 
+def test_a_model_that_is_replaced_as_it_loads_is_refused(folder):
+    folder.begin()
+    write_checkpoint(folder.model, seed=1)
+    with pytest.raises(SettingsError, match="files changed while it was loaded"):
+        folder.job.confirm(FACTS)
+
+
 def test_a_hub_model_is_known_by_its_commit_and_needs_no_weights(folder, tmp_path):
     repository = tmp_path / "hub" / "models--team--tiny"
     (repository / "refs").mkdir(parents=True)

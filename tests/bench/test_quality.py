@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ebbtide.bench import quality
 from ebbtide.cli import main
 from tests.checkpoints import copy_checkpoint, read_tensors, write_checkpoint, write_tensors
+from tests.weights.replacing import overwrite
 
 WINDOW = 150  # its scored half takes two steps
 TEXT = " ".join(random.Random(0).choices(["the", "red", "cat", "né", "of", "is", "zq"], k=600))
@@ -91,6 +92,17 @@ def test_a_kept_reference_is_not_run_again(bench, tiny_llama, blurred, tmp_path,
     monkeypatch.setattr(quality, "Rig", lambda *given: rigs.append(given) or make_rig(*given))
     assert bench(blurred, "--reference-model", tiny_llama, *kept)["mean_kl"] == compared["mean_kl"]
     assert len(rigs) == 1
+
+
+def test_a_kept_reference_follows_the_content_of_the_weights(bench, tmp_path, capsys):
+    model, other = write_checkpoint(tmp_path / "a"), write_checkpoint(tmp_path / "b", seed=1)
+    weights, kept = model / "model.safetensors", ("--reference-file", tmp_path / "kept")
+    first = bench(model, *kept)["perplexity"]
+    weights.touch()
+    assert bench(model, *kept)["perplexity"] == first
+    overwrite(weights, other / weights.name)
+    bench(model, *kept, status=2)
+    assert "another model" in capsys.readouterr().err
 
 
 def test_mistakes_are_named_and_overwrite_nothing(bench, tiny_llama, blurred, tmp_path, capsys):

@@ -51,13 +51,18 @@ def describe_settings(settings: ServeSettings) -> dict[str, Any]:
 
 def describe_model(files: ModelFiles, settings: EngineSettings) -> dict[str, str]:
     """A digest for each part, under the name that a message gives it. Paths play no part."""
-    return {
+    parts = {
         "weights": _weights_digest(files, settings.model),
         "config": _value_digest(stated_config(files, settings.model)),
         "generation config": _value_digest([files.sampling_defaults, sorted(files.end_token_ids)]),
         "tokenizer": _tokenizer_digest(files, settings),
         "chat template": _template_digest(settings.text.chat_template),
     }
+    if (name := settings.text.tokenizer) and os.path.exists(os.path.expanduser(name)):
+        source = tokenizer_source(files, settings)
+        if isinstance(source, GgufModel):
+            parts["tokenizer's GGUF file"] = _files_digest(source.paths)
+    return parts
 
 
 def hub_commit(files: ModelFiles) -> str | None:

@@ -52,11 +52,12 @@ class Job:
         [engine] = settings.models
         earlier = None if options.overwrite else _earlier_record(output)
         files = locate_model(engine.model, with_weights=False)
+        self._model = describe_model(files, engine)
         self._record = Record(
             release=__version__,
             started=datetime.now(),
             input_digest=source.digest,
-            model=describe_model(files, engine),
+            model=self._model,
             settings=describe_settings(settings),
         )
         self.requests: Iterator[Request] = source.requests()
@@ -78,7 +79,13 @@ class Job:
     def confirm(self, facts: EngineFacts) -> None:
         """For each engine, before any of its answers is written."""
         self._refuse_if_any(self._record.engine_differences(facts))
+<<<<<<< HEAD
         self.begin()
+=======
+        [engine] = self.settings.models
+        if describe_model(locate_model(engine.model, with_weights=False), engine) != self._model:
+            self._refuse_if_any(["the model's files changed while it was loaded"])
+>>>>>>> b3438d2 (Know a reference file's and a batch job's model by its content)
         if self._record.engine is None:
             self._record.engine = facts
             self._save_record()

@@ -42,7 +42,8 @@ class Record(msgspec.Struct, kw_only=True):
         found = []
         if now.input_digest != self.input_digest:
             found.append("the input has other requests")
-        if parts := [part for part in now.model if now.model[part] != self.model.get(part)]:
+        # A part that the first run's release did not sum up cannot be compared.
+        if parts := [part for part, new in now.model.items() if self.model.get(part, new) != new]:
             found.append(f"the model differs in its {' and '.join(parts)}")
         values = dict(now.settings)
         if self.engine is not None and values["max_model_len"] == self.engine.max_model_len:

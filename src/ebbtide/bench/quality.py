@@ -35,7 +35,11 @@ from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.arrays import Float32Array, Int32Array
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.types.step import SamplerSpec
+<<<<<<< HEAD
 from ebbtide.weights.read_files import files_of_model, files_read_for
+=======
+from ebbtide.weights.content import file_digest
+>>>>>>> b3438d2 (Know a reference file's and a batch job's model by its content)
 
 MAX_TEXT_BYTES = 64 * 2**20
 _STEP_TOKENS = 256
@@ -194,14 +198,17 @@ class _Scorer:
         return tokenizer
 
     def identity(self, windows: Int32Array) -> dict[str, object]:
-        files = [path.stat() for path in self.files.weight_files]
         return {
-            "model": [(status.st_size, status.st_mtime_ns) for status in files]
-            or self.settings.model.seed,
+            "model": list(map(file_digest, self.files.weight_files)) or self.settings.model.seed,
             "config": self.files.config,
             "window": windows.shape[1],
             "text_or_tokenizer": hashlib.sha256(windows.data).hexdigest(),
         }
+
+    def first_release_identity(self) -> dict[str, object]:
+        """What stands for the same in a file that release 0.1.0 kept."""
+        files = [path.stat() for path in self.files.weight_files]
+        return {"model": [[status.st_size, status.st_mtime_ns] for status in files]}
 
     def predict(self, windows: Int32Array, label: str) -> Iterator[Predictions]:
         if windows.max() >= self.vocab_size:
@@ -251,7 +258,12 @@ def _measure(
             f"{reference.vocab_size:,}: they are not forms of one model."
         )
     kept = ReferenceFile(reference.identity(windows), _num_scored(windows), reference.vocab_size)
+<<<<<<< HEAD
     with kept.open(path, reference.predict(windows, "Reference"), sources) as file:
+=======
+    kept.also_accepted = reference.first_release_identity()
+    with kept.open(path, reference.predict(windows, "Reference")) as file:
+>>>>>>> b3438d2 (Know a reference file's and a batch job's model by its content)
         if reference is model:
             scored = [chunk.num_outputs for chunk in _chunks(windows.shape[1])] * len(windows)
             chunks = (kept.read(file, count) for count in scored if count)

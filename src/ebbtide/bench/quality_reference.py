@@ -52,6 +52,7 @@ class ReferenceFile:
 
     def __init__(self, identity: Mapping[str, Any], num_positions: int, vocab_size: int) -> None:
         self._header = {"format": FORMAT, "format_version": FORMAT_VERSION, **identity}
+        self.also_accepted: Mapping[str, Any] = {}  # other values of the identity's, when read
         self._record = np.dtype(
             [("target_logprob", "<f4"), ("best_token", "<i4"), ("steps", "<u2", (vocab_size,))]
         )
@@ -103,7 +104,8 @@ class ReferenceFile:
         if header.get("format") != FORMAT:
             raise SettingsError(f"{path} is not a file of `ebbtide bench quality`. {advice}")
         for name, value in self._header.items():
-            if header.get(name) != msgspec.json.decode(msgspec.json.encode(value)):
+            expected = msgspec.json.decode(msgspec.json.encode(value))
+            if header.get(name) not in (expected, self.also_accepted.get(name) or expected):
                 what = name.replace("_", " ")
                 raise SettingsError(f"{path} was made with another {what}. {advice}")
         if os.fstat(file.fileno()).st_size - file.tell() != self._data_bytes:
