@@ -26,6 +26,7 @@ def requests(draw, vocab_size, **extra_params):
             "logprobs": draw(st.sampled_from([None, 0, 3])),
             "prompt_logprobs": draw(st.sampled_from([None, None, None, 0, 2])),
             "priority": draw(st.integers(-1, 1)),
+            "group": draw(st.sampled_from([None, 0, 0, request_id])),
             "salt": draw(st.sampled_from([None, None, None, "salt"])),
         }
         if draw(st.integers(0, 5)) == 5:

@@ -421,7 +421,7 @@ def prompt(length, seed=0, vocab_size=VOCAB_SIZE):
     return np.random.default_rng(seed).integers(1, vocab_size, 1024, np.int32)[:length]
 
 
-def request(request_id, tokens, *, eos=(), beam=None, priority=0, salt=None, **params):
+def request(request_id, tokens, *, eos=(), beam=None, priority=0, salt=None, group=None, **params):
     return EngineRequest(
         request_id,
         np.array(tokens, np.int32),
@@ -430,4 +430,5 @@ def request(request_id, tokens, *, eos=(), beam=None, priority=0, salt=None, **p
         beam=None if beam is None else BeamSpec(*beam),
         priority=priority,
         cache_salt=salt,
+        group=group,
     )

@@ -79,13 +79,10 @@ class Job:
     def confirm(self, facts: EngineFacts) -> None:
         """For each engine, before any of its answers is written."""
         self._refuse_if_any(self._record.engine_differences(facts))
-<<<<<<< HEAD
-        self.begin()
-=======
         [engine] = self.settings.models
         if describe_model(locate_model(engine.model, with_weights=False), engine) != self._model:
             self._refuse_if_any(["the model's files changed while it was loaded"])
->>>>>>> b3438d2 (Know a reference file's and a batch job's model by its content)
+        self.begin()
         if self._record.engine is None:
             self._record.engine = facts
             self._save_record()

@@ -35,11 +35,8 @@ from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.arrays import Float32Array, Int32Array
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.types.step import SamplerSpec
-<<<<<<< HEAD
-from ebbtide.weights.read_files import files_of_model, files_read_for
-=======
 from ebbtide.weights.content import file_digest
->>>>>>> b3438d2 (Know a reference file's and a batch job's model by its content)
+from ebbtide.weights.read_files import files_of_model, files_read_for
 
 MAX_TEXT_BYTES = 64 * 2**20
 _STEP_TOKENS = 256
@@ -258,12 +255,8 @@ def _measure(
             f"{reference.vocab_size:,}: they are not forms of one model."
         )
     kept = ReferenceFile(reference.identity(windows), _num_scored(windows), reference.vocab_size)
-<<<<<<< HEAD
-    with kept.open(path, reference.predict(windows, "Reference"), sources) as file:
-=======
     kept.also_accepted = reference.first_release_identity()
-    with kept.open(path, reference.predict(windows, "Reference")) as file:
->>>>>>> b3438d2 (Know a reference file's and a batch job's model by its content)
+    with kept.open(path, reference.predict(windows, "Reference"), sources) as file:
         if reference is model:
             scored = [chunk.num_outputs for chunk in _chunks(windows.shape[1])] * len(windows)
             chunks = (kept.read(file, count) for count in scored if count)

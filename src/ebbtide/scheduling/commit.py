@@ -117,7 +117,8 @@ class Committer:
         self.outputs.finished.extend(Finished(request_id, choice, *ending) for choice in choices)
 
     def close(self, request: Request) -> None:
-        for sequence in list(request.sequences.values()):
+        # From the last, so that none takes the place of another that is about to go.
+        for sequence in reversed(list(request.sequences.values())):
             self._running.release(sequence)
         del self.requests[request.source.request_id]
 
@@ -168,7 +169,7 @@ class Committer:
         drawn = running.slots.tables.tokens[list(first.spare_slots), request.prompt_len].tolist()
         running.release_spare_slots(first)
         for choice in range(1, request.source.params.n):
-            child = request.new_sequence(choice, first.priority)
+            child = running.new_sequence(request, choice, first.priority)
             if choice > len(drawn):
                 self._waiting.push(child)
             elif not self._check_ending(child, drawn[choice - 1], request.prompt_len):
@@ -216,7 +217,7 @@ class Committer:
         for choice, beam in enumerate(beams):
             parent = parents[beam.parent]
             if not parent.parked:
-                child = request.new_sequence(choice, parent.priority)
+                child = running.new_sequence(request, choice, parent.priority)
                 running.fork(parent, child, beam.token)
                 continue
             parent.parked = False

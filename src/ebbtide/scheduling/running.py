@@ -12,7 +12,8 @@ from operator import attrgetter
 import numpy as np
 
 from ebbtide.cache.manager import BlockManager
-from ebbtide.scheduling.sequence import NO_SLOT, Sequence
+from ebbtide.scheduling.fair_share import FairShare
+from ebbtide.scheduling.sequence import NO_SLOT, Request, Sequence
 from ebbtide.scheduling.slots import SlotTable
 from ebbtide.scheduling.waiting import WaitingQueue
 from ebbtide.types.arrays import Int32Array
@@ -42,6 +43,7 @@ class RunningSet:
         self.num_queried_tokens = 0
         self.num_hit_tokens = 0
         self._waiting = waiting
+        self._fair_share = FairShare(self.slots.size)
         self._swaps = swaps
         self._splits_prompts = splits_prompts
         # Taking a whole prompt's blocks at once keeps out what would only be preempted half done.
@@ -63,7 +65,19 @@ class RunningSet:
 
     def slots_needed(self, sequence: Sequence) -> int:
         """One for each choice or beam, but waiting for over half would leave too many idle."""
-        return min(sequence.request.num_branches, (self.slots.size + 1) // 2)
+        request = sequence.request
+        if sequence.is_surplus:
+            return 1
+        most = (
+            (self.slots.size + 1) // 2 if request.source.group is None else self._fair_share.share
+        )
+        return min(request.num_branches, most)
+
+    def new_sequence(self, request: Request, choice: int, priority: int) -> Sequence:
+        """The caller queues it, forks it or releases it."""
+        sequence = request.new_sequence(choice, priority)
+        self._fair_share.join(sequence)
+        return sequence
 
     def admit(self, sequence: Sequence, budget: int) -> Admission:
         """Gives a waiting sequence a slot, its cached or swapped KV and blocks to go on with."""
@@ -130,6 +144,8 @@ class RunningSet:
         else:
             self._waiting.remove(sequence)
         self.drop_swapped(sequence)
+        if (successor := self._fair_share.leave(sequence)) is not None:
+            self._make_regular(successor)
 
     def drop_swapped(self, sequence: Sequence) -> None:
         if sequence.swapped is not None:
@@ -152,8 +168,21 @@ class RunningSet:
             self.blocks.free(slot)
         self.slots = SlotTable(self.blocks.tables)
         self.sequences, self.retired, self._order = [], [], None
+        self._fair_share = FairShare(self.slots.size)
         self.num_requests = 0
         self.num_submitted = self.num_collected
+
+    def _make_regular(self, sequence: Sequence) -> None:
+        is_queued = sequence in self._waiting
+        self._waiting.remove(sequence)
+        if sequence.slot != NO_SLOT:
+            del self.sequences[bisect_left(self.sequences, sequence.rank, key=_RANK)]
+        sequence.set_rank(sequence.priority, is_surplus=False)
+        if sequence.slot != NO_SLOT:
+            insort(self.sequences, sequence, key=_RANK)
+            self._order = None
+        elif is_queued:
+            self._waiting.push(sequence)
 
     def _open(
         self, sequence: Sequence, slot: int, known: int, budget: int

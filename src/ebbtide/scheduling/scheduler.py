@@ -181,7 +181,7 @@ class Scheduler:
         source = request.source
         self._steps_left = 0
         priority = source.priority if self._by_priority else 0
-        self._waiting.push(request.new_sequence(0, priority))
+        self._waiting.push(self.running.new_sequence(request, 0, priority))
 
     def _end_failed_grammars(self) -> None:
         while self.grammars.failures:
@@ -293,7 +293,8 @@ class Scheduler:
         priority = sequence.priority
         if priority == FRONT:
             priority = sequence.request.source.priority
-        return priority < self.running.sequences[-1].priority
+        last = self.running.sequences[-1]
+        return (priority, sequence.is_surplus) < (last.priority, last.is_surplus)
 
     def _welcome(self, sequence: Sequence) -> int:
         """Returns how many tokens a sequence that has just been admitted is behind."""

@@ -46,7 +46,7 @@ class Request:
 
     def new_sequence(self, choice: int, priority: int) -> "Sequence":
         sequence = Sequence(self, self.num_serials, choice)
-        sequence.set_priority(priority)
+        sequence.set_rank(priority, is_surplus=False)
         self.sequences[sequence.serial] = sequence
         self.num_serials += 1
         return sequence
@@ -88,6 +88,7 @@ class Sequence:
     output: Int32Array | None = None  # its tokens after the prompt, if it has any and no slot
     slot: int = NO_SLOT
     priority: int = 0
+    is_surplus: bool = False  # see `FairShare`
     rank: int = 0  # unique; the lower is served first and preempted last
     hashes: BlockHashes | None = None
     swapped: SwapTicket | None = None
@@ -100,9 +101,9 @@ class Sequence:
         """The rank that it would have if there were no priorities."""
         return (self.request.arrival << _SERIAL_BITS) + self.serial
 
-    def set_priority(self, priority: int) -> None:
-        self.priority = priority
-        self.rank = (priority << _AGE_BITS) + self.age
+    def set_rank(self, priority: int, is_surplus: bool) -> None:
+        self.priority, self.is_surplus = priority, is_surplus
+        self.rank = ((2 * priority + is_surplus) << _AGE_BITS) + self.age
 
 
 def request_seed(given: int | None, engine_seed: int, arrival: int) -> int:

@@ -43,9 +43,12 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._by_rank.members)
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence.rank in self._by_rank.members
+
     def push(self, sequence: Sequence) -> None:
         self._by_rank.push(sequence.rank, sequence)
-        if self._by_age is not None:
+        if self._by_age is not None and not sequence.is_surplus:
             self._by_age.push(sequence.age, sequence)
 
     def clear(self) -> None:
@@ -71,5 +74,5 @@ class WaitingQueue:
             self._times_passed += 1
             if self._times_passed >= PATIENCE:
                 self.remove(oldest)
-                oldest.set_priority(FRONT)
+                oldest.set_rank(FRONT, oldest.is_surplus)
                 self.push(oldest)
