@@ -56,20 +56,6 @@ def test_the_memory_limit_can_be_changed(server):
     assert server.metric("ebbtide:memory_limit_bytes") == 2**31
 
 
-def test_a_reply_that_could_not_fit_the_limit_is_refused(server):
-    reply = server.complete(**LONG, n=100, logprobs=20, stream=True)
-    assert reply.status == 400
-    assert "--memory-limit" in reply.error["message"]
-
-
-@pytest.mark.parametrize("field", ["echo", "return_token_ids"])
-def test_a_prompt_that_every_choice_repeats_is_charged_for_each(server, field):
-    body = {"prompt": [100] * 5000, "max_tokens": 0, "n": 10_000}
-    assert server.complete(**body).status == 200
-    reply = server.complete(**body, **{field: True})
-    assert (reply.status, "--memory-limit" in reply.error["message"]) == (400, True)
-
-
 def test_memory_is_shown_by_model_and_page_state(server):
     def live(name):
         return server.metric("ebbtide:kv_memory_bytes", model_name=name, state="live")

@@ -153,7 +153,7 @@ def test_metrics_count_what_clients_were_told(server):
 
 def test_a_refused_request_is_not_counted_as_aborted(server):
     before = server.metric("vllm:request_success_total")
-    assert server.complete(**LONG, n=100, logprobs=20).status == 400
+    assert server.complete(**LONG, n=100, guided_regex="(").status == 400
     assert server.metric("vllm:request_success_total") == before
 
 

@@ -1,218 +1,238 @@
-"""Requests never work on more memory than the engine has granted, and all of them get a turn."""
+"""The front end's budget, beside an engine that answers only now and then."""
 
 import asyncio
+import contextlib
 import random
+import threading
 import tracemalloc
 
 import numpy as np
 import pytest
-from ebbtide.memory.admission import Admission, Lease
-from ebbtide.memory.request_sizes import queued_bytes, reply_bytes
 
-from ebbtide.memory.sizes import GIB, MIB
+from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
+from ebbtide.memory.sizes import KIB, MIB
+from ebbtide.serving import budget as budget_module
+from ebbtide.serving.budget import RequestBudget, Spare
+from ebbtide.serving.leasing import Leaseholder
+from ebbtide.serving.sizes import list_bytes
+from ebbtide.serving.workers import Workers
+from ebbtide.types import allowance
 from ebbtide.types.errors import InvalidRequestError, OverloadedError
-from ebbtide.types.requests import EngineRequest, Grammar, ModelLimits
+from ebbtide.types.requests import EngineRequest
 from ebbtide.types.sampling import SamplingParams
 
-LIMITS = ModelLimits(max_model_len=8192, vocab_size=300, max_num_seqs=4, max_logprobs=20)
 
-
-def request(prompt_len=100, lark=None, **params):
-    prompt, grammar = np.zeros(prompt_len, np.int32), lark and Grammar(lark)
-    return EngineRequest(0, prompt, SamplingParams(**params), grammar=grammar)
-
-
-class Engine:
-    """Grants what is asked a moment later, as the child process does."""
-
-    def __init__(self, room, most=None):
-        self.room, self.most, self.granted = room, most or room, 0
-        self.admission = Admission(Lease(0, self.room, self.most, planned=1 << 40), self.ask)
+class Rig:
+    def __init__(self, monkeypatch, most=128 * MIB):
+        self.most, self.asked, self.resident, self.overrun = most, 0, 0, 0
+        monkeypatch.setattr("ebbtide.serving.leasing.resident_bytes", lambda: self.resident)
+        monkeypatch.setattr("ebbtide.serving.leasing.keep_thread_heaps_small", lambda: None)
+        monkeypatch.setattr("ebbtide.serving.leasing.gc.collect", lambda: None)
+        monkeypatch.setattr(budget_module, "_PATIENCE_SECONDS", 0.01)
+        monkeypatch.setattr(budget_module, "_SEARCH_SECONDS", 0.001)
+        self.budget = RequestBudget(Leaseholder(self.lease(), self.ask))
+        self.shed = []
 
     def ask(self, num_bytes):
-        asyncio.get_running_loop().call_soon(self.grant, num_bytes)
+        self.asked = num_bytes
 
-    def grant(self, num_bytes):
-        self.granted = min(num_bytes, self.most)
-        self.admission.update(Lease(self.granted, self.room, self.most, planned=1 << 40))
+    def lease(self):
+        self.granted = max(LEAST_REQUEST_BYTES, min(self.asked, self.most))
+        room = max(self.most // 2, LEAST_REQUEST_BYTES)
+        return Lease(self.granted, room, self.most, 0, self.overrun)
 
-    async def enter(self, model, engine_request, body_bytes=20_000):
-        ticket = self.admission.ticket()
-        try:
-            await ticket.hold(body_bytes)
-            await ticket.prepare()
-            ticket.enqueue(model, [engine_request])
-            await ticket.admit([engine_request], LIMITS)
-        except BaseException:
-            ticket.close()
-            raise
-        return ticket
+    def answer(self):
+        self.budget.update(self.lease())
 
-
-async def let_others_run():
-    for _ in range(20):
-        await asyncio.sleep(0)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_flood_with_disconnects_completes_within_what_was_granted(seed):
-    draw = random.Random(seed)
-
-    async def main():
-        engine, replying = Engine(80 * MIB), []
-
-        async def client():
-            listed, lark = draw.choice([None, 5, 20]), draw.choice([None, None, "x", "y", "z"])
-            wanted = request(draw.randrange(1, 2000), lark, prompt_logprobs=listed)
-            with await engine.enter(draw.choice("ab"), wanted):
-                replying.append(reply_bytes(wanted))
-                try:
-                    assert sum(replying) <= engine.granted
-                    await let_others_run()
-                finally:
-                    replying.remove(reply_bytes(wanted))
-
-        clients = [asyncio.create_task(client()) for _ in range(150)]
-        for leaver in clients[::3]:
+    async def claim(self, num_bytes, **options):
+        account = self.budget.open(lambda error: self.shed.append((account, error)))
+        task = asyncio.ensure_future(account.claim("all", num_bytes, "Send less", **options))
+        while not task.done():
             await asyncio.sleep(0)
-            leaver.cancel()
-        results = await asyncio.wait_for(asyncio.gather(*clients, return_exceptions=True), 60)
-        assert [result for i, result in enumerate(results) if i % 3] == [None] * 100
-        assert engine.admission.held_bytes == 0
+            self.answer()
+        task.result()
+        return account
 
-    asyncio.run(main())
-
-
-def test_two_thousand_ordinary_requests_are_admitted_at_once():
-    async def main():
-        engine = Engine(GIB)
-        ordinary = request(1000, max_tokens=500)
-        entering = [engine.enter("a", ordinary, body_bytes=5000) for _ in range(2000)]
-        assert len(await asyncio.wait_for(asyncio.gather(*entering), 60)) == 2000
-
-    asyncio.run(main())
+    async def fill(self, num_bytes, **options):
+        accounts = []
+        with contextlib.suppress(OverloadedError):
+            while True:
+                accounts.append(await self.claim(num_bytes, **options))
+        return accounts
 
 
-def test_a_flood_on_one_model_is_refused_while_another_model_gets_in():
-    async def main():
-        engine, flood = Engine(32 * MIB), []
-        while not any(task.done() and task.exception() for task in flood[-1:]):
-            flood.append(asyncio.create_task(engine.enter("a", request(2000, prompt_logprobs=1))))
-            await let_others_run()
-        assert isinstance(flood[-1].exception(), OverloadedError)
-        assert sum(not task.done() for task in flood) > 50
-        await asyncio.wait_for(engine.enter("b", request()), 60)
-
-    asyncio.run(main())
+@pytest.fixture
+def run(monkeypatch):
+    return lambda scenario: asyncio.run(scenario(Rig(monkeypatch)))
 
 
-def test_requests_share_a_grammars_charge_and_give_it_back():
-    async def main():
-        engine = Engine(128 * MIB)
-        admission = engine.admission
-        with await engine.enter("a", request(lark="one")):
-            for_one = admission.held_bytes
-            with await engine.enter("a", request(lark="one")):
-                assert admission.held_bytes < for_one + MIB
-            with await engine.enter("a", request(lark="two")):
-                assert admission.held_bytes > for_one + 8 * MIB
-            assert admission.held_bytes == for_one
-        assert admission.held_bytes == 0
+@pytest.mark.parametrize("seed", range(8))
+def test_whatever_comes_and_goes_stays_within_the_grant_and_is_given_back(run, seed):
+    rng, live = random.Random(seed), {}
 
-    asyncio.run(main())
+    async def client(rig, number):
+        await asyncio.sleep(rng.random() * 0.2)
+        size, work = (int(2 ** rng.uniform(10, 26)) for _ in range(2))
+        with (
+            contextlib.suppress(OverloadedError, InvalidRequestError),
+            rig.budget.open() as account,
+        ):
+            try:
+                await account.claim("body", size, "Send less")
+                live[number] = size
+                await rig.budget.reserve(work, "Send less")
+                try:
+                    live[number] += work
+                    assert sum(live.values()) <= rig.granted
+                    await asyncio.sleep(rng.random() * 0.005)
+                finally:
+                    live[number] -= work
+                    rig.budget.release(work)
+                await asyncio.sleep(rng.random() * 0.02)
+                return True
+            finally:
+                live.pop(number, None)
 
+    async def scenario(rig):
+        tasks = [asyncio.create_task(client(rig, number)) for number in range(200)]
+        while not all(task.done() for task in tasks):
+            await asyncio.sleep(rng.random() * 0.01)
+            rng.choice(tasks).cancel()
+            assert sum(live.values()) <= rig.granted
+            rig.answer()
+        assert sum(bool(task.result()) for task in tasks if not task.cancelled()) > 5
+        assert rig.budget.held_bytes == 0
+        rig.budget._settle()
+        assert rig.asked == LEAST_REQUEST_BYTES
 
-def test_many_different_grammars_wait_their_turn_and_leave_room_for_another_model():
-    async def main():
-        engine = Engine(128 * MIB)
-        flood = [
-            asyncio.create_task(engine.enter("a", request(lark=f"{n}"), 99)) for n in range(99)
-        ]
-        await let_others_run()
-        assert 1 < sum(task.done() for task in flood) < 8
-        with await asyncio.wait_for(engine.enter("b", request(lark="0"), 99), 60):
-            for task in flood:
-                (await asyncio.wait_for(task, 60)).close()
-        assert engine.admission.held_bytes == 0
-
-    asyncio.run(main())
-
-
-def test_a_reply_larger_than_the_usual_room_is_its_models_only_one():
-    async def main():
-        engine = Engine(16 * MIB, most=64 * MIB)
-        small = await engine.enter("a", request())
-        large = asyncio.create_task(engine.enter("a", request(4000, prompt_logprobs=20)))
-        await let_others_run()
-        assert not large.done()
-        small.close()
-        await asyncio.wait_for(large, 60)
-
-    asyncio.run(main())
+    run(scenario)
 
 
-def test_a_reply_that_could_never_fit_is_refused_with_the_numbers():
-    async def main():
-        engine = Engine(16 * MIB)
-        with pytest.raises(InvalidRequestError, match=r"leaves 8\.0 MiB.*fewer logprobs"):
-            await engine.enter("a", request(4000, prompt_logprobs=20))
-        assert engine.admission.held_bytes == 0
+def test_each_flood_leaves_room_for_what_is_smaller_or_more_urgent(run):
+    async def scenario(rig):
+        assert await rig.fill(200 * KIB)
+        assert await rig.fill(40 * KIB, spare=Spare.CROWDED_MODEL)
+        assert await rig.fill(40 * KIB)
+        await rig.claim(KIB, spare=Spare.NOTHING)
+        await rig.budget.wait_for_connection(8 * KIB)
+        assert rig.budget.held_bytes <= rig.most // 2
+        assert not rig.shed
 
-    asyncio.run(main())
-
-
-@pytest.mark.parametrize("other", [request(), request(4000, prompt_logprobs=20)])
-def test_a_queue_of_large_replies_does_not_starve_another_model(other):
-    async def main():
-        engine, large = Engine(16 * MIB, most=64 * MIB), request(4000, prompt_logprobs=20)
-        flood = [asyncio.create_task(engine.enter("a", large, 100)) for _ in range(10)]
-        await let_others_run()
-        late = asyncio.create_task(engine.enter("b", other, 100))
-        for task in flood[:2]:
-            await let_others_run()
-            if not late.done():
-                (await task).close()
-        await let_others_run()
-        assert late.done()
-
-    asyncio.run(main())
+    run(scenario)
 
 
-def test_a_queue_outlasts_a_lowered_limit_and_the_limit_can_be_raised_again():
-    async def main():
-        engine, served = Engine(64 * MIB), asyncio.Event()
-
-        async def client():
-            with await engine.enter("a", request(1000, prompt_logprobs=5), 16_000):
-                await served.wait()
-
-        clients = asyncio.gather(*(client() for _ in range(300)))
-        await let_others_run()
-        engine.room = engine.most = 16 * MIB
-        engine.grant(16 * MIB)
+def test_one_request_may_pass_the_usual_room_and_one_that_never_fits_gets_the_numbers(run):
+    async def scenario(rig):
+        await rig.claim(90 * MIB)
+        await rig.claim(40 * KIB)
         with pytest.raises(OverloadedError):
-            await engine.admission.ticket().hold(30)
-        await engine.admission.ticket(urgent=True).hold(30)
-        served.set()
-        await asyncio.wait_for(clients, 60)
+            await rig.claim(90 * MIB)
+        with pytest.raises(
+            InvalidRequestError, match=r"needs 200.* MiB .* leaves 10\d.* Send less"
+        ):
+            await rig.claim(200 * MIB)
 
-    asyncio.run(main())
+    run(scenario)
 
 
-def test_a_body_is_read_no_further_until_the_engine_has_made_room():
-    async def main():
-        asks = []
-        lease = Lease(16 * MIB, GIB, GIB, planned=1 << 40)
-        admission = Admission(lease, asks.append)
-        ticket = admission.ticket()
-        await ticket.hold(MIB)
-        reading = asyncio.create_task(ticket.hold(10 * MIB))
-        await let_others_run()
-        assert not reading.done()
-        admission.update(Lease(asks[-1], GIB, GIB, planned=1 << 40))
-        await asyncio.wait_for(reading, 60)
+def test_what_requests_share_is_charged_once_until_the_last_has_gone(run):
+    async def scenario(rig):
+        first, second = [await rig.claim(KIB, shared={"grammar": 9 * MIB}) for _ in range(2)]
+        first.close()
+        assert rig.budget.held_bytes == 9 * MIB + KIB
+        second.close()
+        assert rig.budget.held_bytes == 0
 
-    asyncio.run(main())
+    run(scenario)
+
+
+def test_only_clients_that_keep_the_server_waiting_lose_their_place(run):
+    async def scenario(rig):
+        holders = await rig.fill(2 * MIB)
+        for account in holders[::2]:
+            account.set_waiting(True)
+        await asyncio.sleep(0.02)
+        await rig.claim(2 * MIB)
+        assert {account for account, _ in rig.shed} < set(holders[::2])
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("where", ["resident", "overrun"])
+def test_memory_that_nobody_charged_is_leased_and_then_costs_the_largest_its_place(run, where):
+    async def scenario(rig):
+        small, large, _ = [await rig.claim(size) for size in (40 * KIB, 20 * MIB, 2 * MIB)]
+        setattr(rig, where, 80 * MIB)
+        rig.answer()
+        assert rig.asked > 80 * MIB
+        assert not rig.shed
+        setattr(rig, where, 127 * MIB)
+        rig.answer()
+        assert [account for account, _ in rig.shed] == [large]
+        assert small.num_bytes == 40 * KIB
+
+    run(scenario)
+
+
+def test_reading_stops_until_the_engine_has_granted_more(run):
+    async def scenario(rig):
+        changes = []
+        rig.budget.on_shortage_change = lambda: changes.append(rig.budget.is_short)
+        rig.budget.open().charge("heads", 14 * MIB)
+        rig.answer()
+        assert changes == [True, False]
+
+    run(scenario)
+
+
+def test_requests_outlast_a_lowered_limit_and_it_can_be_raised_again(run):
+    async def scenario(rig):
+        first, *_ = await rig.fill(2 * MIB)
+        rig.most = LEAST_REQUEST_BYTES
+        rig.answer()
+        first.charge("output", 64 * KIB)
+        assert not rig.shed
+        assert not rig.budget.is_short
+        await rig.claim(KIB, spare=Spare.NOTHING)
+        assert await Workers(rig.budget).run(100, lambda: "parsed") == "parsed"
+
+    run(scenario)
+
+
+def test_work_is_run_again_with_the_memory_that_it_asks_for():
+    def work(num_bytes):
+        attempts.append(num_bytes)
+        allowance.keep(num_bytes)
+        return "done"
+
+    async def scenario():
+        workers = Workers(RequestBudget.fixed(64 * MIB))
+        assert await workers.run(10, lambda: work(40 * MIB)) == "done"
+        with pytest.raises(InvalidRequestError, match="--memory-limit"):
+            await workers.run(10, lambda: work(64 * MIB))
+
+    attempts = []
+    asyncio.run(scenario())
+    assert attempts == [40 * MIB, 40 * MIB, 64 * MIB]
+
+
+def test_work_whose_caller_has_left_keeps_its_memory_until_it_ends():
+    began, may_end = threading.Event(), threading.Event()
+
+    async def scenario():
+        budget = RequestBudget.fixed(64 * MIB)
+        task = asyncio.create_task(
+            Workers(budget).run(MIB, lambda: began.set() or may_end.wait(60))
+        )
+        await asyncio.to_thread(began.wait, 60)
+        task.cancel()
+        waiting = asyncio.create_task(budget.reserve(50 * MIB, ""))
+        await asyncio.sleep(0.05)
+        assert not waiting.done()
+        may_end.set()
+        await waiting
+
+    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize(
@@ -225,8 +245,8 @@ def test_a_body_is_read_no_further_until_the_engine_has_made_room():
 def test_long_sampling_fields_are_charged_what_they_take(fields):
     tracemalloc.start()
     try:
-        queued = request(**fields(range(1000, 50_000)))
+        request = EngineRequest(0, np.ones(1), SamplingParams(**fields(range(1000, 50_000))))
         taken, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert taken <= queued_bytes(queued) < 2 * taken
+    assert taken <= list_bytes(request) < 2 * taken

@@ -7,20 +7,20 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from ebbtide.memory.admission import Admission, Lease
-from ebbtide.memory.request_sizes import TRIAL_PROCESS_BYTES
-from ebbtide.server.grammars import GrammarGate
 
 from ebbtide import InvalidRequestError, SamplingParams
 from ebbtide.memory.sizes import MIB
 from ebbtide.sampling_params import StructuredOutputsParams
+from ebbtide.serving.budget import RequestBudget
+from ebbtide.serving.grammars import GrammarGate
+from ebbtide.serving.sizes import TRIAL_PROCESS_BYTES
 from ebbtide.text.trial_process import TrialProcess
 from tests.server.servers import wait_until
 
 
 def gate_with(room):
-    admission = Admission(Lease(room, room, room, planned=2**40), lambda size: None)
-    return GrammarGate(admission), admission
+    budget = RequestBudget.fixed(room)
+    return GrammarGate(budget), budget
 
 
 def generation(llm, regex):
@@ -46,20 +46,20 @@ def test_a_trial_is_charged_for_as_long_as_it_holds_memory(loaded, monkeypatch):
         return may_end.wait(60)
 
     monkeypatch.setattr(loaded._builder.grammars, "attempt", attempt)
-    monkeypatch.setattr("ebbtide.server.grammars.TRIAL_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr("ebbtide.serving.grammars.TRIAL_IDLE_SECONDS", 0.05)
 
     async def scenario():
-        gate, admission = gate_with(128 * MIB)
+        gate, budget = gate_with(128 * MIB)
         leaver = asyncio.create_task(gate.verify(generation(loaded, "left")))
         await asyncio.to_thread(began.wait, 60)
         leaver.cancel()
         await asyncio.wait([leaver])
-        assert admission.held_bytes > TRIAL_PROCESS_BYTES
+        assert budget._in_use > TRIAL_PROCESS_BYTES
         may_end.set()
         await gate.verify(generation(loaded, "next"))
-        assert admission.held_bytes == TRIAL_PROCESS_BYTES
+        assert budget._in_use == TRIAL_PROCESS_BYTES
         await asyncio.sleep(0.1)
-        assert admission.held_bytes == 0
+        assert budget._in_use == 0
 
     asyncio.run(scenario())
 
@@ -86,7 +86,7 @@ def test_sleep_gives_back_the_vocabularys_trees(llm):
 
 
 def test_grammars_take_turns_on_one_event_loop_after_another(loaded):
-    gate = GrammarGate()
+    gate = GrammarGate(RequestBudget.fixed())
 
     async def verify(*regexes):
         generations = [generation(loaded, regex) for regex in regexes]

@@ -79,7 +79,8 @@ class RequestBudget:
     @property
     def most_for_work(self) -> int:
         """What one reservation could have now, once all others have ended."""
-        return self._lease.most - _CLAIM_MARGIN - self.held_bytes
+        left = self._left_by_accounts
+        return max(left - self._spare_beside_work, min(left, _LEAST_WORK_BYTES), 0)
 
     @property
     def usual_room(self) -> int:
@@ -90,20 +91,19 @@ class RequestBudget:
         return Account(self, on_shed)
 
     def update(self, lease: Lease) -> None:
-        self._lease.update(lease, self._in_use + _CLAIM_MARGIN)
+        self._lease.update(lease, self._in_use + _CLAIM_MARGIN + _LEAST_WORK_BYTES)
         self._measure()
         self._changed()
 
     async def reserve(self, num_bytes: int, advice: str) -> None:
         """Waits for the engine and for other work, which both take a bounded time."""
-        # Larger work leaves room for small requests to be read and tokenised beside it.
-        spare = 0 if num_bytes <= _LEAST_WORK_BYTES else min(self.usual_room // 8, 4 * MIB)
+        spare = 0 if num_bytes <= _LEAST_WORK_BYTES else self._spare_beside_work
         most = self._lease.most_when_idle - _CLAIM_MARGIN - spare
         if num_bytes > most:
             raise too_large(num_bytes, most, advice)
-        with self._pending(num_bytes):
+        with self._pending(num_bytes + spare):
             while True:
-                if not self._shed_waiting(num_bytes + spare - self.most_for_work):
+                if not self._shed_waiting(num_bytes + spare - self._left_by_accounts):
                     raise self._full()
                 if self._free - num_bytes - spare >= _CLAIM_MARGIN:
                     break
@@ -142,7 +142,7 @@ class RequestBudget:
     @contextlib.asynccontextmanager
     async def borrowed(self, num_bytes: int) -> AsyncIterator[None]:
         """Reserves what room there is, up to so much, for a change to the server."""
-        num_bytes = max(min(num_bytes, self.most_for_work * 3 // 4), 0)
+        num_bytes = min(num_bytes, self.most_for_work)
         await self.reserve(num_bytes, "Remove a model")
         try:
             yield
@@ -156,6 +156,15 @@ class RequestBudget:
     @property
     def _in_use(self) -> int:
         return self.held_bytes + self._reserved_bytes
+
+    @property
+    def _left_by_accounts(self) -> int:
+        return self._lease.most - _CLAIM_MARGIN - self.held_bytes
+
+    @property
+    def _spare_beside_work(self) -> int:
+        """Large work leaves room for small requests to be read and tokenised beside it."""
+        return min(self.usual_room // 8, 4 * MIB)
 
     @property
     def _free(self) -> int:

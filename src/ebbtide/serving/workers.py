@@ -60,7 +60,7 @@ class Workers:
         self, turn: asyncio.Semaphore, needed: int, wanted: int, work: Callable[[], Result]
     ) -> Result | AllowanceExceeded:
         await turn.acquire()
-        num_bytes = max(needed, min(wanted, self._budget.most_for_work * 3 // 4), _LEAST_BYTES)
+        num_bytes = max(needed, min(wanted, self._budget.most_for_work), _LEAST_BYTES)
         try:
             await self._budget.reserve(num_bytes, "Send fewer or shorter prompts")
         except BaseException:

@@ -8,6 +8,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tokenizers.models import BPE
+
 from ebbtide.types import allowance
 
 PIECE_CHARACTERS = 4096
@@ -20,6 +22,7 @@ _BYTES_PER_UTF8_BYTE = 280
 class _Piece(NamedTuple):
     token_ids: list[int]
     starts: list[int]  # where each token begins in the whole text
+    words: list[int]  # the pre-tokeniser's part that each token belongs to
     end: int
 
     def index_at(self, position: int) -> int:
@@ -28,6 +31,9 @@ class _Piece(NamedTuple):
     def between(self, start: int, end: int) -> tuple[list[int], list[int]]:
         tokens = slice(self.index_at(start), self.index_at(end))
         return self.token_ids[tokens], self.starts[tokens]
+
+    def has_word_end(self, start: int, end: int) -> bool:
+        return self.words[self.index_at(start)] != self.words[self.index_at(end) - 1]
 
 
 def tokenizing_bytes(num_characters: int) -> int:
@@ -45,7 +51,7 @@ def encode_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
         )
         [encoding] = backend.encode_batch([part], add_special_tokens=False)  # releases the GIL
         starts = [start + offset for offset, _ in encoding.offsets]
-        return _Piece(encoding.ids, starts, start + len(part))
+        return _Piece(encoding.ids, starts, encoding.word_ids, start + len(part))
 
     start = joint = 0  # the tokens that begin before `joint` are out
     piece = encode(start, PIECE_CHARACTERS)
@@ -53,7 +59,9 @@ def encode_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
         low, high = piece.end - _OVERLAP * 3 // 4, piece.end - _OVERLAP // 4
         expected = piece.between(low, high)
         # How a run of white space is split depends on how it ends, however far off that is.
-        if expected[0] and not text[low:high].isspace():
+        may_join = bool(expected[0]) and not text[low:high].isspace()
+        # Only BPE's tokens within a word are settled by their neighbours alone.
+        if may_join and (isinstance(backend.model, BPE) or piece.has_word_end(low, high)):
             # From a token's start, so that a run of one letter is cut as it was.
             next_start = piece.starts[max(piece.index_at(piece.end - _OVERLAP) - 1, 0)]
             following = encode(next_start, piece.end - next_start + PIECE_CHARACTERS - _OVERLAP)
