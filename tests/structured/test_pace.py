@@ -9,9 +9,11 @@ from ebbtide import SamplingParams
 from ebbtide.sampling_params import StructuredOutputsParams
 from ebbtide.scheduling import compiling, grammars, masks
 from ebbtide.scheduling.cursors import Cursor
+from ebbtide.types.requests import Grammar
 from tests.engine.test_same_answer import cpu_engine
 from tests.scheduling.drafting import Drafting
 from tests.structured.test_any_load import answers, model  # noqa: F401
+from tests.structured.walks import COMPILER
 
 AMBIGUOUS = "start: r0\n" + "\n".join(
     f"r{n}: r{(n + 1) % 40} r{(n + 7) % 40} | r{(n + 3) % 40} r{n} | /[a-z]/" for n in range(40)
@@ -120,3 +122,17 @@ def test_sitting_out_changes_no_answer(loaded, model, costs, options, of_letters
     alone, _ = answers(loaded, model, [[each] for each in requests])
     costs.of_letters = of_letters
     assert answers(loaded, model, [requests], **options)[0] == alone
+
+
+def test_a_grammar_that_is_slow_to_compile_holds_up_no_quick_one(monkeypatch):
+    gate, compile_grammar = threading.Event(), COMPILER.compile
+
+    def gated(grammar):
+        assert not grammar.is_slow_to_compile or gate.wait(60)
+        return compile_grammar(grammar)
+
+    monkeypatch.setattr(COMPILER, "compile", gated)
+    slow = COMPILER.get(Grammar('start: "slow"', is_slow_to_compile=True))
+    assert not COMPILER.get(Grammar('start: "quick"')).start.result(30).is_error()
+    assert not slow.start.done()
+    gate.set()

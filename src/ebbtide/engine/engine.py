@@ -119,7 +119,7 @@ class Engine:
         if has_run:
             self._step_seconds.observe(time.perf_counter() - start)
         is_idle = not has_run and bool(committer.requests) and committer.outputs.is_empty
-        self.stalled = is_idle and not scheduler.grammars.wait_for_compiler()
+        self.stalled = is_idle and not scheduler.grammars.wait_for_threads()
         return committer.outputs.take()
 
     def preempt_one(self) -> bool:

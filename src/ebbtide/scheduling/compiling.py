@@ -57,13 +57,14 @@ class Compiler:
         self._making_tokenizer = threading.Lock()
         self._in_use: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
         self._kept: OrderedDict[str, Compiled] = OrderedDict()  # the last used is last
-        # Small grammars do not wait for large ones.
+        # Small grammars do not wait for large or slow ones.
         self._lanes = [ThreadPoolExecutor(1, "ebbtide-grammar") for _ in range(2)]
 
     def get(self, grammar: Grammar) -> Compiled:
         compiled = self._in_use.get(grammar.lark)
         if compiled is None:
-            lane = self._lanes[grammar.compiled_bytes > _KEPT_COMPILED_BYTES]
+            is_large = grammar.compiled_bytes > _KEPT_COMPILED_BYTES
+            lane = self._lanes[is_large or grammar.is_slow_to_compile]
             compiled = self._in_use[grammar.lark] = Compiled()
             lane.submit(self._compile_into, weakref.ref(compiled), grammar)
         if grammar.compiled_bytes <= _KEPT_COMPILED_BYTES:

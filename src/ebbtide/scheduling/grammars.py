@@ -90,7 +90,7 @@ class Grammars:
                 ready.append(follower.request)
         return ready
 
-    def wait_for_compiler(self) -> bool:
+    def wait_for_threads(self) -> bool:
         """Waits briefly. Returns whether any request is waiting for its grammar or a mask."""
         self._rests_until = 0.0  # nothing runs that the other thread could slow down
         pending = {follower.compiled.start for follower in self._compiling}

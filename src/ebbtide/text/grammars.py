@@ -42,6 +42,7 @@ class _Verdict(NamedTuple):
     lark: str = ""
     num_bytes: int = 0
     error: str = ""
+    is_slow: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +128,7 @@ class GrammarChecker:
             if lack == "memory":
                 needed = f"{num_bytes >> 20} MiB, or too deep a stack,"
             answer["error"] = f"it takes more than {needed} to compile. Simplify it"
-        verdict = _Verdict(**answer)
+        verdict = _Verdict(**answer, is_slow=allowance != ALLOWANCES[0])
         if not lack or num_bytes == allowance.num_bytes:
             self._remember(constraint.key, verdict)
         _apply(verdict, constraint)
@@ -194,6 +195,7 @@ def _apply(verdict: _Verdict, constraint: Constraint) -> None:
         raise _refused(constraint, verdict.error)
     constraint.grammar.lark = verdict.lark
     constraint.grammar.compiled_bytes = verdict.num_bytes
+    constraint.grammar.is_slow_to_compile = verdict.is_slow
 
 
 def _refused(asked: StructuredOutputsParams | Constraint, problem: str) -> InvalidRequestError:

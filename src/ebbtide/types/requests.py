@@ -72,6 +72,7 @@ class Grammar(msgspec.Struct, gc=False):
     lark: str = ""
     compiled_bytes: int = 0
     thinking: ThinkingMarkers | None = None
+    is_slow_to_compile: bool = False
 
     @property
     def most_lexer_states(self) -> int:
