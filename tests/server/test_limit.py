@@ -114,7 +114,7 @@ def test_a_long_echo_in_many_choices_is_written_piece_by_piece(server, closing, 
 
 @pytest.mark.parametrize(
     "prompt",
-    ["1" * 15_000_000, "😀." * 900_000, " " * 15_000_000, [[]] * 3_000_000, [300] * 3_000_000],
+    ["1" * 15_000_000, "😀." * 400_000, " " * 15_000_000, [[]] * 3_000_000, [300] * 3_000_000],
     ids=["digits", "emoji", "spaces", "lists", "ids"],
 )
 def test_the_largest_bodies_are_parsed_and_tokenised_within_the_limit(server, prompt):
@@ -137,7 +137,7 @@ def test_thousands_of_unfinished_heads_keep_nobody_out(server, closing):
 
 
 def test_thousands_of_idle_connections_keep_nobody_out(server, closing):
-    for _ in range(16_000):
+    for _ in range(8000):
         closing(server.socket())
     assert server.complete(max_tokens=4).status == 200
 

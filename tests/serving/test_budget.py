@@ -80,7 +80,7 @@ def test_whatever_comes_and_goes_stays_within_the_grant_and_is_given_back(run, s
             try:
                 await account.claim("body", size, "Send less")
                 live[number] = size
-                await rig.budget.reserve(work, "Send less")
+                await rig.budget.reserve(work, work, "Send less")
                 try:
                     live[number] += work
                     assert sum(live.values()) <= rig.granted
@@ -226,7 +226,7 @@ def test_work_whose_caller_has_left_keeps_its_memory_until_it_ends():
         )
         await asyncio.to_thread(began.wait, 60)
         task.cancel()
-        waiting = asyncio.create_task(budget.reserve(50 * MIB, ""))
+        waiting = asyncio.create_task(budget.reserve(50 * MIB, 50 * MIB, ""))
         await asyncio.sleep(0.05)
         assert not waiting.done()
         may_end.set()

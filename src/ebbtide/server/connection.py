@@ -27,16 +27,18 @@ from ebbtide.types.errors import EbbtideError
 
 MAX_HEAD_BYTES = 64 * KIB  # the request line and the headers
 MAX_HEADERS = 1024
-MAX_PIPELINED_REQUESTS = 1024
 
-CONNECTION_BYTES = 6 * KIB  # its socket, its parser and their objects
+CONNECTION_BYTES = 8 * KIB  # its socket, its parser and their objects
 # What a client can make OpenSSL and uvloop buffer before the handshake fails.
 HANDSHAKE_BYTES = 512 * KIB
 _TLS_BYTES = 64 * KIB  # once it is over; its buffers also keep the size of the largest read
 _REQUEST_BYTES = 4 * KIB  # uvicorn's objects and task
 _HEADER_BYTES = 144  # a tuple of two
 _USUAL_HEAD_BYTES = 16 * KIB  # more is taken only while there is room for large requests
-_SLICE_BYTES = 8 * KIB  # parsed at a time: tiny headers or requests take a hundred times their size
+# Parsed at a time. As objects, tiny headers and requests take a hundred times their size.
+_SLICE_BYTES = 8 * KIB
+_LEAST_SLICE_BYTES = 256
+_END_OF_HEAD = b"\r\n\r\n"
 _UNSENT_BYTES = 4 * KIB  # above this, writing waits for the client
 _PER_SMALL_UNSENT_BYTE = 8  # uvloop has an object for each write that waits
 _FAREWELL_SECONDS = 0.1
@@ -45,11 +47,13 @@ _UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
 
 
 class _Flow(FlowControl):
-    """Reading also stops while the server is short of memory. It acts on the socket, under TLS."""
+    """It has a second reason to stop reading, and acts on the socket itself, under any TLS."""
 
     is_held = False
 
     def hold(self, is_held: bool) -> None:
+        if is_held == self.is_held:
+            return
         self.is_held = is_held
         if is_held:
             self._transport.pause_reading()
@@ -91,6 +95,7 @@ class Connection(HttpToolsProtocol, Peer):
         self._open: deque[tuple[RequestResponseCycle, int]] = deque()
         self._open_bytes = 0  # of their heads, and of their bodies until those are taken
         self._unparsed_bytes = 0  # since the parser last finished a head or gave a part of a body
+        self._backlog = b""  # not parsed, since a request waits already behind the one answered
         self._is_in_head = False
         self._timer: asyncio.TimerHandle | None = None
         account.on_shed = self._refuse_for_memory
@@ -122,9 +127,10 @@ class Connection(HttpToolsProtocol, Peer):
         if self._socket is not None:
             self._socket.abort()
 
-    def hold_reading(self, is_held: bool) -> None:
+    def hold_reading(self) -> None:
+        """Stops reading while memory is short or the client is far ahead, and else goes on."""
         if self.transport is not None and not self.is_lost:  # a handshake is charged in advance
-            self.flow.hold(is_held)
+            self.flow.hold(self.budget.is_short or len(self._backlog) > _SLICE_BYTES)
 
     def shutdown(self) -> None:
         if self.transport is None:
@@ -140,7 +146,7 @@ class Connection(HttpToolsProtocol, Peer):
         self._restart_timer()
         self._recount()
         if self.budget.is_short:  # the loop starts reading after this call, whatever it says
-            self.loop.call_soon(lambda: self.hold_reading(self.budget.is_short))
+            self.loop.call_soon(self.hold_reading)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -158,7 +164,8 @@ class Connection(HttpToolsProtocol, Peer):
         # Each of these leads back here, and would keep the memory until a full collection.
         self._open.clear()
         self.pipeline.clear()
-        self.app_state, self.headers, self.url = {}, [], b""
+        self.app_state, self.headers = {}, []
+        self.url = self._backlog = b""
         self.cycle = self.scope = self.parser = self._socket = None  # type: ignore[assignment]
         self._stop_timer()
         self._unset_keepalive_if_required()
@@ -169,18 +176,8 @@ class Connection(HttpToolsProtocol, Peer):
         self._largest_read = max(self._largest_read, len(data))
         if not self._open and not self._is_in_head:
             data = _without_upgrade(data)
-        for start in range(0, len(data), _SLICE_BYTES):
-            if self.transport.is_closing():
-                return
-            part = data[start : start + _SLICE_BYTES]
-            self._unparsed_bytes += len(part)
-            super().data_received(part)
-            if self._is_head_too_large:
-                limits = f"{MAX_HEAD_BYTES:,} bytes and {MAX_HEADERS:,} headers"
-                self._refuse(HttpError(431, f"the request's head is too large: over {limits}."))
-            elif len(self._open) > MAX_PIPELINED_REQUESTS:
-                self.abort()
-            self._recount()
+        self._backlog += data
+        self._parse_backlog()
 
     def on_message_begin(self) -> None:
         if not self._is_in_head:
@@ -229,6 +226,8 @@ class Connection(HttpToolsProtocol, Peer):
         if not self._open:
             self._restart_timer()
             self._account.set_waiting(True)
+        if self._backlog and not self.pipeline:
+            self.loop.call_soon(self._parse_backlog)
         self._recount()
 
     def pause_writing(self) -> None:
@@ -248,10 +247,25 @@ class Connection(HttpToolsProtocol, Peer):
         is_long = self._unparsed_bytes > MAX_HEAD_BYTES + _SLICE_BYTES
         return is_long or (self._is_in_head and len(self.headers) > MAX_HEADERS)
 
+    def _parse_backlog(self) -> None:
+        data, start = self._backlog, 0
+        while start < len(data) and not self.pipeline and not self.transport.is_closing():
+            head_end = data.find(_END_OF_HEAD, start + _LEAST_SLICE_BYTES, start + _SLICE_BYTES)
+            end = start + _SLICE_BYTES if head_end < 0 else head_end + len(_END_OF_HEAD)
+            part, start = data[start:end], end
+            self._unparsed_bytes += len(part)
+            super().data_received(part)
+            if self._is_head_too_large:
+                limits = f"{MAX_HEAD_BYTES:,} bytes and {MAX_HEADERS:,} headers"
+                self._refuse(HttpError(431, f"the request's head is too large: over {limits}."))
+        self._backlog = data[start:]
+        self.hold_reading()
+        self._recount()
+
     def _recount(self) -> None:
         if self.is_lost:
             return
-        heads = self._open_bytes + self._unparsed_bytes
+        heads = self._open_bytes + self._unparsed_bytes + len(self._backlog)
         if self._is_in_head:
             heads += len(self.headers) * _HEADER_BYTES
         size = CONNECTION_BYTES + heads + sum(len(cycle.body) for cycle, _ in self._open)
@@ -323,7 +337,7 @@ class _Tls(SSLProtocol):  # type: ignore[misc]
 
 def _without_upgrade(data: bytes) -> bytes:
     """Java's client offers HTTP/2 with every request, and the parser would then skip the body."""
-    head_end = data.find(b"\r\n\r\n", 0, MAX_HEAD_BYTES)
+    head_end = data.find(_END_OF_HEAD, 0, MAX_HEAD_BYTES)
     if data[:5] == b"POST " and (upgrade := _UPGRADE.search(data, 0, max(head_end, 0))):
         return data[: upgrade.start()] + data[upgrade.end() :]
     return data

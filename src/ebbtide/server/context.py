@@ -45,11 +45,11 @@ class Context:
         )
 
     async def from_body(
-        self, exchange: Exchange, work: Callable[[bytes], Result], spare: Spare = Spare.REQUEST
+        self, exchange: Exchange, work: Callable[[bytearray], Result], spare: Spare = Spare.REQUEST
     ) -> Result:
         """Reads the body, and does the work in a thread. The caller charges what that keeps."""
         body = await exchange.read_body(spare)
         await self.gateway.follow_files()
-        result = await self.gateway.workers.run(len(body), lambda: work(bytes(body)))
+        result = await self.gateway.workers.run(len(body), lambda: work(body))
         exchange.account.charge("body", 0)
         return result

@@ -19,6 +19,7 @@ MAX_NESTING = 64
 _CONTAINER_BYTES = 192  # or a key's place in one
 _VALUE_BYTES = 80
 
+Bytes = bytes | bytearray
 Body = TypeVar("Body", bound=msgspec.Struct)
 
 _FAULT_OFFSET = re.compile(r"\(byte (\d+)\)")
@@ -33,7 +34,7 @@ _ESCAPE = re.compile(
 _type_info = functools.cache(msgspec.inspect.type_info)
 
 
-def decode_request(body: bytes, shape: type[Body]) -> Body:
+def decode_request(body: Bytes, shape: type[Body]) -> Body:
     fields = {name: value for name, value in decode_object(body).items() if _is_given(name, value)}
     is_ours = shape.__struct_config__.forbid_unknown_fields  # a body that vLLM does not have
     if not is_ours:
@@ -47,8 +48,9 @@ def decode_request(body: bytes, shape: type[Body]) -> Body:
         raise _wrong_field(str(error), fields) from None
 
 
-def decode_object(body: bytes) -> dict[str, Any]:
-    body = body.removeprefix(codecs.BOM_UTF8)
+def decode_object(body: Bytes) -> dict[str, Any]:
+    if body.startswith(codecs.BOM_UTF8):  # `removeprefix` would copy any bytearray
+        body = body[len(codecs.BOM_UTF8) :]
     if not body or body.isspace():
         raise InvalidRequestError("the body is empty. Send a JSON object.")
     num_containers = body.count(b"[") + body.count(b"{")  # at most, since strings have some too
@@ -66,11 +68,12 @@ def decode_object(body: bytes) -> dict[str, Any]:
     return value
 
 
-def _parsed_bytes(body: bytes, num_containers: int) -> int:
-    """The most that the body and its values take, with the copies that checking them makes."""
+def _parsed_bytes(body: Bytes, num_containers: int) -> int:
+    """The most that the body's values take, with the copies that checking them makes."""
     # One character outside Latin-1 widens all of its string, and an escape may be such a one.
-    is_narrow = body.isascii() and b"\\u" not in body
-    text = len(body) * (3 if is_narrow else 7)
+    num_escapes = body.count(b"\\u") - body.count(b"\\\\u")
+    is_narrow = body.isascii() and not num_escapes
+    text = len(body) + (len(body) - 5 * num_escapes) * (1 if is_narrow else 6)
     num_keys = body.count(b'":')
     num_values = body.count(b",") + num_keys
     return text + _CONTAINER_BYTES * (num_containers + num_keys) + _VALUE_BYTES * num_values
@@ -85,7 +88,7 @@ def _too_deep() -> InvalidRequestError:
     return InvalidRequestError(f"the body's JSON is nested too deeply: over {MAX_NESTING} levels.")
 
 
-def _why_not_json(body: bytes, complaint: str) -> str:
+def _why_not_json(body: Bytes, complaint: str) -> str:
     try:
         body.decode()
     except UnicodeDecodeError as error:

@@ -42,7 +42,7 @@ def _prepare(
     context: Context,
     exchange: Exchange,
     shape: type[CompletionRequest] | type[ChatRequest],
-    body: bytes,
+    body: bytearray,
 ) -> tuple[Order, AnyWriter]:
     request = decode_request(body, shape)
     assert isinstance(request, CompletionRequest | ChatRequest)

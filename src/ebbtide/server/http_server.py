@@ -118,7 +118,7 @@ class HttpServer:
 
     def _follow_shortage(self) -> None:
         for connection in self._connections:
-            connection.hold_reading(self._budget.is_short)
+            connection.hold_reading()
 
 
 class _DatedState(ServerState):

@@ -103,7 +103,7 @@ async def detokenize(context: Context, exchange: Exchange) -> None:
     await exchange.reply(replies.Text(lazy_text(text)))
 
 
-def _tokenize(context: Context, body: bytes) -> tuple[ServedModel, Int32Array, bool]:
+def _tokenize(context: Context, body: bytearray) -> tuple[ServedModel, Int32Array, bool]:
     request = decode_request(body, TokenizeRequest)
     model = context.model_named(request.model)
     tokenizer = _tokenizer_of(model)
@@ -118,7 +118,7 @@ def _tokenize(context: Context, body: bytes) -> tuple[ServedModel, Int32Array, b
     return model, token_ids, bool(request.return_token_strs)
 
 
-def _detokenize(context: Context, body: bytes) -> str:
+def _detokenize(context: Context, body: bytearray) -> str:
     request = decode_request(body, DetokenizeRequest)
     model = context.model_named(request.model)
     model.builder.prompts.check_token_ids("tokens", request.tokens)

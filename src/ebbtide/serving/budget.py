@@ -80,7 +80,7 @@ class RequestBudget:
     def most_for_work(self) -> int:
         """What one reservation could have now, once all others have ended."""
         left = self._left_by_accounts
-        return max(left - self._spare_beside_work, min(left, _LEAST_WORK_BYTES), 0)
+        return max(left - self._spare_beside(left), min(left, _LEAST_WORK_BYTES), 0)
 
     @property
     def usual_room(self) -> int:
@@ -95,21 +95,27 @@ class RequestBudget:
         self._measure()
         self._changed()
 
-    async def reserve(self, num_bytes: int, advice: str) -> None:
-        """Waits for the engine and for other work, which both take a bounded time."""
-        spare = 0 if num_bytes <= _LEAST_WORK_BYTES else self._spare_beside_work
-        most = self._lease.most_when_idle - _CLAIM_MARGIN - spare
-        if num_bytes > most:
-            raise too_large(num_bytes, most, advice)
-        with self._pending(num_bytes + spare):
-            while True:
-                if not self._shed_waiting(num_bytes + spare - self._left_by_accounts):
-                    raise self._full()
-                if self._free - num_bytes - spare >= _CLAIM_MARGIN:
-                    break
+    async def reserve(self, least: int, wanted: int, advice: str, own_bytes: int = 0) -> int:
+        """Returns the bytes reserved: as much of `wanted` as accounts leave, and at least `least`.
+
+        It waits for the engine and for other work, which both take a bounded time. `own_bytes` is
+        what the same request holds already.
+        """
+        most = self._lease.most_when_idle - _CLAIM_MARGIN - self._spare_beside(least)
+        if own_bytes + least > most:
+            raise too_large(own_bytes + least, most, advice)
+        while True:
+            if not self._shed_waiting(least + self._spare_beside(least) - self._left_by_accounts):
+                raise self._full()
+            num_bytes = max(least, min(wanted, self.most_for_work))
+            with_spare = num_bytes + self._spare_beside(num_bytes)
+            if self._free - with_spare >= _CLAIM_MARGIN:
+                break
+            with self._pending(with_spare):
                 await self._next_change()
         self._reserved_bytes += num_bytes
         self._changed()
+        return num_bytes
 
     def release(self, num_bytes: int) -> None:
         """Ends a reservation."""
@@ -142,8 +148,7 @@ class RequestBudget:
     @contextlib.asynccontextmanager
     async def borrowed(self, num_bytes: int) -> AsyncIterator[None]:
         """Reserves what room there is, up to so much, for a change to the server."""
-        num_bytes = min(num_bytes, self.most_for_work)
-        await self.reserve(num_bytes, "Remove a model")
+        num_bytes = await self.reserve(0, num_bytes, "Remove a model")
         try:
             yield
         finally:
@@ -161,10 +166,9 @@ class RequestBudget:
     def _left_by_accounts(self) -> int:
         return self._lease.most - _CLAIM_MARGIN - self.held_bytes
 
-    @property
-    def _spare_beside_work(self) -> int:
+    def _spare_beside(self, work_bytes: int) -> int:
         """Large work leaves room for small requests to be read and tokenised beside it."""
-        return min(self.usual_room // 8, 4 * MIB)
+        return 0 if work_bytes <= _LEAST_WORK_BYTES else min(self.usual_room // 8, 4 * MIB)
 
     @property
     def _free(self) -> int:

@@ -42,8 +42,8 @@ class GrammarGate:
                 return True
             process = await self._charge_process((model.name, allowance))
             held.callback(loop.call_later, TRIAL_IDLE_SECONDS, process.close)
-            most = max(ALLOWANCES[0].num_bytes, min(allowance.num_bytes, budget.most_for_work // 2))
-            await budget.reserve(most, _ADVICE)
+            wanted = min(allowance.num_bytes, budget.most_for_work // 2)
+            most = await budget.reserve(ALLOWANCES[0].num_bytes, wanted, _ADVICE)
             held.callback(budget.release, most)
             trial = loop.run_in_executor(None, checker.attempt, constraint, allowance, most)
             # A trial runs on when its client leaves, so it keeps its turn and its charge.

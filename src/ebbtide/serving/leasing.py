@@ -39,7 +39,7 @@ class Leaseholder:
             keep_thread_heaps_small()
             trim_heap()
             self.uncharged = self._uncharged_at_trim = self._measured_beyond(0)
-        self._uncharged_at_start = self.uncharged
+        self._uncharged_at_rest = self.uncharged
 
     @property
     def granted(self) -> int:
@@ -53,7 +53,7 @@ class Leaseholder:
 
     @property
     def most_when_idle(self) -> int:
-        return max(self._lease.most - self._uncharged_at_start, LEAST_REQUEST_BYTES)
+        return max(self._lease.most - self._uncharged_at_rest, LEAST_REQUEST_BYTES)
 
     @property
     def room(self) -> int:
@@ -90,8 +90,11 @@ class Leaseholder:
     def settle(self, charged: int, wanted: int, is_quiet: bool) -> None:
         """Hands back what is no longer wanted, once it is no longer resident either."""
         self._inherited = min(self._inherited, max(0, wanted + self.uncharged - self._lease.most))
-        if is_quiet and self._measured_beyond(charged) > self._uncharged_at_start + MIB:
-            self.uncharged = self._give_back_garbage(charged)
+        if is_quiet:
+            if self.uncharged > self._uncharged_at_rest + MIB:
+                self.uncharged = self._give_back_garbage(charged)
+            if charged < MIB:
+                self._uncharged_at_rest = self.uncharged
         if (amount := self._amount_for(wanted)) < self._asked:
             self._ask(amount)
 

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 _LANES = ((32 * KIB, 2), (256 * KIB, 1), (None, 1))
 # The first allowance. Work that needs more is run again, so these need only be usually enough.
 _LEAST_BYTES = 128 * KIB
-_BYTES_PER_INPUT_BYTE = 16
+_BYTES_PER_INPUT_BYTE = 8
 _TEMPLATE_CHARACTERS = 1024
 
 
@@ -43,11 +43,11 @@ class Workers:
     async def run(self, input_bytes: int, work: Callable[[], Result]) -> Result:
         """Runs `work` under an allowance of memory, and again with more if it asks for more."""
         lane = next(turns for most, turns in self._lanes if most is None or input_bytes <= most)
-        needed = 0
+        needed = _LEAST_BYTES
         wanted = _LEAST_BYTES + _BYTES_PER_INPUT_BYTE * input_bytes
         wanted += tokenizing_bytes(input_bytes + _TEMPLATE_CHARACTERS)
         while True:
-            outcome = await self._attempt(lane.get(), needed, wanted, work)
+            outcome = await self._attempt(lane.get(), input_bytes, needed, wanted, work)
             if not isinstance(outcome, AllowanceExceeded):
                 return outcome
             needed = outcome.needed_bytes
@@ -57,12 +57,17 @@ class Workers:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _attempt(
-        self, turn: asyncio.Semaphore, needed: int, wanted: int, work: Callable[[], Result]
+        self,
+        turn: asyncio.Semaphore,
+        input_bytes: int,
+        needed: int,
+        wanted: int,
+        work: Callable[[], Result],
     ) -> Result | AllowanceExceeded:
         await turn.acquire()
-        num_bytes = max(needed, min(wanted, self._budget.most_for_work), _LEAST_BYTES)
         try:
-            await self._budget.reserve(num_bytes, "Send fewer or shorter prompts")
+            advice = "Send fewer or shorter prompts"
+            num_bytes = await self._budget.reserve(needed, wanted, advice, input_bytes)
         except BaseException:
             turn.release()
             raise
