@@ -1,5 +1,6 @@
 """`ebbtide run-batch` with a real engine, in a process of its own."""
 
+import asyncio
 import contextlib
 import http.server
 import json
@@ -18,8 +19,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from ebbtide.batch import transfer
+from ebbtide.batch.lines import checked_request
 from ebbtide.batch.responder import Responder
-from ebbtide.batch.settings import MAX_INFLIGHT, settings_from_keywords
+from ebbtide.batch.settings import settings_from_keywords
 from ebbtide.cli import main
 from ebbtide.types.errors import EbbtideError
 from tests.batch import jobs
@@ -197,10 +199,21 @@ def test_more_than_the_queue_and_the_memory_hold_only_waits(tmp_path, tiny_llama
     assert [line["error"] for line in read_lines(tmp_path / "out")] == [None] * 37
 
 
-def test_the_servers_queue_is_no_bound_on_the_requests_in_flight(tiny_llama):
-    settings = settings_from_keywords({"model": tiny_llama, "num_threads": 1})
-    with contextlib.closing(Responder(settings, datetime.now(), MAX_INFLIGHT)) as responder:
-        assert responder.context.settings.max_num_queued_reqs == MAX_INFLIGHT
+def test_a_long_line_is_written_piece_by_piece_and_the_servers_queue_is_no_bound(tiny_llama):
+    body = {"prompt": [5] * 900, "n": 40, "max_tokens": 1, "echo": True, "logprobs": 5}
+    requests = [
+        checked_request(name, "POST", "/v1/completions", json.dumps(body).encode()) for name in "ab"
+    ]
+    settings = settings_from_keywords({"model": tiny_llama, "max_num_queued_reqs": 1})
+    lines = []
+    with contextlib.closing(Responder(settings, datetime.now(), None)) as responder:
+        asyncio.run(
+            responder.answer_in_order(requests, lambda one, rest: lines.append([one.line, *rest]))
+        )
+    for name, pieces in zip("ab", lines, strict=True):
+        line = json.loads(b"".join(pieces))
+        assert (line["custom_id"], len(line["response"]["body"]["choices"])) == (name, 40)
+        assert max(map(len, pieces)) < 70_000 < 1_000_000 < sum(map(len, pieces))
 
 
 def test_one_engine_whose_ranks_are_on_ray_runs_here(

@@ -8,6 +8,8 @@ from ebbtide.cluster import front, relay
 from ebbtide.cluster.front import Front, ReplicaLostError
 from ebbtide.cluster.relay import Piece, Relayed
 from ebbtide.config.server import ServerSettings
+from ebbtide.server.peer import Peer
+from ebbtide.serving.budget import RequestBudget
 from tests.config.command_line import serve_settings
 
 STREAM = Piece(200, {"content-type": "text/event-stream", "x-request-id": "r"}, b"", False)
@@ -52,10 +54,15 @@ async def call(service, path="/v1/completions", body=b"{}", headers=()):
 
     scope = {"method": "POST" if body else "GET", "path": path, "query_string": b""}
     scope["headers"] = list(headers)
-    scope["state"] = {"connection": types.SimpleNamespace(is_lost=False)}
+    scope["state"] = {"connection": Peer(service.budget)}
     await service.app(scope, receive, send)
     assert not sent[-1]["more_body"]
     return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+
+def replica_context():
+    gateway = types.SimpleNamespace(budget=RequestBudget.fixed())
+    return types.SimpleNamespace(settings=ServerSettings(), gateway=gateway)
 
 
 def answer(replicas, *arguments):
@@ -84,8 +91,9 @@ def test_a_key_decides_the_tenant_on_the_replica_and_the_route_to_it(monkeypatch
 
     async def tenant_on_replica(key):
         await call(service, body=body, headers=[(b"authorization", b"Bearer " + key)])
-        context = types.SimpleNamespace(settings=ServerSettings())
-        [piece] = [piece async for piece in relay.pieces_of_reply(context, replicas.requests[-1])]
+        [piece] = [
+            piece async for piece in relay.pieces_of_reply(replica_context(), replicas.requests[-1])
+        ]
         return json.loads(piece.body)
 
     monkeypatch.setitem(relay._HANDLERS, ("POST", "/v1/completions"), tell_tenant)
@@ -113,10 +121,10 @@ def test_health_and_metrics_go_on_beside_a_hung_replica(monkeypatch):
 
 
 def test_held_requests_are_bounded_and_a_shutdown_ends_them_with_an_error(monkeypatch):
-    monkeypatch.setattr(front, "MAX_HELD_BYTES", 100_000)
+    monkeypatch.setattr(front, "MAX_HELD_BYTES", 32 << 20)
     replicas = Scripted([STREAM, HANGS], [HANGS], [Piece(200, WHOLE, b"{}", True)])
-    service = Front(serve_settings("m -dp 3 --max-body-bytes 20000"), replicas)
-    large = b" " * 10_000
+    service = Front(serve_settings("m -dp 3 --max-body-bytes 8MiB"), replicas)
+    large = b" " * (7 << 20)
 
     async def scenario():
         held = [asyncio.create_task(call(service, body=large)) for _ in range(2)]
@@ -131,27 +139,26 @@ def test_held_requests_are_bounded_and_a_shutdown_ends_them_with_an_error(monkey
     asyncio.run(scenario())
 
 
-def test_a_replica_sends_only_whole_events_and_waits_for_them_to_be_taken(monkeypatch):
-    events = [b"data: %b\n\n" % (b"x" * size) for size in (10, 200_000, 65_529, 10, 70_000)]
-    written = []
+def test_a_replica_writes_no_further_than_what_has_been_taken(monkeypatch):
+    event, written = b"data: %b\n\n" % (b"x" * 300_000), []
+
+    def parts():
+        for start in range(0, len(event), 1000):
+            written.append(start)
+            yield event[start : start + 1000]
 
     async def handler(context, exchange):
         async with exchange.event_stream():
-            for event in events:
-                await exchange.write_events(event)
-                written.append(event)
+            await exchange.write_events(parts())
 
     async def scenario():
-        context = types.SimpleNamespace(settings=ServerSettings())
-        request = Relayed("GET", "/", {}, b"", "r", False, b"")
-        bodies = []
-        async for piece in relay.pieces_of_reply(context, request):
-            bodies.append(piece.body)
+        request = Relayed("POST", "/v1/completions", {}, b"", "id", False, b"")
+        body = b""
+        async for piece in relay.pieces_of_reply(replica_context(), request):
             await asyncio.sleep(0.01)
-            assert len(b"".join(written)) - len(b"".join(bodies)) < 16 * 1024
-        return bodies
+            body += piece.body
+            assert 1000 * len(written) - len(body) < 100_000
+        return body
 
-    monkeypatch.setitem(relay._HANDLERS, ("GET", "/"), handler)
-    bodies = asyncio.run(scenario())
-    assert b"".join(bodies) == b"".join(events) + b"data: [DONE]\n\n"
-    assert all(body.endswith(b"\n\n") for body in bodies)
+    monkeypatch.setitem(relay._HANDLERS, ("POST", "/v1/completions"), handler)
+    assert asyncio.run(scenario()) == event + b"data: [DONE]\n\n"

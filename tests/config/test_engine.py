@@ -89,7 +89,6 @@ def test_an_added_model_with_wrong_keys_is_refused(keys, cause):
     ("keywords", "unused"),
     [
         ({"swap_space": 16}, "swap_space"),
-        ({"swap_dir": "/scratch", "preemption_mode": "recompute"}, "swap_dir"),
         ({"swap_space": 0}, None),
         ({"swap_space": 16, "preemption_mode": "swap"}, None),
         ({"profiler_config": {"profiler": "cuda"}}, "'profiler'"),

@@ -77,10 +77,10 @@ class EngineSettings:
                 "HuggingFaceTB/SmolLM2-360M-Instruct"
             )
         if checked.values.get("preemption_mode") != "swap":
-            for name in ("swap_space", "swap_dir"):
-                if _asks_for_something(checked, name) and checked.values[name]:
-                    spelling = Given(None, checked.sources[name]).spell(name)
-                    resolve.notice(spelling, "nothing is swapped unless preemption_mode is swap")
+            name = "swap_space"
+            if _asks_for_something(checked, name) and checked.values[name]:
+                spelling = Given(None, checked.sources[name]).spell(name)
+                resolve.notice(spelling, "nothing is swapped unless preemption_mode is swap")
         return cls(
             model=checked.build(ModelSettings),
             text=checked.build(TextSettings),

@@ -68,7 +68,8 @@ class CacheSettings:
     )
     swap_dir: str | None = setting(
         None,
-        "Folder for the swap file; by default the temporary one. On tmpfs it counts as memory.",
+        "Folder for swapped KV and unsent output; by default the temporary one. On tmpfs they "
+        "count as memory.",
     )
     unload_after_idle: float = setting(
         0.0,

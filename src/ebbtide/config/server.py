@@ -76,7 +76,8 @@ class ServerSettings:
 
     max_num_queued_reqs: int = setting(
         4096,
-        "Sequences that one model may have waiting or running; more get status 429.",
+        "Sequences that one model may have waiting or running; more get status 429. One request "
+        "counts for at most half.",
         minimum=1,
     )
     max_body_bytes: int = setting(

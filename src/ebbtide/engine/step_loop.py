@@ -57,7 +57,7 @@ class StepLoop:
             self._send_last_words(Failure("", "out of memory. Lower --memory-limit."))
         except Exception as error:
             logger.exception("The engine failed.")
-            self._send_last_words(Failure("", f"{type(error).__name__}: {error}"))
+            self._send_last_words(Failure("", f"{type(error).__name__}; see the log."))
         return 1
 
     def _load(self, models: Mapping[str, EngineSettings], serving: bool) -> None:

@@ -25,7 +25,7 @@ from ebbtide.server.peer import Peer
 from ebbtide.serving.budget import Account
 from ebbtide.types.errors import EbbtideError
 
-MAX_HEAD_BYTES = 64 * KIB  # the request line and the headers
+MAX_HEAD_BYTES = 64 * 1024  # the request line and the headers
 MAX_HEADERS = 1024
 
 CONNECTION_BYTES = 8 * KIB  # its socket, its parser and their objects

@@ -175,7 +175,7 @@ class Exchange:
 
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
         self._started = True
-        self._is_stream = headers["content-type"] == _EVENT_HEADERS["content-type"]
+        self._is_stream = headers["content-type"].startswith("text/event-stream")
         lines = [(name.encode(), value.encode()) for name, value in headers.items()]
         lines.append(
             (b"x-request-id", quote(self.request_id, string.punctuation + " ").strip().encode())

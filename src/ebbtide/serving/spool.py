@@ -8,10 +8,10 @@ from array import array
 from collections.abc import Iterator
 from io import FileIO
 
-from ebbtide.memory.sizes import GIB, MIB
+from ebbtide.memory.sizes import MIB
 from ebbtide.memory.system import lives_in_memory
 
-MAX_SPOOLED_BYTES = 8 * GIB  # of all requests
+MAX_SPOOLED_BYTES = 8 * 2**30  # of all requests
 _LEAST_FREE_DISK_BYTES = 256 * MIB
 _WORD_BYTES = 4
 

@@ -59,8 +59,6 @@ class CudaBackend:
     def adapt(self, settings: EngineSettings) -> EngineSettings:
         if settings.cpu.num_threads is not None:
             settings.notice("num_threads", "the models run on a GPU")
-        if settings.cache.swap_dir and _swap_bytes(settings):
-            settings.notice("swap_dir", "a GPU swaps to the host's memory")
         is_large = self.gpu.total >= _LARGE_GPU_BYTES
         num_seqs, num_tokens = _LARGE_GPU_STEP if is_large else _SMALL_GPU_STEP
         scheduler = settings.scheduler

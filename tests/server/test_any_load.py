@@ -1,0 +1,163 @@
+"""Whatever clients send and however they behave, the limit holds and a small request is answered.
+
+EBBTIDE_STRESS_SECONDS makes the run longer, and EBBTIDE_STRESS_SEED another.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import sys
+import time
+from collections import Counter
+
+import pytest
+
+from ebbtide.memory.sizes import MIB
+from ebbtide.server.listeners import raise_open_file_limit
+from ebbtide.server.requests import AddModelRequest
+from ebbtide.server.routes import ADMINISTRATIVE, OPERATIONS
+from tests.server.any_request import Maker
+from tests.server.servers import PATIENCE, wait_until
+from tests.server.watching import resident, within, write_tiny
+
+SECONDS = float(os.environ.get("EBBTIDE_STRESS_SECONDS", 20))
+SEED = int(os.environ.get("EBBTIDE_STRESS_SEED", 0))
+LIMIT = 320 * MIB
+KEPT = 48 * MIB  # partly used arenas, and the libraries that were first needed on the way
+NUM_CLIENTS = 16
+MOST_STAY_SECONDS = 4  # no client waits for a reply of gigabytes
+MANNERS = ("fast", "fast", "fast", "slow upload", "slow reader", "deaf", "vanishing")
+SMALL = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True, "temperature": 0}
+
+
+def head_of(method, path, length, padding=0):
+    lines = [f"{method} {path} HTTP/1.1", "Host: localhost", "Connection: close"]
+    lines += [f"Content-Length: {length}", "X-Padding: " + "a" * padding]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+class Client:
+    def __init__(self, server, number, other_model, statuses):
+        self._server, self._other_model, self._statuses = server, other_model, statuses
+        self._maker = Maker(random.Random(f"{SEED} {number}"), "tiny", LIMIT)
+        self._random = self._maker.random
+
+    async def run(self, end):
+        while time.monotonic() < end:
+            manner, (path, data) = self._random.choice(MANNERS), self._request()
+            stay = self._random.uniform(0, 1) if manner == "vanishing" else MOST_STAY_SECONDS
+            copies = (
+                self._maker.size(200) if len(data) < 100_000 and self._random.random() < 0.1 else 1
+            )
+            await asyncio.gather(*(self._call(path, data, manner, stay) for _ in range(copies)))
+
+    def _request(self):
+        weights = [
+            40 if each.streams else 0.2 if each in ADMINISTRATIVE else 8 if each.body else 1
+            for each in OPERATIONS
+        ]
+        [operation] = self._random.choices(OPERATIONS, weights)
+        body = b""
+        if operation.body is AddModelRequest:
+            added = {"model": str(self._other_model), "served_model_name": "other"}
+            body = json.dumps(added | {"max_num_seqs": 4, "max_num_batched_tokens": 64}).encode()
+        elif operation.body is not None:
+            body = self._maker.body(operation.body)
+        path = operation.path.format(model="other")
+        if path == "/sleep":
+            path += f"?level={self._random.randrange(3)}&mode=keep"
+        head = head_of(operation.method, path, len(body), self._maker.size(60_000))
+        return operation.path, head + body
+
+    async def _call(self, path, data, manner, stay):
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            async with asyncio.timeout(stay), connected(self._server) as (reader, writer):
+                step = max(len(data) // 8, 1) if manner == "slow upload" else len(data)
+                for start in range(0, len(data), step):
+                    writer.write(data[start : start + step])
+                    await writer.drain()
+                    await asyncio.sleep(0.4 * (manner == "slow upload"))
+                if manner == "deaf":
+                    await asyncio.Event().wait()
+                if status_line := await reader.readline():
+                    self._statuses[path, int(status_line.split()[1])] += 1
+                while await reader.read(16_000 if manner == "slow reader" else MIB):
+                    await asyncio.sleep(manner == "slow reader")
+
+
+@contextlib.asynccontextmanager
+async def connected(server):
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+def keep_asking(server, end, expected):
+    """Returns the seconds that each answer took."""
+    waits = []
+    while (start := time.monotonic()) < end:
+        reply = server.complete(**SMALL)
+        assert reply.status == 200, reply.body
+        assert reply.json["choices"][0]["text"] == expected
+        waits.append(time.monotonic() - start)
+        time.sleep(0.1)
+    return waits
+
+
+def keep_awake(server, is_over):
+    while not is_over():
+        server.post("/wake_up")
+        time.sleep(0.5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
+@pytest.mark.timeout(SECONDS + 5 * PATIENCE)
+def test_any_requests_from_any_clients_stay_within_the_limit(
+    launch, tmp_path, smol_135m, tiny_llama
+):
+    raise_open_file_limit()
+    flags = ("--memory-limit", LIMIT, "--enable-admin-routes", "--trust-request-chat-template")
+    flags += (
+        "--prefix-cache-ttl",
+        2,
+        "--profile-result-dir",
+        tmp_path,
+        "--tool-call-parser",
+        "hermes",
+    )
+    model = write_tiny(tmp_path / "tiny", smol_135m)
+    server = launch(*flags, "--disable-uvicorn-access-log", model=model).ready()
+    expected = server.complete(**SMALL).json["choices"][0]["text"]
+    server.chat()
+    server.wait_until_idle()
+    before, statuses = resident(server), Counter()
+
+    async def crowd():
+        end = time.monotonic() + SECONDS
+        clients = [Client(server, number, tiny_llama, statuses) for number in range(NUM_CLIENTS)]
+        asking = asyncio.to_thread(keep_asking, server, end, expected)
+        everyone = asyncio.gather(asking, *(client.run(end) for client in clients))
+        await asyncio.to_thread(keep_awake, server, everyone.done)
+        return (await everyone)[0]
+
+    with within(server, LIMIT):
+        waits = sorted(asyncio.run(crowd()))
+        for method, path in (
+            ("POST", "/wake_up"),
+            ("POST", "/stop_profile"),
+            ("DELETE", "/v1/models/other"),
+        ):
+            server.request(method, path)
+        server.wait_until_idle()
+    print(sorted(statuses.items()))
+    print(f"{len(waits)} small ones: median {waits[len(waits) // 2]:.2f} s, most {waits[-1]:.1f} s")
+    assert {status for _, status in statuses} <= {200, 400, 404, 408, 413, 429}
+    assert statuses["/v1/completions", 200] > 0
+    assert statuses["/v1/chat/completions", 200] > 0
+    assert "Traceback" not in server.log, server.log[-5000:]
+    wait_until(lambda: resident(server) < before + KEPT, "the memory to go back")
+    print(f"{before / MIB:.0f} MiB before, and {resident(server) / MIB:.0f} MiB after.")
