@@ -15,7 +15,7 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
 from ebbtide.text.tokenizer import Tokenizer
 from ebbtide.types.errors import EbbtideError, ModelLoadError
-from ebbtide.types.quantized import GroupedSource
+from ebbtide.types.quantized import is_grouped
 from ebbtide.weights.files import locate_model
 from ebbtide.weights.gguf.blocks import TYPES, UNSUPPORTED_TYPES
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
@@ -55,8 +55,8 @@ def test_each_type_reads_as_the_gguf_package_does(stored, tmp_path):
     slack = 1e-6 * np.abs(expected).max()
     np.testing.assert_allclose(read, expected, rtol=2**-8, atol=slack)
     assert tensor.read(9, 9).shape == (0, 512)
-    assert isinstance(tensor, GroupedSource) == stored.name.startswith("Q")
-    if isinstance(tensor, GroupedSource):
+    assert is_grouped(tensor) == stored.name.startswith("Q")
+    if is_grouped(tensor):
         form, rows = tensor.group_format, tensor.read_groups(2, 9)
         assert rows.codes.max() == 2**form.bits - 1
         assert (rows.offsets is not None) == form.has_offsets

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ebbtide.types.quantized import GroupedRows, GroupedSource, GroupFormat
+from ebbtide.types.quantized import GroupedRows, GroupFormat, is_grouped
 from ebbtide.weights import views
 from ebbtide.weights.views import reading_bytes, rows_of, transposed
 
@@ -51,9 +51,9 @@ def test_a_transposed_matrix_that_is_read_in_order_is_read_once():
 
 
 def test_rows_keep_their_groups_and_end_where_they_were_cut():
-    assert not isinstance(rows_of(Plain(), 10, 20), GroupedSource)
+    assert not is_grouped(rows_of(Plain(), 10, 20))
     part = rows_of(rows_of(Grouped(), 5, 60), 5, 15)
-    assert isinstance(part, GroupedSource)
+    assert is_grouped(part)
     assert (part.shape, part.group_format) == ((10, 33), Grouped.group_format)
     np.testing.assert_array_equal(part.read(2, 99), VALUES[12:20])
     np.testing.assert_array_equal(part.read_groups(2, 99).codes, VALUES[12:20])

@@ -1,7 +1,7 @@
 """A checkpoint's tensors, plain or quantised, as a reader hands them to a backend."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, TypeGuard
 
 from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
 
@@ -34,12 +34,16 @@ class GroupedRows:
     offsets: Float32Array | None  # [rows, groups]
 
 
-@runtime_checkable
-class GroupedSource(Protocol):
-    """What a quantised matrix offers besides `TensorSource`, whose `read` gives its values."""
+class GroupedSource(TensorSource, Protocol):
+    """A quantised matrix. Its `read` gives the values that the codes stand for."""
 
     @property
     def group_format(self) -> GroupFormat: ...
 
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         """Returns rows [start:stop]. Threads may call this at once."""
+
+
+def is_grouped(source: TensorSource) -> TypeGuard[GroupedSource]:
+    """`isinstance` on a protocol would take a third of the time that sizing a model does."""
+    return hasattr(source, "read_groups")

@@ -7,7 +7,13 @@ from typing import cast
 import numpy as np
 
 from ebbtide.types.arrays import Bf16Array
-from ebbtide.types.quantized import GroupedRows, GroupedSource, GroupFormat, TensorSource
+from ebbtide.types.quantized import (
+    GroupedRows,
+    GroupedSource,
+    GroupFormat,
+    TensorSource,
+    is_grouped,
+)
 from ebbtide.weights.safetensors_file import StoredTensor
 
 # Any row of a transposed matrix takes a pass over the whole stored one. So a pass gathers this many
@@ -21,7 +27,7 @@ _thread = threading.local()
 
 def rows_of(source: TensorSource, start: int, stop: int) -> TensorSource:
     """Rows [start:stop]. They are a `GroupedSource` if `source` is one."""
-    view = _GroupedRange if isinstance(source, GroupedSource) else _Range
+    view = _GroupedRange if is_grouped(source) else _Range
     return view(source, start, (stop - start, *source.shape[1:]))
 
 
@@ -33,7 +39,7 @@ def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
         columns = columns_of(matrix.source, start, stop)
         return rows_of(columns, matrix.first, matrix.first + matrix.shape[0])
     view = _Columns
-    if isinstance(matrix, GroupedSource):
+    if is_grouped(matrix):
         group_size = matrix.group_format.group_size
         if start % group_size == stop % group_size == 0:
             view = _GroupedColumns

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ebbtide._kernels import WeightFormat
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import Linear, Role
-from ebbtide.types.quantized import GroupedSource, GroupFormat, TensorSource
+from ebbtide.types.quantized import GroupFormat, TensorSource, is_grouped
 
 BF16 = WeightFormat(bits=16)
 INT8 = WeightFormat(bits=8, rotated=True)
@@ -18,7 +18,7 @@ _UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions")
 
 
 def stored_format(source: TensorSource) -> GroupFormat | None:
-    return source.group_format if isinstance(source, GroupedSource) else None
+    return source.group_format if is_grouped(source) else None
 
 
 def format_of(

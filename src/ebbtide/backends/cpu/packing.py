@@ -16,7 +16,7 @@ from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
 from ebbtide.memory.sizes import round_up
 from ebbtide.ops.weights import Linear, Norm
-from ebbtide.types.quantized import GroupedSource, TensorSource
+from ebbtide.types.quantized import TensorSource, is_grouped
 from ebbtide.weights.views import reading_bytes
 
 # Read at a time: little enough to be packed while it is still in the CPU's cache.
@@ -220,7 +220,7 @@ class PackedWeights:
         packed = self._packed(matrix)
         # What is rounded here is also rotated.
         is_kept = matrix.format.bits < 8 and not matrix.format.rotated
-        grouped = source if is_kept and isinstance(source, GroupedSource) else None
+        grouped = source if is_kept and is_grouped(source) else None
         step = _rows_per_read(matrix.num_inputs)
         for first in range(start, stop, step):
             end = min(first + step, stop)

@@ -15,7 +15,7 @@ from ebbtide.ops.trace import Attention, MoE, Op
 from ebbtide.ops.weights import Linear, Norm, Rope
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.types.quantized import GroupedSource, TensorSource
+from ebbtide.types.quantized import TensorSource, is_grouped
 
 _ALIGNMENT_BYTES = 256  # cuBLAS picks its fastest kernels for pointers aligned so
 # The tensor cores' kernels need rows of logits that are a multiple of 16 bytes long.
@@ -105,7 +105,7 @@ class WeightPlan:
         self, parts: Sequence[TensorSource], dtype: torch.dtype, multiple: int = 1
     ) -> _Place:
         for part in parts:
-            if isinstance(part, GroupedSource):
+            if is_grouped(part):
                 raise ModelLoadError(
                     f"the checkpoint's weights are quantised to {part.group_format.bits} bits, and "
                     "the CUDA backend runs only bfloat16 and float16. Use an unquantised "
