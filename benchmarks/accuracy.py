@@ -17,9 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.config.model import ModelSettings
-from ebbtide.config.user_text import read_user_text
-from ebbtide.memory.system import default_num_threads
+from ebbtide.io.user_text import read_user_text
 from ebbtide.models.build import build_model, fetch_model
+from ebbtide.platform.system import default_num_threads
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.types.step import SamplerSpec

@@ -15,12 +15,12 @@ import numpy as np
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench import options
-from ebbtide.bench.kernels import back_contexts
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.workloads import STANDARD_MODEL
+from ebbtide.bench.offline.kernels import back_contexts
+from ebbtide.bench.offline.workloads import STANDARD_MODEL
+from ebbtide.bench.report.results import cpu_name
 from ebbtide.config.model import ModelSettings
-from ebbtide.memory.system import default_num_threads
 from ebbtide.models.build import build_model
+from ebbtide.platform.system import default_num_threads
 from ebbtide.types.step import SamplerSpec
 from ebbtide.weights.files import locate_model
 

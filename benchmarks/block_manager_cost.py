@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from ebbtide.cache.manager import BlockManager
-from ebbtide.cache.null_store import NullStore
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.kv_cache.null_store import NullStore
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.types.cache import FullAttentionSpec
 

@@ -24,15 +24,18 @@ from peers.install import Peers
 from peers.process import DriverError, DriverProcess
 
 from ebbtide import EbbtideError
-from ebbtide.bench import datasets, options, results, workloads
-from ebbtide.bench.limits import measure_limits
-from ebbtide.bench.roofline import ModelCost, model_cost, roofline_seconds
-from ebbtide.bench.words import Words
+from ebbtide.bench import options
+from ebbtide.bench.data import datasets
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.offline import workloads
+from ebbtide.bench.offline.limits import measure_limits
+from ebbtide.bench.offline.roofline import ModelCost, model_cost, roofline_seconds
+from ebbtide.bench.report import results
 from ebbtide.config.model import ModelSettings
-from ebbtide.config.output_files import Sources
-from ebbtide.memory.system import default_num_threads
+from ebbtide.io.output_files import Sources
 from ebbtide.models.build import build_model
-from ebbtide.text.tokenizer import Tokenizer
+from ebbtide.platform.system import default_num_threads
+from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.weights.files import locate_model
 from ebbtide.weights.read_files import files_of_model
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from pairs import DEFAULT_PAIRS, Comparison, compare
 
-from ebbtide.bench.datasets import sharegpt_requests, with_arrivals
-from ebbtide.bench.load import Target, run_load
-from ebbtide.bench.local_server import local_server
-from ebbtide.bench.summary import summarize
-from ebbtide.bench.words import Words
-from ebbtide.memory.sizes import format_bytes
+from ebbtide.bench.data.datasets import sharegpt_requests, with_arrivals
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.serve.load import Target, run_load
+from ebbtide.bench.serve.local_server import local_server
+from ebbtide.bench.serve.summary import summarize
+from ebbtide.types.sizes import format_bytes
 
 FIGURES = ("mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms", "p99_tpot_ms")
 SYSTEM_PROMPT_TOKENS = 100  # of each request's own, so that a run needs more than the ready pages

@@ -17,12 +17,12 @@ import numpy as np
 
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
-from ebbtide.bench.limits import describe, measure_limits
-from ebbtide.bench.roofline import model_cost
+from ebbtide.bench.offline.limits import describe, measure_limits
+from ebbtide.bench.offline.roofline import model_cost
 from ebbtide.config.model import ModelSettings
-from ebbtide.memory.sizes import GIB
-from ebbtide.memory.system import default_num_threads
 from ebbtide.models.build import build_model
+from ebbtide.platform.system import default_num_threads
+from ebbtide.types.sizes import GIB
 from ebbtide.types.step import SamplerSpec
 from ebbtide.weights.files import locate_model
 

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import variants
 
-from ebbtide.bench.datasets import random_requests
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.summary import summarize
+from ebbtide.bench.data.datasets import random_requests
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.report.results import cpu_name
+from ebbtide.bench.serve.summary import summarize
 from ebbtide.bench.tune.report import as_flags
-from ebbtide.bench.words import Words
 
 PROMPT_ARRIVAL = 0.1  # seconds after the stream's
 

@@ -18,11 +18,12 @@ from pathlib import Path
 from peers.install import Peers
 
 from ebbtide import EbbtideError, cli
-from ebbtide.bench import options, workloads
-from ebbtide.bench.quality import read_text_end
+from ebbtide.bench import options
+from ebbtide.bench.offline import workloads
+from ebbtide.bench.offline.quality import read_text_end
 from ebbtide.config.model import ModelSettings
-from ebbtide.memory.system import default_num_threads
-from ebbtide.text.tokenizer import Tokenizer
+from ebbtide.platform.system import default_num_threads
+from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.weights.files import locate_model, locate_tokenizer
 
 MOST_APART = 0.01

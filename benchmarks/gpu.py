@@ -22,15 +22,15 @@ import numpy as np
 
 from ebbtide._blocks import CudaContext
 from ebbtide.backends.cuda.discovery import find_gpu
-from ebbtide.bench.results import check_outputs
+from ebbtide.bench.report.results import check_outputs
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.logs import configure_logging
-from ebbtide.config.output_files import writing
-from ebbtide.config.redaction import redacted_data
-from ebbtide.engine.host import EngineHost
+from ebbtide.engine.core import EngineHost
+from ebbtide.io.logs import configure_logging
+from ebbtide.io.output_files import writing
+from ebbtide.io.redaction import redacted_data
+from ebbtide.request import EngineRequest
+from ebbtide.sampling_params import SamplingParams
 from ebbtide.types.errors import EbbtideError
-from ebbtide.types.requests import EngineRequest
-from ebbtide.types.sampling import SamplingParams
 from ebbtide.weights.files import locate_model
 
 FORMAT_VERSION = 1

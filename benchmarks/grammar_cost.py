@@ -11,8 +11,8 @@ from pairs import DEFAULT_PAIRS, compare
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.bench import options
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.workloads import STANDARD_MODEL
+from ebbtide.bench.offline.workloads import STANDARD_MODEL
+from ebbtide.bench.report.results import cpu_name
 from ebbtide.sampling_params import StructuredOutputsParams
 
 BLOCK_SIZE = 16

@@ -18,13 +18,13 @@ from pathlib import Path
 import psutil
 
 from ebbtide.bench import options
-from ebbtide.bench.datasets import Request
-from ebbtide.bench.http_client import Address
-from ebbtide.bench.load import Target, run_load
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.workloads import STANDARD_MODEL
+from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.offline.workloads import STANDARD_MODEL
+from ebbtide.bench.report.results import cpu_name
+from ebbtide.bench.serve.http_client import Address
+from ebbtide.bench.serve.load import Target, run_load
 from ebbtide.config.model import ModelSettings
-from ebbtide.memory.system import proportional_bytes
+from ebbtide.platform.system import proportional_bytes
 from ebbtide.weights.files import locate_model
 
 PROMPT = "The capital of France is"

@@ -11,12 +11,12 @@ import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
-from ebbtide.bench.datasets import random_requests
-from ebbtide.bench.load import LoadResult, Target, run_load
-from ebbtide.bench.local_server import local_server, sampled
-from ebbtide.bench.summary import summarize
-from ebbtide.bench.words import Words
-from ebbtide.memory.sizes import MIB, format_bytes
+from ebbtide.bench.data.datasets import random_requests
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.serve.load import LoadResult, Target, run_load
+from ebbtide.bench.serve.local_server import local_server, sampled
+from ebbtide.bench.serve.summary import summarize
+from ebbtide.types.sizes import MIB, format_bytes
 
 BODY = {"ignore_eos": True, "temperature": 0}
 

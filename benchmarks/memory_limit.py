@@ -20,10 +20,10 @@ import numpy as np
 import psutil
 import uvloop
 
-from ebbtide.bench.http_client import HttpClient
-from ebbtide.bench.local_server import LocalServer, local_server, sampled
-from ebbtide.bench.words import Words
-from ebbtide.memory.sizes import MIB, format_bytes
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.serve.http_client import HttpClient
+from ebbtide.bench.serve.local_server import LocalServer, local_server, sampled
+from ebbtide.types.sizes import MIB, format_bytes
 
 EVERY_SAMPLER_FEATURE = {
     "temperature": 0.9,

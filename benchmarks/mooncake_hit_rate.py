@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ebbtide.bench.free_runner import VOCAB_SIZE, free_engine
-from ebbtide.bench.traces import read_mooncake_trace
-from ebbtide.cache.manager import BlockManager
+from ebbtide.bench.data.traces import read_mooncake_trace
+from ebbtide.bench.offline.free_runner import VOCAB_SIZE, free_engine
 from ebbtide.config.scheduler import SchedulerSettings
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.request import EngineRequest
+from ebbtide.sampling_params import SamplingParams
 from ebbtide.types.errors import EbbtideError
-from ebbtide.types.requests import EngineRequest
-from ebbtide.types.sampling import SamplingParams
 
 BLOCK_SIZE = 16
 

@@ -13,9 +13,9 @@ from pairs import DEFAULT_PAIRS, compare
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.host import EngineHost
-from ebbtide.memory.sizes import MIB
-from ebbtide.types.requests import EngineRequest
+from ebbtide.engine.core import EngineHost
+from ebbtide.request import EngineRequest
+from ebbtide.types.sizes import MIB
 from ebbtide.weights.files import locate_model
 
 RANDOM = np.random.default_rng(0)

@@ -17,11 +17,11 @@ import time
 import variants
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.bench.datasets import random_requests, with_arrivals
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.summary import summarize
+from ebbtide.bench.data.datasets import random_requests, with_arrivals
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.report.results import cpu_name
+from ebbtide.bench.serve.summary import summarize
 from ebbtide.bench.tune.verdict import margin_of_mean
-from ebbtide.bench.words import Words
 
 PRESETS = ("latency", "throughput", "offline")
 TTFT, RATE = "mean TTFT, ms", "output tokens/s"

@@ -11,7 +11,7 @@ import numpy as np
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.runner import CpuRunner
-from ebbtide.llm_calls import Calls
+from ebbtide.llm.calls import Calls
 
 
 class Stopwatch:

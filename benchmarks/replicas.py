@@ -24,8 +24,8 @@ import openai
 import psutil
 
 from benchmarks.mooncake_hit_rate import lru_hits
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.traces import read_mooncake_trace
+from ebbtide.bench.data.traces import read_mooncake_trace
+from ebbtide.bench.report.results import cpu_name
 from ebbtide.types.errors import EbbtideError
 from tests.checkpoints import write_checkpoint
 from tests.cluster.sandbox import PATIENCE, Sandbox

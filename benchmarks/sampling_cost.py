@@ -12,9 +12,9 @@ from pairs import DEFAULT_PAIRS, compare
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.bench import options
-from ebbtide.bench.offline import random_prompts
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.workloads import STANDARD_MODEL, WORKLOADS
+from ebbtide.bench.offline.common import random_prompts
+from ebbtide.bench.offline.workloads import STANDARD_MODEL, WORKLOADS
+from ebbtide.bench.report.results import cpu_name
 
 GREEDY = {"temperature": 0.0}
 SAMPLED = {

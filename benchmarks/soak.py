@@ -24,10 +24,10 @@ from soaking.cases import COMPLETIONS, Case, bad_case, broken_message, good_case
 from soaking.judging import ALLOWED_GROWTH, answer_of, growth
 
 from ebbtide.bench import options
-from ebbtide.bench.http_client import HttpClient, HttpError, Response
-from ebbtide.bench.local_server import LocalServer, local_server
-from ebbtide.bench.scrape import Scrape
-from ebbtide.bench.workloads import STANDARD_MODEL
+from ebbtide.bench.offline.workloads import STANDARD_MODEL
+from ebbtide.bench.serve.http_client import HttpClient, HttpError, Response
+from ebbtide.bench.serve.local_server import LocalServer, local_server
+from ebbtide.bench.serve.scrape import Scrape
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = ("first", "second")

@@ -22,9 +22,9 @@ import pairs
 from peers.install import Peers
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.bench import acceptance, results
+from ebbtide.bench.report import acceptance, results
 from ebbtide.config.model import ModelSettings
-from ebbtide.memory.system import default_num_threads
+from ebbtide.platform.system import default_num_threads
 from ebbtide.weights.files import locate_model
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"

@@ -14,11 +14,11 @@ import psutil
 from pairs import DEFAULT_PAIRS, Comparison
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.bench.datasets import random_requests
-from ebbtide.bench.load import Target, run_load
-from ebbtide.bench.local_server import local_server
-from ebbtide.bench.results import cpu_name
-from ebbtide.bench.words import Words
+from ebbtide.bench.data.datasets import random_requests
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.report.results import cpu_name
+from ebbtide.bench.serve.load import Target, run_load
+from ebbtide.bench.serve.local_server import local_server
 
 PARTS = ("ratios", "idle", "stall", "launch")
 GREEDY = {"ignore_eos": True, "temperature": 0}

@@ -20,11 +20,11 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.parallel import ParallelSettings
-from ebbtide.engine.builder import Builder
 from ebbtide.engine.fetch import fetch_model
+from ebbtide.engine.loader import Builder
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.sizes import format_bytes
-from ebbtide.text.tokenizer import load_tokenizer
+from ebbtide.tokenizer.tokenizer import load_tokenizer
+from ebbtide.types.sizes import format_bytes
 from ebbtide.types.step import SequenceTables
 
 PROMPT_TOKENS, NEW_TOKENS, STREAMS = 256, 16, 16

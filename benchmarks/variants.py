@@ -5,8 +5,8 @@ import statistics
 
 from pairs import DEFAULT_PAIRS
 
-from ebbtide.bench.load import Target, run_load
-from ebbtide.bench.local_server import local_server
+from ebbtide.bench.serve.load import Target, run_load
+from ebbtide.bench.serve.local_server import local_server
 
 CONTROL = "control"
 GREEDY = {"ignore_eos": True, "temperature": 0}

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ebbtide.config.arguments import placeholder, shown_default, title_of
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import ALL_GROUPS, MODEL_GROUPS, PROCESS_GROUPS
-from ebbtide.config.resolve import Setting, flag_of, settings_of
-from ebbtide.config.vllm_flags import SHORT_FLAGS, VLLM_FLAGS, VllmFlag
+from ebbtide.config.parsing.arguments import placeholder, shown_default, title_of
+from ebbtide.config.parsing.checking import Setting, flag_of, settings_of
+from ebbtide.config.parsing.vllm_flags import SHORT_FLAGS, VLLM_FLAGS, VllmFlag
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 MARKER = "<!-- `make docs` writes the rest of this page from the code. -->\n"

@@ -82,7 +82,7 @@ side_by_side=()
 run_tests "${alone[@]}"
 run_tests tests/backends/cuda "${side_by_side[@]}" "${alone[@]/#/--ignore=}" \
   --ignore=tests/backends/cuda/test_driver.py --ignore-glob='*compil*'
-run_tests tests/parallel/test_cuda.py  # skipped with one GPU
+run_tests tests/distributed/test_cuda.py  # skipped with one GPU
 
 echo "=== measuring (at $SECONDS s)"
 "$python" benchmarks/gpu.py --output "$results/gpu.json" \

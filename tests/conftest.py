@@ -64,6 +64,12 @@ def tiny_llama(tmp_path_factory) -> Path:
 
 
 @pytest.fixture(scope="session")
+def long_llama(tmp_path_factory):
+    """A tiny model whose context is long enough for a request to be caught while it runs."""
+    return write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=32_768)
+
+
+@pytest.fixture(scope="session")
 def shared_data() -> Path:
     """The data sets that lie beside the checkout. Skips the test where they are absent."""
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebbtide.types.requests import PROMPT, score_dtype
+from ebbtide.request import PROMPT, score_dtype
 
 
 class TokenScore(NamedTuple):

@@ -4,11 +4,12 @@ import contextlib
 import json
 import math
 
-from ebbtide.bench import datasets, summary, traces
-from ebbtide.bench.http_client import HttpError, Response
-from ebbtide.bench.load import LoadResult
-from ebbtide.bench.replies import Outcome, read_reply
-from ebbtide.bench.words import Words
+from ebbtide.bench.data import datasets, traces
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.serve import summary
+from ebbtide.bench.serve.http_client import HttpError, Response
+from ebbtide.bench.serve.load import LoadResult
+from ebbtide.bench.serve.replies import Outcome, read_reply
 from fuzz.target import NotAnInputError, Target, as_seeds
 
 _TURNS = [{"from": "human", "value": "Name a fruit, or two."}, {"from": "gpt", "value": "Fig " * 5}]
@@ -41,7 +42,7 @@ def json_data(folder):
             datasets.sharegpt_requests(words, path, 2)
 
     seeds = as_seeds([{"conversations": _TURNS}], {"turns": ["One?", "Two?"]}, [_ENTRY, _ENTRY])
-    yield Target(parse, [*seeds, b"\r\n".join(as_seeds(_ENTRY, _ENTRY))], ["bench/data*.py"])
+    yield Target(parse, [*seeds, b"\r\n".join(as_seeds(_ENTRY, _ENTRY))], ["bench/data/*.py"])
 
 
 @contextlib.contextmanager
@@ -52,7 +53,7 @@ def csv_trace(folder):
         path.write_bytes(data)
         _replay(words, traces.read_azure_trace(path))
 
-    yield Target(parse, [table.encode() for table in _TABLES], ["bench/traces.py"])
+    yield Target(parse, [table.encode() for table in _TABLES], ["bench/data/traces.py"])
 
 
 def _replay(words, entries):
@@ -85,7 +86,7 @@ def event_stream(folder):
     whole_reply = {"choices": [{"message": {"content": "A"}}], "usage": _USAGE}
     with_comment = b": ping\n\n" + _framed(_CHUNKS)
     seeds = [*as_seeds(_CHUNKS, whole_reply), with_comment, with_comment.replace(b"\n", b"\r\n")]
-    yield Target(parse, seeds, ["bench/replies.py"])
+    yield Target(parse, seeds, ["bench/serve/replies.py"])
 
 
 def _framed(chunks):

@@ -10,8 +10,8 @@ import zlib
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.builder import Builder
-from ebbtide.text.tokenizer import load_tokenizer
+from ebbtide.engine.loader import Builder
+from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.weights.files import locate_model
 from ebbtide.weights.safetensors_file import FLOAT_TYPES, open_safetensors
 from fuzz.target import NotAnInputError, Target, as_object, as_seeds
@@ -100,7 +100,7 @@ def gguf_metadata(folder):
 
     seeds = as_seeds(*(_gguf_metadata(*model) for model in _GGUF_MODELS))
     with _loader(folder / "model.gguf", load_format="dummy") as load:
-        yield Target(parse, seeds, ["weights/gguf/*.py", "text/**/*gguf*.py"])
+        yield Target(parse, seeds, ["weights/gguf/*.py", "tokenizer/gguf*.py"])
 
 
 @contextlib.contextmanager
@@ -144,7 +144,7 @@ def model_config(folder):
     more = {"generation": {"top_k": 5, "eos_token_id": [1]}, "overrides": {"rope_theta": 500}}
     seeds = as_seeds(_SIZES | _CONFIGS[0] | more, *(_SIZES | config for config in _CONFIGS))
     with _loader(folder, load_format="dummy", skip_tokenizer_init=True) as load:
-        yield Target(parse, seeds, ["models/*.py", "weights/generation.py"])
+        yield Target(parse, seeds, ["models/**/*.py", "weights/generation.py"])
 
 
 @contextlib.contextmanager
@@ -181,7 +181,7 @@ def tokenizer_files(folder):
         settings = EngineSettings.from_keywords(model=folder)
         _use_tokenizer(locate_model(settings.model, with_weights=True), settings)
 
-    yield Target(parse, as_seeds(older, usual), ["text/**/tokenizer*.py"])
+    yield Target(parse, as_seeds(older, usual), ["tokenizer/*.py"])
 
 
 @contextlib.contextmanager

@@ -5,14 +5,14 @@ import contextlib
 import json
 import logging
 
-from ebbtide.config import arguments
 from ebbtide.config.engine import by_name
-from ebbtide.config.flag_parser import FlagParser
+from ebbtide.config.parsing import arguments
+from ebbtide.config.parsing.flag_parser import FlagParser
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
+from ebbtide.server.http.peer import Peer
 from ebbtide.server.lifecycle import OwnEngine
-from ebbtide.server.peer import Peer
-from ebbtide.serving.gateway import Gateway
+from ebbtide.serving.async_llm import Gateway
 from ebbtide.types.errors import InvalidRequestError
 from fuzz.target import Target, as_seeds
 from tests.checkpoints import write_checkpoint
@@ -40,7 +40,7 @@ BODIES = (
     | _STREAM,
     {"tokens": [5, 6]},
 )
-SOURCES = ["server/requests.py", "text/**/messages.py", "text/tools/offer.py"]
+SOURCES = ["server/openai/requests.py", "chat/messages.py", "chat/tool_parsers/offer.py"]
 
 
 def write_short_model(folder):

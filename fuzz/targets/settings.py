@@ -6,14 +6,14 @@ import os
 
 import msgspec
 
-from ebbtide.config import arguments
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.flag_parser import FlagParser
-from ebbtide.config.values import parse_bool, parse_bytes, parse_float, parse_int
+from ebbtide.config.parsing import arguments
+from ebbtide.config.parsing.flag_parser import FlagParser
+from ebbtide.config.parsing.values import parse_bool, parse_bytes, parse_float, parse_int
 from ebbtide.types.errors import SettingsError
 from fuzz.target import Target, as_object, as_seeds
 
-_SOURCES = ["config/*.py"]
+_SOURCES = ["config/**/*.py"]
 _FILES = (
     """version: 1
 port: 8000
@@ -87,7 +87,9 @@ def sizes(folder):
         if not values:
             raise SettingsError("no parser takes it")
 
-    yield Target(parse, [b"8K", b"25.6k", b"1_500 MiB", b"1.5e1GB", b"yes"], ["config/values.py"])
+    yield Target(
+        parse, [b"8K", b"25.6k", b"1_500 MiB", b"1.5e1GB", b"yes"], ["config/parsing/values.py"]
+    )
 
 
 def _reader():

@@ -6,12 +6,12 @@ import json
 
 import msgspec
 
-from ebbtide.structured.schemas import JsonStyle
-from ebbtide.text.lark import to_lark
-from ebbtide.text.reply_reader import ReplyForm, ReplyReader
-from ebbtide.text.tools.choose import choose_format
+from ebbtide.chat.reply_parser import ReplyForm, ReplyReader
+from ebbtide.chat.tool_parsers.registry import choose_format
+from ebbtide.sampling_params import Thinking
+from ebbtide.structured.lark import to_lark
+from ebbtide.structured.schema.rewrite import JsonStyle
 from ebbtide.types.errors import InvalidRequestError
-from ebbtide.types.structured import Thinking
 from fuzz.target import Target, as_seeds
 
 _CALL = '{"name": "add", "arguments": {"a": [1.5, "\\"é", null]}}'
@@ -59,7 +59,7 @@ def model_reply(folder):
         for form in forms:
             assert _read(form, pieces) == _read(form, [text])
 
-    sources = ["text/tools/*.py", "text/**/thinking.py"]
+    sources = ["chat/tool_parsers/*.py", "chat/reasoning.py"]
     yield Target(parse, [reply.encode() for reply in _REPLIES], sources)
 
 
@@ -76,7 +76,7 @@ def json_schema(folder):
     def parse(data):
         _rewrite("json", data, JsonStyle(disable_additional_properties=len(data) % 2 == 0))
 
-    yield Target(parse, as_seeds(*_SCHEMAS), ["structured/*.py"])
+    yield Target(parse, as_seeds(*_SCHEMAS), ["structured/**/*.py"])
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ def grammar(folder):
                 _rewrite(kind, data, JsonStyle())
         _rewrite("grammar", data, JsonStyle())
 
-    yield Target(parse, [text.encode() for text in _GRAMMARS], ["text/**/lark.py"])
+    yield Target(parse, [text.encode() for text in _GRAMMARS], ["structured/lark.py"])
 
 
 def _rewrite(kind, data, style):

@@ -13,11 +13,11 @@ from typing import Any
 
 import ebbtide
 from ebbtide.cli.commands import PROGRAM, Menu
-from ebbtide.config.arguments import placeholder
 from ebbtide.config.engine import ALL_GROUPS
-from ebbtide.config.flag_parser import FlagParser
-from ebbtide.config.resolve import flag_of, settings_of
-from ebbtide.config.vllm_flags import SHORT_FLAGS, VLLM_FLAGS
+from ebbtide.config.parsing.arguments import placeholder
+from ebbtide.config.parsing.checking import flag_of, settings_of
+from ebbtide.config.parsing.flag_parser import FlagParser
+from ebbtide.config.parsing.vllm_flags import SHORT_FLAGS, VLLM_FLAGS
 
 SOURCE = Path(ebbtide.__file__).parent
 PUBLIC_MODULES = (

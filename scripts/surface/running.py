@@ -11,8 +11,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ebbtide.bench.local_server import local_server
-from ebbtide.config.file import RECORD_KEY
+from ebbtide.bench.serve.local_server import local_server
+from ebbtide.config.parsing.file import RECORD_KEY
 
 # SmolLM2-360M's shapes. No weights are read.
 SHAPES = {

@@ -7,8 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ebbtide.llm import LLM
-    from ebbtide.server.async_llm import AsyncEngineArgs, AsyncLLMEngine
+    from ebbtide.inputs import PromptType, TextPrompt, TokensPrompt
+    from ebbtide.llm.async_engine import AsyncEngineArgs, AsyncLLMEngine
+    from ebbtide.llm.offline import LLM
+    from ebbtide.logprobs import Logprob
+    from ebbtide.outputs import (
+        BeamSearchOutput,
+        BeamSearchSequence,
+        CompletionOutput,
+        RequestOutput,
+    )
+    from ebbtide.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
     from ebbtide.types.errors import (
         EbbtideError,
         EngineDeadError,
@@ -17,15 +26,6 @@ if TYPE_CHECKING:
         OverloadedError,
         SettingsError,
     )
-    from ebbtide.types.outputs import (
-        BeamSearchOutput,
-        BeamSearchSequence,
-        CompletionOutput,
-        Logprob,
-        RequestOutput,
-    )
-    from ebbtide.types.prompts import PromptType, TextPrompt, TokensPrompt
-    from ebbtide.types.sampling import BeamSearchParams, RequestOutputKind, SamplingParams
 
 __version__ = "0.1.0"
 
@@ -54,18 +54,13 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "llm": ("LLM",),
-    "server.async_llm": ("AsyncEngineArgs", "AsyncLLMEngine"),
+    "llm.offline": ("LLM",),
+    "llm.async_engine": ("AsyncEngineArgs", "AsyncLLMEngine"),
     "types.errors": tuple(name for name in __all__ if name.endswith("Error")),
-    "types.outputs": (
-        "BeamSearchOutput",
-        "BeamSearchSequence",
-        "CompletionOutput",
-        "Logprob",
-        "RequestOutput",
-    ),
-    "types.prompts": ("PromptType", "TextPrompt", "TokensPrompt"),
-    "types.sampling": ("BeamSearchParams", "RequestOutputKind", "SamplingParams"),
+    "outputs": ("BeamSearchOutput", "BeamSearchSequence", "CompletionOutput", "RequestOutput"),
+    "logprobs": ("Logprob",),
+    "inputs": ("PromptType", "TextPrompt", "TokensPrompt"),
+    "sampling_params": ("BeamSearchParams", "RequestOutputKind", "SamplingParams"),
 }
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.bench.mock_server import MockServer
+from tests.bench.serve.mock_server import MockServer
 
 
 @pytest.fixture

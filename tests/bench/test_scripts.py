@@ -11,10 +11,10 @@ import pytest
 from benchmarks.pairs import compare
 from benchmarks.peers.driver import Job, run_steps
 from benchmarks.soaking.judging import answer_of, growth
-from ebbtide.bench.http_client import Address
-from ebbtide.bench.local_server import LocalServer
-from ebbtide.memory.sizes import GIB, MIB, format_bytes
-from tests.bench.mock_server import event
+from ebbtide.bench.serve.http_client import Address
+from ebbtide.bench.serve.local_server import LocalServer
+from ebbtide.types.sizes import GIB, MIB, format_bytes
+from tests.bench.serve.mock_server import event
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 

@@ -10,11 +10,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ebbtide.cli import main
-from ebbtide.config import writing
-from ebbtide.config.effective import Effective, Row
+from ebbtide.config.display import writing
+from ebbtide.config.display.effective import Effective, Row
 from ebbtide.config.engine import ALL_GROUPS
-from ebbtide.config.file import read_config_file
-from ebbtide.config.resolve import settings_of
+from ebbtide.config.parsing.checking import settings_of
+from ebbtide.config.parsing.file import read_config_file
 from tests.checkpoints import write_checkpoint
 from tests.config.command_line import engine_settings
 

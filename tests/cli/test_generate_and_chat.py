@@ -8,7 +8,7 @@ import pytest
 from ebbtide import LLM, SamplingParams
 from ebbtide.cli import main
 from ebbtide.cli.replies import print_reply
-from ebbtide.types.outputs import CompletionOutput, RequestOutput
+from ebbtide.outputs import CompletionOutput, RequestOutput
 from tests.checkpoints import copy_checkpoint, edit_json
 from tests.cli.program import start
 

@@ -103,7 +103,7 @@ def test_ctrl_c_removes_the_socket_file_of_a_command_that_cannot_clean_up(tmp_pa
     source = """
 import time
 from ebbtide.config.server import ServerSettings
-from ebbtide.server.listeners import bound_sockets
+from ebbtide.server.http.sockets import bound_sockets
 def run(args):
     with bound_sockets(ServerSettings(uds="socket")):
         try:

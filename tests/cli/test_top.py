@@ -6,7 +6,7 @@ import socket
 import pytest
 from rich.console import Console
 
-from ebbtide.bench.local_server import local_server
+from ebbtide.bench.serve.local_server import local_server
 from ebbtide.cli import main, top
 
 NAME = "tiny[bold]er[/bold]"

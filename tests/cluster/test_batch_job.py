@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from ebbtide.cluster.feed import Feed
+from ebbtide.cluster.jobs.feed import Feed
 from tests.batch import jobs
 from tests.batch.jobs import read_lines, write_batch
 from tests.cluster.sandbox import PATIENCE

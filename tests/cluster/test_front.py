@@ -4,12 +4,12 @@ import asyncio
 import json
 import types
 
-from ebbtide.cluster import front, relay
-from ebbtide.cluster.front import Front, ReplicaLostError
-from ebbtide.cluster.relay import Piece, Relayed
+from ebbtide.cluster.replicas import front, relay
+from ebbtide.cluster.replicas.front import Front, ReplicaLostError
+from ebbtide.cluster.replicas.relay import Piece, Relayed
 from ebbtide.config.server import ServerSettings
-from ebbtide.server.peer import Peer
-from ebbtide.serving.budget import RequestBudget
+from ebbtide.server.http.peer import Peer
+from ebbtide.serving.memory.budget import RequestBudget
 from tests.config.command_line import serve_settings
 
 STREAM = Piece(200, {"content-type": "text/event-stream", "x-request-id": "r"}, b"", False)

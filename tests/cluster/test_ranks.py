@@ -7,9 +7,9 @@ import sys
 import psutil, ray
 from ebbtide import LLM, SamplingParams
 from ebbtide.cluster import ranks
-from ebbtide.parallel.messages import Seat
+from ebbtide.distributed.messages import Seat
 from ebbtide.types.errors import EngineDeadError, SettingsError
-from tests.parallel.ranks import has_ended, rank_processes
+from tests.distributed.ranks import has_ended, rank_processes
 from tests.server.servers import wait_until
 
 model, keeper, is_isolated = sys.argv[1], psutil.Process(int(sys.argv[2])), sys.argv[3] == "True"

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ebbtide.cluster.balancer import Balancer
-from ebbtide.cluster.prefixes import BLOCK_BYTES, MAX_BYTES, prefix_keys
+from ebbtide.cluster.replicas.balancer import Balancer
+from ebbtide.cluster.replicas.prefixes import BLOCK_BYTES, MAX_BYTES, prefix_keys
 
 NAMES = {None: "a", "a": "a", "alias": "a", "b": "b"}
 SYSTEM = {"role": "system", "content": "Be brief, é. " * 50}

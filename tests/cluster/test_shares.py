@@ -9,7 +9,7 @@ from ebbtide.cli.commands import run_command
 from ebbtide.cluster import shares
 from ebbtide.cluster.shares import Share
 from ebbtide.config.layers import serve_settings_from
-from ebbtide.memory.system import HostLimits
+from ebbtide.platform.system import HostLimits
 from ebbtide.types.errors import SettingsError
 from tests.config.command_line import serve_settings
 

@@ -2,8 +2,8 @@
 
 import shlex
 
-from ebbtide.config import arguments
-from ebbtide.config.flag_parser import FlagParser
+from ebbtide.config.parsing import arguments
+from ebbtide.config.parsing.flag_parser import FlagParser
 
 
 def serve_settings(line):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings
-from ebbtide.config.flag_parser import FlagParser
-from ebbtide.config.resolve import flag_of, settings_of
+from ebbtide.config.parsing.checking import flag_of, settings_of
+from ebbtide.config.parsing.flag_parser import FlagParser
 from ebbtide.types.errors import SettingsError
 from tests.config.command_line import engine_settings, serve_settings
 

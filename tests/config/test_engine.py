@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings
-from ebbtide.config.resolve import settings_of
+from ebbtide.config.parsing.checking import settings_of
 from ebbtide.types.errors import SettingsError
 
 

@@ -9,7 +9,7 @@ from ebbtide.cli.dry_run import dry_run
 from ebbtide.config.choices import values_of, with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.presets import Costs, Machine, Room, preset_choices
-from ebbtide.memory.sizes import GIB
+from ebbtide.types.sizes import GIB
 from tests.checkpoints import write_checkpoint
 from tests.config.command_line import serve_settings
 

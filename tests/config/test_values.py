@@ -4,7 +4,7 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from ebbtide.config.values import convert, parse_bytes, parse_json_object
+from ebbtide.config.parsing.values import convert, parse_bytes, parse_json_object
 
 
 @pytest.mark.parametrize(

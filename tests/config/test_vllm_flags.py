@@ -3,8 +3,8 @@ import re
 import pytest
 
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings
-from ebbtide.config.resolve import flag_of, name_of, settings_of
-from ebbtide.config.vllm_flags import VLLM_FLAGS
+from ebbtide.config.parsing.checking import flag_of, name_of, settings_of
+from ebbtide.config.parsing.vllm_flags import VLLM_FLAGS
 from ebbtide.types.errors import SettingsError
 from tests.config.command_line import serve_settings
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.host import EngineHost
-from ebbtide.memory.system import HostLimits, HostMemory
-from ebbtide.types.requests import EngineRequest
-from ebbtide.types.sampling import SamplingParams
+from ebbtide.engine.core import EngineHost
+from ebbtide.platform.system import HostLimits, HostMemory
+from ebbtide.request import EngineRequest
+from ebbtide.sampling_params import SamplingParams
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import write_checkpoint
 

@@ -11,14 +11,14 @@ import numpy as np
 import psutil
 import pytest
 
-from ebbtide.bench.free_runner import free_engine
-from ebbtide.cache.manager import BlockManager
+from ebbtide.bench.offline.free_runner import free_engine
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine import profiling
-from ebbtide.engine.collector import CollectorWatch
-from ebbtide.engine.profiling import Profiler
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.metrics import profiling
+from ebbtide.metrics.gc_monitor import CollectorWatch
+from ebbtide.metrics.profiling import Profiler
 from tests.engine.trace_format import spans_by_track
-from tests.scheduling.toy import Toy, prompt, request, solo
+from tests.scheduler.toy import Toy, prompt, request, solo
 
 
 def mixed_requests():
@@ -63,7 +63,7 @@ def test_ctrl_c_anywhere_in_a_step_leaves_the_engine_usable(first_call):
         countdown = iter(range(calls))
 
         def interrupt(frame, event, argument, countdown=countdown):
-            in_scheduler = frame.f_globals["__name__"].startswith("ebbtide.scheduling")
+            in_scheduler = frame.f_globals["__name__"].startswith("ebbtide.scheduler")
             # Python swallows an exception in a generator that is being closed.
             is_function = not frame.f_code.co_flags & inspect.CO_GENERATOR
             if in_scheduler and is_function and next(countdown, None) is None:

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from ebbtide.engine import housekeeping, reloading
-from ebbtide.text.vocabulary import blank_vocabulary
+from ebbtide.engine.hosting import housekeeping, reloading
+from ebbtide.tokenizer.vocabulary import blank_vocabulary
 from ebbtide.types.errors import EngineDeadError, ModelLoadError
 from ebbtide.weights import content
 from tests.checkpoints import edit_json, read_tensors, write_checkpoint, write_tensors

@@ -11,20 +11,20 @@ from hypothesis import strategies as st
 from ebbtide.backends.cpu.block_store import CpuBlockStore
 from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.threads import ThreadPool
-from ebbtide.cache.drafting import DraftingBlockManager
-from ebbtide.cache.manager import BlockManager
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
+from ebbtide.kv_cache.drafting import DraftingBlockManager
+from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.models.build import build_model
-from ebbtide.types.requests import ModelLimits
+from ebbtide.request import ModelLimits
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
-from tests.scheduling import schedules
-from tests.scheduling.beam_oracle import beams_of, transformers_beams
-from tests.scheduling.drafting import Drafting, any_drafting
-from tests.scheduling.toy import DelayedRunner, Driver, prompt, request
+from tests.scheduler import schedules
+from tests.scheduler.beam_oracle import beams_of, transformers_beams
+from tests.scheduler.drafting import Drafting, any_drafting
+from tests.scheduler.toy import DelayedRunner, Driver, prompt, request
 
 SHAPES = {
     "full": {},

@@ -5,9 +5,9 @@ import json
 import numpy as np
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.bench.datasets import Request
-from ebbtide.bench.load import Target, run_load
-from ebbtide.bench.local_server import local_server
+from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.serve.load import Target, run_load
+from ebbtide.bench.serve.local_server import local_server
 
 
 def test_presets_change_the_steps_and_no_answer(tiny_llama):

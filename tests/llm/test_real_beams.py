@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ebbtide import BeamSearchParams, SamplingParams
-from tests.scheduling.beam_oracle import transformers_beams
-from tests.scheduling.toy import request
+from tests.scheduler.beam_oracle import transformers_beams
+from tests.scheduler.toy import request
 
 END_TOKEN, VOCAB_SIZE = 2, 49_152
 WIDTH, MAX_TOKENS = 4, 10

@@ -4,7 +4,7 @@ import pytest
 
 from ebbtide import LLM, BeamSearchParams, InvalidRequestError, SamplingParams
 from tests.checkpoints import TOKENIZER_SIZE
-from tests.scheduling.toy import prompt
+from tests.scheduler.toy import prompt
 
 
 def ids(length, seed=0):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.memory.sizes import MIB
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import MIB
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
 from tests.engine.hosting import Driver, write_kv_heavy_model
 

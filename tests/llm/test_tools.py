@@ -7,9 +7,9 @@ import pytest
 import tokenizers
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.text import grammars
+from ebbtide.sampling_params import StructuredOutputsParams
+from ebbtide.structured import checker as grammars
 from ebbtide.types.errors import InvalidRequestError
-from ebbtide.types.structured import StructuredOutputsParams
 from tests.checkpoints import CHAT_TEMPLATE, END_TOKEN, TOKENIZER_SIZE, write_checkpoint
 from tests.structured.schemas import array, record
 from tests.structured.test_constraints import doubling

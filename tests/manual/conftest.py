@@ -3,7 +3,7 @@ import logging
 import huggingface_hub.constants
 import pytest
 
-from ebbtide.bench import limits
+from ebbtide.bench.offline import limits
 from tests.manual.stand_ins import write_stand_ins
 
 

@@ -15,7 +15,7 @@ from unittest import mock
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.cli.commands import PROGRAM, Menu, run_command
-from ebbtide.config.flag_parser import FlagParser
+from ebbtide.config.parsing.flag_parser import FlagParser
 from tests.checkpoints import SMOL_360M
 from tests.config.command_line import serve_settings
 from tests.manual.pages import as_ebbtide_command, commands_of

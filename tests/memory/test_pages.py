@@ -8,7 +8,7 @@ import pytest
 
 from ebbtide.memory.pages import HUGE_PAGE_BYTES, Ledger, PageLayout, PagePool
 from ebbtide.types.errors import SettingsError
-from tests.cache.driving import (
+from tests.kv_cache.driving import (
     BLOCK,
     UNIT_LAYOUT,
     compute,

@@ -7,8 +7,8 @@ import pytest
 
 from ebbtide.cli import main
 from ebbtide.config.memory import parse_memory_limit
-from ebbtide.memory.sizes import GIB, MIB
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB, MIB
 from tests.checkpoints import write_checkpoint
 from tests.engine.hosting import KV_BYTES_PER_TOKEN, Driver, FakeMachine, write_kv_heavy_model
 

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from benchmarks.memory_limit import flood
-from ebbtide.memory.sizes import MIB
+from ebbtide.types.sizes import MIB
 from tests.checkpoints import copy_checkpoint, edit_json
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
@@ -34,7 +34,7 @@ def in_new_process(code, model):
     prelude = f"""
         import json, os, re, time
         from ebbtide import LLM, SamplingParams
-        from ebbtide.memory.system import proportional_bytes
+        from ebbtide.platform.system import proportional_bytes
         from ebbtide.sampling_params import StructuredOutputsParams
         def llm_of(**keywords):
             return LLM({model!r}, load_format="dummy", num_threads=1, **keywords)

@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM
 
 from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.threads import ThreadPool
+from ebbtide.distributed.sharding import shard_model
 from ebbtide.models.config import MAX_LAYERS
 from ebbtide.ops.trace import AllReduce, count_weights
-from ebbtide.parallel.sharding import shard_model
 from tests.checkpoints import write_json
 from tests.families import FAMILIES, family_config
 from tests.models.test_build import build

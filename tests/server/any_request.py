@@ -3,15 +3,15 @@
 import json
 import math
 
-from ebbtide.server import requests
-from ebbtide.server.requests import MAX_PROMPTS, MAX_REQUEST_ID_CHARACTERS
-from ebbtide.text.builder import MAX_SALT_CHARACTERS
-from ebbtide.text.grammars import MAX_GRAMMAR_CHARACTERS
-from ebbtide.text.messages import MAX_ITEMS, MAX_MESSAGES
-from ebbtide.text.sandbox import MAX_TEMPLATE_CHARACTERS
-from ebbtide.types import sampling
-from ebbtide.types.requests import MAX_BEAM_WIDTH
-from ebbtide.types.structured import MAX_GRAMMAR_CHOICES
+from ebbtide import sampling_params as sampling
+from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES
+from ebbtide.chat.sandbox import MAX_TEMPLATE_CHARACTERS
+from ebbtide.request import MAX_BEAM_WIDTH
+from ebbtide.sampling_params import MAX_GRAMMAR_CHOICES
+from ebbtide.server.openai import requests
+from ebbtide.server.openai.requests import MAX_PROMPTS, MAX_REQUEST_ID_CHARACTERS
+from ebbtide.serving.inputs.builder import MAX_SALT_CHARACTERS
+from ebbtide.structured.checker import MAX_GRAMMAR_CHARACTERS
 from tests.checkpoints import CHAT_TEMPLATE
 
 VOCAB_SIZE, CONTEXT, MAX_BODY, MAX_LOGPROBS = 49_152, 32_768, 16 * 2**20, 20

@@ -31,12 +31,6 @@ START_TOKEN_FIRST = {
 
 
 @pytest.fixture(scope="session")
-def long_llama(tmp_path_factory):
-    """A tiny model whose context is long enough for a request to be caught while it runs."""
-    return write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=32_768)
-
-
-@pytest.fixture(scope="session")
 def picky_llama(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("picky"), seed=1)
     edit_json(folder / "tokenizer_config.json", chat_template=PICKY_TEMPLATE)

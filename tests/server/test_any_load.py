@@ -14,10 +14,10 @@ from collections import Counter
 
 import pytest
 
-from ebbtide.memory.sizes import MIB
-from ebbtide.server.listeners import raise_open_file_limit
-from ebbtide.server.requests import AddModelRequest
+from ebbtide.server.http.sockets import raise_open_file_limit
+from ebbtide.server.openai.requests import AddModelRequest
 from ebbtide.server.routes import ADMINISTRATIVE, OPERATIONS
+from ebbtide.types.sizes import MIB
 from tests.server.any_request import Maker
 from tests.server.servers import PATIENCE, wait_until
 from tests.server.watching import resident, within, write_tiny

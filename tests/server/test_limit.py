@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
-from ebbtide.memory.sizes import MIB
-from ebbtide.server.listeners import raise_open_file_limit
+from ebbtide.server.http.sockets import raise_open_file_limit
+from ebbtide.types.sizes import MIB
 from tests.server.servers import Reply, Server, wait_until
 from tests.server.watching import resident, within, write_tiny
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import trustme
 
-from ebbtide.engine.stats import STEP_BOUNDS, EngineStats, Histogram
+from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
 from ebbtide.server import stats_log
 from ebbtide.types.drafts import DraftCounts
 from tests.checkpoints import copy_checkpoint, write_checkpoint

@@ -11,8 +11,8 @@ import socket
 
 import pytest
 
-from ebbtide.memory.system import proportional_bytes
-from ebbtide.server.listeners import raise_open_file_limit
+from ebbtide.platform.system import proportional_bytes
+from ebbtide.server.http.sockets import raise_open_file_limit
 from tests.server.servers import LONG, Reply, text_of, wait_until
 
 GENERATED = "vllm:generation_tokens_total"

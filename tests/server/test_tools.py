@@ -6,11 +6,11 @@ import msgspec
 import openai
 import pytest
 
-from ebbtide.server.chat_messages import ReadingMessageMaker
-from ebbtide.server.requests import ChatRequest, GenerationRequest, TokenizeRequest
-from ebbtide.text.reply_reader import ReplyForm
-from ebbtide.text.tools.hermes import Hermes
-from ebbtide.types.structured import Thinking
+from ebbtide.chat.reply_parser import ReplyForm
+from ebbtide.chat.tool_parsers.hermes import Hermes
+from ebbtide.sampling_params import Thinking
+from ebbtide.server.openai.chat_messages import ReadingMessageMaker
+from ebbtide.server.openai.requests import ChatRequest, GenerationRequest, TokenizeRequest
 from tests.checkpoints import CHAT_TEMPLATE
 
 PLACE = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}

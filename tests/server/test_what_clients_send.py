@@ -6,8 +6,8 @@ import pydantic
 import pytest
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.server.decoding import decode_request
-from ebbtide.server.requests import CompletionRequest
+from ebbtide.server.openai.decoding import decode_request
+from ebbtide.server.openai.requests import CompletionRequest
 from ebbtide.types.errors import InvalidRequestError
 from tests.batch import jobs
 

@@ -4,12 +4,12 @@ import contextlib
 import subprocess
 import sys
 
-from ebbtide.memory.system import proportional_bytes
+from ebbtide.platform.system import proportional_bytes
 from tests.checkpoints import write_checkpoint
 
 _WATCH = """
 import select, sys
-from ebbtide.memory.system import proportional_bytes
+from ebbtide.platform.system import proportional_bytes
 peak = proportional_bytes(int(sys.argv[1]))
 print(flush=True)
 while not select.select([sys.stdin], [], [], 0.01)[0]:

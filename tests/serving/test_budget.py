@@ -10,24 +10,24 @@ import numpy as np
 import pytest
 
 from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
-from ebbtide.memory.sizes import KIB, MIB
-from ebbtide.serving import budget as budget_module
-from ebbtide.serving.budget import RequestBudget, Spare
-from ebbtide.serving.leasing import Leaseholder
-from ebbtide.serving.sizes import list_bytes
-from ebbtide.serving.workers import Workers
+from ebbtide.request import EngineRequest
+from ebbtide.sampling_params import SamplingParams
+from ebbtide.serving.memory import budget as budget_module
+from ebbtide.serving.memory.budget import RequestBudget, Spare
+from ebbtide.serving.memory.leasing import Leaseholder
+from ebbtide.serving.memory.sizes import list_bytes
+from ebbtide.serving.memory.workers import Workers
 from ebbtide.types import allowance
 from ebbtide.types.errors import InvalidRequestError, OverloadedError
-from ebbtide.types.requests import EngineRequest
-from ebbtide.types.sampling import SamplingParams
+from ebbtide.types.sizes import KIB, MIB
 
 
 class Rig:
     def __init__(self, monkeypatch, most=128 * MIB):
         self.most, self.asked, self.resident, self.overrun = most, 0, 0, 0
-        monkeypatch.setattr("ebbtide.serving.leasing.resident_bytes", lambda: self.resident)
-        monkeypatch.setattr("ebbtide.serving.leasing.keep_thread_heaps_small", lambda: None)
-        monkeypatch.setattr("ebbtide.serving.leasing.gc.collect", lambda: None)
+        monkeypatch.setattr("ebbtide.serving.memory.leasing.resident_bytes", lambda: self.resident)
+        monkeypatch.setattr("ebbtide.serving.memory.leasing.keep_thread_heaps_small", lambda: None)
+        monkeypatch.setattr("ebbtide.serving.memory.leasing.gc.collect", lambda: None)
         monkeypatch.setattr(budget_module, "_PATIENCE_SECONDS", 0.01)
         monkeypatch.setattr(budget_module, "_SEARCH_SECONDS", 0.001)
         self.budget = RequestBudget(Leaseholder(self.lease(), self.ask))

@@ -7,11 +7,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebbtide.serving.output_processor import OutputProcessor, RequestState
-from ebbtide.serving.request_outputs import OutputCollector
-from ebbtide.serving.spool import Spool, SpoolFolder, spill
-from ebbtide.text.detokenizer import Detokenizer, TokenPieces
-from ebbtide.types.requests import (
+from ebbtide.request import (
     PROMPT,
     EngineRequest,
     Finished,
@@ -21,7 +17,11 @@ from ebbtide.types.requests import (
     Vocabulary,
     score_dtype,
 )
-from ebbtide.types.sampling import RequestOutputKind, SamplingParams
+from ebbtide.sampling_params import RequestOutputKind, SamplingParams
+from ebbtide.serving.memory.spool import Spool, SpoolFolder, spill
+from ebbtide.serving.output_processor import OutputProcessor, RequestState
+from ebbtide.serving.request_outputs import OutputCollector
+from ebbtide.tokenizer.detokenizer import Detokenizer, TokenPieces
 
 TOKENS = [b"<s>", b"a", b"b", b"ab", b"ba ", b"\xc3", b"\xa9", b"\xa9a", b"\xf0\x9f", b"\x98\x80"]
 TOKENS += [b"\xff", b"\xed", "é".encode()]

@@ -7,11 +7,10 @@ import pytest
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
-from ebbtide.sampling_params import StructuredOutputsParams
-from ebbtide.types.structured import Thinking
+from ebbtide.sampling_params import StructuredOutputsParams, Thinking
 from ebbtide.weights.files import locate_model
 from tests.engine.test_same_answer import cpu_engine
-from tests.scheduling.drafting import Drafting
+from tests.scheduler.drafting import Drafting
 from tests.structured.schemas import SCHEMAS, array
 
 CONSTRAINTS = [

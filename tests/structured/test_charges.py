@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 from ebbtide import InvalidRequestError, SamplingParams
-from ebbtide.memory.sizes import MIB
 from ebbtide.sampling_params import StructuredOutputsParams
-from ebbtide.serving.budget import RequestBudget
 from ebbtide.serving.grammars import GrammarGate
-from ebbtide.serving.sizes import TRIAL_PROCESS_BYTES
-from ebbtide.text.trial_process import TrialProcess
+from ebbtide.serving.memory.budget import RequestBudget
+from ebbtide.serving.memory.sizes import TRIAL_PROCESS_BYTES
+from ebbtide.structured.trial_process import TrialProcess
+from ebbtide.types.sizes import MIB
 from tests.server.servers import wait_until
 
 

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from ebbtide import LLM, InvalidRequestError, SamplingParams, SettingsError
 from ebbtide.config.engine import EngineSettings
-from ebbtide.sampling_params import GuidedDecodingParams, StructuredOutputsParams
-from ebbtide.scheduling import compiling, grammars, masks
-from ebbtide.scheduling.compiling import Compiler
-from ebbtide.types.requests import BeamSpec, Grammar
-from ebbtide.types.structured import Thinking
+from ebbtide.request import BeamSpec, Grammar
+from ebbtide.sampling_params import GuidedDecodingParams, StructuredOutputsParams, Thinking
+from ebbtide.scheduler import grammars, masks
+from ebbtide.structured import compiler as compiling
+from ebbtide.structured.compiler import Compiler
 from tests.checkpoints import END_TOKEN, SPECIAL_TOKENS, TOKENIZER_SIZE, write_checkpoint
 from tests.structured.schemas import FLAG, SCHEMAS, Owner, array, record
 from tests.structured.walks import Walker

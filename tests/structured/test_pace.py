@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from ebbtide import SamplingParams
+from ebbtide.request import Grammar
 from ebbtide.sampling_params import StructuredOutputsParams
-from ebbtide.scheduling import compiling, grammars, masks
-from ebbtide.scheduling.cursors import Cursor
-from ebbtide.types.requests import Grammar
+from ebbtide.scheduler import grammars, masks
+from ebbtide.structured import compiler as compiling
+from ebbtide.structured.matcher import Cursor
 from tests.engine.test_same_answer import cpu_engine
-from tests.scheduling.drafting import Drafting
+from tests.scheduler.drafting import Drafting
 from tests.structured.test_any_load import answers, model  # noqa: F401
 from tests.structured.walks import COMPILER
 

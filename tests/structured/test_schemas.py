@@ -7,9 +7,9 @@ import random
 import jsonschema
 import pytest
 
-from ebbtide.structured.schemas import JsonStyle
-from ebbtide.text.lark import to_lark
-from ebbtide.types.matchers import matcher_tokenizer, new_matcher
+from ebbtide.structured.lark import to_lark
+from ebbtide.structured.llguidance import matcher_tokenizer, new_matcher
+from ebbtide.structured.schema.rewrite import JsonStyle
 from tests.structured.schemas import DIGIT, FLAG, WORD, record
 
 BYTES = matcher_tokenizer([bytes([byte]) for byte in range(256)] + [b"<end>"], [], 256, [])

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from ebbtide.text import trial_process
-from ebbtide.text.trial_process import TrialProcess
+from ebbtide.structured import trial_process
+from ebbtide.structured.trial_process import TrialProcess
 from ebbtide.types.errors import OverloadedError
 
 INTRODUCTION = {"size": 8, "special": [[0, "<end>"]], "end": 0}

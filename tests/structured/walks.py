@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ebbtide.scheduling.compiling import Compiler
-from ebbtide.scheduling.cursors import Cursor, allows, consume
+from ebbtide.request import Grammar, Vocabulary
+from ebbtide.structured.compiler import Compiler
 from ebbtide.structured.errors import GrammarError
-from ebbtide.structured.schemas import JsonStyle
-from ebbtide.text.lark import to_lark
-from ebbtide.types.requests import Grammar, Vocabulary
+from ebbtide.structured.lark import to_lark
+from ebbtide.structured.matcher import Cursor, allows, consume
+from ebbtide.structured.schema.rewrite import JsonStyle
 
 LONGER = ['","', '", "', '",', '"]', '"}', '["', '{"', '":', "},", "],", ", ", ' "', 'a"', "ab"]
 LONGER += ["true", "false", "x" * 50, "日本", '\\"', "1,", "}]"]

@@ -15,7 +15,7 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import fetch_model
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.files import locate_model, locate_tokenizer
-from ebbtide.weights.hub_cache import CachedRepository
+from ebbtide.weights.hub.cache import CachedRepository
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.weights.mock_hub import GOOD_TOKEN, MockHub, commit_of
 

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
-from ebbtide.text.tokenizer import Tokenizer
+from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.types.quantized import is_grouped
 from ebbtide.weights.files import locate_model

@@ -13,11 +13,11 @@ from ebbtide.batch.settings import REPLY_SETTINGS
 from ebbtide.config.engine import EngineSettings, public_values
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.model import ModelSettings
-from ebbtide.config.user_text import read_user_text
-from ebbtide.memory.system import default_num_threads
+from ebbtide.io.user_text import read_user_text
 from ebbtide.models.build import stated_config
-from ebbtide.text.tokenizer import tokenizer_source
-from ebbtide.text.tokenizer_files import MAX_TEMPLATE_BYTES
+from ebbtide.platform.system import default_num_threads
+from ebbtide.tokenizer.files import MAX_TEMPLATE_BYTES
+from ebbtide.tokenizer.tokenizer import tokenizer_source
 from ebbtide.weights import layout
 from ebbtide.weights.content import file_digest
 from ebbtide.weights.files import ModelFiles, locate_model

@@ -19,8 +19,8 @@ from ebbtide.batch.progress import JobProgress
 from ebbtide.batch.reader import Input
 from ebbtide.batch.record import START_AGAIN, SUFFIX, EngineFacts, Record, load_record
 from ebbtide.config.layers import ServeSettings
-from ebbtide.config.output_files import refuse_to_overwrite, sources_of
-from ebbtide.config.redaction import redacted
+from ebbtide.io.output_files import refuse_to_overwrite, sources_of
+from ebbtide.io.redaction import redacted
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.weights.files import locate_model
 from ebbtide.weights.read_files import files_read_for, template_files

@@ -14,9 +14,9 @@ from ebbtide.batch.responder import Responder
 from ebbtide.server import info_routes
 from ebbtide.server.app import with_site_policy
 from ebbtide.server.context import Context
-from ebbtide.server.exchange import Exchange
-from ebbtide.server.http_server import HttpServer
-from ebbtide.server.listeners import start_listening, url_of
+from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.http.listener import HttpServer
+from ebbtide.server.http.sockets import start_listening, url_of
 from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.types.errors import EngineDeadError
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from ebbtide.batch.record import START_AGAIN, SUFFIX
-from ebbtide.config.output_files import Sources, is_stream, open_private, restrict
+from ebbtide.io.output_files import Sources, is_stream, open_private, restrict
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 STANDARD_STREAM = "-"

@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator
 from typing import IO, NamedTuple
 
 from ebbtide.batch.lines import HEAD_BYTES, Request, faulty, parse_line, too_long
-from ebbtide.config.user_text import encoding_of
+from ebbtide.io.user_text import encoding_of
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 _INVISIBLE = "\ufeff\x1a"  # byte-order and end-of-file marks, on any line if files were joined

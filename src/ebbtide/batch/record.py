@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from ebbtide.config.output_files import Sources, replacing
-from ebbtide.config.resolve import flag_of
+from ebbtide.config.parsing.checking import flag_of
+from ebbtide.io.output_files import Sources, replacing
 from ebbtide.types.errors import SettingsError
 
 # Raise it when the record's fields change, or the way that its digests, ids or seeds are made.

@@ -23,17 +23,17 @@ from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
 from ebbtide.engine.messages import PinFiles
 from ebbtide.engine.process import EngineProcess
-from ebbtide.server import generation_routes as routes
 from ebbtide.server.context import Context
-from ebbtide.server.decoding import decode_request
 from ebbtide.server.errors import HttpError, http_error_for
-from ebbtide.server.json_pieces import in_pieces
-from ebbtide.server.orders import Order
-from ebbtide.server.replies import ChatChoice, CompletionChoice
-from ebbtide.server.requests import ChatRequest, CompletionRequest
-from ebbtide.server.writers import AnyWriter
-from ebbtide.serving.budget import Account
-from ebbtide.serving.gateway import Gateway
+from ebbtide.server.http.json_pieces import in_pieces
+from ebbtide.server.openai import routes
+from ebbtide.server.openai.decoding import decode_request
+from ebbtide.server.openai.replies import ChatChoice, CompletionChoice
+from ebbtide.server.openai.requests import ChatRequest, CompletionRequest
+from ebbtide.server.openai.translation import Order
+from ebbtide.server.openai.writers import AnyWriter
+from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.memory.budget import Account
 from ebbtide.types.errors import (
     EbbtideError,
     EngineDeadError,

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-from ebbtide.config import resolve
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings
 from ebbtide.config.layers import ServeSettings
+from ebbtide.config.parsing import checking as resolve
 from ebbtide.config.server import ServerSettings
 from ebbtide.types.errors import SettingsError
 

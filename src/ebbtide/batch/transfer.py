@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from ebbtide.batch.output import STANDARD_STREAM
-from ebbtide.config.redaction import redacted
+from ebbtide.io.redaction import redacted
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ebbtide.config.resolve import flag_of, notice
-from ebbtide.config.values import parse_int, parse_json_object
+from ebbtide.config.parsing.checking import flag_of, notice
+from ebbtide.config.parsing.values import parse_int, parse_json_object
 from ebbtide.types.errors import SettingsError
 
 MAX_COUNT = 10_000_000

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ebbtide.cli import replies
-from ebbtide.config.arguments import add_engine_arguments, read_engine_settings
-from ebbtide.config.logs import one_line
+from ebbtide.config.parsing.arguments import add_engine_arguments, read_engine_settings
+from ebbtide.io.logs import one_line
 from ebbtide.types.errors import InvalidRequestError
 
 if TYPE_CHECKING:
-    from ebbtide.llm import LLM
+    from ebbtide.llm.offline import LLM
 
 _ROOM_FOR_REPLY = 1024  # tokens, or a quarter of the context if that is less
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     settings.notice_no_profile()
     fields = replies.read_sampling_flags(args, settings)
 
-    from ebbtide.llm import LLM  # here, so that --help and a wrong flag answer at once
+    from ebbtide.llm.offline import LLM  # here, so that --help and a wrong flag answer at once
 
     with LLM.from_settings(settings) as llm:
         conversation = Conversation(llm, args.system_prompt, fields)

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ebbtide.config.flag_parser import FlagParser, suggestion
-from ebbtide.config.logs import configure_logging, one_line
-from ebbtide.config.redaction import redacted, refuse_joined_secrets, without_secret_words
+from ebbtide.config.parsing.flag_parser import FlagParser, suggestion
+from ebbtide.io.logs import configure_logging, one_line
+from ebbtide.io.redaction import redacted, refuse_joined_secrets, without_secret_words
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 FAILED = 1
@@ -36,26 +36,30 @@ BENCHMARKS = Menu(
     "Measure speed, memory and quality.",
     {
         "limits": Command(
-            "Measure this machine's memory bandwidth and arithmetic rate.", "ebbtide.bench.limits"
+            "Measure this machine's memory bandwidth and arithmetic rate.",
+            "ebbtide.bench.offline.limits",
         ),
-        "kernels": Command("Time each kernel.", "ebbtide.bench.kernels"),
+        "kernels": Command("Time each kernel.", "ebbtide.bench.offline.kernels"),
         "throughput": Command(
-            "Measure tokens a second over a set of prompts.", "ebbtide.bench.throughput"
+            "Measure tokens a second over a set of prompts.", "ebbtide.bench.offline.throughput"
         ),
-        "latency": Command("Time one batch from start to end.", "ebbtide.bench.latency"),
+        "latency": Command("Time one batch from start to end.", "ebbtide.bench.offline.latency"),
         "quality": Command(
             "Compare a number format with bf16: perplexity, KL divergence, best token.",
-            "ebbtide.bench.quality",
+            "ebbtide.bench.offline.quality",
         ),
-        "serve": Command("Load an OpenAI-compatible server and time it.", "ebbtide.bench.serve"),
+        "serve": Command(
+            "Load an OpenAI-compatible server and time it.", "ebbtide.bench.serve.command"
+        ),
         "scheduler": Command(
-            "Time the scheduler and block manager, without a model.", "ebbtide.bench.scheduler"
+            "Time the scheduler and block manager, without a model.",
+            "ebbtide.bench.offline.scheduler",
         ),
         "memory": Command(
-            "Replay bursts and plot resident memory against load.", "ebbtide.bench.memory"
+            "Replay bursts and plot resident memory against load.", "ebbtide.bench.serve.memory"
         ),
         "compare": Command(
-            "Compare two saved results, and fail on a regression.", "ebbtide.bench.compare"
+            "Compare two saved results, and fail on a regression.", "ebbtide.bench.report.command"
         ),
     },
 )

@@ -5,16 +5,16 @@ import json
 from collections.abc import Sequence
 
 from ebbtide.cli.dry_run import DryRun, dry_run
-from ebbtide.config import writing
-from ebbtide.config.arguments import add_serve_arguments, has_flag, read_serve_settings
 from ebbtide.config.choices import Choice
-from ebbtide.config.diff import Difference, differences
-from ebbtide.config.effective import Effective, effective_settings
+from ebbtide.config.display import writing
+from ebbtide.config.display.diff import Difference, differences
+from ebbtide.config.display.effective import Effective, effective_settings
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.logs import one_line
+from ebbtide.config.parsing.arguments import add_serve_arguments, has_flag, read_serve_settings
+from ebbtide.io.logs import one_line
 from ebbtide.memory.gpu_plan import GpuPlan
-from ebbtide.memory.sizes import format_bytes
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import format_bytes
 
 DIFFERENT = 1
 _DIFF_FORMAT_VERSION = 1
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if args.format == "yaml":
         raise SettingsError("--diff is written as text or json, not yaml.")
-    from ebbtide.bench.saved_settings import read_saved_settings
+    from ebbtide.bench.report.saved_settings import read_saved_settings
 
     saved = read_saved_settings(args.diff)
     if not (args.models or args.config or has_flag(args, "model")):

@@ -9,11 +9,11 @@ from ebbtide.backends.cuda.discovery import NoGpuError
 from ebbtide.config.choices import Choice
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine.builder import Builder
+from ebbtide.engine.loader import Builder
 from ebbtide.memory.fitting import fit_models, limit_in_bytes, raise_default_limit
 from ebbtide.memory.gpu_plan import GpuPlan
 from ebbtide.memory.plan import Plan
-from ebbtide.memory.system import HostLimits
+from ebbtide.platform.system import HostLimits
 from ebbtide.weights.files import locate_model
 
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from ebbtide.cli import replies
-from ebbtide.config.arguments import add_engine_arguments, has_flag, read_engine_settings
+from ebbtide.config.parsing.arguments import add_engine_arguments, has_flag, read_engine_settings
 from ebbtide.types.errors import SettingsError
 
 DEFAULT_MAX_TOKENS = 256
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     fields = replies.read_sampling_flags(args, settings)
     prompt = _read_prompt(args)
 
-    from ebbtide.llm import LLM  # here, so that --help and a wrong flag answer at once
+    from ebbtide.llm.offline import LLM  # here, so that --help and a wrong flag answer at once
 
     with LLM.from_settings(settings) as llm:
         params = llm.get_default_sampling_params(**fields)

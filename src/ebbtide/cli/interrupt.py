@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from ebbtide.ipc import socket_files
+from ebbtide.platform import socket_files
 
 GRACE_SECONDS = 0.6
 _REAP_SECONDS = 0.2

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
+from ebbtide.config.parsing.arguments import add_serve_arguments, read_serve_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.user_text import read_user_lines, read_user_stream
-from ebbtide.types.sampling import SamplingParams
+from ebbtide.io.user_text import read_user_lines, read_user_stream
+from ebbtide.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from ebbtide.types.outputs import RequestOutput
+    from ebbtide.outputs import RequestOutput
 
 MAX_INPUT_BYTES = 16 << 20
 

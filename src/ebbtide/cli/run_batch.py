@@ -9,10 +9,10 @@ import sys
 from typing import TYPE_CHECKING
 
 from ebbtide.batch import settings as batch
-from ebbtide.config import resolve
-from ebbtide.config.arguments import add_engine_arguments, read_serve_settings
 from ebbtide.config.layers import ServeSettings
-from ebbtide.server.listeners import bound_sockets
+from ebbtide.config.parsing import checking as resolve
+from ebbtide.config.parsing.arguments import add_engine_arguments, read_serve_settings
+from ebbtide.server.http.sockets import bound_sockets
 from ebbtide.types.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -132,6 +132,8 @@ def _answer_on_ray(job: "Job", max_inflight: int | None) -> None:
         contextlib.redirect_stdout(sys.stderr),  # Ray prints, and the output may be there
         ray_session(_RAY_FLAGS, job.settings.cluster.ray_address) as is_private,
     ):
-        from ebbtide.cluster.batch_job import answer_on_ray  # the session must import Ray first
+        from ebbtide.cluster.jobs.batch_job import (
+            answer_on_ray,  # the session must import Ray first
+        )
 
         answer_on_ray(job, max_inflight, can_grow=not is_private)

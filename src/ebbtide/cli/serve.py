@@ -5,14 +5,14 @@ import contextlib
 import os
 import socket
 
-from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import by_name
 from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import ServeSettings
-from ebbtide.config.resolve import flag_of, notice
+from ebbtide.config.parsing.arguments import add_serve_arguments, read_serve_settings
+from ebbtide.config.parsing.checking import flag_of, notice
 from ebbtide.engine.process import EngineProcess
-from ebbtide.server.listeners import bound_sockets, raise_open_file_limit
+from ebbtide.server.http.sockets import bound_sockets, raise_open_file_limit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as address:
         sockets = address.enter_context(bound_sockets(settings.server))
         if _needs_replicas(settings):
-            from ebbtide.cluster.launch import serve_replicas
+            from ebbtide.cluster.replicas.launch import serve_replicas
 
             serve_replicas(settings, sockets, address.close)
         else:

@@ -12,10 +12,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ebbtide.bench.scrape import Scrape
-from ebbtide.config.logs import one_line
-from ebbtide.memory.sizes import MIB, format_bytes
+from ebbtide.bench.serve.scrape import Scrape
+from ebbtide.io.logs import one_line
 from ebbtide.types.errors import EbbtideError, SettingsError
+from ebbtide.types.sizes import MIB, format_bytes
 
 _MAX_METRICS_BYTES = 16 * MIB
 _TIMEOUT_SECONDS = 5

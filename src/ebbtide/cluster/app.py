@@ -8,14 +8,14 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ebbtide.cluster.deployment import QUIET_LOG, bind_replicas, most_open_requests
-from ebbtide.cluster.front import Front
-from ebbtide.cluster.handles import ServeReplicas
+from ebbtide.cluster.replicas.deployment import QUIET_LOG, bind_replicas, most_open_requests
+from ebbtide.cluster.replicas.front import Front
+from ebbtide.cluster.replicas.handles import ServeReplicas
 from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import ServeSettings, serve_settings_from
-from ebbtide.config.logs import configure_logging
-from ebbtide.config.resolve import name_of
-from ebbtide.server.peer import Peer
+from ebbtide.config.parsing.checking import name_of
+from ebbtide.io.logs import configure_logging
+from ebbtide.server.http.peer import Peer
 from ebbtide.types.errors import SettingsError
 
 _OF_THE_LISTENER = (

@@ -10,7 +10,7 @@ import ray.data
 
 from ebbtide.batch.lines import Answer, Request, checked_request
 from ebbtide.batch.settings import checked_inflight, settings_from_keywords
-from ebbtide.cluster.engine_pool import EngineWorker, PoolPlan
+from ebbtide.cluster.jobs.engine_pool import EngineWorker, PoolPlan
 from ebbtide.cluster.shares import Resources, Share, cluster_nodes
 from ebbtide.types.errors import InvalidRequestError
 

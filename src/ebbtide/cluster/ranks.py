@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import ebbtide
 from ebbtide.cluster.session import ray_session
-from ebbtide.ipc.children import Child, cause_of_death
-from ebbtide.parallel.messages import LOOPBACK, Seat
-from ebbtide.parallel.processes import spawn_rank
+from ebbtide.distributed.messages import LOOPBACK, Seat
+from ebbtide.distributed.processes import spawn_rank
+from ebbtide.platform.children import Child, cause_of_death
 from ebbtide.types.errors import SettingsError
 
 _FLAG = "--distributed-executor-backend ray"

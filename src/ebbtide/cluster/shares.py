@@ -13,8 +13,8 @@ from ebbtide.config.cluster import MAX_REPLICAS_PER_NODE, ClusterSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.server import KEY_VARIABLES
 from ebbtide.memory.fitting import limit_in_bytes
-from ebbtide.memory.placement import Placement
-from ebbtide.memory.system import HostLimits, HostMemory, default_num_threads
+from ebbtide.platform.placement import Placement
+from ebbtide.platform.system import HostLimits, HostMemory, default_num_threads
 from ebbtide.types.errors import SettingsError
 
 Resources = Mapping[str, float]  # of one node, under Ray's names

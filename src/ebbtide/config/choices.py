@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ebbtide.config.engine import ENGINE_GROUPS, EngineSettings
-from ebbtide.config.resolve import settings_of
+from ebbtide.config.parsing.checking import settings_of
 
 
 class Choice(NamedTuple):

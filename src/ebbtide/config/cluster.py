@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ebbtide.config.declare import setting
-from ebbtide.config.values import parse_int, parse_json_object
+from ebbtide.config.parsing.values import parse_int, parse_json_object
 from ebbtide.types.errors import SettingsError
 
 MAX_REPLICAS = 1024

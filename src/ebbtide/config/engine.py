@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import msgspec
 
-from ebbtide.config import resolve
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.device import DeviceSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.parallel import ParallelSettings
+from ebbtide.config.parsing import checking as resolve
+from ebbtide.config.parsing.checking import Given, settings_of
 from ebbtide.config.profile import ProfileSettings
-from ebbtide.config.resolve import Given, settings_of
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.server import ServerSettings
 from ebbtide.config.speculation import SpeculationSettings

@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from ebbtide.config.layers import ServeSettings
-from ebbtide.config.resolve import notice
+from ebbtide.config.parsing.checking import notice
 from ebbtide.config.server import KEY_VARIABLES
 from ebbtide.types.errors import SettingsError
 

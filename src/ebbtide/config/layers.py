@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ebbtide.config import resolve
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings, by_name, refuse_process_settings
-from ebbtide.config.resolve import Checked, Given
+from ebbtide.config.parsing import checking as resolve
+from ebbtide.config.parsing.checking import Checked, Given
 from ebbtide.config.server import KEY_VARIABLES, ServerSettings
 from ebbtide.types.errors import SettingsError
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ebbtide.config.declare import setting
-from ebbtide.config.values import parse_bytes
+from ebbtide.config.parsing.values import parse_bytes
 from ebbtide.types.errors import SettingsError
 
 # Far more than any machine has, and small enough for the ledger's 64-bit counters.

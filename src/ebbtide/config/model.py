@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from ebbtide.config.declare import setting
-from ebbtide.config.resolve import notice
-from ebbtide.config.values import parse_int, parse_text
+from ebbtide.config.parsing.checking import notice
+from ebbtide.config.parsing.values import parse_int, parse_text
 from ebbtide.types.errors import SettingsError
 
 Quantization: TypeAlias = Literal["int8", "int4"]

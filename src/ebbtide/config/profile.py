@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebbtide.config.declare import setting
-from ebbtide.config.resolve import notice
-from ebbtide.config.values import parse_json_object
+from ebbtide.config.parsing.checking import notice
+from ebbtide.config.parsing.values import parse_json_object
 from ebbtide.types.errors import SettingsError
 
 _FOLDER_KEY = "torch_profiler_dir"

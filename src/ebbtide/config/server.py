@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ebbtide.config.declare import setting
-from ebbtide.config.resolve import flag_of, notice
-from ebbtide.config.values import parse_bytes
+from ebbtide.config.parsing.checking import flag_of, notice
+from ebbtide.config.parsing.values import parse_bytes
 from ebbtide.types.errors import SettingsError
 
 KEY_VARIABLES = {

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ebbtide.config import resolve
 from ebbtide.config.declare import setting
-from ebbtide.config.flag_parser import suggestion
 from ebbtide.config.model import ModelSettings, parse_quantization
-from ebbtide.config.resolve import KEYWORD, Given, settings_of
-from ebbtide.config.values import parse_json_object
+from ebbtide.config.parsing import checking as resolve
+from ebbtide.config.parsing.checking import KEYWORD, Given, settings_of
+from ebbtide.config.parsing.flag_parser import suggestion
+from ebbtide.config.parsing.values import parse_json_object
 from ebbtide.types.errors import SettingsError
 
 MAX_DRAFT_TOKENS = 64

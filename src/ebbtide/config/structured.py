@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ebbtide.config.resolve import notice
-from ebbtide.config.values import parse_bool, parse_json_object
+from ebbtide.config.parsing.checking import notice
+from ebbtide.config.parsing.values import parse_bool, parse_json_object
 
 _OWN_BACKENDS = ("auto", "guidance")
 _OTHER_BACKENDS = ("xgrammar", "outlines", "lm-format-enforcer")

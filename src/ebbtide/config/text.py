@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ebbtide.config.declare import setting
-from ebbtide.config.resolve import Given, settings_of
+from ebbtide.config.parsing.checking import Given, settings_of
 from ebbtide.config.structured import (
     StructuredOutputsConfig,
     parse_backend,

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import msgspec
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.logs import configure_logging
 from ebbtide.engine.process import Launch
+from ebbtide.io.logs import configure_logging
 
 PULSE_SECONDS = 0.25
 
@@ -54,7 +54,7 @@ def main() -> int:
     lifeline = Lifeline(socket.socket(fileno=launch.lifeline_fd), launch.parent_pid)
     lifeline.start()
 
-    from ebbtide.engine.step_loop import StepLoop
+    from ebbtide.engine.core_loop import StepLoop
 
     loop = StepLoop(socket.socket(fileno=launch.messages_fd))
     lifeline.read_progress = loop.read_progress

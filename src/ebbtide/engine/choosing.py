@@ -6,17 +6,17 @@ from typing import Any
 
 from ebbtide.config.choices import Choice
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.parsing.checking import flag_of
 from ebbtide.config.presets import Costs, Machine, Room, preset_choices
-from ebbtide.config.resolve import flag_of
 from ebbtide.config.speculation import Speculation
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.gpu_plan import GpuMemory, GpuPlan
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import Plan
-from ebbtide.memory.sizes import format_bytes
-from ebbtide.memory.system import HostLimits, HostMemory
 from ebbtide.ops import Model
 from ebbtide.ops.trace import count_weights
+from ebbtide.platform.system import HostLimits, HostMemory
+from ebbtide.types.sizes import format_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 from ebbtide.engine import messages
-from ebbtide.engine.host_stats import HostStats
 from ebbtide.engine.messages import Command, Report
 from ebbtide.engine.process import EngineProcess
-from ebbtide.ipc.channel import Channel
 from ebbtide.memory.lease import Lease
+from ebbtide.metrics.core import HostStats
+from ebbtide.platform.channel import Channel
+from ebbtide.request import ModelLimits
 from ebbtide.types.errors import EngineDeadError
-from ebbtide.types.requests import ModelLimits
 
 
 class EngineClient:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ebbtide.backends.interface import Backend, KvMemory, StepShape
-from ebbtide.cache.drafting import DraftingBlockManager
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.speculation import Speculation
+from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import build_model, outline_model
 from ebbtide.ops import Model, Runner
-from ebbtide.scheduling.speculation.draft_model import ModelDrafter
+from ebbtide.scheduler.spec_decode.draft_model import ModelDrafter
 from ebbtide.types.drafts import DraftModelShape
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.draft_vocabulary import check_same_vocabulary

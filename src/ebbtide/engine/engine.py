@@ -4,18 +4,18 @@ import contextlib
 import time
 from collections import deque
 
-from ebbtide.cache.manager import BlockManager
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.profiling import Profiler
-from ebbtide.engine.stats import STEP_BOUNDS, EngineStats, Histogram
 from ebbtide.engine.tracing import Tracer
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
+from ebbtide.metrics.profiling import Profiler
 from ebbtide.ops import Runner
-from ebbtide.scheduling.batch import Plan
-from ebbtide.scheduling.scheduler import Scheduler
-from ebbtide.scheduling.speculation.speculator import Speculator
-from ebbtide.scheduling.stops import Ending
+from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
+from ebbtide.scheduler.batch import Plan
+from ebbtide.scheduler.scheduler import Scheduler
+from ebbtide.scheduler.spec_decode.speculator import Speculator
+from ebbtide.scheduler.stops import Ending
 from ebbtide.types.drafts import DraftCounts
-from ebbtide.types.requests import EngineRequest, ModelLimits, StepOutputs, Vocabulary
 
 
 def table_bytes(max_num_seqs: int, max_model_len: int) -> int:

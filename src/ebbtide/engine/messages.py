@@ -4,10 +4,10 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from ebbtide.engine.host_stats import HostStats
-from ebbtide.ipc.failure import Failure
 from ebbtide.memory.lease import Lease
-from ebbtide.types.requests import EngineRequest, StepOutputs, Vocabulary
+from ebbtide.metrics.core import HostStats
+from ebbtide.platform.failure import Failure
+from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
 
 SleepMode: TypeAlias = Literal["abort", "wait", "keep"]
 

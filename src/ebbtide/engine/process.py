@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.ipc.children import cause_of_death, spawn
+from ebbtide.platform.children import cause_of_death, spawn
 
 
 class Launch(msgspec.Struct):

@@ -11,16 +11,16 @@ import time
 from functools import partial
 from typing import NoReturn
 
-from ebbtide.config.logs import configure_logging
 from ebbtide.config.model import ModelSettings
-from ebbtide.engine.builder import open_backend
-from ebbtide.ipc.channel import Channel
-from ebbtide.ipc.failure import Failure
+from ebbtide.distributed.group import describe
+from ebbtide.distributed.messages import Command, Question, Reply
+from ebbtide.distributed.worker import Follower
+from ebbtide.engine.loader import open_backend
+from ebbtide.io.logs import configure_logging
 from ebbtide.models.build import build_model, fetch_model
 from ebbtide.ops import Model
-from ebbtide.parallel.follower import Follower
-from ebbtide.parallel.group import describe
-from ebbtide.parallel.messages import Command, Question, Reply
+from ebbtide.platform.channel import Channel
+from ebbtide.platform.failure import Failure
 from ebbtide.types.errors import EbbtideError
 
 logger = logging.getLogger("ebbtide.engine.rank")

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
-from ebbtide.engine.host import EngineHost
+from ebbtide.engine.core import EngineHost
+from ebbtide.request import StepOutputs
 from ebbtide.types.errors import EngineDeadError
-from ebbtide.types.requests import StepOutputs
 
 Result = TypeVar("Result")
 

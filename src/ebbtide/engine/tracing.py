@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from ebbtide.cache.manager import BlockManager
-from ebbtide.engine.profiling import Profiler
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.metrics.profiling import Profiler
 from ebbtide.types.step import Span
 
 

@@ -1,5 +1,5 @@
 """The name that scripts import from `vllm.entrypoints.llm`."""
 
-from ebbtide.llm import LLM
+from ebbtide.llm.offline import LLM
 
 __all__ = ["LLM"]

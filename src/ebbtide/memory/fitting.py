@@ -8,9 +8,9 @@ from typing import Protocol, TypeVar
 
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import Plan
-from ebbtide.memory.sizes import GIB, format_bytes, size_flag
-from ebbtide.memory.system import HostMemory
+from ebbtide.platform.system import HostMemory
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB, format_bytes, size_flag
 
 logger = logging.getLogger(__name__)
 

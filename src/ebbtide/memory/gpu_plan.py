@@ -10,9 +10,9 @@ from ebbtide.config.memory import BudgetSettings
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.plan import Plan, RankCount, Row, format_rows
-from ebbtide.memory.sizes import GIB, format_bytes, size_flag
-from ebbtide.memory.system import HostMemory
+from ebbtide.platform.system import HostMemory
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB, format_bytes, size_flag
 
 logger = logging.getLogger(__name__)
 

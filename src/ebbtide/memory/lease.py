@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ebbtide.memory.sizes import MIB
+from ebbtide.types.sizes import MIB
 
 # Set aside even while no request is open: bodies arrive before the engine has heard of them.
 LEAST_REQUEST_BYTES = 16 * MIB

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.needs import ModelNeeds
-from ebbtide.memory.sizes import KIB, MIB, format_bytes
+from ebbtide.types.sizes import KIB, MIB, format_bytes
 
 # Proportional set sizes after a flood, on x86-64 Linux. The tests hold the sum to what is measured.
 _RUNTIME_BYTES = 52 * MIB  # Python, NumPy, the native modules and the heap of a busy engine

@@ -12,13 +12,13 @@ from typing import TypeVar, cast
 
 from ebbtide.config.memory import parse_memory_limit
 from ebbtide.engine import messages
-from ebbtide.server import replies
 from ebbtide.server.context import Context
-from ebbtide.server.decoding import decode_object, decode_request
-from ebbtide.server.exchange import Exchange
+from ebbtide.server.http.exchange import Exchange
 from ebbtide.server.info_routes import card_of
-from ebbtide.server.requests import MemoryLimitRequest
-from ebbtide.serving.budget import Spare
+from ebbtide.server.openai import replies
+from ebbtide.server.openai.decoding import decode_object, decode_request
+from ebbtide.server.openai.requests import MemoryLimitRequest
+from ebbtide.serving.memory.budget import Spare
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ebbtide.config.server import ServerSettings
 from ebbtide.server.access import KeyRing, SitePolicy
 from ebbtide.server.errors import HttpError
-from ebbtide.server.exchange import Exchange
+from ebbtide.server.http.exchange import Exchange
 from ebbtide.server.openapi import openapi_document
 from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine.collector import CollectorWatch
+from ebbtide.metrics.gc_monitor import CollectorWatch
 from ebbtide.server.errors import HttpError
-from ebbtide.server.exchange import Exchange
-from ebbtide.serving.budget import Spare
-from ebbtide.serving.gateway import Gateway
+from ebbtide.server.http.exchange import Exchange
+from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.memory.budget import Spare
 from ebbtide.serving.models import ServedModel
 from ebbtide.types.errors import InvalidRequestError
 

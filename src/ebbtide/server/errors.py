@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ebbtide.server.replies import ErrorDetail, ErrorReply
+from ebbtide.server.openai.replies import ErrorDetail, ErrorReply
 from ebbtide.types.errors import (
     EbbtideError,
     EngineDeadError,

@@ -1,7 +1,7 @@
 """The route that tells a load balancer whether this server can answer."""
 
 from ebbtide.server.context import Context
-from ebbtide.server.exchange import Exchange
+from ebbtide.server.http.exchange import Exchange
 
 
 async def health(context: Context, exchange: Exchange) -> None:

@@ -9,17 +9,17 @@ import sys
 from ebbtide import __version__
 from ebbtide.config.engine import public_values
 from ebbtide.engine import messages
-from ebbtide.memory.system import proportional_bytes
-from ebbtide.server import replies
+from ebbtide.platform.system import proportional_bytes
 from ebbtide.server.context import Context
-from ebbtide.server.decoding import decode_request
-from ebbtide.server.exchange import Exchange
-from ebbtide.server.json_pieces import lazy_list, lazy_text
-from ebbtide.server.logprobs import NUMBERS_PER_BATCH
-from ebbtide.server.orders import plan_chat
-from ebbtide.server.requests import DetokenizeRequest, TokenizeRequest
+from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.http.json_pieces import lazy_list, lazy_text
+from ebbtide.server.openai import replies
+from ebbtide.server.openai.decoding import decode_request
+from ebbtide.server.openai.logprobs import NUMBERS_PER_BATCH
+from ebbtide.server.openai.requests import DetokenizeRequest, TokenizeRequest
+from ebbtide.server.openai.translation import plan_chat
 from ebbtide.serving.models import ServedModel
-from ebbtide.text.tokenizer import Tokenizer
+from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import InvalidRequestError
 

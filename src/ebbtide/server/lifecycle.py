@@ -18,14 +18,14 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.app import build_app
 from ebbtide.server.context import Context
-from ebbtide.server.http_logs import log_loop_error, route_uvicorn_logs
-from ebbtide.server.http_server import HttpServer
-from ebbtide.server.listeners import start_listening, url_of
+from ebbtide.server.http.listener import HttpServer
+from ebbtide.server.http.logs import log_loop_error, route_uvicorn_logs
+from ebbtide.server.http.sockets import start_listening, url_of
+from ebbtide.server.http.tls import tls_context
 from ebbtide.server.routes import operations_for
 from ebbtide.server.stats_log import log_stats_forever
-from ebbtide.server.tls import tls_context
-from ebbtide.serving.budget import RequestBudget
-from ebbtide.serving.gateway import Gateway
+from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.types.errors import EngineDeadError
 
 # The event loop waits up to this long for the interpreter whenever a worker thread has it.

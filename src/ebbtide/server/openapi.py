@@ -8,7 +8,7 @@ import msgspec
 
 from ebbtide import __version__
 from ebbtide.server.access import KeyRing
-from ebbtide.server.replies import ErrorReply
+from ebbtide.server.openai.replies import ErrorReply
 from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
 
 _TEXT = {"schema": {"type": "string"}}

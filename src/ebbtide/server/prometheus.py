@@ -6,9 +6,9 @@ from itertools import accumulate
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from ebbtide.engine.host_stats import HostStats, ModelStats
-from ebbtide.engine.metrics import ACCEPTED_BY_POSITION, counters
-from ebbtide.engine.stats import Histogram
+from ebbtide.metrics.core import HostStats, ModelStats
+from ebbtide.metrics.engine import Histogram
+from ebbtide.metrics.names import ACCEPTED_BY_POSITION, counters
 from ebbtide.server.context import Context
 from ebbtide.serving.models import ServedModel
 

@@ -8,12 +8,12 @@ import msgspec
 from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.server import ServerSettings
 from ebbtide.server import admin_routes as admin
-from ebbtide.server import generation_routes as generation
 from ebbtide.server import info_routes as info
-from ebbtide.server import replies, requests
 from ebbtide.server.context import Context
-from ebbtide.server.exchange import Exchange
 from ebbtide.server.health import health
+from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.openai import replies, requests
+from ebbtide.server.openai import routes as generation
 
 OPEN_PATHS = ("/health", "/ping", "/metrics")  # these need no API key
 

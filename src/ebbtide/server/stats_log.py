@@ -7,8 +7,8 @@ import weakref
 from collections.abc import MutableMapping
 from typing import NamedTuple, Self
 
-from ebbtide.engine.stats import EngineStats
-from ebbtide.serving.gateway import Gateway
+from ebbtide.metrics.engine import EngineStats
+from ebbtide.serving.async_llm import Gateway
 from ebbtide.serving.models import ServedModel
 
 INTERVAL_SECONDS = 10.0

@@ -10,9 +10,9 @@ import msgspec
 
 from ebbtide.engine import messages
 from ebbtide.engine.client import EngineClient
-from ebbtide.engine.host_stats import FileCheck
 from ebbtide.memory.plan import tokenizer_loading_bytes
-from ebbtide.serving.budget import RequestBudget
+from ebbtide.metrics.core import FileCheck
+from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.serving.models import ServedModel, load_text
 from ebbtide.types.errors import EbbtideError
 from ebbtide.weights.content import Stamps, current_stamps

@@ -11,14 +11,14 @@ import sys
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from ebbtide.memory.sizes import KIB
-from ebbtide.serving import sizes
-from ebbtide.serving.budget import Account
+from ebbtide.request import EngineRequest
+from ebbtide.serving.memory import sizes
+from ebbtide.serving.memory.budget import Account
+from ebbtide.serving.memory.spool import spill
 from ebbtide.serving.models import ServedModel
 from ebbtide.serving.output_processor import ChoiceDelta, RequestState
-from ebbtide.serving.spool import spill
-from ebbtide.text.grammars import Constraint
-from ebbtide.types.requests import EngineRequest
+from ebbtide.structured.checker import Constraint
+from ebbtide.types.sizes import KIB
 
 ONLY_AT_THE_END = math.inf
 MAX_BUFFERED_BYTES = 64 * KIB  # of a caller's untaken output; the rest goes to its spool

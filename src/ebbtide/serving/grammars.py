@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Hashable
 
-from ebbtide.serving.budget import Account, RequestBudget
 from ebbtide.serving.generation import Generation
+from ebbtide.serving.memory.budget import Account, RequestBudget
+from ebbtide.serving.memory.sizes import TRIAL_PROCESS_BYTES
+from ebbtide.serving.memory.workers import Turns
 from ebbtide.serving.models import ServedModel
-from ebbtide.serving.sizes import TRIAL_PROCESS_BYTES
-from ebbtide.serving.workers import Turns
-from ebbtide.text.grammars import ALLOWANCES, TRIAL_IDLE_SECONDS, Allowance, Constraint
+from ebbtide.structured.checker import ALLOWANCES, TRIAL_IDLE_SECONDS, Allowance, Constraint
 
 _ADVICE = "Leave out structured output"
 

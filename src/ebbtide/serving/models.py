@@ -4,12 +4,12 @@ import time
 from dataclasses import dataclass
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.stats import EngineStats
+from ebbtide.metrics.engine import EngineStats
+from ebbtide.request import ModelLimits
+from ebbtide.serving.inputs.builder import RequestBuilder
 from ebbtide.serving.request_stats import RequestStats
-from ebbtide.text.builder import RequestBuilder
-from ebbtide.text.tokenizer import Tokenizer, load_tokenizer
+from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.errors import OverloadedError
-from ebbtide.types.requests import ModelLimits
 from ebbtide.weights.content import Stamps
 from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps_of_tokenizer
 

@@ -12,10 +12,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ebbtide.serving.spool import Tape
-from ebbtide.text.detokenizer import Detokenizer, TokenPieces
-from ebbtide.types.outputs import Logprob, PositionLogprobs, RequestMetrics
-from ebbtide.types.requests import (
+from ebbtide.logprobs import Logprob, PositionLogprobs
+from ebbtide.outputs import RequestMetrics
+from ebbtide.request import (
     PROMPT,
     EngineRequest,
     Finished,
@@ -25,6 +24,8 @@ from ebbtide.types.requests import (
     StepOutputs,
     score_dtype,
 )
+from ebbtide.serving.memory.spool import Tape
+from ebbtide.tokenizer.detokenizer import Detokenizer, TokenPieces
 
 _BATCH_TOKENS = 4096
 _LEAST_TAPE_BYTES = 16  # so that many choices count as much news

@@ -4,9 +4,10 @@ import dataclasses
 import operator
 from functools import cached_property
 
+from ebbtide.logprobs import PositionLogprobs
+from ebbtide.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from ebbtide.sampling_params import RequestOutputKind
 from ebbtide.serving.output_processor import ChoiceDelta, RequestState, ScoreTable
-from ebbtide.types.outputs import CompletionOutput, PositionLogprobs, RequestMetrics, RequestOutput
-from ebbtide.types.sampling import RequestOutputKind
 
 # Metrics are copied for every chunk of a stream, and `copy.copy` takes ten times as long.
 _values_of_metrics = operator.attrgetter(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ebbtide.engine.stats import Histogram
+from ebbtide.metrics.engine import Histogram
 from ebbtide.serving.output_processor import RequestState
 
 # vLLM's buckets, in seconds: dashboards sum histograms over servers, which needs equal bounds.

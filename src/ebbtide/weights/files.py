@@ -16,7 +16,7 @@ from ebbtide.weights.generation import own_generation_config, read_generation_co
 from ebbtide.weights.gguf.locate import find_gguf
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tokens import read_generation_fields, vocab_size
-from ebbtide.weights.hub_cache import CachedRepository, Need, is_hub_id
+from ebbtide.weights.hub.cache import CachedRepository, Need, is_hub_id
 from ebbtide.weights.json_files import Fields, read_json_object
 
 logger = logging.getLogger(__name__)
@@ -159,7 +159,7 @@ def _find_folder(name: str, revision: str | None, settings: ModelSettings, need:
     if folder is not None:
         return folder
     # The hub's client takes a few tenths of a second to import, which a cached model is spared.
-    from ebbtide.weights.download import download
+    from ebbtide.weights.hub.download import download
 
     return download(
         repository,

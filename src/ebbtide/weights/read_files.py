@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.weights import layout
-from ebbtide.weights.hub_cache import CachedRepository, is_hub_id
+from ebbtide.weights.hub.cache import CachedRepository, is_hub_id
 
 _PATTERNS = (
     *(layout.CONFIG, layout.GENERATION_CONFIG, layout.INDEX, layout.EXTRA_TEMPLATES),

@@ -9,10 +9,10 @@ import pytest
 
 from ebbtide.backends.cpu.block_store import CpuBlockStore
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.system import lives_in_memory
+from ebbtide.platform.system import lives_in_memory
 from ebbtide.types.cache import BlockRegion
 from ebbtide.types.errors import SettingsError
-from tests.cache.driving import ints
+from tests.kv_cache.driving import ints
 
 BLOCK_BYTES = 5000
 PAGE_BYTES = 16_384  # three blocks and some padding

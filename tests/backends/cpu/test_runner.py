@@ -14,8 +14,8 @@ from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.config.model import ModelSettings
-from ebbtide.memory.system import resident_bytes
 from ebbtide.models.build import build_model
+from ebbtide.platform.system import resident_bytes
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.types.step import SamplerSpec, StepInterrupted
 from ebbtide.weights.files import locate_model

@@ -42,4 +42,4 @@ def quick_interpreter(monkeypatch):
 def little_padding(monkeypatch):
     """A graph has room for a thousand programs of attention, and the interpreter runs each."""
     if not ON_GPU:
-        monkeypatch.setattr("ebbtide.backends.cuda.tiles._PROGRAMS", 2)
+        monkeypatch.setattr("ebbtide.backends.cuda.step.tiles._PROGRAMS", 2)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from ebbtide.backends.cpu.standalone import Standalone
-from ebbtide.backends.cuda.graphs import CudaCapturer
 from ebbtide.backends.cuda.runner import CudaRunner
+from ebbtide.backends.cuda.step.graphs import CudaCapturer
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
 from ebbtide.types.step import SequenceTables

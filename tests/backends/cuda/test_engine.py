@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM
 
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.interface import StepShape
-from ebbtide.cache.manager import BlockManager
-from ebbtide.cache.null_store import NullStore
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
-from ebbtide.scheduling.speculation.ngrams import NgramDrafter
-from ebbtide.scheduling.speculation.speculator import Speculator
-from ebbtide.types.requests import PROMPT, EngineRequest, ModelLimits
-from ebbtide.types.sampling import SamplingParams
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.kv_cache.null_store import NullStore
+from ebbtide.request import PROMPT, EngineRequest, ModelLimits
+from ebbtide.sampling_params import SamplingParams
+from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter
+from ebbtide.scheduler.spec_decode.speculator import Speculator
 from tests.backends.cuda.rig import (
     BLOCKS_PER_PAGE,
     DEVICE,

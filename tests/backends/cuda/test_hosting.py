@@ -15,8 +15,8 @@ from ebbtide.backends.cuda.allocator import Allocator, GpuAllocator, Held
 from ebbtide.backends.cuda.discovery import STAND_IN_VARIABLE, find_gpu
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.cli import main
-from ebbtide.memory.sizes import GIB, KIB, MIB
 from ebbtide.types.errors import ModelLoadError, SettingsError
+from ebbtide.types.sizes import GIB, KIB, MIB
 from tests.backends.cuda.stand_in import ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.hosting import Driver

@@ -11,7 +11,7 @@ from ebbtide.backends.cuda.kernels.attention import Pieces, attend
 from ebbtide.backends.cuda.kernels.experts import ExpertWeights, mix_experts
 from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, RopeAngles, write_cache
 from ebbtide.backends.cuda.kernels.rowwise import apply_activation, normalize
-from ebbtide.backends.cuda.tiles import Tiling
+from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.types.cache import attention_spec
 from tests.backends.cuda.rig import DEVICE
 

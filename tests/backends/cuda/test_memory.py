@@ -13,12 +13,12 @@ from ebbtide._blocks import CudaContext
 from ebbtide.backends.cuda.block_store import CudaBlockStore
 from ebbtide.backends.cuda.discovery import find_gpu
 from ebbtide.backends.cuda.memory import open_pools, page_layouts
-from ebbtide.cache.manager import BlockManager
 from ebbtide.config.memory import CacheSettings
+from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.sizes import GIB, KIB, MIB
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB, KIB, MIB
 from tests.backends.cuda.stand_in import ON_GPU
 
 BLOCK = 16

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.cuda import weights
-from ebbtide.backends.cuda.graphs import Buckets
-from ebbtide.backends.cuda.inputs import Layout
 from ebbtide.backends.cuda.runner import CudaRunner
-from ebbtide.backends.cuda.tiles import Tiling
+from ebbtide.backends.cuda.step.graphs import Buckets
+from ebbtide.backends.cuda.step.inputs import Layout
+from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
 from ebbtide.ops.trace import Embed, LmHead, Op, trace

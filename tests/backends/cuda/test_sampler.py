@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
-from ebbtide.backends.cuda import sampler, tables
 from ebbtide.backends.cuda.kernels import draws, logits
-from ebbtide.backends.cuda.sampler_settings import pack_bits
+from ebbtide.backends.cuda.step import sampler, tables
+from ebbtide.backends.cuda.step.sampler_settings import pack_bits
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
 from ebbtide.ops.trace import Attention, Embed, LmHead, MatMul, OutputRows, trace

@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ebbtide.memory.sizes import round_up
 from ebbtide.types.arrays import ByteArray
+from ebbtide.types.sizes import round_up
 
 HUGE_PAGE_BYTES = 2 << 20
 _ALIGNMENT = 128

@@ -10,10 +10,10 @@ from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
-from ebbtide.memory.sizes import GIB
-from ebbtide.memory.system import default_num_threads
 from ebbtide.ops import Model
+from ebbtide.platform.system import default_num_threads
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB
 
 
 class CpuBackend:

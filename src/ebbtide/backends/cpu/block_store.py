@@ -10,7 +10,7 @@ from io import FileIO
 import numpy as np
 
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.system import lives_in_memory
+from ebbtide.platform.system import lives_in_memory
 from ebbtide.types.arrays import ByteArray, Int32Array
 from ebbtide.types.cache import BlockRegion
 from ebbtide.types.errors import SettingsError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ebbtide._kernels import PANEL_WIDTH
 from ebbtide.backends.cpu.arena import Arena
-from ebbtide.memory.sizes import round_up
+from ebbtide.types.sizes import round_up
 
 _CACHE_LINE_BYTES = 64
 

@@ -14,9 +14,9 @@ from ebbtide.backends.cpu.formats import format_of, stored_format
 from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
-from ebbtide.memory.sizes import round_up
 from ebbtide.ops.weights import Linear, Norm
 from ebbtide.types.quantized import TensorSource, is_grouped
+from ebbtide.types.sizes import round_up
 from ebbtide.weights.views import reading_bytes
 
 # Read at a time: little enough to be packed while it is still in the CPU's cache.

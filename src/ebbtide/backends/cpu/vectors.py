@@ -7,9 +7,9 @@ import numpy as np
 
 from ebbtide._kernels import PANEL_WIDTH, Placement
 from ebbtide.backends.cpu.arena import Arena
-from ebbtide.memory.sizes import round_up
 from ebbtide.ops.weights import Norm
 from ebbtide.types.quantized import TensorSource
+from ebbtide.types.sizes import round_up
 
 _FLOAT_BYTES = 4
 

@@ -15,9 +15,9 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.sizes import GIB, MIB
 from ebbtide.ops import Model
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB, MIB
 
 _USUAL_GRANULARITY = 2 * MIB
 # Sequences and tokens in a step, by default. The large GPU's are those of vLLM's server.

@@ -7,8 +7,8 @@ from ebbtide._blocks import CudaContext
 from ebbtide.backends.cuda.allocator import Allocator, GpuAllocator
 from ebbtide.backends.cuda.discovery import Gpu
 from ebbtide.memory.gpu_plan import GpuMemory
-from ebbtide.memory.sizes import GIB, MIB
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB, MIB
 
 # The driver tells only what the whole GPU has free, and only to a process that has a context.
 # Memory outside torch's allocator is taken for ours up to these sizes, and for others' beyond.

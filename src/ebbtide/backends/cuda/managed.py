@@ -9,10 +9,10 @@ from ebbtide.backends.cuda.device import Device, Measured
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.sizes import MIB
 from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.types.sizes import MIB
 from ebbtide.types.step import Span, StepBatch, StepInterrupted, StepResult
 
 logger = logging.getLogger(__name__)

@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda import sampler
-from ebbtide.backends.cuda.graphs import Buckets, Capturer, CudaCapturer
 from ebbtide.backends.cuda.kernels.attention import partial_bytes
 from ebbtide.backends.cuda.kernels.paging import block_elements
-from ebbtide.backends.cuda.sampler_settings import SamplerSettings
-from ebbtide.backends.cuda.spans import SpanRecorder
-from ebbtide.backends.cuda.stepper import Design, Launched, Stepper
+from ebbtide.backends.cuda.step import sampler
+from ebbtide.backends.cuda.step.graphs import Buckets, Capturer, CudaCapturer
+from ebbtide.backends.cuda.step.sampler_settings import SamplerSettings
+from ebbtide.backends.cuda.step.spans import SpanRecorder
+from ebbtide.backends.cuda.step.stepper import Design, Launched, Stepper
+from ebbtide.backends.cuda.step.tables import MAX_PATCHES, CacheGroup
+from ebbtide.backends.cuda.step.tiles import Tiling
+from ebbtide.backends.cuda.step.worst_case import worst_batches
 from ebbtide.backends.cuda.survey import Survey
-from ebbtide.backends.cuda.tables import MAX_PATCHES, CacheGroup
-from ebbtide.backends.cuda.tiles import Tiling
 from ebbtide.backends.cuda.transfers import STEPS_IN_FLIGHT
-from ebbtide.backends.cuda.worst_case import worst_batches
 from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array

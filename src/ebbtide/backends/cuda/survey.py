@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
-from ebbtide.backends.cuda.forward import launch_order
 from ebbtide.backends.cuda.kernels.attention import MAX_HEAD_SIZE
 from ebbtide.backends.cuda.kernels.experts import MAX_EXPERTS
+from ebbtide.backends.cuda.step.forward import launch_order
 from ebbtide.backends.cuda.weights import WeightPlan
 from ebbtide.ops import Model
 from ebbtide.ops.trace import AllReduce, Attention, LmHead, MatMul, MoE, Op, PostNorm

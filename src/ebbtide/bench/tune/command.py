@@ -7,24 +7,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ebbtide.bench import options, results, workload_options
-from ebbtide.bench.datasets import Request, with_arrivals
-from ebbtide.bench.local_server import OWN_SETTINGS
+from ebbtide.bench import options
+from ebbtide.bench.data.datasets import Request, with_arrivals
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.report import results
+from ebbtide.bench.serve import workload_options
+from ebbtide.bench.serve.local_server import OWN_SETTINGS
 from ebbtide.bench.tune import report
 from ebbtide.bench.tune.runs import Runs
 from ebbtide.bench.tune.search import Search
 from ebbtide.bench.tune.space import Space
 from ebbtide.bench.tune.trials import Bench, Trial
 from ebbtide.bench.tune.verdict import Verdict
-from ebbtide.bench.words import Words
-from ebbtide.config.arguments import add_serve_arguments, read_serve_settings
 from ebbtide.config.choices import groups_of
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.layers import ServeSettings
-from ebbtide.config.output_files import writing
-from ebbtide.config.resolve import notice, settings_of
+from ebbtide.config.parsing.arguments import add_serve_arguments, read_serve_settings
+from ebbtide.config.parsing.checking import notice, settings_of
+from ebbtide.io.output_files import writing
 from ebbtide.models.build import fetch_model
-from ebbtide.text.tokenizer import load_tokenizer
+from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.read_files import files_read_for
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ebbtide.bench.datasets import Request
+from ebbtide.bench.data.datasets import Request
 from ebbtide.bench.tune.trials import Changes, Trial
 from ebbtide.bench.tune.verdict import FEWEST_PAIRS, LEAST_GAIN, Verdict
 from ebbtide.config.choices import Choice, groups_of
-from ebbtide.config.effective import Effective, rows_of
+from ebbtide.config.display.effective import Effective, rows_of
+from ebbtide.config.display.writing import as_yaml
 from ebbtide.config.layers import ServeSettings
-from ebbtide.config.resolve import flag_of
-from ebbtide.config.writing import as_yaml
+from ebbtide.config.parsing.checking import flag_of
 
 _KEEPS_UP = 0.9  # of a run that passes before its last request is even due
 _WIDE_MARGIN = 0.1

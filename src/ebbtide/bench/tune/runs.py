@@ -4,11 +4,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from ebbtide.bench.datasets import Request
+from ebbtide.bench.data.datasets import Request
 from ebbtide.bench.tune.report import as_flags
 from ebbtide.bench.tune.search import FEWEST_RUNS
 from ebbtide.bench.tune.trials import Bench, Changes, Trial
-from ebbtide.config.logs import one_line
+from ebbtide.io.logs import one_line
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 _USUAL_RUNS = 25  # that a whole search makes

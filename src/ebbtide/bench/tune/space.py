@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any
 
-from ebbtide.bench.datasets import Request
+from ebbtide.bench.data.datasets import Request
 from ebbtide.bench.tune.trials import Changes, Trial
 
 _SEQUENCES, _TOKENS = "max_num_seqs", "max_num_batched_tokens"

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ebbtide.bench import datasets, server_facts
-from ebbtide.bench.datasets import Request
-from ebbtide.bench.load import Target, run_load
-from ebbtide.bench.local_server import local_server
-from ebbtide.bench.summary import summarize
-from ebbtide.bench.words import Words
+from ebbtide.bench.data import datasets
+from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.words import Words
+from ebbtide.bench.serve import server_facts
+from ebbtide.bench.serve.load import Target, run_load
+from ebbtide.bench.serve.local_server import local_server
+from ebbtide.bench.serve.summary import summarize
 from ebbtide.types.errors import EbbtideError
 
 Changes: TypeAlias = Mapping[str, Any]  # settings by name, over the starting ones

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, stdev
 
-from ebbtide.bench.significance import FALSE_ALARM_RATE, student_tail
+from ebbtide.bench.report.significance import FALSE_ALARM_RATE, student_tail
 from ebbtide.bench.tune.trials import Changes
 
 FEWEST_PAIRS = 3

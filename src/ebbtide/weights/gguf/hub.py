@@ -8,10 +8,10 @@ from ebbtide.types.arrays import ByteArray
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
-from ebbtide.weights.download import Download
 from ebbtide.weights.gguf.header import Source
 from ebbtide.weights.gguf.model import GgufModel, open_gguf
 from ebbtide.weights.gguf.naming import all_parts, choose_model
+from ebbtide.weights.hub.download import Download
 
 
 def fetch_gguf(download: Download, wanted: str | None, with_weights: bool) -> GgufModel:

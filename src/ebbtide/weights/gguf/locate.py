@@ -10,7 +10,7 @@ from ebbtide.weights import layout
 from ebbtide.weights.gguf.header import MAGIC
 from ebbtide.weights.gguf.model import GgufModel, open_gguf
 from ebbtide.weights.gguf.naming import all_parts, choose_model, matching_models
-from ebbtide.weights.hub_cache import CachedRepository, is_hub_id
+from ebbtide.weights.hub.cache import CachedRepository, is_hub_id
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +88,8 @@ def _from_hub(
     if cached is not None and (wanted or repository.is_marked_as_one_gguf()):
         return open_gguf(cached)
     # The hub's client takes a few tenths of a second to import, which a cached model is spared.
-    from ebbtide.weights.download import download
     from ebbtide.weights.gguf.hub import fetch_gguf
+    from ebbtide.weights.hub.download import download
 
     return download(
         repository,

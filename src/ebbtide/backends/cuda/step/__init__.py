@@ -1,0 +1,1 @@
+"""One step on the device: its inputs, its launches and its sampler."""

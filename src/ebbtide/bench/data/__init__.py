@@ -1,0 +1,1 @@
+"""Benchmarks' prompts: data sets, traces and random text."""

@@ -1,0 +1,1 @@
+"""Benchmarks that run in their own process."""

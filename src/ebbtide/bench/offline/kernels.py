@@ -1,0 +1,227 @@
+"""`ebbtide bench kernels`: each kernel's time inside real steps, beside what the machine allows.
+
+Timing kernels in a step, and not alone, keeps their weights as cold as they are in use.
+"""
+
+import argparse
+from collections import Counter
+from dataclasses import asdict, replace
+from statistics import median
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ebbtide.backends.cpu.runner import StepShape
+from ebbtide.backends.cpu.standalone import Chunk, Standalone
+from ebbtide.bench import options
+from ebbtide.bench.offline.limits import Limits, describe, measure_limits
+from ebbtide.bench.offline.roofline import ModelCost, model_cost
+from ebbtide.bench.report.results import check_outputs, write_result
+from ebbtide.config.model import ModelSettings
+from ebbtide.config.parsing.arguments import add_keyword_flag
+from ebbtide.models.build import build_model, fetch_model
+from ebbtide.ops import Model
+from ebbtide.platform.system import default_num_threads
+from ebbtide.types.errors import SettingsError
+from ebbtide.types.step import SamplerSpec
+from ebbtide.weights.files import locate_model
+from ebbtide.weights.read_files import files_of_model
+
+_BLOCK_SIZE = 16
+_MAX_ROWS = 16_384
+_PREFILLS = (128, 2048)
+_GREEDY = SamplerSpec(prompt_len=0)
+_SAMPLED = SamplerSpec(prompt_len=0, temperature=0.8, top_p=0.9, repetition_penalty=1.1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    rows = options.whole(1, _MAX_ROWS)
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default="HuggingFaceTB/SmolLM2-360M-Instruct",
+        help="gives the shapes; the weights are random, unless it is a GGUF file "
+        "(default: %(default)s)",
+    )
+    add_keyword_flag(parser, "quantization")
+    add_keyword_flag(parser, "kv_cache_dtype")
+    parser.add_argument(
+        "--hf-overrides",
+        type=options.json_object,
+        metavar="JSON",
+        help='changes to its config, such as {"num_hidden_layers": 4}',
+    )
+    parser.add_argument(
+        "--decode",
+        type=rows,
+        nargs="*",
+        default=[1, 2, 4, 8, 16, 32, 64],
+        metavar="N",
+        help="sequences in each decode step (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--prefill",
+        type=rows,
+        nargs="*",
+        metavar="N",
+        help=f"tokens in each prefill step (default: {list(_PREFILLS)}, within the context)",
+    )
+    parser.add_argument(
+        "--context", type=rows, default=256, help="of a decoding sequence (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--sample", action="store_true", help="with temperature, top-p and a penalty, not greedy"
+    )
+    parser.add_argument(
+        "--repeats", type=options.count, default=5, help="of each step (default: %(default)s)"
+    )
+    parser.add_argument("--num-threads", type=options.whole(1, 1024), metavar="N")
+    parser.add_argument("--output-json", type=options.path, metavar="FILE", help="save the result")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_outputs([args.output_json], kept_files=files_of_model(args.model))
+    model = _build(args)
+    prefills = args.prefill
+    if prefills is None:
+        prefills = [min(size, model.max_position_embeddings) for size in _PREFILLS]
+    context = max([args.context + 1, *prefills])
+    if context > model.max_position_embeddings:
+        raise SettingsError(
+            f"a step would reach token {context:,}, and the context of {args.model} is "
+            f"{model.max_position_embeddings:,}. Lower --prefill or --context."
+        )
+    steps = {
+        f"decode {size}": [Chunk(slot, args.context, 1) for slot in range(size)]
+        for size in args.decode
+    }
+    steps |= {f"prefill {size}": [Chunk(0, 0, size)] for size in prefills}
+    num_threads = args.num_threads or default_num_threads()
+    limits = measure_limits(num_threads)
+
+    shape = StepShape(
+        max_tokens=max([1, *args.decode, *prefills]),
+        max_slots=max([1, *args.decode]),
+        block_size=_BLOCK_SIZE,
+        max_top_logprobs=0,
+    )
+    rig = Standalone(model, num_threads, shape, context, args.quantization)
+    rig.tables.tokens[:] = np.random.default_rng(0).integers(
+        model.vocab_size, size=rig.tables.tokens.shape
+    )
+    back_contexts(rig, args.context)
+
+    sampler = _SAMPLED if args.sample else _GREEDY
+    cost = model_cost(model, args.quantization)
+    repeats = {name: _time_step(rig, step, sampler, args.repeats) for name, step in steps.items()}
+    seconds = {
+        name: {kind: median(run[kind] for run in runs) for kind in runs[0]}
+        for name, runs in repeats.items()
+    }
+    least = {name: _roofline_seconds(cost, step, limits) for name, step in steps.items()}
+    print(f"{rig.runner.instruction_set} kernels on {num_threads} threads: {describe(limits)}")
+    Console().print(_table(seconds, least))
+    if args.output_json:
+        result = {
+            "model_id": args.model,
+            "quantization": args.quantization,
+            "kv_cache_dtype": model.cache_specs[0].dtype,
+            "limits": asdict(limits),
+            "seconds": seconds,
+            "least_seconds": least,
+            "repeats": repeats,
+            "num_threads": num_threads,
+            "instruction_set": rig.runner.instruction_set,
+            "context": args.context,
+            "sample": args.sample,
+            "hf_overrides": args.hf_overrides,
+        }
+        write_result(args.output_json, "kernels", result)
+    return 0
+
+
+def _build(args: argparse.Namespace) -> Model:
+    settings = ModelSettings(
+        args.model,
+        hf_overrides=args.hf_overrides,
+        quantization=args.quantization,
+        kv_cache_dtype=args.kv_cache_dtype or "auto",
+    )
+    files = locate_model(settings, with_weights=False)
+    if files.gguf is not None:  # its tensors' types choose the kernels
+        return build_model(fetch_model(settings), settings)
+    return build_model(files, replace(settings, load_format="dummy"))
+
+
+def back_contexts(rig: Standalone, context: int) -> None:
+    """Pages that were never written are all one page of zeros, which would stay in the cache."""
+    for region, table in zip(rig.regions, rig.tables.blocks, strict=True):
+        for block in table[:, : context // _BLOCK_SIZE + 1].ravel().tolist():
+            region.memory[block * region.page_bytes : (block + 1) * region.page_bytes] = 0
+
+
+def _time_step(
+    rig: Standalone, chunks: list[Chunk], sampler: SamplerSpec, repeats: int
+) -> list[dict[str, float]]:
+    """The seconds of each kind of op, in each repeat."""
+    batch = rig.batch(chunks, sampler)
+    runs = []
+    for _ in range(repeats):
+        rig.runner.start_profile()
+        rig.runner.submit(batch)
+        rig.runner.collect()
+        nanoseconds: Counter[str] = Counter()
+        for span in rig.runner.stop_profile():
+            nanoseconds[span.name] += span.end_ns - span.start_ns
+        runs.append({kind: spent / 1e9 for kind, spent in nanoseconds.items()})
+    return runs
+
+
+def _roofline_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[str, float]:
+    """For the kinds of op that arithmetic or bandwidth bounds."""
+
+    def bound(operations: float, rate: float, num_bytes: float) -> float:
+        return max(operations / rate, num_bytes / limits.bandwidth)
+
+    rate = limits.int8_ops if cost.has_integer_weights else limits.flops
+    num_tokens = sum(chunk.length for chunk in chunks)
+    head_bytes = cost.head * cost.head_bytes_per_weight
+    least = {"output head": bound(2 * len(chunks) * cost.head, rate, head_bytes)}
+    least["attention"] = 0.0
+    for layer in cost.layers:
+        for chunk in chunks:
+            end = chunk.start + chunk.length
+            first = end - 1 if layer.outputs_only else chunk.start
+            seen = np.minimum(np.arange(first, end) + 1, layer.window or end)
+            operations = 4 * layer.query_width * int(seen.sum())
+            least["attention"] += bound(operations, limits.flops, layer.kv_bytes * int(seen[-1]))
+    step_bytes = cost.step_bytes(np.array([num_tokens], np.float64)).item()
+    operations = 2 * (num_tokens * (cost.body - cost.tail) + len(chunks) * cost.tail)
+    least["products"] = bound(operations, rate, step_bytes - head_bytes)
+    return least
+
+
+def _table(seconds: dict[str, dict[str, float]], least: dict[str, dict[str, float]]) -> Table:
+    columns = {
+        "products": ("linear", "gated linear", "experts"),
+        "attention": ("attention",),
+        "output head": ("output head",),
+        "norm": ("norm", "to activations"),
+        "RoPE, cache": ("rope angles", "rope and cache write"),
+        "embed": ("embed", "output rows"),
+        "sampling": ("sampling",),
+    }
+    table = Table("step", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.caption = "Milliseconds a step, and the share of the limit."
+    for title in columns:
+        table.add_column(title, justify="right")
+    for step, by_kind in seconds.items():
+        cells = []
+        for title, kinds in columns.items():
+            spent = sum(by_kind.get(kind, 0) for kind in kinds)
+            share = f" {least[step][title] / spent:4.0%}" if title in least[step] else ""
+            cells.append(f"{1000 * spent:.2f}{share}")
+        table.add_row(step, *cells)
+    return table

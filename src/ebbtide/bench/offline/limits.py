@@ -1,0 +1,93 @@
+"""`ebbtide bench limits`: how fast this machine can read memory and multiply."""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import asdict, astuple, dataclass
+from functools import partial
+
+from ebbtide.backends.cpu.arena import Arena
+from ebbtide.backends.cpu.isa import allowed_kernels, choose_kernels
+from ebbtide.backends.cpu.threads import ThreadPool
+from ebbtide.bench import options
+from ebbtide.bench.report.results import check_outputs, cpu_name, write_result
+from ebbtide.platform.system import HostLimits, default_num_threads
+
+_BUFFER_BYTES = 2 << 30  # far beyond any cache
+_MAX_STREAMS = 8
+_READ_REPEATS = 2
+_ROUNDS = 1_000_000  # of each arithmetic loop: a few milliseconds
+_ARITHMETIC_REPEATS = 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    bandwidth: float  # bytes read a second
+    flops: float  # with 16-bit weights: the best of FMA, bf16 dot products and the matrix unit
+    int8_ops: float
+
+
+def _best_rate(work: Callable[[], float], repeats: int) -> float:
+    """Noise only ever slows a loop down, so the best run is the nearest to the limit."""
+    best = 0.0
+    for _ in range(repeats):
+        start = time.perf_counter()
+        amount = work()
+        best = max(best, amount / (time.perf_counter() - start))
+    return best
+
+
+def measure_limits(num_threads: int) -> Limits:
+    kernels = choose_kernels()
+    pool = ThreadPool(num_threads)
+    buffer = Arena()
+    buffer.reserve(min(_BUFFER_BYTES, HostLimits().memory().available // 2))
+    buffer.memory.fill(1)
+
+    def read(streams: int) -> float:
+        kernels.read_memory(pool, buffer.memory, streams)
+        return len(buffer.memory)
+
+    def arithmetic(loop: Callable[[ThreadPool, int], float]) -> float:
+        return _best_rate(partial(loop, pool, _ROUNDS), _ARITHMETIC_REPEATS)
+
+    # An engine's kernels need not have the CPU's best instruction for both kinds of number.
+    contenders = allowed_kernels()[-2:]
+    stream_counts = range(1, _MAX_STREAMS + 1)
+    return Limits(
+        bandwidth=max(_best_rate(partial(read, count), _READ_REPEATS) for count in stream_counts),
+        flops=max(arithmetic(each.float_operations) for each in contenders),
+        int8_ops=max(arithmetic(each.int8_operations) for each in contenders),
+    )
+
+
+def describe(limits: Limits) -> str:
+    return (
+        f"{limits.bandwidth / 1e9:.1f} GB/s read, {limits.flops / 1e9:.0f} GFLOP/s with 16-bit "
+        f"weights, {limits.int8_ops / 1e9:.0f} Gop/s with 8-bit weights"
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--num-threads",
+        type=options.whole(1, 1024),
+        metavar="N",
+        help="default: as many as an engine would use",
+    )
+    options.add_repeats(parser.add_argument)
+    parser.add_argument("--output-json", type=options.path, metavar="FILE", help="save the result")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_outputs([args.output_json])
+    num_threads = args.num_threads or default_num_threads()
+    instruction_set = choose_kernels().name
+    repeats = [measure_limits(num_threads) for _ in range(args.repeats)]
+    limits = Limits(*map(max, zip(*map(astuple, repeats), strict=True)))
+    print(f"{cpu_name()}, {num_threads} threads, {instruction_set} kernels")
+    print(describe(limits))
+    if args.output_json:
+        result = {"num_threads": num_threads, "instruction_set": instruction_set, **asdict(limits)}
+        write_result(args.output_json, "limits", result | {"repeats": list(map(asdict, repeats))})
+    return 0

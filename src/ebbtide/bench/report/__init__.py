@@ -1,0 +1,1 @@
+"""Saves benchmarks' results, compares them and plots them."""

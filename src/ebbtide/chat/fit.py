@@ -1,0 +1,255 @@
+"""Fits a chat to what its template can take, so that nothing is left out of the prompt in silence.
+
+A template is a program, so this is found by trial: the chat is rendered with a short mark in place
+of each text and call, and every mark must come out. A chat that passes as it is gets exactly the
+prompt that transformers would give it.
+"""
+
+import contextlib
+import dataclasses
+import re
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from ebbtide.chat.formatter import ChatFormatter, ChatOptions
+from ebbtide.chat.messages import TEMPLATE_KEYS, Message
+from ebbtide.chat.rewrites import Rewrite, rewrites
+from ebbtide.chat.tool_parsers.base import ToolFormat
+from ebbtide.types.checks import refusal, shown
+from ebbtide.types.errors import InvalidRequestError
+
+MAX_REWRITE_SECONDS = 4.0  # of CPU time, for all the trials of one conversation's rewrites
+
+Tool: TypeAlias = dict[str, Any]
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_MARK = "ebbtide{}mark"
+_MARKS = re.compile(_MARK.format(r"(\d{1,9})"), re.IGNORECASE)
+_QUESTION: list[Message] = [{"role": "user", "content": "Hello"}]
+
+
+def render_whole(
+    formatter: ChatFormatter,
+    conversation: list[Message],
+    options: ChatOptions,
+    tool_format: ToolFormat,
+) -> str:
+    """The prompt, with every message in it. Raises `InvalidRequestError` if there is none."""
+    if "messages" not in formatter.template_for(options.chat_template, has_tools=False):
+        # Its author makes the prompt of other variables, and means to show no message.
+        return formatter.render_normalized(conversation, options)
+    fitter = _Fitter(formatter, conversation, options)
+    needed: list[Rewrite] = []
+    try:
+        prompt = fitter.render_as_given()
+    except InvalidRequestError:
+        found = fitter.search(rewrites(tool_format, options.continue_final_message))
+        if found is None:
+            raise
+        needed, prompt = found
+    fitter.check_template_keys(needed, prompt)
+    return prompt
+
+
+def fit_tools(
+    formatter: ChatFormatter, tools: list[Tool], conversation: list[Message], options: ChatOptions
+) -> list[Tool] | None:
+    """The tools in a form in which the template shows them all. None if it has no such form."""
+    if not tools:
+        return None
+    # A system message can replace the list of tools, as SmolLM3's /system_override does.
+    system = [message for message in conversation[:1] if message["role"] == "system"]
+    for form in (_without_nulls, _with_optional_keys):
+        candidates = list(map(form, tools))
+        marked = [_renamed(tool, _MARK.format(number)) for number, tool in enumerate(candidates)]
+        trial = dataclasses.replace(options, tools=marked)
+        text = _try_question(formatter, trial, system) if system else None
+        text = text or _try_question(formatter, trial)
+        if text is not None and _first_missing(text, len(tools)) is None:
+            return candidates
+    return None
+
+
+def with_effort(formatter: ChatFormatter, options: ChatOptions) -> ChatOptions:
+    """An effort is a hint: the template gets the nearest that it takes, which it may pass over."""
+    effort = options.reasoning_effort
+    if effort not in (None, *_EFFORTS):
+        raise refusal("reasoning_effort", f"one of {', '.join(_EFFORTS)}", effort)
+    variables = options.chat_template_kwargs or {}
+    if not isinstance(variables, Mapping):
+        raise refusal("chat_template_kwargs", "an object", variables)
+    if effort is not None:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+    is_read = "reasoning_effort" in formatter.template_for(options.chat_template, has_tools=False)
+    if not is_read or variables.get("reasoning_effort") not in _EFFORTS:
+        return dataclasses.replace(options, chat_template_kwargs=variables)
+    for level in _by_nearness(variables["reasoning_effort"]):
+        kwargs = {**variables, "reasoning_effort": level}
+        candidate = dataclasses.replace(options, chat_template_kwargs=kwargs)
+        if _try_question(formatter, dataclasses.replace(candidate, tools=None)) is not None:
+            return candidate
+    others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+    return dataclasses.replace(options, chat_template_kwargs=others)
+
+
+class _Fitter:
+    """Tries one conversation on one template."""
+
+    def __init__(
+        self, formatter: ChatFormatter, conversation: list[Message], options: ChatOptions
+    ) -> None:
+        self._formatter = formatter
+        self._conversation = conversation
+        self._options = options
+        self._marked_parts: list[str] = []  # what each mark stands for, for an error's message
+        self._marked = [self._with_marks(message) for message in conversation]
+
+    def render_as_given(self) -> str:
+        prompt = self._render(self._conversation, ())
+        try:
+            missing = self._first_missing(())
+        except InvalidRequestError:  # it parses its messages' text, so marks can show nothing
+            return prompt
+        if missing is not None:
+            raise InvalidRequestError(
+                f"The chat template leaves out {self._marked_parts[missing]}. Leave that out, or "
+                "give another template with --chat-template.",
+                "messages",
+            )
+        return prompt
+
+    def search(self, candidates: Iterable[Rewrite]) -> tuple[list[Rewrite], str] | None:
+        """Adds rewrites until the template takes all, then takes back each that is not needed."""
+        deadline = time.thread_time() + MAX_REWRITE_SECONDS
+        chosen: list[Rewrite] = []
+        current = self._conversation
+        for rewrite in candidates:
+            previous, current = current, rewrite(current)
+            if current == previous:
+                continue
+            chosen.append(rewrite)
+            if (prompt := self._try(chosen, deadline)) is not None:
+                break
+        else:
+            return None
+        for rewrite in reversed(chosen[:-1]):
+            fewer = [other for other in chosen if other is not rewrite]
+            if (simpler := self._try(fewer, deadline)) is not None:
+                chosen, prompt = fewer, simpler
+        return chosen, prompt
+
+    def check_template_keys(self, needed: list[Rewrite], prompt: str) -> None:
+        """Refuses a key such as `documents` if the prompt would be the same without it."""
+        for key in TEMPLATE_KEYS:
+            if not any(message.get(key) for message in self._conversation):
+                continue
+            without = [
+                {name: value for name, value in message.items() if name != key}
+                for message in self._conversation
+            ]
+            try:
+                is_read = self._render(without, needed) != prompt
+            except InvalidRequestError:
+                is_read = True
+            if not is_read:
+                raise InvalidRequestError(
+                    f"One of the messages has {key}, which the chat template does not read. Put "
+                    "its text in content.",
+                    "messages",
+                )
+
+    def _try(self, chosen: list[Rewrite], deadline: float) -> str | None:
+        if time.thread_time() > deadline:
+            raise InvalidRequestError(
+                f"Fitting messages to the chat template ran for more than {MAX_REWRITE_SECONDS:g} "
+                "seconds. Send fewer, with the user and the assistant taking turns.",
+                "messages",
+            )
+        with contextlib.suppress(InvalidRequestError):
+            if self._first_missing(chosen) is None:
+                return self._render(self._conversation, chosen)
+        return None
+
+    def _first_missing(self, chosen: Iterable[Rewrite]) -> int | None:
+        return _first_missing(self._render(self._marked, chosen), len(self._marked_parts))
+
+    def _render(self, conversation: list[Message], chosen: Iterable[Rewrite]) -> str:
+        for rewrite in chosen:
+            conversation = rewrite(conversation)
+        return self._formatter.render_normalized(conversation, self._options)
+
+    def _with_marks(self, message: Message) -> Message:
+        def new_mark(part: str) -> str:
+            self._marked_parts.append(f"{part} of a message whose role is {role}")
+            return _MARK.format(len(self._marked_parts) - 1)
+
+        def marked_call(call: Message) -> Message:
+            names = call["function"]["arguments"] or ["value"]
+            arguments = dict.fromkeys(names, new_mark("a tool call"))
+            return call | {"function": call["function"] | {"arguments": arguments}}
+
+        role = shown(message["role"])
+        marked = dict(message)
+        if message["content"].strip():
+            marked["content"] = new_mark("the text")
+        if "tool_calls" in message:
+            marked["tool_calls"] = list(map(marked_call, message["tool_calls"]))
+        return marked
+
+
+def _first_missing(text: str, num_marks: int) -> int | None:
+    found = {int(match[1]) for match in _MARKS.finditer(text)}
+    return next((number for number in range(num_marks) if number not in found), None)
+
+
+def _try_question(
+    formatter: ChatFormatter, options: ChatOptions, before: Iterable[Message] = ()
+) -> str | None:
+    asking = dataclasses.replace(options, add_generation_prompt=True, continue_final_message=False)
+    try:
+        return formatter.render_normalized([*before, *_QUESTION], asking)
+    except InvalidRequestError:
+        return None
+
+
+def _by_nearness(effort: str) -> list[str]:
+    """A tie goes to the higher level. For whoever asks for some thinking, "none" comes last."""
+    place = _EFFORTS.index(effort)
+
+    def distance(level: str) -> tuple[bool, int, int]:
+        other = _EFFORTS.index(level)
+        return level == "none" != effort, abs(other - place), -other
+
+    return sorted(_EFFORTS, key=distance)
+
+
+def _without_nulls(tool: Tool) -> Tool:
+    """Null is "not given", and a template would print it as "None"."""
+    given = _given(tool)
+    return given | {"function": _given(given["function"])} if "function" in given else given
+
+
+def _with_optional_keys(tool: Tool) -> Tool:
+    """Many templates fail on a tool that lacks a key which the protocol lets it leave out."""
+    function = _given(tool.get("function", tool))
+    function.pop("type", None)
+    parameters = {"type": "object", "properties": {}, "required": []}
+    parameters |= _given(function.get("parameters", {}))
+    if isinstance(properties := parameters["properties"], dict):
+        parameters["properties"] = {
+            name: {"description": "", **schema} if isinstance(schema, dict) else schema
+            for name, schema in properties.items()
+        }
+    function = {"name": "", "description": "", **function, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _renamed(tool: Tool, name: str) -> Tool:
+    if "function" in tool:
+        return tool | {"function": tool["function"] | {"name": name}}
+    return tool | {"name": name}

@@ -1,0 +1,154 @@
+"""Reads a text that arrives in pieces as if it were all there.
+
+A method that may need more text is a generator, which yields until it has enough. So a parser is
+written once, top down with `yield from`, and cannot tell how the text was cut. Nothing is read
+twice, but for the few characters that may begin a marker.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Generator
+from typing import Any, TypeAlias, TypeVar
+
+from ebbtide.chat.messages import MAX_NESTING
+
+Result = TypeVar("Result")
+Waiting: TypeAlias = Generator[None, None, Result]
+
+_SPACE = re.compile(r"\s*")
+_IN_STRING = re.compile(r'[^"\\]*')
+# Outside its strings and brackets, JSON has only space, separators, numbers and three words.
+_BETWEEN_STRINGS = re.compile(r"[\s,:0-9+\-.Eaeflnrstu]*")
+
+
+class MalformedError(Exception):
+    """The text is not what the parser expects there."""
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.has_ended = False
+        self._text = ""
+        self._at = 0
+        self._read: list[str] = []
+
+    def add(self, text: str, is_last: bool) -> None:
+        self._text = self._text[self._at :] + text
+        self._at = 0
+        self.has_ended = is_last
+
+    def take_read(self) -> str:
+        """What has been passed since the last call, apart from what `copy_until` handed out."""
+        text = "".join(self._read)
+        self._read.clear()
+        return text
+
+    def peek(self) -> Waiting[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self.has_ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def is_at(self, word: str) -> Waiting[bool]:
+        while not self._text.startswith(word, self._at):
+            if self.has_ended or not self._is_start_of(word):
+                return False
+            yield
+        return True
+
+    def accept(self, word: str) -> Waiting[bool]:
+        """Passes `word` if it comes next."""
+        found = yield from self.is_at(word)
+        if found:
+            self._pass(len(word))
+        return found
+
+    def accept_closing(self, word: str) -> Waiting[bool]:
+        """Like `accept`, but the text may end before `word` does, or begins."""
+        if (yield from self.accept(word)):
+            return True
+        is_cut_off = self._is_start_of(word)
+        if is_cut_off:
+            self._pass(len(self._text) - self._at)
+        return is_cut_off
+
+    def run(self, characters: re.Pattern[str]) -> Waiting[str]:
+        """Passes all that a pattern of the form `[...]*` matches."""
+        parts = []
+        while True:
+            match = characters.match(self._text, self._at)
+            assert match is not None
+            parts.append(self._pass(match.end() - self._at))
+            if self._at < len(self._text) or self.has_ended:
+                return "".join(parts)
+            yield
+
+    def skip_space(self) -> Waiting[str]:
+        return self.run(_SPACE)
+
+    def copy_until(self, markers: tuple[str, ...], write: Callable[[str], None]) -> Waiting[bool]:
+        """Hands out text as it comes, and stops in front of a marker. False at the text's end."""
+        search = _marker_or_its_start(markers).search
+        while True:
+            match = search(self._text, self._at)
+            assert match is not None
+            found = match["marker"] is not None
+            end = match.start() if found or not self.has_ended else len(self._text)
+            write(self._text[self._at : end])
+            self._at = end
+            if found or self.has_ended:
+                return found
+            yield
+
+    def json_value(self) -> Waiting[Any]:
+        """An object or an array. It gives up at the first character that JSON cannot have."""
+        if (yield from self.peek()) not in ("{", "["):
+            raise MalformedError
+        first = len(self._read)
+        depth = 0
+        while True:
+            character = yield from self.peek()
+            if character == '"':
+                yield from self._skip_string()
+            elif character in ("{", "[", "}", "]") and depth <= MAX_NESTING:
+                depth += 1 if self._pass(1) in "{[" else -1
+            else:
+                raise MalformedError
+            if depth == 0:
+                return parse_json("".join(self._read[first:]))
+            yield from self.run(_BETWEEN_STRINGS)
+
+    def _skip_string(self) -> Waiting[None]:
+        self._pass(1)
+        while True:
+            yield from self.run(_IN_STRING)
+            if self._pass(1) != "\\":
+                return
+            yield from self.peek()
+            self._pass(1)
+
+    def _is_start_of(self, word: str) -> bool:
+        return word.startswith(self._text[self._at : self._at + len(word)])
+
+    def _pass(self, length: int) -> str:
+        passed = self._text[self._at : self._at + length]
+        self._at += len(passed)
+        self._read.append(passed)
+        return passed
+
+
+def parse_json(text: str) -> Any:
+    """Takes line breaks inside strings too, which models write in code."""
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        raise MalformedError from None
+
+
+@functools.cache
+def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Always matches, at worst the empty start at the end of the text."""
+    whole = "|".join(map(re.escape, markers)) or "(?!)"
+    starts = "|".join(re.escape(marker[:end]) for marker in markers for end in range(len(marker)))
+    return re.compile(rf"(?P<marker>{whole})|(?:{starts})\Z")

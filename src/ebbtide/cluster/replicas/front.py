@@ -1,0 +1,235 @@
+"""The one endpoint before the replicas: sends each request to one of them, or to all."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Protocol
+
+import msgspec
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ebbtide.cluster.replicas.balancer import Balancer, Route
+from ebbtide.cluster.replicas.merging import merged_metrics, merged_reply
+from ebbtide.cluster.replicas.prefixes import prefix_keys
+from ebbtide.cluster.replicas.relay import Piece, Relayed
+from ebbtide.config.layers import ServeSettings
+from ebbtide.server import admin_routes as admin
+from ebbtide.server import info_routes as info
+from ebbtide.server import prometheus
+from ebbtide.server.app import build_app
+from ebbtide.server.errors import HttpError
+from ebbtide.server.health import health
+from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.openai.replies import ErrorReply
+from ebbtide.server.routes import Operation, operations_for
+from ebbtide.serving.memory.budget import RequestBudget
+from ebbtide.serving.memory.workers import Workers
+from ebbtide.types.errors import EngineDeadError
+
+MAX_HELD_BYTES = 1 << 30  # of the open requests, which are kept in case their replica dies
+_CALL_BYTES = 16 * 1024  # Ray's objects for a request
+_INLINE_BYTES = 32 * 1024  # a larger body's keys are found in a thread
+_ANSWER_SECONDS = 3.0  # /health and /metrics count a replica that takes longer as absent
+# A request may be what killed its replica, so it gets one more and not all of them.
+_ATTEMPTS = 2
+
+_FOR_ALL = (
+    *(admin.reset_prefix_cache, admin.start_profile, admin.stop_profile),
+    *(admin.sleep, admin.wake_up, admin.is_sleeping),
+)
+_REFUSED = (admin.add_model, admin.remove_model, admin.set_memory_limit)
+
+logger = logging.getLogger(__name__)
+
+
+class ReplicaLostError(EngineDeadError):
+    def __init__(self) -> None:
+        super().__init__("the replica that held this request has died. Send the request again.")
+
+
+class Replicas(Protocol):
+    """The way to the replicas. A call raises ReplicaLostError if its replica dies."""
+
+    def ask_one(self, request: Relayed, route: Route) -> AsyncGenerator[Piece]:
+        """Waits while there is no replica. Closing the generator cancels the request there."""
+
+    async def ask_all(self, request: Relayed) -> Sequence[Coroutine[Any, Any, Piece]]:
+        """A whole reply from each running replica."""
+
+
+class Front(Collector):
+    """A `Service`, and the collector of the router's own metrics."""
+
+    def __init__(self, settings: ServeSettings, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._balancer = Balancer(settings.cluster.routing_policy)
+        self._reads_prompts = settings.cluster.routing_policy == "prefix" and any(
+            model.cache.enable_prefix_caching for model in settings.models
+        )
+        self._first_names: dict[str | None, str] = {
+            name: model.names[0] for model in settings.models for name in model.names
+        }
+        self._first_names[None] = settings.models[0].names[0]
+        self.budget = RequestBudget.fixed(max(MAX_HELD_BYTES, 4 * settings.server.max_body_bytes))
+        self._workers = Workers(self.budget)
+        self._open: set[asyncio.Timeout] = set()
+        self._farewell = ""
+        self._num_answering = 0  # at the last scrape
+        self._lost = {"moved": 0, "failed": 0}
+        operations = operations_for(settings.server, settings.models[0].profile)
+        self.app = build_app(settings.server, operations, self._perform)
+        names = ", ".join(model.names[0] for model in settings.models)
+        self.title = f"{names} on Ray"
+
+    def start(self, stop: Callable[[], None]) -> None:
+        """Nothing here stops the server: Ray Serve replaces a replica that has died."""
+
+    def fail_all(self, reason: str) -> None:
+        self._farewell = reason
+        for deadline in self._open:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("ebbtide:replicas", "Replicas that answer.", self._num_answering)
+        for name, help, label, counts in (
+            ("ebbtide:router_choices", "Choices of a replica.", "reason", self._balancer.reasons),
+            ("ebbtide:router_lost_requests", "Their replica died.", "outcome", self._lost),
+        ):
+            family = CounterMetricFamily(name, help, labels=[label])
+            for value, count in counts.items():
+                family.add_metric([value], count)
+            yield family
+
+    async def _perform(self, operation: Operation, exchange: Exchange) -> None:
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._open.add(deadline)
+                await self._dispatch(operation, exchange)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise EngineDeadError(self._farewell) from None
+        finally:
+            self._open.discard(deadline)
+
+    async def _dispatch(self, operation: Operation, exchange: Exchange) -> None:
+        if operation.handler in _REFUSED:
+            raise HttpError(
+                400,
+                f"{operation.method} {operation.path} is not supported with replicas: one that "
+                "starts later would not have the change. Deploy again with the new settings.",
+                code="unsupported_with_replicas",
+            )
+        if operation.handler is health:
+            await self._health(Relayed.of(operation, exchange), exchange)
+        elif operation.handler is info.metrics:
+            await self._metrics(Relayed.of(operation, exchange), exchange)
+        elif operation.handler in _FOR_ALL:
+            await self._tell_all(operation, exchange)
+        else:
+            exchange.account.charge("call", _CALL_BYTES)
+            request = Relayed.of(operation, exchange, bytes(await exchange.read_body()))
+            keys = await self._keys_of(request) if operation.streams else []
+            with contextlib.closing(self._balancer.route(keys)) as route:
+                await self._forward(request, route, _Reply(exchange))
+
+    async def _keys_of(self, request: Relayed) -> list[int]:
+        if not self._reads_prompts:
+            return []
+        body = request.body
+        work = functools.partial(prefix_keys, body, self._first_names, request.tenant)
+        return work() if len(body) <= _INLINE_BYTES else await self._workers.run(len(body), work)
+
+    async def _forward(self, request: Relayed, route: Route, reply: "_Reply") -> None:
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                async with contextlib.aclosing(self._replicas.ask_one(request, route)) as pieces:
+                    async for piece in pieces:
+                        if piece.is_last:
+                            route.close()  # a slow client is no load on the replica
+                        await reply.write(piece)
+                return
+            except ReplicaLostError:
+                if reply.has_data or attempt == _ATTEMPTS:
+                    self._lost["failed"] += 1
+                    raise
+                self._lost["moved"] += 1
+                route.shun()
+
+    @contextlib.asynccontextmanager
+    async def _answers(self, request: Relayed) -> AsyncGenerator[list[asyncio.Task[Piece | None]]]:
+        """A task for each replica, which gives None if it dies."""
+
+        async def unless_lost(answer: Coroutine[Any, Any, Piece]) -> Piece | None:
+            with contextlib.suppress(ReplicaLostError):
+                return await answer
+            return None
+
+        answers = await self._replicas.ask_all(request)
+        tasks = [asyncio.create_task(unless_lost(answer)) for answer in answers]
+        try:
+            yield tasks
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _health(self, request: Relayed, exchange: Exchange) -> None:
+        async with self._answers(request) as tasks:
+            with contextlib.suppress(TimeoutError):
+                for answer in asyncio.as_completed(tasks, timeout=_ANSWER_SECONDS):
+                    if (piece := await answer) and piece.status == 200:
+                        return await _Reply(exchange).write(piece)
+        raise EngineDeadError("no replica is running and healthy.")
+
+    async def _metrics(self, request: Relayed, exchange: Exchange) -> None:
+        async with self._answers(request) as tasks:
+            if tasks:
+                await asyncio.wait(tasks, timeout=_ANSWER_SECONDS)
+            pieces = [task.result() for task in tasks if task.done()]
+        bodies = [piece.body for piece in pieces if piece and piece.status == 200]
+        self._num_answering = len(bodies)
+        body = merged_metrics([generate_latest(self), *bodies])
+        await exchange.reply_parts([body], prometheus.CONTENT_TYPE)
+
+    async def _tell_all(self, operation: Operation, exchange: Exchange) -> None:
+        async with self._answers(Relayed.of(operation, exchange)) as tasks:
+            pieces = [piece for piece in await asyncio.gather(*tasks) if piece]
+        if not pieces:
+            raise EngineDeadError("no replica is running.")
+        if operation.handler is admin.reset_prefix_cache and pieces[0].status == 200:
+            self._balancer.forget_prefixes()
+        if refusals := [piece for piece in pieces if piece.status != 200]:
+            await _Reply(exchange).write(refusals[0])
+        else:
+            await exchange.reply(merged_reply(operation.reply, [piece.body for piece in pieces]))
+
+
+class _Reply:
+    """Writes pieces to the client. Until it `has_data`, another replica's reply may follow."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._is_stream = False  # and its headers have gone out
+        self.has_data = False
+
+    async def write(self, piece: Piece) -> None:
+        exchange = self._exchange
+        if piece.headers and not self._is_stream:
+            exchange.request_id = piece.headers["x-request-id"]
+            headers = {key: value for key, value in piece.headers.items() if key != "x-request-id"}
+            self._is_stream = piece.is_stream
+            await exchange.start(piece.status, headers)
+        elif (
+            piece.headers and not piece.is_stream
+        ):  # the second replica refuses what the first took
+            error = msgspec.json.decode(piece.body, type=ErrorReply).error
+            raise HttpError(piece.status, error.message, param=error.param, code=error.code)
+        # Keep-alives are no data.
+        self.has_data = self.has_data or not self._is_stream or b"data:" in piece.body
+        if piece.body or piece.is_last:
+            await exchange.write(piece.body, more=not piece.is_last)

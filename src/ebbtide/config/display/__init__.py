@@ -1,0 +1,1 @@
+"""Shows the settings in effect, and how they differ from saved ones."""

@@ -1,0 +1,1 @@
+"""Reads settings from flags, keywords and config files, and checks them."""

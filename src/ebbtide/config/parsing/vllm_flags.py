@@ -1,0 +1,203 @@
+"""vLLM's flags that are not settings here, and what becomes of each.
+
+A flag that cannot change results is accepted with a notice. Any other is accepted only at a value
+that asks for what Ebbtide does anyway, and is otherwise refused by name. When a feature is built,
+its flags move from this table to a settings group.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ebbtide.config.parsing.values import parse_bool
+
+
+@dataclass(frozen=True)
+class VllmFlag:
+    name: str
+    reason: str
+    takes: Literal["switch", "value", "list"]
+    is_harmless: bool  # whatever its value, results stay the same
+    neutral: tuple[str, ...] = ()
+
+    @property
+    def is_switch(self) -> bool:
+        return self.takes == "switch"
+
+    def is_neutral(self, value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return not value
+        if self.is_switch:
+            try:
+                return not parse_bool(value) and "off" in self.neutral
+            except ValueError:
+                return False
+        word = str(value).lower().removeprefix("torch.").removesuffix(".0")
+        return word in ("", "none", "{}", *self.neutral)
+
+
+def _harmless(reason: str, *, switches: str = "", values: str = "") -> Iterable[VllmFlag]:
+    for name in switches.split():
+        yield VllmFlag(name, reason, "switch", is_harmless=True)
+    for name in values.split():
+        yield VllmFlag(name.removesuffix("..."), reason, _takes(name), is_harmless=True)
+
+
+def _refused(
+    reason: str, *, switches: str = "", values: str = "", **neutral: tuple[str, ...]
+) -> Iterable[VllmFlag]:
+    for name in switches.split():
+        yield VllmFlag(name, reason, "switch", is_harmless=False, neutral=("off",))
+    for name in values.split():
+        yield VllmFlag(name.removesuffix("..."), reason, _takes(name), is_harmless=False)
+    for name, words in neutral.items():
+        yield VllmFlag(name, reason, "value", is_harmless=False, neutral=words)
+
+
+def _takes(name: str) -> Literal["value", "list"]:
+    return "list" if name.endswith("...") else "value"
+
+
+_ONE = ("1",)
+
+_TABLE = [
+    *_harmless(
+        "nothing goes through torch.compile, and the sizes of CUDA graphs are fixed",
+        values="compilation_config optimization_level cudagraph_capture_sizes... "
+        "max_cudagraph_capture_size",
+    ),
+    *_harmless("--preset chooses the settings for a goal", values="performance_mode"),
+    *_harmless(
+        "the kernels are chosen for the processor",
+        switches="disable_cascade_attn enable_flashinfer_autotune",
+        values="attention_backend attention_config kernel_config moe_backend linear_backend",
+    ),
+    *_harmless(
+        "code from a checkpoint is never run", switches="trust_remote_code", values="code_revision"
+    ),
+    *_harmless(
+        "it is always on",
+        switches="enable_prompt_tokens_details enable_request_id_headers enable_reasoning",
+    ),
+    *_harmless(
+        "tensor parallelism has one way to split, load and reduce",
+        switches="disable_custom_all_reduce enable_expert_parallel enable_eplb enable_dbo",
+        values="max_parallel_loading_workers all2all_backend eplb_config "
+        "distributed_timeout_seconds",
+    ),
+    *_harmless(
+        "the server has one HTTP process and one engine process",
+        switches="disable_frontend_multiprocessing",
+        values="api_server_count tokenizer_pool_size renderer_num_workers",
+    ),
+    *_harmless("the server has no interactive documentation", switches="disable_fastapi_docs"),
+    *_harmless(
+        "it tunes a part of vLLM that Ebbtide does not have",
+        switches="async_scheduling disable_async_output_proc use_v2_block_manager "
+        "disable_hybrid_kv_cache_manager use_tqdm_on_load",
+        values="prefix_caching_hash_algo long_prefill_token_threshold max_num_partial_prefills "
+        "max_long_partial_prefills scheduler_delay_factor safetensors_load_strategy "
+        "ignore_patterns...",
+    ),
+    *_harmless(
+        "the log and the metrics have no such option",
+        switches="enable_log_outputs enable_log_deltas log_error_stack aggregate_engine_logging "
+        "enable_logging_iteration_details kv_cache_metrics cudagraph_metrics enable_mfu_metrics",
+        values="disable_access_log_for_endpoints log_config_file logging_config "
+        "kv_cache_metrics_sample show_hidden_metrics_for_version",
+    ),
+    *_harmless("EBBTIDE_LOG_LEVEL sets how much is logged", values="log_level"),
+    *_harmless(
+        "the server has no such route",
+        switches="enable_server_load_tracking enable_tokenizer_info_endpoint enable_offline_docs",
+    ),
+    *_harmless(
+        "a request's line and headers may have 64 KiB",
+        values="h11_max_incomplete_event_size h11_max_header_count",
+    ),
+    *_harmless("all the weights stay where the model runs", values="cpu_offload_gb"),
+    *_harmless(
+        "models take text only",
+        switches="language_model_only skip_mm_profiling disable_mm_preprocessor_cache "
+        "disable_chunked_mm_input",
+        values="limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_encoder_tp_mode "
+        "allowed_local_media_path allowed_media_domains... media_io_kwargs "
+        "mm_processor_cache_type mm_encoder_attn_backend",
+    ),
+    *_refused(
+        "a model is split by --tensor-parallel-size alone, and Ray reaches other machines",
+        pipeline_parallel_size=_ONE,
+        decode_context_parallel_size=_ONE,
+        prefill_context_parallel_size=_ONE,
+        nnodes=_ONE,
+        node_rank=("0",),
+    ),
+    *_harmless("replicas always run on Ray", values="data_parallel_backend"),
+    *_refused(
+        "one command starts all the replicas, on the Ray cluster of --ray-address",
+        switches="headless data_parallel_hybrid_lb data_parallel_external_lb",
+        values="data_parallel_address data_parallel_rpc_port data_parallel_rank "
+        "data_parallel_start_rank",
+    ),
+    *_refused(
+        "there is no fp8 KV cache, and --kv-cache-dtype int8 needs no calibration",
+        switches="calculate_kv_scales",
+    ),
+    *_refused("--quantization takes no options", values="quantization_config"),
+    *_refused(
+        "only the built-in formats of tool calls and reasoning are read",
+        values="tool_parser_plugin reasoning_parser_plugin reasoning_config",
+    ),
+    *_refused("a template gets the nearest effort that it takes", values="reasoning_effort_map"),
+    *_refused(
+        "there are no LoRA adapters",
+        switches="enable_lora",
+        values="lora_modules... max_loras max_lora_rank max_cpu_loras lora_dtype",
+    ),
+    *_refused(
+        "models only generate text from tokens",
+        switches="enable_prompt_embeds",
+        values="pooler_config",
+        task=("auto", "generate"),
+        runner=("auto", "generate"),
+        convert=("auto", "none"),
+    ),
+    *_refused(
+        "a model is read from its config.json and tokenizer.json",
+        values="hf_config_path model_loader_extra_config",
+        config_format=("auto", "hf"),
+        tokenizer_mode=("auto", "hf"),
+        model_impl=("auto", "vllm"),
+    ),
+    *_refused(
+        "--hf-overrides is the way to change a model's config",
+        switches="disable_sliding_window",
+        values="rope_scaling rope_theta",
+    ),
+    *_refused(
+        "a chat template gets each message's content as text",
+        chat_template_content_format=("auto", "string"),
+    ),
+    *_refused("logprobs come from the unfiltered logits", logprobs_mode=("raw_logprobs",)),
+    *_refused(
+        "plug-ins are not loaded",
+        values="logits_processors... middleware worker_cls worker_extension_cls scheduler_cls "
+        "additional_config",
+    ),
+    *_refused(
+        "the KV cache stays within one server",
+        values="kv_transfer_config kv_events_config kv_offloading_size",
+    ),
+    *_refused(
+        "traces are not exported; --profile-result-dir writes them to a folder",
+        values="otlp_traces_endpoint collect_detailed_traces...",
+    ),
+]
+
+VLLM_FLAGS = {flag.name: flag for flag in _TABLE}
+
+SHORT_FLAGS = {
+    "pipeline_parallel_size": ("-pp",),
+    "compilation_config": ("-cc",),
+    "optimization_level": ("-O",),
+}

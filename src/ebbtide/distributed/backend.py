@@ -1,0 +1,203 @@
+"""All the ranks as one backend. Rank 0 decides everything, and the others do as it does."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ebbtide.backends.interface import Footprint, KvMemory, StepShape, TpGroup
+from ebbtide.config.engine import EngineSettings
+from ebbtide.distributed import messages
+from ebbtide.distributed.block_store import ParallelBlockStore
+from ebbtide.distributed.group import RankGroup
+from ebbtide.distributed.member import Member
+from ebbtide.distributed.runner import ParallelRunner
+from ebbtide.memory.gpu_plan import GpuMemory
+from ebbtide.memory.needs import ModelNeeds
+from ebbtide.memory.pages import Ledger, PagePool
+from ebbtide.memory.plan import RankCount
+from ebbtide.ops import Model
+from ebbtide.platform.system import HostLimits, HostMemory
+from ebbtide.types.sizes import MIB
+
+# An allowance for NCCL's kernels and buffers on each GPU.
+_NCCL_BYTES = 768 * MIB
+
+
+class ParallelBackend:
+    """A `Backend`. Its sizes are those of one GPU, or of the machine that has the most ranks.
+
+    Every rank is taken to be as large as rank 0, which none exceeds.
+    """
+
+    def __init__(
+        self, member: Member, group: RankGroup | None = None, other_gpus: Sequence[GpuMemory] = ()
+    ) -> None:
+        """Without a `group` it can only size models."""
+        self.local = local = member.backend  # for a model that is not split
+        self.placement = member.placement
+        self.torch_device = local.torch_device
+        self.arithmetic = local.arithmetic
+        self._member = member
+        self._group = group
+        addresses = [seat.address for seat in member.seats]
+        self.ranks = RankCount(len(addresses), max(map(addresses.count, addresses)))
+        self.num_threads = self.ranks.on_machine * local.num_threads
+        self.gpu = local.gpu and _tightest([local.gpu, *other_gpus])
+        self._ranks_in_ledger = 1 if local.gpu else self.ranks.on_machine
+        self._runner_ids = itertools.count()
+        self._pools: dict[int, Sequence[PagePool]] = {}  # by runner
+        self._forgotten: list[int] = []
+        self._is_interrupted = False
+        if group is not None:
+            group.take_news = self._take_news
+
+    @property
+    def progress(self) -> int:
+        return self.local.progress
+
+    def set_interrupted(self, value: bool) -> None:
+        self._is_interrupted = value
+        if self.gpu is None:  # a GPU's runner would give up without telling the others
+            self.local.set_interrupted(value)
+
+    def take_refused_bytes(self) -> int:
+        return self.local.take_refused_bytes()
+
+    def adapt(self, settings: EngineSettings) -> EngineSettings:
+        return self.local.adapt(settings)
+
+    def runner(
+        self,
+        model: Model,
+        settings: EngineSettings,
+        shape: StepShape,
+        tp_group: TpGroup | None = None,
+    ) -> ParallelRunner:
+        number, own = next(self._runner_ids), self._member.runner(model, settings, shape)
+        runner = ParallelRunner(number, own, model, shape, self._member, self._was_interrupted)
+        weakref.finalize(runner, self._forgotten.append, number)
+        return runner
+
+    def footprint(self, runner: ParallelRunner, context: int, host_tables: int) -> Footprint:
+        own = self.local.footprint(runner.own, context, host_tables)
+        count = self._ranks_in_ledger
+        scratch = {use: count * size for use, size in own.scratch.items()}
+        # GPUs measure theirs, and may find different sizes.
+        if self.gpu and (more := runner.others_scratch - sum(scratch.values())) > 0:
+            scratch["more_on_another_rank"] = more
+        return Footprint(
+            weights=count * own.weights,
+            scratch=scratch,
+            tables=count * own.tables,
+            layouts=tuple(layout.for_ranks(count) for layout in own.layouts),
+            on_host={use: self.ranks.on_machine * size for use, size in own.on_host.items()},
+        )
+
+    def open_cache(
+        self, runner: ParallelRunner, needs: ModelNeeds, settings: EngineSettings, ledger: Ledger
+    ) -> KvMemory:
+        group = self._started_group()
+        with self.placement.bound():
+            own = self.local.open_cache(runner.own, needs, settings, ledger)
+        close = partial(self._close_cache, runner.number, own)
+        opening = messages.Open(
+            runner=runner.number,
+            settings=settings.to_wire(),
+            folder=os.getcwd(),
+            identity=runner.identity(),
+            shape=runner.shape,
+            context=needs.context,
+            max_blocks=tuple(pool.max_blocks for pool in own.pools),
+        )
+        try:
+            group.ask(opening)
+        except BaseException:
+            close()
+            raise
+        self._pools[runner.number] = own.pools
+        runner.attach(group, ledger)
+        return KvMemory(own.pools, ParallelBlockStore(runner.number, own.store, group), close)
+
+    def limits(self, own: HostLimits) -> HostLimits:
+        return _LimitsOfRanks(own, self._member.seats, self._started_group())
+
+    def keep_up(self) -> None:
+        """The other ranks give back the pages that this one has. Raises if one of them is lost."""
+        group = self._started_group()
+        group.tell()
+        group.check_alive()
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.close()
+            self._group.take_news = list
+        self._member.close()
+
+    def _was_interrupted(self) -> bool:
+        return self._is_interrupted
+
+    def _started_group(self) -> RankGroup:
+        if self._group is None:
+            raise RuntimeError("the ranks have not been started")
+        return self._group
+
+    def _take_news(self) -> list[messages.Command]:
+        news: list[messages.Command] = [
+            messages.Pages(runner, group, changes)
+            for runner, pools in self._pools.items()
+            for group, pool in enumerate(pools)
+            if (changes := pool.take_changes())
+        ]
+        while self._forgotten:
+            news.append(messages.Forget(runner := self._forgotten.pop()))
+            self._pools.pop(runner, None)  # of a model that failed to be built
+        return news
+
+    def _close_cache(self, runner: int, own: KvMemory) -> None:
+        for pool in own.pools:
+            pool.sleep()
+        self._started_group().tell(messages.CloseCache(runner))
+        self._pools.pop(runner, None)
+        own.close()
+
+
+class _LimitsOfRanks(HostLimits):
+    """Those of the tightest machine, and what the ranks hold on the fullest."""
+
+    def __init__(self, own: HostLimits, seats: Sequence[messages.Seat], group: RankGroup) -> None:
+        super().__init__()
+        self._own = own
+        self._addresses = [seat.address for seat in seats]
+        self._group = group
+
+    def memory(self) -> HostMemory:
+        machines = [self._own.memory()]
+        if len(set(self._addresses)) > 1:
+            machines += [usage.machine for usage in self._others_usage()]
+        available = min(machine.available for machine in machines)
+        return HostMemory(min(machine.total for machine in machines), available)
+
+    def resident(self) -> int:
+        others = [usage.resident for usage in self._others_usage()]
+        by_machine = dict.fromkeys(self._addresses, 0)
+        for address, size in zip(self._addresses, [self._own.resident(), *others], strict=True):
+            by_machine[address] += size
+        return max(by_machine.values())
+
+    def _others_usage(self) -> list[messages.Usage]:
+        answers: Any = self._group.ask(messages.Measure())
+        return msgspec.convert(answers, list[messages.Usage])
+
+
+def _tightest(gpus: Sequence[GpuMemory]) -> GpuMemory:
+    return replace(
+        min(gpus, key=lambda gpu: gpu.available),
+        total=min(gpu.total for gpu in gpus),
+        runtime=max(gpu.runtime for gpu in gpus) + _NCCL_BYTES,
+    )

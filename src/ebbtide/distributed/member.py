@@ -1,0 +1,93 @@
+"""This process as one of the ranks: its cores or its GPU, and its connections to the others."""
+
+import hashlib
+import importlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ebbtide.backends.interface import Backend, StepShape
+from ebbtide.config.cpu import CpuSettings
+from ebbtide.config.engine import EngineSettings
+from ebbtide.distributed.messages import Hardware, Meeting, Seat
+from ebbtide.distributed.sharding import shard_model
+from ebbtide.ops import Model, Runner
+from ebbtide.platform.placement import Placement
+from ebbtide.platform.system import HostLimits
+from ebbtide.types.errors import SettingsError
+from ebbtide.weights.content import file_digest, settled_stamp
+
+if TYPE_CHECKING:
+    from ebbtide.distributed.collectives import TorchTpGroup
+
+# Takes the threads and a seat's device.
+OpenBackend: TypeAlias = Callable[[CpuSettings, str], Backend[Any]]
+
+_HASHING_THREADS = 8
+
+
+class Member:
+    """Until `connect`, it can only size models, and on the CPU needs no torch."""
+
+    def __init__(
+        self, rank: int, seats: Sequence[Seat], num_threads: int | None, open_backend: OpenBackend
+    ) -> None:
+        """`num_threads` is for all the ranks together."""
+        self.rank = rank
+        self.seats = seats
+        self.tp_group: TorchTpGroup | None = None
+        self.placement = Placement()
+        seat = seats[rank]
+        if seat.device == "cpu":
+            here = [index for index, each in enumerate(seats) if each.address == seat.address]
+            self.placement = Placement.of_part(here.index(rank), len(here), HostLimits())
+        if num_threads is not None:
+            self.placement = replace(self.placement, num_threads=max(num_threads // len(seats), 1))
+        with self.placement.bound():
+            self.backend = open_backend(CpuSettings(self.placement.num_threads), seat.device)
+
+    def get_ready(self) -> Hardware:
+        """Does what is slow, so that `connect` leaves the others little time to fail in."""
+        try:
+            importlib.import_module("ebbtide.distributed.collectives")
+        except (ImportError, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            raise SettingsError(
+                f"tensor parallelism needs torch, which cannot be imported ({cause}). Install the "
+                "cluster extra: pip install 'ebbtide[cluster]'"
+            ) from None
+        return Hardware(self.backend.arithmetic, self.backend.gpu)
+
+    def connect(self, meeting: Meeting) -> None:
+        from ebbtide.distributed.collectives import TorchTpGroup
+
+        with self.placement.bound():
+            self.tp_group = TorchTpGroup(self.rank, self.seats, meeting, self.backend.torch_device)
+
+    def runner(self, whole: Model, settings: EngineSettings, shape: StepShape) -> Runner:
+        part = shard_model(whole, self.rank, len(self.seats))
+        runner: Runner = self.backend.runner(part, settings, shape, self.tp_group)
+        return runner
+
+    def identity(self, whole: Model) -> str:
+        return identity_of(whole, on_one_machine=len({seat.address for seat in self.seats}) == 1)
+
+    def close(self) -> None:
+        if self.tp_group is not None:
+            self.tp_group.close()
+        self.backend.close()
+
+
+def identity_of(model: Model, on_one_machine: bool = False) -> str:
+    """Differs between weights that two ranks might find under one name.
+
+    Ranks on one machine open the very same files, which need no hashing to be recognised.
+    """
+    files: list[object]
+    if on_one_machine:
+        files = list(map(settled_stamp, model.weight_files))
+    else:
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            files = list(threads.map(file_digest, model.weight_files))
+    return hashlib.sha256(repr((model.vocab_size, model.cache_specs, files)).encode()).hexdigest()

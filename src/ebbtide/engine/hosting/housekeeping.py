@@ -1,0 +1,56 @@
+"""Gives memory back as time passes: after a burst, after long idleness, and to a host in need."""
+
+import logging
+import math
+from collections.abc import Collection
+
+from ebbtide.config.memory import CacheSettings
+from ebbtide.engine.hosting.budget import Budget
+from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.types.sizes import format_bytes
+
+logger = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 0.5
+# A model is idle after this long without a step: longer than the gaps within a burst.
+IDLE_SECONDS = 2.0
+
+
+class Housekeeper:
+    def __init__(self, budget: Budget, models: Collection[HostedModel]) -> None:
+        """`models` is a live view of the host's."""
+        self._budget = budget
+        self._models = models
+        self._was_short = False
+
+    def run(self, now: float) -> None:
+        idle = [model for model in self._models if model.loaded and not model.engine.has_work]
+        for model in idle:
+            most_idle = model.needs.cache.unload_after_idle
+            if 0 < most_idle <= now - model.last_used:
+                model.unload(f"idle for {most_idle:g} s")
+            elif not model.has_expired and now - model.last_used >= _expiry(model.needs.cache):
+                model.expire()
+            elif not model.is_tidy and now - model.last_used >= IDLE_SECONDS:
+                model.tidy()
+        self._yield_to_host([model for model in idle if now - model.last_used >= IDLE_SECONDS])
+
+    def _yield_to_host(self, idle: list[HostedModel]) -> None:
+        missing = self._budget.shortage()
+        was_short, self._was_short = self._was_short, missing > 0
+        if missing <= 0:
+            return
+        if not was_short:
+            logger.warning("Memory is short by %s; giving back what is idle", format_bytes(missing))
+        missing -= self._budget.ledger.give_back(missing)
+        for model in sorted(idle, key=lambda model: model.last_used):
+            if missing > 0 and model.loaded:
+                model.unload("memory is short")
+                missing -= model.needs.weights
+
+
+def _expiry(cache: CacheSettings) -> float:
+    """The idle seconds after which a model has no cached prefix, and so should hold nothing."""
+    if not cache.enable_prefix_caching:
+        return IDLE_SECONDS
+    return max(cache.prefix_cache_ttl or math.inf, IDLE_SECONDS)

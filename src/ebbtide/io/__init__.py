@@ -1,0 +1,1 @@
+"""Users' files and the log: reading text, writing safely, and keeping secrets out."""

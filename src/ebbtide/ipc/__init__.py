@@ -1,1 +1,0 @@
-"""What Ebbtide's processes share: starting a child, talking to it, and socket files."""

@@ -1,0 +1,227 @@
+"""`AsyncLLMEngine`: the engine in a child process, for an asyncio service of one's own."""
+
+import argparse
+import os
+import time
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.config.parsing.arguments import add_keyword_flags, read_keyword_flags
+from ebbtide.config.server import ServerSettings
+from ebbtide.engine import messages
+from ebbtide.engine.process import EngineProcess
+from ebbtide.inputs import PromptType
+from ebbtide.io.logs import configure_logging
+from ebbtide.metrics.profiling import checked_prefix
+from ebbtide.outputs import RequestOutput
+from ebbtide.sampling_params import RequestOutputKind, SamplingParams
+from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
+from ebbtide.serving.models import ServedModel
+from ebbtide.serving.request_outputs import OutputCollector
+from ebbtide.tokenizer.tokenizer import Tokenizer
+from ebbtide.types.checks import refusal
+from ebbtide.types.errors import InvalidRequestError, SettingsError
+
+
+class AsyncEngineArgs:
+    """The keywords of `LLM()`, as attributes that may be changed until the engine is made."""
+
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        vars(self).update(model=model, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        """A setting that was not given reads as its default."""
+        defaults = EngineSettings.from_keywords(model="-").public()
+        if name not in defaults:
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
+        return defaults[name]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(model={self.model!r}, ...)"
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Adds a flag for each keyword, unless the parser has that flag already."""
+        add_keyword_flags(parser)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        return cls(**{"model": "", **read_keyword_flags(args)})
+
+
+@dataclass(eq=False)
+class _Call:
+    """One `generate`, which `abort` can find while its prompt is still being tokenised."""
+
+    generation: Generation | None = None
+    aborted: bool = False
+
+
+class AsyncLLMEngine:
+    """Make one with `from_engine_args`, inside an event loop or before it starts.
+
+    Use it from one event loop at a time. Its queue has no bound.
+    """
+
+    def __init__(self, settings: EngineSettings) -> None:
+        process = EngineProcess(by_name([settings]), serving=False)
+        try:
+            self._gateway = Gateway(process, [settings])
+        except BaseException:
+            process.close()
+            raise
+        self._client = self._gateway.client
+        self._profile_folder = settings.profile.folder or "."
+        self._calls: dict[str, list[_Call]] = {}  # by request id, which need not be unique
+        self._finalizer = weakref.finalize(self, self._client.close)
+
+    @classmethod
+    def from_engine_args(
+        cls, engine_args: AsyncEngineArgs, *, usage_context: object = None
+    ) -> Self:
+        """Returns once the model is loaded. `usage_context` is for vLLM's usage reports: unused."""
+        configure_logging()
+        return cls(EngineSettings.from_keywords(**vars(engine_args)))
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        priority: int = 0,
+        lora_request: None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as `sampling_params.output_kind` says; a slow reader gets them merged.
+
+        Closing the generator, or cancelling the task that reads it, aborts the request.
+        """
+        if lora_request is not None:
+            raise InvalidRequestError("lora_request is not supported.", "lora_request")
+        if not isinstance(sampling_params, SamplingParams):
+            raise refusal("sampling_params", "a SamplingParams", sampling_params)
+        self._client.check_alive()
+        call = _Call()
+        calls = self._calls.setdefault(request_id, [])
+        calls.append(call)
+        try:
+            generation = await self._prepare(prompt, sampling_params.clone(), request_id, priority)
+            call.generation = generation
+            outputs = OutputCollector(request_id, generation.states[0])
+            with self._gateway.budget.open() as account:
+                async with self._gateway.running(generation, account):
+                    if call.aborted:
+                        self._gateway.abort(generation)
+                    while not generation.is_over:
+                        await generation.news()
+                        if output := outputs.take():
+                            yield output
+        finally:
+            calls.remove(call)
+            if not calls:
+                del self._calls[request_id]
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Each request yields a last output with the reason "abort". Unknown ids are ignored."""
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            for call in self._calls.get(name, ()):
+                call.aborted = True
+                if call.generation is not None:
+                    self._gateway.abort(call.generation)
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._model.builder.tokenizer is None:
+            raise SettingsError("This engine was loaded without a tokenizer.")
+        return self._model.builder.tokenizer
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._model.builder.tokenizer
+
+    @property
+    def max_model_len(self) -> int:
+        return self._model.builder.limits.max_model_len
+
+    def get_num_unfinished_requests(self) -> int:
+        return self._model.num_open_requests
+
+    @property
+    def is_running(self) -> bool:
+        return self._client.death is None
+
+    @property
+    def errored(self) -> bool:
+        return not self.is_running
+
+    async def check_health(self) -> None:
+        """Raises EngineDeadError if the engine is dead or stuck, or cannot load its model."""
+        await self._gateway.check_health(ServerSettings.stall_timeout)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forgets every cached prefix. It succeeds beside running requests, with no keyword."""
+        return bool(await self._client.call(messages.ResetPrefixCache()))
+
+    async def sleep(self, level: int = 1, mode: messages.SleepMode = "abort") -> None:
+        await self._gateway.sleep(level, mode)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Returns whether all is awake."""
+        await self._client.call(messages.WakeUp(None if tags is None else list(map(str, tags))))
+        await self._gateway.follow_files()
+        return not self._client.stats.sleeping
+
+    async def is_sleeping(self) -> bool:
+        return await self._gateway.is_sleeping()
+
+    async def start_profile(self, profile_prefix: str | None = None) -> None:
+        await self._gateway.start_profile(checked_prefix(profile_prefix))
+
+    async def stop_profile(self, directory: str | os.PathLike[str] | None = None) -> Path:
+        """As `LLM.stop_profile`."""
+        folder = Path(directory or self._profile_folder).expanduser().absolute()
+        path, table = await self._gateway.stop_profile(str(folder))
+        print(f"{table}\nTrace for https://ui.perfetto.dev: {path}", flush=True)
+        return Path(path)
+
+    def shutdown(self) -> None:
+        """Ends the engine's process. Open requests raise EngineDeadError."""
+        self._finalizer()
+
+    @property
+    def _model(self) -> ServedModel:
+        [model] = self._gateway.models.values()
+        return model
+
+    async def _prepare(
+        self, given: PromptType, params: SamplingParams, name: str, priority: int
+    ) -> Generation:
+        arrival = time.monotonic()
+        await self._gateway.follow_files()
+        model = self._model
+        builder = model.builder
+        interval = ONLY_AT_THE_END if params.output_kind is RequestOutputKind.FINAL_ONLY else 1
+
+        def prepare() -> Generation:
+            keep = params.truncate_prompt_tokens
+            prompt = builder.prompts.encode(given, True, keep, params.max_tokens)
+            sampling = builder.check_sampling(params, tries_grammar=False)
+            request = builder.combine(
+                self._gateway.new_request_id(),
+                prompt,
+                sampling,
+                clip_max_tokens=True,
+                priority=priority,
+            )
+            prompts = [(request, prompt.text)]
+            return Generation(name, model, prompts, interval, arrival, sampling.constraint)
+
+        text = given.get("prompt") if isinstance(given, dict) else given
+        return await self._gateway.workers.run(len(text) if isinstance(text, str) else 0, prepare)

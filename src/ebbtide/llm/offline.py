@@ -1,0 +1,337 @@
+"""`LLM`: a model in this process, with the methods of vLLM's class of that name."""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+from ebbtide.chat.formatter import ChatOptions
+from ebbtide.chat.messages import is_batch_of_conversations
+from ebbtide.config.choices import with_values
+from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.core import EngineHost
+from ebbtide.engine.fetch import fetch_model
+from ebbtide.inputs import PromptType
+from ebbtide.io.logs import configure_logging
+from ebbtide.llm.arguments import JobMaker, as_list_of_prompts, refuse_unsupported
+from ebbtide.llm.calls import Calls, Job
+from ebbtide.metrics.names import snapshot
+from ebbtide.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from ebbtide.request import BeamSpec
+from ebbtide.sampling_params import BeamSearchParams, SamplingParams
+from ebbtide.serving.inputs.builder import RequestBuilder
+from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from ebbtide.types.checks import checked_integer, refusal
+from ebbtide.types.errors import SettingsError
+from ebbtide.types.metrics import Metric
+from ebbtide.weights.content import current_stamps
+from ebbtide.weights.files import locate_again, stamps_of_tokenizer
+
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+# False, True, or something to call in place of `tqdm.tqdm`.
+Progress: TypeAlias = bool | Callable[..., Any]
+
+_SLEEP_POLL_SECONDS = 0.02
+
+
+class LLM:
+    """Loads `model`, a hub id or a folder. The keywords are the flags of `ebbtide serve`.
+
+    Calls from several threads run together in one batch. A call that is refused queues nothing, and
+    one that is interrupted aborts its own requests; the LLM stays usable after both.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        configure_logging()
+        self._load(EngineSettings.from_keywords(model=model, **keywords))
+
+    @classmethod
+    def from_settings(cls, settings: EngineSettings) -> Self:
+        llm = cls.__new__(cls)
+        llm._load(settings)
+        return llm
+
+    def _load(self, settings: EngineSettings) -> None:
+        self._host = host = EngineHost.for_models([settings])
+        try:
+            files = fetch_model(settings.model)
+            self._stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
+            with ThreadPoolExecutor(1, "ebbtide-tokenizer") as beside:
+                tokenizer = beside.submit(load_tokenizer, files, settings)
+                limits = host.add_model(files.name, settings, files)
+            self._builder = RequestBuilder(tokenizer.result(), files, limits, settings)
+            host.set_vocabulary(files.name, self._builder.vocabulary)
+        except BaseException:
+            host.close()
+            raise
+        self._given_settings, self._files, self._text_version = settings, files, 0
+        self._following = threading.Lock()
+        self._settings = with_values(settings, limits.chosen)
+        self._maker = JobMaker(self._builder)
+        self._profile_folder = settings.profile.folder or "."
+        self._calls = Calls(host, files.name)
+        # Nothing on the engine's thread refers to this object, so `del` ends it.
+        self._finalizer = weakref.finalize(self, self._calls.thread.close)
+
+    def close(self) -> None:
+        """Gives back all memory and threads. Calls still running raise `EngineDeadError`."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens in a prompt and its output together."""
+        return self._builder.limits.max_model_len
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every keyword's value as it is in effect, the preset's included, without secrets."""
+        return self._settings.public()
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._builder.tokenizer is None:
+            raise SettingsError("This LLM was loaded without a tokenizer.")
+        return self._builder.tokenizer
+
+    def get_default_sampling_params(self, **fields: Any) -> SamplingParams:
+        """What a call without `sampling_params` uses: the generation config's values.
+
+        Keywords that are not None replace them.
+        """
+        return self._builder.sampling_params(**fields)
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: Progress = True,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
+    ) -> list[RequestOutput]:
+        """Returns an output for each prompt, in order. Settings are one for all, or one each."""
+        refuse_unsupported(lora_request, mm_processor_kwargs)
+        self._follow_files()
+        encode = self._maker.encoder(tokenization_kwargs)
+        jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, sampling_params, priority)
+        return self._collect(jobs, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: Progress = True,
+        *,
+        priority: int | Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: Literal["auto", "string", "openai"] = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them.
+
+        With tools, or a model that thinks, each choice is a `ChatOutput`.
+        """
+        refuse_unsupported(lora_request, mm_processor_kwargs)
+        options = ChatOptions(
+            chat_template=chat_template,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            chat_template_content_format=chat_template_content_format,
+        )
+        conversations = list(messages) if is_batch_of_conversations(messages) else [messages]
+        self._follow_files()
+        plans, all_params = self._maker.plan_chats(conversations, options, sampling_params)
+        encode = self._maker.encoder(tokenization_kwargs, is_chat=True)
+        jobs = self._maker.jobs([plan.prompt for plan in plans], encode, all_params, priority)
+        outputs = self._collect(jobs, use_tqdm)
+        for plan, output in zip(plans, outputs, strict=True):
+            if plan.needs_reading:
+                output.outputs = [plan.read(choice) for choice in output.outputs]
+        return outputs
+
+    def stream(
+        self, prompt: PromptType, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields what is new after each step. Closing the generator aborts the request."""
+        self._follow_files()
+        encode = self._maker.encoder(None)
+        return self._stream(self._maker.jobs([prompt], encode, sampling_params, streamed=True))
+
+    def stream_chat(
+        self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
+    ) -> Generator[RequestOutput, None, None]:
+        """`stream` for one conversation. The keywords are `chat`'s that concern the template."""
+        self._follow_files()
+        [plan], params = self._maker.plan_chats([messages], ChatOptions(**options), sampling_params)
+        encode = self._maker.encoder(None, is_chat=True)
+        return self._stream(self._maker.jobs([plan.prompt], encode, params, streamed=True))
+
+    def count_chat_tokens(self, messages: Conversation, **options: Any) -> int:
+        """The length of the prompt that `stream_chat` would make, even if it is too long."""
+        text = self._builder.chats.plan(messages, ChatOptions(**options)).prompt
+        return len(self.get_tokenizer().encode(text, add_special_tokens=False))
+
+    def beam_search(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        params: BeamSearchParams,
+        lora_request: None = None,
+        use_tqdm: Progress = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Returns the `beam_width` best continuations of each prompt."""
+        refuse_unsupported(lora_request)
+        if not isinstance(params, BeamSearchParams):
+            raise refusal("params", "a BeamSearchParams", params)
+        each_beam = params.to_sampling_params()
+        each_beam.logprobs = 0
+        beam = BeamSpec(params.beam_width, params.length_penalty)
+        self._follow_files()
+        encode = self._maker.encoder(None)
+        jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, each_beam, priority, beam)
+        at_once = len(jobs) or 1
+        if concurrency_limit is not None:
+            at_once = checked_integer("concurrency_limit", concurrency_limit, 1)
+        return [
+            BeamSearchOutput(list(self._beams(output)))
+            for start in range(0, len(jobs), at_once)
+            for output in self._collect(jobs[start : start + at_once], use_tqdm)
+        ]
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forgets every cached prefix. It succeeds beside running requests, with no keyword."""
+        return self._calls.thread.call(self._host.reset_prefix_cache)
+
+    def get_metrics(self) -> list[Metric]:
+        """The engine's gauges and counters, with the acceptance of drafts, under vLLM's names."""
+        [(name, model)] = self._calls.thread.call(self._host.stats).models.items()
+        return snapshot(name, model.engine)
+
+    def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
+        """Gives back the memory of the weights and the KV cache; level 0 only pauses.
+
+        `mode` is for the requests that streams and other threads have open.
+        """
+        host = self._host
+
+        def fall_asleep() -> bool:
+            host.sleep(level, mode)
+            return host.is_sleeping
+
+        while not self._calls.thread.call(fall_asleep):
+            time.sleep(_SLEEP_POLL_SECONDS)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Undoes `sleep`, or the parts of it in `tags`. Returns whether all is awake."""
+        host = self._host
+        self._calls.thread.call(lambda: host.wake_up(tags))
+        self._follow_files()
+        return not host.is_sleeping
+
+    def start_profile(self, profile_prefix: str | None = None) -> None:
+        """The trace's file name will begin with `profile_prefix`."""
+        host = self._host
+        self._calls.thread.call(lambda: host.start_profile(profile_prefix))
+
+    def stop_profile(self, directory: str | os.PathLike[str] | None = None) -> Path:
+        """Prints where the time went, and returns the trace that it wrote in `directory`.
+
+        That is by default `profile_result_dir`, or else the working directory.
+        """
+        host, folder = self._host, directory or self._profile_folder
+        report = self._calls.thread.call(lambda: host.stop_profile(folder))
+        print(f"{report.table}\nTrace for https://ui.perfetto.dev: {report.path}", flush=True)
+        return report.path
+
+    def _follow_files(self) -> None:
+        """Loads the tokenizer and the limits again if the engine has taken up new files."""
+        host, name, settings = self._host, self._files.name, self._given_settings
+        stamps = current_stamps(self._stamps)
+        if stamps == self._stamps and host.text_version(name) == self._text_version:
+            return
+        with self._following:
+            check = self._calls.thread.call(lambda: host.check_files(name))
+            if check.text_version != self._text_version:
+                files = locate_again(self._files, settings.model, with_weights=False)
+                stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
+                tokenizer = load_tokenizer(files, settings)
+                self._builder = RequestBuilder(tokenizer, files, check.limits, settings)
+                self._maker = self._maker.for_builder(self._builder)
+                self._settings = with_values(settings, check.limits.chosen)
+                vocabulary, version = self._builder.vocabulary, check.text_version
+                self._calls.thread.call(lambda: host.set_vocabulary(name, vocabulary, version))
+                self._text_version = version
+            if check.is_current:
+                self._stamps = stamps
+
+    def _stream(self, jobs: list[Job]) -> Generator[RequestOutput, None, None]:
+        yield from self._calls.run(jobs)  # as a method, it keeps this LLM alive while it runs
+
+    def _collect(self, jobs: list[Job], use_tqdm: Progress) -> list[RequestOutput]:
+        with contextlib.closing(self._calls.run(jobs)) as outputs:
+            shown = _with_progress(outputs, len(jobs), use_tqdm) if use_tqdm else outputs
+            by_name = {output.request_id: output for output in shown}
+        return [by_name[job.name] for job in jobs]
+
+    def _beams(self, output: RequestOutput) -> Iterator[BeamSearchSequence]:
+        tokenizer = self._builder.tokenizer
+        prompt = output.prompt
+        if prompt is None and tokenizer is not None:
+            prompt = tokenizer.decode(output.prompt_token_ids)
+        for beam in output.outputs:
+            yield BeamSearchSequence(
+                output.prompt_token_ids + beam.token_ids,
+                beam.logprobs or [],
+                beam.cumulative_logprob or 0.0,
+                None if prompt is None else prompt + beam.text,
+                beam.finish_reason,
+                beam.stop_reason,
+            )
+
+
+def _with_progress(
+    outputs: Iterable[RequestOutput], total: int, use_tqdm: Progress
+) -> Iterator[RequestOutput]:
+    from tqdm import tqdm
+
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    start = time.monotonic()
+    tokens_in = tokens_out = 0
+    with make_bar(total=total, desc="Prompts done", unit="prompt", dynamic_ncols=True) as bar:
+        for output in outputs:
+            tokens_in += len(output.prompt_token_ids)
+            tokens_out += sum(len(choice.token_ids) for choice in output.outputs)
+            seconds = time.monotonic() - start
+            bar.set_postfix_str(
+                f"tokens/s: {tokens_in / seconds:,.0f} in, {tokens_out / seconds:,.0f} out",
+                refresh=False,
+            )
+            bar.update()
+            yield output

@@ -1,0 +1,1 @@
+"""What is counted and timed, in forms that can cross to another process."""

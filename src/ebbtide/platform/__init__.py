@@ -1,0 +1,1 @@
+"""What only the operating system knows or does: limits, cores, child processes and sockets."""

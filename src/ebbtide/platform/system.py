@@ -1,0 +1,213 @@
+"""What the operating system allows this process, and what it holds. Linux's calls stay here."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ebbtide.types.sizes import KIB, MIB
+
+_M_TRIM_THRESHOLD = -1  # from <malloc.h>
+_M_MMAP_THRESHOLD = -3
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    total: int  # the machine's, or the tightest container's around this process
+    available: int  # what could be taken now without swapping or being killed
+
+
+class Core(NamedTuple):
+    node: int  # of the memory that is nearest
+    cpus: tuple[int, ...]  # its hardware threads that this process may use
+
+
+class HostLimits:
+    """Reads limits along the whole cgroup path, v1 and v2. `root` is where /proc and /sys lie."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._memory_groups = list(_cgroup_folders(root, "memory"))
+
+    def memory(self) -> HostMemory:
+        machine = self._machine_memory()
+        total, available = machine.total, machine.available
+        for folder in self._memory_groups:
+            # Past memory.high a process is not killed, but throttled until it is of no use.
+            names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+            limits = [limit for name in names if (limit := _number(folder / name)) is not None]
+            if limits and min(limits) < machine.total:
+                total = min(total, *limits)
+                available = min(available, max(0, min(limits) - _cgroup_usage(folder)))
+        return HostMemory(total, available)
+
+    def resident(self) -> int:
+        """What this process holds of it."""
+        return resident_bytes()
+
+    def cores(self, allowed_cpus: set[int] | None = None) -> list[Core]:
+        """The physical cores that this process may use, by memory node."""
+        by_siblings: dict[str | int, list[int]] = {}
+        for cpu in sorted(_allowed_cpus() if allowed_cpus is None else allowed_cpus):
+            siblings = _text(self._cpu_folder(cpu) / "topology/thread_siblings_list")
+            by_siblings.setdefault(siblings or cpu, []).append(cpu)
+        return sorted(Core(self._node_of(cpus[0]), tuple(cpus)) for cpus in by_siblings.values())
+
+    def num_threads(self, allowed_cpus: set[int] | None = None) -> int:
+        """One for each physical core that this process may use, within its CPU quota."""
+        cores = self.cores(allowed_cpus)
+        quotas = [_cpu_quota(group) for group in _cgroup_folders(self._root, "cpu")]
+        return max(1, min([len(cores), *(int(quota + 0.5) for quota in quotas if quota)]))
+
+    def _cpu_folder(self, cpu: int) -> Path:
+        return self._root / f"sys/devices/system/cpu/cpu{cpu}"
+
+    def _node_of(self, cpu: int) -> int:
+        links = self._cpu_folder(cpu).glob("node[0-9]*")
+        return next((int(link.name.removeprefix("node")) for link in links), 0)
+
+    def _machine_memory(self) -> HostMemory:
+        fields = _fields(self._root / "proc/meminfo")
+        if "MemAvailable:" in fields:
+            return HostMemory(fields["MemTotal:"] * KIB, fields["MemAvailable:"] * KIB)
+        import psutil
+
+        memory = psutil.virtual_memory()
+        return HostMemory(memory.total, memory.available)
+
+
+def default_num_threads() -> int:
+    return HostLimits().num_threads()
+
+
+def resident_bytes() -> int:
+    """This process's resident memory. Cheap, but it counts shared libraries in full."""
+    if statm := _text(Path("/proc/self/statm")):
+        return int(statm.split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return psutil.Process().memory_info().rss
+
+
+def proportional_bytes(pid: int) -> int:
+    """The proportional set size of a process and all its descendants; 0 once it has ended."""
+    import psutil
+
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.rss)
+    return total
+
+
+def lives_in_memory(folder: str) -> bool:
+    """Whether files in the folder take the host's memory rather than a disk's space."""
+    import psutil
+
+    path = os.path.realpath(folder)
+    mounts = [
+        mount
+        for mount in psutil.disk_partitions(all=True)
+        if os.path.commonpath([path, os.path.abspath(mount.mountpoint)]) == mount.mountpoint
+    ]
+    # Of two mounts on one folder, the later hides the earlier.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in _MEMORY_FILE_SYSTEMS
+
+
+def trim_heap() -> None:
+    """Gives the free pages of every malloc arena back to the system, where the C library can."""
+    if trim := _c_function("malloc_trim"):
+        trim(0)
+
+
+def keep_thread_heaps_small() -> None:
+    """For a process of Ebbtide's own whose threads make large temporary objects.
+
+    glibc raises these two thresholds as large blocks are freed, until each thread keeps up to
+    64 MiB at the top of its heap, where `trim_heap` does not reach. Setting them stops that.
+    """
+    if set_option := _c_function("mallopt"):
+        set_option(_M_MMAP_THRESHOLD, 2 * MIB)
+        set_option(_M_TRIM_THRESHOLD, 4 * MIB)
+
+
+@functools.cache
+def _c_function(name: str) -> Callable[..., int] | None:
+    return getattr(ctypes.CDLL(None), name, None)
+
+
+def _allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's groups for a controller, each followed by those above it."""
+    paths = {}  # by version
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            paths["cgroup2"] = path
+        elif controller in controllers.split(","):
+            paths["cgroup"] = path
+    for line in _text(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+        version = filesystem[0]
+        if version not in paths:
+            continue
+        if version == "cgroup" and controller not in filesystem[-1].split(","):
+            continue
+        top = root / mount[4].lstrip("/")
+        # In a container the mount often begins at the container's own group, or below the path.
+        group = Path(paths[version])
+        inside = group.is_relative_to(mount[3]) and ".." not in group.parts
+        parts = group.relative_to(mount[3]).parts if inside else ()
+        for depth in range(len(parts), -1, -1):
+            yield top.joinpath(*parts[:depth])
+
+
+def _cgroup_usage(folder: Path) -> int:
+    """What a group holds, less the file cache that the kernel would drop to make room."""
+    used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
+    stat = _fields(folder / "memory.stat")
+    prefix = "total_" if "total_inactive_file" in stat else ""  # v1's names for the whole subtree
+    # A checkpoint that was read twice is on the active list, and is just as easy to drop.
+    cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+    return max(0, used - cache)
+
+
+def _cpu_quota(folder: Path) -> float | None:
+    """In cores, or None without a quota."""
+    words = _text(folder / "cpu.max").split()
+    if not words:
+        words = [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
+    if len(words) == 2 and all(word.isdecimal() for word in words) and int(words[1]):
+        return int(words[0]) / int(words[1])
+    return None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path)
+    return int(text) if text.isdecimal() else None
+
+
+def _fields(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

@@ -1,0 +1,234 @@
+"""The running sequences, and every way in and out: admission, fork, preemption and release.
+
+This is the only place where slots and blocks change hands. Neither is given up while a step that
+uses it is uncollected.
+"""
+
+import enum
+import time
+from bisect import bisect_left, insort
+from operator import attrgetter
+
+import numpy as np
+
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.scheduler.fair_share import FairShare
+from ebbtide.scheduler.sequence import NO_SLOT, Request, Sequence
+from ebbtide.scheduler.slots import SlotTable
+from ebbtide.scheduler.waiting import WaitingQueue
+from ebbtide.types.arrays import Int32Array
+
+_RANK = attrgetter("rank")
+
+
+class Admission(enum.Enum):
+    DONE = enum.auto()
+    NO_ROOM = enum.auto()  # of slots or blocks
+    NO_BUDGET = enum.auto()  # the prompt may not be split, and does not fit in this step
+    PREFIX_COMING = enum.auto()  # a running sequence is computing a prefix that it can share
+
+
+class RunningSet:
+    def __init__(
+        self, blocks: BlockManager, waiting: WaitingQueue, *, swaps: bool, splits_prompts: bool
+    ) -> None:
+        self.blocks = blocks
+        self.slots = SlotTable(blocks.tables)
+        self.sequences: list[Sequence] = []  # by rank
+        self.num_requests = 0
+        self.num_submitted = 0  # steps
+        self.num_collected = 0
+        self.retired: list[int] = []  # slots of ended sequences that an uncollected step uses
+        self.num_preemptions = 0
+        self.num_queried_tokens = 0
+        self.num_hit_tokens = 0
+        self._waiting = waiting
+        self._fair_share = FairShare(self.slots.size)
+        self._swaps = swaps
+        self._splits_prompts = splits_prompts
+        # Taking a whole prompt's blocks at once keeps out what would only be preempted half done.
+        # A window gives blocks back as the prompt goes by, so there it would ask far too much.
+        self._reserves_whole = all(spec.sliding_window is None for spec in blocks.specs)
+        self._order: Int32Array | None = None
+
+    @property
+    def order(self) -> Int32Array:
+        """The sequences' slots, by rank. The array is replaced, never changed."""
+        if self._order is None:
+            self._order = np.array([sequence.slot for sequence in self.sequences], np.int32)
+        return self._order
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every step is collected, which preemption and rollback need."""
+        return self.num_submitted == self.num_collected
+
+    def slots_needed(self, sequence: Sequence) -> int:
+        """One for each choice or beam, but waiting for over half would leave too many idle."""
+        request = sequence.request
+        if sequence.is_surplus:
+            return 1
+        most = (
+            (self.slots.size + 1) // 2 if request.source.group is None else self._fair_share.share
+        )
+        return min(request.num_branches, most)
+
+    def new_sequence(self, request: Request, choice: int, priority: int) -> Sequence:
+        """The caller queues it, forks it or releases it."""
+        sequence = request.new_sequence(choice, priority)
+        self._fair_share.join(sequence)
+        return sequence
+
+    def admit(self, sequence: Sequence, budget: int) -> Admission:
+        """Gives a waiting sequence a slot, its cached or swapped KV and blocks to go on with."""
+        slots, request = self.slots, sequence.request
+        slot = slots.take()
+        known = slots.fill_row(slot, request.source.prompt_token_ids, slots.output_of(sequence))
+        outcome, computed = self._open(sequence, slot, known, budget)
+        if outcome is not Admission.DONE:
+            self.blocks.free(slot)
+            slots.give_back(slot)
+            return outcome
+
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = computed
+            request.scheduled_time = time.monotonic()
+            if self.blocks.enable_prefix_caching:
+                self.num_queried_tokens += request.prompt_len
+                self.num_hit_tokens += computed
+        if request.num_branches > 1:
+            num_spare = min(request.num_branches - 1, len(slots.free))
+            sequence.spare_slots = tuple(slots.take() for _ in range(num_spare))
+        self._waiting.serve(sequence)
+        self._enter(sequence, slot, known, computed)
+        return Admission.DONE
+
+    def fork(self, parent: Sequence, child: Sequence, token: int) -> None:
+        """Starts `child` on the parent's tokens, with `token` for the last, which is not computed.
+
+        It shares the parent's KV if there is room, and otherwise waits to compute its own.
+        """
+        slots = self.slots
+        child.output = slots.output_of(parent).copy()
+        child.output[-1] = token
+        if parent.slot != NO_SLOT and slots.free:
+            slot = slots.take()
+            known = slots.fill_row(slot, parent.request.source.prompt_token_ids, child.output)
+            child.hashes = self.blocks.fork(parent.slot, slot, known - 1)
+            if child.hashes is not None:
+                self._enter(child, slot, known, known - 1)
+                return
+            slots.give_back(slot)
+        self._waiting.push(child)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Takes away the sequence's slot and KV, and nothing else."""
+        assert self.is_settled
+        slot = sequence.slot
+        sequence.output = self.slots.output_of(sequence).copy()
+        # A parked beam may not survive the round, so it is not worth saving.
+        if self._swaps and not sequence.parked and self.slots.planned[slot] > 0:
+            sequence.swapped = self.blocks.swap_out(slot)
+        if sequence.swapped is None and len(sequence.request.sequences) > 1:
+            sequence.hashes = None  # each of many choices would keep its own of the same prompt
+        self._leave(sequence)
+        self.num_preemptions += 1
+        if not sequence.parked:
+            self._waiting.push(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Forgets a sequence, whatever state it is in."""
+        del sequence.request.sequences[sequence.serial]
+        if sequence.slot != NO_SLOT:
+            self._leave(sequence)
+        else:
+            self._waiting.remove(sequence)
+        self.drop_swapped(sequence)
+        if (successor := self._fair_share.leave(sequence)) is not None:
+            self._make_regular(successor)
+
+    def drop_swapped(self, sequence: Sequence) -> None:
+        if sequence.swapped is not None:
+            self.blocks.drop(sequence.swapped)
+            sequence.swapped = None
+
+    def release_spare_slots(self, sequence: Sequence) -> None:
+        for slot in sequence.spare_slots:
+            self._close(slot)
+        sequence.spare_slots = ()
+
+    def close_retired(self) -> None:
+        retired, self.retired = self.retired, []
+        for slot in retired:
+            self._close(slot)
+
+    def reset(self) -> None:
+        """Empties every slot without trusting the books. No step may be uncollected."""
+        for slot in range(self.slots.size):
+            self.blocks.free(slot)
+        self.slots = SlotTable(self.blocks.tables)
+        self.sequences, self.retired, self._order = [], [], None
+        self._fair_share = FairShare(self.slots.size)
+        self.num_requests = 0
+        self.num_submitted = self.num_collected
+
+    def _make_regular(self, sequence: Sequence) -> None:
+        is_queued = sequence in self._waiting
+        self._waiting.remove(sequence)
+        if sequence.slot != NO_SLOT:
+            del self.sequences[bisect_left(self.sequences, sequence.rank, key=_RANK)]
+        sequence.set_rank(sequence.priority, is_surplus=False)
+        if sequence.slot != NO_SLOT:
+            insort(self.sequences, sequence, key=_RANK)
+            self._order = None
+        elif is_queued:
+            self._waiting.push(sequence)
+
+    def _open(
+        self, sequence: Sequence, slot: int, known: int, budget: int
+    ) -> tuple[Admission, int]:
+        """Returns the outcome and the tokens already computed. It may leave the slot open."""
+        blocks, request = self.blocks, sequence.request
+        if sequence.swapped is not None:
+            restored = blocks.swap_in(slot, sequence.swapped)
+            if restored is None:
+                return Admission.NO_ROOM, 0
+            # From here it holds its KV like any running sequence, and waits there for more.
+            sequence.swapped = None
+            return Admission.DONE, restored
+
+        if sequence.hashes is None:
+            sequence.hashes = blocks.new_hashes(request.source.cache_salt)
+        # Positions whose logits are needed are always computed.
+        max_cached = known - 1 if request.num_scored_tokens is None else request.num_scored_tokens
+        computed = blocks.open(slot, sequence.hashes, known, max_cached)
+        if blocks.tokens_in_flight(slot):
+            return Admission.PREFIX_COMING, 0
+        if not self._splits_prompts and known - computed > budget:
+            return Admission.NO_BUDGET, 0
+        end = known if self._reserves_whole else min(known, computed + budget)
+        return (Admission.DONE if blocks.reserve(slot, end) else Admission.NO_ROOM), computed
+
+    def _enter(self, sequence: Sequence, slot: int, known: int, computed: int) -> None:
+        self.slots.seat(sequence, slot, known, computed)
+        insort(self.sequences, sequence, key=_RANK)
+        self._order = None
+        sequence.request.num_running += 1
+        self.num_requests += sequence.request.num_running == 1
+
+    def _leave(self, sequence: Sequence) -> None:
+        del self.sequences[bisect_left(self.sequences, sequence.rank, key=_RANK)]
+        self._order = None
+        sequence.request.num_running -= 1
+        self.num_requests -= sequence.request.num_running == 0
+        self.slots.sequences[sequence.slot] = None
+        self._close(sequence.slot)
+        sequence.slot = NO_SLOT
+        self.release_spare_slots(sequence)
+
+    def _close(self, slot: int) -> None:
+        if self.slots.last_step[slot] > self.num_collected:
+            self.retired.append(slot)
+        else:
+            self.blocks.free(slot)
+            self.slots.give_back(slot)

@@ -1,0 +1,357 @@
+"""Chooses each step's work, by one rule with no prefill or decode phase.
+
+Every running sequence that is behind gets one token of the budget, and the rest goes to them in
+order of rank. What they leave admits waiting sequences. A sequence that is refused blocks takes
+those of the last in rank; if it is the last itself, it keeps what it has and sits the step out.
+"""
+
+import numpy as np
+
+from ebbtide.config.scheduler import SchedulerSettings
+from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.request import EngineRequest, ModelLimits, Vocabulary
+from ebbtide.scheduler.batch import BatchBuilder, Chunks, Plan
+from ebbtide.scheduler.beams import BeamSearch
+from ebbtide.scheduler.commit import Committer
+from ebbtide.scheduler.grammars import Grammars
+from ebbtide.scheduler.running import Admission, RunningSet
+from ebbtide.scheduler.sequence import NO_SLOT, Request, Sequence, request_seed
+from ebbtide.scheduler.spec_decode.speculator import Speculator
+from ebbtide.scheduler.stops import Ending, StopRules
+from ebbtide.scheduler.waiting import FRONT, WaitingQueue
+from ebbtide.types.errors import InvalidRequestError
+from ebbtide.types.step import StepResult
+
+
+class Scheduler:
+    def __init__(
+        self,
+        blocks: BlockManager,
+        settings: SchedulerSettings,
+        limits: ModelLimits,
+        seed: int,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self._speculator = speculator
+        self._settings = settings
+        self._limits = limits
+        self._budget = settings.token_budget(limits.max_model_len)
+        self._seed = seed
+        self._num_known_tokens = limits.vocab_size
+        self._rules = StopRules()
+        self._by_priority = settings.scheduling_policy == "priority"
+        self._waiting = WaitingQueue(self._by_priority)
+        self.running = RunningSet(
+            blocks,
+            self._waiting,
+            swaps=settings.preemption_mode == "swap",
+            splits_prompts=settings.enable_chunked_prefill,
+        )
+        self.committer = Committer(self.running, self._waiting, self._rules, limits.vocab_size)
+        self.grammars = Grammars(self.committer.requests, limits.vocab_size)
+        self._builder = BatchBuilder(self.running.slots.size)
+        self.admitting = True
+        self._num_arrivals = 0
+        # Running sequences whose prompts are scored, branch, or are followed by no token.
+        self._unusual: list[Sequence] = []
+        self._sitting_out: Sequence | None = None  # refused blocks in this decision
+        self._holds_lookahead = False
+        self._must_settle = False  # a waiting sequence would displace one that is in a step
+        # Steps that the last decision has reserved blocks for, and the sequences that it covers.
+        self._steps_left = 0
+        self._num_covered = 0
+
+    @property
+    def has_decided_steps(self) -> bool:
+        """Whether the next step belongs to the last decision. Room for a newcomer ends it early."""
+        num_running = len(self.running.sequences)
+        has_room = num_running < self._num_covered and len(self._waiting) > 0
+        return self._steps_left > 0 and num_running > 0 and not has_room
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._rules.vocabulary = self.grammars.vocabulary = vocabulary
+        self._num_known_tokens = int(vocabulary.known[: self._limits.vocab_size].sum())
+
+    def add(self, source: EngineRequest) -> None:
+        prompt_len, max_tokens = len(source.prompt_token_ids), source.params.max_tokens
+        context = self._limits.max_model_len
+        if source.request_id in self.committer.requests:
+            raise InvalidRequestError(f"request {source.request_id} is already open.")
+        if max_tokens is None or not 0 < prompt_len <= context - max_tokens:
+            raise InvalidRequestError(
+                f"a prompt of {prompt_len:,} tokens with max_tokens {max_tokens} cannot run in a "
+                f"context of {context:,}. Send a prompt and max_tokens that fit."
+            )
+        request = Request(
+            source=source,
+            arrival=self._num_arrivals,
+            arrival_step=self.running.num_submitted,
+            seed=request_seed(source.params.seed, self._seed, self._num_arrivals),
+            prompt_len=prompt_len,
+            max_len=prompt_len + max_tokens,
+            stop_strings=self._rules.encode_strings(source),
+            num_scored_tokens=None if source.params.prompt_logprobs is None else 0,
+        )
+        if source.beam is not None:
+            request.search = BeamSearch(
+                source, source.beam, self._rules, request.stop_strings, self._num_known_tokens
+            )
+        if source.grammar is None:
+            self._enqueue(request)
+        else:
+            self.grammars.add(request)
+        self._num_arrivals += 1
+        self.committer.open(request)
+
+    def abort(self, request_id: int, ending: Ending) -> None:
+        request = self.committer.requests.get(request_id)
+        if request is not None:
+            self.committer.report_end(request, ending, _open_choices(request))
+            self.committer.close(request)
+
+    def reset(self, ending: Ending) -> None:
+        """Ends every request, even if a step was cut short. No step may be uncollected."""
+        self.drop_swapped()
+        for request in self.committer.requests.values():
+            self.committer.report_end(request, ending, _open_choices(request))
+            request.sequences.clear()
+        self.committer.requests.clear()
+        self._waiting.clear()
+        self.running.reset()
+        self._unusual, self._sitting_out, self._steps_left = [], None, 0
+
+    def drop_swapped(self) -> None:
+        for request in self.committer.requests.values():
+            for sequence in request.sequences.values():
+                self.running.drop_swapped(sequence)
+
+    def preempt_last(self) -> bool:
+        """Returns whether there was a sequence to preempt. No step may be uncollected."""
+        if not self.running.sequences:
+            return False
+        self._steps_left = 0
+        self.running.preempt(self.running.sequences[-1])
+        return True
+
+    def schedule(self) -> Plan | None:
+        """The next step, or None if nothing can run, or not until the last step is collected."""
+        running, speculator = self.running, self._speculator
+        if speculator is not None and speculator.holds_back and not running.is_settled:
+            return None
+        if self.grammars.followers:
+            for request in self.grammars.take_compiled():
+                self._enqueue(request)
+            self.grammars.begin_step()
+            self._end_failed_grammars()
+            if not running.is_settled:
+                return None  # a mask depends on the token before it
+        if is_decided := self.has_decided_steps:
+            self._steps_left -= 1
+            chunks: Chunks | None = self._share_budget()
+        else:
+            chunks = self._decide()
+        if self._unusual:
+            self._unusual = [
+                sequence
+                for sequence in dict.fromkeys(self._unusual)
+                if sequence.slot != NO_SLOT and not sequence.request.started
+            ]
+        if chunks is None or not len(chunks.slots):
+            return None
+        running.num_submitted += 1
+        plan = self._builder.build(running.slots, chunks, running.num_submitted, self._unusual)
+        if speculator is not None:
+            may_draft = not is_decided and self._sitting_out is None
+            spare_rows = self._budget - len(chunks.slots) if may_draft else 0
+            if speculator.extend(plan, running, self._rules, spare_rows):
+                # Accepted drafts take a sequence past the blocks reserved for further steps.
+                self._holds_lookahead, self._steps_left = True, 0
+        if self.grammars.followers:
+            plan.batch.masks = self.grammars.masks_for(plan, running.slots)
+        return plan
+
+    def commit(self, plan: Plan, result: StepResult) -> None:
+        self.grammars.end_step()
+        if self._speculator is None:
+            self.committer.commit(plan, result)
+        else:
+            self._speculator.commit(plan, result, self.running, self.committer)
+
+    def _enqueue(self, request: Request) -> None:
+        source = request.source
+        self._steps_left = 0
+        priority = source.priority if self._by_priority else 0
+        self._waiting.push(self.running.new_sequence(request, 0, priority))
+
+    def _end_failed_grammars(self) -> None:
+        while self.grammars.failures:
+            request_id, cause = self.grammars.failures.popitem()
+            self.abort(request_id, Ending("error", cause))
+
+    def _decide(self) -> Chunks | None:
+        self._steps_left = 0
+        self._must_settle = False
+        while (chunks := self._reserve_for_running()) is not None:
+            has_changed = self.admitting and len(self._waiting) > 0 and self._admit(chunks)
+            if has_changed:
+                chunks = self._reserve_for_running()
+            if chunks is None or self._must_settle:
+                return None
+            if len(chunks.slots):
+                self._reserve_ahead(chunks)
+                return chunks
+            # Those that were displaced may have left the budget that a waiting sequence lacked.
+            if not has_changed and not self._preempt_parked_beam():
+                return None
+        return None
+
+    def _share_budget(self) -> Chunks:
+        table, slots = self.running.slots, self.running.order
+        if self._sitting_out is not None:
+            slots = slots[:-1]
+        starts = table.planned[slots]
+        ends = np.minimum(table.known[slots], table.horizon[slots])
+        if self.grammars.followers and (held := self.grammars.prepare(self.running)):
+            ends[np.isin(slots, held)] -= 1  # the last token, which draws, waits for its mask
+        behind = ends - starts
+        if np.count_nonzero(behind) < len(behind):
+            (rows,) = behind.nonzero()
+            slots, starts, ends, behind = slots[rows], starts[rows], ends[rows], behind[rows]
+        if behind.sum() <= self._budget:
+            return Chunks(slots, starts, ends)
+        slots, starts = slots[: self._budget], starts[: self._budget]
+        wanted = behind[: self._budget] - 1
+        left = self._budget - len(slots) - (wanted.cumsum() - wanted)
+        extra = np.maximum(np.minimum(left, wanted), 0).astype(np.int32)
+        return Chunks(slots, starts, starts + 1 + extra)
+
+    def _reserve_for_running(self) -> Chunks | None:
+        """Chunks whose blocks are reserved, or None if that takes a step to be collected first."""
+        running = self.running
+        self._sitting_out = None
+        while True:
+            chunks = self._share_budget()
+            num_reserved = running.blocks.reserve_many(chunks.slots, chunks.ends)
+            if num_reserved == len(chunks.slots):
+                return chunks
+            last = running.sequences[-1]
+            if last.slot == chunks.slots[num_reserved] and not self._holds_lookahead:
+                self._sitting_out = last
+            elif not running.is_settled:
+                return None
+            elif self._holds_lookahead:
+                self._roll_back_lookahead()
+            else:
+                self._sitting_out = None
+                running.preempt(last)
+
+    def _admit(self, chunks: Chunks) -> bool:
+        """Spends what the chunks leave of the budget. Returns whether the running set changed."""
+        running, waiting = self.running, self._waiting
+        budget, barrier = self._budget_for_waiting(chunks)
+        changed = False
+        # These wait for a prefix. Others may pass them, but a slot is left for each.
+        set_aside: list[Sequence] = []
+        while budget > 0 and (sequence := waiting.first()) is not None:
+            if barrier is not None and barrier.rank < sequence.rank:
+                break
+            outcome = Admission.NO_ROOM
+            if running.slots_needed(sequence) + len(set_aside) <= len(running.slots.free):
+                outcome = running.admit(sequence, budget)
+            if outcome is Admission.DONE:
+                changed = True
+                budget -= self._welcome(sequence)
+            elif outcome is Admission.PREFIX_COMING:
+                waiting.remove(sequence)
+                set_aside.append(sequence)
+            elif outcome is Admission.NO_ROOM and not set_aside and self._can_displace(sequence):
+                if not running.is_settled:
+                    self._must_settle = True
+                    break
+                changed = True
+                running.preempt(running.sequences[-1])
+            else:
+                break
+        for sequence in set_aside:
+            waiting.push(sequence)
+        return changed
+
+    def _budget_for_waiting(self, chunks: Chunks) -> tuple[int, Sequence | None]:
+        """The tokens to spend on admission, and a sequence that those admitted must outrank."""
+        counts = chunks.ends - chunks.starts
+        left = self._budget - int(counts.sum())
+        if left or not self._by_priority or counts.max() == 1:
+            return left, self._sitting_out
+        # A prompt that takes all that is left must not keep more urgent requests out until its end.
+        row = np.flatnonzero(counts > 1)[-1]
+        return int(counts[row]) - 1, self.running.slots.sequences[chunks.slots[row]]
+
+    def _can_displace(self, sequence: Sequence) -> bool:
+        """Goes by the priority that was asked for: long waiting earns a turn, and no more."""
+        if not self.running.sequences:
+            return False
+        priority = sequence.priority
+        if priority == FRONT:
+            priority = sequence.request.source.priority
+        last = self.running.sequences[-1]
+        return (priority, sequence.is_surplus) < (last.priority, last.is_surplus)
+
+    def _welcome(self, sequence: Sequence) -> int:
+        """Returns how many tokens a sequence that has just been admitted is behind."""
+        request, table, slot = sequence.request, self.running.slots, sequence.slot
+        behind = int(min(table.known[slot], table.horizon[slot]) - table.planned[slot])
+        wants_no_output = request.max_len == request.prompt_len
+        if wants_no_output and not behind:
+            self.committer.end_without_output(request)
+        elif wants_no_output or request.num_branches > 1 or request.num_scored_tokens is not None:
+            self._unusual.append(sequence)
+        return behind
+
+    def _preempt_parked_beam(self) -> bool:
+        """When nothing can run, beams that wait for their round make way for the rest of it."""
+        if self.running.is_settled and (self.admitting or self._sitting_out is not None):
+            for sequence in reversed(self.running.sequences):
+                if sequence.parked:
+                    self.running.preempt(sequence)
+                    return True
+        return False
+
+    def _reserve_ahead(self, chunks: Chunks) -> None:
+        """Adds lookahead slots and room for further steps, as far as there are blocks to spare."""
+        further_steps = self._settings.num_scheduler_steps - 1
+        ahead = self._settings.num_lookahead_slots + further_steps
+        if not ahead or self._sitting_out is not None:
+            return
+        table = self.running.slots
+        slots, _, ends = chunks
+        horizons = table.horizon[slots]
+        draws = ends == table.known[slots]
+        wanted = np.where(draws, np.minimum(ends + ahead, horizons), ends)
+        self._holds_lookahead = True
+        has_room = self.running.blocks.reserve_many(slots, wanted) == len(slots)
+        if further_steps and has_room and self._are_all_decoding(chunks):
+            self._steps_left = min(further_steps, int((horizons - ends).max()))
+            self._num_covered = len(slots)
+
+    def _are_all_decoding(self, chunks: Chunks) -> bool:
+        """Whether the steps to come need nothing but one more position for each sequence."""
+        table = self.running.slots
+        slots, starts, ends = chunks
+        return (
+            len(slots) == len(self.running.sequences)
+            and not self._unusual
+            and bool(((ends - starts == 1) & (ends == table.known[slots])).all())
+            and not table.is_beam[slots].any()
+        )
+
+    def _roll_back_lookahead(self) -> None:
+        table, slots = self.running.slots, self.running.order
+        is_decoding = table.known[slots] - table.planned[slots] <= 1
+        self.running.blocks.rollback(slots[is_decoding])
+        self._holds_lookahead = False
+
+
+def _open_choices(request: Request) -> range | list[int]:
+    if request.search is not None or not request.started:
+        return range(request.source.params.n)
+    return [sequence.choice for sequence in request.sequences.values()]

@@ -1,0 +1,1 @@
+"""HTTP itself: sockets, connections, and one request with its reply."""

@@ -1,0 +1,268 @@
+"""Turns a completion or chat request into checked engine requests. Runs in a worker thread."""
+
+import copy
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ebbtide.chat.formatter import ChatOptions
+from ebbtide.chat.reply_parser import ReplyForm
+from ebbtide.config.server import ServerSettings
+from ebbtide.request import BeamSpec, EngineRequest
+from ebbtide.sampling_params import MAX_CHOICES, RequestOutputKind, SamplingParams
+from ebbtide.server.openai.requests import (
+    MAX_PROMPTS,
+    ChatRequest,
+    CompletionRequest,
+    SamplingFields,
+    TokenizeRequest,
+)
+from ebbtide.server.openai.response_format import structured_outputs_of
+from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
+from ebbtide.serving.inputs.chat_plan import ChatPlan
+from ebbtide.serving.inputs.prompts import Prompt
+from ebbtide.serving.memory import sizes
+from ebbtide.serving.models import ServedModel
+from ebbtide.types import allowance
+from ebbtide.types.checks import INT64_MAX, check_count, checked_integer, refusal
+from ebbtide.types.errors import InvalidRequestError
+
+DEFAULT_COMPLETION_TOKENS = 16
+# Each prompt gets its own copy of the sampling fields, and these can be long lists.
+MAX_COPIED_BYTES = 4 * 2**20
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A request that has passed every check. Its body is not kept, since it may queue for long."""
+
+    is_streamed: bool
+    generation: Generation
+    reply_form: ReplyForm | None  # of a chat that may think or call tools
+
+
+def place_order(
+    request: CompletionRequest | ChatRequest,
+    model: ServedModel,
+    settings: ServerSettings,
+    request_id: str,
+    arrival: float,
+    new_request_id: Callable[[], int],
+) -> Order:
+    _check_streaming(request)
+    # A chat that sets no length may get one from the generation config. No prompt is cut for that.
+    is_open_ended = isinstance(request, ChatRequest) and _max_tokens(request) is None
+    reply_form = None
+    if isinstance(request, ChatRequest):
+        params = _sampling_params(request, model, _chat_fields(request))
+        plan = plan_chat(request, model, settings)
+        params = plan.sampling_params(params)
+        _check_thinking_budget(request.thinking_token_budget, plan, params)
+        reply_form = _reply_form(plan)
+        given: list[Any] = [plan.prompt]
+        add_special_tokens = bool(request.add_special_tokens)
+        name = f"chatcmpl-{request_id}"
+    else:
+        params = _sampling_params(request, model, _completion_fields(request, model))
+        given = _split_prompts(request.prompt)
+        add_special_tokens = request.add_special_tokens is not False
+        name = f"cmpl-{request_id}"
+    beam = _beam(request, params)
+    _check_fan_out(len(given), params, beam)
+    builder = model.builder
+    sampling = builder.check_sampling(params, beam, tries_grammar=False)
+    output_room = None if is_open_ended else params.max_tokens
+
+    prompts: list[tuple[EngineRequest, str | None]] = []
+    for index, item in enumerate(given):
+        try:
+            prompt = builder.prompts.encode(
+                item, add_special_tokens, params.truncate_prompt_tokens, output_room
+            )
+            built = builder.combine(
+                new_request_id(),
+                prompt,
+                sampling,
+                clip_max_tokens=True,
+                priority=request.priority or 0,
+                cache_salt=request.cache_salt,
+            )
+            _check_min_tokens(params.min_tokens, built)
+        except InvalidRequestError as error:
+            if len(given) == 1:
+                raise
+            raise InvalidRequestError(f"At prompt[{index}]: {error}", error.param) from None
+        if settings.enable_log_requests and not settings.disable_log_requests:
+            _log_request(name, prompt, built.params, settings.max_log_len)
+        echoes = isinstance(request, CompletionRequest) and request.echo
+        prompts.append((built, _echoed_text(prompt, params, model) if echoes else None))
+        allowance.keep(sizes.front_bytes(*prompts[-1]))
+
+    usual_interval = builder.limits.chosen.get("stream_interval", settings.stream_interval)
+    interval = request.stream_interval or usual_interval
+    wait = min(interval, builder.limits.max_model_len) if request.stream else ONLY_AT_THE_END
+    generation = Generation(name, model, prompts, wait, arrival, sampling.constraint)
+    return Order(bool(request.stream), generation, reply_form)
+
+
+def _echoed_text(prompt: Prompt, params: SamplingParams, model: ServedModel) -> str:
+    """The text as it was sent, unless only a part of it is used."""
+    if prompt.text is not None and params.truncate_prompt_tokens is None:
+        return prompt.text
+    return model.builder.pieces.spelling_of(prompt.token_ids.data)
+
+
+def plan_chat(
+    request: ChatRequest | TokenizeRequest, model: ServedModel, settings: ServerSettings
+) -> ChatPlan:
+    template = request.chat_template or (request.chat_template_kwargs or {}).get("chat_template")
+    if template and not settings.trust_request_chat_template:
+        raise InvalidRequestError(
+            "chat_template is refused: this server runs no template that comes with a request. "
+            "Leave it out, or start the server with --trust-request-chat-template.",
+            "chat_template",
+        )
+    continues = bool(request.continue_final_message)
+    adds_prompt = request.add_generation_prompt
+    options = ChatOptions(
+        chat_template=template or None,
+        documents=request.documents,
+        add_generation_prompt=not continues if adds_prompt is None else adds_prompt,
+        continue_final_message=continues,
+        chat_template_kwargs=request.chat_template_kwargs,
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        reasoning_effort=request.reasoning_effort,
+    )
+    return model.builder.chats.plan(request.messages, options)
+
+
+def _reply_form(plan: ChatPlan) -> ReplyForm | None:
+    if plan.has_unknown_format:
+        raise InvalidRequestError(
+            "tool_choice is auto, but the chat template shows no known format of tool calls. Name "
+            "one with --tool-call-parser, or set tool_choice to required or to a function.",
+            "tool_choice",
+        )
+    return plan.form if plan.needs_reading else None
+
+
+def _check_streaming(request: CompletionRequest | ChatRequest) -> None:
+    options = request.stream_options
+    if not request.stream and options and (options.include_usage or options.continuous_usage_stats):
+        raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")
+    if request.stream and request.prompt_logprobs:
+        raise InvalidRequestError(
+            "prompt_logprobs has no place in a stream. Set stream to false.", "prompt_logprobs"
+        )
+
+
+def _max_tokens(request: CompletionRequest | ChatRequest) -> int | None:
+    """It is only a ceiling, so no value is too large."""
+    for name in ("max_completion_tokens", "max_tokens"):
+        if (count := getattr(request, name)) is not None:
+            return checked_integer(name, min(count, INT64_MAX), 0)
+    return None
+
+
+def _check_min_tokens(wanted: int, built: EngineRequest) -> None:
+    """Unlike `max_tokens`, it is a demand."""
+    room = built.params.min_tokens
+    if wanted > room:
+        raise InvalidRequestError(
+            f"min_tokens is {wanted:,}, but a prompt of {len(built.prompt_token_ids):,} tokens "
+            f"leaves room for {room:,}. Shorten the prompt or lower min_tokens.",
+            "min_tokens",
+        )
+
+
+def _check_thinking_budget(budget: int | None, plan: ChatPlan, params: SamplingParams) -> None:
+    """Thinking cannot be cut short, so a budget is taken only if the reply cannot pass it."""
+    if budget is None or checked_integer("thinking_token_budget", budget, -1) == -1:
+        return
+    if plan.form.thinking is not None and (params.max_tokens is None or params.max_tokens > budget):
+        raise InvalidRequestError(
+            f"thinking_token_budget is {budget:,}, but only max_tokens can limit this model's "
+            "thinking. Leave it out, or set reasoning_effort.",
+            "thinking_token_budget",
+        )
+
+
+def _chat_fields(request: ChatRequest) -> dict[str, Any]:
+    if request.top_logprobs is not None:
+        checked_integer("top_logprobs", request.top_logprobs, -1)
+    if request.top_logprobs and not request.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    logprobs = (request.top_logprobs or 0) if request.logprobs else None
+    return {"max_tokens": _max_tokens(request), "logprobs": logprobs}
+
+
+def _completion_fields(request: CompletionRequest, model: ServedModel) -> dict[str, Any]:
+    fields: dict[str, Any] = {"max_tokens": _max_tokens(request), "logprobs": request.logprobs}
+    if fields["max_tokens"] is None:
+        default = model.builder.default_fields.get("max_tokens", DEFAULT_COMPLETION_TOKENS)
+        fields["max_tokens"] = min(default, DEFAULT_COMPLETION_TOKENS)
+    if request.echo and request.logprobs is not None:
+        listed = checked_integer("prompt_logprobs", request.prompt_logprobs or 0, -1)
+        counts = (checked_integer("logprobs", request.logprobs, -1), listed)
+        fields["prompt_logprobs"] = -1 if -1 in counts else max(counts)
+    return fields
+
+
+def _sampling_params(
+    request: CompletionRequest | ChatRequest, model: ServedModel, own_fields: dict[str, Any]
+) -> SamplingParams:
+    fields = {name: getattr(request, name) for name in SamplingFields.__struct_fields__}
+    kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+    fields["structured_outputs"] = structured_outputs_of(request)
+    return model.builder.sampling_params(**(fields | own_fields), output_kind=kind)
+
+
+def _split_prompts(prompt: str | list[Any]) -> list[Any]:
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+        return [prompt]
+    check_count("prompt", len(prompt), MAX_PROMPTS)
+    return prompt
+
+
+def _beam(request: CompletionRequest | ChatRequest, params: SamplingParams) -> BeamSpec | None:
+    if request.use_beam_search:
+        width = params.n if request.best_of is None else request.best_of
+        penalty = 1.0 if request.length_penalty is None else request.length_penalty
+        return BeamSpec(checked_integer("best_of", width, params.n), penalty)
+    if request.best_of not in (None, 1, params.n):
+        raise refusal("best_of", "equal to n unless use_beam_search is true", request.best_of)
+    return None
+
+
+def _check_fan_out(num_prompts: int, params: SamplingParams, beam: BeamSpec | None) -> None:
+    if num_prompts == 1:
+        return
+    sequences = num_prompts * (params.n if beam is None else beam.width)
+    if sequences > MAX_CHOICES:
+        raise InvalidRequestError(
+            f"{num_prompts:,} prompts times n make {sequences:,} sequences; the limit is "
+            f"{MAX_CHOICES:,}. Split the request.",
+            "n",
+        )
+    copied = copy.copy(params)
+    copied.structured_outputs = None  # its grammar is charged when the request is admitted
+    copied_bytes = (num_prompts - 1) * len(msgspec.msgpack.encode(copied))
+    if copied_bytes > MAX_COPIED_BYTES:
+        raise InvalidRequestError(
+            f"the sampling fields, once for each of {num_prompts:,} prompts, come to "
+            f"{copied_bytes:,} bytes; the limit is {MAX_COPIED_BYTES:,}. Split the request.",
+            "prompt",
+        )
+
+
+def _log_request(name: str, prompt: Prompt, params: SamplingParams, most: int) -> None:
+    start = prompt.token_ids[:most].tolist() if prompt.text is None else prompt.text[:most]
+    fields = msgspec.json.encode(params).decode()
+    logger.info("Request %r: prompt %r, sampling %.1000s", name, start, fields)

@@ -1,0 +1,294 @@
+"""Connects callers on an event loop with the engine's process, for HTTP and `AsyncLLMEngine`."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+import msgspec
+
+from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.engine import messages
+from ebbtide.engine.client import EngineClient
+from ebbtide.engine.process import EngineProcess
+from ebbtide.memory.plan import tokenizer_loading_bytes
+from ebbtide.metrics.profiling import MAX_SPANS
+from ebbtide.request import ModelLimits, StepOutputs
+from ebbtide.serving.following import FileFollower
+from ebbtide.serving.generation import Generation
+from ebbtide.serving.grammars import GrammarGate
+from ebbtide.serving.memory import sizes
+from ebbtide.serving.memory.budget import Account, RequestBudget, Spare
+from ebbtide.serving.memory.leasing import Leaseholder
+from ebbtide.serving.memory.spool import SpoolFolder
+from ebbtide.serving.memory.workers import Workers
+from ebbtide.serving.models import ServedModel, load_text
+from ebbtide.serving.output_processor import OutputProcessor, RequestState
+from ebbtide.types.errors import (
+    EngineDeadError,
+    InvalidRequestError,
+    SettingsError,
+)
+
+_SLEEP_POLL_SECONDS = 0.05
+# A check of health waits this long for the step in progress, and then goes by the state before it.
+_FRESH_STATS_SECONDS = 0.25
+
+
+class Gateway:
+    """Construction loads the tokenizers, then waits for the engine to finish loading."""
+
+    def __init__(self, process: EngineProcess, models: Sequence[EngineSettings]) -> None:
+        texts = {name: load_text(settings) for name, settings in by_name(models).items()}
+        self.client = EngineClient(process, self._take_report, self._notice_death)
+        # By first name. Replaced rather than changed, because worker threads read it.
+        self.models: dict[str, ServedModel] = {}
+        for name, text in texts.items():
+            self._offer(ServedModel(text, self.client.limits[name]))
+        self.on_death: Callable[[], None] = lambda: None
+        self.new_request_id = itertools.count().__next__  # safe in any thread
+        self._is_limited = process.is_serving
+        self.budget = RequestBudget.fixed()
+        if self._is_limited:
+            lease = Leaseholder(self.client.lease, lambda n: self.client.send(messages.AskLease(n)))
+            self.budget = RequestBudget(lease, SpoolFolder(models[0].cache.swap_dir))
+        self.workers = Workers(self.budget)
+        self._grammars = GrammarGate(self.budget)
+        self._follower = FileFollower(self.client, self.budget, self._replace)
+        self._outputs = OutputProcessor()
+        # By request id: those that count as open, sent to the engine or not yet.
+        self._open: dict[int, tuple[Generation, RequestState]] = {}
+        self._spans: list[tuple[str, int, int]] | None = None  # while a profile is recorded
+
+    async def follow_files(self) -> None:
+        await self._follower.catch_up(self.models.values())
+
+    async def check_health(self, stall_timeout: float) -> None:
+        """Raises EngineDeadError. A model that is asleep or unloaded counts as able to answer."""
+        client = self.client
+        client.attach()
+        client.check_progress(stall_timeout)
+        if any(model.engine.num_running for model in client.stats.models.values()):
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FRESH_STATS_SECONDS):
+                await self.follow_files()
+                await client.call(messages.ReadStats())
+        failures = [model.failure for model in client.stats.models.values()]
+        if all(failures):
+            # The causes name paths, and this route needs no key.
+            reason = (
+                "The log and the reply to a request say why." if failures else "None is served."
+            )
+            raise EngineDeadError(f"no model can answer. {reason}")
+
+    def find(self, name: str) -> ServedModel | None:
+        return next((model for model in self.models.values() if name in model.names), None)
+
+    @contextlib.asynccontextmanager
+    async def running(
+        self, generation: Generation, account: Account, most_queued: int | None = None
+    ) -> AsyncIterator[None]:
+        """Sends a generation to the engine's queue, or refuses it. Leaving the block aborts it."""
+        self.client.attach()
+        self.client.check_alive()
+        model = generation.model
+        if most_queued is not None:
+            generation.queue_weight = model.queue_weight(generation.num_sequences, most_queued)
+        generation.account = account
+        account.charge("input", generation.front_bytes)
+        model.num_open_sequences += generation.queue_weight
+        model.num_open_requests += len(generation.states)
+        self._open.update((state.request_id, (generation, state)) for state in generation.states)
+        try:
+            await self._submit(generation)
+            yield
+        finally:
+            self._discard(generation)
+
+    def abort(self, generation: Generation) -> None:
+        """Its open choices finish with "abort"."""
+        for state in self._discard(generation):
+            state.end("abort")
+            generation.announce(state)
+
+    def fail_all(self, reason: str) -> None:
+        for generation, _ in self._open.values():
+            generation.fail(EngineDeadError(reason))
+
+    async def add_model(self, settings: EngineSettings) -> ServedModel:
+        """Calls that add and remove models must take turns."""
+        from ebbtide.engine.fetch import fetch_model  # the models' code would slow the start
+
+        *_, name = by_name([*(model.settings for model in self.models.values()), settings])
+        # Downloading here keeps the wait out of the step loop.
+        await asyncio.to_thread(fetch_model, settings.model)
+        if (speculation := settings.speculation.chosen()) and speculation.model:
+            await asyncio.to_thread(fetch_model, speculation.draft_settings(settings.model))
+        answer = await self.client.call(messages.AddModel(name, settings.to_wire()))
+        try:
+            limits = msgspec.convert(answer, ModelLimits)
+            async with self.budget.borrowed(tokenizer_loading_bytes(limits.vocab_size)):
+                model = await asyncio.to_thread(lambda: ServedModel(load_text(settings), limits))
+        except BaseException:
+            self.client.tell(messages.RemoveModel(name))
+            raise
+        self._offer(model)
+        return model
+
+    async def remove_model(self, model: ServedModel) -> None:
+        """Its open requests finish with "abort"."""
+        model.removed = True
+        self.models = {name: other for name, other in self.models.items() if name != model.name}
+        self._abort_unsent(model)
+        await self.client.call(messages.RemoveModel(model.name))
+
+    async def sleep(self, level: int, mode: messages.SleepMode) -> None:
+        if level not in (0, 1, 2) or mode not in ("abort", "wait", "keep"):
+            raise SettingsError(
+                f"cannot sleep with level {level!r} and mode {mode!r}: the level is 0, 1 or 2, and "
+                "the mode is abort, wait or keep."
+            )
+        if mode == "abort":
+            for model in self.models.values():
+                self._abort_unsent(model)
+        await self.client.call(messages.Sleep(level, mode))
+        while self._open and not await self.is_sleeping():
+            await asyncio.sleep(_SLEEP_POLL_SECONDS)
+
+    async def is_sleeping(self) -> bool:
+        await self.client.call(messages.ReadStats())
+        return self.client.stats.sleeping
+
+    async def start_profile(self, prefix: str | None = None) -> None:
+        await self.client.call(messages.StartProfile(prefix))
+        self._spans = []
+
+    async def stop_profile(self, directory: str) -> tuple[str, str]:
+        """Returns the trace's path, and the table of where the time went."""
+        path, table = await self.client.call(messages.StopProfile(directory, self._spans or []))
+        self._spans = None
+        return path, table
+
+    def _offer(self, model: ServedModel) -> None:
+        vocabulary = model.builder.vocabulary
+        self.client.tell(messages.SetVocabulary(model.name, vocabulary, model.text_version))
+        self.models = {**self.models, model.name: model}
+
+    def _replace(self, old: ServedModel, new: ServedModel) -> None:
+        if not old.removed:
+            old.replaced = True
+            self._offer(new)
+
+    async def _submit(self, generation: Generation) -> None:
+        """It waits only for its grammar's trial, and for the engine to set its memory aside."""
+        model, first = generation.model, generation.states[0]
+        if not await generation.unless_aborted(self._grammars.verify(generation)):
+            return
+        shared = sizes.shared_bytes(first.request, model.name, model.builder.limits)
+        advice = "Send fewer prompts, choices or sampling fields"
+        if sum(shared.values()) > generation.engine_bytes:
+            advice = "Leave out structured output"
+        # A flood on one model leaves some of the room to the others.
+        is_crowded = len(self.models) > 1 and 2 * model.num_open_requests > len(self._open)
+        spare = Spare.CROWDED_MODEL if is_crowded else Spare.REQUEST
+        await generation.account.claim("engine", generation.engine_bytes, advice, spare, shared)
+        self.client.check_alive()
+        if first.request_id not in self._open:
+            return
+        if model.removed:
+            raise InvalidRequestError(f"the model {model.name!r} has just been removed.", "model")
+        if model.replaced:
+            raise EngineDeadError(f"{model.name} has just been replaced. Send the request again.")
+        generation.is_submitted = True
+        for state in generation.states:
+            self._outputs.add(state)
+            self.client.send(messages.Add(model.name, state.request))
+
+    def _abort_unsent(self, model: ServedModel) -> None:
+        unsent = {each for each, _ in self._open.values() if not each.is_submitted}
+        for generation in unsent:
+            if generation.model is model:
+                self.abort(generation)
+
+    def _discard(self, generation: Generation) -> list[RequestState]:
+        """Returns the requests that were still open."""
+        states = [state for state in generation.states if state.request_id in self._open]
+        for state in states:
+            self._forget(generation, state)
+            if generation.is_submitted:
+                self.client.send(messages.Abort(state.request_id))
+                generation.model.stats.finished_choices["abort"] += state.num_open_choices
+        return states
+
+    def _forget(self, generation: Generation, state: RequestState) -> None:
+        del self._open[state.request_id]
+        self._outputs.discard(state.request_id)
+        generation.model.num_open_requests -= 1
+        generation.num_open_requests -= 1
+        if not generation.num_open_requests:
+            generation.model.num_open_sequences -= generation.queue_weight
+            generation.leave_engine()
+
+    def _take_report(self, report: messages.Report) -> None:
+        start_ns = time.monotonic_ns()
+        for request_id, failure in report.refused.items():
+            if request_id in self._open:
+                generation, _ = self._open[request_id]
+                generation.fail(failure.to_error())
+        for step in report.outputs:
+            self._take_step(step)
+        if report.lease is not None and self._is_limited:
+            self.budget.update(report.lease)
+        if self._spans is not None and report.outputs:
+            # This runs after the callers that were woken above have rendered and written.
+            asyncio.get_running_loop().call_soon(self._record_span, start_ns)
+
+    def _take_step(self, step: StepOutputs) -> None:
+        for end in step.finished:
+            if end.request_id in self._open:
+                generation, _ = self._open[end.request_id]
+                generation.model.stats.finished_choices[end.reason] += 1
+        scored: dict[Generation, int] = {}  # bytes
+        for scores in step.scores:
+            if scores.request_id in self._open:
+                generation, _ = self._open[scores.request_id]
+                scored[generation] = scored.get(generation, 0) + len(scores.records)
+        for state in self._outputs.feed(step):
+            generation, _ = self._open[state.request_id]
+            stats = generation.model.stats
+            times = state.metrics
+            if times.last_token_ts > state.last_token_time:
+                if state.last_token_time:
+                    stats.between_tokens.observe(step.time - state.last_token_time)
+                else:
+                    stats.first_token.observe(step.time - generation.arrival)
+                state.last_token_time = step.time
+            if not state.num_open_choices:
+                stats.record_finish(state, generation.arrival, step.time)
+                generation.count_tokens(state)
+                self._forget(generation, state)
+                generation.announce(state)
+                continue
+            if times.num_generation_tokens >= state.due_tokens:
+                generation.announce(state)
+            if times.num_generation_tokens >= state.next_audit:
+                generation.count_tokens(state)
+        for generation, num_bytes in scored.items():
+            generation.count_output(num_bytes)
+        for request_id, num_bytes in step.search_bytes.items():
+            if request_id in self._open:
+                generation, state = self._open[request_id]
+                generation.count_engine_growth(state, num_bytes)
+
+    def _record_span(self, start_ns: int) -> None:
+        if self._spans is not None and len(self._spans) < MAX_SPANS:
+            end_ns = time.monotonic_ns()
+            # Reports that arrive together are worked on together, and count once.
+            start_ns = max(start_ns, self._spans[-1][2]) if self._spans else start_ns
+            self._spans.append(("render and send", start_ns, end_ns))
+
+    def _notice_death(self, reason: str) -> None:
+        self.fail_all(reason)
+        self.on_death()

@@ -1,0 +1,1 @@
+"""Checks, renders and tokenises what a caller sends."""

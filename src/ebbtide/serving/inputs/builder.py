@@ -1,0 +1,304 @@
+"""The one place where a request is checked against a loaded model, for Python and HTTP alike."""
+
+import copy
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ebbtide.config.engine import EngineSettings
+from ebbtide.request import MAX_BEAM_WIDTH, BeamSpec, EngineRequest, ModelLimits
+from ebbtide.sampling_params import SamplingParams, checked_length_penalty
+from ebbtide.serving.inputs.chat_plan import ChatPlanner
+from ebbtide.serving.inputs.prompts import Prompt, PromptEncoder
+from ebbtide.structured.checker import Constraint, GrammarChecker
+from ebbtide.tokenizer.detokenizer import TokenPieces
+from ebbtide.tokenizer.tokenizer import Tokenizer, required_tokenizer
+from ebbtide.tokenizer.vocabulary import blank_vocabulary
+from ebbtide.types.checks import (
+    INT64_MAX,
+    checked_integer,
+    checked_text,
+    refusal,
+)
+from ebbtide.types.errors import InvalidRequestError, SettingsError
+from ebbtide.weights.files import ModelFiles
+
+logger = logging.getLogger(__name__)
+
+MAX_SALT_CHARACTERS = 4_096
+MAX_BAD_WORD_TOKENS = 2**16  # of all a request's bad words, with and without a space in front
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
+_NEUTRAL = SamplingParams()
+_NOT_FOR_BEAMS = (
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "structured_outputs",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Settings that have passed every check that needs no prompt. Many requests may share one."""
+
+    params: SamplingParams
+    end_token_ids: tuple[int, ...]
+    bad_words: tuple[tuple[int, ...], ...]
+    beam: BeamSpec | None
+    constraint: Constraint | None = None
+
+
+class RequestBuilder:
+    """One model's. Any thread may use it, and every refusal is an `InvalidRequestError`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        files: ModelFiles,
+        limits: ModelLimits,
+        settings: EngineSettings,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self.prompts = PromptEncoder(tokenizer, limits)
+        self._text_settings = settings.text
+        self.vocabulary = (
+            blank_vocabulary(limits.vocab_size) if tokenizer is None else tokenizer.vocabulary
+        )
+        self.pieces = TokenPieces(self.vocabulary, limits.vocab_size)
+        self._num_known_tokens = int(self.vocabulary.known[: limits.vocab_size].sum())
+        self.default_fields = files.sampling_defaults
+        try:
+            SamplingParams(**self.default_fields)
+        except InvalidRequestError as error:
+            raise SettingsError(
+                f"In the generation config of {files.name}, {error} Correct it with "
+                "--override-generation-config."
+            ) from None
+        # As in vLLM, a max_new_tokens that the operator chose is a ceiling and not just a default.
+        is_ceiling = settings.model.generation_config != "auto" or "max_new_tokens" in (
+            settings.model.override_generation_config or {}
+        )
+        self._max_tokens_ceiling = self.default_fields.get("max_tokens") if is_ceiling else None
+
+        end_token_ids = set(files.end_token_ids)
+        own_end = None if tokenizer is None else tokenizer.eos_token_id
+        if own_end is not None and own_end < limits.vocab_size:
+            end_token_ids.add(own_end)
+        self._end_token_ids = tuple(sorted(end_token_ids))
+        self._priority_is_idle = settings.scheduler.scheduling_policy != "priority"
+
+    def sampling_params(self, **fields: Any) -> SamplingParams:
+        """Fields that are None or absent take the generation config's value, or else vLLM's.
+
+        `max_tokens=None` runs to the end of the context unless that config limits it.
+        """
+        merged = fields | {
+            name: default
+            for name, default in self.default_fields.items()
+            if fields.get(name) is None
+        }
+        params = SamplingParams.from_optional(**merged)
+        if self._max_tokens_ceiling is not None and params.max_tokens is not None:
+            params.max_tokens = min(params.max_tokens, self._max_tokens_ceiling)
+        return params
+
+    @cached_property
+    def chats(self) -> ChatPlanner:
+        return ChatPlanner(required_tokenizer(self.tokenizer, "messages"), self._text_settings)
+
+    @cached_property
+    def grammars(self) -> GrammarChecker:
+        return GrammarChecker(
+            required_tokenizer(self.tokenizer, "structured_outputs"),
+            self.limits.vocab_size,
+            self._end_token_ids,
+            self._text_settings.structured_outputs,
+        )
+
+    def check_sampling(
+        self, params: SamplingParams, beam: BeamSpec | None = None, *, tries_grammar: bool = True
+    ) -> Sampling:
+        """A grammar's trial can take seconds, so a server has `grammars` run it elsewhere."""
+        params = params.clone()
+        if beam is not None:
+            beam = self._checked_beam(beam, params)
+        params.logprobs = self._checked_logprobs("logprobs", params.logprobs)
+        params.prompt_logprobs = self._checked_logprobs("prompt_logprobs", params.prompt_logprobs)
+        self.prompts.check_range("stop_token_ids", params.stop_token_ids or ())
+        self.prompts.check_range("logit_bias", params.logit_bias or ())
+        self.prompts.check_range("allowed_token_ids", params.allowed_token_ids or ())
+        if params.stop:
+            required_tokenizer(self.tokenizer, "stop")
+        if not (params.skip_special_tokens or params.spaces_between_special_tokens):
+            self._check_special_tokens_are_unspaced()
+        if params.temperature < GREEDY_BELOW:
+            params.temperature = 0.0
+        if not 0 < params.top_k < self.limits.vocab_size:
+            params.top_k = 0
+        bad_words = self._encode_bad_words(params.bad_words or ())
+        params.bad_words = []
+        asked, params.structured_outputs = params.structured_outputs, None
+        end_token_ids = () if params.ignore_eos and asked is None else self._end_token_ids
+        self._check_something_is_allowed(params, bad_words, end_token_ids)
+        constraint = None if asked is None else self.grammars.read(asked)
+        if constraint is not None and tries_grammar:
+            self.grammars.verify(constraint)
+        return Sampling(params, end_token_ids, bad_words, beam, constraint)
+
+    def combine(
+        self,
+        request_id: int,
+        prompt: Prompt,
+        sampling: Sampling,
+        clip_max_tokens: bool,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> EngineRequest:
+        """A `max_tokens` that would pass the context is clipped, or else refused."""
+        params = copy.copy(sampling.params)  # its lists may be long, and nothing changes them
+        self._fit_lengths(len(prompt.token_ids), params, clip_max_tokens)
+        return EngineRequest(
+            request_id,
+            prompt.token_ids,
+            params,
+            sampling.end_token_ids,
+            sampling.bad_words,
+            sampling.beam,
+            self._checked_priority(priority),
+            _checked_salt(prompt.cache_salt if cache_salt is None else cache_salt),
+            None if sampling.constraint is None else sampling.constraint.grammar,
+        )
+
+    def _fit_lengths(self, prompt_len: int, params: SamplingParams, clip: bool) -> None:
+        context = self.limits.max_model_len
+        room = context - prompt_len
+        name, wanted = "max_tokens", params.max_tokens
+        if wanted is None:
+            name, wanted = "min_tokens", params.min_tokens
+        # A prompt that fills the context can be scored, but has no continuation.
+        if room == 0 and params.max_tokens != 0 and params.prompt_logprobs is None:
+            raise InvalidRequestError(
+                f"prompt has {prompt_len:,} tokens, which fills this model's maximum context "
+                f"length of {context:,} and leaves no room for output. Shorten it, or set "
+                "max_tokens to 0 to score it.",
+                "prompt",
+            )
+        if wanted > room and not clip:
+            raise InvalidRequestError(
+                f"prompt has {prompt_len:,} tokens and {name} is {wanted:,}; this model's maximum "
+                f"context length is {context:,} tokens. Shorten the prompt or lower {name} to "
+                f"{room:,}.",
+                name,
+            )
+        params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        params.min_tokens = min(params.min_tokens, params.max_tokens)
+
+    def _checked_logprobs(self, name: str, asked: int | None) -> int | None:
+        if asked is None:
+            return None
+        count = self._num_known_tokens if asked == -1 else asked
+        if count > self.limits.max_logprobs:
+            raise InvalidRequestError(
+                f"{name} asks for {count:,} tokens at each position; the limit is "
+                f"{self.limits.max_logprobs:,}. Ask for fewer, or raise --max-logprobs.",
+                name,
+            )
+        return min(count, self._num_known_tokens)
+
+    def _encode_bad_words(self, words: Collection[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word as it is tokenized at the start of a text, and after a space."""
+        if not words:
+            return ()
+        tokenizer = required_tokenizer(self.tokenizer, "bad_words")
+        sequences: dict[tuple[int, ...], None] = {}
+        num_tokens = 0
+        for word in words:
+            bare = word.lstrip()
+            for spelling in (bare, " " + bare) if bare else (word,):
+                token_ids = tokenizer.encode(spelling, add_special_tokens=False)
+                num_tokens += len(token_ids)
+                if num_tokens > MAX_BAD_WORD_TOKENS:
+                    raise InvalidRequestError(
+                        f"bad_words come to more than {MAX_BAD_WORD_TOKENS:,} tokens.", "bad_words"
+                    )
+                # A token that the model lacks can never be drawn, so it needs no ban.
+                if token_ids and max(token_ids) < self.limits.vocab_size:
+                    sequences[tuple(token_ids)] = None
+        return tuple(sequences)
+
+    def _check_special_tokens_are_unspaced(self) -> None:
+        """BPE's decoders add no space, so there is none to leave out. Some others do."""
+        if self.tokenizer is None:
+            return
+        spellings = map(str.encode, self.tokenizer.all_special_tokens)
+        for token_id, spelling in zip(self.tokenizer.all_special_ids, spellings, strict=True):
+            if self.pieces.bytes_of(token_id) == b" " + spelling:
+                raise InvalidRequestError(
+                    "spaces_between_special_tokens=False is not supported with this tokenizer, "
+                    "whose decoder puts a space before every token. Leave it out.",
+                    "spaces_between_special_tokens",
+                )
+
+    def _check_something_is_allowed(
+        self,
+        params: SamplingParams,
+        bad_words: tuple[tuple[int, ...], ...],
+        end_token_ids: tuple[int, ...],
+    ) -> None:
+        if params.allowed_token_ids is None:
+            return
+        banned = {word[0] for word in bad_words if len(word) == 1}
+        if params.min_tokens:
+            banned.update(end_token_ids, params.stop_token_ids or ())
+        known = self.vocabulary.known
+        if not any(
+            token_id not in banned and token_id < len(known) and known[token_id]
+            for token_id in params.allowed_token_ids
+        ):
+            raise InvalidRequestError(
+                "No id in allowed_token_ids can be drawn: each is a bad word, an end token before "
+                "min_tokens, or unknown to the tokenizer.",
+                "allowed_token_ids",
+            )
+
+    def _checked_beam(self, beam: BeamSpec, params: SamplingParams) -> BeamSpec:
+        width = checked_integer("beam_width", beam.width, 1, MAX_BEAM_WIDTH)
+        if params.n > width:
+            raise refusal("n", f"at most the beam width, {width}", params.n)
+        for name in _NOT_FOR_BEAMS:
+            value, neutral = getattr(params, name), getattr(_NEUTRAL, name)
+            # The generation config's penalties are for sampling; nobody asked for them here.
+            if value and value not in (neutral, self.default_fields.get(name)):
+                raise InvalidRequestError(
+                    f"{name} cannot be used with beam search, which ranks by raw logprobs.", name
+                )
+            setattr(params, name, neutral)
+        return BeamSpec(width, checked_length_penalty(beam.length_penalty))
+
+    def _checked_priority(self, priority: int) -> int:
+        priority = checked_integer("priority", priority, -INT64_MAX)
+        if priority and self._priority_is_idle:
+            self._priority_is_idle = False  # said once
+            logger.warning(
+                "A request's priority has no effect without --scheduling-policy priority."
+            )
+        return priority
+
+
+def _checked_salt(salt: object) -> str | None:
+    if salt is None:
+        return None
+    text = checked_text("cache_salt", salt)
+    if not 1 <= len(text) <= MAX_SALT_CHARACTERS:
+        # The value is left out because a salt is a secret.
+        raise InvalidRequestError(
+            f"cache_salt must have 1 to {MAX_SALT_CHARACTERS:,} characters, not {len(text):,}.",
+            "cache_salt",
+        )
+    return text

@@ -1,0 +1,1 @@
+"""Keeps what open requests hold within the memory limit."""

@@ -1,0 +1,417 @@
+"""Counts what connections and requests hold against the memory limit, as it comes to exist.
+
+Each holder has an `Account`. It `charge`s bytes that exist already, a bounded amount at a time, and
+`claim`s those that it is about to make. Work that needs memory only while it runs `reserve`s it.
+Nothing waits here for another request to finish: what does not fit is refused, or takes the place
+of a client that keeps the server waiting. The only queue is the scheduler's.
+"""
+
+import asyncio
+import contextlib
+import enum
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Self
+
+from ebbtide.memory.lease import Lease
+from ebbtide.serving.memory.leasing import Leaseholder
+from ebbtide.serving.memory.spool import Spool, SpoolFolder
+from ebbtide.types.errors import EbbtideError, InvalidRequestError, OverloadedError
+from ebbtide.types.sizes import KIB, MIB, format_bytes
+
+# Reading stops with this much left. It covers one read, one piece of a reply and one report.
+_HEADROOM = 3 * MIB
+_CLAIM_MARGIN = 5 * MIB  # so that claims wait before reading has to
+_LEAST_WORK_BYTES = 3 * MIB  # left by all others, so that a small request can be tokenised
+_SMALL_BYTES = 64 * KIB
+_LARGE_BYTES = 1 * MIB  # only such a holder is worth ending while it makes progress
+_MEASURE_EVERY_BYTES = 1 * MIB  # of charges that come and go
+_PATIENCE_SECONDS = 1.0  # a client that has kept the server waiting for less is never shed
+_SEARCH_SECONDS = 0.05  # between searches for such clients, when the last found too few
+_LAST_CONNECTIONS = 16  # may be open without a request however full the queue is, for /health
+_UNLIMITED = 1 << 60
+
+
+class Spare(enum.Enum):
+    """The share of the usual room that a claim must leave, so that smaller ones still get in."""
+
+    LARGE_REQUEST = 1 / 4
+    CROWDED_MODEL = 1 / 8
+    REQUEST = 1 / 16
+    NOTHING = 0
+
+
+@dataclass(slots=True)
+class _Shared:
+    num_bytes: int
+    num_users: int = 0
+
+
+class RequestBudget:
+    """For one event loop at a time. Without a `spool_folder` all output stays in memory."""
+
+    def __init__(self, lease: Leaseholder, spool_folder: SpoolFolder | None = None) -> None:
+        self._lease = lease
+        self.spool_folder = spool_folder
+        self.held_bytes = 0  # by accounts
+        self._reserved_bytes = 0  # by work
+        self._pending_bytes = 0  # claims and reservations that wait for the engine's answer
+        self._unmeasured_bytes = 0
+        self._shared: dict[Hashable, _Shared] = {}
+        self._large: set[Account] = set()
+        self._waiting: dict[Account, float] = {}  # for their clients, and since when
+        self._next_search = 0.0
+        self._may_shed_soon = False  # the last search lacked only clients that had waited longer
+        self._sleepers: list[asyncio.Future[None]] = []
+        # Set while nothing more may be read, until the engine has granted more.
+        self.is_short = False
+        self.on_shortage_change: Callable[[], None] = lambda: None
+        lease.on_settle = self._settle
+
+    @classmethod
+    def fixed(cls, num_bytes: int = _UNLIMITED) -> Self:
+        """For a process that is outside any engine's limit."""
+        return cls(Leaseholder(Lease(num_bytes, num_bytes, num_bytes, planned=0)))
+
+    @property
+    def most_for_work(self) -> int:
+        """What one reservation could have now, once all others have ended."""
+        left = self._left_by_accounts
+        return max(left - self._spare_beside(left), min(left, _LEAST_WORK_BYTES), 0)
+
+    @property
+    def usual_room(self) -> int:
+        return min(self._lease.room, self._lease.most) - _CLAIM_MARGIN - _LEAST_WORK_BYTES
+
+    def open(self, on_shed: Callable[[EbbtideError], None] | None = None) -> "Account":
+        """`on_shed` must make the holder end soon. Without it the account is never shed."""
+        return Account(self, on_shed)
+
+    def update(self, lease: Lease) -> None:
+        self._lease.update(lease, self._in_use + _CLAIM_MARGIN + _LEAST_WORK_BYTES)
+        self._measure()
+        self._changed()
+
+    async def reserve(self, least: int, wanted: int, advice: str, own_bytes: int = 0) -> int:
+        """Returns the bytes reserved: as much of `wanted` as accounts leave, and at least `least`.
+
+        It waits for the engine and for other work, which both take a bounded time. `own_bytes` is
+        what the same request holds already.
+        """
+        most = self._lease.most_when_idle - _CLAIM_MARGIN - self._spare_beside(least)
+        if own_bytes + least > most:
+            raise too_large(own_bytes + least, most, advice)
+        while True:
+            if not self._shed_waiting(least + self._spare_beside(least) - self._left_by_accounts):
+                raise self._full()
+            num_bytes = max(least, min(wanted, self.most_for_work))
+            with_spare = num_bytes + self._spare_beside(num_bytes)
+            if self._free - with_spare >= _CLAIM_MARGIN:
+                break
+            with self._pending(with_spare):
+                await self._next_change()
+        self._reserved_bytes += num_bytes
+        self._changed()
+        return num_bytes
+
+    def release(self, num_bytes: int) -> None:
+        """Ends a reservation."""
+        self._reserved_bytes -= num_bytes
+        self._unmeasured_bytes += num_bytes
+        self._changed()
+
+    async def wait_for_connection(self, num_bytes: int) -> None:
+        """Until one more connection may be accepted."""
+        while True:
+            if not self.is_short:
+                missing = self.held_bytes + num_bytes - self._most_held(Spare.NOTHING, 0)
+                fits = self._shed_waiting(missing) and self._free - num_bytes >= _HEADROOM
+                if fits or len(self._waiting) < _LAST_CONNECTIONS:
+                    return
+            await asyncio.sleep(_SEARCH_SECONDS)
+
+    def shed_longest_waiting(self) -> None:
+        """For when it is open files that have run out."""
+        now = time.monotonic()
+        for account, since in list(itertools.islice(self._waiting.items(), _LAST_CONNECTIONS)):
+            if now - since >= _PATIENCE_SECONDS:
+                account._shed(self._full())
+
+    def refusal_of_large(self) -> OverloadedError | None:
+        """For bytes that came unasked, and that no small request has."""
+        missing = self.held_bytes - self._most_held(Spare.LARGE_REQUEST, 0)
+        return None if self._shed_waiting(missing) else self._full()
+
+    @contextlib.asynccontextmanager
+    async def borrowed(self, num_bytes: int) -> AsyncIterator[None]:
+        """Reserves what room there is, up to so much, for a change to the server."""
+        num_bytes = await self.reserve(0, num_bytes, "Remove a model")
+        try:
+            yield
+        finally:
+            self.release(num_bytes)
+
+    async def wait_while_short(self) -> None:
+        while self.is_short:
+            await self._next_change()
+
+    @property
+    def _in_use(self) -> int:
+        return self.held_bytes + self._reserved_bytes
+
+    @property
+    def _left_by_accounts(self) -> int:
+        return self._lease.most - _CLAIM_MARGIN - self.held_bytes
+
+    def _spare_beside(self, work_bytes: int) -> int:
+        """Large work leaves room for small requests to be read and tokenised beside it."""
+        return 0 if work_bytes <= _LEAST_WORK_BYTES else min(self.usual_room // 8, 4 * MIB)
+
+    @property
+    def _free(self) -> int:
+        return self._lease.granted - self._in_use
+
+    def _most_held(self, spare: Spare, own_bytes: int) -> int:
+        """The largest holder does not count against the usual room, so a lone one can have more."""
+        usual = self.usual_room
+        if self.held_bytes + own_bytes > usual * (1 - Spare.LARGE_REQUEST.value):
+            own_bytes = max([own_bytes, *(account.num_bytes for account in self._large)])
+        ceiling = self._lease.most - _CLAIM_MARGIN - _LEAST_WORK_BYTES
+        return min(usual + own_bytes, ceiling) - int(usual * spare.value)
+
+    def _has_room(self, own_bytes: int, added: int, spare: Spare, advice: str) -> bool:
+        """`own_bytes` is what the account would hold in all. Raises if that could never fit."""
+        if own_bytes > _SMALL_BYTES:
+            spare = Spare.LARGE_REQUEST
+        missing = self.held_bytes + added - self._most_held(spare, own_bytes)
+        if missing <= 0 or (spare is Spare.NOTHING and own_bytes <= _SMALL_BYTES):
+            return True
+        ceiling = self._lease.most_when_idle - _CLAIM_MARGIN - _LEAST_WORK_BYTES
+        most = ceiling - int(min(self._lease.room, ceiling) * spare.value)
+        if own_bytes > most:
+            raise too_large(own_bytes, most, advice)
+        return self._shed_waiting(missing)
+
+    def _shed_waiting(self, missing: int) -> bool:
+        """Frees so much of what slow clients hold above a quarter of the room, or else nothing."""
+        if missing <= 0:
+            return True
+        now = time.monotonic()
+        if now < self._next_search:
+            return False
+        waiting_bytes = sum(account.num_bytes for account in self._waiting)
+        self._may_shed_soon = waiting_bytes - self.usual_room // 4 >= missing
+        slow = [each for each, since in self._waiting.items() if now - since >= _PATIENCE_SECONDS]
+        surplus = sum(account.num_bytes for account in slow) - self.usual_room // 4
+        if surplus < missing:
+            self._next_search = now + _SEARCH_SECONDS
+            return False
+        # More than is missing, so that the next newcomers need no search.
+        target = self.held_bytes - min(surplus, missing + self.usual_room // 32)
+        for account in sorted(slow, key=attrgetter("num_bytes"), reverse=True):
+            if self.held_bytes <= target:
+                break
+            account._shed(self._full())
+        return True
+
+    def _relieve(self) -> None:
+        """The backstop: ends the largest holders while there is more than could be granted."""
+        while self._in_use + _HEADROOM > self._lease.most:
+            holders = (each for each in (*self._large, *self._waiting) if each.on_shed is not None)
+            largest = max(holders, key=attrgetter("num_bytes_with_shared"), default=None)
+            if largest is None:
+                return
+            size = largest.num_bytes_with_shared
+            if size > self._lease.most_when_idle // 2:
+                advice = "Ask for fewer logprobs, tokens or choices"
+                largest._shed(too_large(size, self._lease.most_when_idle // 2, advice))
+            else:
+                largest._shed(self._full())
+
+    def _add(self, num_bytes: int) -> None:
+        self.held_bytes += num_bytes
+        self._unmeasured_bytes += abs(num_bytes)
+        self._changed()
+
+    def _changed(self) -> None:
+        if self._unmeasured_bytes >= _MEASURE_EVERY_BYTES:
+            self._unmeasured_bytes = 0
+            asyncio.get_running_loop().call_soon(self._look_again)  # once the holder has let go
+        self._lease.need(self._in_use + self._pending_bytes)
+        is_short = self._free < _HEADROOM and self._lease.granted < self._lease.most
+        if is_short != self.is_short:
+            self.is_short = is_short
+            self.on_shortage_change()
+        sleepers, self._sleepers = self._sleepers, []
+        for sleeper in sleepers:
+            if not sleeper.done():
+                sleeper.set_result(None)
+
+    def _measure(self) -> None:
+        self._lease.measure(self._in_use, is_partial=self._reserved_bytes > 0)
+        self._relieve()
+
+    def _look_again(self) -> None:
+        before = self._lease.uncharged
+        self._measure()
+        if self._lease.uncharged != before:
+            self._changed()
+
+    def _settle(self) -> None:
+        is_quiet = self._lease.was_quiet and not self._reserved_bytes
+        self._measure()
+        self._lease.settle(self._in_use, self._in_use + self._pending_bytes, is_quiet)
+        self._changed()
+
+    @contextlib.contextmanager
+    def _pending(self, num_bytes: int) -> Iterator[None]:
+        self._pending_bytes += num_bytes
+        self._lease.need(self._in_use + self._pending_bytes)
+        try:
+            yield
+        finally:
+            self._pending_bytes -= num_bytes
+
+    async def _next_change(self) -> None:
+        self._sleepers.append(asyncio.get_running_loop().create_future())
+        await self._sleepers[-1]
+
+    def _full(self) -> OverloadedError:
+        return OverloadedError(
+            f"open requests hold {format_bytes(self.held_bytes)}, which is all that the memory "
+            "limit leaves for them. Retry shortly, or raise --memory-limit."
+        )
+
+
+class Account:
+    """What one connection or request holds, by use. Close it, or leave its `with` block."""
+
+    __slots__ = ("_is_closed", "_keys", "_spool", "_uses", "budget", "num_bytes", "on_shed")
+
+    def __init__(
+        self, budget: RequestBudget, on_shed: Callable[[EbbtideError], None] | None
+    ) -> None:
+        self.budget = budget
+        self.on_shed = on_shed
+        self.num_bytes = 0
+        self._uses: dict[str, int] = {}
+        self._keys: tuple[Hashable, ...] = ()
+        self._spool: Spool | None = None
+        self._is_closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def num_bytes_with_shared(self) -> int:
+        return self.num_bytes + sum(self.budget._shared[key].num_bytes for key in self._keys)
+
+    @property
+    def spool(self) -> Spool | None:
+        if self._spool is None and self.budget.spool_folder is not None and not self._is_closed:
+            self._spool = Spool(self.budget.spool_folder)
+        return self._spool
+
+    def charge(self, use: str, num_bytes: int) -> None:
+        """Sets what a use holds. It never fails, but it may shed a holder, even this one."""
+        added = num_bytes - self._uses.get(use, 0)
+        if not added or self._is_closed:
+            return
+        self._uses[use] = num_bytes
+        self.num_bytes += added
+        self._sort_by_size()
+        self.budget._add(added)
+        if added > 0:
+            self.budget._relieve()
+
+    async def claim(
+        self,
+        use: str,
+        num_bytes: int,
+        advice: str,
+        spare: Spare = Spare.REQUEST,
+        shared: Mapping[Hashable, int] | None = None,
+    ) -> None:
+        """Sets what a use is about to hold, once the engine has granted it.
+
+        Each of `shared` counts once for all the accounts that name its key. Raises
+        OverloadedError if there is no room now, and InvalidRequestError if there never would be.
+        """
+        budget, shared = self.budget, shared or {}
+        deadline = time.monotonic() + 2 * _PATIENCE_SECONDS
+        while True:
+            added = num_bytes - self._uses.get(use, 0)
+            added += sum(size for key, size in shared.items() if key not in budget._shared)
+            if not budget._has_room(self.num_bytes + added, added, spare, advice):
+                if not budget._may_shed_soon or added > _SMALL_BYTES or time.monotonic() > deadline:
+                    raise budget._full()
+                await asyncio.sleep(_SEARCH_SECONDS)
+                continue
+            is_urgent = spare is Spare.NOTHING and added <= _SMALL_BYTES
+            if is_urgent or budget._free - added >= _CLAIM_MARGIN:
+                break
+            with budget._pending(added):
+                await budget._next_change()
+        for key, size in () if self._is_closed else shared.items():
+            entry = budget._shared.setdefault(key, _Shared(size))
+            entry.num_users += 1
+            self._keys += (key,)
+            budget._add(size if entry.num_users == 1 else 0)
+        self.charge(use, num_bytes)
+
+    def leave_shared(self) -> None:
+        keys, self._keys = self._keys, ()
+        for key in keys:
+            entry = self.budget._shared[key]
+            entry.num_users -= 1
+            if not entry.num_users:
+                self.budget._add(-self.budget._shared.pop(key).num_bytes)
+
+    def set_waiting(self, is_waiting: bool) -> None:
+        """Says whether it is the client that this holder waits for. Then it is the first to go."""
+        if is_waiting and not self._is_closed:
+            self.budget._waiting.setdefault(self, time.monotonic())
+        else:
+            self.budget._waiting.pop(self, None)
+
+    def close(self) -> None:
+        """May be called more than once."""
+        self._release()
+        self.on_shed = None
+        if self._spool is not None:
+            self._spool.close()
+
+    def _sort_by_size(self) -> None:
+        if self.num_bytes_with_shared >= _LARGE_BYTES:
+            self.budget._large.add(self)
+        else:
+            self.budget._large.discard(self)
+
+    def _release(self) -> None:
+        if self._is_closed:
+            return
+        self.leave_shared()
+        freed, self.num_bytes, self._is_closed = self.num_bytes, 0, True
+        self._sort_by_size()
+        self.set_waiting(False)
+        if freed:
+            self.budget._add(-freed)
+
+    def _shed(self, error: EbbtideError) -> None:
+        """Its holder lets go in the next pass of the event loop."""
+        if self.on_shed is not None and not self._is_closed:
+            self._release()
+            self.on_shed(error)
+
+
+def too_large(num_bytes: int, most: int, advice: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"this request needs {format_bytes(num_bytes)} of memory, and the limit leaves "
+        f"{format_bytes(max(most, 0))} for one. {advice}, or raise --memory-limit."
+    )

@@ -1,0 +1,1 @@
+"""Enforces, as tokens are drawn, what a grammar cannot say of a schema."""

@@ -1,0 +1,133 @@
+"""Writes each kind of constraint in llguidance's Lark. It runs in the trial process."""
+
+import contextlib
+import copy
+import json
+import re
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from ebbtide.structured.guards.table import Guard, with_guards
+from ebbtide.structured.schema.patterns import with_counts_narrowed
+from ebbtide.structured.schema.rewrite import (
+    FOLLOWS,
+    HINT,
+    Hints,
+    JsonStyle,
+    outline,
+    prepared_schema,
+)
+
+# To force text, llguidance would need the tokenizer's merges, and the engine has only its bytes.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
+# Strings, comments and regexes are matched too, so that the scan steps over them. So are those that
+# never end, or the rest of their line would be scanned again from each quote in it.
+_EMBEDDED_SCHEMA = re.compile(
+    r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\\n])+/?|(?P<keyword>%json\s*)'
+)
+
+
+def to_lark(kind: str, text: str, style: JsonStyle, hints: Hints = Hints.ALL) -> str:
+    """`text` is the request's field `kind`, as JSON if it is no string. Raises ValueError."""
+    guards: list[Guard] = []
+    match kind:
+        case "json" | "json_object":
+            schema = _parsed(text) if kind == "json" else {"type": "object"}
+            prepared = prepared_schema(schema, style, follows="")
+            lark, guards = (
+                f"start: %json {prepared.text}",
+                [prepared.guard] if prepared.guard else [],
+            )
+        case "regex":
+            regex = llguidance.regex_to_lark(with_counts_narrowed(text), "dw")
+            lark = f"start: /{regex}/" if text else 'start: ""'
+        case "choice":
+            lark = _one_of(json.loads(text))
+        case "structural_tag":
+            lark, guards = _with_prepared_schemas(_tagged_text(_parsed(text)), style, hints)
+        case _:
+            lark, guards = _with_prepared_schemas(_from_grammar(text), style, hints)
+    return with_guards(lark + _OPTIONS, guards)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+
+
+def _one_of(choices: list[str]) -> str:
+    """As one terminal, because a rule may have only so many alternatives."""
+    literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return f"start: CHOICE\nCHOICE: {' | '.join(literals)}".replace("\x7f", r"\u007f")
+
+
+def _from_grammar(text: str) -> str:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    if not _GBNF_RULE.search(text):
+        return text
+    # Any rule but the root becomes a terminal unless it is recursive. As one terminal the whole is
+    # quick to follow, and none of its parts is greedy.
+    text = _GBNF_ROOT.sub("root ::= whole-of-root\nwhole-of-root ::=", text)
+    try:
+        return gbnf_to_lark(text)
+    except RecursionError:
+        raise
+    except Exception as error:  # it raises plain ones
+        raise ValueError(f"as GBNF, {error}") from None
+
+
+def _tagged_text(description: Any) -> str:
+    """Free text, in which a trigger must go on as one of the structures."""
+    try:
+        tags = [
+            llguidance.StructTag(
+                trigger=next(filter(each["begin"].startswith, description["triggers"])),
+                begin=each["begin"],
+                grammar=dict(each["schema"]) | {FOLLOWS: each["begin"]},
+                end=each["end"],
+            )
+            for each in description["structures"]
+        ]
+        return llguidance.StructTag.to_grammar(tags, assume_special=False)
+    except (AssertionError, AttributeError, KeyError, StopIteration, TypeError, ValueError):
+        raise ValueError(
+            "it needs triggers, and structures that each have a begin which starts with a "
+            "trigger, a schema and an end"
+        ) from None
+
+
+def _with_prepared_schemas(lark: str, style: JsonStyle, hints: Hints) -> tuple[str, list[Guard]]:
+    pieces, guards = [], []
+    copied = position = 0
+    while found := _EMBEDDED_SCHEMA.search(lark, position):
+        position = found.end()
+        if found["keyword"]:
+            pieces.append(with_counts_narrowed(lark[copied:position], is_lark=True))
+            schema, position = json.JSONDecoder().raw_decode(lark, position)
+            try:
+                text, guard = _embedded(schema, style, hints)
+            except ValueError as error:  # placed as llguidance places its own
+                line = lark.count("\n", 0, found.start()) + 1
+                raise ValueError(f"at {line}(1): {error}") from None
+            pieces.append(text)
+            guards += [guard] if guard else []
+            copied = position
+    return "".join(pieces) + with_counts_narrowed(lark[copied:], is_lark=True), guards
+
+
+def _embedded(schema: Any, style: JsonStyle, hints: Hints) -> tuple[str, Guard | None]:
+    follows = str(schema.pop(FOLLOWS)) if isinstance(schema, dict) and FOLLOWS in schema else None
+    if hints == Hints.ALL or follows is None or schema.get("x-guidance") != HINT:
+        return prepared_schema(schema, style, follows)
+    if hints == Hints.THOSE_THAT_COMPILE:
+        with contextlib.suppress(ValueError, RecursionError):
+            prepared = prepared_schema(copy.deepcopy(schema), style, follows)
+            if not llguidance.LLMatcher.validate_grammar(f"start: %json {prepared.text}"):
+                return prepared
+    return prepared_schema(outline({} if hints == Hints.NONE else schema), style, follows)

@@ -1,0 +1,1 @@
+"""Rewrites JSON schemas for llguidance."""

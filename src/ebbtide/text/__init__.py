@@ -1,1 +1,0 @@
-"""Between text and token ids: tokenizer, chat template, request checks, and rendering outputs."""

@@ -1,0 +1,78 @@
+"""Transformers' named tokenizer classes, which split text in their own way.
+
+They do so whatever tokenizer.json says, and it shows in the ids: SmolLM2's file splits off digits
+first, and its class does not.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+
+from ebbtide.tokenizer.vocabulary import decoder_steps
+
+# These can be built from vocab.json and merges.txt.
+BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
+
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# What a class assumes where the config is silent.
+_LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_DEFAULT_TOKENS = {
+    "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"),
+    "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
+    "GemmaTokenizer": {f"{n}_token": f"<{n}>" for n in ("unk", "bos", "eos", "pad", "mask")},
+    "LlamaTokenizer": _LLAMA_TOKENS,
+    "CodeLlamaTokenizer": _LLAMA_TOKENS,
+}
+# By model type. Transformers trusts these over `tokenizer_class`; "" leaves it to tokenizer.json.
+_FORCED_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("mistral", "ministral", "mixtral", "phi3"), ""),
+}
+_USUAL_CLASSES = {
+    **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+}
+
+
+def class_name(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
+    model_type = model_config.get("model_type", "")
+    stated = config.get("tokenizer_class") or model_config.get("tokenizer_class")
+    name: str = _FORCED_CLASSES.get(model_type, stated or _USUAL_CLASSES.get(model_type, ""))
+    return name.removesuffix("Fast")
+
+
+def follow_class(
+    backend: tokenizers.Tokenizer, name: str, config: dict[str, Any]
+) -> dict[str, Any]:
+    """Changes the backend, and returns the config with the class's defaults."""
+    is_byte_level = any(step["type"] == "ByteLevel" for step in decoder_steps(backend))
+    if name not in _DEFAULT_TOKENS or is_byte_level != (name in BYTE_LEVEL_CLASSES):
+        return config
+    prefix_space = config.get("add_prefix_space")
+    restore_spaces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.normalizer = None
+    if name == "GPT2Tokenizer":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif name == "Qwen2Tokenizer":
+        backend.normalizer = normalizers.NFC()
+        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    elif name == "GemmaTokenizer":
+        backend.normalizer = normalizers.Replace(" ", "▁")
+        backend.pre_tokenizer = None
+        backend.decoder = decoders.Sequence(restore_spaces)
+    else:
+        scheme = "never"
+        if prefix_space is not False:
+            scheme = "always" if name == "LlamaTokenizer" and config.get("legacy") else "first"
+            restore_spaces.append(decoders.Strip(content=" ", left=1))
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Sequence(restore_spaces)
+    return _DEFAULT_TOKENS[name] | config

@@ -1,0 +1,153 @@
+"""Builds the tokenizer that a GGUF file describes, so that it gives the same ids as llama.cpp."""
+
+import logging
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from ebbtide.tokenizer.files import MAX_TEMPLATE_BYTES, NO_LENGTH_LIMIT, TokenizerFiles
+from ebbtide.tokenizer.gguf_splits import SPLITTINGS, Splitting
+from ebbtide.types.checks import shown
+from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.gguf.model import GgufModel
+from ebbtide.weights.gguf.tokens import (
+    TOKENS,
+    TokenKind,
+    end_token_ids,
+    named_token_id,
+    token_kinds,
+)
+
+logger = logging.getLogger(__name__)
+
+# Finding a SentencePiece token's merges takes time with the square of its length.
+MAX_MERGED_CHARACTERS = 256
+_SPACE = "\u2581"
+_TEMPLATE = "tokenizer.chat_template"
+_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_MATCHED_WHOLE = frozenset((TokenKind.UNKNOWN, TokenKind.CONTROL, TokenKind.USER_DEFINED))
+_ADVICE = "Name the source model's tokenizer with --tokenizer."
+
+
+def read_gguf_tokenizer(model: GgufModel) -> TokenizerFiles:
+    fields = model.fields()
+    style = fields.get("tokenizer.ggml.model")
+    if style not in ("gpt2", "llama"):
+        raise fields.error(f"its tokenizer is {shown(style)}, which is not supported. {_ADVICE}")
+    tokens, kinds = model.array(TOKENS, of_strings=True).strings(), token_kinds(model)
+    for token_id in end_token_ids(model):
+        kinds[token_id] = TokenKind.CONTROL
+    # Unused tokens pad the vocabulary. Left out, they are never drawn.
+    unused = int(TokenKind.UNUSED)
+    vocab = {token: at for at, token in enumerate(tokens) if token and kinds[at] != unused}
+    ids = {name: named_token_id(model, name) for name in _NAMES}
+    named = {_NAMES[name]: tokens[at] for name, at in ids.items() if at is not None}
+
+    if style == "gpt2":
+        splitting = _splitting(model)
+        backend, adds_bos = _byte_level(model, vocab, splitting), splitting.adds_bos
+    else:
+        backend, adds_bos = _sentencepiece(model, vocab, len(tokens), named.get("unk_token")), True
+    whole = [at for at, kind in enumerate(kinds) if kind in _MATCHED_WHOLE and tokens[at]]
+    backend.add_tokens([_added_token(model, tokens[at], kinds[at]) for at in whole])
+
+    first = ids["bos"] if fields.boolean("tokenizer.ggml.add_bos_token", adds_bos) else None
+    last = ids["eos"] if fields.boolean("tokenizer.ggml.add_eos_token", False) else None
+    ends = {name: at for name, at in (("first", first), ("last", last)) if at is not None}
+    backend.post_processor = processors.TemplateProcessing(
+        single=[piece for piece in ("first", "$A", "last") if piece in (*ends, "$A")],
+        special_tokens=[
+            {"id": key, "ids": [at], "tokens": [tokens[at]]} for key, at in ends.items()
+        ],
+    )
+    return TokenizerFiles(backend, named, _templates(model), NO_LENGTH_LIMIT)
+
+
+def _splitting(model: GgufModel) -> Splitting:
+    name = model.metadata.get("tokenizer.ggml.pre")
+    if not name:
+        logger.warning(
+            "%s does not say how to split text, so ids may be off. %s", model.name, _ADVICE
+        )
+        return SPLITTINGS["default"]
+    if name not in SPLITTINGS:
+        raise model.fields().error(f"pre-tokenizer {shown(name)} is not supported. {_ADVICE}")
+    return SPLITTINGS[name]
+
+
+def _byte_level(
+    model: GgufModel, vocab: dict[str, int], splitting: Splitting
+) -> tokenizers.Tokenizer:
+    merges = []
+    for merge in model.array("tokenizer.ggml.merges", of_strings=True).strings():
+        left, _, right = merge.partition(" ")
+        if left + right in vocab:
+            merges.append((left, right))
+    try:
+        bpe = models.BPE(vocab, merges, ignore_merges=splitting.keeps_whole_words)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelLoadError(
+            f"{model.name} has merges that do not fit its tokens: {shown(str(error))}. {_ADVICE}"
+        ) from None
+    backend = tokenizers.Tokenizer(bpe)
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(
+    model: GgufModel, vocab: dict[str, int], num_tokens: int, unknown: str | None
+) -> tokenizers.Tokenizer:
+    scores = model.array("tokenizer.ggml.scores", of_strings=False, count=num_tokens).numbers()
+    merges = _merges_by_score(vocab, scores)
+    unknown = unknown if unknown in vocab else None
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True))
+    spelling: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if model.fields().boolean("tokenizer.ggml.add_space_prefix", True):
+        spelling.append(normalizers.Prepend(_SPACE))  # also after each special token
+        reading.append(decoders.Strip(content=" ", left=1))
+    backend.normalizer = normalizers.Sequence(spelling)
+    backend.decoder = decoders.Sequence(reading)
+    return backend
+
+
+def _merges_by_score(
+    vocab: dict[str, int], scores: np.typing.NDArray[np.generic]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best token, and the leftmost among equals.
+
+    Equals are runs of one character. There the leftmost pair is the one with the longest left part.
+    """
+    merges, made, cuts = [], [], []
+    for token, token_id in vocab.items():
+        for cut in range(1, len(token) if len(token) <= MAX_MERGED_CHARACTERS else 0):
+            if (left := token[:cut]) in vocab and (right := token[cut:]) in vocab:
+                merges.append((left, right))
+                made.append(token_id)
+                cuts.append(-cut)
+    merge_scores = scores.astype(np.float64)[np.array(made, np.intp)]
+    order = np.lexsort((np.array(cuts), -merge_scores))
+    return [merges[index] for index in order.tolist()]
+
+
+def _added_token(model: GgufModel, text: str, kind: int) -> AddedToken:
+    """The file lacks the flag by which Phi-3's markers take the spaces after them."""
+    name = str(model.metadata.get("general.name")).lower().replace("-", "")
+    strips = "phi3" in name and text not in ("<unk>", "<s>", "<|endoftext|>")
+    return AddedToken(text, special=kind != TokenKind.USER_DEFINED, normalized=False, rstrip=strips)
+
+
+def _templates(model: GgufModel) -> dict[str, str]:
+    templates = {}
+    for key, text in model.metadata.items():
+        if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}."):
+            if not isinstance(text, str) or len(text) > MAX_TEMPLATE_BYTES:
+                raise model.fields().error(
+                    f"{shown(key)} must be a text of at most {MAX_TEMPLATE_BYTES:,} characters."
+                )
+            templates[key[len(_TEMPLATE) + 1 :] or "default"] = text
+    return templates
