@@ -24,7 +24,7 @@ from ebbtide._blocks import CudaContext
 from ebbtide.backends.cuda.discovery import find_gpu
 from ebbtide.bench.report.results import check_outputs
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineHost
+from ebbtide.engine.core import EngineCore
 from ebbtide.io.logs import configure_logging
 from ebbtide.io.output_files import writing
 from ebbtide.io.redaction import redacted_data
@@ -92,7 +92,7 @@ class MemoryWatch(threading.Thread):
 class Load:
     """Sends requests to a host. Every instance draws the same ones, and no prompt twice."""
 
-    def __init__(self, host: EngineHost, vocab_size: int, args: argparse.Namespace) -> None:
+    def __init__(self, host: EngineCore, vocab_size: int, args: argparse.Namespace) -> None:
         self._host = host
         self._vocab_size = vocab_size
         self._args = args
@@ -165,7 +165,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
     start = time.monotonic()
     with (
         closing(
-            EngineHost(settings.budget, settings.cpu, device=args.device, serving=True)
+            EngineCore(settings.budget, settings.cpu, device=args.device, serving=True)
         ) as host,
         closing(MemoryWatch(args.device)) as memory,
     ):

@@ -13,7 +13,7 @@ from pairs import DEFAULT_PAIRS, compare
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineHost
+from ebbtide.engine.core import EngineCore
 from ebbtide.request import EngineRequest
 from ebbtide.types.sizes import MIB
 from ebbtide.weights.files import locate_model
@@ -61,7 +61,7 @@ def peak_kv_bytes(model: str, length: int, choices: int) -> int:
         model=model, enable_prefix_caching=False, speculative_config="off"
     )
     files = locate_model(settings.model, with_weights=True)
-    with closing(EngineHost(settings.budget, settings.cpu)) as host:
+    with closing(EngineCore(settings.budget, settings.cpu)) as host:
         host.add_model(files.name, settings, files)
         params = SamplingParams(n=choices, max_tokens=4)
         host.add(files.name, EngineRequest(0, np.array(new_prompt(length), np.int32), params))

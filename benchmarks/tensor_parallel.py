@@ -46,8 +46,8 @@ class Ranks:
     def loaded(self, model, context, **keywords):
         keywords |= {"max_model_len": context, "max_num_seqs": 1, "speculative_config": "off"}
         settings = EngineSettings.from_keywords(model, tensor_parallel_size=self.size, **keywords)
-        (blueprint,) = self.builder.blueprints({"model": (settings, fetch_model(settings.model))})
-        runner, needs = blueprint.runner(context), blueprint.size(context, context)
+        (loader,) = self.builder.loaders({"model": (settings, fetch_model(settings.model))})
+        runner, needs = loader.runner(context), loader.size(context, context)
         self.weight_bytes = needs.weights // self.size
         ledger = Ledger(1 << 40, background=False)
         with closing(self.builder.backend.open_cache(runner, needs, settings, ledger)) as kv:

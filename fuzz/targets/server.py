@@ -12,7 +12,7 @@ from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
 from ebbtide.server.http.peer import Peer
 from ebbtide.server.lifecycle import OwnEngine
-from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.types.errors import InvalidRequestError
 from fuzz.target import Target, as_seeds
 from tests.checkpoints import write_checkpoint
@@ -57,8 +57,8 @@ def request_body(folder):
         parser.parse_command_line([*words, "--memory-limit", "512MiB"])
     )
     process = EngineProcess(by_name(settings.models), serving=True)
-    with contextlib.closing(process), asyncio.Runner() as runner, _logged_errors() as errors:
-        context = Context(settings, Gateway(process, settings.models))
+    with contextlib.closing(process), asyncio.ModelRunner() as runner, _logged_errors() as errors:
+        context = Context(settings, AsyncLLM(process, settings.models))
         app = OwnEngine(context).app
 
         def parse(data):
@@ -73,7 +73,7 @@ def request_body(folder):
         try:
             yield Target(parse, as_seeds(*BODIES), SOURCES)
         finally:
-            context.gateway.workers.close()
+            context.async_llm.workers.close()
 
 
 def _paths_for(body):
@@ -84,7 +84,7 @@ def _paths_for(body):
 
 async def _post(context, app, path, body):
     """Returns the status, having checked that the reply is strict JSON."""
-    context.gateway.client.attach()
+    context.async_llm.client.attach()
     sent = []
 
     async def receive():
@@ -94,7 +94,7 @@ async def _post(context, app, path, body):
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-    await app(scope | {"state": {"connection": Peer(context.gateway.budget)}}, receive, send)
+    await app(scope | {"state": {"connection": Peer(context.async_llm.budget)}}, receive, send)
     start, *pieces = sent
     reply = b"".join(piece["body"] for piece in pieces)
     events = [line[6:] for line in reply.split(b"\n\n") if line.startswith(b"data: {")]

@@ -6,7 +6,7 @@ import json
 
 import msgspec
 
-from ebbtide.chat.reply_parser import ReplyForm, ReplyReader
+from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.chat.tool_parsers.registry import choose_format
 from ebbtide.sampling_params import Thinking
 from ebbtide.structured.lark import to_lark
@@ -64,7 +64,7 @@ def model_reply(folder):
 
 
 def _read(form, pieces):
-    reader = ReplyReader(form)
+    reader = ReplyParser(form)
     parts = [reader.read(piece, is_last=False) for piece in pieces] + [reader.read("", True)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.tool_calls]
     reasoning = "".join(part.reasoning for part in parts)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebbtide.chat.reply_parser import ReplyForm, ReplyReader
+from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.chat.tool_parsers.base import Call
 from ebbtide.chat.tool_parsers.hermes import Hermes
 from ebbtide.chat.tool_parsers.llama3 import Llama3
@@ -24,8 +24,8 @@ ADD = '{"name": "add", "arguments": {"a": 1}}'
 ADDED, NOW = ("add", {"a": 1}), ("now", {})
 
 
-def read(chunks, tool_format=None, thinking=None, many=True):
-    reader = ReplyReader(ReplyForm(thinking, tool_format, NAMES, many))
+def read(chunks, tool_parser=None, thinking=None, many=True):
+    reader = ReplyParser(ReplyForm(thinking, tool_parser, NAMES, many))
     parts = [reader.read(chunk, False) for chunk in chunks[:-1]] + [reader.read(chunks[-1], True)]
     calls = [call for part in parts for call in part.tool_calls]
     assert len({call.id for call in calls}) == len(calls) == reader.num_calls
@@ -43,7 +43,7 @@ def read_both_ways(text, *form):
 
 
 @pytest.mark.parametrize(
-    ("tool_format", "text", "content", "calls"),
+    ("tool_parser", "text", "content", "calls"),
     [
         (HERMES, f"Wait.\n<tool_call>\n{ADD}\n</tool_call>\n", "Wait.", [ADDED]),
         (HERMES, f"<tool_call>{ADD}</tool_call>\nDone.", "Done.", [ADDED]),
@@ -67,12 +67,12 @@ def read_both_ways(text, *form):
         (MISTRAL, '[TOOL_CALLS]add[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', "", [ADDED]),
     ],
 )
-def test_calls_are_found(tool_format, text, content, calls):
-    assert read_both_ways(text, tool_format) == ("", content, calls)
+def test_calls_are_found(tool_parser, text, content, calls):
+    assert read_both_ways(text, tool_parser) == ("", content, calls)
 
 
 @pytest.mark.parametrize(
-    ("tool_format", "text"),
+    ("tool_parser", "text"),
     [
         (HERMES, " a < b <tool_ca"),
         (HERMES, "Write <tool_call> and then JSON.\n"),
@@ -89,15 +89,15 @@ def test_calls_are_found(tool_format, text, content, calls):
         (MISTRAL, "[TOOL_CALLS][TOOL_CALLS]add[ARGS][1]"),
     ],
 )
-def test_broken_calls_are_text(tool_format, text):
-    assert read_both_ways(text, tool_format) == ("", text, [])
+def test_broken_calls_are_text(tool_parser, text):
+    assert read_both_ways(text, tool_parser) == ("", text, [])
 
 
-@pytest.mark.parametrize("tool_format", FORMATS)
-def test_a_call_that_is_cut_off_anywhere_is_text_or_complete(tool_format):
-    text = tool_format.write([Call("add", '{"a": 1}')])
+@pytest.mark.parametrize("tool_parser", FORMATS)
+def test_a_call_that_is_cut_off_anywhere_is_text_or_complete(tool_parser):
+    text = tool_parser.write([Call("add", '{"a": 1}')])
     for end in range(len(text) + 1):
-        assert read([text[:end]], tool_format) in [("", text[:end], []), ("", "", [ADDED])]
+        assert read([text[:end]], tool_parser) in [("", text[:end], []), ("", "", [ADDED])]
 
 
 def test_only_the_first_call_is_kept_without_parallel_calls():
@@ -122,7 +122,7 @@ def test_thinking_is_reasoning(thinking, text, expected):
 
 
 def test_text_is_handed_out_as_soon_as_it_cannot_be_a_marker():
-    reader = ReplyReader(ReplyForm(CLOSED, HERMES, NAMES))
+    reader = ReplyParser(ReplyForm(CLOSED, HERMES, NAMES))
     assert reader.read("<think>a <", False).reasoning == "a"
     assert reader.read("/think>b <tool", False).content == "b"
     assert reader.read("s", False).content == " <tools"
@@ -148,9 +148,9 @@ def cut(text, places):
     st.sampled_from([None, CLOSED, OPEN]),
 )
 def test_any_text_reads_the_same_however_it_is_cut(text, places, thinking):
-    for tool_format in (None, HERMES, LLAMA, MISTRAL):
-        whole = read_both_ways(text, tool_format, thinking)
-        assert read(cut(text, places), tool_format, thinking) == whole
+    for tool_parser in (None, HERMES, LLAMA, MISTRAL):
+        whole = read_both_ways(text, tool_parser, thinking)
+        assert read(cut(text, places), tool_parser, thinking) == whole
 
 
 VALUES = st.recursive(
@@ -164,21 +164,21 @@ CALLS = st.tuples(st.sampled_from(sorted(NAMES)), st.dictionaries(st.sampled_fro
 @settings(max_examples=60)
 @given(st.lists(CALLS, min_size=1, max_size=3), st.lists(st.integers(0, 999), max_size=8))
 def test_any_calls_are_read_back_as_they_were_written(calls, places):
-    for tool_format in FORMATS:
-        written = tool_format.write([Call(name, json.dumps(value)) for name, value in calls])
+    for tool_parser in FORMATS:
+        written = tool_parser.write([Call(name, json.dumps(value)) for name, value in calls])
         chunks = cut(f"<think>Hm.</think>Wait.\n{written}", places)
-        assert read(chunks, tool_format, CLOSED) == ("Hm.", "Wait.", calls)
+        assert read(chunks, tool_parser, CLOSED) == ("Hm.", "Wait.", calls)
 
 
-@pytest.mark.parametrize("tool_format", [HERMES, LLAMA, MISTRAL])
+@pytest.mark.parametrize("tool_parser", [HERMES, LLAMA, MISTRAL])
 @pytest.mark.parametrize("unit", [" ", '"a\\', "1, ", '<tool_call>{"name"[TOOL_CALLS]'])
-def test_work_grows_no_faster_than_the_text(tool_format, unit):
+def test_work_grows_no_faster_than_the_text(tool_parser, unit):
     def calls_made(repeats):
         counter = itertools.count()
-        chunks = [tool_format.opening, '{"name": [', *[unit] * repeats]
+        chunks = [tool_parser.opening, '{"name": [', *[unit] * repeats]
         sys.setprofile(lambda *_: next(counter))
         try:
-            read(chunks, tool_format)
+            read(chunks, tool_parser)
         finally:
             sys.setprofile(None)
         return next(counter)

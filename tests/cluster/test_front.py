@@ -61,8 +61,8 @@ async def call(service, path="/v1/completions", body=b"{}", headers=()):
 
 
 def replica_context():
-    gateway = types.SimpleNamespace(budget=RequestBudget.fixed())
-    return types.SimpleNamespace(settings=ServerSettings(), gateway=gateway)
+    async_llm = types.SimpleNamespace(budget=RequestBudget.fixed())
+    return types.SimpleNamespace(settings=ServerSettings(), async_llm=async_llm)
 
 
 def answer(replicas, *arguments):

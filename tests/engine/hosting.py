@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineHost
+from ebbtide.engine.core import EngineCore
 from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.request import EngineRequest
 from ebbtide.sampling_params import SamplingParams
@@ -42,7 +42,7 @@ class Driver:
         defaults = {"num_threads": 1, "max_num_batched_tokens": 128, "max_num_seqs": 16}
         self.settings = EngineSettings.from_keywords(str(folder), **defaults | keywords)
         self.files = locate_model(self.settings.model, with_weights=True)
-        self.host = EngineHost(
+        self.host = EngineCore(
             self.settings.budget,
             self.settings.cpu,
             device=self.settings.device.device,

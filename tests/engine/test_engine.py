@@ -15,7 +15,7 @@ from ebbtide.bench.offline.free_runner import free_engine
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.metrics import profiling
-from ebbtide.metrics.gc_monitor import CollectorWatch
+from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.metrics.profiling import Profiler
 from tests.engine.trace_format import spans_by_track
 from tests.scheduler.toy import Toy, prompt, request, solo
@@ -115,7 +115,7 @@ def test_tables_do_not_stay_resident_after_a_burst():
 
 
 def test_the_collector_stays_on_skips_start_up_objects_and_is_timed():
-    watch = CollectorWatch()
+    watch = GCMonitor()
     try:
         assert gc.isenabled()
         assert gc.get_freeze_count() > 1000
@@ -134,7 +134,7 @@ def test_a_users_cycle_from_before_start_up_is_freed_by_gc_collect_alone():
 
     cycle = Cycle()
     reference = weakref.ref(cycle)
-    watch = CollectorWatch(in_users_process=True)
+    watch = GCMonitor(in_users_process=True)
     try:
         del cycle
         kept = []

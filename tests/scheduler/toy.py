@@ -19,7 +19,7 @@ from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import PROMPT, BeamSpec, EngineRequest, ModelLimits, Vocabulary
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.types.cache import attention_spec
-from ebbtide.types.step import DRAW, PENDING_TOKEN, SamplerSpec, Span, StepResult
+from ebbtide.types.step import DRAW, PENDING_TOKEN, ModelRunnerOutput, SamplerSpec, Span
 from tests.scores import TokenScore, read_scores
 
 PIECES = [b"<end>", b"a", b"b", b"c", b" ", b"ab", b"ca", b"bca", b"\xc3", b"\xa9", b"d", b"e"]
@@ -197,7 +197,7 @@ class ToyRunner:
             )
             scores.append(score(logprobs, tokens[-1], width))
         shape = (len(tokens), width)
-        self.result = StepResult(
+        self.result = ModelRunnerOutput(
             np.array(tokens, np.int32),
             np.array([each.logprob for each in scores], np.float32),
             np.array([each.rank for each in scores], np.int32),

@@ -177,9 +177,9 @@ def test_statistics_are_logged_only_while_busy(monkeypatch, caplog):
         state.engine = EngineStats(0, 0, 0.0, 0, count, 8, 2, 0, 0, steps, drafts)
 
     monkeypatch.setattr(stats_log, "asyncio", SimpleNamespace(sleep=ten_seconds_pass))
-    gateway = SimpleNamespace(models={"tiny": Model()}, client=client)
+    async_llm = SimpleNamespace(models={"tiny": Model()}, client=client)
     with caplog.at_level(logging.INFO, "ebbtide"), pytest.raises(TimeoutError):
-        asyncio.run(stats_log.log_stats_forever(gateway))
+        asyncio.run(stats_log.log_stats_forever(async_llm))
     *usual, of_drafts = caplog.messages
     assert ["hit rate: 25.0%" in message for message in usual] == [True, True]
     assert "length: 2.50, Accepted: 6 tokens, Drafted: 10 tokens" in of_drafts

@@ -129,14 +129,14 @@ def test_tools_and_results_render_as_in_transformers(plan, tiny_llama, template)
 )
 def test_the_format_follows_the_template_unless_it_is_named(plan, template, parser, expected):
     chat = plan(template, settings={"tool_call_parser": parser}, tools=TOOLS)
-    assert type(chat.form.tool_format).__name__ == expected
+    assert type(chat.form.tool_parser).__name__ == expected
     assert chat.has_unknown_format == (expected == "NoneType")
 
 
 @pytest.mark.parametrize("system", ["Be brief.", "/no_think", "Be brief. /system_override"])
 def test_smollm3s_switches_keep_its_tools_and_decide_its_thinking(plan, system):
     chat = plan(SMOL3, [{"role": "system", "content": system}, *history("a")], tools=TOOLS)
-    assert type(chat.form.tool_format).__name__ == "Hermes"
+    assert type(chat.form.tool_parser).__name__ == "Hermes"
     assert chat.prompt.count("clock") == 1
     assert '{"name": "weather", "arguments": {"city": "Köln a"}}' in chat.prompt
     assert "rain a" in chat.prompt

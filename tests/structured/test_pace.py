@@ -10,7 +10,7 @@ from ebbtide.request import Grammar
 from ebbtide.sampling_params import StructuredOutputsParams
 from ebbtide.scheduler import grammars, masks
 from ebbtide.structured import compiler as compiling
-from ebbtide.structured.matcher import Cursor
+from ebbtide.structured.matcher import GrammarMatcher
 from tests.engine.test_same_answer import cpu_engine
 from tests.scheduler.drafting import Drafting
 from tests.structured.test_any_load import answers, model  # noqa: F401
@@ -37,7 +37,7 @@ def costs(monkeypatch):
     """Each thread's clock moves by a price for each mask: `of_letters`, or else 10 µs."""
     costs = SimpleNamespace(of_letters=0.0, by_thread={}, gate=threading.Event())
     costs.gate.set()
-    fill, stepper = Cursor.fill, threading.get_ident()
+    fill, stepper = GrammarMatcher.fill, threading.get_ident()
 
     def thread_time():
         return costs.by_thread.get(threading.get_ident(), 0.0)
@@ -53,7 +53,7 @@ def costs(monkeypatch):
     clock = SimpleNamespace(thread_time=thread_time, perf_counter=lambda: 0.0)
     for module in (compiling, grammars, masks):
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(Cursor, "fill", priced_fill)
+    monkeypatch.setattr(GrammarMatcher, "fill", priced_fill)
     costs.of_steps = lambda: costs.by_thread.get(stepper, 0.0)
     return costs
 

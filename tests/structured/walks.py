@@ -10,7 +10,7 @@ from ebbtide.request import Grammar, Vocabulary
 from ebbtide.structured.compiler import Compiler
 from ebbtide.structured.errors import GrammarError
 from ebbtide.structured.lark import to_lark
-from ebbtide.structured.matcher import Cursor, allows, consume
+from ebbtide.structured.matcher import GrammarMatcher, allows, consume
 from ebbtide.structured.schema.rewrite import JsonStyle
 
 LONGER = ['","', '", "', '",', '"]', '"}', '["', '{"', '":', "},", "],", ", ", ' "', 'a"', "ab"]
@@ -38,7 +38,7 @@ class Walker:
             raise ValueError(str(error)) from None
 
     def cursor(self):
-        return Cursor(self._compiled.start.result(), self._compiled.guards, RULES)
+        return GrammarMatcher(self._compiled.start.result(), self._compiled.guards, RULES)
 
     def takes(self, text):
         cursor = self.cursor()

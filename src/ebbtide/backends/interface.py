@@ -9,7 +9,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
-from ebbtide.ops import Model, Runner
+from ebbtide.ops import Model, ModelRunner
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.cache import BlockStore
 
@@ -70,7 +70,7 @@ class TpGroup(Protocol):
         """Gives every rank the values of rank 0."""
 
 
-OwnRunner = TypeVar("OwnRunner", bound=Runner)
+OwnRunner = TypeVar("OwnRunner", bound=ModelRunner)
 
 
 class Backend(Protocol[OwnRunner]):

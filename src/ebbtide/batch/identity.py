@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 
 from ebbtide.batch.settings import REPLY_SETTINGS
+from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
 from ebbtide.config.engine import EngineSettings, public_values
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.io.user_text import read_user_text
 from ebbtide.models.build import stated_config
 from ebbtide.platform.system import default_num_threads
-from ebbtide.tokenizer.files import MAX_TEMPLATE_BYTES
 from ebbtide.tokenizer.tokenizer import tokenizer_source
 from ebbtide.weights import layout
 from ebbtide.weights.content import file_digest

@@ -39,10 +39,10 @@ async def _answer(job: Job, responder: Responder, metrics_sockets: list[socket.s
     context = responder.context
     beside, server = [], None
     if not context.settings.disable_log_stats:
-        beside.append(asyncio.create_task(log_stats_forever(context.gateway)))
+        beside.append(asyncio.create_task(log_stats_forever(context.async_llm)))
     if metrics_sockets:
         start_listening(metrics_sockets, context.settings)
-        budget = context.gateway.budget
+        budget = context.async_llm.budget
         server = HttpServer(_metrics_app(context), budget, context.settings, metrics_sockets)
         logger.info("Metrics are at %s/metrics", url_of(metrics_sockets, context.settings))
     try:

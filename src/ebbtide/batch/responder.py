@@ -32,7 +32,7 @@ from ebbtide.server.openai.replies import ChatChoice, CompletionChoice
 from ebbtide.server.openai.requests import ChatRequest, CompletionRequest
 from ebbtide.server.openai.translation import Order
 from ebbtide.server.openai.writers import AnyWriter
-from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.memory.budget import Account
 from ebbtide.types.errors import (
     EbbtideError,
@@ -70,12 +70,12 @@ class Responder:
         self._seed = settings.models[0].model.seed
         process = EngineProcess(by_name(settings.models), serving=True)
         try:
-            gateway = Gateway(process, settings.models)
-            gateway.client.tell(PinFiles())
-            [limits] = gateway.client.limits.values()
+            async_llm = AsyncLLM(process, settings.models)
+            async_llm.client.tell(PinFiles())
+            [limits] = async_llm.client.limits.values()
             # By default a full batch, and as many again that wait to take a place in it.
             max_inflight = max_inflight or 2 * limits.max_num_seqs
-            self.context = Context(settings, gateway)
+            self.context = Context(settings, async_llm)
         except BaseException:
             process.close()
             raise
@@ -89,19 +89,19 @@ class Responder:
         self._turn = asyncio.Lock()
         self._one_ended = asyncio.Event()
         self._engine_died = asyncio.Event()
-        gateway.on_death = self._engine_died.set
+        async_llm.on_death = self._engine_died.set
 
     def close(self) -> None:
-        self.context.gateway.client.close()
-        self.context.gateway.workers.close()
-        self.context.collector.close()
+        self.context.async_llm.client.close()
+        self.context.async_llm.workers.close()
+        self.context.gc_monitor.close()
 
     async def answer_in_order(self, requests: Iterable[Request], take: Take) -> None:
         """Reads only a bounded way ahead of `take`. Several calls may run at once.
 
         If the engine dies or is stuck this raises EngineDeadError, and no request gets an error.
         """
-        self.context.gateway.client.attach()
+        self.context.async_llm.client.attach()
         begun: asyncio.Queue[asyncio.Task[_Finished] | None] = asyncio.Queue(self._window)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -122,7 +122,7 @@ class Responder:
     async def _fail_with_engine(self) -> None:
         """A request that waits for memory would not hear of it."""
         await self._engine_died.wait()
-        self.context.gateway.client.check_alive()
+        self.context.async_llm.client.check_alive()
 
     async def _hand_on(
         self, begun: "asyncio.Queue[asyncio.Task[_Finished] | None]", take: Take
@@ -178,19 +178,21 @@ class Responder:
         return self._waiting(answer)
 
     def _waiting(self, answer: Answer) -> _Finished:
-        account = self.context.gateway.budget.open()
+        account = self.context.async_llm.budget.open()
         account.charge("line", len(answer.line) + _WAITING_BYTES)
         return _Finished(answer, (), account)
 
     async def _generate(self, request: Request, is_sent: asyncio.Event) -> _Finished:
-        gateway, size = self.context.gateway, len(request.body)
+        async_llm, size = self.context.async_llm, len(request.body)
         if size > self.context.settings.max_body_bytes:
             raise lines.too_long_error(self.context.settings.max_body_bytes)
         with contextlib.ExitStack() as held:
-            account = held.enter_context(gateway.budget.open())
+            account = held.enter_context(async_llm.budget.open())
             await account.claim("body", size, "Send less")
-            order, writer = await gateway.workers.run(size, functools.partial(self._order, request))
-            async with gateway.running(order.generation, account):
+            order, writer = await async_llm.workers.run(
+                size, functools.partial(self._order, request)
+            )
+            async with async_llm.running(order.generation, account):
                 is_sent.set()
                 account.on_shed = order.generation.fail
                 await order.generation.wait_until_over()

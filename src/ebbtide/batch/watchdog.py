@@ -10,7 +10,7 @@ _CHECK_SECONDS = 1.0
 
 async def end_engine_if_stuck(context: Context) -> None:
     """Returns once the engine is dead, for that reason or another."""
-    client, was_stuck = context.gateway.client, False
+    client, was_stuck = context.async_llm.client, False
     while client.death is None:
         await asyncio.sleep(_CHECK_SECONDS)
         try:

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from ebbtide.chat.formatter import ChatFormatter, ChatOptions
 from ebbtide.chat.messages import TEMPLATE_KEYS, Message
 from ebbtide.chat.rewrites import Rewrite, rewrites
-from ebbtide.chat.tool_parsers.base import ToolFormat
+from ebbtide.chat.tool_parsers.base import ToolParser
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 
@@ -33,7 +33,7 @@ def render_whole(
     formatter: ChatFormatter,
     conversation: list[Message],
     options: ChatOptions,
-    tool_format: ToolFormat,
+    tool_parser: ToolParser,
 ) -> str:
     """The prompt, with every message in it. Raises `InvalidRequestError` if there is none."""
     if "messages" not in formatter.template_for(options.chat_template, has_tools=False):
@@ -44,7 +44,7 @@ def render_whole(
     try:
         prompt = fitter.render_as_given()
     except InvalidRequestError:
-        found = fitter.search(rewrites(tool_format, options.continue_final_message))
+        found = fitter.search(rewrites(tool_parser, options.continue_final_message))
         if found is None:
             raise
         needed, prompt = found

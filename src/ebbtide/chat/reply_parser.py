@@ -6,7 +6,7 @@ A call comes out once it is complete. Until then it may still turn out broken, a
 from dataclasses import dataclass
 
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
-from ebbtide.chat.tool_parsers.base import ToolFormat
+from ebbtide.chat.tool_parsers.base import ToolParser
 from ebbtide.chat.tool_parsers.offer import ToolOffer
 from ebbtide.outputs import ToolCall
 from ebbtide.sampling_params import Thinking
@@ -17,24 +17,24 @@ class ReplyForm:
     """What a reply may hold beside plain text."""
 
     thinking: Thinking | None = None
-    tool_format: ToolFormat | None = None
+    tool_parser: ToolParser | None = None
     tool_names: frozenset[str] = frozenset()
     allows_many_calls: bool = True
 
     @classmethod
     def of(
-        cls, thinking: Thinking | None, tool_format: ToolFormat | None, offer: ToolOffer
+        cls, thinking: Thinking | None, tool_parser: ToolParser | None, offer: ToolOffer
     ) -> "ReplyForm":
         """Keeps none of the offer's schemas, since a request may queue for long."""
-        if tool_format is None or offer.choice == "none":
+        if tool_parser is None or offer.choice == "none":
             return cls(thinking)
         names = frozenset(tool.name for tool in offer.callable_tools)
-        return cls(thinking, tool_format, names, offer.allows_many_calls)
+        return cls(thinking, tool_parser, names, offer.allows_many_calls)
 
     @property
     def markers(self) -> tuple[str, ...]:
         around_thinking = (self.thinking.start, self.thinking.end) if self.thinking else ()
-        return around_thinking + (self.tool_format.markers if self.tool_format else ())
+        return around_thinking + (self.tool_parser.markers if self.tool_parser else ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +85,10 @@ class _Parser:
     def read(self) -> Waiting[None]:
         if self._form.thinking is not None:
             yield from self._read_thinking(self._form.thinking)
-        if self._form.tool_format is None:
+        if self._form.tool_parser is None:
             yield from self.scanner.copy_until((), self.content.write)
         else:
-            yield from self._read_text_and_calls(self._form.tool_format)
+            yield from self._read_text_and_calls(self._form.tool_parser)
         if not self.num_calls:
             self.content.release_space()
 
@@ -103,19 +103,19 @@ class _Parser:
             self.content.write(space)
         scanner.take_read()
 
-    def _read_text_and_calls(self, tool_format: ToolFormat) -> Waiting[None]:
+    def _read_text_and_calls(self, tool_parser: ToolParser) -> Waiting[None]:
         scanner = self.scanner
-        if not tool_format.opening:  # any object at the start may be a call
+        if not tool_parser.opening:  # any object at the start may be a call
             yield from scanner.skip_space()
             self.content.write(scanner.take_read())
             if (yield from scanner.is_at("{")):
-                yield from self._read_calls(tool_format)
-        while (yield from scanner.copy_until(tool_format.triggers, self.content.write)):
-            yield from self._read_calls(tool_format)
+                yield from self._read_calls(tool_parser)
+        while (yield from scanner.copy_until(tool_parser.triggers, self.content.write)):
+            yield from self._read_calls(tool_parser)
 
-    def _read_calls(self, tool_format: ToolFormat) -> Waiting[None]:
+    def _read_calls(self, tool_parser: ToolParser) -> Waiting[None]:
         try:
-            calls = yield from tool_format.read(self.scanner, self._form.tool_names)
+            calls = yield from tool_parser.read(self.scanner, self._form.tool_names)
         except MalformedError:
             self.content.write(self.scanner.take_read())
             return
@@ -123,11 +123,11 @@ class _Parser:
         self.content.keeps_leading_space = False
         for call in calls:
             if self._form.allows_many_calls or not self.num_calls:
-                self.new_calls.append(ToolCall(tool_format.new_id(), call.name, call.arguments))
+                self.new_calls.append(ToolCall(tool_parser.new_id(), call.name, call.arguments))
                 self.num_calls += 1
 
 
-class ReplyReader:
+class ReplyParser:
     """One choice's. What `read` returns joins to the same whole however the text is cut."""
 
     def __init__(self, form: ReplyForm) -> None:

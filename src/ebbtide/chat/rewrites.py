@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ebbtide.chat.messages import Message
-from ebbtide.chat.tool_parsers.base import ToolFormat
+from ebbtide.chat.tool_parsers.base import ToolParser
 from ebbtide.chat.tool_parsers.prompt import with_calls_as_text
 
 Rewrite: TypeAlias = Callable[[list[Message]], list[Message]]
@@ -29,7 +29,7 @@ _SYNONYMS = {
 _FILLER = "..."  # for a turn that nobody took; some templates refuse an empty one
 
 
-def rewrites(tool_format: ToolFormat, continues: bool) -> list[Rewrite]:
+def rewrites(tool_parser: ToolParser, continues: bool) -> list[Rewrite]:
     """In the order in which they apply, which is roughly from the mildest.
 
     `continues` says that the reply goes on from the last message.
@@ -39,16 +39,16 @@ def rewrites(tool_format: ToolFormat, continues: bool) -> list[Rewrite]:
         _with_call_labels,
         _with_one_system_message,
         _with_later_system_as_user,
-        functools.partial(_with_stray_results_as_user, tool_format=tool_format),
+        functools.partial(_with_stray_results_as_user, tool_parser=tool_parser),
         functools.partial(_without_empty_turns, continues=continues),
         _with_neighbours_joined,
         _with_system_in_first_turn,
-        tool_format.repair,
+        tool_parser.repair,
         _with_one_call_a_turn,
         _with_text_before_calls,
         _with_fillers,
         _with_arguments_as_json,
-        functools.partial(_with_plain_turns, tool_format=tool_format),
+        functools.partial(_with_plain_turns, tool_parser=tool_parser),
     ]
 
 
@@ -112,13 +112,13 @@ def _with_later_system_as_user(conversation: list[Message]) -> list[Message]:
 
 
 def _with_stray_results_as_user(
-    conversation: list[Message], tool_format: ToolFormat
+    conversation: list[Message], tool_parser: ToolParser
 ) -> list[Message]:
     """A client that shortens its history may cut off a call and keep its result."""
     result: list[Message] = []
     for message in conversation:
         if message["role"] == "tool" and not (result and _is_in_tool_round(result[-1])):
-            text = tool_format.write_results([message["content"]])
+            text = tool_parser.write_results([message["content"]])
             result.append(message | {"role": "user", "content": text})
         else:
             result.append(message)
@@ -216,8 +216,8 @@ def _with_arguments_as_json(conversation: list[Message]) -> list[Message]:
     ]
 
 
-def _with_plain_turns(conversation: list[Message], tool_format: ToolFormat) -> list[Message]:
-    return _with_neighbours_joined(with_calls_as_text(conversation, tool_format))
+def _with_plain_turns(conversation: list[Message], tool_parser: ToolParser) -> list[Message]:
+    return _with_neighbours_joined(with_calls_as_text(conversation, tool_parser))
 
 
 def _joined(messages: list[Message]) -> Message:

@@ -12,7 +12,7 @@ from ebbtide.config.layers import ServeSettings
 from ebbtide.engine.loader import Builder
 from ebbtide.memory.fitting import fit_models, limit_in_bytes, raise_default_limit
 from ebbtide.memory.gpu_plan import GpuPlan
-from ebbtide.memory.plan import Plan
+from ebbtide.memory.plan import MemoryPlan
 from ebbtide.platform.system import HostLimits
 from ebbtide.weights.files import locate_model
 
@@ -20,7 +20,7 @@ from ebbtide.weights.files import locate_model
 class DryRun(NamedTuple):
     """With replicas, it is that of each."""
 
-    plan: Plan
+    plan: MemoryPlan
     choices: Sequence[Mapping[str, Choice]]  # for each model
     replicas_here: int | None  # on a machine like this one
 
@@ -38,16 +38,16 @@ def dry_run(served: ServeSettings) -> DryRun:
             name: (settings, locate_model(settings.model, with_weights=False))
             for name, settings in by_name(models).items()
         }
-        blueprints = builder.blueprints(located)
-        candidates = [blueprint.candidate for blueprint in blueprints]
-        plan: Plan
+        loaders = builder.loaders(located)
+        candidates = [loader.candidate for loader in loaders]
+        plan: MemoryPlan
         if (gpu := builder.backend.gpu) is not None:
             empty = GpuPlan.empty(budget, gpu, host, serving=True, ranks=builder.ranks)
             plan = fit_models(empty, candidates).fitted_to_host()
         else:
             # A limit above this machine's memory is taken as it is: the plan may be for another.
             limit, num_threads = limit_in_bytes(budget.limit, host), builder.backend.num_threads
-            plan = Plan(
+            plan = MemoryPlan(
                 limit,
                 serving=True,
                 elastic=budget.elastic_kv,
@@ -57,7 +57,7 @@ def dry_run(served: ServeSettings) -> DryRun:
             if budget.limit is None:
                 plan = raise_default_limit(plan, candidates, host)
             plan = fit_models(plan, candidates)
-        choices = [each.choices(needs) for each, needs in zip(blueprints, plan.models, strict=True)]
+        choices = [each.choices(needs) for each, needs in zip(loaders, plan.models, strict=True)]
     return DryRun(plan, choices, replicas_here)
 
 

@@ -12,7 +12,7 @@ from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.distributed.messages import Hardware, Meeting, Seat
 from ebbtide.distributed.sharding import shard_model
-from ebbtide.ops import Model, Runner
+from ebbtide.ops import Model, ModelRunner
 from ebbtide.platform.placement import Placement
 from ebbtide.platform.system import HostLimits
 from ebbtide.types.errors import SettingsError
@@ -65,9 +65,9 @@ class Member:
         with self.placement.bound():
             self.tp_group = TorchTpGroup(self.rank, self.seats, meeting, self.backend.torch_device)
 
-    def runner(self, whole: Model, settings: EngineSettings, shape: StepShape) -> Runner:
+    def runner(self, whole: Model, settings: EngineSettings, shape: StepShape) -> ModelRunner:
         part = shard_model(whole, self.rank, len(self.seats))
-        runner: Runner = self.backend.runner(part, settings, shape, self.tp_group)
+        runner: ModelRunner = self.backend.runner(part, settings, shape, self.tp_group)
         return runner
 
     def identity(self, whole: Model) -> str:

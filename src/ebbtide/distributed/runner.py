@@ -9,16 +9,16 @@ from ebbtide.distributed.group import RankGroup
 from ebbtide.distributed.member import Member
 from ebbtide.distributed.steps import StepWriter
 from ebbtide.memory.pages import Ledger
-from ebbtide.ops import Model, Runner
+from ebbtide.ops import Model, ModelRunner
 from ebbtide.types.arrays import BoolArray, Float32Array
-from ebbtide.types.step import Span, StepBatch, StepInterrupted, StepResult
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted
 from ebbtide.weights.content import current_stamps, known_digests
 
 Result = TypeVar("Result")
 
 
 class ParallelRunner:
-    """An `ops.Runner`. It can be sized before `attach`, and nothing else.
+    """An `ops.ModelRunner`. It can be sized before `attach`, and nothing else.
 
     Only rank 0 samples, so the others hear nothing of samplers and grammars.
     """
@@ -26,7 +26,7 @@ class ParallelRunner:
     def __init__(
         self,
         number: int,
-        own: Runner,
+        own: ModelRunner,
         whole: Model,
         shape: StepShape,
         member: Member,
@@ -59,7 +59,7 @@ class ParallelRunner:
     def submit(self, batch: StepBatch) -> None:
         self._step(batch, self.own.submit)
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         with self._group.in_step():
             return self.own.collect()
 

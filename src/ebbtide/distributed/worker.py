@@ -15,7 +15,7 @@ from ebbtide.distributed.member import Member, OpenBackend
 from ebbtide.distributed.steps import StepReader
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
-from ebbtide.ops import Model, Runner
+from ebbtide.ops import Model, ModelRunner
 from ebbtide.platform.system import HostLimits, trim_heap
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.types.step import StepInterrupted
@@ -24,7 +24,7 @@ from ebbtide.weights.content import Stamps, current_stamps, file_digest, known_d
 FindModel: TypeAlias = Callable[[ModelSettings], Model]
 
 
-class Follower:
+class Worker:
     def __init__(self, rank: int, open_backend: OpenBackend, find_model: FindModel) -> None:
         self._rank = rank
         self._open_backend = open_backend
@@ -33,7 +33,7 @@ class Follower:
         self._host = HostLimits()
         # Rank 0 keeps the books. This ledger is only what a backend needs to open a cache.
         self._ledger = Ledger(MAX_BYTES, background=False)
-        self._runners: dict[int, tuple[Runner, Model]] = {}
+        self._runners: dict[int, tuple[ModelRunner, Model]] = {}
         self._stamps: dict[int, Stamps] = {}  # of each runner's weights, when they were opened
         self._open: dict[int, _OpenRunner] = {}
         self._placed = contextlib.ExitStack()
@@ -146,7 +146,7 @@ class Follower:
 class _OpenRunner:
     """A runner that has a KV cache."""
 
-    def __init__(self, runner: Runner, kv: KvMemory, shape: StepShape, context: int) -> None:
+    def __init__(self, runner: ModelRunner, kv: KvMemory, shape: StepShape, context: int) -> None:
         self.runner = runner
         self.kv = kv
         self.store = FollowingBlockStore(kv.store)

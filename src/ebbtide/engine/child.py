@@ -17,14 +17,14 @@ from ebbtide.io.logs import configure_logging
 PULSE_SECONDS = 0.25
 
 
-class Lifeline(threading.Thread):
+class Heartbeat(threading.Thread):
     """Tells the parent while there is progress, and ends the process when the parent has gone.
 
     It is a thread so that it works in the middle of a long step.
     """
 
     def __init__(self, sock: socket.socket, parent_pid: int) -> None:
-        super().__init__(name="lifeline", daemon=True)
+        super().__init__(name="heartbeat", daemon=True)
         sock.setblocking(False)
         self._socket = sock
         self._parent_pid = parent_pid
@@ -51,13 +51,13 @@ def main() -> int:
         return 0  # the parent ended before it could write
     launch = msgspec.msgpack.decode(data, type=Launch)
     configure_logging(launch.log_level)
-    lifeline = Lifeline(socket.socket(fileno=launch.lifeline_fd), launch.parent_pid)
-    lifeline.start()
+    heartbeat = Heartbeat(socket.socket(fileno=launch.heartbeat_fd), launch.parent_pid)
+    heartbeat.start()
 
-    from ebbtide.engine.core_loop import StepLoop
+    from ebbtide.engine.core_loop import CoreLoop
 
-    loop = StepLoop(socket.socket(fileno=launch.messages_fd))
-    lifeline.read_progress = loop.read_progress
+    loop = CoreLoop(socket.socket(fileno=launch.messages_fd))
+    heartbeat.read_progress = loop.read_progress
     models = {name: EngineSettings.from_wire(wire) for name, wire in launch.models.items()}
     return loop.run(models, serving=launch.serving)
 

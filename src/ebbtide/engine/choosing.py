@@ -12,7 +12,7 @@ from ebbtide.config.speculation import Speculation
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.gpu_plan import GpuMemory, GpuPlan
 from ebbtide.memory.needs import ModelNeeds
-from ebbtide.memory.plan import Plan
+from ebbtide.memory.plan import MemoryPlan
 from ebbtide.ops import Model
 from ebbtide.ops.trace import count_weights
 from ebbtide.platform.system import HostLimits, HostMemory
@@ -46,7 +46,9 @@ def _room(settings: EngineSettings, needs: ModelNeeds, gpu: GpuMemory | None) ->
     host = HostLimits().memory()
     if gpu is None:
         limit = limit_in_bytes(settings.budget.limit, host)
-        kv_bytes = Plan(limit, serving=True, elastic=True, num_threads=1, models=(needs,)).kv_bytes
+        kv_bytes = MemoryPlan(
+            limit, serving=True, elastic=True, num_threads=1, models=(needs,)
+        ).kv_bytes
     else:
         limit = limit_in_bytes(settings.budget.limit, HostMemory(gpu.total, gpu.available))
         kv_bytes = min(limit, gpu.available) - gpu.runtime - needs.loaded_bytes

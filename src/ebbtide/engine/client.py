@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from ebbtide.engine import messages
-from ebbtide.engine.messages import Command, Report
+from ebbtide.engine.messages import Command, EngineCoreOutputs
 from ebbtide.engine.process import EngineProcess
 from ebbtide.memory.lease import Lease
-from ebbtide.metrics.core import HostStats
+from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.channel import Channel
 from ebbtide.request import ModelLimits
 from ebbtide.types.errors import EngineDeadError
@@ -29,21 +29,21 @@ class EngineClient:
     def __init__(
         self,
         process: EngineProcess,
-        on_report: Callable[[Report], None],
+        on_report: Callable[[EngineCoreOutputs], None],
         on_death: Callable[[str], None],
     ) -> None:
         self._process = process
         self._on_report = on_report
         self._on_death = on_death
-        self._channel = Channel(process.messages, Report)
-        process.lifeline.setblocking(False)
+        self._channel = Channel(process.messages, EngineCoreOutputs)
+        process.heartbeat.setblocking(False)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._commands: list[Command] = []
         self._call_ids = itertools.count(messages.LOAD_CALL + 1)
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self.death: str | None = None  # the message of its EngineDeadError
 
-        self.stats: HostStats  # the latest to have arrived
+        self.stats: CoreStats  # the latest to have arrived
         self.lease: Lease
         self.limits = self._wait_until_loaded()  # of the models given at launch
         self._last_pulse = time.monotonic()
@@ -56,7 +56,7 @@ class EngineClient:
         self._detach()
         self._loop = loop
         loop.add_reader(self._process.messages.fileno(), self._read_reports)
-        loop.add_reader(self._process.lifeline.fileno(), self._read_pulses)
+        loop.add_reader(self._process.heartbeat.fileno(), self._read_pulses)
         self._flush()
 
     def send(self, command: Command) -> None:
@@ -124,7 +124,7 @@ class EngineClient:
                     limits = msgspec.convert(answer.value, dict[str, ModelLimits])
         return limits
 
-    def _keep_latest(self, report: Report) -> None:
+    def _keep_latest(self, report: EngineCoreOutputs) -> None:
         if report.stats is not None:
             self.stats = report.stats
         if report.lease is not None:
@@ -169,12 +169,12 @@ class EngineClient:
 
     def _read_pulses(self) -> None:
         with contextlib.suppress(OSError):
-            while self._process.lifeline.recv(4096):
+            while self._process.heartbeat.recv(4096):
                 self._last_pulse = time.monotonic()
 
     def _detach(self) -> None:
         if self._loop is not None and not self._loop.is_closed():
             self._loop.remove_reader(self._process.messages.fileno())
             self._loop.remove_writer(self._process.messages.fileno())
-            self._loop.remove_reader(self._process.lifeline.fileno())
+            self._loop.remove_reader(self._process.heartbeat.fileno())
         self._loop = None

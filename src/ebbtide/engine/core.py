@@ -19,12 +19,12 @@ from ebbtide.engine.hosting.dispatch import Dispatcher
 from ebbtide.engine.hosting.gpu_budget import GpuBudget
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.reloading import Reloader
-from ebbtide.engine.loader import Blueprint, Builder, check_split
+from ebbtide.engine.loader import Builder, ModelLoader, check_split
 from ebbtide.memory.gpu_plan import GpuPlan
 from ebbtide.memory.lease import Lease
-from ebbtide.memory.plan import Plan
-from ebbtide.metrics.core import FileCheck, HostStats
-from ebbtide.metrics.gc_monitor import CollectorWatch
+from ebbtide.memory.plan import MemoryPlan
+from ebbtide.metrics.core import CoreStats, FileCheck
+from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.metrics.profiling import Profiler, ProfileReport, trace_folder
 from ebbtide.platform.system import HostLimits, resident_bytes
 from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
@@ -40,7 +40,7 @@ SLEEP_MODES = ("abort", "wait", "keep")
 WAKE_TAGS = ("weights", "kv_cache", "scheduling")
 
 
-class EngineHost:
+class EngineCore:
     """Any thread may call any method; they take turns."""
 
     def __init__(
@@ -57,7 +57,7 @@ class EngineHost:
         self._lock = threading.RLock()
         self._closed = False
         self._models: dict[str, HostedModel] = {}
-        self._blueprints: dict[str, Blueprint] = {}  # by model
+        self._blueprints: dict[str, ModelLoader] = {}  # by model
         self.follows_files = True  # or else a model whose files have changed fails to load
         models = self._models.values()
         self._builder = Builder(cpu, device, parallel=parallel, owns_process=serving)
@@ -75,7 +75,7 @@ class EngineHost:
         # While open requests are waited for: the level of the sleep to come, and later arrivals.
         self._coming_sleep: int | None = None
         self._held: dict[int, tuple[HostedModel, EngineRequest]] = {}
-        self._collector = CollectorWatch(in_users_process=not serving)
+        self._gc_monitor = GCMonitor(in_users_process=not serving)
         self.profiler: Profiler | None = None
 
     @classmethod
@@ -89,7 +89,7 @@ class EngineHost:
         return cls(first.budget, first.cpu, device=device, parallel=first.parallel, serving=serving)
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> MemoryPlan:
         return self._budget.plan
 
     @property
@@ -117,7 +117,7 @@ class EngineHost:
                 raise SettingsError(
                     f"a model named {name!r} is served already. Choose another name."
                 )
-            self._add(dict(zip(models, self._builder.blueprints(models), strict=True)), load=True)
+            self._add(dict(zip(models, self._builder.loaders(models), strict=True)), load=True)
             gc.freeze()
             return {name: self._models[name].limits for name in models}
 
@@ -273,14 +273,14 @@ class EngineHost:
         """A new object only when it has changed."""
         return self._budget.lease
 
-    def stats(self) -> HostStats:
+    def stats(self) -> CoreStats:
         with self._lock:
-            return HostStats(
+            return CoreStats(
                 limit=self.plan.limit,
                 charged=self._budget.ledger.used,
                 shared_memory=self._budget.shared_memory(),
                 sleeping=self.is_sleeping,
-                gc_pauses=self._collector.pauses.copy(),
+                gc_pauses=self._gc_monitor.pauses.copy(),
                 models={
                     name: model.stats(self.plan.kv_bytes_alone(model.needs))
                     for name, model in self._models.items()
@@ -330,7 +330,7 @@ class EngineHost:
                 self.profiler.close()
             self._budget.ledger.on_pressure = None
             self._budget.ledger.close()
-            self._collector.close()
+            self._gc_monitor.close()
             self._builder.close()
 
     def _open_budget(self, settings: BudgetSettings, own: HostLimits, serving: bool) -> Budget:
@@ -370,25 +370,25 @@ class EngineHost:
             if failures and len(failures) == len(models):
                 raise ModelLoadError(failures[0])
 
-    def _add(self, blueprints: Mapping[str, Blueprint], *, load: bool) -> None:
-        while not self._try_to_add(list(blueprints.values()), load):
+    def _add(self, loaders: Mapping[str, ModelLoader], *, load: bool) -> None:
+        while not self._try_to_add(list(loaders.values()), load):
             logger.info("Planning again: the trial run took more memory than was estimated")
-        self._blueprints |= blueprints
+        self._blueprints |= loaders
 
     def _rebuild(self, old: HostedModel) -> HostedModel:
         """Plans an unloaded model anew from its files. If this raises, it is still in its place."""
         name, plan = old.name, self.plan
         if not (self.follows_files or old.files.has_same_content()):
             raise ModelLoadError("its files have changed, and all answers must be of one model.")
-        blueprint = self._blueprints[name].renewed()
-        same_text = blueprint.reads_text_like(self._blueprints[name])
+        loader = self._blueprints[name].renewed()
+        same_text = loader.reads_text_like(self._blueprints[name])
         logger.info("Reading %s anew from its files. Its cached prefixes are dropped.", name)
         old.needs_rebuild = True
         old.drop_kv()
         del self._models[name]
         self._budget.remove(name)
         try:
-            self._add({name: blueprint}, load=False)
+            self._add({name: loader}, load=False)
         except BaseException:
             self._models[name] = old
             self._budget.adopt(plan)
@@ -404,19 +404,19 @@ class EngineHost:
             dispatcher.add(new, request)
         return new
 
-    def _try_to_add(self, blueprints: Sequence[Blueprint], load: bool) -> bool:
+    def _try_to_add(self, loaders: Sequence[ModelLoader], load: bool) -> bool:
         """Returns False if they must be planned again, now that their sizes have been measured."""
         with ExitStack() as undo:
-            plan = self._budget.plan_with([blueprint.candidate for blueprint in blueprints])
+            plan = self._budget.plan_with([loader.candidate for loader in loaders])
             undo.callback(self._budget.adopt, self.plan)
             self._budget.adopt(plan)
             added = []
-            for blueprint, needs in zip(blueprints, plan.models[len(self._models) :], strict=True):
+            for loader, needs in zip(loaders, plan.models[len(self._models) :], strict=True):
                 if needs.static_blocks:
                     self._budget.sharing.make_room(needs.least_kv_bytes)
-                model = self._models[needs.name] = blueprint.build(needs, self._budget.ledger)
+                model = self._models[needs.name] = loader.build(needs, self._budget.ledger)
                 undo.callback(self._discard, model)
-                added.append((model, blueprint.size))
+                added.append((model, loader.size))
             if not self._budget.try_out(added):
                 return False
             for line in self.plan.table() + self.plan.cache_sizes():

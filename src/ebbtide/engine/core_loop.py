@@ -10,9 +10,9 @@ from typing import assert_never
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine import messages
-from ebbtide.engine.core import EngineHost
+from ebbtide.engine.core import EngineCore
 from ebbtide.engine.fetch import fetch_model
-from ebbtide.engine.messages import Answer, Command, Report
+from ebbtide.engine.messages import Answer, Command, EngineCoreOutputs
 from ebbtide.memory.lease import Lease
 from ebbtide.platform.channel import Channel
 from ebbtide.platform.failure import Failure
@@ -26,11 +26,11 @@ _MOST_UNSENT_BYTES = 1 << 20  # past this, steps wait for the parent to read the
 logger = logging.getLogger(__name__)
 
 
-class StepLoop:
+class CoreLoop:
     def __init__(self, sock: socket.socket) -> None:
         self._channel = Channel(sock, list[Command])
         self._poll = select.poll()
-        self._host: EngineHost
+        self._host: EngineCore
         self._loaded = False
         self._waiting = False
         self._turns = 0
@@ -62,13 +62,13 @@ class StepLoop:
 
     def _load(self, models: Mapping[str, EngineSettings], serving: bool) -> None:
         # Before any download, which would be in vain if the device is missing.
-        self._host = EngineHost.for_models(list(models.values()), serving=serving)
+        self._host = EngineCore.for_models(list(models.values()), serving=serving)
         located = {
             name: (settings, fetch_model(settings.model)) for name, settings in models.items()
         }
         limits = self._host.add_models(located)
         self._loaded = True
-        self._send(Report(answers=[Answer(messages.LOAD_CALL, limits)]))
+        self._send(EngineCoreOutputs(answers=[Answer(messages.LOAD_CALL, limits)]))
 
     @property
     def _may_step(self) -> bool:
@@ -78,16 +78,16 @@ class StepLoop:
         self._turns += 1
         if not self._may_step:
             timeout = self._host.maintain()
-            self._send(Report())
+            self._send(EngineCoreOutputs())
             if not self._may_step:
                 self._wait(timeout)
-        report = Report()
+        report = EngineCoreOutputs()
         while batches := self._channel.receive():
             for command in itertools.chain.from_iterable(batches):
                 self._obey(command, report)
         if report.answers or report.refused or self._host.lease is not self._sent_lease:
             self._send(report)  # ahead of the step, which may take seconds
-            report = Report()
+            report = EngineCoreOutputs()
         if self._may_step:
             report.outputs = self._host.step()
             self._send(report)
@@ -99,7 +99,7 @@ class StepLoop:
         self._poll.poll(max(0.0, min(timeout, 3600.0)) * 1000)
         self._waiting = False
 
-    def _send(self, report: Report) -> None:
+    def _send(self, report: EngineCoreOutputs) -> None:
         """Adds the lease and statistics where they are due. A report with no news is not sent."""
         if (lease := self._host.lease) is not self._sent_lease:
             report.lease = self._sent_lease = lease
@@ -116,11 +116,11 @@ class StepLoop:
         self._channel.flush()
 
     def _send_last_words(self, failure: Failure) -> None:
-        self._channel.send(Report(fatal=failure))
+        self._channel.send(EngineCoreOutputs(fatal=failure))
         self._channel.socket.settimeout(_LAST_WORDS_SECONDS)
         self._channel.flush()
 
-    def _obey(self, command: Command, report: Report) -> None:
+    def _obey(self, command: Command, report: EngineCoreOutputs) -> None:
         match command:
             case messages.Add(model, request):
                 try:

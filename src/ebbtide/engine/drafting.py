@@ -16,7 +16,7 @@ from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import build_model, outline_model
-from ebbtide.ops import Model, Runner
+from ebbtide.ops import Model, ModelRunner
 from ebbtide.scheduler.spec_decode.draft_model import ModelDrafter
 from ebbtide.types.drafts import DraftModelShape
 from ebbtide.types.errors import SettingsError
@@ -100,12 +100,12 @@ class DraftBlueprint:
         self.runner.set_known_tokens(np.ones(self._target_vocab_size, np.bool_))
         return ModelDrafter(self.runner, blocks, shape, speculation.max_draft)
 
-    def _make_runner(self, shape: StepShape) -> Runner:
+    def _make_runner(self, shape: StepShape) -> ModelRunner:
         """A draft changes no answer, so by default its weights are rounded if the backend can.
 
         Eight bits halve the time of a pass, and guess as well as sixteen.
         """
-        make: Callable[[Model, EngineSettings, StepShape], Runner] = self._backend.runner
+        make: Callable[[Model, EngineSettings, StepShape], ModelRunner] = self._backend.runner
         if self._speculation.quantization is None:
             rounded = replace(self._settings.model, quantization="int8")
             with suppress(SettingsError):

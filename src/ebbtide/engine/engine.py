@@ -9,9 +9,9 @@ from ebbtide.engine.tracing import Tracer
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
 from ebbtide.metrics.profiling import Profiler
-from ebbtide.ops import Runner
+from ebbtide.ops import ModelRunner
 from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
-from ebbtide.scheduler.batch import Plan
+from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.scheduler import Scheduler
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.scheduler.stops import Ending
@@ -28,14 +28,14 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         blocks: BlockManager,
         settings: SchedulerSettings,
         limits: ModelLimits,
         seed: int = 0,
         vocabulary: Vocabulary | None = None,
         speculator: Speculator | None = None,
-        draft_runner: Runner | None = None,
+        draft_runner: ModelRunner | None = None,
     ) -> None:
         """`blocks` has `settings.max_num_seqs` slots. Only stop strings need the vocabulary.
 
@@ -50,7 +50,7 @@ class Engine:
         self._blocks = blocks
         self._settings = settings
         self._scheduler = Scheduler(blocks, settings, limits, seed, speculator)
-        self._uncollected: deque[Plan] = deque()
+        self._uncollected: deque[SchedulerOutput] = deque()
         self._step_seconds = Histogram.empty(STEP_BOUNDS)
         self._tracer: Tracer | None = None
         if vocabulary is not None:

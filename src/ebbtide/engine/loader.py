@@ -27,7 +27,7 @@ from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.memory.plan import RankCount, tokenizer_bytes
 from ebbtide.models.build import build_model, outline_model
-from ebbtide.ops import Runner
+from ebbtide.ops import ModelRunner
 from ebbtide.platform.placement import Placement
 from ebbtide.platform.system import HostLimits
 from ebbtide.request import MAX_BEAM_CANDIDATES, ModelLimits
@@ -93,9 +93,7 @@ class Builder:
             self._local = self._split.local
             self.ranks, self.placement = self._split.ranks, self._split.placement
 
-    def blueprints(
-        self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]
-    ) -> list[Blueprint]:
+    def loaders(self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]) -> list[ModelLoader]:
         for settings, files in models.values():
             if (size := settings.parallel.tensor_parallel_size) != self.ranks.total:
                 raise SettingsError(
@@ -105,7 +103,7 @@ class Builder:
             if size > 1:
                 check_split(settings, files)
         return [
-            Blueprint(self.backend, self._local, name, *model) for name, model in models.items()
+            ModelLoader(self.backend, self._local, name, *model) for name, model in models.items()
         ]
 
     def limits(self, own: HostLimits) -> HostLimits:
@@ -148,7 +146,7 @@ def _split(
     return start_ranks(parallel, cpu, gpus, open_own)
 
 
-class Blueprint:
+class ModelLoader:
     """A model that has been checked, and can be sized without reading a weight."""
 
     def __init__(
@@ -181,7 +179,7 @@ class Blueprint:
 
     def _adopt(self, settings: EngineSettings) -> None:
         self._settings = settings
-        self._runners: dict[int, Runner] = {}  # by token budget
+        self._runners: dict[int, ModelRunner] = {}  # by token budget
         self._draft: DraftBlueprint | None = None
         if (speculation := self._speculation) is not None and speculation.method == "draft_model":
             files, vocab_size = self._files, self._model.vocab_size
@@ -189,16 +187,16 @@ class Blueprint:
                 self._local, speculation, settings, files, vocab_size, self._draft_files
             )
 
-    def renewed(self) -> Blueprint:
+    def renewed(self) -> ModelLoader:
         """The same model, made of what its files hold now."""
         settings = self._given_settings
         files = locate_again(self._files, settings.model, with_weights=True)
         if settings.parallel.tensor_parallel_size > 1:
             check_split(settings, files)
         draft_files = None if self._draft is None else self._draft.files
-        return Blueprint(self._backend, self._local, self._name, settings, files, draft_files)
+        return ModelLoader(self._backend, self._local, self._name, settings, files, draft_files)
 
-    def reads_text_like(self, earlier: Blueprint) -> bool:
+    def reads_text_like(self, earlier: ModelLoader) -> bool:
         """Whether its tokenizer, templates, end tokens and sampling defaults are the same."""
         own, other = self._files, earlier._files
         return (
@@ -319,7 +317,7 @@ class Blueprint:
         files = self._watch_files()
         return HostedModel(needs, limits, engine, runners, blocks, files, ledger, closers.close)
 
-    def runner(self, token_budget: int) -> Runner:
+    def runner(self, token_budget: int) -> ModelRunner:
         if token_budget not in self._runners:
             vocab_size = self._model.vocab_size
             most_listed = max(self._settings.text.most_logprobs(vocab_size), MAX_BEAM_CANDIDATES)

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from ebbtide.memory.lease import Lease
-from ebbtide.metrics.core import HostStats
+from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.failure import Failure
 from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
 
@@ -118,12 +118,12 @@ class Answer(msgspec.Struct, array_like=True):
     failure: Failure | None = None
 
 
-class Report(msgspec.Struct, omit_defaults=True):
+class EngineCoreOutputs(msgspec.Struct, omit_defaults=True):
     """All that happened in one turn of the step loop."""
 
     outputs: list[StepOutputs] = []
     answers: list[Answer] = []
     refused: dict[int, Failure] = {}  # by request id
     lease: Lease | None = None  # only when it has changed
-    stats: HostStats | None = None  # with every answer, and now and then while there is work
+    stats: CoreStats | None = None  # with every answer, and now and then while there is work
     fatal: Failure | None = None  # the process is about to exit

@@ -25,30 +25,30 @@ class Launch(msgspec.Struct):
     log_level: str
     parent_pid: int
     messages_fd: int
-    lifeline_fd: int
+    heartbeat_fd: int
 
 
 class EngineProcess:
     """The child, and this side of its two sockets.
 
-    `messages` carries commands and reports. On `lifeline` the child sends a byte now and then while
-    it makes progress, and it exits when this end closes.
+    `messages` carries commands and reports. On `heartbeat` the child sends a byte now and then
+    while it makes progress, and it exits when this end closes.
     """
 
     def __init__(self, models: Mapping[str, EngineSettings], *, serving: bool) -> None:
         self.is_serving = serving  # whether the limit covers this process too
         self.messages, child_messages = socket.socketpair()
-        self.lifeline, child_lifeline = socket.socketpair()
-        with child_messages, child_lifeline:
+        self.heartbeat, child_heartbeat = socket.socketpair()
+        with child_messages, child_heartbeat:
             launch = Launch(
                 models={name: settings.to_wire() for name, settings in models.items()},
                 serving=serving,
                 log_level=_log_level(),
                 parent_pid=os.getpid(),
                 messages_fd=child_messages.fileno(),
-                lifeline_fd=child_lifeline.fileno(),
+                heartbeat_fd=child_heartbeat.fileno(),
             )
-            files = (launch.messages_fd, launch.lifeline_fd)
+            files = (launch.messages_fd, launch.heartbeat_fd)
             self._child = spawn("ebbtide.engine.child", files=files, stdin=subprocess.PIPE)
         assert self._child.stdin is not None
         # A child that has died already is reported when its messages end.
@@ -59,7 +59,7 @@ class EngineProcess:
         self._child.kill()  # it holds nothing that outlives it
         self._child.wait()
         self.messages.close()
-        self.lifeline.close()
+        self.heartbeat.close()
 
     def cause_of_death(self) -> str:
         """For a child whose messages have ended."""

@@ -14,7 +14,7 @@ from typing import NoReturn
 from ebbtide.config.model import ModelSettings
 from ebbtide.distributed.group import describe
 from ebbtide.distributed.messages import Command, Question, Reply
-from ebbtide.distributed.worker import Follower
+from ebbtide.distributed.worker import Worker
 from ebbtide.engine.loader import open_backend
 from ebbtide.io.logs import configure_logging
 from ebbtide.models.build import build_model, fetch_model
@@ -34,7 +34,7 @@ class Rank:
     def __init__(self, rank: int, sock: socket.socket) -> None:
         self._rank = rank
         self._channel = Channel(sock, list[Command])
-        self._follower = Follower(rank, partial(open_backend, owns_process=True), _find_model)
+        self._follower = Worker(rank, partial(open_backend, owns_process=True), _find_model)
 
     def watch(self, parent_pid: int) -> NoReturn:
         """Ends the process when rank 0 has gone. On a thread, so that it works during a step."""
@@ -91,7 +91,7 @@ def main() -> NoReturn:
     number, file, parent_pid = map(int, sys.argv[1:])
     configure_logging("WARNING")
     rank = Rank(number, socket.socket(fileno=file))
-    threading.Thread(target=rank.watch, args=(parent_pid,), name="lifeline", daemon=True).start()
+    threading.Thread(target=rank.watch, args=(parent_pid,), name="heartbeat", daemon=True).start()
     rank.run()
 
 

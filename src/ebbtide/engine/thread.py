@@ -1,4 +1,4 @@
-"""Runs an `EngineHost` on a thread of its own, for callers in the same process.
+"""Runs an `EngineCore` on a thread of its own, for callers in the same process.
 
 Python raises KeyboardInterrupt only in the main thread. So here it can never land in the middle of
 a step, and the caller gets it at once, however long the step is.
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
-from ebbtide.engine.core import EngineHost
+from ebbtide.engine.core import EngineCore
 from ebbtide.request import StepOutputs
 from ebbtide.types.errors import EngineDeadError
 
@@ -31,7 +31,7 @@ class OutputListener(Protocol):
 class EngineThread:
     """Owns the host from here on, and closes it. Commands run in order, between steps."""
 
-    def __init__(self, host: EngineHost, listener: OutputListener) -> None:
+    def __init__(self, host: EngineCore, listener: OutputListener) -> None:
         self._host = host
         self._listener = listener
         self._commands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]

@@ -19,7 +19,7 @@ from ebbtide.io.logs import configure_logging
 from ebbtide.metrics.profiling import checked_prefix
 from ebbtide.outputs import RequestOutput
 from ebbtide.sampling_params import RequestOutputKind, SamplingParams
-from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
 from ebbtide.serving.models import ServedModel
 from ebbtide.serving.request_outputs import OutputCollector
@@ -72,11 +72,11 @@ class AsyncLLMEngine:
     def __init__(self, settings: EngineSettings) -> None:
         process = EngineProcess(by_name([settings]), serving=False)
         try:
-            self._gateway = Gateway(process, [settings])
+            self._async_llm = AsyncLLM(process, [settings])
         except BaseException:
             process.close()
             raise
-        self._client = self._gateway.client
+        self._client = self._async_llm.client
         self._profile_folder = settings.profile.folder or "."
         self._calls: dict[str, list[_Call]] = {}  # by request id, which need not be unique
         self._finalizer = weakref.finalize(self, self._client.close)
@@ -114,10 +114,10 @@ class AsyncLLMEngine:
             generation = await self._prepare(prompt, sampling_params.clone(), request_id, priority)
             call.generation = generation
             outputs = OutputCollector(request_id, generation.states[0])
-            with self._gateway.budget.open() as account:
-                async with self._gateway.running(generation, account):
+            with self._async_llm.budget.open() as account:
+                async with self._async_llm.running(generation, account):
                     if call.aborted:
-                        self._gateway.abort(generation)
+                        self._async_llm.abort(generation)
                     while not generation.is_over:
                         await generation.news()
                         if output := outputs.take():
@@ -133,7 +133,7 @@ class AsyncLLMEngine:
             for call in self._calls.get(name, ()):
                 call.aborted = True
                 if call.generation is not None:
-                    self._gateway.abort(call.generation)
+                    self._async_llm.abort(call.generation)
 
     def get_tokenizer(self) -> Tokenizer:
         if self._model.builder.tokenizer is None:
@@ -161,7 +161,7 @@ class AsyncLLMEngine:
 
     async def check_health(self) -> None:
         """Raises EngineDeadError if the engine is dead or stuck, or cannot load its model."""
-        await self._gateway.check_health(ServerSettings.stall_timeout)
+        await self._async_llm.check_health(ServerSettings.stall_timeout)
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -170,24 +170,24 @@ class AsyncLLMEngine:
         return bool(await self._client.call(messages.ResetPrefixCache()))
 
     async def sleep(self, level: int = 1, mode: messages.SleepMode = "abort") -> None:
-        await self._gateway.sleep(level, mode)
+        await self._async_llm.sleep(level, mode)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Returns whether all is awake."""
         await self._client.call(messages.WakeUp(None if tags is None else list(map(str, tags))))
-        await self._gateway.follow_files()
+        await self._async_llm.follow_files()
         return not self._client.stats.sleeping
 
     async def is_sleeping(self) -> bool:
-        return await self._gateway.is_sleeping()
+        return await self._async_llm.is_sleeping()
 
     async def start_profile(self, profile_prefix: str | None = None) -> None:
-        await self._gateway.start_profile(checked_prefix(profile_prefix))
+        await self._async_llm.start_profile(checked_prefix(profile_prefix))
 
     async def stop_profile(self, directory: str | os.PathLike[str] | None = None) -> Path:
         """As `LLM.stop_profile`."""
         folder = Path(directory or self._profile_folder).expanduser().absolute()
-        path, table = await self._gateway.stop_profile(str(folder))
+        path, table = await self._async_llm.stop_profile(str(folder))
         print(f"{table}\nTrace for https://ui.perfetto.dev: {path}", flush=True)
         return Path(path)
 
@@ -197,14 +197,14 @@ class AsyncLLMEngine:
 
     @property
     def _model(self) -> ServedModel:
-        [model] = self._gateway.models.values()
+        [model] = self._async_llm.models.values()
         return model
 
     async def _prepare(
         self, given: PromptType, params: SamplingParams, name: str, priority: int
     ) -> Generation:
         arrival = time.monotonic()
-        await self._gateway.follow_files()
+        await self._async_llm.follow_files()
         model = self._model
         builder = model.builder
         interval = ONLY_AT_THE_END if params.output_kind is RequestOutputKind.FINAL_ONLY else 1
@@ -214,7 +214,7 @@ class AsyncLLMEngine:
             prompt = builder.prompts.encode(given, True, keep, params.max_tokens)
             sampling = builder.check_sampling(params, tries_grammar=False)
             request = builder.combine(
-                self._gateway.new_request_id(),
+                self._async_llm.new_request_id(),
                 prompt,
                 sampling,
                 clip_max_tokens=True,
@@ -224,4 +224,4 @@ class AsyncLLMEngine:
             return Generation(name, model, prompts, interval, arrival, sampling.constraint)
 
         text = given.get("prompt") if isinstance(given, dict) else given
-        return await self._gateway.workers.run(len(text) if isinstance(text, str) else 0, prepare)
+        return await self._async_llm.workers.run(len(text) if isinstance(text, str) else 0, prepare)

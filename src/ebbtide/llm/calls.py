@@ -5,7 +5,7 @@ import threading
 from collections.abc import Generator, Sequence
 from typing import TypeAlias
 
-from ebbtide.engine.core import EngineHost
+from ebbtide.engine.core import EngineCore
 from ebbtide.engine.thread import EngineThread
 from ebbtide.outputs import RequestOutput
 from ebbtide.request import StepOutputs
@@ -23,7 +23,7 @@ _SIGNAL_CHECK_SECONDS = 0.25
 class Calls:
     """Any thread may call `run`. The requests' state is touched on the engine's thread alone."""
 
-    def __init__(self, host: EngineHost, model_name: str) -> None:
+    def __init__(self, host: EngineCore, model_name: str) -> None:
         self._host = host
         self._model_name = model_name
         self._outputs = OutputProcessor()

@@ -14,7 +14,7 @@ from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.messages import is_batch_of_conversations
 from ebbtide.config.choices import with_values
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineHost
+from ebbtide.engine.core import EngineCore
 from ebbtide.engine.fetch import fetch_model
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
@@ -57,7 +57,7 @@ class LLM:
         return llm
 
     def _load(self, settings: EngineSettings) -> None:
-        self._host = host = EngineHost.for_models([settings])
+        self._host = host = EngineCore.for_models([settings])
         try:
             files = fetch_model(settings.model)
             self._stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)

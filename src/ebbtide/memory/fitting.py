@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from ebbtide.memory.needs import ModelNeeds
-from ebbtide.memory.plan import Plan
+from ebbtide.memory.plan import MemoryPlan
 from ebbtide.platform.system import HostMemory
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, format_bytes, size_flag
@@ -21,7 +21,7 @@ _SMALLER_TOKEN_BUDGETS = (1024, 512, 256, 128)
 # By setting, the most exact first.
 _SMALLER_FORMATS = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("int8",)}
 
-AnyPlan = TypeVar("AnyPlan", bound=Plan)
+AnyPlan = TypeVar("AnyPlan", bound=MemoryPlan)
 
 
 class Sizer(Protocol):
@@ -51,7 +51,9 @@ def limit_in_bytes(limit: int | float | None, host: HostMemory) -> int:
     return int(limit * host.total) if isinstance(limit, float) else limit
 
 
-def raise_default_limit(plan: Plan, candidates: Sequence[Candidate], host: HostMemory) -> Plan:
+def raise_default_limit(
+    plan: MemoryPlan, candidates: Sequence[Candidate], host: HostMemory
+) -> MemoryPlan:
     """What is available is a figure of the moment, and no reason to refuse what the host holds."""
     modest = [each.size(each.modest_context) for each in candidates]
     wanted = replace(plan, models=(*plan.models, *modest))
@@ -96,7 +98,7 @@ def _least_context(candidate: Candidate) -> int:
     return candidate.context if candidate.context_was_set else 1
 
 
-def _fit(others: Plan, candidate: Candidate) -> ModelNeeds:
+def _fit(others: MemoryPlan, candidate: Candidate) -> ModelNeeds:
     def fits(context: int, spare: float = 0.0) -> bool:
         return _fits(others, candidate.size(context), spare)
 
@@ -113,7 +115,7 @@ def _fit(others: Plan, candidate: Candidate) -> ModelNeeds:
     return replace(model, static_blocks=model.blocks_in(_room(others, model)))
 
 
-def _room(others: Plan, model: ModelNeeds) -> int:
+def _room(others: MemoryPlan, model: ModelNeeds) -> int:
     plan = replace(others, models=(*others.models, model))
     if plan.elastic or model.max_blocks:
         return plan.kv_bytes_alone(model)
@@ -124,7 +126,7 @@ def _room(others: Plan, model: ModelNeeds) -> int:
     return left // sum(not each.max_blocks for each in plan.models)
 
 
-def _fits(others: Plan, model: ModelNeeds, spare: float = 0.0) -> bool:
+def _fits(others: MemoryPlan, model: ModelNeeds, spare: float = 0.0) -> bool:
     room = _room(others, model)
     holds_a_sequence = model.concurrency(room) >= 1 and model.sequence_bytes <= room * (1 - spare)
     return holds_a_sequence and model.least_kv_bytes <= room
@@ -135,7 +137,7 @@ def _longest(context: int, fits: Callable[[int], bool]) -> int:
     return bisect_left(range(1, context + 1), True, key=lambda length: not fits(length))
 
 
-def _refusal(others: Plan, candidate: Candidate, longest: int) -> str:
+def _refusal(others: MemoryPlan, candidate: Candidate, longest: int) -> str:
     model = candidate.size(candidate.context)
     plan = replace(others, models=(*others.models, model))
     remedies = [_more_memory(plan, model)]
@@ -163,7 +165,7 @@ def _refusal(others: Plan, candidate: Candidate, longest: int) -> str:
     )
 
 
-def _formats_that_fit(others: Plan, candidate: Candidate) -> Iterator[str]:
+def _formats_that_fit(others: MemoryPlan, candidate: Candidate) -> Iterator[str]:
     if candidate.in_format is None:
         return
     for setting, formats in _SMALLER_FORMATS.items():
@@ -178,7 +180,7 @@ def _is_capped_too_low(model: ModelNeeds) -> bool:
     return model.concurrency(model.least_kv_bytes) < 1
 
 
-def _more_memory(plan: Plan, model: ModelNeeds) -> str:
+def _more_memory(plan: MemoryPlan, model: ModelNeeds) -> str:
     """The setting that would make room for the model as it is."""
     if _is_capped_too_low(model):
         if model.cache.num_gpu_blocks_override is not None:

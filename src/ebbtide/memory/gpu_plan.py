@@ -9,7 +9,7 @@ from typing import Self
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
-from ebbtide.memory.plan import Plan, RankCount, Row, format_rows
+from ebbtide.memory.plan import MemoryPlan, RankCount, Row, format_rows
 from ebbtide.platform.system import HostMemory
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, format_bytes, size_flag
@@ -32,7 +32,7 @@ class GpuMemory:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuPlan(Plan):
+class GpuPlan(MemoryPlan):
     gpu: GpuMemory
     host_limit: int
     host_limit_was_set: bool

@@ -44,7 +44,7 @@ class RankCount:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     limit: int
     serving: bool  # whether there is an HTTP process
     elastic: bool

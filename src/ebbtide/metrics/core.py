@@ -25,7 +25,7 @@ class ModelStats(msgspec.Struct):
     text_version: int = 0  # rises when new files need another tokenizer, or have other limits
 
 
-class HostStats(msgspec.Struct):
+class CoreStats(msgspec.Struct):
     limit: int
     charged: int  # everything, the KV cache included
     # Charged to no one model, by use: runtime, tokenizers, http, requests, swap.

@@ -38,7 +38,7 @@ class PauseListener(_Callback):
             self._on_pause(info["generation"], self._start_ns, time.monotonic_ns())
 
 
-class CollectorWatch:
+class GCMonitor:
     """Made when start-up is over: what exists by then is left out of every later collection."""
 
     def __init__(self, *, in_users_process: bool = False) -> None:

@@ -12,7 +12,7 @@ from typing import Protocol
 from ebbtide.ops.trace import Op
 from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec
-from ebbtide.types.step import Span, StepBatch, StepResult
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Model:
     weight_files: Sequence[Path] = ()  # empty if the weights are random, or were not located
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     """Runs a model and its sampler. Results are collected in the order of submission."""
 
     @property
@@ -35,7 +35,7 @@ class Runner(Protocol):
 
     def submit(self, batch: StepBatch) -> None: ...
 
-    def collect(self) -> StepResult: ...
+    def collect(self) -> ModelRunnerOutput: ...
 
     def load_weights(self) -> None: ...
 

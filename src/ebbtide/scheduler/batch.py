@@ -28,7 +28,7 @@ class PromptChunk(NamedTuple):
 
 
 @dataclass(slots=True)
-class Plan:
+class SchedulerOutput:
     """A step that is about to be submitted, and all that is needed to take its result in."""
 
     batch: StepBatch
@@ -48,16 +48,18 @@ class BatchBuilder:
         self._counting = np.arange(max_slots, dtype=np.int32)
         self._all_draws = np.full(max_slots, DRAW, np.int32)
 
-    def build(self, table: SlotTable, chunks: Chunks, step: int, unusual: list[Sequence]) -> Plan:
+    def build(
+        self, table: SlotTable, chunks: Chunks, step: int, unusual: list[Sequence]
+    ) -> SchedulerOutput:
         """Counts the chunks as planned. `unusual` sequences' prompts need more than one draw."""
         slots, starts, ends = chunks
         counts = ends - starts
         last_rows = counts.cumsum(dtype=np.int32) - 1
-        caught_up = ends == table.known[slots]
+        caught_up = ends == table.num_tokens[slots]
         draw_slots, positions, rows = slots[caught_up], ends[caught_up], last_rows[caught_up]
-        table.planned[slots] = ends
+        table.num_computed_tokens[slots] = ends
         table.last_step[slots] = step
-        table.known[draw_slots] = positions + 1
+        table.num_tokens[draw_slots] = positions + 1
         table.tables.tokens[draw_slots, positions] = PENDING_TOKEN
 
         batch = StepBatch(
@@ -71,7 +73,9 @@ class BatchBuilder:
             output_num_top=table.num_top[draw_slots],
             new_samplers=[],
         )
-        plan = Plan(batch, chunks, draw_slots, positions, self._counting[: len(rows)], [])
+        plan = SchedulerOutput(
+            batch, chunks, draw_slots, positions, self._counting[: len(rows)], []
+        )
         if unusual:
             _add_prompt_rows(plan, table, last_rows, step, unusual)
         if table.new_samplers:
@@ -81,7 +85,11 @@ class BatchBuilder:
 
 
 def _add_prompt_rows(
-    plan: Plan, table: SlotTable, last_rows: Int32Array, step: int, sequences: list[Sequence]
+    plan: SchedulerOutput,
+    table: SlotTable,
+    last_rows: Int32Array,
+    step: int,
+    sequences: list[Sequence],
 ) -> None:
     """Adds the rows that score prompt tokens, and those from which further choices draw."""
     batch = plan.batch
@@ -121,7 +129,7 @@ def _add_prompt_rows(
     plan.prompts = [PromptChunk(sequence, end, places[rows]) for sequence, end, rows in scored]
     plan.draw_rows = np.flatnonzero(batch.output_targets == DRAW).astype(np.int32)
     plan.draw_slots = batch.output_slots[plan.draw_rows]
-    plan.draw_positions = table.known[plan.draw_slots] - 1
+    plan.draw_positions = table.num_tokens[plan.draw_slots] - 1
 
 
 def _choice_rows(table: SlotTable, sequence: Sequence, row: int, step: int) -> Int32Array:
@@ -131,6 +139,6 @@ def _choice_rows(table: SlotTable, sequence: Sequence, row: int, step: int) -> I
         table.tables.tokens[slot, : len(prompt)] = prompt
         table.set_draws(slot, sequence, choice)
     slots = np.array(sequence.spare_slots, np.int32)
-    table.known[slots] = len(prompt) + 1
+    table.num_tokens[slots] = len(prompt) + 1
     table.last_step[slots] = step
     return np.stack(np.broadcast_arrays(row, slots, DRAW, table.num_top[slots]), dtype=np.int32)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ebbtide.request import PROMPT, Finished, Scores, Started, score_dtype
-from ebbtide.scheduler.batch import Plan, PromptChunk
+from ebbtide.scheduler.batch import PromptChunk, SchedulerOutput
 from ebbtide.scheduler.beams import Beam, BeamSearch
 from ebbtide.scheduler.outputs import OutputBuffer
 from ebbtide.scheduler.running import RunningSet
@@ -16,7 +16,7 @@ from ebbtide.scheduler.sequence import NO_SLOT, Request, Sequence
 from ebbtide.scheduler.stops import LENGTH, Ending, StopRules
 from ebbtide.scheduler.waiting import WaitingQueue
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.step import NO_LOGPROBS, StepResult
+from ebbtide.types.step import NO_LOGPROBS, ModelRunnerOutput
 
 
 class Committer:
@@ -40,7 +40,7 @@ class Committer:
                 self._may_end[token] = True
         self.requests[request.source.request_id] = request
 
-    def commit(self, plan: Plan, result: StepResult) -> None:
+    def commit(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:
         running = self._running
         table = running.slots
         running.num_collected += 1
@@ -63,12 +63,12 @@ class Committer:
         self._commit_draws(draw_slots, positions, rows, tokens, result)
 
     def commit_accepted(
-        self, slots: Int32Array, positions: Int32Array, rows: Int32Array, result: StepResult
+        self, slots: Int32Array, positions: Int32Array, rows: Int32Array, result: ModelRunnerOutput
     ) -> None:
         """Takes in a further token for each slot, drawn after a draft token that proved right."""
         table = self._running.slots
-        table.planned[slots] = positions
-        table.known[slots] = positions + 1
+        table.num_computed_tokens[slots] = positions
+        table.num_tokens[slots] = positions + 1
         table.tables.tokens[slots, positions] = tokens = result.token_ids[rows]
         self._running.blocks.commit(slots, positions)
         self._commit_draws(slots, positions, rows, tokens, result)
@@ -79,7 +79,7 @@ class Committer:
         positions: Int32Array,
         rows: Int32Array,
         tokens: Int32Array,
-        result: StepResult,
+        result: ModelRunnerOutput,
     ) -> None:
         """Every drawn token comes through here, in order, and at most one for a slot at a time."""
         table = self._running.slots
@@ -127,7 +127,7 @@ class Committer:
         self.outputs.add_tokens(table.request_ids[slots], table.choices[slots], tokens)
         self.num_generated_tokens += len(tokens)
 
-    def _add_scores(self, result: StepResult, rows: Int32Array, slots: Int32Array) -> None:
+    def _add_scores(self, result: ModelRunnerOutput, rows: Int32Array, slots: Int32Array) -> None:
         table = self._running.slots
         widths = table.num_top[slots]
         for num_top in set(widths.tolist()) - {NO_LOGPROBS}:
@@ -138,7 +138,7 @@ class Committer:
                 owner = (int(table.request_ids[slot]), int(table.choices[slot]))
                 self.outputs.scores.append(Scores(*owner, record.tobytes()))
 
-    def _commit_prompt(self, chunk: PromptChunk, result: StepResult) -> None:
+    def _commit_prompt(self, chunk: PromptChunk, result: ModelRunnerOutput) -> None:
         request = chunk.sequence.request
         if chunk.sequence.slot == NO_SLOT:  # aborted
             return
@@ -191,7 +191,7 @@ class Committer:
         return True
 
     def _commit_beam(
-        self, sequence: Sequence, search: BeamSearch, result: StepResult, row: int
+        self, sequence: Sequence, search: BeamSearch, result: ModelRunnerOutput, row: int
     ) -> None:
         request = sequence.request
         if not request.started:
@@ -243,7 +243,7 @@ class Committer:
             outputs.finished.append(Finished(request_id, choice, *ending, beam.logprob))
 
 
-def _records(result: StepResult, rows: Int32Array, num_top: int) -> NDArray[np.void]:
+def _records(result: ModelRunnerOutput, rows: Int32Array, num_top: int) -> NDArray[np.void]:
     records = np.empty(len(rows), score_dtype(num_top))
     records["token_id"] = result.token_ids[rows]
     records["logprob"] = result.logprobs[rows]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ebbtide.request import GRAMMAR_FAILURE, Vocabulary
-from ebbtide.scheduler.batch import Plan
+from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.masks import RequestMasks, Text
 from ebbtide.scheduler.running import RunningSet
 from ebbtide.scheduler.sequence import Request
@@ -159,7 +159,7 @@ class Grammars:
         self._holds_any = bool(held)
         return held
 
-    def masks_for(self, plan: Plan, table: SlotTable) -> TokenMasks | None:
+    def masks_for(self, plan: SchedulerOutput, table: SlotTable) -> TokenMasks | None:
         """Cuts the plan's drafts where the grammar or the allowance does."""
         slots = plan.draw_slots
         of_output = np.full(len(plan.batch.output_rows), NO_MASK, np.int32)
@@ -190,8 +190,8 @@ class Grammars:
     def _wanted(self, running: RunningSet) -> dict[RequestMasks, dict[int, Text]]:
         """The running choices that have no mask for their next draw, by slot."""
         table, slots = running.slots, running.order
-        slots = slots[table.known[slots] <= table.horizon[slots]]
-        columns = (slots, table.request_ids[slots], table.choices[slots], table.known[slots])
+        slots = slots[table.num_tokens[slots] <= table.horizon[slots]]
+        columns = (slots, table.request_ids[slots], table.choices[slots], table.num_tokens[slots])
         wanted: dict[RequestMasks, dict[int, Text]] = {}
         for slot, request_id, choice, known in np.stack(columns, axis=1).tolist():
             follower = self.followers.get(request_id)

@@ -14,7 +14,7 @@ from ebbtide.request import Grammar
 from ebbtide.scheduler.sequence import Request
 from ebbtide.structured.compiler import Compiled, Compiler
 from ebbtide.structured.errors import GrammarError
-from ebbtide.structured.matcher import Consume, Cursor, TokenRules, allows, consume
+from ebbtide.structured.matcher import Consume, GrammarMatcher, TokenRules, allows, consume
 from ebbtide.types.arrays import Int32Array
 
 if TYPE_CHECKING:
@@ -130,10 +130,10 @@ class RequestMasks:
         self.compiled.cursors[self] = {text.choice: cursor}
         return mask
 
-    def _new_cursor(self, start: "LLMatcher") -> Cursor:
-        return Cursor(start, self.compiled.guards, self._rules)
+    def _new_cursor(self, start: "LLMatcher") -> GrammarMatcher:
+        return GrammarMatcher(start, self.compiled.guards, self._rules)
 
-    def _timed_mask(self, cursor: Cursor) -> Int32Array:
+    def _timed_mask(self, cursor: GrammarMatcher) -> Int32Array:
         mask = np.empty(self._rules.mask_words, np.int32)
         start = time.thread_time()
         cursor.fill(mask)

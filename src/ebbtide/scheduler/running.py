@@ -83,8 +83,10 @@ class RunningSet:
         """Gives a waiting sequence a slot, its cached or swapped KV and blocks to go on with."""
         slots, request = self.slots, sequence.request
         slot = slots.take()
-        known = slots.fill_row(slot, request.source.prompt_token_ids, slots.output_of(sequence))
-        outcome, computed = self._open(sequence, slot, known, budget)
+        num_tokens = slots.fill_row(
+            slot, request.source.prompt_token_ids, slots.output_of(sequence)
+        )
+        outcome, computed = self._open(sequence, slot, num_tokens, budget)
         if outcome is not Admission.DONE:
             self.blocks.free(slot)
             slots.give_back(slot)
@@ -100,7 +102,7 @@ class RunningSet:
             num_spare = min(request.num_branches - 1, len(slots.free))
             sequence.spare_slots = tuple(slots.take() for _ in range(num_spare))
         self._waiting.serve(sequence)
-        self._enter(sequence, slot, known, computed)
+        self._enter(sequence, slot, num_tokens, computed)
         return Admission.DONE
 
     def fork(self, parent: Sequence, child: Sequence, token: int) -> None:
@@ -113,10 +115,10 @@ class RunningSet:
         child.output[-1] = token
         if parent.slot != NO_SLOT and slots.free:
             slot = slots.take()
-            known = slots.fill_row(slot, parent.request.source.prompt_token_ids, child.output)
-            child.hashes = self.blocks.fork(parent.slot, slot, known - 1)
+            num_tokens = slots.fill_row(slot, parent.request.source.prompt_token_ids, child.output)
+            child.hashes = self.blocks.fork(parent.slot, slot, num_tokens - 1)
             if child.hashes is not None:
-                self._enter(child, slot, known, known - 1)
+                self._enter(child, slot, num_tokens, num_tokens - 1)
                 return
             slots.give_back(slot)
         self._waiting.push(child)
@@ -127,7 +129,7 @@ class RunningSet:
         slot = sequence.slot
         sequence.output = self.slots.output_of(sequence).copy()
         # A parked beam may not survive the round, so it is not worth saving.
-        if self._swaps and not sequence.parked and self.slots.planned[slot] > 0:
+        if self._swaps and not sequence.parked and self.slots.num_computed_tokens[slot] > 0:
             sequence.swapped = self.blocks.swap_out(slot)
         if sequence.swapped is None and len(sequence.request.sequences) > 1:
             sequence.hashes = None  # each of many choices would keep its own of the same prompt
@@ -185,7 +187,7 @@ class RunningSet:
             self._waiting.push(sequence)
 
     def _open(
-        self, sequence: Sequence, slot: int, known: int, budget: int
+        self, sequence: Sequence, slot: int, num_tokens: int, budget: int
     ) -> tuple[Admission, int]:
         """Returns the outcome and the tokens already computed. It may leave the slot open."""
         blocks, request = self.blocks, sequence.request
@@ -200,17 +202,19 @@ class RunningSet:
         if sequence.hashes is None:
             sequence.hashes = blocks.new_hashes(request.source.cache_salt)
         # Positions whose logits are needed are always computed.
-        max_cached = known - 1 if request.num_scored_tokens is None else request.num_scored_tokens
-        computed = blocks.open(slot, sequence.hashes, known, max_cached)
+        max_cached = (
+            num_tokens - 1 if request.num_scored_tokens is None else request.num_scored_tokens
+        )
+        computed = blocks.open(slot, sequence.hashes, num_tokens, max_cached)
         if blocks.tokens_in_flight(slot):
             return Admission.PREFIX_COMING, 0
-        if not self._splits_prompts and known - computed > budget:
+        if not self._splits_prompts and num_tokens - computed > budget:
             return Admission.NO_BUDGET, 0
-        end = known if self._reserves_whole else min(known, computed + budget)
+        end = num_tokens if self._reserves_whole else min(num_tokens, computed + budget)
         return (Admission.DONE if blocks.reserve(slot, end) else Admission.NO_ROOM), computed
 
-    def _enter(self, sequence: Sequence, slot: int, known: int, computed: int) -> None:
-        self.slots.seat(sequence, slot, known, computed)
+    def _enter(self, sequence: Sequence, slot: int, num_tokens: int, computed: int) -> None:
+        self.slots.seat(sequence, slot, num_tokens, computed)
         insort(self.sequences, sequence, key=_RANK)
         self._order = None
         sequence.request.num_running += 1

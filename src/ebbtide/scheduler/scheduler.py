@@ -10,7 +10,7 @@ import numpy as np
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import EngineRequest, ModelLimits, Vocabulary
-from ebbtide.scheduler.batch import BatchBuilder, Chunks, Plan
+from ebbtide.scheduler.batch import BatchBuilder, Chunks, SchedulerOutput
 from ebbtide.scheduler.beams import BeamSearch
 from ebbtide.scheduler.commit import Committer
 from ebbtide.scheduler.grammars import Grammars
@@ -20,7 +20,7 @@ from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.scheduler.stops import Ending, StopRules
 from ebbtide.scheduler.waiting import FRONT, WaitingQueue
 from ebbtide.types.errors import InvalidRequestError
-from ebbtide.types.step import StepResult
+from ebbtide.types.step import ModelRunnerOutput
 
 
 class Scheduler:
@@ -133,7 +133,7 @@ class Scheduler:
         self.running.preempt(self.running.sequences[-1])
         return True
 
-    def schedule(self) -> Plan | None:
+    def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run, or not until the last step is collected."""
         running, speculator = self.running, self._speculator
         if speculator is not None and speculator.holds_back and not running.is_settled:
@@ -170,7 +170,7 @@ class Scheduler:
             plan.batch.masks = self.grammars.masks_for(plan, running.slots)
         return plan
 
-    def commit(self, plan: Plan, result: StepResult) -> None:
+    def commit(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:
         self.grammars.end_step()
         if self._speculator is None:
             self.committer.commit(plan, result)
@@ -209,8 +209,8 @@ class Scheduler:
         table, slots = self.running.slots, self.running.order
         if self._sitting_out is not None:
             slots = slots[:-1]
-        starts = table.planned[slots]
-        ends = np.minimum(table.known[slots], table.horizon[slots])
+        starts = table.num_computed_tokens[slots]
+        ends = np.minimum(table.num_tokens[slots], table.horizon[slots])
         if self.grammars.followers and (held := self.grammars.prepare(self.running)):
             ends[np.isin(slots, held)] -= 1  # the last token, which draws, waits for its mask
         behind = ends - starts
@@ -299,7 +299,9 @@ class Scheduler:
     def _welcome(self, sequence: Sequence) -> int:
         """Returns how many tokens a sequence that has just been admitted is behind."""
         request, table, slot = sequence.request, self.running.slots, sequence.slot
-        behind = int(min(table.known[slot], table.horizon[slot]) - table.planned[slot])
+        behind = int(
+            min(table.num_tokens[slot], table.horizon[slot]) - table.num_computed_tokens[slot]
+        )
         wants_no_output = request.max_len == request.prompt_len
         if wants_no_output and not behind:
             self.committer.end_without_output(request)
@@ -325,7 +327,7 @@ class Scheduler:
         table = self.running.slots
         slots, _, ends = chunks
         horizons = table.horizon[slots]
-        draws = ends == table.known[slots]
+        draws = ends == table.num_tokens[slots]
         wanted = np.where(draws, np.minimum(ends + ahead, horizons), ends)
         self._holds_lookahead = True
         has_room = self.running.blocks.reserve_many(slots, wanted) == len(slots)
@@ -340,13 +342,13 @@ class Scheduler:
         return (
             len(slots) == len(self.running.sequences)
             and not self._unusual
-            and bool(((ends - starts == 1) & (ends == table.known[slots])).all())
+            and bool(((ends - starts == 1) & (ends == table.num_tokens[slots])).all())
             and not table.is_beam[slots].any()
         )
 
     def _roll_back_lookahead(self) -> None:
         table, slots = self.running.slots, self.running.order
-        is_decoding = table.known[slots] - table.planned[slots] <= 1
+        is_decoding = table.num_tokens[slots] - table.num_computed_tokens[slots] <= 1
         self.running.blocks.rollback(slots[is_decoding])
         self._holds_lookahead = False
 

@@ -1,7 +1,7 @@
 """The state of running sequences, as flat arrays by slot, so that a step is a few array operations.
 
-A sequence has `known` tokens, of which `planned` are computed or in a submitted step. A step spends
-its budget on the difference, and draws the next token for each sequence that catches up.
+A sequence has `num_tokens`, of which `num_computed_tokens` are computed or in a submitted step. A
+step spends its budget on the difference, and samples a token for each sequence that catches up.
 """
 
 import heapq
@@ -20,8 +20,8 @@ class SlotTable:
         self.tables = tables
         self.size = size = len(tables.tokens)
         self.sequences: list[Sequence | None] = [None] * size
-        self.known = np.zeros(size, np.int32)  # a token that is still being drawn included
-        self.planned = np.zeros(size, np.int32)
+        self.num_tokens = np.zeros(size, np.int32)  # a token that is still being drawn included
+        self.num_computed_tokens = np.zeros(size, np.int32)
         # Nothing is planned from this position on. It is the sequence's last, or else holds back a
         # sequence whose next token is not simply the one drawn.
         self.horizon = np.zeros(size, np.int32)
@@ -45,13 +45,13 @@ class SlotTable:
         heapq.heappush(self.free, slot)
         self.has_stale_rows = True
 
-    def seat(self, sequence: Sequence, slot: int, known: int, computed: int) -> None:
+    def seat(self, sequence: Sequence, slot: int, num_tokens: int, computed: int) -> None:
         """Describes a sequence whose tokens are already in the slot's row."""
         self.sequences[slot] = sequence
         sequence.slot = slot
         sequence.output = None
-        self.known[slot] = known
-        self.planned[slot] = computed
+        self.num_tokens[slot] = num_tokens
+        self.num_computed_tokens[slot] = computed
         self.set_draws(slot, sequence, sequence.choice)
         self.set_bounds(sequence)
 
@@ -70,7 +70,7 @@ class SlotTable:
         request, slot = sequence.request, sequence.slot
         last = request.max_len - 1
         is_held = request.search is not None or request.num_branches > 1
-        self.horizon[slot] = min(last, int(self.known[slot])) if is_held else last
+        self.horizon[slot] = min(last, int(self.num_tokens[slot])) if is_held else last
         is_plain = (
             request.started
             and request.search is None
@@ -84,10 +84,10 @@ class SlotTable:
         if sequence.slot == NO_SLOT:
             return _NO_TOKENS if sequence.output is None else sequence.output
         row: Int32Array = self.tables.tokens[sequence.slot]
-        return row[sequence.request.prompt_len : self.known[sequence.slot]]
+        return row[sequence.request.prompt_len : self.num_tokens[sequence.slot]]
 
     def fill_row(self, slot: int, prompt: Int32Array, output: Int32Array) -> int:
         """Returns the number of tokens."""
-        known = len(prompt) + len(output)
-        np.concatenate((prompt, output), out=self.tables.tokens[slot, :known])
-        return known
+        num_tokens = len(prompt) + len(output)
+        np.concatenate((prompt, output), out=self.tables.tokens[slot, :num_tokens])
+        return num_tokens

@@ -31,7 +31,7 @@ async def add_model(context: Context, exchange: Exchange) -> None:
     """Load a model into the running server. The body holds `model` and any of its settings."""
     keywords = await context.from_body(exchange, decode_object, Spare.NOTHING)
     settings = context.first_model.for_another_model(keywords)
-    model = await _in_turn(context, lambda: context.gateway.add_model(settings))
+    model = await _in_turn(context, lambda: context.async_llm.add_model(settings))
     await exchange.reply(card_of(model, model.name))
 
 
@@ -40,7 +40,7 @@ async def remove_model(context: Context, exchange: Exchange) -> None:
     name = exchange.path_fields["model"]
     if not name:
         raise InvalidRequestError("name the model to remove: DELETE /v1/models/NAME.", "model")
-    await _in_turn(context, lambda: context.gateway.remove_model(context.model_named(name)))
+    await _in_turn(context, lambda: context.async_llm.remove_model(context.model_named(name)))
     await exchange.reply(replies.DeletedModel(name))
 
 
@@ -53,7 +53,7 @@ async def set_memory_limit(context: Context, exchange: Exchange) -> None:
     except ValueError as error:
         message = f"memory_limit {error}, not {shown(given)}."
         raise InvalidRequestError(message, "memory_limit") from None
-    num_bytes = await context.gateway.client.call(messages.SetMemoryLimit(limit))
+    num_bytes = await context.async_llm.client.call(messages.SetMemoryLimit(limit))
     await exchange.reply(replies.MemoryLimit(num_bytes))
 
 
@@ -64,7 +64,7 @@ async def reset_prefix_cache(context: Context, exchange: Exchange) -> None:
             "reset_running_requests is not supported. Wait for them to finish, then reset.",
             "reset_running_requests",
         )
-    success = await context.gateway.client.call(messages.ResetPrefixCache())
+    success = await context.async_llm.client.call(messages.ResetPrefixCache())
     await exchange.reply(replies.Success(success))
 
 
@@ -74,31 +74,31 @@ async def sleep(context: Context, exchange: Exchange) -> None:
     if level not in ("0", "1", "2"):
         raise refusal("level", "0, 1 or 2", level)
     mode = cast(messages.SleepMode, _query(exchange, "mode", "abort"))
-    await context.gateway.sleep(int(level), mode)
+    await context.async_llm.sleep(int(level), mode)
     await is_sleeping(context, exchange)
 
 
 async def wake_up(context: Context, exchange: Exchange) -> None:
     """End a sleep. `tags` (weights, kv_cache, scheduling) wake a part at a time."""
-    await context.gateway.client.call(messages.WakeUp(exchange.query("tags") or None))
+    await context.async_llm.client.call(messages.WakeUp(exchange.query("tags") or None))
     await is_sleeping(context, exchange)
 
 
 async def is_sleeping(context: Context, exchange: Exchange) -> None:
     """Whether the engine is asleep."""
-    await exchange.reply(replies.SleepState(await context.gateway.is_sleeping()))
+    await exchange.reply(replies.SleepState(await context.async_llm.is_sleeping()))
 
 
 async def start_profile(context: Context, exchange: Exchange) -> None:
     """Start to record a trace."""
-    await _in_turn(context, context.gateway.start_profile)
+    await _in_turn(context, context.async_llm.start_profile)
     await exchange.reply(replies.Success(True))
 
 
 async def stop_profile(context: Context, exchange: Exchange) -> None:
     """Write the trace, which Perfetto opens, and say where the time went."""
     directory = context.first_model.profile.folder or tempfile.gettempdir()
-    path, table = await context.gateway.stop_profile(directory)
+    path, table = await context.async_llm.stop_profile(directory)
     for line in (*table.splitlines(), f"The trace is in {path}"):
         logger.info("%s", line)
     await exchange.reply(replies.Profile(path, table))

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ebbtide.config.layers import ServeSettings
-from ebbtide.metrics.gc_monitor import CollectorWatch
+from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.server.errors import HttpError
 from ebbtide.server.http.exchange import Exchange
-from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.memory.budget import Spare
 from ebbtide.serving.models import ServedModel
 from ebbtide.types.errors import InvalidRequestError
@@ -17,21 +17,21 @@ Result = TypeVar("Result")
 
 
 class Context:
-    def __init__(self, settings: ServeSettings, gateway: Gateway) -> None:
+    def __init__(self, settings: ServeSettings, async_llm: AsyncLLM) -> None:
         self.settings = settings.server
         self.cluster = settings.cluster
         self.replica: int | None = None  # its rank, if this server is one of several
         self.first_model = settings.models[0]  # added models share its budget and threads
-        self.gateway = gateway
+        self.async_llm = async_llm
         self.admin_lock = asyncio.Lock()
-        self.collector = CollectorWatch()
+        self.gc_monitor = GCMonitor()
 
     def model_named(self, name: str | None) -> ServedModel:
         """A server with one model needs no name. Any thread may call this."""
-        models = self.gateway.models
+        models = self.async_llm.models
         if not name and len(models) == 1:
             return next(iter(models.values()))
-        if name and (model := self.gateway.find(name)):
+        if name and (model := self.async_llm.find(name)):
             return model
         offered = ", ".join(repr(name) for model in models.values() for name in model.names)
         if not name and models:
@@ -49,7 +49,7 @@ class Context:
     ) -> Result:
         """Reads the body, and does the work in a thread. The caller charges what that keeps."""
         body = await exchange.read_body(spare)
-        await self.gateway.follow_files()
-        result = await self.gateway.workers.run(len(body), lambda: work(body))
+        await self.async_llm.follow_files()
+        result = await self.async_llm.workers.run(len(body), lambda: work(body))
         exchange.account.charge("body", 0)
         return result

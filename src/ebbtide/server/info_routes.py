@@ -36,7 +36,7 @@ async def server_info(context: Context, exchange: Exchange) -> None:
     """The settings of the server and of each model as they are in effect, without secrets."""
     models = {
         name: model.settings.public() | model.builder.limits.chosen
-        for name, model in context.gateway.models.items()
+        for name, model in context.async_llm.models.items()
     }
     server = public_values(context.settings) | public_values(context.cluster)
     await exchange.reply(replies.ServerInfo(__version__, server, models))
@@ -47,7 +47,7 @@ async def metrics(context: Context, exchange: Exchange) -> None:
     from ebbtide.server import prometheus  # its library would slow the start
 
     # Asked for now, measured in a thread meanwhile, and waited for afterwards.
-    fresh = context.gateway.client.call(messages.ReadStats())
+    fresh = context.async_llm.client.call(messages.ReadStats())
     try:
         resident = await asyncio.to_thread(proportional_bytes, os.getpid())
         with contextlib.suppress(TimeoutError):
@@ -66,7 +66,7 @@ def card_of(model: ServedModel, name: str) -> replies.ModelCard:
 
 async def list_models(context: Context, exchange: Exchange) -> None:
     """Every name that `model` may take."""
-    models = context.gateway.models.values()
+    models = context.async_llm.models.values()
     cards = [card_of(model, name) for model in models for name in model.names]
     await exchange.reply(replies.ModelList(cards))
 

@@ -24,7 +24,7 @@ from ebbtide.server.http.sockets import start_listening, url_of
 from ebbtide.server.http.tls import tls_context
 from ebbtide.server.routes import operations_for
 from ebbtide.server.stats_log import log_stats_forever
-from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.types.errors import EngineDeadError
 
@@ -55,8 +55,8 @@ class OwnEngine:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.budget = context.gateway.budget
-        self.title = ", ".join(context.gateway.models)
+        self.budget = context.async_llm.budget
+        self.title = ", ".join(context.async_llm.models)
         self.app = build_app(
             context.settings,
             operations_for(context.settings, context.first_model.profile),
@@ -64,26 +64,26 @@ class OwnEngine:
         )
 
     def start(self, stop: Callable[[], None]) -> None:
-        gateway = self._context.gateway
-        gateway.on_death = stop
-        gateway.client.attach()
+        async_llm = self._context.async_llm
+        async_llm.on_death = stop
+        async_llm.client.attach()
         if not self._context.settings.disable_log_stats:
-            self._stats_task = asyncio.create_task(log_stats_forever(gateway))
+            self._stats_task = asyncio.create_task(log_stats_forever(async_llm))
 
     def fail_all(self, reason: str) -> None:
-        self._context.gateway.fail_all(reason)
+        self._context.async_llm.fail_all(reason)
 
 
 def serve(settings: ServeSettings, sockets: list[socket.socket], process: EngineProcess) -> None:
     """Returns after SIGTERM or SIGHUP, once drained. Raises EngineDeadError if the engine dies."""
     tls = tls_context(settings.server)
-    context = Context(settings, Gateway(process, settings.models))
+    context = Context(settings, AsyncLLM(process, settings.models))
     try:
         listen(OwnEngine(context), settings.server, sockets, tls)
     finally:
-        context.gateway.workers.close()
-    if context.gateway.client.death is not None:
-        raise EngineDeadError(context.gateway.client.death)
+        context.async_llm.workers.close()
+    if context.async_llm.client.death is not None:
+        raise EngineDeadError(context.async_llm.client.death)
 
 
 def listen(

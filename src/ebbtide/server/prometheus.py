@@ -6,7 +6,7 @@ from itertools import accumulate
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from ebbtide.metrics.core import HostStats, ModelStats
+from ebbtide.metrics.core import CoreStats, ModelStats
 from ebbtide.metrics.engine import Histogram
 from ebbtide.metrics.names import ACCEPTED_BY_POSITION, counters
 from ebbtide.server.context import Context
@@ -54,13 +54,13 @@ class _Families(Collector):
 
 
 def exposition(context: Context, resident_bytes: int) -> bytes:
-    host = context.gateway.client.stats
+    host = context.async_llm.client.stats
     families = _Families()
     # A replica's samples are shown beside the others', so all of them need vLLM's label.
     own = families.labels = {} if context.replica is None else {"engine": str(context.replica)}
-    _add_process(families, host, resident_bytes, context.collector.pauses)
+    _add_process(families, host, resident_bytes, context.gc_monitor.pauses)
     families.include(_PROCESS)
-    for name, model in context.gateway.models.items():
+    for name, model in context.async_llm.models.items():
         families.labels = {"model_name": name, "engine": "0"} | own
         _add_engine(families, model, host.models[name])
         _add_requests(families, model)
@@ -69,7 +69,7 @@ def exposition(context: Context, resident_bytes: int) -> bytes:
     return generate_latest(families)
 
 
-def _add_process(add: _Families, host: HostStats, resident_bytes: int, pauses: Histogram) -> None:
+def _add_process(add: _Families, host: CoreStats, resident_bytes: int, pauses: Histogram) -> None:
     add.gauge("ebbtide:memory_limit_bytes", "The limit on all the processes.", host.limit)
     add.gauge("ebbtide:memory_charged_bytes", "What counts against the limit.", host.charged)
     add.gauge("ebbtide:memory_resident_bytes", "Proportional set size, in all.", resident_bytes)

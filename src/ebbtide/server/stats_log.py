@@ -8,7 +8,7 @@ from collections.abc import MutableMapping
 from typing import NamedTuple, Self
 
 from ebbtide.metrics.engine import EngineStats
-from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.models import ServedModel
 
 INTERVAL_SECONDS = 10.0
@@ -38,22 +38,22 @@ class _Totals(NamedTuple):
         return _Totals(*(now - then for now, then in zip(self, earlier, strict=True)))
 
 
-async def log_stats_forever(gateway: Gateway) -> None:
+async def log_stats_forever(async_llm: AsyncLLM) -> None:
     # Weak, or a removed model's tokenizer would outlast its charge.
     totals: MutableMapping[ServedModel, _Totals] = weakref.WeakKeyDictionary()
     last_time = time.monotonic()
     while True:
         await asyncio.sleep(INTERVAL_SECONDS)
         now = time.monotonic()
-        _log_models(gateway, totals, now - last_time)
+        _log_models(async_llm, totals, now - last_time)
         last_time = now
 
 
 def _log_models(
-    gateway: Gateway, totals: MutableMapping[ServedModel, _Totals], seconds: float
+    async_llm: AsyncLLM, totals: MutableMapping[ServedModel, _Totals], seconds: float
 ) -> None:
-    for name, model in gateway.models.items():
-        engine = gateway.client.stats.models[name].engine
+    for name, model in async_llm.models.items():
+        engine = async_llm.client.stats.models[name].engine
         earlier, totals[model] = totals.get(model, _Totals()), _Totals.of(engine)
         recent = totals[model].since(earlier)
         if model.num_open_requests or any(recent):

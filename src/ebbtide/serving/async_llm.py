@@ -36,7 +36,7 @@ _SLEEP_POLL_SECONDS = 0.05
 _FRESH_STATS_SECONDS = 0.25
 
 
-class Gateway:
+class AsyncLLM:
     """Construction loads the tokenizers, then waits for the engine to finish loading."""
 
     def __init__(self, process: EngineProcess, models: Sequence[EngineSettings]) -> None:
@@ -231,7 +231,7 @@ class Gateway:
             generation.model.num_open_sequences -= generation.queue_weight
             generation.leave_engine()
 
-    def _take_report(self, report: messages.Report) -> None:
+    def _take_report(self, report: messages.EngineCoreOutputs) -> None:
         start_ns = time.monotonic_ns()
         for request_id, failure in report.refused.items():
             if request_id in self._open:

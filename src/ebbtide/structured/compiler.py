@@ -18,7 +18,7 @@ from ebbtide.structured.errors import GrammarError
 from ebbtide.structured.guards.json_position import JsonReader
 from ebbtide.structured.guards.masks import GuardMasks, TokenIndex
 from ebbtide.structured.guards.table import guards_of
-from ebbtide.structured.matcher import Cursor
+from ebbtide.structured.matcher import GrammarMatcher
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -37,7 +37,7 @@ class Compiled:
         self.guards: GuardMasks | None = None
         self.mask_seconds = 0.0  # of the CPU, for the costliest of its recent masks
         # By request and choice. They are here so that none keeps a replaced automaton alive.
-        self.cursors: weakref.WeakKeyDictionary[object, dict[int, Cursor]]
+        self.cursors: weakref.WeakKeyDictionary[object, dict[int, GrammarMatcher]]
         self.cursors = weakref.WeakKeyDictionary()
 
     def replace(self, matcher: "LLMatcher") -> None:

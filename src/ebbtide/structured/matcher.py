@@ -96,7 +96,7 @@ class TokenRules:
         return mask
 
 
-class Cursor:
+class GrammarMatcher:
     """It depends on the output's tokens alone, so preemption and forks have nothing to repair."""
 
     __slots__ = (
@@ -124,7 +124,7 @@ class Cursor:
         # While the whole output is a part of the marker that starts the thinking, its tokens.
         self._num_opened = 0 if thinking is not None and not is_thinking else None
 
-    def fork(self) -> "Cursor":
+    def fork(self) -> "GrammarMatcher":
         twin = copy.copy(self)
         if self._matcher is not None:
             twin._matcher = self._matcher.deep_copy()

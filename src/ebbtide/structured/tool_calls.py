@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ebbtide.chat.tool_parsers.base import Term, ToolFormat
+from ebbtide.chat.tool_parsers.base import Term, ToolParser
 from ebbtide.chat.tool_parsers.offer import Tool, ToolOffer
 from ebbtide.structured.schema.rewrite import FOLLOWS, HINT
 from ebbtide.types.checks import refusal, shown
@@ -16,7 +16,7 @@ _PLACED = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )
 
 
 def tool_grammar(
-    tool_format: ToolFormat,
+    tool_parser: ToolParser,
     offer: ToolOffer,
     special_ids: Mapping[str, int],
     answer_schema: Mapping[str, Any] | None,
@@ -27,7 +27,7 @@ def tool_grammar(
     def term(text: str) -> str:
         return f"<[{special_ids[text]}]>" if text in special_ids else _quoted(text)
 
-    opening = term(tool_format.opening) if tool_format.opening else ""
+    opening = term(tool_parser.opening) if tool_parser.opening else ""
     if follows_thinking:
         opening = rf'"\n\n"? {opening}'  # the gap that templates write there
     if offer.choice == "required":
@@ -35,15 +35,15 @@ def tool_grammar(
     elif answer_schema is not None:
         rules = [f"start: {opening} calls | answer", f"answer: {_json_rule(answer_schema, True)}"]
     else:
-        rules = _text_or_calls(tool_format, term, tool_format.opening in special_ids)
-    rules.append(f"calls: {tool_format.calls_rule(term, offer.allows_many_calls)}")
+        rules = _text_or_calls(tool_parser, term, tool_parser.opening in special_ids)
+    rules.append(f"calls: {tool_parser.calls_rule(term, offer.allows_many_calls)}")
     alternatives = []
     for index, tool in enumerate(offer.callable_tools):
         is_held = tool.is_strict or offer.choice == "required"
         schema = _arguments_schema(tool) if is_held else {"type": "object"}
         rules.append(f"// {_quoted(tool.name)}")  # for `tool_refusal`
         rules.append(f"arguments_{index}: {_json_rule(schema, tool.is_strict, tool.name)}")
-        alternatives.append(tool_format.call_rule(term, tool.name, f"arguments_{index}"))
+        alternatives.append(tool_parser.call_rule(term, tool.name, f"arguments_{index}"))
     rules.append(f"call: {' | '.join(alternatives)}")
     return "\n".join(rules)
 
@@ -62,13 +62,13 @@ def tool_refusal(lark: str, problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"{subject} cannot be used: {placed[2]}.", field)
 
 
-def _text_or_calls(tool_format: ToolFormat, term: Term, opening_is_special: bool) -> list[str]:
+def _text_or_calls(tool_parser: ToolParser, term: Term, opening_is_special: bool) -> list[str]:
     """Free text may hold no trigger, since a call that began there would not be held."""
-    triggers = "|".join(map(re.escape, tool_format.triggers))
+    triggers = "|".join(map(re.escape, tool_parser.triggers))
     free_text = f"TEXT: {_ANY_TEXT} & ~/(?s:.*)({triggers})(?s:.*)/"
-    if not tool_format.opening:
+    if not tool_parser.opening:
         return ["start: TEXT? | calls", rf"{free_text} & ~/\s*\{{(?s:.*)/"]
-    opening = term(tool_format.opening)
+    opening = term(tool_parser.opening)
     if opening_is_special:
         return [f"start: TEXT? ({opening} calls)?", free_text]
     # A greedy lexeme would run on into the opening, and the lexer never steps back.

@@ -6,7 +6,8 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from ebbtide.tokenizer.files import MAX_TEMPLATE_BYTES, NO_LENGTH_LIMIT, TokenizerFiles
+from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
+from ebbtide.tokenizer.files import NO_LENGTH_LIMIT, TokenizerFiles
 from ebbtide.tokenizer.gguf_splits import SPLITTINGS, Splitting
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError

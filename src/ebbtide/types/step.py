@@ -92,7 +92,7 @@ class StepBatch:
 
 
 @dataclass(slots=True)
-class StepResult:
+class ModelRunnerOutput:
     """One entry per output row, valid until the next `collect`.
 
     Logprobs come from the unfiltered logits and are finite. They and the ranks mean something only

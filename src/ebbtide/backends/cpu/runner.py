@@ -17,7 +17,7 @@ from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.cache import BlockRegion, CacheSpec
-from ebbtide.types.step import SamplerSpec, Span, StepBatch, StepInterrupted, StepResult
+from ebbtide.types.step import ModelRunnerOutput, SamplerSpec, Span, StepBatch, StepInterrupted
 
 # For each thread: room to split the attention of a few long sequences along their contexts.
 _PARTIALS_BYTES_PER_THREAD = 512 << 10
@@ -31,7 +31,7 @@ def _block_bytes(spec: CacheSpec, block_size: int) -> int:
 
 
 class CpuRunner:
-    """An `ops.Runner`. Making one reads no weight and maps no memory, so it can size any model."""
+    """Making this `ModelRunner` reads no weight and maps no memory, so it can size any model."""
 
     overlaps = False
 
@@ -54,7 +54,7 @@ class CpuRunner:
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
         self._regions: Sequence[BlockRegion] = ()
         self._loaded = False
-        self._result: StepResult | None = None
+        self._result: ModelRunnerOutput | None = None
 
         self._scratch = Arena()
         exchange = self._recording.exchange
@@ -132,7 +132,7 @@ class CpuRunner:
     def submit(self, batch: StepBatch) -> None:
         self._result = self._run(batch, logits=None)
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         result, self._result = self._result, None
         if result is None:
             raise RuntimeError("no step has been submitted")
@@ -150,14 +150,14 @@ class CpuRunner:
     def stop_profile(self) -> list[Span]:
         return [Span(*timing) for timing in self._program.stop_profile()]
 
-    def _run(self, batch: StepBatch, logits: Float32Array | None) -> StepResult:
+    def _run(self, batch: StepBatch, logits: Float32Array | None) -> ModelRunnerOutput:
         if not self._loaded:
             raise RuntimeError("the model's weights are not loaded")
         for slot, spec in batch.new_samplers:
             self._program.set_sampler(slot, spec)
         num_outputs = len(batch.output_rows)
         top_shape = (num_outputs, int(batch.output_num_top.max(initial=0)))
-        result = StepResult(
+        result = ModelRunnerOutput(
             token_ids=np.empty(num_outputs, np.int32),
             logprobs=np.empty(num_outputs, np.float32),
             ranks=np.empty(num_outputs, np.int32),

@@ -13,7 +13,7 @@ from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.sizes import MIB
-from ebbtide.types.step import Span, StepBatch, StepInterrupted, StepResult
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class StepOutOfMemory(StepInterrupted, Exception):
 
 
 class ManagedRunner:
-    """An `ops.Runner`. It can be sized before `attach`, and nothing else."""
+    """An `ops.ModelRunner`. It can be sized before `attach`, and nothing else."""
 
     def __init__(
         self, runner: CudaRunner, specs: Sequence[CacheSpec], settings: EngineSettings
@@ -120,7 +120,7 @@ class ManagedRunner:
             finally:
                 device.context.advance_fence()
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         with self._device.allocator.current():
             return self.inner.collect()
 

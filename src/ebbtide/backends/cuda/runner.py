@@ -24,11 +24,11 @@ from ebbtide.backends.cuda.transfers import STEPS_IN_FLIGHT
 from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
-from ebbtide.types.step import Span, StepBatch, StepResult
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 
 
 class CudaRunner:
-    """An `ops.Runner`. Making one touches no GPU and reads no weight, so it can size any model."""
+    """Making this `ModelRunner` touches no GPU and reads no weight, so it can size any model."""
 
     overlaps = True
 
@@ -139,7 +139,7 @@ class CudaRunner:
             raise RuntimeError(f"{STEPS_IN_FLIGHT} steps have not been collected")
         self._uncollected.append(self._loaded().launch(batch, self._recorder))
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         if not self._uncollected:
             raise RuntimeError("no step has been submitted")
         return self._loaded().finish(self._uncollected.popleft())

@@ -12,7 +12,7 @@ from ebbtide.request import MAX_BEAM_CANDIDATES, ModelLimits
 from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.types.arrays import BoolArray
-from ebbtide.types.step import Span, StepBatch, StepResult
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 
 VOCAB_SIZE = 49_152
 _NUM_OFFSETS = 1021
@@ -40,9 +40,9 @@ class FreeRunner:
         start = (self._rows.start + 1) % _NUM_OFFSETS
         self._rows = slice(start, start + len(batch.output_rows))
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         rows = self._rows
-        return StepResult(
+        return ModelRunnerOutput(
             self._token_ids[rows],
             self._logprobs[rows],
             self._ranks[rows],

@@ -183,8 +183,8 @@ class _Scorer:
     def __init__(self, builder: Builder, settings: EngineSettings) -> None:
         self.settings = settings
         self.files = fetch_model(settings.model)
-        (blueprint,) = builder.blueprints({self.files.name: (settings, self.files)})
-        runner = blueprint.runner(_STEP_TOKENS)
+        (loader,) = builder.loaders({self.files.name: (settings, self.files)})
+        runner = loader.runner(_STEP_TOKENS)
         if not isinstance(runner, CpuRunner):
             raise SettingsError("bench quality runs on the CPU only. Pass --device cpu.")
         self.runner = runner

@@ -16,7 +16,7 @@ from ebbtide.bench.report.results import check_outputs, with_repeats, write_resu
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
-from ebbtide.metrics.gc_monitor import CollectorWatch
+from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.request import BeamSpec, EngineRequest
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.types.cache import attention_spec
@@ -124,7 +124,7 @@ def measure(case: Case) -> Measurement:
     requests = _requests(case)
     engine = _engine(case)
     gc.collect()
-    watch = CollectorWatch()
+    watch = GCMonitor()
     try:
         start = time.perf_counter()
         for request in requests:

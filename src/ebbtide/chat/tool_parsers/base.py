@@ -18,7 +18,7 @@ class Call(NamedTuple):
     arguments: str  # a JSON object
 
 
-class ToolFormat(ABC):
+class ToolParser(ABC):
     opening: str  # what the model writes before its first call; "" if calls stand bare
     triggers: tuple[str, ...]  # where `read` is tried; none may contain another
     markers: tuple[str, ...]  # all that a tokenizer may have as special tokens

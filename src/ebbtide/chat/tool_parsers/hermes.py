@@ -8,12 +8,12 @@
 from collections.abc import Collection, Sequence
 
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
-from ebbtide.chat.tool_parsers.base import Call, Term, ToolFormat, calls_in
+from ebbtide.chat.tool_parsers.base import Call, Term, ToolParser, calls_in
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
-class Hermes(ToolFormat):
+class Hermes(ToolParser):
     opening = OPEN
     triggers = (OPEN,)
     markers = (OPEN, CLOSE)

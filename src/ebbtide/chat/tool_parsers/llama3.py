@@ -6,12 +6,12 @@
 from collections.abc import Collection, Sequence
 
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
-from ebbtide.chat.tool_parsers.base import Call, Term, ToolFormat, calls_in
+from ebbtide.chat.tool_parsers.base import Call, Term, ToolParser, calls_in
 
 _TAG = "<|python_tag|>"
 
 
-class Llama3(ToolFormat):
+class Llama3(ToolParser):
     opening = ""
     triggers = (_TAG, '{"name"', '{"type"')
     markers = (_TAG,)

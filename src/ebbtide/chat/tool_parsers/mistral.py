@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 
 from ebbtide.chat.messages import Message
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
-from ebbtide.chat.tool_parsers.base import Call, Term, ToolFormat, calls_in, checked_call
+from ebbtide.chat.tool_parsers.base import Call, Term, ToolParser, calls_in, checked_call
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_LENGTH = 9  # the templates refuse any other
@@ -20,7 +20,7 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 _NAME = re.compile(r"[^\s\[{]*")
 
 
-class MistralArray(ToolFormat):
+class MistralArray(ToolParser):
     """Reads both forms, and writes the older."""
 
     opening = _CALLS

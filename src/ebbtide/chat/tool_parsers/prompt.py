@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ebbtide.chat.messages import Message
-from ebbtide.chat.tool_parsers.base import Call, ToolFormat
+from ebbtide.chat.tool_parsers.base import Call, ToolParser
 
 _WORD = re.compile(r"\w+")
 _EXAMPLE = Call("function_name", '{"parameter": "value"}')
@@ -20,15 +20,15 @@ with no other text:
 {example}"""
 
 
-def with_calls_as_text(conversation: list[Message], tool_format: ToolFormat) -> list[Message]:
+def with_calls_as_text(conversation: list[Message], tool_parser: ToolParser) -> list[Message]:
     """Results, and what the user says next, make one turn, as templates want turns to swap."""
     plain: list[Message] = []
     for are_results, messages in itertools.groupby(conversation, lambda m: m["role"] == "tool"):
         if are_results:
             results = [message["content"] for message in messages]
-            plain.append({"role": "user", "content": tool_format.write_results(results)})
+            plain.append({"role": "user", "content": tool_parser.write_results(results)})
         else:
-            turns = [_with_own_calls(message, tool_format) for message in messages]
+            turns = [_with_own_calls(message, tool_parser) for message in messages]
             if plain and turns[0]["role"] == "user":
                 turns[0] = turns[0] | {
                     "content": f"{plain.pop()['content']}\n\n{turns[0]['content']}"
@@ -38,28 +38,28 @@ def with_calls_as_text(conversation: list[Message], tool_format: ToolFormat) -> 
 
 
 def with_instructions(
-    conversation: list[Message], tools: Sequence[Mapping[str, Any]], tool_format: ToolFormat
+    conversation: list[Message], tools: Sequence[Mapping[str, Any]], tool_parser: ToolParser
 ) -> list[Message]:
     first, *rest = conversation
     is_system = first["role"] in ("system", "developer")
-    if is_system and _teaches(first["content"], tools, tool_format):
+    if is_system and _teaches(first["content"], tools, tool_parser):
         return conversation  # the caller has written its own, as such a model's card advises
     text = _INSTRUCTIONS.format(
-        tools=json.dumps(tools, ensure_ascii=False), example=tool_format.write([_EXAMPLE])
+        tools=json.dumps(tools, ensure_ascii=False), example=tool_parser.write([_EXAMPLE])
     )
     if is_system:
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     return [{"role": "system", "content": text}, *conversation]
 
 
-def _teaches(text: str, tools: Sequence[Mapping[str, Any]], tool_format: ToolFormat) -> bool:
-    if (tool_format.opening or f'"{tool_format.arguments_key}"') not in text:
+def _teaches(text: str, tools: Sequence[Mapping[str, Any]], tool_parser: ToolParser) -> bool:
+    if (tool_parser.opening or f'"{tool_parser.arguments_key}"') not in text:
         return False
     names = " ".join(tool.get("function", tool)["name"] for tool in tools)
     return set(_WORD.findall(names)) <= set(_WORD.findall(text))
 
 
-def _with_own_calls(message: Message, tool_format: ToolFormat) -> Message:
+def _with_own_calls(message: Message, tool_parser: ToolParser) -> Message:
     if "tool_calls" not in message:
         return message
     plain = dict(message)
@@ -67,4 +67,4 @@ def _with_own_calls(message: Message, tool_format: ToolFormat) -> Message:
         Call(function["name"], json.dumps(function["arguments"], ensure_ascii=False))
         for function in (call["function"] for call in plain.pop("tool_calls"))
     ]
-    return plain | {"content": f"{plain['content']}\n{tool_format.write(calls)}".lstrip()}
+    return plain | {"content": f"{plain['content']}\n{tool_parser.write(calls)}".lstrip()}

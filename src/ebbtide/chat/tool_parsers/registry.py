@@ -1,6 +1,6 @@
 """Picks the format of a model's tool calls."""
 
-from ebbtide.chat.tool_parsers.base import ToolFormat
+from ebbtide.chat.tool_parsers.base import ToolParser
 from ebbtide.chat.tool_parsers.hermes import Hermes
 from ebbtide.chat.tool_parsers.llama3 import Llama3
 from ebbtide.chat.tool_parsers.mistral import MistralArray, MistralNamed
@@ -10,7 +10,7 @@ from ebbtide.chat.tool_parsers.smollm2 import SmolLM2
 COMMON_FORMAT = Hermes()
 
 # By the values of `tool_call_parser`. Both here and within a value, the narrower comes first.
-_FORMATS: dict[str, tuple[ToolFormat, ...]] = {
+_FORMATS: dict[str, tuple[ToolParser, ...]] = {
     "smollm2": (SmolLM2(),),
     "hermes": (COMMON_FORMAT,),
     "qwen3_json": (COMMON_FORMAT,),
@@ -20,7 +20,7 @@ _FORMATS: dict[str, tuple[ToolFormat, ...]] = {
 }
 
 
-def choose_format(parser: str, template: str) -> ToolFormat | None:
+def choose_format(parser: str, template: str) -> ToolParser | None:
     """`parser` is the setting. None if it is "auto" and the template shows no known format."""
     if parser == "auto":
         candidates, fallback = sum(_FORMATS.values(), ()), None

@@ -104,7 +104,7 @@ class EngineWorker:
 
     def _live_responder(self) -> Responder:
         """Blocks the event loop while the model loads, so only one batch starts an engine."""
-        if self._responder is not None and self._responder.context.gateway.client.death is None:
+        if self._responder is not None and self._responder.context.async_llm.client.death is None:
             return self._responder
         if self._responder is not None:
             self._responder.close()
@@ -115,5 +115,5 @@ class EngineWorker:
         settings = dataclasses.replace(plan.settings, models=(engine,))
         self._responder = Responder(settings, plan.today, plan.max_inflight)
         if not settings.server.disable_log_stats:
-            self._stats = asyncio.create_task(log_stats_forever(self._responder.context.gateway))
+            self._stats = asyncio.create_task(log_stats_forever(self._responder.context.async_llm))
         return self._responder

@@ -60,7 +60,7 @@ class Piece(NamedTuple):
 
 async def pieces_of_reply(context: Context, request: Relayed) -> AsyncGenerator[Piece]:
     """Closing or cancelling the generator aborts the request."""
-    outbox = _Outbox(context.gateway.budget)
+    outbox = _Outbox(context.async_llm.budget)
 
     async def receive() -> Message:
         return {"type": "http.request", "body": request.body, "more_body": False}

@@ -22,7 +22,7 @@ from ebbtide.io.logs import configure_logging
 from ebbtide.server.context import Context
 from ebbtide.server.lifecycle import SWITCH_SECONDS
 from ebbtide.server.stats_log import log_stats_forever
-from ebbtide.serving.async_llm import Gateway
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.types.errors import EbbtideError
 
 logger = logging.getLogger(__name__)
@@ -50,19 +50,19 @@ class Replica:
         with spec.share.placement(serve.get_replica_context().rank.local_rank, models[0]).bound():
             process = EngineProcess(by_name(models), serving=True)
         try:
-            gateway = await asyncio.to_thread(Gateway, process, models)
+            async_llm = await asyncio.to_thread(AsyncLLM, process, models)
         except BaseException as error:
             process.close()
             if isinstance(error, EbbtideError):
                 logger.error("Replica %d cannot start: %s", _rank(), error)
             raise
-        self._context = Context(dataclasses.replace(spec.settings, models=tuple(models)), gateway)
-        gateway.on_death = lambda: _give_up(str(gateway.client.death))
-        gateway.client.attach()
+        self._context = Context(dataclasses.replace(spec.settings, models=tuple(models)), async_llm)
+        async_llm.on_death = lambda: _give_up(str(async_llm.client.death))
+        async_llm.client.attach()
         # Serve would wait for a stuck engine's requests before it stopped the replica.
         self._tasks.append(asyncio.create_task(end_engine_if_stuck(self._context)))
         if not spec.settings.server.disable_log_stats:
-            self._tasks.append(asyncio.create_task(log_stats_forever(gateway)))
+            self._tasks.append(asyncio.create_task(log_stats_forever(async_llm)))
 
     async def answer(self, request: Relayed, route: None = None) -> AsyncGenerator[Piece]:
         assert self._context is not None
@@ -79,19 +79,21 @@ class Replica:
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this or does not answer it."""
         assert self._context is not None
-        self._context.gateway.client.check_progress(self._context.settings.stall_timeout)
+        self._context.async_llm.client.check_progress(self._context.settings.stall_timeout)
 
     async def __del__(self) -> None:
         """Serve calls this once the open requests have ended."""
         if self._context is not None:
-            self._context.gateway.on_death = lambda: None
-            self._context.gateway.client.close()
+            self._context.async_llm.on_death = lambda: None
+            self._context.async_llm.client.close()
 
     async def _watch_owner(self, tenancy: Tenancy) -> None:
         while not await asyncio.to_thread(tenancy.is_abandoned):
             await asyncio.sleep(WATCH_SECONDS)
         if self._context is not None:
-            self._context.gateway.fail_all("the server has ended.")  # or Serve would wait for them
+            self._context.async_llm.fail_all(
+                "the server has ended."
+            )  # or Serve would wait for them
 
 
 def _give_up(reason: str) -> None:

@@ -11,7 +11,7 @@ from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.kv_sharing import KvSharing
 from ebbtide.memory.fitting import Candidate, Sizer, fit_models, limit_in_bytes, raise_default_limit
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.plan import Plan, RankCount
+from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.platform.system import HostLimits, HostMemory, trim_heap
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, MIB, format_bytes, round_up, size_flag
@@ -23,7 +23,12 @@ _OVERRUN_STEP = 2 * MIB
 
 class Budget:
     def __init__(
-        self, plan: Plan, host: HostLimits, models: Collection[HostedModel], *, limit_was_set: bool
+        self,
+        plan: MemoryPlan,
+        host: HostLimits,
+        models: Collection[HostedModel],
+        *,
+        limit_was_set: bool,
     ) -> None:
         """`plan` has no model yet. `models` is a live view of the host's."""
         self._host = host
@@ -48,10 +53,10 @@ class Budget:
         ranks: RankCount,
     ) -> "Budget":
         limit = _in_bytes(settings.limit, host.memory())
-        plan = Plan(limit, serving, settings.elastic_kv, num_threads, ranks=ranks)
+        plan = MemoryPlan(limit, serving, settings.elastic_kv, num_threads, ranks=ranks)
         return cls(plan, host, models, limit_was_set=settings.limit is not None)
 
-    def plan_with(self, candidates: Sequence[Candidate]) -> Plan:
+    def plan_with(self, candidates: Sequence[Candidate]) -> MemoryPlan:
         """Changes nothing. Raises SettingsError if they do not fit."""
         plan = self.plan
         if not self._limit_was_set:
@@ -69,7 +74,7 @@ class Budget:
         low_mark = min(max(memory.total // 25, 32 * MIB), 2 * GIB)
         return low_mark - memory.available
 
-    def adopt(self, plan: Plan) -> None:
+    def adopt(self, plan: MemoryPlan) -> None:
         """Unloads and preempts as it must, so that what is charged is within the limit."""
         lease = structs.replace(plan.lease(self._lease_asked), overrun=self._overrun)
         wanted = plan.charges(lease)

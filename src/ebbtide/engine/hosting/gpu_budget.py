@@ -7,7 +7,7 @@ from ebbtide.engine.hosting.budget import Budget
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.memory.fitting import Candidate, Sizer, fit_models
 from ebbtide.memory.gpu_plan import GpuPlan
-from ebbtide.memory.plan import Plan
+from ebbtide.memory.plan import MemoryPlan
 from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import MIB, format_bytes, round_up
@@ -28,7 +28,7 @@ class GpuBudget(Budget):
         super().__init__(plan, host, models, limit_was_set=True)
         self._take_refused_bytes = take_refused_bytes
 
-    def plan_with(self, candidates: Sequence[Candidate]) -> Plan:
+    def plan_with(self, candidates: Sequence[Candidate]) -> MemoryPlan:
         return fit_models(self.plan, candidates).fitted_to_host()
 
     def try_out(self, added: Sequence[tuple[HostedModel, Sizer]]) -> bool:

@@ -9,7 +9,7 @@ from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageCounts
 from ebbtide.metrics.core import ModelStats
-from ebbtide.ops import Runner
+from ebbtide.ops import ModelRunner
 from ebbtide.platform.system import trim_heap
 from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
 from ebbtide.types.sizes import format_bytes
@@ -28,7 +28,7 @@ class HostedModel:
         needs: ModelNeeds,
         limits: ModelLimits,
         engine: Engine,
-        runners: Sequence[Runner],
+        runners: Sequence[ModelRunner],
         blocks: BlockManager,
         files: FileWatch,
         ledger: Ledger,

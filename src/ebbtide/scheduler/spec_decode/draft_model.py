@@ -17,7 +17,7 @@ from ebbtide.scheduler.spec_decode.draft_lengths import Forecast, Trials, foreca
 from ebbtide.scheduler.spec_decode.drafter import Drafts, Opening, Outcome, Wish
 from ebbtide.types.arrays import BoolArray, Int32Array
 from ebbtide.types.drafts import DraftModelShape
-from ebbtide.types.step import DRAW, SamplerSpec, StepBatch, StepResult
+from ebbtide.types.step import DRAW, ModelRunnerOutput, SamplerSpec, StepBatch
 
 # A guess's kind is the band of the draft model's own probability for it. Greedy sequences have the
 # first kinds and sampled ones as many again. The chances are assumed until more is known.
@@ -33,7 +33,7 @@ class DraftRunner(Protocol):
 
     def submit(self, batch: StepBatch) -> None: ...
 
-    def collect(self) -> StepResult: ...
+    def collect(self) -> ModelRunnerOutput: ...
 
     def forget_samplers(self, slots: list[int]) -> None: ...
 
@@ -169,7 +169,9 @@ class ModelDrafter:
         most = np.minimum(counts[rows], opening.spare_rows // len(rows)).astype(np.int32)
         return Wish(slots[rows], lengths[rows], most)
 
-    def _catch_up(self, wish: Wish) -> tuple[Int32Array, Int32Array, Int32Array, StepResult | None]:
+    def _catch_up(
+        self, wish: Wish
+    ) -> tuple[Int32Array, Int32Array, Int32Array, ModelRunnerOutput | None]:
         """Spends one step on the tokens without draft KV. A long prompt takes several calls.
 
         Returns the part of the wish that has caught up, and its first guesses.
@@ -202,7 +204,7 @@ class ModelDrafter:
 
     def _run(
         self, slots: Int32Array, starts: Int32Array, ends: Int32Array, draws: BoolArray
-    ) -> StepResult:
+    ) -> ModelRunnerOutput:
         counts = ends - starts
         row_ends = counts.cumsum(dtype=np.int32)
         output_slots = slots[draws]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ebbtide.scheduler.batch import Plan
+from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.commit import Committer
 from ebbtide.scheduler.running import RunningSet
 from ebbtide.scheduler.sequence import NO_SLOT, Sequence
@@ -19,7 +19,7 @@ from ebbtide.scheduler.spec_decode.drafter import Drafter, Drafts, Opening, Outc
 from ebbtide.scheduler.stops import StopRules
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.drafts import DraftCounts
-from ebbtide.types.step import DRAW, PENDING_TOKEN, StepResult
+from ebbtide.types.step import DRAW, PENDING_TOKEN, ModelRunnerOutput
 
 _LEAST_GAIN = 1.02
 # A step with drafts cannot be planned while another runs, so the host's work is no longer hidden.
@@ -50,7 +50,9 @@ class Speculator:
         self._drafts: Drafts | None = None  # of the last step planned
         self._places = np.empty(0, np.int32)  # where their sequences are among that step's draws
 
-    def extend(self, plan: Plan, running: RunningSet, rules: StopRules, spare_rows: int) -> bool:
+    def extend(
+        self, plan: SchedulerOutput, running: RunningSet, rules: StopRules, spare_rows: int
+    ) -> bool:
         """Returns whether it drafts, now or in the next step, and so may hold blocks ahead."""
         for slot, sampler in plan.batch.new_samplers:
             self.drafter.seat(slot, sampler)
@@ -66,7 +68,11 @@ class Speculator:
         return wish is not None
 
     def commit(
-        self, plan: Plan, result: StepResult, running: RunningSet, committer: Committer
+        self,
+        plan: SchedulerOutput,
+        result: ModelRunnerOutput,
+        running: RunningSet,
+        committer: Committer,
     ) -> None:
         """Accepted tokens are committed in rounds, one for each sequence, like ordinary draws."""
         self._time_step(plan)
@@ -91,7 +97,7 @@ class Speculator:
             committer.commit_accepted(slots, positions, first_rows[going_on] + depth, result)
 
     def _wish(
-        self, plan: Plan, running: RunningSet, spare_rows: int, is_alone: bool
+        self, plan: SchedulerOutput, running: RunningSet, spare_rows: int, is_alone: bool
     ) -> Wish | None:
         if not _only_decodes(plan):
             return None  # beside a prompt, no row is cheap
@@ -104,7 +110,9 @@ class Speculator:
             Opening(running.slots, plan.draw_slots, lengths, spare_rows, price, self._least_gain)
         )
 
-    def _add_drafts(self, plan: Plan, running: RunningSet, rules: StopRules, wish: Wish) -> None:
+    def _add_drafts(
+        self, plan: SchedulerOutput, running: RunningSet, rules: StopRules, wish: Wish
+    ) -> None:
         num_reserved = running.blocks.reserve_many(wish.slots, wish.lengths + wish.counts)
         if not num_reserved:
             return
@@ -130,7 +138,7 @@ class Speculator:
         plan.num_drafts[self._places] = drafts.counts
         _widen(plan, 1 + plan.num_drafts)
 
-    def _time_step(self, plan: Plan) -> None:
+    def _time_step(self, plan: SchedulerOutput) -> None:
         now = self._clock()
         seconds, self._step_start = now - self._step_start, now
         batch = plan.batch
@@ -140,7 +148,7 @@ class Speculator:
             self._costs.observe_prompt(int(batch.counts.sum()), seconds)
 
 
-def _only_decodes(plan: Plan) -> bool:
+def _only_decodes(plan: SchedulerOutput) -> bool:
     """Whether every chunk is one token, from which its sequence draws."""
     rows = plan.batch.output_rows
     size = len(plan.batch.slots)
@@ -166,7 +174,7 @@ def _before_ending(
     return tokens
 
 
-def _widen(plan: Plan, counts: Int32Array) -> None:
+def _widen(plan: SchedulerOutput, counts: Int32Array) -> None:
     """Gives each chunk of a decode step this many rows, all of which draw."""
     batch = plan.batch
     ends = counts.cumsum(dtype=np.int32)

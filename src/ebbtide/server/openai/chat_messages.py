@@ -2,7 +2,7 @@
 
 from msgspec import UNSET
 
-from ebbtide.chat.reply_parser import ReplyForm, ReplyReader
+from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.outputs import ToolCall
 from ebbtide.server.openai import replies
 
@@ -27,7 +27,7 @@ class ReadingMessageMaker(MessageMaker):
     def __init__(self, form: ReplyForm, includes_reasoning: bool) -> None:
         self._form = form
         self._includes_reasoning = includes_reasoning
-        self._readers: dict[int, ReplyReader] = {}
+        self._readers: dict[int, ReplyParser] = {}
 
     def message(self, index: int, role: str, text: str) -> replies.ChatMessage:
         delta = self.delta(index, text, is_last=True)
@@ -44,7 +44,7 @@ class ReadingMessageMaker(MessageMaker):
     def delta(self, index: int, text: str, is_last: bool) -> replies.ChatDelta:
         reader = self._readers.get(index)
         if reader is None:
-            reader = self._readers[index] = ReplyReader(self._form)
+            reader = self._readers[index] = ReplyParser(self._form)
         first_call = reader.num_calls
         parts = reader.read(text, is_last)
         calls = [_written(call, place) for place, call in enumerate(parts.tool_calls, first_call)]

@@ -30,7 +30,7 @@ async def _generate(
     generation = order.generation
     generation.belong_to(exchange.scope["state"].get("tenant"))
     most_queued = context.settings.max_num_queued_reqs
-    async with context.gateway.running(generation, exchange.account, most_queued):
+    async with context.async_llm.running(generation, exchange.account, most_queued):
         if order.is_streamed:
             await _stream(exchange, generation, writer)
         else:
@@ -61,7 +61,7 @@ def order_and_writer(
         context.settings,
         request_id,
         arrival,
-        context.gateway.new_request_id,
+        context.async_llm.new_request_id,
     )
     if isinstance(request, ChatRequest):
         return order, ChatWriter(request, order.generation, context.settings, order.reply_form)

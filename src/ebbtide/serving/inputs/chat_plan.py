@@ -12,7 +12,7 @@ from ebbtide.chat.fit import fit_tools, render_whole, with_effort
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.messages import normalize_messages, plain_objects
 from ebbtide.chat.reasoning import thinking_after, thinking_markers
-from ebbtide.chat.reply_parser import ReplyForm, ReplyReader
+from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.chat.tool_parsers.offer import ToolOffer, check_offer
 from ebbtide.chat.tool_parsers.prompt import with_calls_as_text, with_instructions
 from ebbtide.chat.tool_parsers.registry import COMMON_FORMAT, choose_format
@@ -43,7 +43,7 @@ class ChatPlan:
     @property
     def has_unknown_format(self) -> bool:
         """The model may call tools, but its calls would be taken for text."""
-        return self.offer.choice != "none" and self.form.tool_format is None
+        return self.offer.choice != "none" and self.form.tool_parser is None
 
     def sampling_params(self, given: SamplingParams) -> SamplingParams:
         """`given` itself if the chat asks for no change, so that a batch can share one check."""
@@ -60,7 +60,7 @@ class ChatPlan:
 
     def read(self, choice: CompletionOutput) -> ChatOutput:
         """For a choice that has finished."""
-        parts = ReplyReader(self.form).read(choice.text, is_last=True)
+        parts = ReplyParser(self.form).read(choice.text, is_last=True)
         return ChatOutput(
             **vars(choice),
             content=parts.content,
@@ -69,11 +69,11 @@ class ChatPlan:
         )
 
     def _structure(self, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
-        tool_format, thinking, offer = self.form.tool_format, self.form.thinking, self.offer
-        if tool_format is not None and (offer.needs_grammar or asked is not None):
+        tool_parser, thinking, offer = self.form.tool_parser, self.form.thinking, self.offer
+        if tool_parser is not None and (offer.needs_grammar or asked is not None):
             # A required call leaves no room for an answer, so there is none to give a form to.
             answer = None if asked is None or offer.choice == "required" else _schema_of(asked)
-            lark = tool_grammar(tool_format, offer, self.special_ids, answer, thinking is not None)
+            lark = tool_grammar(tool_parser, offer, self.special_ids, answer, thinking is not None)
             style = {} if asked is None else {name: getattr(asked, name) for name in _JSON_STYLE}
             return StructuredOutputsParams(
                 grammar=lark, thinking=thinking, asked_in="tools", **style
@@ -116,11 +116,11 @@ class ChatPlanner:
 
         shown_tools = fit_tools(self._formatter, tools, conversation, options)
         options = dataclasses.replace(options, tools=shown_tools)
-        tool_format = choose_format(settings.tool_call_parser, template)
+        tool_parser = choose_format(settings.tool_call_parser, template)
         are_described = bool(tools) and shown_tools is None
         if are_described or offer.choice == "required":
-            tool_format = tool_format or COMMON_FORMAT
-        written_format = tool_format or COMMON_FORMAT
+            tool_parser = tool_parser or COMMON_FORMAT
+        written_format = tool_parser or COMMON_FORMAT
         if are_described:
             conversation = with_calls_as_text(conversation, written_format)
             if offer.choice != "none":
@@ -131,7 +131,7 @@ class ChatPlanner:
 
         continued = conversation[-1]["content"] if options.continue_final_message else ""
         thinking = None if markers is None else thinking_after(prompt, continued, markers)
-        form = ReplyForm.of(thinking, tool_format, offer)
+        form = ReplyForm.of(thinking, tool_parser, offer)
         special_ids = {
             marker: self._special_ids[marker]
             for marker in form.markers

@@ -18,7 +18,7 @@ from ebbtide.backends.cuda.kernels.logits import (
 from ebbtide.backends.cuda.step.sampler_settings import RowSettings
 from ebbtide.backends.cuda.transfers import Transfers
 from ebbtide.types.arrays import Float32Array, Int32Array
-from ebbtide.types.step import NO_LOGPROBS, StepResult
+from ebbtide.types.step import NO_LOGPROBS, ModelRunnerOutput
 
 # Rows of logits made at a time. With this many the head's product is no longer bound by reading its
 # weights. A multiple of 4, so that each slice of the drawn tokens is aligned as the first is.
@@ -96,11 +96,11 @@ class Sampler:
         return Report(num_top, self._transfers.fetch(report))
 
 
-def read_result(tokens: Int32Array, reports: dict[int, Report]) -> StepResult:
+def read_result(tokens: Int32Array, reports: dict[int, Report]) -> ModelRunnerOutput:
     """Call it once the copies have arrived. `reports` are by their slices' first rows."""
     num_rows = len(tokens)
     width = max((int(report.num_top.max()) for report in reports.values()), default=0)
-    result = StepResult(
+    result = ModelRunnerOutput(
         token_ids=tokens.copy(),
         logprobs=np.zeros(num_rows, np.float32),
         ranks=np.zeros(num_rows, np.int32),

@@ -26,7 +26,7 @@ from ebbtide.backends.cuda.transfers import Transfers
 from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.ops import Model
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.step import PENDING_TOKEN, StepBatch, StepResult
+from ebbtide.types.step import PENDING_TOKEN, ModelRunnerOutput, StepBatch
 
 # Pinned room in each step for patches, edits and logprobs, beside its inputs and masks.
 _SPARE_WORDS = 1 << 20
@@ -139,7 +139,7 @@ class Stepper:
             raise
         return Launched(self._transfers.end_step(), tokens, reports)
 
-    def finish(self, step: Launched) -> StepResult:
+    def finish(self, step: Launched) -> ModelRunnerOutput:
         self._transfers.wait(step.turn)
         return read_result(step.tokens, step.reports)
 
