@@ -93,4 +93,4 @@ def test_schemas_as_their_generators_write_them_are_taken(schema, good, bad):
 @pytest.mark.parametrize("opening", ['"', "/"])
 def test_a_string_that_never_ends_is_scanned_once_and_hides_no_later_schema(opening):
     grammar = "a: " + (opening + "\\") * 200_000 + "x\nstart: %json {}"
-    assert "whitespace_pattern" in to_lark("grammar", grammar, JsonStyle())
+    assert "{0,8}" in to_lark("grammar", grammar, JsonStyle())

@@ -230,7 +230,20 @@ def _options(own: Any, style: JsonStyle) -> dict[str, Any]:
     options: dict[str, Any] = {"whitespace_flexible": not is_compact} | own
     if options["whitespace_flexible"] and not options.get("whitespace_pattern"):
         options["whitespace_pattern"] = style.whitespace_pattern or DEFAULT_WHITESPACE
+    if options.get("whitespace_pattern") and _repeats_whitespace():
+        # Separators are matched once. Whitespace before a comma would force the comma.
+        space = f"(?:{options.pop('whitespace_pattern')})?"
+        separators = {"item_separator": f",{space}", "key_separator": f":{space}"}
+        return separators | options | {"whitespace_flexible": False}
     return options
+
+
+@functools.cache
+def _repeats_whitespace() -> bool:
+    """Before 1.8, llguidance takes the pattern any number of times in a row. vLLM needs 1.7."""
+    from importlib.metadata import version  # slow to import
+
+    return tuple(map(int, version("llguidance").split(".")[:2])) < (1, 8)
 
 
 def _check_reference(part: Part, own_id: Any) -> None:

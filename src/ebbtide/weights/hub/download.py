@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http import HTTPStatus
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -150,7 +150,8 @@ class Download:
             retry_on_status_codes=_BUSY_STATUSES,
         ) as response:
             hf_raise_for_status(response)
-            yield response.iter_bytes()
+            with closing(response.iter_bytes()) as chunks:  # type: ignore[type-var]
+                yield chunks
 
     def _url(self, name: str, revision: str) -> str:
         return hf_hub_url(self._hub_id, name, revision=revision, endpoint=self._api.endpoint)
