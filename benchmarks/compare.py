@@ -145,7 +145,7 @@ class Comparison:
         conversations = [self._turns(system, request) for request in requests]
         return Job(conversations, args.chat_output_len, workloads.CHAT_CONCURRENCY)
 
-    def _turns(self, system: str, request: datasets.Request) -> list[list[int]]:
+    def _turns(self, system: str, request: datasets.SampleRequest) -> list[list[int]]:
         """The chat template's tokens before the first answer, and between the answers."""
         marker = "ANSWER-GOES-HERE"
         messages = [{"role": "system", "content": system}]

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from ebbtide.bench import options
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.bench.report.results import cpu_name
 from ebbtide.bench.serve.http_client import Address
@@ -57,7 +57,7 @@ def launch_server(model: str) -> dict[str, float]:
             if process.poll() is not None:
                 raise ChildProcessError("the server ended")
             time.sleep(0.005)
-        (outcome,) = run_load(Target(address, model), [Request(PROMPT, 0, 1)]).outcomes
+        (outcome,) = run_load(Target(address, model), [SampleRequest(PROMPT, 0, 1)]).outcomes
         if outcome.error:
             raise ChildProcessError(outcome.error)
         return {"seconds": time.perf_counter() - start, **memory(process.pid)}

@@ -25,7 +25,7 @@ from soaking.judging import ALLOWED_GROWTH, answer_of, growth
 
 from ebbtide.bench import options
 from ebbtide.bench.offline.workloads import STANDARD_MODEL
-from ebbtide.bench.serve.http_client import HttpClient, HttpError, Response
+from ebbtide.bench.serve.http_client import HttpClient, RequestFailedError, Response
 from ebbtide.bench.serve.local_server import LocalServer, local_server
 from ebbtide.bench.serve.scrape import Scrape
 
@@ -83,7 +83,7 @@ class Soak:
         """None if the status is not allowed, or there was no reply."""
         try:
             response = await self.client.request(method, route, body, HANG_SECONDS)
-        except HttpError as error:
+        except RequestFailedError as error:
             self.fault(f"{route}: {error}: {json.dumps(body)[:600]}")
             return None
         if response.status not in allowed:
@@ -95,7 +95,7 @@ class Soak:
     async def metrics(self) -> Scrape:
         response = await self.ask("/metrics", method="GET")
         if response is None:
-            raise HttpError("the server no longer answers")
+            raise RequestFailedError("the server no longer answers")
         return Scrape(response.body.decode())
 
     async def run_new_cases_alone(self) -> None:
@@ -105,7 +105,7 @@ class Soak:
             if response := await self.ask(case.route, case.body):
                 self.solos.append((case, answer_of(response.body, streamed=False)))
         if not self.solos:
-            raise HttpError("no request succeeded alone")
+            raise RequestFailedError("no request succeeded alone")
 
     # Clients
 
@@ -148,7 +148,7 @@ class Soak:
         body = self.vary(case) | {"max_tokens": 100}
         try:
             response = await self.client.request("POST", case.route, body, self.draw.expovariate(1))
-        except HttpError:
+        except RequestFailedError:
             self.counts["disconnects"] += 1
         else:
             if response.status not in (200, 429):
@@ -290,7 +290,7 @@ def main() -> int:
             soak = Soak(server, args)
             try:
                 uvloop.run(soak.run())
-            except (HttpError, psutil.Error) as error:
+            except (RequestFailedError, psutil.Error) as error:
                 soak.fault(f"the soak stopped: {error}")
             log = server.log.read_text(errors="replace")
     if found := re.search(r"^.*(Traceback|ERROR)", log, re.MULTILINE):

@@ -7,9 +7,9 @@ import math
 from ebbtide.bench.data import datasets, traces
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.serve import summary
-from ebbtide.bench.serve.http_client import HttpError, Response
+from ebbtide.bench.serve.http_client import RequestFailedError, Response
 from ebbtide.bench.serve.load import LoadResult
-from ebbtide.bench.serve.replies import Outcome, read_reply
+from ebbtide.bench.serve.replies import RequestResult, read_reply
 from fuzz.target import NotAnInputError, Target, as_seeds
 
 _TURNS = [{"from": "human", "value": "Name a fruit, or two."}, {"from": "gpt", "value": "Fig " * 5}]
@@ -81,7 +81,7 @@ def event_stream(folder):
         summary.report(figures, list(summary.LATENCIES)).encode()
         json.dumps(figures, allow_nan=False)
         if all(outcome.error for outcome in outcomes):
-            raise HttpError(cut.error)
+            raise RequestFailedError(cut.error)
 
     whole_reply = {"choices": [{"message": {"content": "A"}}], "usage": _USAGE}
     with_comment = b": ping\n\n" + _framed(_CHUNKS)
@@ -95,6 +95,6 @@ def _framed(chunks):
 
 def _read(pieces, status, streamed):
     timed = [(index / 1000, piece) for index, piece in enumerate(pieces, start=1)]
-    outcome = Outcome(start=0.0, prompt_tokens=1)
+    outcome = RequestResult(start=0.0, prompt_tokens=1)
     read_reply(Response(status, timed, ended=timed[-1][0]), 0.0, streamed, outcome)
     return outcome

@@ -170,7 +170,7 @@ def test_a_resume_keeps_the_first_runs_context_and_date(folder):
 def test_another_input_is_refused_even_if_the_job_is_finished(folder, requests):
     folder.run()
     write_batch(folder.input, requests)
-    assert folder.is_refused("the input has other requests")
+    assert folder.is_refused("the input file changed")
 
 
 def test_another_model_at_the_same_path_is_refused(folder, tmp_path):

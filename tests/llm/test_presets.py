@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.serve.load import Target, run_load
 from ebbtide.bench.serve.local_server import local_server
 
@@ -44,7 +44,7 @@ def test_a_server_gathers_chunks_only_for_the_model_with_the_preset(tiny_llama):
     ]
     with local_server(models, speculative_config="off") as server:
         target = Target(server.address, "quick", extra_body={"ignore_eos": True, "seed": 0})
-        (outcome,) = run_load(target, [Request("Hello", 1, 400)]).outcomes
+        (outcome,) = run_load(target, [SampleRequest("Hello", 1, 400)]).outcomes
         info = json.loads(server.request("GET", "/server_info").body)["models"]
     assert outcome.output_tokens == 400
     assert len(outcome.itls) <= 400 // 8 + 1

@@ -1,4 +1,4 @@
-"""Sums up the model and the settings as far as they decide answers, so that two runs compare."""
+"""Fingerprints the model and the settings that decide answers, so that a resume can check them."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ from ebbtide.weights.gguf.model import GgufModel
 ISA_VARIABLE = "EBBTIDE_ISA"
 # Every other setting of the model and its text counts, so a new one errs on the safe side.
 _NOT_COMPARED = (
-    # These only lead to what `describe_model` sums up.
+    # These only lead to what `describe_model` hashes.
     *("model", "revision", "load_format", "hf_overrides", "tokenizer", "tokenizer_revision"),
     *("chat_template", "generation_config", "override_generation_config"),
     # These change only speed, or where files are kept.

@@ -38,7 +38,7 @@ class JobOptions:
     config_file: str | None = None
 
 
-class Job:
+class BatchJob:
     """What is left to do. Whoever answers it calls `confirm`, and `write` for each request in turn.
 
     Construction refuses a resume that would mix answers. No file changes until an engine has
@@ -108,7 +108,7 @@ class Job:
         self._refuse_if_any(earlier.differences(self._record))
         kept = self._output.check_lines(request.line_id(self.seed) for request in self.requests)
         if earlier.release != __version__:
-            logger.warning("Release %s began this job, and may round otherwise.", earlier.release)
+            logger.warning("Release %s began this job; results may differ.", earlier.release)
         logger.info("Resuming %s after %s lines.", self._output.name, f"{kept.num_lines:,}")
         self._record = earlier
         return kept
@@ -116,8 +116,8 @@ class Job:
     def _refuse_if_any(self, differences: list[str]) -> None:
         if differences:
             raise SettingsError(
-                f"cannot add to {self._output.name}, whose lines were made otherwise: "
-                f"{'; '.join(differences)}. Run it as before, or name another output. {START_AGAIN}"
+                f"cannot add to {self._output.name}: {'; '.join(differences)}. "
+                f"Run it as before, or name another output. {START_AGAIN}"
             )
 
     def _save_record(self) -> None:
@@ -135,7 +135,9 @@ class Job:
         return dataclasses.replace(settings, models=(dataclasses.replace(engine, model=model),))
 
 
-def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job], None]) -> None:
+def run_job(
+    options: JobOptions, settings: ServeSettings, answer: Callable[[BatchJob], None]
+) -> None:
     """`answer` is not called if nothing is left to do."""
     destination = options.output_file
     [engine] = settings.models
@@ -154,7 +156,7 @@ def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job]
         if transfer.is_url(destination):
             staged = transfer.staging_path(destination, source.digest, options.tmp_dir)
         with Output(str(staged or destination), source.status, sources_of(own_files)) as output:
-            progress = _complete(Job(source, output, settings, options), answer)
+            progress = _complete(BatchJob(source, output, settings, options), answer)
             output.finish()
             if staged is not None and output.record_path is not None:
                 transfer.upload(staged, destination)
@@ -166,7 +168,7 @@ def run_job(options: JobOptions, settings: ServeSettings, answer: Callable[[Job]
     logger.log(level, "Done: %s has %s.", name, counts)
 
 
-def _complete(job: Job, answer: Callable[[Job], None]) -> JobProgress:
+def _complete(job: BatchJob, answer: Callable[[BatchJob], None]) -> JobProgress:
     with contextlib.closing(job.progress) as progress:
         if job.num_left:
             answer(job)

@@ -9,7 +9,7 @@ import socket
 import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ebbtide.batch.job import Job
+from ebbtide.batch.job import BatchJob
 from ebbtide.batch.responder import Responder
 from ebbtide.server import info_routes
 from ebbtide.server.app import with_site_policy
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def answer_locally(
-    job: Job, max_inflight: int | None, metrics_sockets: list[socket.socket]
+    job: BatchJob, max_inflight: int | None, metrics_sockets: list[socket.socket]
 ) -> None:
     with contextlib.closing(Responder(job.settings, job.today, max_inflight)) as responder:
         job.confirm(responder.facts)
@@ -35,7 +35,9 @@ def answer_locally(
             raise EngineDeadError(f"{error} Run the command again to resume.") from None
 
 
-async def _answer(job: Job, responder: Responder, metrics_sockets: list[socket.socket]) -> None:
+async def _answer(
+    job: BatchJob, responder: Responder, metrics_sockets: list[socket.socket]
+) -> None:
     context = responder.context
     beside, server = [], None
     if not context.settings.disable_log_stats:

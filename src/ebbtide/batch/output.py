@@ -111,7 +111,7 @@ class Output:
             raise EbbtideError(f"{self.name} was moved, removed or replaced while the job ran.")
 
     def _cannot_write(self, error: OSError) -> EbbtideError:
-        advice = "" if self.record_path is None else " Put that right, and run again to resume."
+        advice = "" if self.record_path is None else " Fix that, and run again to resume."
         return EbbtideError(f"cannot write to {self.name}: {error.strerror}.{advice}")
 
     def _is_same_file(self, other: os.stat_result) -> bool:

@@ -89,7 +89,7 @@ class Input:
                         _skip_line(text)
                 except UnicodeDecodeError as error:
                     raise SettingsError(
-                        f"{self.name} starts as {self._encoding.upper()} and does not go on so "
+                        f"{self.name} starts as {self._encoding.upper()} but is not valid in it "
                         f"({error.reason}). Save it as UTF-8."
                     ) from None
                 if not line:
@@ -122,7 +122,9 @@ class Input:
             return
         first = outlines[0]
         if b"\0" in first:
-            raise SettingsError(f"{self.name} holds NUL bytes, so it is not UTF-8. Save it so.")
+            raise SettingsError(
+                f"{self.name} holds NUL bytes, so it is not UTF-8. Save it as UTF-8."
+            )
         if first == b"[" or first.startswith(b"[{"):
             raise SettingsError(f"{self.name} is a JSON array. {wanted}: see `jq -c '.[]'`.")
         if first == b"{" and len(outlines) > 1:

@@ -41,8 +41,8 @@ class Record(msgspec.Struct, kw_only=True):
         """Each is a clause of a message."""
         found = []
         if now.input_digest != self.input_digest:
-            found.append("the input has other requests")
-        # A part that the first run's release did not sum up cannot be compared.
+            found.append("the input file changed")
+        # A part that the first run's release did not hash cannot be compared.
         if parts := [part for part, new in now.model.items() if self.model.get(part, new) != new]:
             found.append(f"the model differs in its {' and '.join(parts)}")
         values = dict(now.settings)

@@ -29,7 +29,7 @@ _NUMBERS = {
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Reply(NamedTuple):
+class PrintedReply(NamedTuple):
     text: str
     finish_reason: str | None
 
@@ -75,7 +75,7 @@ def read_piped_lines() -> Iterator[str]:
         yield from read_user_lines(sys.stdin.buffer, MAX_INPUT_BYTES, "standard input")
 
 
-def print_reply(stream: Generator["RequestOutput", None, None]) -> Reply:
+def print_reply(stream: Generator["RequestOutput", None, None]) -> PrintedReply:
     pieces = []
     finish_reason = None
     to_terminal = sys.stdout.isatty()
@@ -88,7 +88,7 @@ def print_reply(stream: Generator["RequestOutput", None, None]) -> Reply:
             shown = _CONTROL_CHARACTERS.sub("\ufffd", piece) if to_terminal else piece
             print(shown, end="", flush=True)
     print(flush=True)
-    return Reply("".join(pieces), finish_reason)
+    return PrintedReply("".join(pieces), finish_reason)
 
 
 def remark(text: str) -> None:

@@ -16,7 +16,7 @@ from ebbtide.server.http.sockets import bound_sockets
 from ebbtide.types.errors import SettingsError
 
 if TYPE_CHECKING:
-    from ebbtide.batch.job import Job
+    from ebbtide.batch.job import BatchJob
 
 _RAY_FLAGS = "--ray-address or -dp"
 
@@ -119,13 +119,13 @@ def _runs_on_ray(settings: ServeSettings) -> bool:
     return cluster.ray_address is not None and not parallel.has_ranks_on_ray
 
 
-def _answer_here(job: "Job", max_inflight: int | None, sockets: list[socket.socket]) -> None:
+def _answer_here(job: "BatchJob", max_inflight: int | None, sockets: list[socket.socket]) -> None:
     from ebbtide.batch.local import answer_locally
 
     answer_locally(job, max_inflight, sockets)
 
 
-def _answer_on_ray(job: "Job", max_inflight: int | None) -> None:
+def _answer_on_ray(job: "BatchJob", max_inflight: int | None) -> None:
     from ebbtide.cluster.session import ray_session
 
     with (

@@ -9,7 +9,7 @@ import tokenizers
 
 from ebbtide import EbbtideError
 from ebbtide.bench.data import datasets
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.data.traces import TraceEntry
 from ebbtide.bench.data.words import Words
 
@@ -82,14 +82,14 @@ def test_trace_prompts_share_as_much_as_their_hashes_do(words, encode, scale, sh
 
 @pytest.mark.parametrize("burstiness", [0.25, 1, 4, math.inf])
 def test_gaps_have_the_rate_and_spread_of_their_gamma_distribution(burstiness):
-    requests = datasets.with_arrivals([Request("a", 1, 1)] * 10_000, 5.0, burstiness)
+    requests = datasets.with_arrivals([SampleRequest("a", 1, 1)] * 10_000, 5.0, burstiness)
     gaps = np.diff([request.arrival for request in requests])
     assert gaps.mean() == pytest.approx(0.2)
     assert gaps.std() / gaps.mean() == pytest.approx(burstiness**-0.5, rel=0.05, abs=1e-6)
 
 
 def test_infinite_rate_sends_everything_at_once():
-    requests = datasets.with_arrivals([Request("a", 1, 1, arrival=3.0)] * 3, math.inf)
+    requests = datasets.with_arrivals([SampleRequest("a", 1, 1, arrival=3.0)] * 3, math.inf)
     assert [request.arrival for request in requests] == [0, 0, 0]
 
 
@@ -106,7 +106,7 @@ def test_sharegpt_asks_the_first_question_for_as_long_an_answer(words, encode, t
     ]
     path = tmp_path / "sharegpt.json"
     path.write_text(json.dumps([{"conversations": turns} for turns in conversations]))
-    expected = Request(question, len(encode(question)), len(encode(answer)))
+    expected = SampleRequest(question, len(encode(question)), len(encode(answer)))
     assert datasets.sharegpt_requests(words, path, 2) == [expected] * 2
     assert "repeated" in caplog.text
 

@@ -9,14 +9,14 @@ import threading
 import pytest
 
 from ebbtide import SettingsError
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.serve import http_client
 from ebbtide.bench.serve.http_client import Address
 from ebbtide.bench.serve.load import Target, run_load
 from tests.bench.serve.mock_server import MODEL, MockServer, event
 
 TOKEN = event({"choices": [{"text": "a"}]})
-ONE = [Request("one two three", 3, 4)]
+ONE = [SampleRequest("one two three", 3, 4)]
 
 
 def target(server, **options):
@@ -36,7 +36,7 @@ def test_tokens_and_text_are_those_that_the_server_sent(mock, chat, stream):
 
 
 def test_second_turn_carries_the_first_turns_answer(mock):
-    request = Request("first", 1, 2, system="rules", follow_ups=("second",))
+    request = SampleRequest("first", 1, 2, system="rules", follow_ups=("second",))
     assert len(run_load(target(mock, chat=True), [request]).outcomes) == 2
     assert mock.bodies[1]["messages"] == [
         {"role": "system", "content": "rules"},
@@ -48,7 +48,7 @@ def test_second_turn_carries_the_first_turns_answer(mock):
 
 def test_turn_after_a_failed_one_counts_as_failed(mock):
     mock.script = lambda handler, body, number: handler.send_whole(500, b"")
-    request = Request("first", 1, 2, follow_ups=("second",))
+    request = SampleRequest("first", 1, 2, follow_ups=("second",))
     outcomes = run_load(target(mock, chat=True), [request]).outcomes
     assert [outcome.error[:8] for outcome in outcomes] == ["HTTP 500", "not sent"]
     assert len(mock.bodies) == 1
@@ -72,7 +72,7 @@ def test_as_many_requests_are_open_as_the_limit_allows(mock, limit, together):
 
 
 def test_requests_are_sent_in_order_of_arrival_and_reported_in_the_given_order(mock):
-    requests = [Request("late one", 2, 1, arrival=0.05), Request("early", 1, 1)]
+    requests = [SampleRequest("late one", 2, 1, arrival=0.05), SampleRequest("early", 1, 1)]
     outcomes = run_load(target(mock), requests, max_concurrency=1).outcomes
     assert [body["prompt"] for body in mock.bodies] == ["early", "late one"]
     assert [outcome.prompt_tokens for outcome in outcomes] == [2, 1]

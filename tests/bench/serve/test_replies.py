@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ebbtide.bench.serve.http_client import Response
 from ebbtide.bench.serve.load import LoadResult
-from ebbtide.bench.serve.replies import Outcome, read_reply
+from ebbtide.bench.serve.replies import RequestResult, read_reply
 from ebbtide.bench.serve.summary import LATENCIES, report, summarize
 from tests.bench.serve.mock_server import event
 
@@ -17,7 +17,7 @@ DONE = b"data: [DONE]\n\n"
 
 def read(pieces):
     """Piece i arrives i + 1 seconds after the request is sent."""
-    outcome = Outcome(start=0.0, prompt_tokens=0)
+    outcome = RequestResult(start=0.0, prompt_tokens=0)
     timed = [(101.0 + index, piece) for index, piece in enumerate(pieces)]
     read_reply(Response(200, timed, timed[-1][0]), 100.0, True, outcome)
     assert outcome.error is None
@@ -73,7 +73,7 @@ def test_stream_reads_the_same_however_it_is_cut(cuts, newline):
 def test_a_count_that_cannot_be_fails_its_request_and_not_the_run(name, count):
     counts = {"prompt_tokens": 1, "completion_tokens": 1, name: count}
     stream = text("a", "stop") + event({"choices": [], "usage": counts})
-    outcome = Outcome(start=0.0, prompt_tokens=0)
+    outcome = RequestResult(start=0.0, prompt_tokens=0)
     read_reply(Response(200, [(1.0, stream)], 1.0), 0.0, True, outcome)
     assert name in outcome.error
     assert summarize(LoadResult(1.0, [outcome]))["failed"] == 1
@@ -81,10 +81,10 @@ def test_a_count_that_cannot_be_fails_its_request_and_not_the_run(name, count):
 
 def test_figures_match_a_hand_calculation():
     outcomes = [
-        Outcome(0.0, 10, latency=0.5, ttft=0.1, itls=[0.1, 0.3], output_tokens=3),
-        Outcome(0.2, 20, latency=1.5, ttft=0.3, itls=[1.2], output_tokens=4),
-        Outcome(0.6, 30, latency=0.2, ttft=0.2, output_tokens=1),
-        Outcome(0.7, 99, latency=0.2, error="HTTP 429: Full."),
+        RequestResult(0.0, 10, latency=0.5, ttft=0.1, itls=[0.1, 0.3], output_tokens=3),
+        RequestResult(0.2, 20, latency=1.5, ttft=0.3, itls=[1.2], output_tokens=4),
+        RequestResult(0.6, 30, latency=0.2, ttft=0.2, output_tokens=1),
+        RequestResult(0.7, 99, latency=0.2, error="HTTP 429: Full."),
     ]
     figures = summarize(LoadResult(2.0, outcomes), [99], {"ttft": 350, "tpot": 250})
     expected = {

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.serve.http_client import Address
 from ebbtide.bench.serve.load import Target, run_load
 from ebbtide.bench.tune import report
@@ -133,13 +133,13 @@ def test_the_workload_grows_to_suit_the_budget(capsys):
             duration = 0.1 * len(requests)
             return Trial(changes, 1 + duration, 5.0, figures={"duration": duration})
 
-    runs = Runs(Steady(), [Request("a", 1, 1)] * 1000, 600, "tokens/s", "defaults")
+    runs = Runs(Steady(), [SampleRequest("a", 1, 1)] * 1000, 600, "tokens/s", "defaults")
     assert 600 / 40 < runs.first_of_a_size_that_fits(list).seconds <= 600 / 25
     assert f"{len(runs.requests)} requests with the defaults: 5.00" in capsys.readouterr().err
 
 
 def test_a_load_is_stopped_at_its_time_limit(mock):
-    late = Request("a", 1, 1, arrival=3600)
+    late = SampleRequest("a", 1, 1, arrival=3600)
     with pytest.raises(TimeoutError):
         run_load(Target(Address.from_url(mock.url), "m"), [late], time_limit=0.01)
 

@@ -31,7 +31,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SampleRequest:
     """One prompt, or with `follow_ups` a conversation whose turns are sent one after another."""
 
     prompt: str
@@ -51,7 +51,7 @@ def random_requests(
     prefix_len: int = 0,
     range_ratio: float = 0.0,
     seed: int = 0,
-) -> list[Request]:
+) -> list[SampleRequest]:
     """Prompts of random words after a shared prefix, with lengths within ±`range_ratio`."""
     check_total_tokens(count * (prefix_len + math.ceil(input_len * (1 + range_ratio))))
     random = np.random.default_rng(seed)
@@ -61,7 +61,7 @@ def random_requests(
     requests = []
     for own_len, wanted in zip(input_lens, output_lens, strict=True):
         prompt = prefix + words.draw(random, max(1, own_len - words.added_tokens))
-        requests.append(Request(" ".join(prompt), len(prompt) + words.added_tokens, wanted))
+        requests.append(SampleRequest(" ".join(prompt), len(prompt) + words.added_tokens, wanted))
     return requests
 
 
@@ -73,12 +73,12 @@ def sharegpt_requests(
     output_len: int | None = None,
     seed: int = 0,
     may_repeat: bool = True,
-) -> list[Request]:
+) -> list[SampleRequest]:
     """Each conversation's first question, asking for as many tokens as its answer had."""
     exchanges = list(_first_exchanges(path))
     if not exchanges:
         raise DataFileError(path, 'no turn from "human" or "user" is followed by an answer')
-    requests: list[Request] = []
+    requests: list[SampleRequest] = []
     for index in np.random.default_rng(seed).permutation(len(exchanges)):
         question, answer = exchanges[index]
         prompt_len = words.count(question) + words.added_tokens
@@ -89,7 +89,7 @@ def sharegpt_requests(
             and prompt_len + wanted <= SHAREGPT_MAX_TOTAL_TOKENS
         )
         if fits:
-            requests.append(Request(question, prompt_len, wanted))
+            requests.append(SampleRequest(question, prompt_len, wanted))
         if len(requests) == count:
             break
     if not requests:
@@ -109,7 +109,7 @@ def mt_bench_requests(
     output_len: int,
     *,
     system_prompt_len: int = 0,
-) -> list[Request]:
+) -> list[SampleRequest]:
     """A conversation for each question, in the file's order. With no `count`, all of them."""
     system = words.system_prompt(system_prompt_len) if system_prompt_len else None
     requests = []
@@ -119,7 +119,7 @@ def mt_bench_requests(
             raise DataFileError(path, 'expected MT-Bench\'s "turns", a list of questions', line)
         prompt_len = system_prompt_len + words.count(turns[0]) + words.added_tokens
         follow_ups = tuple(turns[1:])
-        requests.append(Request(turns[0], prompt_len, output_len, 0.0, system, follow_ups))
+        requests.append(SampleRequest(turns[0], prompt_len, output_len, 0.0, system, follow_ups))
     return _repeat_to(count or len(requests), requests, path)
 
 
@@ -131,7 +131,7 @@ def trace_requests(
     input_scale: float = 1.0,
     output_scale: float = 1.0,
     seed: int = 0,
-) -> list[Request]:
+) -> list[SampleRequest]:
     """Multiplies a trace's times and lengths. Prompts share text where the trace's hashes agree."""
     check_total_tokens(sum(entry.input_len for entry in entries) * input_scale)
     random = np.random.default_rng(seed)
@@ -150,7 +150,7 @@ def trace_requests(
             prompt += blocks[position, hash_id]
         prompt += words.draw(random, max(0, length - len(prompt)))
         requests.append(
-            Request(
+            SampleRequest(
                 prompt=" ".join(prompt[:length]),
                 prompt_len=length + words.added_tokens,
                 output_len=max(1, round(entry.output_len * output_scale)),
@@ -161,8 +161,8 @@ def trace_requests(
 
 
 def with_arrivals(
-    requests: Sequence[Request], rate: float, burstiness: float = 1.0, seed: int = 0
-) -> list[Request]:
+    requests: Sequence[SampleRequest], rate: float, burstiness: float = 1.0, seed: int = 0
+) -> list[SampleRequest]:
     """Spaces requests at `rate` a second, by gaps from a gamma distribution of that shape.
 
     A `burstiness` of 1 is a Poisson process, less is burstier, and infinity is evenly spaced.
@@ -194,7 +194,7 @@ def check_total_tokens(total: float) -> None:
         )
 
 
-def _repeat_to(count: int, requests: list[Request], path: Path) -> list[Request]:
+def _repeat_to(count: int, requests: list[SampleRequest], path: Path) -> list[SampleRequest]:
     if count > len(requests):
         logger.warning(
             "%s has %d usable conversations, so they are repeated to make %d; "

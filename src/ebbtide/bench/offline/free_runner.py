@@ -19,7 +19,7 @@ _NUM_OFFSETS = 1021
 
 
 class FreeRunner:
-    """Answers each step with a slice of tables of random results, and never draws token 0.
+    """Answers each step with a slice of tables of random results, and never samples token 0.
 
     It has a row for each slot, and so none to score prompts with.
     """

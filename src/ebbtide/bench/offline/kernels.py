@@ -120,9 +120,9 @@ def run(args: argparse.Namespace) -> int:
         name: {kind: median(run[kind] for run in runs) for kind in runs[0]}
         for name, runs in repeats.items()
     }
-    least = {name: _roofline_seconds(cost, step, limits) for name, step in steps.items()}
+    roofline = {name: _roofline_seconds(cost, step, limits) for name, step in steps.items()}
     print(f"{rig.runner.instruction_set} kernels on {num_threads} threads: {describe(limits)}")
-    Console().print(_table(seconds, least))
+    Console().print(_table(seconds, roofline))
     if args.output_json:
         result = {
             "model_id": args.model,
@@ -130,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
             "kv_cache_dtype": model.cache_specs[0].dtype,
             "limits": asdict(limits),
             "seconds": seconds,
-            "least_seconds": least,
+            "least_seconds": roofline,
             "repeats": repeats,
             "num_threads": num_threads,
             "instruction_set": rig.runner.instruction_set,
@@ -188,22 +188,22 @@ def _roofline_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> d
     rate = limits.int8_ops if cost.has_integer_weights else limits.flops
     num_tokens = sum(chunk.length for chunk in chunks)
     head_bytes = cost.head * cost.head_bytes_per_weight
-    least = {"output head": bound(2 * len(chunks) * cost.head, rate, head_bytes)}
-    least["attention"] = 0.0
+    roofline = {"output head": bound(2 * len(chunks) * cost.head, rate, head_bytes)}
+    roofline["attention"] = 0.0
     for layer in cost.layers:
         for chunk in chunks:
             end = chunk.start + chunk.length
             first = end - 1 if layer.outputs_only else chunk.start
             seen = np.minimum(np.arange(first, end) + 1, layer.window or end)
             operations = 4 * layer.query_width * int(seen.sum())
-            least["attention"] += bound(operations, limits.flops, layer.kv_bytes * int(seen[-1]))
+            roofline["attention"] += bound(operations, limits.flops, layer.kv_bytes * int(seen[-1]))
     step_bytes = cost.step_bytes(np.array([num_tokens], np.float64)).item()
     operations = 2 * (num_tokens * (cost.body - cost.tail) + len(chunks) * cost.tail)
-    least["products"] = bound(operations, rate, step_bytes - head_bytes)
-    return least
+    roofline["products"] = bound(operations, rate, step_bytes - head_bytes)
+    return roofline
 
 
-def _table(seconds: dict[str, dict[str, float]], least: dict[str, dict[str, float]]) -> Table:
+def _table(seconds: dict[str, dict[str, float]], roofline: dict[str, dict[str, float]]) -> Table:
     columns = {
         "products": ("linear", "gated linear", "experts"),
         "attention": ("attention",),
@@ -221,7 +221,7 @@ def _table(seconds: dict[str, dict[str, float]], least: dict[str, dict[str, floa
         cells = []
         for title, kinds in columns.items():
             spent = sum(by_kind.get(kind, 0) for kind in kinds)
-            share = f" {least[step][title] / spent:4.0%}" if title in least[step] else ""
+            share = f" {roofline[step][title] / spent:4.0%}" if title in roofline[step] else ""
             cells.append(f"{1000 * spent:.2f}{share}")
         table.add_row(step, *cells)
     return table

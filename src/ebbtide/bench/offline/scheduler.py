@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     check_outputs([args.output_json])
     measure(Case(batch_size=8, input_len=64, output_len=8))  # warms up the interpreter
     print(_HEADING)
-    # The cases take turns, so that each one's spread shows how the machine drifts.
+    # The cases are interleaved, so that each one's spread shows how the machine drifts.
     runs = [[measure(case) for case in cases] for _ in range(args.num_iters - 1)]
     records = []
     for index, case in enumerate(cases):

@@ -213,16 +213,17 @@ def _compare_with_limit(
     limits = measure_limits(threads)
     cost = model_cost(model, settings.model.quantization)
     int8_ops = limits.int8_ops if cost.has_integer_weights else None
-    least = roofline_seconds(cost, batch.lengths, limits.bandwidth, limits.flops, choices, int8_ops)
+    rates = limits.bandwidth, limits.flops
+    roofline = roofline_seconds(cost, batch.lengths, *rates, choices, int8_ops)
     in_8_bits = f"{int8_ops / 1e9:.0f} Gop/s in 8 bits, " if int8_ops else ""
     print(
-        f"Share of the limit: {least / seconds:.0%} (least time {least:.2f} s at "
+        f"Share of the limit: {roofline / seconds:.0%} (roofline {roofline:.2f} s at "
         f"{limits.bandwidth / 1e9:.1f} GB/s and {limits.flops / 1e9:.0f} GFLOP/s, "
         f"{in_8_bits}{threads} threads of {results.cpu_name()})"
     )
     return {
-        "least_time": least,
-        "share_of_limit": least / seconds,
+        "least_time": roofline,
+        "share_of_limit": roofline / seconds,
         "bandwidth_bytes_per_second": limits.bandwidth,
         "flops_per_second": limits.flops,
         **({"int8_ops_per_second": int8_ops} if int8_ops else {}),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.bench.data import datasets
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.report import results
 from ebbtide.bench.report.figures import figures_of
@@ -18,9 +18,9 @@ from ebbtide.bench.report.saved import SavedResult
 from ebbtide.bench.serve import options as serve_options
 from ebbtide.bench.serve import runs as serve_runs
 from ebbtide.bench.serve import server_facts, summary, workload_options
-from ebbtide.bench.serve.http_client import HttpError
+from ebbtide.bench.serve.http_client import RequestFailedError
 from ebbtide.bench.serve.load import Target, run_load
-from ebbtide.bench.serve.server_facts import ServedModel
+from ebbtide.bench.serve.server_facts import ListedModel
 from ebbtide.io.output_files import Sources
 from ebbtide.io.redaction import redacted_data
 from ebbtide.types.errors import ModelLoadError, SettingsError
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if has_completed else 1
 
 
-def _choose_model(args: argparse.Namespace, models: list[ServedModel]) -> ServedModel:
+def _choose_model(args: argparse.Namespace, models: list[ListedModel]) -> ListedModel:
     name = args.served_model_name or args.model
     if name is None and not models:
         raise SettingsError("the server lists no models. Name one with --model.")
@@ -81,10 +81,10 @@ def _choose_model(args: argparse.Namespace, models: list[ServedModel]) -> Served
         return models[0]
     by_root = [] if args.served_model_name else [model for model in models if model.root == name]
     # A server may take names that it does not list. If it does not, the failures say so.
-    return next(iter([model for model in models if model.id == name] + by_root), ServedModel(name))
+    return next(iter([model for model in models if model.id == name] + by_root), ListedModel(name))
 
 
-def _load_words(args: argparse.Namespace, model: ServedModel) -> tuple[str | None, Words]:
+def _load_words(args: argparse.Namespace, model: ListedModel) -> tuple[str | None, Words]:
     if args.skip_tokenizer_init:
         return None, Words()
     if args.tokenizer:
@@ -100,7 +100,7 @@ def _load_words(args: argparse.Namespace, model: ServedModel) -> tuple[str | Non
     return None, Words()
 
 
-def _warn_of_long_requests(requests: list[Request], model: ServedModel) -> None:
+def _warn_of_long_requests(requests: list[SampleRequest], model: ListedModel) -> None:
     lengths = [request.prompt_len + request.output_len for request in requests]
     if model.max_model_len and max(lengths) > model.max_model_len:
         logger.warning(
@@ -112,7 +112,7 @@ def _warn_of_long_requests(requests: list[Request], model: ServedModel) -> None:
         )
 
 
-def _warm_up(args: argparse.Namespace, target: Target, words: Words, like: Request) -> None:
+def _warm_up(args: argparse.Namespace, target: Target, words: Words, like: SampleRequest) -> None:
     """Its prompts are new each time, so that they leave nothing of use in a prefix cache."""
     if not args.num_warmups:
         return
@@ -122,12 +122,12 @@ def _warm_up(args: argparse.Namespace, target: Target, words: Words, like: Reque
     outcomes = run_load(target, requests, args.max_concurrency).outcomes
     errors = [outcome.error for outcome in outcomes if outcome.error]
     if len(errors) == len(outcomes):
-        raise HttpError(f"every warm-up request failed: {errors[0]}")
+        raise RequestFailedError(f"every warm-up request failed: {errors[0]}")
     if errors:
         logger.warning("%d warm-up requests failed: %s", len(errors), errors[0])
 
 
-def _result_path(args: argparse.Namespace, model: ServedModel) -> Path | None:
+def _result_path(args: argparse.Namespace, model: ListedModel) -> Path | None:
     switches = args.save_result or args.save_detailed or args.append_result
     if not (switches or args.result_dir or args.result_filename or args.label or args.metadata):
         return None

@@ -24,7 +24,7 @@ _MAX_IDLE_SECONDS = 1.0
 _SHORTEST_SECRET = 4  # characters; hiding a shorter value would only garble a message
 
 
-class HttpError(EbbtideError):
+class RequestFailedError(EbbtideError):
     """A request that got no complete reply."""
 
 
@@ -112,9 +112,9 @@ class HttpClient:
                 response = await connection.exchange(head.encode() + content)
         except OSError as error:
             if deadline.expired():
-                raise HttpError(f"no complete reply within {timeout:g} s") from None
+                raise RequestFailedError(f"no complete reply within {timeout:g} s") from None
             reason = error.strerror or str(error) or type(error).__name__
-            raise HttpError(f"cannot connect to {self._address}: {reason}") from None
+            raise RequestFailedError(f"cannot connect to {self._address}: {reason}") from None
         self._idle.append(connection)
         if response.status >= 400:
             self._hide_secrets(response, path, body)
@@ -178,7 +178,7 @@ class _Connection(asyncio.Protocol):
 
     async def exchange(self, message: bytes) -> Response:
         if self._transport.is_closing():
-            raise HttpError("the server closed the connection before the request was sent")
+            raise RequestFailedError("the server closed the connection before the request was sent")
         self._response = Response()
         self._has_framing = False
         self._received_bytes = 0
@@ -240,7 +240,7 @@ class _Connection(asyncio.Protocol):
         if not waiting or self._finished.done():
             return
         if error:
-            self._finished.set_exception(HttpError(error))
+            self._finished.set_exception(RequestFailedError(error))
         else:
             self._response.ended = self._received_at
             self._finished.set_result(self._response)

@@ -10,9 +10,9 @@ from typing import Any
 
 import uvloop
 
-from ebbtide.bench.data.datasets import Request
-from ebbtide.bench.serve.http_client import Address, HttpClient, HttpError
-from ebbtide.bench.serve.replies import Outcome, read_reply
+from ebbtide.bench.data.datasets import SampleRequest
+from ebbtide.bench.serve.http_client import Address, HttpClient, RequestFailedError
+from ebbtide.bench.serve.replies import RequestResult, read_reply
 
 COMPLETIONS_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
@@ -36,14 +36,14 @@ class Target:
 @dataclass(frozen=True)
 class LoadResult:
     duration: float  # seconds from the start to the end of the last request
-    outcomes: list[Outcome]  # one for each turn of each request, in order, failed or not
+    outcomes: list[RequestResult]  # one for each turn of each request, in order, failed or not
 
 
 def run_load(
     target: Target,
-    requests: Sequence[Request],
+    requests: Sequence[SampleRequest],
     max_concurrency: int | None = None,
-    on_outcome: Callable[[Outcome], object] = lambda outcome: None,
+    on_outcome: Callable[[RequestResult], object] = lambda outcome: None,
     time_limit: float | None = None,
 ) -> LoadResult:
     """Sends each request at its arrival time, or as soon after as `max_concurrency` allows.
@@ -57,7 +57,7 @@ def run_load(
 
 class _Load:
     def __init__(
-        self, target: Target, concurrency: int, on_outcome: Callable[[Outcome], object]
+        self, target: Target, concurrency: int, on_outcome: Callable[[RequestResult], object]
     ) -> None:
         self._target = target
         self._path = target.path or (CHAT_PATH if target.chat else COMPLETIONS_PATH)
@@ -66,8 +66,8 @@ class _Load:
         self._on_outcome = on_outcome
         self._start = time.perf_counter()
 
-    async def run(self, requests: Sequence[Request]) -> LoadResult:
-        conversations: list[list[Outcome]] = [[] for _ in requests]
+    async def run(self, requests: Sequence[SampleRequest]) -> LoadResult:
+        conversations: list[list[RequestResult]] = [[] for _ in requests]
         by_arrival = sorted(zip(requests, conversations, strict=True), key=lambda p: p[0].arrival)
         self._start = time.perf_counter()
         with contextlib.closing(self._client):
@@ -78,11 +78,11 @@ class _Load:
                     tasks.create_task(self._converse(request, outcomes))
         return LoadResult(self._now(), [outcome for turns in conversations for outcome in turns])
 
-    async def _converse(self, request: Request, outcomes: list[Outcome]) -> None:
+    async def _converse(self, request: SampleRequest, outcomes: list[RequestResult]) -> None:
         messages = [{"role": "system", "content": request.system}] if request.system else []
         for question in (request.prompt, *request.follow_ups):
             messages.append({"role": "user", "content": question})
-            outcome = Outcome(start=self._now(), prompt_tokens=request.prompt_len)
+            outcome = RequestResult(start=self._now(), prompt_tokens=request.prompt_len)
             if not outcomes:
                 outcome.queue_time = max(0.0, outcome.start - request.arrival)
             if outcomes and outcomes[-1].error:
@@ -94,11 +94,11 @@ class _Load:
             self._on_outcome(outcome)
         self._places.release()
 
-    async def _send(self, body: dict[str, Any], outcome: Outcome) -> None:
+    async def _send(self, body: dict[str, Any], outcome: RequestResult) -> None:
         sent = time.perf_counter()
         try:
             response = await self._client.request("POST", self._path, body, self._target.timeout)
-        except HttpError as error:
+        except RequestFailedError as error:
             outcome.latency = time.perf_counter() - sent
             outcome.error = str(error)
         else:

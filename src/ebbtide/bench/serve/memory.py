@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.bench import options
-from ebbtide.bench.data.datasets import Request, random_requests, trace_requests
+from ebbtide.bench.data.datasets import SampleRequest, random_requests, trace_requests
 from ebbtide.bench.data.traces import read_azure_trace, read_mooncake_trace
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.report.results import check_outputs, check_plot, with_repeats, write_result
@@ -115,7 +115,7 @@ def _server_settings(settings: EngineSettings) -> dict[str, Any]:
     return {"prefix_cache_ttl": _DEFAULT_TTL_SECONDS} | given
 
 
-def _read_bursts(args: argparse.Namespace, settings: EngineSettings) -> list[list[Request]]:
+def _read_bursts(args: argparse.Namespace, settings: EngineSettings) -> list[list[SampleRequest]]:
     words = Words.load(settings.text.tokenizer or settings.model.model)
     seed = abs(settings.model.seed)
     if args.trace:
@@ -131,7 +131,10 @@ def _read_bursts(args: argparse.Namespace, settings: EngineSettings) -> list[lis
 
 
 def _measure(
-    settings: EngineSettings, served: dict[str, Any], bursts: Sequence[list[Request]], pause: float
+    settings: EngineSettings,
+    served: dict[str, Any],
+    bursts: Sequence[list[SampleRequest]],
+    pause: float,
 ) -> dict[str, Any]:
     model = {"model": settings.model.model, "served_model_name": _SERVED_NAME}
     if settings.model.hf_token:

@@ -18,7 +18,7 @@ _TokenCount = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 
 
 @dataclass(slots=True)
-class Outcome:
+class RequestResult:
     """What became of one request. Times are in seconds."""
 
     start: float  # when it was sent, from the start of the run
@@ -90,7 +90,7 @@ class _BadReplyError(Exception):
 _decoder = msgspec.json.Decoder(_Reply)
 
 
-def read_reply(response: Response, sent: float, streamed: bool, outcome: Outcome) -> None:
+def read_reply(response: Response, sent: float, streamed: bool, outcome: RequestResult) -> None:
     """Fills in `outcome`. `sent` is on the clock of the response's pieces."""
     outcome.latency = response.ended - sent
     try:
@@ -113,7 +113,7 @@ def one_line(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(" ", text[:_MAX_ERROR_CHARACTERS]).strip()
 
 
-def _read_whole(response: Response, outcome: Outcome) -> None:
+def _read_whole(response: Response, outcome: RequestResult) -> None:
     reply = _decode(response.body)
     if not reply.choices:
         raise _BadReplyError("the reply has no choices")
@@ -122,7 +122,7 @@ def _read_whole(response: Response, outcome: Outcome) -> None:
     _take_usage(reply.usage, outcome)
 
 
-def _read_stream(response: Response, sent: float, outcome: Outcome) -> None:
+def _read_stream(response: Response, sent: float, outcome: RequestResult) -> None:
     chunks: list[tuple[float, _Choice]] = []
     complete = False
     for arrived, data in _events(response):
@@ -203,7 +203,7 @@ def _decode(data: bytes) -> _Reply:
     return reply
 
 
-def _take_usage(usage: _Usage | None, outcome: Outcome) -> None:
+def _take_usage(usage: _Usage | None, outcome: RequestResult) -> None:
     if usage is None or usage.completion_tokens is None:
         return
     outcome.has_usage = True

@@ -12,12 +12,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.report import acceptance, results
 from ebbtide.bench.serve import server_facts, summary, workload_options
 from ebbtide.bench.serve.load import LoadResult, Target, run_load
-from ebbtide.bench.serve.replies import Outcome
+from ebbtide.bench.serve.replies import RequestResult
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +26,9 @@ _MOST_EXTRA_CACHED_SHARE = 0.25
 
 
 def measure_each_rate(
-    args: argparse.Namespace, target: Target, words: Words, requests: list[Request]
+    args: argparse.Namespace, target: Target, words: Words, requests: list[SampleRequest]
 ) -> list[dict[str, Any]]:
-    """The rates take turns, so that each one's spread shows how the machine drifts."""
+    """The rates are interleaved, so that each one's spread shows how the machine drifts."""
     runs: dict[float | None, list[dict[str, Any]]] = {
         rate: [] for rate in args.sweep_rates or [args.request_rate]
     }
@@ -41,7 +41,7 @@ def measure_each_rate(
             timed = workload_options.at_rate(args, requests, rate)
             figures = _measure(args, target if is_single else _salted(target), words, timed)
             measured.append({"request_rate": results.plain(rate or math.inf), **figures})
-    _warn_of_flattery(args, [run for measured in runs.values() for run in measured])
+    _warn_of_inflated_figures(args, [run for measured in runs.values() for run in measured])
     return [results.with_repeats(measured, "output_throughput") for measured in runs.values()]
 
 
@@ -54,7 +54,7 @@ def _salted(target: Target) -> Target:
 
 
 def _measure(
-    args: argparse.Namespace, target: Target, words: Words, requests: list[Request]
+    args: argparse.Namespace, target: Target, words: Words, requests: list[SampleRequest]
 ) -> dict[str, Any]:
     drafts_before = server_facts.read_draft_counts(target.address)
     with _progress_bar(requests, args.disable_tqdm) as advance:
@@ -67,7 +67,7 @@ def _measure(
     return figures | drafts | (summary.details(load) if args.save_detailed else {})
 
 
-def _warn_of_flattery(args: argparse.Namespace, runs: list[dict[str, Any]]) -> None:
+def _warn_of_inflated_figures(args: argparse.Namespace, runs: list[dict[str, Any]]) -> None:
     is_random = args.dataset_name in workload_options.OF_RANDOM_WORDS
     if is_random and any("spec_decode_num_drafts" in run for run in runs):
         logger.warning(
@@ -83,7 +83,9 @@ def _warn_of_flattery(args: argparse.Namespace, runs: list[dict[str, Any]]) -> N
 
 
 @contextlib.contextmanager
-def _progress_bar(requests: list[Request], disabled: bool) -> Iterator[Callable[[Outcome], None]]:
+def _progress_bar(
+    requests: list[SampleRequest], disabled: bool
+) -> Iterator[Callable[[RequestResult], None]]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     # Drawing takes milliseconds from the cores that the server may be using.
@@ -92,7 +94,7 @@ def _progress_bar(requests: list[Request], disabled: bool) -> Iterator[Callable[
         task = progress.add_task("Requests", total=turns)
         failed = 0
 
-        def advance(outcome: Outcome) -> None:
+        def advance(outcome: RequestResult) -> None:
             nonlocal failed
             failed += outcome.error is not None
             description = f"Requests ({failed} failed)" if failed else "Requests"

@@ -9,7 +9,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from ebbtide.bench.report import acceptance
-from ebbtide.bench.serve.http_client import Address, HttpClient, HttpError, Response
+from ebbtide.bench.serve.http_client import Address, HttpClient, RequestFailedError, Response
 from ebbtide.bench.serve.replies import describe_failure
 from ebbtide.bench.serve.scrape import Scrape
 from ebbtide.types.drafts import DraftCounts
@@ -20,26 +20,26 @@ _PROFILE_TIMEOUT_SECONDS = 600.0  # writing a long trace is slow
 _RETRY_SECONDS = 0.25
 
 
-class ServedModel(msgspec.Struct):
+class ListedModel(msgspec.Struct):
     id: str
     root: str | None = None
     max_model_len: int | None = None
 
 
 class _ModelList(msgspec.Struct):
-    data: list[ServedModel]
+    data: list[ListedModel]
 
 
-def list_models(address: Address, wait_seconds: float = 0.0) -> list[ServedModel]:
+def list_models(address: Address, wait_seconds: float = 0.0) -> list[ListedModel]:
     """Waits for the server to be ready. The list is empty if it has no such route."""
     deadline = time.monotonic() + wait_seconds
     while True:
         try:
             response = _ask(address, "GET", "/v1/models")
-        except HttpError as error:
+        except RequestFailedError as error:
             if time.monotonic() >= deadline:
                 advice = "Is the server running? --ready-check-timeout-sec waits for it."
-                raise HttpError(f"{error}. {advice}") from None
+                raise RequestFailedError(f"{error}. {advice}") from None
         else:
             if response.status < 500 or time.monotonic() >= deadline:
                 break
@@ -51,7 +51,7 @@ def list_models(address: Address, wait_seconds: float = 0.0) -> list[ServedModel
     return list(models.data) if models else []
 
 
-def describe_server(address: Address, models: list[ServedModel]) -> dict[str, Any]:
+def describe_server(address: Address, models: list[ListedModel]) -> dict[str, Any]:
     """Whatever the server tells of its version and settings. Servers differ, so any may be None."""
     version = _decode(_try(address, "/version"), dict) or {}
     return {
@@ -76,7 +76,7 @@ def set_profiling(address: Address, on: bool) -> None:
     route = "/start_profile" if on else "/stop_profile"
     response = _ask(address, "POST", route, _PROFILE_TIMEOUT_SECONDS)
     if response.status >= 300:
-        raise HttpError(
+        raise RequestFailedError(
             f"{route} failed ({describe_failure(response)}). For --profile, start the server with "
             "--profile-result-dir and --enable-admin-routes."
         )
@@ -101,7 +101,7 @@ def _decode(response: Response, kind: type[Any]) -> Any:
 def _try(address: Address, route: str) -> Response:
     try:
         return _ask(address, "GET", route)
-    except HttpError:
+    except RequestFailedError:
         return Response()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ebbtide.bench.serve.load import LoadResult
-from ebbtide.bench.serve.replies import Outcome
+from ebbtide.bench.serve.replies import RequestResult
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -139,13 +139,13 @@ def _statistics(seconds: list[float], percentiles: Sequence[float]) -> dict[str,
     return dict(zip(names, map(float, values), strict=True))
 
 
-def _meets(outcome: Outcome, goodput_ms: Mapping[str, float]) -> bool:
+def _meets(outcome: RequestResult, goodput_ms: Mapping[str, float]) -> bool:
     """An answer of one token has no time per token, and so meets any target for it."""
     seconds = {"ttft": outcome.ttft, "tpot": outcome.tpot, "e2el": outcome.latency}
     return all((seconds[name] or 0.0) * 1000 <= most for name, most in goodput_ms.items())
 
 
-def _peak_output_rate(done: Sequence[Outcome]) -> float | None:
+def _peak_output_rate(done: Sequence[RequestResult]) -> float | None:
     """The most tokens in one whole second. A request's chunks share its tokens evenly."""
     tokens: dict[int, float] = {}
     for outcome in done:
@@ -157,7 +157,7 @@ def _peak_output_rate(done: Sequence[Outcome]) -> float | None:
     return max(tokens.values(), default=None)
 
 
-def _peak_concurrency(outcomes: Sequence[Outcome]) -> int:
+def _peak_concurrency(outcomes: Sequence[RequestResult]) -> int:
     starts = np.sort([outcome.start for outcome in outcomes])
     ends = np.sort([outcome.start + outcome.latency for outcome in outcomes])
     open_at_each_start = np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts, "right")

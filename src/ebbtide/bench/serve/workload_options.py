@@ -8,7 +8,7 @@ from typing import Any
 
 from ebbtide.bench import options
 from ebbtide.bench.data import datasets, traces
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.offline import workloads
 from ebbtide.types.errors import SettingsError
@@ -135,7 +135,7 @@ def complete(args: argparse.Namespace, sweep_rates: Sequence[float] = ()) -> Non
 
 def make_requests(
     args: argparse.Namespace, words: Words, *, may_repeat: bool = True
-) -> list[Request]:
+) -> list[SampleRequest]:
     """Without `may_repeat`, a ShareGPT file with too few conversations gives what it has."""
     count = args.num_prompts or DEFAULT_NUM_PROMPTS
     output_len = args.output_len or DEFAULT_OUTPUT_LEN
@@ -171,14 +171,16 @@ def make_requests(
     return at_rate(args, requests, args.request_rate)
 
 
-def at_rate(args: argparse.Namespace, requests: list[Request], rate: float | None) -> list[Request]:
+def at_rate(
+    args: argparse.Namespace, requests: list[SampleRequest], rate: float | None
+) -> list[SampleRequest]:
     """With no rate, the requests keep their times."""
     if rate is None:
         return requests
     return datasets.with_arrivals(requests, rate, args.burstiness or 1.0, args.seed)
 
 
-def _replay(args: argparse.Namespace, words: Words, count: int) -> list[Request]:
+def _replay(args: argparse.Namespace, words: Words, count: int) -> list[SampleRequest]:
     read = traces.read_azure_trace if args.dataset_name == "azure" else traces.read_mooncake_trace
     entries = read(args.dataset_path)
     logger.info("replaying %d of the trace's %d requests", min(count, len(entries)), len(entries))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.bench import options
-from ebbtide.bench.data.datasets import Request, with_arrivals
+from ebbtide.bench.data.datasets import SampleRequest, with_arrivals
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.report import results
 from ebbtide.bench.serve import workload_options
@@ -160,7 +160,9 @@ def _fetch(model: EngineSettings) -> Words:
     return Words(load_tokenizer(files, model))
 
 
-def _spacing(args: argparse.Namespace) -> Callable[[Sequence[Request]], Sequence[Request]]:
+def _spacing(
+    args: argparse.Namespace,
+) -> Callable[[Sequence[SampleRequest]], Sequence[SampleRequest]]:
     """Gives a part of the workload exactly the rate that was asked for."""
     if args.request_rate is None:
         return lambda part: part
@@ -177,7 +179,7 @@ def _bench(args: argparse.Namespace, settings: ServeSettings, words: Words) -> B
     given = {name: value for name, value in values.items() if name in model.sources}
     if args.dataset_name in workload_options.OF_RANDOM_WORDS and model.speculation.is_default:
         given["speculative_config"] = "off"  # on random words a model soon loops
-    # With a seed every run draws the same tokens, and so does the same work.
+    # With a seed every run samples the same tokens, and so does the same work.
     body = {"seed": args.seed, "ignore_eos": args.ignore_eos, "temperature": args.temperature}
     chat = args.dataset_name == "mt-bench"
     return Bench(given, words, chat, args.stream, body, args.max_concurrency, dict(args.goodput))

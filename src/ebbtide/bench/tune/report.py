@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.tune.trials import Changes, Trial
 from ebbtide.bench.tune.verdict import FEWEST_PAIRS, LEAST_GAIN, Verdict
 from ebbtide.config.choices import Choice, groups_of
@@ -65,7 +65,7 @@ def _comparison(verdict: Verdict, start: str, unit: str) -> str:
 def remarks(
     first: Trial,
     verdict: Verdict,
-    requests: Sequence[Request],
+    requests: Sequence[SampleRequest],
     bounds_ms: Mapping[str, float],
     user_chose_count: bool,
 ) -> Iterator[str]:

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.tune.report import as_flags
 from ebbtide.bench.tune.search import FEWEST_RUNS
 from ebbtide.bench.tune.trials import Bench, Changes, Trial
@@ -18,7 +18,7 @@ _LEAST_GROWTH, _MOST_GROWTH = 1.5, 8
 
 class Runs:
     def __init__(
-        self, bench: Bench, requests: Sequence[Request], budget: float, unit: str, start: str
+        self, bench: Bench, requests: Sequence[SampleRequest], budget: float, unit: str, start: str
     ) -> None:
         """The budget's seconds begin now. `start` names the starting settings."""
         self.requests = requests
@@ -52,7 +52,7 @@ class Runs:
         return trial
 
     def first_of_a_size_that_fits(
-        self, space_out: Callable[[Sequence[Request]], Sequence[Request]]
+        self, space_out: Callable[[Sequence[SampleRequest]], Sequence[SampleRequest]]
     ) -> Trial:
         """Keeps as many of the requests as leave time for a whole search."""
         supply = self.requests

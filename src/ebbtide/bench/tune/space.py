@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any
 
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.tune.trials import Changes, Trial
 
 _SEQUENCES, _TOKENS = "max_num_seqs", "max_num_batched_tokens"
@@ -28,7 +28,7 @@ class Space:
     def around(
         cls,
         first: Trial,
-        requests: Sequence[Request],
+        requests: Sequence[SampleRequest],
         fixed: Collection[str],
         *,
         streams: bool,

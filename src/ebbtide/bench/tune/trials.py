@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ebbtide.bench.data import datasets
-from ebbtide.bench.data.datasets import Request
+from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.serve import server_facts
 from ebbtide.bench.serve.load import Target, run_load
@@ -44,7 +44,7 @@ class Bench:
     max_concurrency: int | None = None
     bounds_ms: Mapping[str, float] = field(default_factory=dict)  # with any, the goal is goodput
 
-    def run(self, requests: Sequence[Request], changes: Changes, time_limit: float) -> Trial:
+    def run(self, requests: Sequence[SampleRequest], changes: Changes, time_limit: float) -> Trial:
         """Each run has its own server, so none finds another's prompts in the prefix cache."""
         start = time.monotonic()
         try:
@@ -56,7 +56,7 @@ class Bench:
         return Trial(changes, time.monotonic() - start, **facts)
 
     def _measure(
-        self, requests: Sequence[Request], changes: Changes, deadline: float
+        self, requests: Sequence[SampleRequest], changes: Changes, deadline: float
     ) -> dict[str, Any]:
         settings = {**self.settings, **changes}
         with local_server([{"model": settings.pop("model")}], **settings) as server:

@@ -15,7 +15,7 @@ import ray
 import ray.data
 from ray.data.block import BlockMetadata
 
-from ebbtide.batch.job import Job
+from ebbtide.batch.job import BatchJob
 from ebbtide.batch.lines import Answer, Request, error_answer
 from ebbtide.batch.record import EngineFacts
 from ebbtide.cluster.jobs.engine_pool import BATCHES_PER_ENGINE, EngineWorker, PoolPlan
@@ -48,7 +48,7 @@ _ANSWERS = pyarrow.schema(
 logger = logging.getLogger(__name__)
 
 
-def answer_on_ray(job: Job, max_inflight: int | None, can_grow: bool) -> None:
+def answer_on_ray(job: BatchJob, max_inflight: int | None, can_grow: bool) -> None:
     """For a process that is connected to Ray."""
     settings, nodes = job.settings, cluster_nodes()
     num_engines = settings.cluster.data_parallel_size
@@ -88,7 +88,7 @@ class AnswerChunks(EngineWorker):
 class _Window:
     """The chunks that have been offered and are not yet written."""
 
-    def __init__(self, job: Job, feed: Any, chunk_rows: int, most_chunks: int) -> None:
+    def __init__(self, job: BatchJob, feed: Any, chunk_rows: int, most_chunks: int) -> None:
         self._job = job
         self._feed = feed
         self._chunk_rows = chunk_rows
