@@ -20,9 +20,9 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.parallel import ParallelSettings
-from ebbtide.engine.fetch import fetch_model
 from ebbtide.engine.loader import Builder
 from ebbtide.memory.pages import Ledger
+from ebbtide.models.build import fetch_model
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.types.sizes import format_bytes
 from ebbtide.types.step import SequenceTables

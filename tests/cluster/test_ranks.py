@@ -53,7 +53,7 @@ with LLM(model, **ON_RAY) as llm:
     (rank,) = rank_processes(keeper)
     if is_isolated:
         assert "127.0.0.3" in addresses(rank)
-        assert "on each machine, with up to 1 of the 2 ranks" in llm._host.plan.table()[0]
+        assert "on each machine, with up to 1 of the 2 ranks" in llm._client.core.plan.table()[0]
     rank.parent().kill()  # its actor, as when a node is drained
     wait_until(lambda: has_ended(rank))
     try:

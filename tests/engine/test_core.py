@@ -219,14 +219,14 @@ def test_a_lease_takes_memory_from_sequences_but_never_the_last_ones(start, alon
     driver.leave_for_kv(3 * ONE_CONTEXT)
     submitted = submit(driver, "a", [(250, 40, seed) for seed in range(10)] + [(1000, 24, 0)])
     driver.run(until=lambda: driver.model().kv_pages["live"] > 2 * ONE_CONTEXT)
-    before = driver.host.lease.granted
-    driver.host.ask_lease(1 << 40)
-    assert driver.host.lease.granted == before + 2 * ONE_CONTEXT
-    assert driver.host.stats().shared_memory["requests"] == driver.host.lease.granted
+    before = driver.host.budget.lease.granted
+    driver.host.budget.ask_lease(1 << 40)
+    assert driver.host.budget.lease.granted == before + 2 * ONE_CONTEXT
+    assert driver.host.stats().shared_memory["requests"] == driver.host.budget.lease.granted
     driver.run()
     assert_all_right(driver, submitted, alone)
-    driver.host.ask_lease(0)
-    assert driver.host.lease.granted == before
+    driver.host.budget.ask_lease(0)
+    assert driver.host.budget.lease.granted == before
 
 
 @pytest.mark.usefixtures("eager_housekeeping")
@@ -235,10 +235,10 @@ def test_what_the_engine_holds_beyond_its_plan_is_reported_with_the_lease(start)
     driver = start(serving=True, machine=machine)
     machine.resident_bytes = 1 << 40
     driver.host.maintain()
-    assert (1 << 40) - driver.host.stats().charged <= driver.host.lease.overrun < 1 << 40
+    assert (1 << 40) - driver.host.stats().charged <= driver.host.budget.lease.overrun < 1 << 40
     machine.resident_bytes = 0
     driver.host.maintain()
-    assert driver.host.lease.overrun == 0
+    assert driver.host.budget.lease.overrun == 0
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -257,7 +257,7 @@ def test_any_mix_of_loads_limits_aborts_and_sleeps_gives_the_same_tokens(
             case 0 | 1:
                 driver.leave_for_kv(draw.choice([8, 10, 20]) * MIB, loaded=draw.randint(1, 3))
             case 2:
-                driver.host.ask_lease(draw.randrange(40 * MIB))
+                driver.host.budget.ask_lease(draw.randrange(40 * MIB))
             case 3:
                 aborted.add(victim := draw.choice(list(submitted)))
                 driver.host.abort(victim)

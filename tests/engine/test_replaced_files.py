@@ -263,7 +263,7 @@ def test_ids_of_the_old_tokenizer_never_reach_the_new_model(start, folder):
 
 def test_a_host_that_may_not_follow_its_files_refuses_other_weights(start, folder, other):
     driver = start(folder)
-    driver.host.follows_files = False
+    driver.host.pin_files()
     unload(driver)
     overwrite(folder / WEIGHTS, other / WEIGHTS)
     failing = driver.add("a", 10, 5)

@@ -5,7 +5,7 @@ from ebbtide import LLM, SamplingParams
 
 def engine_stats(llm):
     """Read on the engine's thread, and so after every command that was posted before."""
-    [model] = llm._calls.thread.call(llm._host.stats).models.values()
+    [model] = llm._client.call("stats").models.values()
     return model.engine
 
 

@@ -26,20 +26,20 @@ def answer(llm, prompt="a", params=SEEDED):
 
 def after_next_step(llm, monkeypatch, action):
     """Runs `action` once on the engine's thread, while a request is certain to be open."""
-    step = llm._host.step
+    step = llm._client.core.step
 
     def step_then_act():
-        monkeypatch.setattr(llm._host, "step", step)
+        monkeypatch.setattr(llm._client.core, "step", step)
         outputs = step()
         action()
         return outputs
 
-    monkeypatch.setattr(llm._host, "step", step_then_act)
+    monkeypatch.setattr(llm._client.core, "step", step_then_act)
 
 
 def hold_until_next_command(llm):
     """Keeps the engine from finishing a request before the test has acted on it."""
-    while llm._calls.thread._commands.empty():
+    while llm._client._commands.empty():
         time.sleep(0.001)
 
 
@@ -70,7 +70,7 @@ def test_ctrl_c_aborts_the_call_and_leaves_the_llm_usable(tiny, stats_of, monkey
 
 def test_ctrl_c_cuts_a_long_step_short(smol_135m, stats_of):
     with LLM(smol_135m, max_num_batched_tokens=8000) as llm:
-        backend = llm._host._builder.backend
+        backend = llm._client.core._builder.backend
 
         def interrupt_once_the_step_runs():
             while backend.progress == 0:
@@ -92,7 +92,7 @@ def open_stream(llm, monkeypatch):
     """A stream and its first output. The engine takes no other step before the next command."""
 
     def hold_second_step():
-        monkeypatch.setattr(llm._host, "step", hold)
+        monkeypatch.setattr(llm._client.core, "step", hold)
 
     def hold():
         monkeypatch.undo()

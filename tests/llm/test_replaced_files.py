@@ -25,7 +25,9 @@ def test_another_shape_context_and_tokenizer_are_followed(tmp_path, is_gguf, sle
         before = answer(llm)
         if sleeps:
             llm.sleep(2)
-        wait_until(lambda: not any(each.loaded for each in llm._host.stats().models.values()))
+        wait_until(
+            lambda: not any(each.loaded for each in llm._client.call("stats").models.values())
+        )
         write_unlike_model(folder)
         with LLM(served()) as fresh:
             llm.wake_up()

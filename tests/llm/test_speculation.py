@@ -54,7 +54,7 @@ def test_text_stops_and_logprobs_are_those_of_a_plain_run(plain, tiny_llama, met
             assert answers(llm, **case) == answers(plain, **case)
         accepted, _ = counts(llm)
         llm.sleep()
-        assert sum(llm._host.stats().models[str(tiny_llama)].memory.values()) == 0
+        assert sum(llm._client.call("stats").models[str(tiny_llama)].memory.values()) == 0
         llm.wake_up()
         assert answers(llm, **cases[0]) == answers(plain, **cases[0])
         assert counts(llm)[0] > accepted > 0

@@ -77,7 +77,7 @@ def test_an_idle_trial_process_leaves_no_zombie_and_is_started_again():
 def test_sleep_gives_back_the_vocabularys_trees(llm):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="yes"))
     llm.generate("Hi", params)
-    [model] = llm._host._models.values()
+    [model] = llm._client.core._models.values()
     compiler = weakref.ref(model.engine._scheduler.grammars._compiler)
     llm.sleep()
     llm.wake_up()

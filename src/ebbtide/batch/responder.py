@@ -21,7 +21,6 @@ from ebbtide.batch.record import EngineFacts
 from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine.messages import PinFiles
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
 from ebbtide.server.errors import HttpError, http_error_for
@@ -71,7 +70,7 @@ class Responder:
         process = EngineProcess(by_name(settings.models), serving=True)
         try:
             async_llm = AsyncLLM(process, settings.models)
-            async_llm.client.tell(PinFiles())
+            async_llm.client.tell("pin_files")
             [limits] = async_llm.client.limits.values()
             # By default a full batch, and as many again that wait to take a place in it.
             max_inflight = max_inflight or 2 * limits.max_num_seqs

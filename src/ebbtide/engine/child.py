@@ -10,11 +10,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.process import Launch
+from ebbtide.engine.process import ChildArguments
 from ebbtide.io.logs import configure_logging
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 
 
 class Heartbeat(threading.Thread):
@@ -36,10 +35,10 @@ class Heartbeat(threading.Thread):
         poll.register(self._socket, select.POLLIN)
         seen = None
         # A fork of the parent may hold the socket open, so the parent itself is watched too.
-        while not poll.poll(PULSE_SECONDS * 1000) and os.getppid() == self._parent_pid:
+        while not poll.poll(HEARTBEAT_SECONDS * 1000) and os.getppid() == self._parent_pid:
             progress = self.read_progress()
             if progress is None or progress != seen:
-                with contextlib.suppress(OSError):  # the parent has pulses enough unread
+                with contextlib.suppress(OSError):  # the parent has enough heartbeats unread
                     self._socket.send(b".")
             seen = progress
         os._exit(0)
@@ -49,17 +48,16 @@ def main() -> int:
     data = sys.stdin.buffer.read()
     if not data:
         return 0  # the parent ended before it could write
-    launch = msgspec.msgpack.decode(data, type=Launch)
+    launch = msgspec.msgpack.decode(data, type=ChildArguments)
     configure_logging(launch.log_level)
     heartbeat = Heartbeat(socket.socket(fileno=launch.heartbeat_fd), launch.parent_pid)
     heartbeat.start()
 
-    from ebbtide.engine.core_loop import CoreLoop
+    from ebbtide.engine.socket_transport import SocketTransport
 
-    loop = CoreLoop(socket.socket(fileno=launch.messages_fd))
-    heartbeat.read_progress = loop.read_progress
-    models = {name: EngineSettings.from_wire(wire) for name, wire in launch.models.items()}
-    return loop.run(models, serving=launch.serving)
+    transport = SocketTransport(socket.socket(fileno=launch.messages_fd))
+    heartbeat.read_progress = lambda: transport.read_progress()
+    return transport.serve(launch.models, serving=launch.serving)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,9 @@
 
 import gc
 import logging
-import os
-import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Self
 
@@ -21,11 +20,11 @@ from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.reloading import Reloader
 from ebbtide.engine.loader import Builder, ModelLoader, check_split
 from ebbtide.memory.gpu_plan import GpuPlan
-from ebbtide.memory.lease import Lease
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.metrics.core import CoreStats, FileCheck
 from ebbtide.metrics.gc_monitor import GCMonitor
-from ebbtide.metrics.profiling import Profiler, ProfileReport, trace_folder
+from ebbtide.metrics.profiling import Profiler, trace_folder
+from ebbtide.models.build import fetch_model
 from ebbtide.platform.system import HostLimits, resident_bytes
 from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError, ModelLoadError, SettingsError
@@ -41,7 +40,7 @@ WAKE_TAGS = ("weights", "kv_cache", "scheduling")
 
 
 class EngineCore:
-    """Any thread may call any method; they take turns."""
+    """Call it from one thread at a time. A client reaches its public methods by their names."""
 
     def __init__(
         self,
@@ -54,26 +53,26 @@ class EngineCore:
         limits: HostLimits | None = None,
     ) -> None:
         """With `serving`, the limit also covers an HTTP process and the requests that it holds."""
-        self._lock = threading.RLock()
         self._closed = False
         self._models: dict[str, HostedModel] = {}
-        self._blueprints: dict[str, ModelLoader] = {}  # by model
-        self.follows_files = True  # or else a model whose files have changed fails to load
+        self._loaders: dict[str, ModelLoader] = {}  # by model
+        self._follows_files = True
         models = self._models.values()
         self._builder = Builder(cpu, device, parallel=parallel, owns_process=serving)
         try:
             with self._builder.placement.bound():  # the ledger's thread touches pages first
-                self._budget = self._open_budget(budget, limits or HostLimits(), serving)
+                self.budget = self._open_budget(budget, limits or HostLimits(), serving)
         except BaseException:
             self._builder.close()
             raise
         self._reloader = Reloader(self._rebuild, self._load_if_it_fits)
-        self._dispatcher = Dispatcher(self._budget.sharing, models, self._reloader.load)
-        self._housekeeper = housekeeping.Housekeeper(self._budget, models)
+        self._dispatcher = Dispatcher(self.budget.sharing, models, self._reloader.load)
+        self._housekeeper = housekeeping.Housekeeper(self.budget, models)
         self._next_housekeeping = 0.0
         self._asleep: set[str] = set()  # of WAKE_TAGS
         # While open requests are waited for: the level of the sleep to come, and later arrivals.
         self._coming_sleep: int | None = None
+        self._sleep_settled: Future[None] = Future()
         self._held: dict[int, tuple[HostedModel, EngineRequest]] = {}
         self._gc_monitor = GCMonitor(in_users_process=not serving)
         self.profiler: Profiler | None = None
@@ -90,19 +89,21 @@ class EngineCore:
 
     @property
     def plan(self) -> MemoryPlan:
-        return self._budget.plan
+        return self.budget.plan
 
     @property
     def progress(self) -> int:
-        """Keeps changing during a long step or load. Takes no lock, so a watchdog may read it."""
+        """Keeps changing during a long step or load. Any thread may read it."""
         return self._builder.backend.progress + resident_bytes() // MIB + content.hashed_mib
 
     def set_interrupted(self, value: bool) -> None:
-        """While set, a step gives up at once and aborts its model's requests. Takes no lock."""
+        """While set, a step gives up at once and aborts its model's requests. For any thread."""
         self._builder.backend.set_interrupted(value)
 
-    def add_model(self, name: str, settings: EngineSettings, files: ModelFiles) -> ModelLimits:
-        return self.add_models({name: (settings, files)})[name]
+    def add_model(
+        self, name: str, settings: EngineSettings, files: ModelFiles | None = None
+    ) -> ModelLimits:
+        return self.add_models({name: (settings, files or fetch_model(settings.model))})[name]
 
     def add_models(
         self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]
@@ -111,148 +112,149 @@ class EngineCore:
 
         Raises SettingsError or ModelLoadError, and then none has been added.
         """
-        with self._lock:
-            self._check_open()
-            for name in models.keys() & self._models.keys():
-                raise SettingsError(
-                    f"a model named {name!r} is served already. Choose another name."
-                )
-            self._add(dict(zip(models, self._builder.loaders(models), strict=True)), load=True)
-            gc.freeze()
-            return {name: self._models[name].limits for name in models}
+        self._check_open()
+        for name in models.keys() & self._models.keys():
+            raise SettingsError(f"a model named {name!r} is served already. Choose another name.")
+        self._add(dict(zip(models, self._builder.loaders(models), strict=True)), load=True)
+        gc.freeze()
+        return {name: self._models[name].limits for name in models}
 
     def set_vocabulary(self, name: str, vocabulary: Vocabulary, text_version: int = 0) -> None:
         """Comes before the model's first request, unless it has no tokenizer.
 
         When the `text_version` in its statistics has risen, requests are refused until this call.
         """
-        with self._lock:
-            self._model(name).set_vocabulary(vocabulary, text_version)
-            gc.freeze()
+        self._model(name).set_vocabulary(vocabulary, text_version)
+        gc.freeze()
 
     def text_version(self, name: str) -> int:
-        """Takes no lock, and so never waits for a step. 0 while the model is being rebuilt."""
+        """For any thread. It is 0 while the model is being rebuilt."""
         model = self._models.get(name)
         return 0 if model is None else model.text_version
 
     def check_files(self, name: str) -> FileCheck:
         """Follows the model's files now, unless it is loaded or asleep."""
-        with self._lock:
-            if not (self._model(name).loaded or self._asleep):
-                self._reloader.check(self._models[name])
-            model = self._models[name]
-            return FileCheck(model.files.is_untouched, model.text_version, model.limits)
+        if not (self._model(name).loaded or self._asleep):
+            self._reloader.check(self._models[name])
+        model = self._models[name]
+        return FileCheck(model.files.is_untouched, model.text_version, model.limits)
+
+    def pin_files(self) -> None:
+        """From here on a model whose files have changed fails to load, and is not replaced."""
+        self._follows_files = False
 
     def remove_model(self, name: str) -> None:
         """The next step reports its open requests as finished with "abort"."""
-        with self._lock:
-            self._discard(self._model(name))
-            self._budget.remove(name)
-            del self._blueprints[name]
+        self._discard(self._model(name))
+        self.budget.remove(name)
+        del self._loaders[name]
 
     def add(self, name: str, request: EngineRequest) -> None:
-        with self._lock:
-            if refusal := self._model(name).text_refusal:
-                raise EngineDeadError(refusal)
-            if self._coming_sleep is None:
-                self._dispatcher.add(self._model(name), request)
-            else:
-                self._held[request.request_id] = (self._model(name), request)
+        if refusal := self._model(name).text_refusal:
+            raise EngineDeadError(refusal)
+        if self._coming_sleep is None:
+            self._dispatcher.add(self._model(name), request)
+        else:
+            self._held[request.request_id] = (self._model(name), request)
+
+    def add_unless_asleep(self, name: str, requests: Sequence[EngineRequest]) -> None:
+        """For a caller that blocks, and so could never wake the engine."""
+        if self._asleep:
+            raise InvalidRequestError("This LLM is asleep. Call wake_up() first.")
+        for request in requests:
+            self.add(name, request)
 
     def abort(self, request_id: int) -> None:
         """Does nothing for a request that is not open."""
-        with self._lock:
-            if request_id in self._held:
-                self._dispatcher.add(*self._held.pop(request_id))
-            for model in self._models.values():
-                model.engine.abort(request_id)
-                if model.engine.has_work and (self._asleep or not model.loaded):
-                    self._dispatcher.outputs += model.take_aborts()
+        if request_id in self._held:
+            self._dispatcher.add(*self._held.pop(request_id))
+        for model in self._models.values():
+            model.engine.abort(request_id)
+            if model.engine.has_work and (self._asleep or not model.loaded):
+                self._dispatcher.outputs += model.take_aborts()
 
     @property
     def has_work(self) -> bool:
         """Requests that wait for `wake_up` do not count."""
-        with self._lock:
-            if self._dispatcher.outputs or self._coming_sleep is not None:
-                return True
-            return not self._asleep and any(each.engine.has_work for each in self._models.values())
+        if self._dispatcher.outputs or self._coming_sleep is not None:
+            return True
+        return not self._asleep and any(each.engine.has_work for each in self._models.values())
 
     def step(self) -> list[StepOutputs]:
         """Runs one step of the model whose turn it is, loading it first if need be."""
-        with self._lock:
-            dispatcher = self._dispatcher
-            if not self._asleep:
-                with suppress(StepInterrupted):
-                    dispatcher.step()
-            if self._coming_sleep is not None:
-                self.sleep(self._coming_sleep, "wait")
-            if time.monotonic() >= self._next_housekeeping:
-                self.maintain()
-            outputs, dispatcher.outputs = dispatcher.outputs, []
-            return outputs
+        dispatcher = self._dispatcher
+        if not self._asleep:
+            with suppress(StepInterrupted):
+                dispatcher.step()
+        if self._coming_sleep is not None:
+            self.sleep(self._coming_sleep, "wait")
+        if time.monotonic() >= self._next_housekeeping:
+            self.maintain()
+        outputs, dispatcher.outputs = dispatcher.outputs, []
+        return outputs
 
     def maintain(self) -> float:
         """Gives back idle memory. Returns the seconds until it is next worth calling.
 
         `step` calls it when it is due; call it while there is no work.
         """
-        with self._lock:
-            now = time.monotonic()
-            if now >= self._next_housekeeping:
-                self._next_housekeeping = now + housekeeping.INTERVAL_SECONDS
-                self._housekeeper.run(now)
-                for model in list(self._models.values()):
-                    # Asleep, the memory is someone else's, and the files may be half written.
-                    if not model.loaded and (model.failure or not self._asleep):
-                        self._reloader.poll(model)
-                self._budget.charge_overrun()
-                self._builder.keep_up()
-            return self._next_housekeeping - now
+        now = time.monotonic()
+        if now >= self._next_housekeeping:
+            self._next_housekeeping = now + housekeeping.INTERVAL_SECONDS
+            self._housekeeper.run(now)
+            for model in list(self._models.values()):
+                # Asleep, the memory is someone else's, and the files may be half written.
+                if not model.loaded and (model.failure or not self._asleep):
+                    self._reloader.poll(model)
+            self.budget.charge_overrun()
+            self._builder.keep_up()
+        return self._next_housekeeping - now
 
-    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+    def sleep(self, level: int = 1, mode: str = "abort") -> Future[None]:
         """Level 0 pauses; 1 and 2 also give back the weights and the KV. New requests wait.
 
         Open requests are aborted, waited for, or kept until `wake_up`, as `mode` says. Waiting
-        does not block: go on stepping, and `is_sleeping` turns true when they have finished.
+        does not block: go on stepping. The result is done when it sleeps, or is woken before.
         """
         if level not in (0, 1, 2):
             raise InvalidRequestError(f"level is {level!r}; it must be 0, 1 or 2.", "level")
         if mode not in SLEEP_MODES:
             raise InvalidRequestError(f"mode is {mode!r}; it must be abort, wait or keep.", "mode")
-        with self._lock:
-            models = self._models.values()
-            if mode == "wait" and not self._asleep and any(each.has_requests for each in models):
-                self._coming_sleep = level
-                return
-            self._stop_holding()
-            for model in models:
-                if mode == "abort":
-                    model.engine.abort_all()
-                self._dispatcher.outputs += model.take_aborts()
-                if level:
-                    model.drop_kv()
-                    model.unload()
-            self._asleep |= {"weights", "kv_cache"} if level else {"scheduling"}
-            logger.info("Asleep at level %d", level)
+        models = self._models.values()
+        if mode == "wait" and not self._asleep and any(each.has_requests for each in models):
+            self._coming_sleep = level
+            return self._sleep_settled
+        settled = self._sleep_settled
+        self._stop_holding()
+        for model in models:
+            if mode == "abort":
+                model.engine.abort_all()
+            self._dispatcher.outputs += model.take_aborts()
+            if level:
+                model.drop_kv()
+                model.unload()
+        self._asleep |= {"weights", "kv_cache"} if level else {"scheduling"}
+        logger.info("Asleep at level %d", level)
+        return settled
 
-    def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Takes back what `tags` name, or everything. Work goes on once nothing is left asleep."""
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Takes back what `tags` name, or everything. Returns whether all is awake and at work."""
         for tag in tags or ():
             if tag not in WAKE_TAGS:
                 message = f"tags has {tag!r}; each must be one of {', '.join(WAKE_TAGS)}."
                 raise InvalidRequestError(message, "tags")
-        with self._lock:
-            self._stop_holding()
-            waking = self._asleep & set(tags or WAKE_TAGS)
-            self._asleep -= waking
-            try:
-                self._wake(waking)
-            except BaseException:
-                self._asleep |= waking
-                raise
-            if waking and self._asleep <= {"scheduling"}:
-                self._asleep.clear()
-                logger.info("Awake")
+        self._stop_holding()
+        waking = self._asleep & set(tags or WAKE_TAGS)
+        self._asleep -= waking
+        try:
+            self._wake(waking)
+        except BaseException:
+            self._asleep |= waking
+            raise
+        if waking and self._asleep <= {"scheduling"}:
+            self._asleep.clear()
+            logger.info("Awake")
+        return not self._asleep
 
     @property
     def is_sleeping(self) -> bool:
@@ -260,78 +262,64 @@ class EngineCore:
 
     def set_memory_limit(self, limit: int | float) -> int:
         """Takes what `parse_memory_limit` gives, and returns bytes. Raises SettingsError."""
-        with self._lock:
-            return self._budget.set_limit(limit)
-
-    def ask_lease(self, num_bytes: int) -> None:
-        """Takes what the HTTP process asks for. The answer is in `lease`."""
-        with self._lock:
-            self._budget.ask_lease(num_bytes)
-
-    @property
-    def lease(self) -> Lease:
-        """A new object only when it has changed."""
-        return self._budget.lease
+        return self.budget.set_limit(limit)
 
     def stats(self) -> CoreStats:
-        with self._lock:
-            return CoreStats(
-                limit=self.plan.limit,
-                charged=self._budget.ledger.used,
-                shared_memory=self._budget.shared_memory(),
-                sleeping=self.is_sleeping,
-                gc_pauses=self._gc_monitor.pauses.copy(),
-                models={
-                    name: model.stats(self.plan.kv_bytes_alone(model.needs))
-                    for name, model in self._models.items()
-                },
-            )
+        return CoreStats(
+            limit=self.plan.limit,
+            charged=self.budget.ledger.used,
+            shared_memory=self.budget.shared_memory(),
+            sleeping=self.is_sleeping,
+            gc_pauses=self._gc_monitor.pauses.copy(),
+            models={
+                name: model.stats(self.plan.kv_bytes_alone(model.needs))
+                for name, model in self._models.items()
+            },
+        )
 
     def reset_prefix_cache(self) -> bool:
         """Always succeeds: running requests keep their blocks, and add nothing to the cache."""
-        with self._lock:
-            for model in self._models.values():
-                model.engine.reset_prefix_cache()
-            return True
+        for model in self._models.values():
+            model.engine.reset_prefix_cache()
+        return True
 
     def start_profile(self, prefix: str | None = None) -> None:
-        with self._lock:
-            if self.profiler is not None:
-                raise InvalidRequestError("a profile is being recorded already. Stop it first.")
-            self.profiler = Profiler(prefix)
-            for name, model in self._models.items():
-                model.engine.start_profile(self.profiler, name)
+        if self.profiler is not None:
+            raise InvalidRequestError("a profile is being recorded already. Stop it first.")
+        self.profiler = Profiler(prefix)
+        for name, model in self._models.items():
+            model.engine.start_profile(self.profiler, name)
 
-    def stop_profile(
-        self, directory: str | os.PathLike[str], output_spans: Iterable[Span] = ()
-    ) -> ProfileReport:
-        """`output_spans` are another process's. A folder that is refused leaves the profile on."""
-        with self._lock:
-            if self.profiler is None:
-                raise InvalidRequestError("no profile is being recorded. Start one first.")
-            folder = trace_folder(directory)
-            profiler, self.profiler = self.profiler, None
-            profiler.close()  # or gathering the spans would count as pauses
-            profiler.add_spans(output_spans)
-            for model in self._models.values():
-                model.engine.stop_profile()
-            return profiler.finish(folder)
+    def stop_profile(self, directory: str, output_spans: Sequence[Span] = ()) -> tuple[str, str]:
+        """Returns the trace's path, and the table of where the time went.
+
+        `output_spans` are another process's. A folder that is refused leaves the profile on.
+        """
+        if self.profiler is None:
+            raise InvalidRequestError("no profile is being recorded. Start one first.")
+        folder = trace_folder(directory)
+        profiler, self.profiler = self.profiler, None
+        profiler.close()  # or gathering the spans would count as pauses
+        profiler.add_spans(output_spans)
+        for model in self._models.values():
+            model.engine.stop_profile()
+        report = profiler.finish(folder)
+        return str(report.path), report.table
 
     def close(self) -> None:
         """Gives everything back. Safe to repeat."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            for model in list(self._models.values()):
-                self._discard(model)
-            self._blueprints.clear()
-            if self.profiler is not None:
-                self.profiler.close()
-            self._budget.ledger.on_pressure = None
-            self._budget.ledger.close()
-            self._gc_monitor.close()
-            self._builder.close()
+        if self._closed:
+            return
+        self._closed = True
+        for model in list(self._models.values()):
+            self._discard(model)
+        self._loaders.clear()
+        if self.profiler is not None:
+            self.profiler.close()
+        self.budget.ledger.on_pressure = None
+        self.budget.ledger.close()
+        self._gc_monitor.close()
+        self._builder.close()
 
     def _open_budget(self, settings: BudgetSettings, own: HostLimits, serving: bool) -> Budget:
         backend, ranks = self._builder.backend, self._builder.ranks
@@ -373,25 +361,25 @@ class EngineCore:
     def _add(self, loaders: Mapping[str, ModelLoader], *, load: bool) -> None:
         while not self._try_to_add(list(loaders.values()), load):
             logger.info("Planning again: the trial run took more memory than was estimated")
-        self._blueprints |= loaders
+        self._loaders |= loaders
 
     def _rebuild(self, old: HostedModel) -> HostedModel:
         """Plans an unloaded model anew from its files. If this raises, it is still in its place."""
         name, plan = old.name, self.plan
-        if not (self.follows_files or old.files.has_same_content()):
+        if not (self._follows_files or old.files.has_same_content()):
             raise ModelLoadError("its files have changed, and all answers must be of one model.")
-        loader = self._blueprints[name].renewed()
-        same_text = loader.reads_text_like(self._blueprints[name])
+        loader = self._loaders[name].renewed()
+        same_text = loader.reads_text_like(self._loaders[name])
         logger.info("Reading %s anew from its files. Its cached prefixes are dropped.", name)
         old.needs_rebuild = True
         old.drop_kv()
         del self._models[name]
-        self._budget.remove(name)
+        self.budget.remove(name)
         try:
             self._add({name: loader}, load=False)
         except BaseException:
             self._models[name] = old
-            self._budget.adopt(plan)
+            self.budget.adopt(plan)
             raise
         new, dispatcher = self._models[name], self._dispatcher
         for request_id in [key for key, (owner, _) in self._held.items() if owner is old]:
@@ -407,17 +395,17 @@ class EngineCore:
     def _try_to_add(self, loaders: Sequence[ModelLoader], load: bool) -> bool:
         """Returns False if they must be planned again, now that their sizes have been measured."""
         with ExitStack() as undo:
-            plan = self._budget.plan_with([loader.candidate for loader in loaders])
-            undo.callback(self._budget.adopt, self.plan)
-            self._budget.adopt(plan)
+            plan = self.budget.plan_with([loader.candidate for loader in loaders])
+            undo.callback(self.budget.adopt, self.plan)
+            self.budget.adopt(plan)
             added = []
             for loader, needs in zip(loaders, plan.models[len(self._models) :], strict=True):
                 if needs.static_blocks:
-                    self._budget.sharing.make_room(needs.least_kv_bytes)
-                model = self._models[needs.name] = loader.build(needs, self._budget.ledger)
+                    self.budget.sharing.make_room(needs.least_kv_bytes)
+                model = self._models[needs.name] = loader.build(needs, self.budget.ledger)
                 undo.callback(self._discard, model)
                 added.append((model, loader.size))
-            if not self._budget.try_out(added):
+            if not self.budget.try_out(added):
                 return False
             for line in self.plan.table() + self.plan.cache_sizes():
                 logger.info("%s", line)
@@ -441,7 +429,7 @@ class EngineCore:
         loaded = (each for each in self._models.values() if each.loaded)
         needed = model.needs.loaded_bytes + model.needs.working_bytes
         needed += sum(each.needs.working_bytes for each in loaded)
-        if needed <= self._budget.ledger.available:
+        if needed <= self.budget.ledger.available:
             model.load()
 
     def _stop_holding(self) -> None:
@@ -449,6 +437,8 @@ class EngineCore:
         for model, request in self._held.values():
             self._dispatcher.add(model, request)
         self._held.clear()
+        settled, self._sleep_settled = self._sleep_settled, Future()
+        settled.set_result(None)
 
     def _discard(self, model: HostedModel) -> None:
         for request_id in [key for key, (owner, _) in self._held.items() if owner is model]:

@@ -1,129 +1,67 @@
-"""What crosses between the engine's process and its parent: commands in, reports out."""
+"""What passes between the engine's loop and its client: commands in, outputs out."""
 
-from typing import Any, Literal, TypeAlias
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
 from ebbtide.memory.lease import Lease
 from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.failure import Failure
-from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
+from ebbtide.request import EngineRequest, StepOutputs
 
-SleepMode: TypeAlias = Literal["abort", "wait", "keep"]
+if TYPE_CHECKING:
+    import asyncio
 
-LOAD_CALL = 0  # answered, without being made, with the limits of the models given at launch
+LOAD_CALL = 0  # a child process answers it, unasked, once it has loaded its models
 
 
-class _Message(msgspec.Struct, array_like=True, tag=True):
+class _Command(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
-class AddModel(_Message):
-    name: str
-    settings: dict[str, Any]  # `EngineSettings.to_wire`
-
-
-class SetVocabulary(_Message):
-    name: str
-    vocabulary: Vocabulary
-    text_version: int  # of the model, as `CheckFiles` gave it
-
-
-class CheckFiles(_Message):
-    """Answered with a `FileCheck`."""
-
-    name: str
-
-
-class PinFiles(_Message):
-    """From here on a model whose files have changed fails to load, and is not replaced."""
-
-
-class RemoveModel(_Message):
-    name: str
-
-
-class Sleep(_Message):
-    level: int
-    mode: SleepMode
-
-
-class WakeUp(_Message):
-    tags: list[str] | None
-
-
-class SetMemoryLimit(_Message):
-    limit: int | float
-
-
-class ResetPrefixCache(_Message):
-    pass
-
-
-class StartProfile(_Message):
-    prefix: str | None  # of the trace's file name
-
-
-class StopProfile(_Message):
-    directory: str
-    spans: list[tuple[str, int, int]]  # the parent's output work, for the same timeline
-
-
-class ReadStats(_Message):
-    pass
-
-
-Action: TypeAlias = (
-    AddModel
-    | SetVocabulary
-    | CheckFiles
-    | PinFiles
-    | RemoveModel
-    | Sleep
-    | WakeUp
-    | SetMemoryLimit
-    | ResetPrefixCache
-    | StartProfile
-    | StopProfile
-    | ReadStats
-)
-
-
-class Call(_Message):
-    """The one kind of command that gets an answer."""
+class UtilityCall(_Command):
+    """Calls a method of `EngineCore` between two steps, and is answered with a `UtilityOutput`."""
 
     call_id: int
-    action: Action
+    method: str
+    args: tuple[Any, ...]
 
 
-class Add(_Message):
+class Add(_Command):
     model: str
     request: EngineRequest
 
 
-class Abort(_Message):
+class Abort(_Command):
     request_id: int
 
 
-class AskLease(_Message):
+class AskLease(_Command):
     num_bytes: int
 
 
-Command: TypeAlias = Call | Add | Abort | AskLease
+Command: TypeAlias = UtilityCall | Add | Abort | AskLease
 
 
-class Answer(msgspec.Struct, array_like=True):
+class UtilityOutput(msgspec.Struct, array_like=True):
     call_id: int
     value: Any = None
     failure: Failure | None = None
 
+    def settle(self, future: "asyncio.Future[Any] | Future[Any]") -> None:
+        if self.failure is None:
+            future.set_result(self.value)
+        else:
+            future.set_exception(self.failure.to_error())
+
 
 class EngineCoreOutputs(msgspec.Struct, omit_defaults=True):
-    """All that happened in one turn of the step loop."""
+    """All that happened in one pass of the loop."""
 
     outputs: list[StepOutputs] = []
-    answers: list[Answer] = []
+    results: list[UtilityOutput] = []
     refused: dict[int, Failure] = {}  # by request id
     lease: Lease | None = None  # only when it has changed
-    stats: CoreStats | None = None  # with every answer, and now and then while there is work
+    stats: CoreStats | None = None  # with every result, and now and then while there is work
     fatal: Failure | None = None  # the process is about to exit

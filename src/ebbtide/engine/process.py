@@ -9,7 +9,6 @@ import os
 import socket
 import subprocess
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 
@@ -17,10 +16,10 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.platform.children import cause_of_death, spawn
 
 
-class Launch(msgspec.Struct):
+class ChildArguments(msgspec.Struct):
     """What the child reads from its standard input. Arguments would show secrets to `ps`."""
 
-    models: dict[str, dict[str, Any]]  # `EngineSettings.to_wire` by name
+    models: dict[str, EngineSettings]  # by name
     serving: bool
     log_level: str
     parent_pid: int
@@ -31,7 +30,7 @@ class Launch(msgspec.Struct):
 class EngineProcess:
     """The child, and this side of its two sockets.
 
-    `messages` carries commands and reports. On `heartbeat` the child sends a byte now and then
+    `messages` carries commands and outputs. On `heartbeat` the child sends a byte now and then
     while it makes progress, and it exits when this end closes.
     """
 
@@ -40,8 +39,8 @@ class EngineProcess:
         self.messages, child_messages = socket.socketpair()
         self.heartbeat, child_heartbeat = socket.socketpair()
         with child_messages, child_heartbeat:
-            launch = Launch(
-                models={name: settings.to_wire() for name, settings in models.items()},
+            launch = ChildArguments(
+                models=dict(models),
                 serving=serving,
                 log_level=_log_level(),
                 parent_pid=os.getpid(),

@@ -7,16 +7,15 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.parsing.arguments import add_keyword_flags, read_keyword_flags
 from ebbtide.config.server import ServerSettings
-from ebbtide.engine import messages
 from ebbtide.engine.process import EngineProcess
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
-from ebbtide.metrics.profiling import checked_prefix
+from ebbtide.metrics.profiling import show_profile
 from ebbtide.outputs import RequestOutput
 from ebbtide.sampling_params import RequestOutputKind, SamplingParams
 from ebbtide.serving.async_llm import AsyncLLM
@@ -167,29 +166,27 @@ class AsyncLLMEngine:
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Forgets every cached prefix. It succeeds beside running requests, with no keyword."""
-        return bool(await self._client.call(messages.ResetPrefixCache()))
+        return bool(await self._client.call("reset_prefix_cache"))
 
-    async def sleep(self, level: int = 1, mode: messages.SleepMode = "abort") -> None:
+    async def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
         await self._async_llm.sleep(level, mode)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Returns whether all is awake."""
-        await self._client.call(messages.WakeUp(None if tags is None else list(map(str, tags))))
+        is_awake: bool = await self._client.call("wake_up", tags and list(tags))
         await self._async_llm.follow_files()
-        return not self._client.stats.sleeping
+        return is_awake
 
     async def is_sleeping(self) -> bool:
         return await self._async_llm.is_sleeping()
 
     async def start_profile(self, profile_prefix: str | None = None) -> None:
-        await self._async_llm.start_profile(checked_prefix(profile_prefix))
+        await self._async_llm.start_profile(profile_prefix)
 
     async def stop_profile(self, directory: str | os.PathLike[str] | None = None) -> Path:
         """As `LLM.stop_profile`."""
         folder = Path(directory or self._profile_folder).expanduser().absolute()
-        path, table = await self._async_llm.stop_profile(str(folder))
-        print(f"{table}\nTrace for https://ui.perfetto.dev: {path}", flush=True)
-        return Path(path)
+        return show_profile(*await self._async_llm.stop_profile(str(folder)))
 
     def shutdown(self) -> None:
         """Ends the engine's process. Open requests raise EngineDeadError."""

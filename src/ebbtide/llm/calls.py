@@ -2,16 +2,17 @@
 
 import queue
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
 from ebbtide.engine.core import EngineCore
-from ebbtide.engine.thread import EngineThread
+from ebbtide.engine.inproc_client import InprocClient
+from ebbtide.engine.messages import Abort
 from ebbtide.outputs import RequestOutput
 from ebbtide.request import StepOutputs
 from ebbtide.serving.output_processor import OutputProcessor
 from ebbtide.serving.request_outputs import OutputCollector
-from ebbtide.types.errors import EngineDeadError, InvalidRequestError
+from ebbtide.types.errors import EngineDeadError
 
 Job: TypeAlias = OutputCollector
 _Inbox: TypeAlias = queue.SimpleQueue[RequestOutput | EngineDeadError]
@@ -23,14 +24,15 @@ _SIGNAL_CHECK_SECONDS = 0.25
 class Calls:
     """Any thread may call `run`. The requests' state is touched on the engine's thread alone."""
 
-    def __init__(self, host: EngineCore, model_name: str) -> None:
-        self._host = host
+    def __init__(self, core: EngineCore, model_name: str) -> None:
         self._model_name = model_name
         self._outputs = OutputProcessor()
         self._inboxes: dict[int, tuple[Job, _Inbox]] = {}  # by the id of each open request
+        # To the two above. The engine's thread makes them before it hands out outputs.
+        self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._num_running = 0  # calls
         self._counting = threading.RLock()  # the collector may close a generator at any point
-        self.thread = EngineThread(host, self)
+        self.client = InprocClient(core, self._on_step, self._on_death)
 
     def run(self, jobs: Sequence[Job]) -> Generator[RequestOutput, None, None]:
         """Yields outputs as they come. Closed or interrupted, it aborts what is still open."""
@@ -39,7 +41,9 @@ class Calls:
         with self._counting:
             self._num_running += 1
         try:
-            self.thread.call(lambda: self._add(jobs, inbox))
+            self._changes.put(lambda: self._open(jobs, inbox))
+            requests = [job.state.request for job in jobs]
+            self.client.call("add_unless_asleep", self._model_name, requests)
             while num_open:
                 try:
                     output = inbox.get(timeout=_SIGNAL_CHECK_SECONDS)
@@ -55,7 +59,8 @@ class Calls:
                 if num_open:
                     self._give_up(jobs)
 
-    def on_outputs(self, outputs: StepOutputs) -> None:
+    def _on_step(self, outputs: StepOutputs) -> None:
+        self._make_changes()
         for state in self._outputs.feed(outputs):
             job, inbox = self._inboxes[state.request_id]
             if (output := job.take()) is not None:
@@ -63,34 +68,33 @@ class Calls:
                 if output.finished:
                     del self._inboxes[state.request_id]
 
-    def on_end(self, error: EngineDeadError) -> None:
+    def _on_death(self, error: EngineDeadError) -> None:
+        self._make_changes()
         for inbox in {inbox for _, inbox in self._inboxes.values()}:
             inbox.put(error)
         self._inboxes.clear()
 
     def _give_up(self, jobs: Sequence[Job]) -> None:
         """With no other call open, the step in progress is of no use, and may have far to go."""
+        self._changes.put(lambda: self._forget(jobs))
         cuts_step = self._num_running == 0
         if cuts_step:
-            self._host.set_interrupted(True)
-        self.thread.post(lambda: self._abort(jobs))
+            self.client.core.set_interrupted(True)
+        for job in jobs:
+            self.client.post(Abort(job.state.request_id))
         if cuts_step:
-            self.thread.post(lambda: self._host.set_interrupted(False))
+            self.client.tell("set_interrupted", False)
 
-    def _add(self, jobs: Sequence[Job], inbox: _Inbox) -> None:
-        if self._host.is_sleeping:
-            raise InvalidRequestError("This LLM is asleep. Call wake_up() first.")
-        try:
-            for job in jobs:
-                self._host.add(self._model_name, job.state.request)
-                self._outputs.add(job.state)
-                self._inboxes[job.state.request_id] = (job, inbox)
-        except Exception:
-            self._abort(jobs)
-            raise
+    def _make_changes(self) -> None:
+        while not self._changes.empty():
+            self._changes.get()()
 
-    def _abort(self, jobs: Sequence[Job]) -> None:
+    def _open(self, jobs: Sequence[Job], inbox: _Inbox) -> None:
+        for job in jobs:
+            self._outputs.add(job.state)
+            self._inboxes[job.state.request_id] = (job, inbox)
+
+    def _forget(self, jobs: Sequence[Job]) -> None:
         for request_id in (job.state.request_id for job in jobs):
             if self._inboxes.pop(request_id, None) is not None:
                 self._outputs.discard(request_id)
-                self._host.abort(request_id)

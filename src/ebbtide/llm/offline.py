@@ -15,28 +15,25 @@ from ebbtide.chat.messages import is_batch_of_conversations
 from ebbtide.config.choices import with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
-from ebbtide.engine.fetch import fetch_model
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
 from ebbtide.llm.arguments import JobMaker, as_list_of_prompts, refuse_unsupported
 from ebbtide.llm.calls import Calls, Job
 from ebbtide.metrics.names import snapshot
+from ebbtide.metrics.profiling import show_profile
+from ebbtide.models.build import fetch_model
 from ebbtide.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from ebbtide.request import BeamSpec
 from ebbtide.sampling_params import BeamSearchParams, SamplingParams
-from ebbtide.serving.inputs.builder import RequestBuilder
-from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from ebbtide.serving.models import ServedModel, load_text
+from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import checked_integer, refusal
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.metrics import Metric
-from ebbtide.weights.content import current_stamps
-from ebbtide.weights.files import locate_again, stamps_of_tokenizer
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 # False, True, or something to call in place of `tqdm.tqdm`.
 Progress: TypeAlias = bool | Callable[..., Any]
-
-_SLEEP_POLL_SECONDS = 0.02
 
 
 class LLM:
@@ -57,26 +54,23 @@ class LLM:
         return llm
 
     def _load(self, settings: EngineSettings) -> None:
-        self._host = host = EngineCore.for_models([settings])
+        core = EngineCore.for_models([settings])
         try:
             files = fetch_model(settings.model)
-            self._stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
             with ThreadPoolExecutor(1, "ebbtide-tokenizer") as beside:
-                tokenizer = beside.submit(load_tokenizer, files, settings)
-                limits = host.add_model(files.name, settings, files)
-            self._builder = RequestBuilder(tokenizer.result(), files, limits, settings)
-            host.set_vocabulary(files.name, self._builder.vocabulary)
+                text = beside.submit(load_text, settings, files)
+                limits = core.add_model(settings.names[0], settings, files)
+            self._model = model = ServedModel(text.result(), limits)
+            core.set_vocabulary(model.name, model.builder.vocabulary)
         except BaseException:
-            host.close()
+            core.close()
             raise
-        self._given_settings, self._files, self._text_version = settings, files, 0
         self._following = threading.Lock()
-        self._settings = with_values(settings, limits.chosen)
-        self._maker = JobMaker(self._builder)
-        self._profile_folder = settings.profile.folder or "."
-        self._calls = Calls(host, files.name)
+        self._maker = JobMaker(model.builder)
+        self._calls = Calls(core, model.name)
+        self._client = self._calls.client
         # Nothing on the engine's thread refers to this object, so `del` ends it.
-        self._finalizer = weakref.finalize(self, self._calls.thread.close)
+        self._finalizer = weakref.finalize(self, self._client.close)
 
     def close(self) -> None:
         """Gives back all memory and threads. Calls still running raise `EngineDeadError`."""
@@ -91,24 +85,24 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its output together."""
-        return self._builder.limits.max_model_len
+        return self._model.builder.limits.max_model_len
 
     @property
     def settings(self) -> dict[str, Any]:
         """Every keyword's value as it is in effect, the preset's included, without secrets."""
-        return self._settings.public()
+        return with_values(self._model.settings, self._model.builder.limits.chosen).public()
 
     def get_tokenizer(self) -> Tokenizer:
-        if self._builder.tokenizer is None:
+        if self._model.builder.tokenizer is None:
             raise SettingsError("This LLM was loaded without a tokenizer.")
-        return self._builder.tokenizer
+        return self._model.builder.tokenizer
 
     def get_default_sampling_params(self, **fields: Any) -> SamplingParams:
         """What a call without `sampling_params` uses: the generation config's values.
 
         Keywords that are not None replace them.
         """
-        return self._builder.sampling_params(**fields)
+        return self._model.builder.sampling_params(**fields)
 
     def generate(
         self,
@@ -192,7 +186,7 @@ class LLM:
 
     def count_chat_tokens(self, messages: Conversation, **options: Any) -> int:
         """The length of the prompt that `stream_chat` would make, even if it is too long."""
-        text = self._builder.chats.plan(messages, ChatOptions(**options)).prompt
+        text = self._model.builder.chats.plan(messages, ChatOptions(**options)).prompt
         return len(self.get_tokenizer().encode(text, add_special_tokens=False))
 
     def beam_search(
@@ -227,11 +221,11 @@ class LLM:
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Forgets every cached prefix. It succeeds beside running requests, with no keyword."""
-        return self._calls.thread.call(self._host.reset_prefix_cache)
+        return bool(self._client.call("reset_prefix_cache"))
 
     def get_metrics(self) -> list[Metric]:
         """The engine's gauges and counters, with the acceptance of drafts, under vLLM's names."""
-        [(name, model)] = self._calls.thread.call(self._host.stats).models.items()
+        [(name, model)] = self._client.call("stats").models.items()
         return snapshot(name, model.engine)
 
     def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
@@ -239,57 +233,36 @@ class LLM:
 
         `mode` is for the requests that streams and other threads have open.
         """
-        host = self._host
-
-        def fall_asleep() -> bool:
-            host.sleep(level, mode)
-            return host.is_sleeping
-
-        while not self._calls.thread.call(fall_asleep):
-            time.sleep(_SLEEP_POLL_SECONDS)
+        self._client.call("sleep", level, mode)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Undoes `sleep`, or the parts of it in `tags`. Returns whether all is awake."""
-        host = self._host
-        self._calls.thread.call(lambda: host.wake_up(tags))
+        is_awake: bool = self._client.call("wake_up", tags and list(tags))
         self._follow_files()
-        return not host.is_sleeping
+        return is_awake
 
     def start_profile(self, profile_prefix: str | None = None) -> None:
         """The trace's file name will begin with `profile_prefix`."""
-        host = self._host
-        self._calls.thread.call(lambda: host.start_profile(profile_prefix))
+        self._client.call("start_profile", profile_prefix)
 
     def stop_profile(self, directory: str | os.PathLike[str] | None = None) -> Path:
         """Prints where the time went, and returns the trace that it wrote in `directory`.
 
         That is by default `profile_result_dir`, or else the working directory.
         """
-        host, folder = self._host, directory or self._profile_folder
-        report = self._calls.thread.call(lambda: host.stop_profile(folder))
-        print(f"{report.table}\nTrace for https://ui.perfetto.dev: {report.path}", flush=True)
-        return report.path
+        folder = os.fspath(directory or self._model.settings.profile.folder or ".")
+        return show_profile(*self._client.call("stop_profile", folder))
 
     def _follow_files(self) -> None:
         """Loads the tokenizer and the limits again if the engine has taken up new files."""
-        host, name, settings = self._host, self._files.name, self._given_settings
-        stamps = current_stamps(self._stamps)
-        if stamps == self._stamps and host.text_version(name) == self._text_version:
-            return
         with self._following:
-            check = self._calls.thread.call(lambda: host.check_files(name))
-            if check.text_version != self._text_version:
-                files = locate_again(self._files, settings.model, with_weights=False)
-                stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
-                tokenizer = load_tokenizer(files, settings)
-                self._builder = RequestBuilder(tokenizer, files, check.limits, settings)
-                self._maker = self._maker.for_builder(self._builder)
-                self._settings = with_values(settings, check.limits.chosen)
-                vocabulary, version = self._builder.vocabulary, check.text_version
-                self._calls.thread.call(lambda: host.set_vocabulary(name, vocabulary, version))
-                self._text_version = version
-            if check.is_current:
-                self._stamps = stamps
+            old, client = self._model, self._client
+            if (stamps := old.changed_stamps(client.core.text_version(old.name))) is None:
+                return
+            new = old.after_check(client.call("check_files", old.name), stamps)
+            if new is not old:
+                client.call("set_vocabulary", new.name, new.builder.vocabulary, new.text_version)
+                self._model, self._maker = new, self._maker.for_builder(new.builder)
 
     def _stream(self, jobs: list[Job]) -> Generator[RequestOutput, None, None]:
         yield from self._calls.run(jobs)  # as a method, it keeps this LLM alive while it runs
@@ -301,7 +274,7 @@ class LLM:
         return [by_name[job.name] for job in jobs]
 
     def _beams(self, output: RequestOutput) -> Iterator[BeamSearchSequence]:
-        tokenizer = self._builder.tokenizer
+        tokenizer = self._model.builder.tokenizer
         prompt = output.prompt
         if prompt is None and tokenizer is not None:
             prompt = tokenizer.decode(output.prompt_token_ids)

@@ -28,6 +28,11 @@ class ProfileReport:
     table: str  # where the time went
 
 
+def show_profile(path: str, table: str) -> Path:
+    print(f"{table}\nTrace for https://ui.perfetto.dev: {path}", flush=True)
+    return Path(path)
+
+
 def checked_prefix(prefix: object) -> str:
     """What a trace's file name begins with."""
     if prefix is None or prefix == "":

@@ -27,6 +27,11 @@ def _unpack_array(code: int, data: memoryview) -> Any:
     return np.frombuffer(data, _DTYPES[code]).copy()
 
 
+def convert(value: object, kind: Any) -> Any:
+    """Gives its type to a part of a message that was declared as `Any`."""
+    return msgspec.convert(value, kind, dec_hook=lambda _, array: array)
+
+
 class Channel(Generic[Incoming]):
     """One end of a socket pair. Its owner waits for the socket and calls `flush` and `receive`."""
 

@@ -8,10 +8,9 @@ import functools
 import logging
 import tempfile
 from collections.abc import Awaitable, Callable
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from ebbtide.config.memory import parse_memory_limit
-from ebbtide.engine import messages
 from ebbtide.server.context import Context
 from ebbtide.server.http.exchange import Exchange
 from ebbtide.server.info_routes import card_of
@@ -53,7 +52,7 @@ async def set_memory_limit(context: Context, exchange: Exchange) -> None:
     except ValueError as error:
         message = f"memory_limit {error}, not {shown(given)}."
         raise InvalidRequestError(message, "memory_limit") from None
-    num_bytes = await context.async_llm.client.call(messages.SetMemoryLimit(limit))
+    num_bytes = await context.async_llm.client.call("set_memory_limit", limit)
     await exchange.reply(replies.MemoryLimit(num_bytes))
 
 
@@ -64,7 +63,7 @@ async def reset_prefix_cache(context: Context, exchange: Exchange) -> None:
             "reset_running_requests is not supported. Wait for them to finish, then reset.",
             "reset_running_requests",
         )
-    success = await context.async_llm.client.call(messages.ResetPrefixCache())
+    success = await context.async_llm.client.call("reset_prefix_cache")
     await exchange.reply(replies.Success(success))
 
 
@@ -73,14 +72,13 @@ async def sleep(context: Context, exchange: Exchange) -> None:
     level = _query(exchange, "level", "1")
     if level not in ("0", "1", "2"):
         raise refusal("level", "0, 1 or 2", level)
-    mode = cast(messages.SleepMode, _query(exchange, "mode", "abort"))
-    await context.async_llm.sleep(int(level), mode)
+    await context.async_llm.sleep(int(level), _query(exchange, "mode", "abort"))
     await is_sleeping(context, exchange)
 
 
 async def wake_up(context: Context, exchange: Exchange) -> None:
     """End a sleep. `tags` (weights, kv_cache, scheduling) wake a part at a time."""
-    await context.async_llm.client.call(messages.WakeUp(exchange.query("tags") or None))
+    await context.async_llm.client.call("wake_up", exchange.query("tags"))
     await is_sleeping(context, exchange)
 
 

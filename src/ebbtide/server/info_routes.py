@@ -8,7 +8,6 @@ import sys
 
 from ebbtide import __version__
 from ebbtide.config.engine import public_values
-from ebbtide.engine import messages
 from ebbtide.platform.system import proportional_bytes
 from ebbtide.server.context import Context
 from ebbtide.server.http.exchange import Exchange
@@ -47,7 +46,7 @@ async def metrics(context: Context, exchange: Exchange) -> None:
     from ebbtide.server import prometheus  # its library would slow the start
 
     # Asked for now, measured in a thread meanwhile, and waited for afterwards.
-    fresh = context.async_llm.client.call(messages.ReadStats())
+    fresh = context.async_llm.client.call("stats")
     try:
         resident = await asyncio.to_thread(proportional_bytes, os.getpid())
         with contextlib.suppress(TimeoutError):

@@ -10,8 +10,8 @@ import msgspec
 
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.engine import messages
-from ebbtide.engine.client import EngineClient
 from ebbtide.engine.process import EngineProcess
+from ebbtide.engine.socket_client import SocketClient
 from ebbtide.memory.plan import tokenizer_loading_bytes
 from ebbtide.metrics.profiling import MAX_SPANS
 from ebbtide.request import ModelLimits, StepOutputs
@@ -28,10 +28,8 @@ from ebbtide.serving.output_processor import OutputProcessor, RequestState
 from ebbtide.types.errors import (
     EngineDeadError,
     InvalidRequestError,
-    SettingsError,
 )
 
-_SLEEP_POLL_SECONDS = 0.05
 # A check of health waits this long for the step in progress, and then goes by the state before it.
 _FRESH_STATS_SECONDS = 0.25
 
@@ -41,7 +39,7 @@ class AsyncLLM:
 
     def __init__(self, process: EngineProcess, models: Sequence[EngineSettings]) -> None:
         texts = {name: load_text(settings) for name, settings in by_name(models).items()}
-        self.client = EngineClient(process, self._take_report, self._notice_death)
+        self.client = SocketClient(process, self._take_outputs, self._notice_death)
         # By first name. Replaced rather than changed, because worker threads read it.
         self.models: dict[str, ServedModel] = {}
         for name, text in texts.items():
@@ -74,7 +72,7 @@ class AsyncLLM:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FRESH_STATS_SECONDS):
                 await self.follow_files()
-                await client.call(messages.ReadStats())
+                await client.call("stats")
         failures = [model.failure for model in client.stats.models.values()]
         if all(failures):
             # The causes name paths, and this route needs no key.
@@ -118,21 +116,21 @@ class AsyncLLM:
             generation.fail(EngineDeadError(reason))
 
     async def add_model(self, settings: EngineSettings) -> ServedModel:
-        """Calls that add and remove models must take turns."""
-        from ebbtide.engine.fetch import fetch_model  # the models' code would slow the start
+        """Calls that add and remove models must not overlap."""
+        from ebbtide.models.build import fetch_model  # the models' code would slow the start
 
         *_, name = by_name([*(model.settings for model in self.models.values()), settings])
         # Downloading here keeps the wait out of the step loop.
         await asyncio.to_thread(fetch_model, settings.model)
         if (speculation := settings.speculation.chosen()) and speculation.model:
             await asyncio.to_thread(fetch_model, speculation.draft_settings(settings.model))
-        answer = await self.client.call(messages.AddModel(name, settings.to_wire()))
+        answer = await self.client.call("add_model", name, settings)
         try:
             limits = msgspec.convert(answer, ModelLimits)
             async with self.budget.borrowed(tokenizer_loading_bytes(limits.vocab_size)):
                 model = await asyncio.to_thread(lambda: ServedModel(load_text(settings), limits))
         except BaseException:
-            self.client.tell(messages.RemoveModel(name))
+            self.client.tell("remove_model", name)
             raise
         self._offer(model)
         return model
@@ -141,39 +139,35 @@ class AsyncLLM:
         """Its open requests finish with "abort"."""
         model.removed = True
         self.models = {name: other for name, other in self.models.items() if name != model.name}
-        self._abort_unsent(model)
-        await self.client.call(messages.RemoveModel(model.name))
+        for generation in self._unsent():
+            if generation.model is model:
+                self.abort(generation)
+        await self.client.call("remove_model", model.name)
 
-    async def sleep(self, level: int, mode: messages.SleepMode) -> None:
-        if level not in (0, 1, 2) or mode not in ("abort", "wait", "keep"):
-            raise SettingsError(
-                f"cannot sleep with level {level!r} and mode {mode!r}: the level is 0, 1 or 2, and "
-                "the mode is abort, wait or keep."
-            )
-        if mode == "abort":
-            for model in self.models.values():
-                self._abort_unsent(model)
-        await self.client.call(messages.Sleep(level, mode))
-        while self._open and not await self.is_sleeping():
-            await asyncio.sleep(_SLEEP_POLL_SECONDS)
+    async def sleep(self, level: int, mode: str) -> None:
+        """Returns once the engine is asleep."""
+        unsent = self._unsent() if mode == "abort" else set()
+        await self.client.call("sleep", level, mode)
+        for generation in unsent:
+            self.abort(generation)
 
     async def is_sleeping(self) -> bool:
-        await self.client.call(messages.ReadStats())
+        await self.client.call("stats")
         return self.client.stats.sleeping
 
     async def start_profile(self, prefix: str | None = None) -> None:
-        await self.client.call(messages.StartProfile(prefix))
+        await self.client.call("start_profile", prefix)
         self._spans = []
 
     async def stop_profile(self, directory: str) -> tuple[str, str]:
         """Returns the trace's path, and the table of where the time went."""
-        path, table = await self.client.call(messages.StopProfile(directory, self._spans or []))
+        path, table = await self.client.call("stop_profile", directory, self._spans or [])
         self._spans = None
         return path, table
 
     def _offer(self, model: ServedModel) -> None:
         vocabulary = model.builder.vocabulary
-        self.client.tell(messages.SetVocabulary(model.name, vocabulary, model.text_version))
+        self.client.tell("set_vocabulary", model.name, vocabulary, model.text_version)
         self.models = {**self.models, model.name: model}
 
     def _replace(self, old: ServedModel, new: ServedModel) -> None:
@@ -206,11 +200,8 @@ class AsyncLLM:
             self._outputs.add(state)
             self.client.send(messages.Add(model.name, state.request))
 
-    def _abort_unsent(self, model: ServedModel) -> None:
-        unsent = {each for each, _ in self._open.values() if not each.is_submitted}
-        for generation in unsent:
-            if generation.model is model:
-                self.abort(generation)
+    def _unsent(self) -> set[Generation]:
+        return {each for each, _ in self._open.values() if not each.is_submitted}
 
     def _discard(self, generation: Generation) -> list[RequestState]:
         """Returns the requests that were still open."""
@@ -231,17 +222,17 @@ class AsyncLLM:
             generation.model.num_open_sequences -= generation.queue_weight
             generation.leave_engine()
 
-    def _take_report(self, report: messages.EngineCoreOutputs) -> None:
+    def _take_outputs(self, outputs: messages.EngineCoreOutputs) -> None:
         start_ns = time.monotonic_ns()
-        for request_id, failure in report.refused.items():
+        for request_id, failure in outputs.refused.items():
             if request_id in self._open:
                 generation, _ = self._open[request_id]
                 generation.fail(failure.to_error())
-        for step in report.outputs:
+        for step in outputs.outputs:
             self._take_step(step)
-        if report.lease is not None and self._is_limited:
-            self.budget.update(report.lease)
-        if self._spans is not None and report.outputs:
+        if outputs.lease is not None and self._is_limited:
+            self.budget.update(outputs.lease)
+        if self._spans is not None and outputs.outputs:
             # This runs after the callers that were woken above have rendered and written.
             asyncio.get_running_loop().call_soon(self._record_span, start_ns)
 
@@ -285,7 +276,7 @@ class AsyncLLM:
     def _record_span(self, start_ns: int) -> None:
         if self._spans is not None and len(self._spans) < MAX_SPANS:
             end_ns = time.monotonic_ns()
-            # Reports that arrive together are worked on together, and count once.
+            # Outputs that arrive together are worked on together, and count once.
             start_ns = max(start_ns, self._spans[-1][2]) if self._spans else start_ns
             self._spans.append(("render and send", start_ns, end_ns))
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ebbtide.engine import messages
-from ebbtide.engine.client import EngineClient
+from ebbtide.engine.socket_client import SocketClient
 from ebbtide.memory.plan import tokenizer_loading_bytes
 from ebbtide.metrics.core import FileCheck
 from ebbtide.serving.memory.budget import RequestBudget
-from ebbtide.serving.models import ServedModel, load_text
+from ebbtide.serving.models import ServedModel
 from ebbtide.types.errors import EbbtideError
-from ebbtide.weights.content import Stamps, current_stamps
+from ebbtide.weights.content import Stamps
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class _Attempt:
 class FileFollower:
     def __init__(
         self,
-        client: EngineClient,
+        client: SocketClient,
         budget: RequestBudget,
         replace: Callable[[ServedModel, ServedModel], None],
     ) -> None:
@@ -53,32 +52,26 @@ class FileFollower:
         stats = self._client.stats.models.get(model.name)
         if stats is None or stats.engine.num_running or model.replaced:
             return None
-        state = current_stamps(model.stamps), stats.text_version
-        if state == (model.stamps, model.text_version):
+        if (stamps := model.changed_stamps(stats.text_version)) is None:
             return None
+        state = stamps, stats.text_version
         last, now = self._attempts.get(model.name), time.monotonic()
         if last is None or (
             last.task.done() and (last.state != state or now - last.start > _REPEAT_SECONDS)
         ):
-            task = asyncio.create_task(self._follow(model, state[0]))
+            task = asyncio.create_task(self._follow(model, stamps))
             last = self._attempts[model.name] = _Attempt(state, now, task)
         return last.task
 
     async def _follow(self, old: ServedModel, stamps: Stamps) -> None:
         """If this fails, the engine goes on refusing the model's requests."""
         try:
-            answer = await self._client.call(messages.CheckFiles(old.name))
+            answer = await self._client.call("check_files", old.name)
             check = msgspec.convert(answer, FileCheck)
-            if check.text_version != old.text_version:
-                async with self._budget.borrowed(tokenizer_loading_bytes(check.limits.vocab_size)):
-                    self._replace(old, await asyncio.to_thread(_successor, old, check))
-            elif check.is_current:
-                old.stamps = stamps
+            if check.text_version == old.text_version:
+                old.after_check(check, stamps)
+                return
+            async with self._budget.borrowed(tokenizer_loading_bytes(check.limits.vocab_size)):
+                self._replace(old, await asyncio.to_thread(old.after_check, check, stamps))
         except (EbbtideError, OSError) as error:
             logger.error("Cannot follow the files of %s: %s", old.name, error)
-
-
-def _successor(old: ServedModel, check: FileCheck) -> ServedModel:
-    new = ServedModel(load_text(old.settings, old.files), check.limits, check.text_version)
-    new.stats = old.stats
-    return new

@@ -4,13 +4,14 @@ import time
 from dataclasses import dataclass
 
 from ebbtide.config.engine import EngineSettings
+from ebbtide.metrics.core import FileCheck
 from ebbtide.metrics.engine import EngineStats
 from ebbtide.request import ModelLimits
 from ebbtide.serving.inputs.builder import RequestBuilder
 from ebbtide.serving.request_stats import RequestStats
 from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.errors import OverloadedError
-from ebbtide.weights.content import Stamps
+from ebbtide.weights.content import Stamps, current_stamps
 from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps_of_tokenizer
 
 
@@ -24,12 +25,8 @@ class ModelText:
     stamps: Stamps  # of the files that these were read from
 
 
-def load_text(settings: EngineSettings, earlier: ModelFiles | None = None) -> ModelText:
-    """`earlier` are the files that have been replaced, if they have."""
-    if earlier is None:
-        files = locate_model(settings.model, with_weights=False)
-    else:
-        files = locate_again(earlier, settings.model, with_weights=False)
+def load_text(settings: EngineSettings, files: ModelFiles | None = None) -> ModelText:
+    files = files or locate_model(settings.model, with_weights=False)
     stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
     return ModelText(settings, files, load_tokenizer(files, settings), stamps)
 
@@ -49,6 +46,22 @@ class ServedModel:
         self.num_open_requests = 0
         self.removed = False
         self.replaced = False  # by another of this class, made of the model's new files
+
+    def changed_stamps(self, engine_version: int) -> Stamps | None:
+        """None if neither the files nor the engine's `text_version` call for a `check_files`."""
+        stamps = current_stamps(self.stamps)
+        return None if (stamps, engine_version) == (self.stamps, self.text_version) else stamps
+
+    def after_check(self, check: FileCheck, stamps: Stamps) -> "ServedModel":
+        """This model, or a new one if the engine has taken up files with another tokenizer."""
+        if check.text_version == self.text_version:
+            if check.is_current:
+                self.stamps = stamps
+            return self
+        files = locate_again(self.files, self.settings.model, with_weights=False)
+        new = ServedModel(load_text(self.settings, files), check.limits, check.text_version)
+        new.stats = self.stats
+        return new
 
     def queue_weight(self, num_sequences: int, limit: int) -> int:
         """Raises OverloadedError if the queue is full. No request counts for over half of it."""

@@ -216,8 +216,8 @@ class TestThePlan:
     def test_requests_borrow_from_the_host_and_not_from_the_gpu(self, hosting):
         host = hosting(serving=True, host_memory_limit="4GiB", memory_limit="2GiB").host
         charged = host.stats().shared_memory
-        host.ask_lease(8 * GIB)
-        assert 900 * MIB < host.lease.granted < GIB
+        host.budget.ask_lease(8 * GIB)
+        assert 900 * MIB < host.budget.lease.granted < GIB
         assert host.stats().shared_memory == charged
         with pytest.raises(SettingsError, match=r"host-memory-limit .* lower --swap-space"):
             hosting(host_memory_limit="4GiB", preemption_mode="swap")
@@ -260,7 +260,7 @@ class TestWhenAnotherProgramTakesTheMemory:
         driver = hosting("ab")
         driver.add("b", 20, 1)
         driver.run()
-        with driver.host._budget.ledger.paused():
+        with driver.host.budget.ledger.paused():
             for pool in driver.host._models["a"].blocks.pools:
                 pool.sleep()
                 pool.wake()
@@ -310,7 +310,7 @@ def test_the_fence_is_behind_every_step(hosting, stand_in, monkeypatch):
     driver.add("a", 4, 1)
     driver.run()
     driver.host.reset_prefix_cache()
-    assert driver.host._budget.ledger.give_back(GIB) > 0  # the fixture looks for a breach
+    assert driver.host.budget.ledger.give_back(GIB) > 0  # the fixture looks for a breach
 
 
 @pytest.mark.parametrize(("second_peak", "step"), [(162, 50), (190, 70)])

@@ -17,7 +17,7 @@ _SETTLE_SECONDS = 1.0
 
 
 class Leaseholder:
-    """Lives on one event loop. `ask` sends a number of bytes to `EngineCore.ask_lease`.
+    """Lives on one event loop. `ask` sends a number of bytes to `Budget.ask_lease`.
 
     Without `ask` the lease is fixed, and nothing is measured.
     """

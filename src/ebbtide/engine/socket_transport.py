@@ -1,0 +1,81 @@
+"""The engine's loop in a child process: loading its models, and its end of the parent's socket."""
+
+import inspect
+import logging
+import select
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+
+from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.core import EngineCore
+from ebbtide.engine.core_loop import CoreLoop
+from ebbtide.engine.messages import LOAD_CALL, Command, EngineCoreOutputs, UtilityCall
+from ebbtide.models.build import fetch_model
+from ebbtide.platform.channel import Channel, convert
+from ebbtide.platform.failure import Failure
+from ebbtide.types.errors import EbbtideError, InvalidRequestError
+
+_LAST_WORDS_SECONDS = 5.0
+_MOST_UNSENT_BYTES = 1 << 20  # past this, steps wait for the parent to read their outputs
+
+logger = logging.getLogger(__name__)
+
+
+class SocketTransport:
+    """A `Transport`."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._channel: Channel[Command] = Channel(sock, Command)  # type: ignore[arg-type]
+        self._poll = select.poll()
+        self.read_progress: Callable[[], int | None] = lambda: None  # the loop's, once it runs
+
+    def serve(self, models: Mapping[str, EngineSettings], *, serving: bool) -> int:
+        """Returns the exit status, once the parent has gone or the engine has failed."""
+        try:
+            # Before any download, which would be in vain if the device is missing.
+            core = EngineCore.for_models(list(models.values()), serving=serving)
+            located = {name: (each, fetch_model(each.model)) for name, each in models.items()}
+            loop = CoreLoop(core, self)
+            loop.answer(LOAD_CALL, core.add_models(located))
+            self.read_progress = loop.read_progress
+            loop.run()
+        except EOFError:
+            return 0
+        except (EbbtideError, OSError) as error:
+            failure = Failure.of(error)
+        except MemoryError:
+            failure = Failure("", "out of memory. Lower --memory-limit.")
+        except Exception as error:
+            logger.exception("The engine failed.")
+            failure = Failure("", f"{type(error).__name__}; see the log.")
+        self._channel.socket.settimeout(_LAST_WORDS_SECONDS)
+        self.send(EngineCoreOutputs(fatal=failure))
+        return 1
+
+    @property
+    def is_congested(self) -> bool:
+        return self._channel.num_unsent_bytes > _MOST_UNSENT_BYTES
+
+    def receive(self, timeout: float) -> Sequence[Command]:
+        if timeout > 0:
+            events = select.POLLIN | (select.POLLOUT if self._channel.num_unsent_bytes else 0)
+            self._poll.register(self._channel.socket, events)
+            self._poll.poll(timeout * 1000)
+        self._channel.flush()
+        return self._channel.receive()
+
+    def arguments_of(self, call: UtilityCall) -> Sequence[object]:
+        _self, *parameters = inspect.signature(getattr(EngineCore, call.method)).parameters.values()
+        args = []
+        for value, parameter in zip(call.args, parameters, strict=False):
+            try:
+                args.append(convert(value, parameter.annotation))
+            except msgspec.ValidationError as error:
+                raise InvalidRequestError(f"{parameter.name}: {error}.", parameter.name) from None
+        return args
+
+    def send(self, outputs: EngineCoreOutputs) -> None:
+        self._channel.send(outputs)
+        self._channel.flush()
