@@ -170,9 +170,9 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
         closing(MemoryWatch(args.device)) as memory,
     ):
         memory.start()
-        limits = host.add_model("model", settings, locate_model(settings.model, with_weights=True))
+        model = host.add_model("model", settings, locate_model(settings.model, with_weights=True))
         phases = {"start": {"seconds": time.monotonic() - start, "peak_bytes": memory.take_peak()}}
-        load = Load(host, limits.vocab_size, args)
+        load = Load(host, model.limits.vocab_size, args)
 
         def record(phase: str, runs: list[np.ndarray], **more: int) -> None:
             phases[phase] = summary(runs) | {"peak_bytes": memory.take_peak(), **more}

@@ -192,8 +192,8 @@ def _loader(model, **fixed):
     def load(data, **keywords):
         settings = EngineSettings.from_keywords(model=model, **fixed, **keywords)
         files = locate_model(settings.model, with_weights=True)
-        [blueprint] = builder.blueprints({"model": (settings, files)})
-        needs = blueprint.size(16)
+        [loader] = builder.loaders({"model": (settings, files)})
+        needs = loader.size(16)
         _use_tokenizer(files, settings)
         if needs.weights <= _MOST_BYTES_TO_RUN and zlib.crc32(data) % _ONE_IN == 0:
             with LLM(model, **fixed, **keywords, memory_limit="512MiB") as llm:

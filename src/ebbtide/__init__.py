@@ -6,6 +6,8 @@ Each name is imported when it is first used, so that the command line starts qui
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ebbtide.version import __version__
+
 if TYPE_CHECKING:
     from ebbtide.inputs import PromptType, TextPrompt, TokensPrompt
     from ebbtide.llm.async_engine import AsyncEngineArgs, AsyncLLMEngine
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
         OverloadedError,
         SettingsError,
     )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "LLM",

@@ -2,7 +2,7 @@
 
 import functools
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -49,9 +49,6 @@ class ModelLimits(msgspec.Struct, frozen=True):
     vocab_size: int  # rows of the embedding, which may be more than the tokenizer has
     max_num_seqs: int
     max_logprobs: int
-    on_gpu: bool = False
-    # The values that the engine chose for settings, by name: the preset's, and derived ones.
-    chosen: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
 class BeamSpec(msgspec.Struct, frozen=True, gc=False):

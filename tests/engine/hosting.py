@@ -51,10 +51,11 @@ class Driver:
             limits=machine or FakeMachine(),
         )
         try:
-            self.limits = self.host.add_models(dict.fromkeys(names, (self.settings, self.files)))
+            added = self.host.add_models(dict.fromkeys(names, (self.settings, self.files)))
         except BaseException:
             self.host.close()
             raise
+        self.limits = {name: model.limits for name, model in added.items()}
         self.tokens = defaultdict(list)
         self.reasons = {}  # in the order of finishing
         self.causes = {}

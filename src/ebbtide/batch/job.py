@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from ebbtide import __version__
 from ebbtide.batch import transfer
 from ebbtide.batch.identity import describe_model, describe_settings, hub_commit
 from ebbtide.batch.lines import Answer, Request
@@ -22,6 +21,7 @@ from ebbtide.config.layers import ServeSettings
 from ebbtide.io.output_files import refuse_to_overwrite, sources_of
 from ebbtide.io.redaction import redacted
 from ebbtide.types.errors import EbbtideError, SettingsError
+from ebbtide.version import __version__
 from ebbtide.weights.files import locate_model
 from ebbtide.weights.read_files import files_read_for, template_files
 

@@ -71,9 +71,9 @@ class Responder:
         try:
             async_llm = AsyncLLM(process, settings.models)
             async_llm.client.tell("pin_files")
-            [limits] = async_llm.client.limits.values()
+            [model] = async_llm.client.models.values()
             # By default a full batch, and as many again that wait to take a place in it.
-            max_inflight = max_inflight or 2 * limits.max_num_seqs
+            max_inflight = max_inflight or 2 * model.limits.max_num_seqs
             self.context = Context(settings, async_llm)
         except BaseException:
             process.close()
@@ -81,7 +81,7 @@ class Responder:
         builder = self.context.model_named(None).builder
         if builder.tokenizer is not None:
             builder.tokenizer.chat.stop_clock(today)
-        self.facts = EngineFacts(limits.max_model_len, "cuda" if limits.on_gpu else "cpu")
+        self.facts = EngineFacts(model.limits.max_model_len, model.settings.device.kind)
         self._window = max_inflight * WINDOW_PER_INFLIGHT
         self._places = asyncio.Semaphore(max_inflight)
         self._num_inflight = 0

@@ -120,7 +120,7 @@ def _run_from_menu(menu: Menu, program: str, words: Sequence[str]) -> int:
         return 0
     name, *rest = words
     if name in ("-v", "--version"):
-        from ebbtide import __version__
+        from ebbtide.version import __version__
 
         print(f"ebbtide {__version__}")
         return 0

@@ -13,12 +13,12 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import ebbtide
 from ebbtide.cluster.session import ray_session
 from ebbtide.distributed.messages import LOOPBACK, Seat
 from ebbtide.distributed.processes import spawn_rank
 from ebbtide.platform.children import Child, cause_of_death
 from ebbtide.types.errors import SettingsError
+from ebbtide.version import __version__
 
 _FLAG = "--distributed-executor-backend ray"
 _PLACING_SECONDS = 120.0  # a cluster that adds nodes on demand needs a while
@@ -45,7 +45,7 @@ class _Keeper:
         import ray
 
         gpu_ids = list(map(str, ray.get_gpu_ids()))
-        return _Place(ray.util.get_node_ip_address(), gpu_ids, ebbtide.__version__)
+        return _Place(ray.util.get_node_ip_address(), gpu_ids, __version__)
 
     def start(
         self, rank: int, leader: tuple[str, int], token: bytes, variables: Mapping[str, str]
@@ -154,10 +154,10 @@ def _remove(group: Any) -> None:
 
 def _seats(places: list[_Place]) -> list[Seat]:
     for place in places:
-        if place.version != ebbtide.__version__:
+        if place.version != __version__:
             raise SettingsError(
                 f"the node {place.address} has Ebbtide {place.version}, and this one has "
-                f"{ebbtide.__version__}. Install the same on every node."
+                f"{__version__}. Install the same on every node."
             )
     is_one_machine = len({place.address for place in places}) == 1
     return [

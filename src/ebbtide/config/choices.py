@@ -19,8 +19,10 @@ def values_of(choices: Mapping[str, Choice]) -> dict[str, Any]:
 
 
 def with_values(settings: EngineSettings, values: Mapping[str, Any]) -> EngineSettings:
-    """They do not count as set by the user. The server's settings among them are passed over."""
-    changed = {}
+    """They do not count as set by the user."""
+    changed: dict[str, Any] = {
+        "stream_interval": values.get("stream_interval", settings.stream_interval)
+    }
     for field, group in groups_of(settings):
         if names := values.keys() & settings_of(type(group)).keys():
             changed[field] = dataclasses.replace(group, **{name: values[name] for name in names})

@@ -22,3 +22,8 @@ class DeviceSettings:
         "is one and the `cuda` extra is installed, and otherwise the CPU.",
         parse=_parse_device,
     )
+
+    @property
+    def kind(self) -> str:
+        """Without its ordinal."""
+        return self.device.partition(":")[0]

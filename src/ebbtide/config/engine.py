@@ -46,6 +46,7 @@ class EngineSettings:
     budget: BudgetSettings = dataclasses.field(default_factory=BudgetSettings)
     profile: ProfileSettings = dataclasses.field(default_factory=ProfileSettings)
     speculation: SpeculationSettings = dataclasses.field(default_factory=SpeculationSettings)
+    stream_interval: int | None = None  # a preset's choice for this model, in place of the server's
     # Where the user set each setting, the server's too: "command line", "serve.yaml, line 3", ...
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
@@ -137,7 +138,8 @@ class EngineSettings:
         """Every setting but the secret ones, by name, for logs and saved results."""
         of_model = (self.model, self.text, self.scheduler, self.cache, self.speculation)
         groups = (*of_model, self.device, self.cpu, self.parallel, self.budget, self.profile)
-        return {name: value for group in groups for name, value in public_values(group).items()}
+        values = {name: value for group in groups for name, value in public_values(group).items()}
+        return values | ({"stream_interval": self.stream_interval} if self.stream_interval else {})
 
     def to_wire(self) -> dict[str, Any]:
         """Plain data for msgpack or JSON, secrets included: this is for the engine's process."""

@@ -19,14 +19,15 @@ from ebbtide.engine.hosting.gpu_budget import GpuBudget
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.reloading import Reloader
 from ebbtide.engine.loader import Builder, ModelLoader, check_split
+from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.memory.gpu_plan import GpuPlan
 from ebbtide.memory.plan import MemoryPlan
-from ebbtide.metrics.core import CoreStats, FileCheck
+from ebbtide.metrics.core import CoreStats
 from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.metrics.profiling import Profiler, trace_folder
 from ebbtide.models.build import fetch_model
 from ebbtide.platform.system import HostLimits, resident_bytes
-from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
+from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError, ModelLoadError, SettingsError
 from ebbtide.types.sizes import MIB
 from ebbtide.types.step import Span, StepInterrupted
@@ -102,12 +103,12 @@ class EngineCore:
 
     def add_model(
         self, name: str, settings: EngineSettings, files: ModelFiles | None = None
-    ) -> ModelLimits:
+    ) -> ResolvedModel:
         return self.add_models({name: (settings, files or fetch_model(settings.model))})[name]
 
     def add_models(
         self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]
-    ) -> dict[str, ModelLimits]:
+    ) -> dict[str, ResolvedModel]:
         """Plans the models together, logs the plan, and loads the weights that fit.
 
         Raises SettingsError or ModelLoadError, and then none has been added.
@@ -117,7 +118,7 @@ class EngineCore:
             raise SettingsError(f"a model named {name!r} is served already. Choose another name.")
         self._add(dict(zip(models, self._builder.loaders(models), strict=True)), load=True)
         gc.freeze()
-        return {name: self._models[name].limits for name in models}
+        return {name: self._models[name].resolved for name in models}
 
     def set_vocabulary(self, name: str, vocabulary: Vocabulary, text_version: int = 0) -> None:
         """Comes before the model's first request, unless it has no tokenizer.
@@ -137,7 +138,7 @@ class EngineCore:
         if not (self._model(name).loaded or self._asleep):
             self._reloader.check(self._models[name])
         model = self._models[name]
-        return FileCheck(model.files.is_untouched, model.text_version, model.limits)
+        return FileCheck(model.files.is_untouched, model.text_version, model.resolved)
 
     def pin_files(self) -> None:
         """From here on a model whose files have changed fails to load, and is not replaced."""

@@ -20,6 +20,7 @@ from ebbtide.engine.choosing import choose_for_preset, derived_choices
 from ebbtide.engine.drafting import DraftBlueprint
 from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.engine.messages import ResolvedModel
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.fitting import Candidate, Sizer
@@ -302,9 +303,8 @@ class ModelLoader:
             vocab_size=self._model.vocab_size,
             max_num_seqs=settings.scheduler.max_num_seqs,
             max_logprobs=settings.text.most_logprobs(self._model.vocab_size),
-            on_gpu=self._backend.gpu is not None,
-            chosen=values_of(self.choices(needs)),
         )
+        resolved = ResolvedModel(with_values(settings, values_of(self.choices(needs))), limits)
         engine = Engine(
             runner,
             blocks,
@@ -315,7 +315,7 @@ class ModelLoader:
             draft_runner=None if draft is None else draft.runner,
         )
         files = self._watch_files()
-        return HostedModel(needs, limits, engine, runners, blocks, files, ledger, closers.close)
+        return HostedModel(needs, resolved, engine, runners, blocks, files, ledger, closers.close)
 
     def runner(self, token_budget: int) -> ModelRunner:
         if token_budget not in self._runners:

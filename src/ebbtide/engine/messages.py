@@ -5,15 +5,29 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
+from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.lease import Lease
 from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.failure import Failure
-from ebbtide.request import EngineRequest, StepOutputs
+from ebbtide.request import EngineRequest, ModelLimits, StepOutputs
 
 if TYPE_CHECKING:
     import asyncio
 
 LOAD_CALL = 0  # a child process answers it, unasked, once it has loaded its models
+
+
+class ResolvedModel(msgspec.Struct, frozen=True):
+    """A model as the engine runs it. Front ends read its settings here, and derive none."""
+
+    settings: EngineSettings  # with all that the device, the preset and the memory plan decide
+    limits: ModelLimits
+
+
+class FileCheck(msgspec.Struct):
+    is_current: bool  # the model is made of what its files hold now
+    text_version: int
+    model: ResolvedModel
 
 
 class _Command(msgspec.Struct, array_like=True, tag=True):

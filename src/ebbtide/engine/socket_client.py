@@ -11,12 +11,11 @@ from typing import Any
 import msgspec
 
 from ebbtide.engine import messages
-from ebbtide.engine.messages import Command, EngineCoreOutputs
+from ebbtide.engine.messages import Command, EngineCoreOutputs, ResolvedModel
 from ebbtide.engine.process import EngineProcess
 from ebbtide.memory.lease import Lease
 from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.channel import Channel
-from ebbtide.request import ModelLimits
 from ebbtide.types.errors import EngineDeadError
 
 
@@ -44,7 +43,7 @@ class SocketClient:
 
         self.stats: CoreStats  # the latest to have arrived
         self.lease: Lease
-        self.limits = self._wait_until_loaded()  # of the models given at launch
+        self.models = self._wait_until_loaded()  # those given at launch
         self._last_heartbeat = time.monotonic()
 
     def attach(self) -> None:
@@ -106,11 +105,11 @@ class SocketClient:
         self._calls.clear()
         self._on_death(reason)
 
-    def _wait_until_loaded(self) -> dict[str, ModelLimits]:
+    def _wait_until_loaded(self) -> dict[str, ResolvedModel]:
         poll = select.poll()
         poll.register(self._channel.socket, select.POLLIN)
-        limits = None
-        while limits is None:
+        models = None
+        while models is None:
             poll.poll()
             try:
                 received = self._channel.receive()
@@ -122,8 +121,8 @@ class SocketClient:
                     raise outputs.fatal.to_error()
                 self._keep_latest(outputs)
                 for result in outputs.results:
-                    limits = msgspec.convert(result.value, dict[str, ModelLimits])
-        return limits
+                    models = msgspec.convert(result.value, dict[str, ResolvedModel])
+        return models
 
     def _keep_latest(self, outputs: EngineCoreOutputs) -> None:
         if outputs.stats is not None:

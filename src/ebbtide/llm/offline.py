@@ -12,7 +12,6 @@ from typing import Any, Literal, Self, TypeAlias
 
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.messages import is_batch_of_conversations
-from ebbtide.config.choices import with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.inputs import PromptType
@@ -59,8 +58,8 @@ class LLM:
             files = fetch_model(settings.model)
             with ThreadPoolExecutor(1, "ebbtide-tokenizer") as beside:
                 text = beside.submit(load_text, settings, files)
-                limits = core.add_model(settings.names[0], settings, files)
-            self._model = model = ServedModel(text.result(), limits)
+                resolved = core.add_model(settings.names[0], settings, files)
+            self._model = model = ServedModel(text.result(), resolved)
             core.set_vocabulary(model.name, model.builder.vocabulary)
         except BaseException:
             core.close()
@@ -90,7 +89,7 @@ class LLM:
     @property
     def settings(self) -> dict[str, Any]:
         """Every keyword's value as it is in effect, the preset's included, without secrets."""
-        return with_values(self._model.settings, self._model.builder.limits.chosen).public()
+        return self._model.settings.public()
 
     def get_tokenizer(self) -> Tokenizer:
         if self._model.builder.tokenizer is None:

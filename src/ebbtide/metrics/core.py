@@ -3,13 +3,6 @@
 import msgspec
 
 from ebbtide.metrics.engine import EngineStats, Histogram
-from ebbtide.request import ModelLimits
-
-
-class FileCheck(msgspec.Struct):
-    is_current: bool  # the model is made of what its files hold now
-    text_version: int
-    limits: ModelLimits
 
 
 class ModelStats(msgspec.Struct):

@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 
-from ebbtide import __version__
 from ebbtide.config.engine import public_values
 from ebbtide.platform.system import proportional_bytes
 from ebbtide.server.context import Context
@@ -21,6 +20,7 @@ from ebbtide.serving.models import ServedModel
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import InvalidRequestError
+from ebbtide.version import __version__
 
 # A scrape waits this long for the step in progress, and then shows the statistics from before it.
 _FRESH_STATS_SECONDS = 0.5
@@ -33,10 +33,7 @@ async def version(context: Context, exchange: Exchange) -> None:
 
 async def server_info(context: Context, exchange: Exchange) -> None:
     """The settings of the server and of each model as they are in effect, without secrets."""
-    models = {
-        name: model.settings.public() | model.builder.limits.chosen
-        for name, model in context.async_llm.models.items()
-    }
+    models = {name: model.settings.public() for name, model in context.async_llm.models.items()}
     server = public_values(context.settings) | public_values(context.cluster)
     await exchange.reply(replies.ServerInfo(__version__, server, models))
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from ebbtide import __version__
 from ebbtide.server.access import KeyRing
 from ebbtide.server.openai.replies import ErrorReply
 from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
+from ebbtide.version import __version__
 
 _TEXT = {"schema": {"type": "string"}}
 

@@ -14,7 +14,7 @@ from ebbtide.engine.process import EngineProcess
 from ebbtide.engine.socket_client import SocketClient
 from ebbtide.memory.plan import tokenizer_loading_bytes
 from ebbtide.metrics.profiling import MAX_SPANS
-from ebbtide.request import ModelLimits, StepOutputs
+from ebbtide.request import StepOutputs
 from ebbtide.serving.following import FileFollower
 from ebbtide.serving.generation import Generation
 from ebbtide.serving.grammars import GrammarGate
@@ -43,7 +43,7 @@ class AsyncLLM:
         # By first name. Replaced rather than changed, because worker threads read it.
         self.models: dict[str, ServedModel] = {}
         for name, text in texts.items():
-            self._offer(ServedModel(text, self.client.limits[name]))
+            self._offer(ServedModel(text, self.client.models[name]))
         self.on_death: Callable[[], None] = lambda: None
         self.new_request_id = itertools.count().__next__  # safe in any thread
         self._is_limited = process.is_serving
@@ -126,9 +126,9 @@ class AsyncLLM:
             await asyncio.to_thread(fetch_model, speculation.draft_settings(settings.model))
         answer = await self.client.call("add_model", name, settings)
         try:
-            limits = msgspec.convert(answer, ModelLimits)
-            async with self.budget.borrowed(tokenizer_loading_bytes(limits.vocab_size)):
-                model = await asyncio.to_thread(lambda: ServedModel(load_text(settings), limits))
+            resolved = msgspec.convert(answer, messages.ResolvedModel)
+            async with self.budget.borrowed(tokenizer_loading_bytes(resolved.limits.vocab_size)):
+                model = await asyncio.to_thread(lambda: ServedModel(load_text(settings), resolved))
         except BaseException:
             self.client.tell("remove_model", name)
             raise

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from ebbtide.engine.messages import FileCheck
 from ebbtide.engine.socket_client import SocketClient
 from ebbtide.memory.plan import tokenizer_loading_bytes
-from ebbtide.metrics.core import FileCheck
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.serving.models import ServedModel
 from ebbtide.types.errors import EbbtideError
@@ -71,7 +71,8 @@ class FileFollower:
             if check.text_version == old.text_version:
                 old.after_check(check, stamps)
                 return
-            async with self._budget.borrowed(tokenizer_loading_bytes(check.limits.vocab_size)):
+            vocab_size = check.model.limits.vocab_size
+            async with self._budget.borrowed(tokenizer_loading_bytes(vocab_size)):
                 self._replace(old, await asyncio.to_thread(old.after_check, check, stamps))
         except (EbbtideError, OSError) as error:
             logger.error("Cannot follow the files of %s: %s", old.name, error)

@@ -4,9 +4,8 @@ import time
 from dataclasses import dataclass
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.metrics.core import FileCheck
+from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.metrics.engine import EngineStats
-from ebbtide.request import ModelLimits
 from ebbtide.serving.inputs.builder import RequestBuilder
 from ebbtide.serving.request_stats import RequestStats
 from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -19,7 +18,6 @@ from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps
 class ModelText:
     """What can be loaded while the engine is still loading the weights."""
 
-    settings: EngineSettings
     files: ModelFiles
     tokenizer: Tokenizer | None
     stamps: Stamps  # of the files that these were read from
@@ -28,18 +26,19 @@ class ModelText:
 def load_text(settings: EngineSettings, files: ModelFiles | None = None) -> ModelText:
     files = files or locate_model(settings.model, with_weights=False)
     stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
-    return ModelText(settings, files, load_tokenizer(files, settings), stamps)
+    return ModelText(files, load_tokenizer(files, settings), stamps)
 
 
 class ServedModel:
-    def __init__(self, text: ModelText, limits: ModelLimits, text_version: int = 0) -> None:
+    def __init__(self, text: ModelText, resolved: ResolvedModel, text_version: int = 0) -> None:
+        settings, limits = resolved.settings, resolved.limits
         self.files = text.files
         self.stamps = text.stamps
         self.text_version = text_version
-        self.settings = text.settings
-        self.names = text.settings.names
+        self.settings = settings
+        self.names = settings.names
         self.name = self.names[0]  # in replies, in metrics and to the engine
-        self.builder = RequestBuilder(text.tokenizer, text.files, limits, text.settings)
+        self.builder = RequestBuilder(text.tokenizer, text.files, limits, settings)
         self.created = int(time.time())
         self.stats = RequestStats(limits.max_model_len)
         self.num_open_sequences = 0
@@ -59,7 +58,7 @@ class ServedModel:
                 self.stamps = stamps
             return self
         files = locate_again(self.files, self.settings.model, with_weights=False)
-        new = ServedModel(load_text(self.settings, files), check.limits, check.text_version)
+        new = ServedModel(load_text(self.settings, files), check.model, check.text_version)
         new.stats = self.stats
         return new
 

@@ -15,10 +15,10 @@ from typing import Any
 import msgspec
 import psutil
 
-from ebbtide import __version__
 from ebbtide.io.output_files import Sources, is_stream, refuse_to_overwrite, sources_of, writing
 from ebbtide.platform.system import default_num_threads
 from ebbtide.types.errors import SettingsError
+from ebbtide.version import __version__
 
 FORMAT_VERSION = 1
 DATE_FORMAT = "%Y%m%d-%H%M%S"

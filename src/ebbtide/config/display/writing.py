@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ebbtide import __version__
 from ebbtide.config.display.effective import Effective, Row
 from ebbtide.config.parsing.file import FORMAT_VERSION, RECORD_KEY
 from ebbtide.io.logs import one_line
 from ebbtide.io.redaction import HIDDEN
+from ebbtide.version import __version__
 
 logger = logging.getLogger(__name__)
 

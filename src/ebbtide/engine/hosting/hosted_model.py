@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 
 from ebbtide.engine.engine import Engine
+from ebbtide.engine.messages import ResolvedModel
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageCounts
 from ebbtide.metrics.core import ModelStats
 from ebbtide.ops import ModelRunner
 from ebbtide.platform.system import trim_heap
-from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
+from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
 from ebbtide.types.sizes import format_bytes
 from ebbtide.weights.watch import FileWatch
 
@@ -26,7 +27,7 @@ class HostedModel:
     def __init__(
         self,
         needs: ModelNeeds,
-        limits: ModelLimits,
+        resolved: ResolvedModel,
         engine: Engine,
         runners: Sequence[ModelRunner],
         blocks: BlockManager,
@@ -36,7 +37,7 @@ class HostedModel:
     ) -> None:
         self.name = needs.name
         self.needs = needs
-        self.limits = limits
+        self.resolved = resolved
         self.engine = engine
         self.blocks = blocks
         self.files = files
@@ -100,7 +101,7 @@ class HostedModel:
         self._num_loads += old._num_loads
         self._front_end_version = old._front_end_version
         self.text_version = old.text_version
-        if self.limits != old.limits or not (same_text or old._vocabulary is None):
+        if self.resolved != old.resolved or not (same_text or old._vocabulary is None):
             self.text_version += 1
         if self.text_refusal is not None:
             return []

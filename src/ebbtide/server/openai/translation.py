@@ -103,8 +103,7 @@ def place_order(
         prompts.append((built, _echoed_text(prompt, params, model) if echoes else None))
         allowance.keep(sizes.front_bytes(*prompts[-1]))
 
-    usual_interval = builder.limits.chosen.get("stream_interval", settings.stream_interval)
-    interval = request.stream_interval or usual_interval
+    interval = request.stream_interval or model.settings.stream_interval or settings.stream_interval
     wait = min(interval, builder.limits.max_model_len) if request.stream else ONLY_AT_THE_END
     generation = Generation(name, model, prompts, wait, arrival, sampling.constraint)
     return Order(bool(request.stream), generation, reply_form)
