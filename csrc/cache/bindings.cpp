@@ -307,6 +307,29 @@ void call_if_stack_allows(nb::callable callback, nb::args arguments) {
   }
 }
 
+// Python keeps small objects in arenas of 1 MiB, and one survivor of a burst pins a whole arena.
+// When it is refused an arena it calls malloc, whose free pages can go back one by one.
+void limit_object_arenas(size_t num_more) {
+  constexpr size_t kArenaBytes = 1 << 20;  // other sizes are frames' stacks, which must not fail
+  static PyObjectArenaAllocator own;
+  static size_t num_left;  // guarded by the GIL
+  num_left = num_more;
+  if (own.alloc != nullptr) return;
+  PyObject_GetArenaAllocator(&own);
+  PyObjectArenaAllocator limited = own;
+  limited.alloc = [](void* context, size_t size) -> void* {
+    if (size != kArenaBytes) return own.alloc(context, size);
+    if (num_left == 0) return nullptr;
+    --num_left;
+    return own.alloc(context, size);
+  };
+  limited.free = [](void* context, void* memory, size_t size) {
+    num_left += size == kArenaBytes;
+    own.free(context, memory, size);
+  };
+  PyObject_SetArenaAllocator(&limited);
+}
+
 }  // namespace
 }  // namespace ebbtide
 
@@ -316,6 +339,7 @@ NB_MODULE(_blocks, module) {
   module.attr("HUGE_PAGE_BYTES") = ebbtide::kHugePageBytes;
   module.attr("MAX_BLOCKS") = ebbtide::kMaxBlocks;
   module.def("call_if_stack_allows", &ebbtide::call_if_stack_allows);
+  module.def("limit_object_arenas", &ebbtide::limit_object_arenas);
   ebbtide::bind_ledger(module);
   ebbtide::bind_pool(module);
   ebbtide::bind_hashes(module);

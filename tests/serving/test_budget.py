@@ -26,7 +26,7 @@ class Rig:
     def __init__(self, monkeypatch, most=128 * MIB):
         self.most, self.asked, self.resident, self.overrun = most, 0, 0, 0
         monkeypatch.setattr("ebbtide.serving.memory.leasing.resident_bytes", lambda: self.resident)
-        monkeypatch.setattr("ebbtide.serving.memory.leasing.keep_thread_heaps_small", lambda: None)
+        monkeypatch.setattr("ebbtide.serving.memory.leasing.keep_heaps_trimmable", lambda: None)
         monkeypatch.setattr("ebbtide.serving.memory.leasing.gc.collect", lambda: None)
         monkeypatch.setattr(budget_module, "_PATIENCE_SECONDS", 0.01)
         monkeypatch.setattr(budget_module, "_SEARCH_SECONDS", 0.001)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ebbtide.types.sizes import KIB, MIB
 
+_SPARE_OBJECT_ARENAS = 8  # of 1 MiB; late imports and an everyday load fit in them
 _M_TRIM_THRESHOLD = -1  # from <malloc.h>
 _M_MMAP_THRESHOLD = -3
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
@@ -129,12 +130,15 @@ def trim_heap() -> None:
         trim(0)
 
 
-def keep_thread_heaps_small() -> None:
-    """For a process of Ebbtide's own whose threads make large temporary objects.
+def keep_heaps_trimmable() -> None:
+    """For a process of Ebbtide's own, once it has loaded, so that `trim_heap` can do its work.
 
     glibc raises these two thresholds as large blocks are freed, until each thread keeps up to
     64 MiB at the top of its heap, where `trim_heap` does not reach. Setting them stops that.
     """
+    from ebbtide._blocks import limit_object_arenas
+
+    limit_object_arenas(_SPARE_OBJECT_ARENAS)
     if set_option := _c_function("mallopt"):
         set_option(_M_MMAP_THRESHOLD, 2 * MIB)
         set_option(_M_TRIM_THRESHOLD, 4 * MIB)

@@ -144,6 +144,8 @@ class Connection(HttpToolsProtocol, Peer):
         self.flow = _Flow(self._socket)
         transport.set_write_buffer_limits(high=_UNSENT_BYTES)
         self._restart_timer()
+        self._account.set_waiting(False)  # a handshake's time is not held against the request
+        self._account.set_waiting(True)
         self._recount()
         if self.budget.is_short:  # the loop starts reading after this call, whatever it says
             self.loop.call_soon(self.hold_reading)

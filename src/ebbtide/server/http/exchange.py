@@ -22,6 +22,7 @@ from ebbtide.serving.memory.budget import Account, Spare
 from ebbtide.types.errors import EbbtideError
 
 MIN_UPLOAD_BYTES_PER_SECOND = 1024  # an upload may fall behind this by the client's timeout
+_PROGRESS_BYTES = 256 * 1024  # an upload counts as waiting since it last passed a multiple of this
 _EXCHANGE_BYTES = 6 * 1024  # its tasks, and the objects that write its reply
 _WRITING_BYTES = 5 * PIECE_BYTES  # the piece that waits, the next, and the objects that make it
 _END_OF_EVENT = b"\n\n"
@@ -124,8 +125,8 @@ class Exchange:
             size, more = len(message["body"]), message["more_body"]
             self._check_size(len(body) + size)
             credit = min(credit + size / MIN_UPLOAD_BYTES_PER_SECOND, patience)
-            if not more:
-                self._is_uploading = False
+            self._is_uploading = more
+            if not more or (len(body) + size) // _PROGRESS_BYTES > len(body) // _PROGRESS_BYTES:
                 self.account.set_waiting(False)
             await self.account.claim("body", len(body) + size, "Send less", spare)
             body += message.pop("body")

@@ -28,6 +28,8 @@ _CLAIM_MARGIN = 5 * MIB  # so that claims wait before reading has to
 _LEAST_WORK_BYTES = 3 * MIB  # left by all others, so that a small request can be tokenised
 _SMALL_BYTES = 64 * KIB
 _LARGE_BYTES = 1 * MIB  # only such a holder is worth ending while it makes progress
+_LEAST_SHED_BYTES = 32 * KIB  # the backstop leaves alone what a small request's connection holds
+_LETTING_GO_SECONDS = 0.05  # until a holder that was shed has freed its memory
 _MEASURE_EVERY_BYTES = 1 * MIB  # of charges that come and go
 _PATIENCE_SECONDS = 1.0  # a client that has kept the server waiting for less is never shed
 _SEARCH_SECONDS = 0.05  # between searches for such clients, when the last found too few
@@ -59,6 +61,7 @@ class RequestBudget:
         self.held_bytes = 0  # by accounts
         self._reserved_bytes = 0  # by work
         self._pending_bytes = 0  # claims and reservations that wait for the engine's answer
+        self._leaving_bytes = 0  # of holders that have just been shed
         self._unmeasured_bytes = 0
         self._shared: dict[Hashable, _Shared] = {}
         self._large: set[Account] = set()
@@ -222,9 +225,8 @@ class RequestBudget:
         while self._in_use + _HEADROOM > self._lease.most:
             holders = (each for each in (*self._large, *self._waiting) if each.on_shed is not None)
             largest = max(holders, key=attrgetter("num_bytes_with_shared"), default=None)
-            if largest is None:
+            if largest is None or (size := largest.num_bytes_with_shared) <= _LEAST_SHED_BYTES:
                 return
-            size = largest.num_bytes_with_shared
             if size > self._lease.most_when_idle // 2:
                 advice = "Ask for fewer logprobs, tokens or choices"
                 largest._shed(too_large(size, self._lease.most_when_idle // 2, advice))
@@ -244,6 +246,8 @@ class RequestBudget:
         is_short = self._free < _HEADROOM and self._lease.granted < self._lease.most
         if is_short != self.is_short:
             self.is_short = is_short
+            if not is_short:  # it was this server that kept them waiting
+                self._waiting = dict.fromkeys(self._waiting, time.monotonic())
             self.on_shortage_change()
         sleepers, self._sleepers = self._sleepers, []
         for sleeper in sleepers:
@@ -251,8 +255,19 @@ class RequestBudget:
                 sleeper.set_result(None)
 
     def _measure(self) -> None:
-        self._lease.measure(self._in_use, is_partial=self._reserved_bytes > 0)
+        self._lease.measure(self._in_use + self._leaving_bytes, is_partial=self._reserved_bytes > 0)
         self._relieve()
+
+    def _count_as_leaving(self, num_bytes: int) -> None:
+        """Measured as uncharged memory, they would have one holder shed after another."""
+
+        def have_left() -> None:
+            self._leaving_bytes -= num_bytes
+            self._unmeasured_bytes += num_bytes
+            self._changed()
+
+        self._leaving_bytes += num_bytes
+        asyncio.get_running_loop().call_later(_LETTING_GO_SECONDS, have_left)
 
     def _look_again(self) -> None:
         before = self._lease.uncharged
@@ -406,6 +421,7 @@ class Account:
     def _shed(self, error: EbbtideError) -> None:
         """Its holder lets go in the next pass of the event loop."""
         if self.on_shed is not None and not self._is_closed:
+            self.budget._count_as_leaving(self.num_bytes)
             self._release()
             self.on_shed(error)
 

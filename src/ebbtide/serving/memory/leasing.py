@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
-from ebbtide.platform.system import keep_thread_heaps_small, resident_bytes, trim_heap
+from ebbtide.platform.system import keep_heaps_trimmable, resident_bytes, trim_heap
 from ebbtide.types.sizes import MIB, round_up
 
 _STEP = 4 * MIB
@@ -36,7 +36,7 @@ class Leaseholder:
         self._settling: asyncio.TimerHandle | None = None
         self.on_settle: Callable[[], None] = lambda: None
         if ask is not None:
-            keep_thread_heaps_small()
+            keep_heaps_trimmable()
             trim_heap()
             self.uncharged = self._uncharged_at_trim = self._measured_beyond(0)
         self._uncharged_at_rest = self.uncharged
