@@ -31,7 +31,7 @@ def model(padded_llama):
 
 @pytest.fixture(scope="module")
 def requests(loaded):
-    builder, built = loaded._builder, []
+    builder, built = loaded._model.builder, []
     for index, constraint in enumerate(CONSTRAINTS):
         structure = constraint and StructuredOutputsParams(**constraint)
         params = SamplingParams(
@@ -44,7 +44,7 @@ def requests(loaded):
 
 def answers(loaded, model, batches, **options):
     with cpu_engine(model, max_model_len=128, draft_model=model, **options) as driver:
-        driver.engine.set_vocabulary(loaded._builder.vocabulary)
+        driver.engine.set_vocabulary(loaded._model.builder.vocabulary)
         found = [answer for batch in batches for answer in driver.run(*batch)]
         return found, driver.engine.stats()
 
@@ -89,7 +89,7 @@ def test_speculation_gives_the_same_valid_json(padded_llama):
 
 def test_a_request_may_be_aborted_while_its_grammar_compiles(loaded, model, requests):
     with cpu_engine(model) as driver:
-        driver.engine.set_vocabulary(loaded._builder.vocabulary)
+        driver.engine.set_vocabulary(loaded._model.builder.vocabulary)
         driver.engine.add(requests[1])
         driver.engine.abort(1)
         [answer] = driver.run(requests[0])

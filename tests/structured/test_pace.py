@@ -27,7 +27,7 @@ def request(loaded, request_id, grammar, n=1, max_tokens=30):
     params = SamplingParams(
         n=n, seed=request_id, max_tokens=max_tokens, ignore_eos=True, structured_outputs=structure
     )
-    builder = loaded._builder
+    builder = loaded._model.builder
     prompt = builder.prompts.encode("12 the red cat, 12 the red cat")
     return builder.combine(request_id, prompt, builder.check_sampling(params), False)
 
@@ -67,7 +67,7 @@ def test_a_steps_grammar_time_is_bounded(loaded, model, costs, num_requests, n, 
     options = {"max_num_seqs": 32, "drafting": drafting, "draft_model": model}
     with cpu_engine(model, max_model_len=128, **options) as driver:
         engine = driver.engine
-        engine.set_vocabulary(loaded._builder.vocabulary)
+        engine.set_vocabulary(loaded._model.builder.vocabulary)
         for each in costly + others:
             engine.add(each)
         steps_of, steps_run, finished = {0: [], 1: []}, 0, []
@@ -90,7 +90,7 @@ def test_others_finish_while_a_costly_mask_is_being_made(loaded, model, costs): 
     costs.gate.clear()
     with cpu_engine(model, max_model_len=128, max_num_seqs=130, pool_tokens=8192) as driver:
         engine = driver.engine
-        engine.set_vocabulary(loaded._builder.vocabulary)
+        engine.set_vocabulary(loaded._model.builder.vocabulary)
         engine.add(request(loaded, 2, AMBIGUOUS, n=127, max_tokens=2))
         while not engine.step().started:
             pass
