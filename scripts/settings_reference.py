@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from ebbtide.config.cluster import ClusterSettings
+from ebbtide.config.declare import Setting
 from ebbtide.config.engine import ALL_GROUPS, MODEL_GROUPS, PROCESS_GROUPS
 from ebbtide.config.parsing.arguments import placeholder, shown_default, title_of
-from ebbtide.config.parsing.checking import Setting, flag_of, settings_of
-from ebbtide.config.parsing.vllm_flags import SHORT_FLAGS, VLLM_FLAGS, VllmFlag
+from ebbtide.config.parsing.checking import flag_of, settings_of
+from ebbtide.config.parsing.vllm_flags import VLLM_FLAGS, VllmFlag
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 MARKER = "<!-- `make docs` writes the rest of this page from the code. -->\n"
@@ -45,19 +46,18 @@ def _group_section(group: type) -> str:
 
 
 def _setting_row(setting: Setting) -> list[str]:
-    declaration = setting.declaration
-    flags = ", ".join(f"`{flag}`" for flag in (flag_of(setting.name), *declaration.aliases))
+    flags = ", ".join(f"`{flag}`" for flag in (flag_of(setting.name), *setting.aliases))
     value = placeholder(setting).strip("{}").replace(",", ", ")
     if isinstance(setting.default, bool):
         value = "switch"
     elif isinstance(setting.default, tuple):
         value += " ..."
-    if declaration.minimum is not None:
-        value += f" from {declaration.minimum:,}"
-    if declaration.maximum is not None:
-        value += f" to {declaration.maximum:,}"
+    if setting.minimum is not None:
+        value += f" from {setting.minimum:,}"
+    if setting.maximum is not None:
+        value += f" to {setting.maximum:,}"
     default = shown_default(setting)
-    return [flags, value, default and f"`{default}`", declaration.help]
+    return [flags, value, default and f"`{default}`", setting.help]
 
 
 def _vllm_section() -> str:
@@ -78,12 +78,10 @@ def _vllm_section() -> str:
 def _by_reason(flags: list[VllmFlag]) -> list[list[str]]:
     spellings: dict[str, list[str]] = {}
     for flag in flags:
-        text = " or ".join(
-            f"`{name}`" for name in (flag_of(flag.name), *SHORT_FLAGS.get(flag.name, ()))
-        )
+        text = " or ".join(f"`{name}`" for name in (flag_of(flag.name), *flag.aliases))
         if flag.neutral and not flag.is_switch:
             text += f" ({', '.join(flag.neutral)})"
-        spellings.setdefault(flag.reason, []).append(text)
+        spellings.setdefault(flag.help, []).append(text)
     return [[", ".join(texts), reason] for reason, texts in spellings.items()]
 
 

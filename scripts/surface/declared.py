@@ -17,7 +17,7 @@ from ebbtide.config.engine import ALL_GROUPS
 from ebbtide.config.parsing.arguments import placeholder
 from ebbtide.config.parsing.checking import flag_of, settings_of
 from ebbtide.config.parsing.flag_parser import FlagParser
-from ebbtide.config.parsing.vllm_flags import SHORT_FLAGS, VLLM_FLAGS
+from ebbtide.config.parsing.vllm_flags import VLLM_FLAGS
 
 SOURCE = Path(ebbtide.__file__).parent
 PUBLIC_MODULES = (
@@ -43,19 +43,19 @@ def entries() -> Entries:
 
 def _settings() -> Entries:
     for name, setting in settings_of(*ALL_GROUPS).items():
-        flag, declared = flag_of(name), setting.declaration
+        flag = flag_of(name)
         facts = [f"default {setting.default!r}"]
-        if declared.minimum is not None:
-            facts.append(f"at least {declared.minimum}")
-        if declared.maximum is not None:
-            facts.append(f"at most {declared.maximum}")
+        if setting.minimum is not None:
+            facts.append(f"at least {setting.minimum}")
+        if setting.maximum is not None:
+            facts.append(f"at most {setting.maximum}")
         yield f"setting {flag}", ", ".join(facts)
         if (form := placeholder(setting)).startswith("{"):
             yield from ((f"setting {flag} {each}", "a choice") for each in form[1:-1].split(","))
-        yield from ((f"setting {alias}", f"is {flag}") for alias in declared.aliases)
+        yield from ((f"setting {alias}", f"is {flag}") for alias in setting.aliases)
     for name, entry in VLLM_FLAGS.items():
         if entry.is_harmless:
-            for flag in (flag_of(name), *SHORT_FLAGS.get(name, ())):
+            for flag in (flag_of(name), *entry.aliases):
                 yield f"setting {flag}", "has no effect"
         elif entry.neutral and not entry.is_switch:
             yield f"setting {flag_of(name)}", f"only {' or '.join(entry.neutral)}"

@@ -123,7 +123,8 @@ def test_any_text_reads_back(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "any-text.yaml"
     for written in (writing.as_yaml(effective, [text]), writing.as_json(effective)):
         path.write_text(written, encoding="utf-8")
-        read = read_config_file(path, ["response_role"]).settings
+        read, _ = read_config_file(path)
+        read.pop("effective", None)
         assert {name: given.value for name, given in read.items()} == {"response_role": text}
 
 

@@ -30,8 +30,7 @@ from ebbtide.config.parsing.values import convert, parse_bytes, parse_json_objec
         ("torch.bfloat16", Literal["auto", "bfloat16"], "bfloat16"),
         ("one", tuple[str, ...], ("one",)),
         (['["a", "b"]'], tuple[str, ...], ("a", "b")),
-        ("12", str | int | None, 12),
-        ("twelve", str | int | None, "twelve"),
+        ("12", int | None, 12),
     ],
 )
 def test_a_value_is_read_as_its_type(given, annotation, value):

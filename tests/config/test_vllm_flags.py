@@ -27,7 +27,7 @@ def test_no_flag_in_the_table_is_ignored_in_silence(caplog):
         line = f"m {flag_of(name)} {'' if flag.is_switch else 7}"
         if flag.is_harmless:
             serve_settings(line)
-            assert caplog.messages == [f"{flag_of(name)} has no effect: {flag.reason}."]
+            assert caplog.messages == [f"{flag_of(name)} has no effect: {flag.help}."]
         else:
             with pytest.raises(SettingsError, match=f"^{flag_of(name)} .*not supported"):
                 serve_settings(line)

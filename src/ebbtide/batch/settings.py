@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from ebbtide.config.cluster import ClusterSettings
-from ebbtide.config.engine import ALL_GROUPS, EngineSettings
-from ebbtide.config.layers import ServeSettings
+from ebbtide.config.layers import ServeSettings, serve_settings_from
 from ebbtide.config.parsing import checking as resolve
 from ebbtide.config.server import ServerSettings
 from ebbtide.types.errors import SettingsError
@@ -36,11 +35,7 @@ def checked_inflight(given: int | None) -> int | None:
 
 
 def settings_from_keywords(keywords: Mapping[str, Any]) -> ServeSettings:
-    checked = resolve.check(resolve.from_keywords(keywords), ALL_GROUPS)
-    models = (EngineSettings.from_checked(checked),)
-    return for_a_job(
-        ServeSettings(checked.build(ServerSettings), models, checked.build(ClusterSettings))
-    )
+    return for_a_job(serve_settings_from(keywords))
 
 
 def for_a_job(settings: ServeSettings, also_used: Collection[str] = ()) -> ServeSettings:

@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-import functools
 import os
 import socket
 import sys
 from typing import TYPE_CHECKING
 
 from ebbtide.batch import settings as batch
+from ebbtide.cluster.session import ray_session, require_ray
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.parsing import checking as resolve
 from ebbtide.config.parsing.arguments import add_engine_arguments, read_serve_settings
@@ -76,28 +76,14 @@ def run(args: argparse.Namespace) -> int:
         config_file=args.config,
     )
     with contextlib.ExitStack() as stack:
-        if _runs_on_ray(settings):
-            answer = functools.partial(_answer_on_ray, max_inflight=max_inflight)
-        else:
-            if settings.cluster.ray_address is not None:
-                os.environ["RAY_ADDRESS"] = settings.cluster.ray_address  # for the engine's ranks
-            wanted = args.enable_metrics
-            sockets = stack.enter_context(bound_sockets(settings.server)) if wanted else []
-            answer = functools.partial(_answer_here, max_inflight=max_inflight, sockets=sockets)
-        run_job(options, settings, answer)
+        sockets = stack.enter_context(bound_sockets(settings.server)) if args.enable_metrics else []
+        run_job(options, settings, lambda job: _answer(job, max_inflight, sockets))
     return 0
 
 
 def _read_settings(args: argparse.Namespace) -> ServeSettings:
-    settings = read_serve_settings(args)
-    if len(settings.models) > 1:
-        raise SettingsError(
-            f"{args.config} lists {len(settings.models)} models and a job runs one. Name it on the "
-            "command line."
-        )
+    settings = read_serve_settings(args, runs_one=True)
     if _runs_on_ray(settings):
-        from ebbtide.cluster.session import require_ray
-
         require_ray(_RAY_FLAGS)
         if args.enable_metrics:
             raise SettingsError(
@@ -119,21 +105,17 @@ def _runs_on_ray(settings: ServeSettings) -> bool:
     return cluster.ray_address is not None and not parallel.has_ranks_on_ray
 
 
-def _answer_here(job: "BatchJob", max_inflight: int | None, sockets: list[socket.socket]) -> None:
-    from ebbtide.batch.local import answer_locally
+def _answer(job: "BatchJob", max_inflight: int | None, sockets: list[socket.socket]) -> None:
+    address = job.settings.cluster.ray_address
+    if _runs_on_ray(job.settings):
+        # Ray prints, and the output may be there.
+        with contextlib.redirect_stdout(sys.stderr), ray_session(_RAY_FLAGS, address) as is_private:
+            from ebbtide.cluster.jobs import batch_job  # the session must import Ray first
 
-    answer_locally(job, max_inflight, sockets)
+            batch_job.answer_on_ray(job, max_inflight, can_grow=not is_private)
+    else:
+        from ebbtide.batch.local import answer_locally
 
-
-def _answer_on_ray(job: "BatchJob", max_inflight: int | None) -> None:
-    from ebbtide.cluster.session import ray_session
-
-    with (
-        contextlib.redirect_stdout(sys.stderr),  # Ray prints, and the output may be there
-        ray_session(_RAY_FLAGS, job.settings.cluster.ray_address) as is_private,
-    ):
-        from ebbtide.cluster.jobs.batch_job import (
-            answer_on_ray,  # the session must import Ray first
-        )
-
-        answer_on_ray(job, max_inflight, can_grow=not is_private)
+        if address is not None:
+            os.environ["RAY_ADDRESS"] = address  # for the engine's ranks
+        answer_locally(job, max_inflight, sockets)

@@ -184,7 +184,7 @@ def public_values(group: Any) -> dict[str, Any]:
     return {
         name: getattr(group, name)
         for name, setting in settings_of(type(group)).items()
-        if not setting.declaration.secret
+        if not setting.secret
     }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.engine import ALL_GROUPS, EngineSettings, by_name, refuse_process_settings
 from ebbtide.config.parsing import checking as resolve
-from ebbtide.config.parsing.checking import Checked, Given
+from ebbtide.config.parsing.checking import Checked, Given, Layer
 from ebbtide.config.server import KEY_VARIABLES, ServerSettings
 from ebbtide.types.errors import SettingsError
 
@@ -31,8 +31,8 @@ def serve_settings_from(keywords: Mapping[str, Any]) -> ServeSettings:
     listed = shared.pop("models").value
     if "model" in shared:
         raise SettingsError("give either model or models, not both")
-    if not isinstance(listed, list | tuple) or not 0 < len(listed) <= MAX_MODELS:
-        raise SettingsError(f"models must be a list of 1 to {MAX_MODELS} names or objects")
+    if not isinstance(listed, list | tuple) or not listed:
+        raise SettingsError("models must be a list of one or more names or objects")
     entries = [
         resolve.from_keywords(entry if isinstance(entry, Mapping) else {"model": entry})
         for entry in listed
@@ -42,9 +42,9 @@ def serve_settings_from(keywords: Mapping[str, Any]) -> ServeSettings:
     return merge_layers({}, shared, entries)
 
 
-def merge_layers(
-    flags: dict[str, Given], shared: dict[str, Given], entries: list[dict[str, Given]]
-) -> ServeSettings:
+def merge_layers(flags: Layer, shared: Layer, entries: list[Layer]) -> ServeSettings:
+    if len(entries) > MAX_MODELS:
+        raise SettingsError(f"{len(entries):,} models are given; the limit is {MAX_MODELS}")
     # What the models share is checked once, so that each notice is given once.
     given = shared | flags
     common = resolve.check(given, ALL_GROUPS)
@@ -60,10 +60,8 @@ def merge_layers(
     return ServeSettings(server, tuple(models), common.build(ClusterSettings), blank)
 
 
-def _override(common: Checked, given: Mapping[str, Given]) -> Checked:
+def _override(common: Checked, given: Layer) -> Checked:
     own = resolve.check(given, ALL_GROUPS)
     kept = common.values.keys() - given.keys()
-    return Checked(
-        {**{name: common.values[name] for name in kept}, **own.values},
-        {**{name: common.sources[name] for name in kept}, **own.sources},
-    )
+    values = {name: common.values[name] for name in kept} | own.values
+    return Checked(values, {name: (common.sources | own.sources)[name] for name in values})

@@ -173,7 +173,7 @@ class SpeculationSettings:
         declared, values = settings_of(_Keys), {}
         for key, value in given.items():
             if key in declared:
-                values[key] = declared[key].read(Given(value, KEYWORD))
+                values[key] = Given(value, KEYWORD).read(declared[key])
             elif key not in _HARMLESS_KEYS and value is not None:
                 hint = suggestion(key, declared) or f"; the keys are {', '.join(declared)}"
                 raise SettingsError(f"{reprlib.repr(key)} is not supported{hint}")

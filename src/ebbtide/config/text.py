@@ -61,7 +61,7 @@ class TextSettings:
         parser = (self.structured_outputs_config or {}).get("reasoning_parser")
         if parser and self.reasoning_parser == "auto":
             given = Given(parser, "structured_outputs_config")
-            checked = settings_of(TextSettings)["reasoning_parser"].read(given)
+            checked = given.read(settings_of(TextSettings)["reasoning_parser"])
             object.__setattr__(self, "reasoning_parser", checked)
 
     @property

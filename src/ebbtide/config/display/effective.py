@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from ebbtide.config.choices import Choice, groups_of
+from ebbtide.config.declare import Setting
 from ebbtide.config.engine import MODEL_GROUPS, EngineSettings
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.parsing.arguments import title_of
-from ebbtide.config.parsing.checking import COMMAND_LINE, Setting, settings_of
+from ebbtide.config.parsing.checking import COMMAND_LINE, settings_of
 from ebbtide.config.server import ADMIN_VARIABLE, KEY_VARIABLES
 
 Source: TypeAlias = Literal["default", "preset", "file", "flag", "derived"]
@@ -107,7 +108,7 @@ def _from_environment(settings: ServeSettings) -> dict[str, Choice]:
 
 
 def _row(group: Any, setting: Setting, place: str | None, choice: Choice | None) -> Row:
-    declaration, name = setting.declaration, setting.name
+    name = setting.name
     value = written = plain(getattr(group, name))
     source: Source
     if choice is not None:
@@ -115,12 +116,12 @@ def _row(group: Any, setting: Setting, place: str | None, choice: Choice | None)
         if source == "preset":
             written = value
     elif place is None:
-        source, reason = "default", declaration.why or _first_sentence(declaration.help)
+        source, reason = "default", setting.why or _first_sentence(setting.help)
     elif place == COMMAND_LINE:
         source, reason = "flag", "given on the command line"
     else:
         source, reason = "file", f"given in {place}"
-    is_secret = declaration.secret and (bool(value) or choice is not None)
+    is_secret = setting.secret and (bool(value) or choice is not None)
     if is_secret:
         value = written = None
     return Row(name, title_of(type(group)), value, source, reason, written, is_secret)

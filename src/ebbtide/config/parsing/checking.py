@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import logging
-import reprlib
-from collections.abc import Hashable, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
-from ebbtide.config.declare import Declaration
+from ebbtide.config.declare import Setting
 from ebbtide.config.parsing.flag_parser import suggestion
-from ebbtide.config.parsing.values import alternatives, convert
-from ebbtide.config.parsing.vllm_flags import VLLM_FLAGS
+from ebbtide.config.parsing.vllm_flags import VLLM_FLAGS, VllmFlag
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -20,10 +20,6 @@ Group = TypeVar("Group")
 
 COMMAND_LINE = "command line"
 KEYWORD = "keyword"
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
-_brief.maxlevel = 2
 
 
 def flag_of(name: str) -> str:
@@ -51,69 +47,37 @@ class Given:
         in_file = self.source not in (COMMAND_LINE, KEYWORD)
         return SettingsError(f"{self.source}: {message}" if in_file else message)
 
-
-@dataclass(frozen=True)
-class Setting:
-    """One declared field of a settings group."""
-
-    name: str
-    annotation: Any
-    default: Any
-    declaration: Declaration
-
-    def read(self, given: Given) -> Any:
+    def read(self, setting: Setting) -> Any:
         """The checked value, or None for the default."""
-        if self._asks_for_default(given.value):
-            return None
         try:
-            if self.declaration.parse is not None:
-                value = self.declaration.parse(given.value)
-            else:
-                value = convert(given.value, self.annotation)
-            self._check_range(value)
+            return setting.checked(self.value)
         except ValueError as problem:
-            shown = "" if self.declaration.secret else f", not {_brief.repr(given.value)}"
-            raise given.error(f"{given.spell(self.name)} {problem}{shown}") from None
-        return value
-
-    def _asks_for_default(self, value: Any) -> bool:
-        if value is None:
-            return True
-        if self.default is not None or not isinstance(value, str):
-            return False
-        if str in alternatives(self.annotation):
-            return value in ("", "None")
-        return value.lower() in ("", "none", "null", "auto")
-
-    def _check_range(self, value: Any) -> None:
-        if not isinstance(value, int | float):
-            return
-        if (minimum := self.declaration.minimum) is not None and value < minimum:
-            raise ValueError(f"must be at least {minimum:,}")
-        if (maximum := self.declaration.maximum) is not None and value > maximum:
-            raise ValueError(f"must be at most {maximum:,}")
+            value = "" if setting.secret else f", not {shown(self.value)}"
+            raise self.error(f"{self.spell(setting.name)} {problem}{value}") from None
 
 
-def settings_of(*groups: type[Any]) -> Mapping[str, Setting]:
+Layer = dict[str, Given]  # what one place gives, by the setting's name
+
+
+def settings_of(*groups: Any) -> Mapping[str, Setting]:
     """The declared settings of these groups, by name, in the order of their declaration."""
-    # mypy takes a class for unhashable, because it looks at its instances' `__hash__`.
-    return _read_declarations(cast(Hashable, groups))
+    return _read_declarations(groups)
 
 
 @functools.cache
-def _read_declarations(groups: Any) -> Mapping[str, Setting]:
+def _read_declarations(groups: tuple[Any, ...]) -> Mapping[str, Setting]:
     found = {}
     for group in groups:
         annotations = get_type_hints(group)
         for field in dataclasses.fields(group):
-            found[field.name] = Setting(
-                field.name, annotations[field.name], field.default, field.metadata[Declaration]
+            found[field.name] = dataclasses.replace(
+                field.metadata[Setting], name=field.name, annotation=annotations[field.name]
             )
     return found
 
 
-def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Given]:
-    given: dict[str, Given] = {}
+def from_keywords(keywords: Mapping[str, Any]) -> Layer:
+    given: Layer = {}
     for key, value in keywords.items():
         if name_of(key) in given:
             raise SettingsError(f"{name_of(key)} is given twice; keep one spelling of it")
@@ -125,8 +89,8 @@ def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Given]:
 class Checked:
     """Values that have passed their checks, and where each came from."""
 
-    values: Mapping[str, Any] = dataclasses.field(repr=False)
-    sources: Mapping[str, str]
+    values: dict[str, Any] = dataclasses.field(repr=False)
+    sources: dict[str, str]
 
     def build(self, group: type[Group]) -> Group:
         names = settings_of(group).keys() & self.values.keys()
@@ -136,30 +100,35 @@ class Checked:
 def check(given: Mapping[str, Given], groups: Iterable[type[Any]]) -> Checked:
     """Reads each value for its setting. Other names get vLLM's table, or are refused."""
     settings = settings_of(*groups)
+    refuse_unknown(given, settings)
     values = {}
     for name, item in given.items():
-        if name in settings:
-            if (value := settings[name].read(item)) is not None:
-                values[name] = value
-        elif name in VLLM_FLAGS:
-            _check_vllm_flag(name, item)
-        else:
-            hint = suggestion(item.spell(name), map(item.spell, [*settings, *VLLM_FLAGS]))
-            raise item.error(f"unknown setting {_brief.repr(item.spell(name))}{hint}")
+        if name not in settings:
+            _check_vllm_flag(VLLM_FLAGS[name], item)
+        elif (value := item.read(settings[name])) is not None:
+            values[name] = value
     return Checked(values, {name: given[name].source for name in values})
 
 
-def _check_vllm_flag(name: str, given: Given) -> None:
-    flag = VLLM_FLAGS[name]
+def refuse_unknown(given: Mapping[str, Given], known: Collection[str]) -> None:
+    for name, item in given.items():
+        if name not in known and name not in VLLM_FLAGS:
+            hint = suggestion(item.spell(name), map(item.spell, [*known, *VLLM_FLAGS]))
+            spelling = re.split(r"[\s:=]", item.spell(name))[0]  # a value may have run into it
+            raise item.error(f"unknown setting {shown(spelling)}{hint}")
+
+
+def _check_vllm_flag(flag: VllmFlag, given: Given) -> None:
     if given.value is None or flag.is_neutral(given.value):
         return
+    spelling = given.spell(flag.name)
     if flag.is_harmless:
-        notice(given.spell(name), flag.reason)
+        notice(spelling, flag.help)
         return
     is_object = "{" in str(given.value)  # vLLM's loaders and connectors take credentials in theirs
-    shown = "" if flag.is_switch or is_object else f" {_brief.repr(given.value)}"
+    value = "" if flag.is_switch or is_object else f" {shown(given.value)}"
     advice = f"Use {flag.neutral[0]} or leave it out." if flag.neutral else "Leave it out."
-    raise given.error(f"{given.spell(name)}{shown} is not supported: {flag.reason}. {advice}")
+    raise given.error(f"{spelling}{value} is not supported: {flag.help}. {advice}")
 
 
 def notice(spelling: str, reason: str) -> None:

@@ -6,14 +6,11 @@ guesses do no harm: `revision: 0123456` is not octal, and `served-model-name: no
 
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from ebbtide.config.parsing.checking import Given, name_of
-from ebbtide.config.parsing.flag_parser import suggestion
+from ebbtide.config.parsing.checking import Given, Layer, name_of
 from ebbtide.config.parsing.values import MAX_DEPTH, MAX_ITEMS, parse_bool
 from ebbtide.io.user_text import read_user_text
 from ebbtide.types.errors import SettingsError
@@ -35,22 +32,13 @@ _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][+-]?\d+)?", re.ASCI
 Entries = dict[str, tuple[yaml.Node, yaml.Node]]  # a mapping's key and value nodes, by key
 
 
-@dataclass(frozen=True)
-class ConfigFile:
-    settings: dict[str, Given]
-    models: list[dict[str, Given]]
-
-
-def read_config_file(path: str, known: Collection[str] | None) -> ConfigFile:
-    """`known` has the names of the settings. Their values are not checked here.
-
-    With None any name will do, and the record is among them.
-    """
+def read_config_file(path: str) -> tuple[Layer, list[Layer]]:
+    """Returns its top level and each entry of its `models`. No name or value is checked here."""
     text = read_user_text(path, MAX_BYTES, "config file")
     text = _TABS_BEFORE_NOTHING.sub("", text)
     try:
         root = yaml.compose(text, Loader=_BoundedLoader)
-        return ConfigFile({}, []) if root is None else _Reader(path, known).read(root)
+        return ({}, []) if root is None or root.tag == _TAG + "null" else _layers(root, path)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = _without_values(error, text)
@@ -127,57 +115,41 @@ class _BoundedLoader(yaml.composer.Composer, yaml.CSafeLoader):
             self._count_copy(child, depth + 1, alias)
 
 
-class _Reader:
-    def __init__(self, path: str, known: Collection[str] | None) -> None:
-        self._path = path
-        self._known = known
+def _layers(root: yaml.Node, path: str) -> tuple[Layer, list[Layer]]:
+    entries = _entries(root, are_settings=True)
+    if "version" in entries:
+        _, version = entries.pop("version")
+        if _text(version) not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
+            message = f"this release reads config files of version {FORMAT_VERSION} only"
+            raise _problem(message, version)
+    if "models" not in entries:
+        return _layer(entries, path), []
+    key, models = entries.pop("models")
+    if "model" in entries:
+        raise _problem("give either model or models, not both", key)
+    if not isinstance(models, yaml.SequenceNode) or not models.value:
+        raise _problem("models must be a list, with a line `- model: NAME` for each", key)
+    return _layer(entries, path), [_model(node, path) for node in models.value]
 
-    def read(self, root: yaml.Node) -> ConfigFile:
-        if root.tag == _TAG + "null":
-            return ConfigFile({}, [])
-        entries = _entries(root, are_settings=True)
-        if "version" in entries:
-            _, version = entries.pop("version")
-            if _text(version) not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
-                message = f"this release reads config files of version {FORMAT_VERSION} only"
-                raise _problem(message, version)
-        if "models" not in entries:
-            return ConfigFile(self._given(entries), [])
-        key, models = entries.pop("models")
-        if "model" in entries:
-            raise _problem("give either model or models, not both", key)
-        if not isinstance(models, yaml.SequenceNode) or not models.value:
-            raise _problem("models must be a list, with a line `- model: NAME` for each", key)
-        return ConfigFile(self._given(entries), [self._model(node) for node in models.value])
 
-    def _model(self, node: yaml.Node) -> dict[str, Given]:
-        is_name = isinstance(node, yaml.ScalarNode)
-        entries = {"model": (node, node)} if is_name else _entries(node, are_settings=True)
-        given = self._given(entries)
-        if "model" not in given or not given["model"].value:
-            raise _problem("each entry of models needs `model: NAME`", node)
-        return given
+def _model(node: yaml.Node, path: str) -> Layer:
+    is_name = isinstance(node, yaml.ScalarNode)
+    entries = {"model": (node, node)} if is_name else _entries(node, are_settings=True)
+    if "model" not in entries or not _text(entries["model"][1]):
+        raise _problem("each entry of models needs `model: NAME`", node)
+    return _layer(entries, path)
 
-    def _given(self, entries: Entries) -> dict[str, Given]:
-        given = {}
-        for name, (key, node) in entries.items():
-            if name == RECORD_KEY and self._known is not None:
-                continue
-            value = _text(node)
-            if name.startswith("no_") and self._takes(name[3:]) and value is not None:
-                name, value = name[3:], not _switch(node)
-                if name in entries:
-                    raise _problem(f"{key.value} is already set, without its `no`; keep one", key)
-            if self._known is not None and name not in self._known:
-                keys = [other.replace("_", "-") for other in (*self._known, "models", "version")]
-                hint = suggestion(name.replace("_", "-"), keys)
-                spelling = re.split(r"[\s:=]", key.value.strip())[0]  # a value may have run into it
-                raise _problem(f"unknown setting {spelling[:80]!r}{hint}", key)
-            given[name] = Given(value, f"{self._path}, line {key.start_mark.line + 1}")
-        return given
 
-    def _takes(self, name: str) -> bool:
-        return self._known is None or name in self._known
+def _layer(entries: Entries, path: str) -> Layer:
+    layer = {}
+    for name, (key, node) in entries.items():
+        value = _text(node)
+        if name.startswith("no_") and value is not None:
+            name, value = name.removeprefix("no_"), not _switch(node)
+            if name in entries:
+                raise _problem(f"{key.value} is already set, without its `no`; keep one", key)
+        layer[name] = Given(value, f"{path}, line {key.start_mark.line + 1}")
+    return layer
 
 
 def _entries(node: yaml.Node, are_settings: bool) -> Entries:

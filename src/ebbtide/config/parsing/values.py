@@ -5,61 +5,60 @@ setting's name: "must be a whole number".
 """
 
 import contextlib
+import itertools
 import json
 import math
 import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
-from decimal import Decimal
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from ebbtide.types.checks import INT64_MAX
+from ebbtide.types.coercion import as_bool
+
 MAX_DEPTH = 32
 MAX_ITEMS = 50_000  # in one JSON value, list or config file
-_MAX_INTEGER = 2**63 - 1  # what the engine's messages can carry
 
-_TRUE = frozenset({"true", "t", "yes", "y", "on", "1"})
-_FALSE = frozenset({"false", "f", "no", "n", "off", "0"})
 _NUMBER_AND_UNIT = re.compile(
     r"([+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:[eE][+-]?\d{1,2})?)\s*([A-Za-z]*)", re.ASCII
 )
-_PREFIXES = "kmgt"
+_DECIMAL = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_BINARY = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_UNITS = {"": 1} | _DECIMAL | _BINARY
+_BYTE_UNITS = {  # in any letter case
+    "b": 1,
+    **{prefix + "b": size for prefix, size in _DECIMAL.items()},
+    **{prefix.lower() + end: size for prefix, size in _BINARY.items() for end in ("i", "ib")},
+}
 
 
 def parse_bool(value: Any) -> bool:
     """Takes true/false, yes/no, on/off and 1/0 in any letter case."""
-    word = str(value).strip().lower()
-    if word not in _TRUE | _FALSE:
+    if not isinstance(flag := as_bool(str(value).strip()), bool):
         raise ValueError("must be true or false")
-    return word in _TRUE
+    return flag
 
 
 def parse_int(value: Any) -> int:
     """Takes vLLM's sizes too: `8k` is 8,000 and `8K` is 8,192."""
     expected = "must be a whole number, such as 8192, 8K (8,192) or 8k (8,000)"
     number, unit = _split_unit(value, expected)
-    number *= _size_multiplier(unit, expected)
-    if number != number.to_integral_value():
+    if unit not in _UNITS or (number * _UNITS[unit]).denominator > 1:
         raise ValueError(expected)
-    return _bounded(int(number))
+    return _bounded(int(number * _UNITS[unit]))
 
 
 def parse_bytes(value: Any) -> int:
     """Takes `1500MiB` (powers of 1,024), `1.5GB` (powers of 1,000) and vLLM's `2G` and `2g`."""
     expected = "must be a size in bytes, such as 1500MiB or 4GB"
     number, unit = _split_unit(value, expected)
-    if match := re.fullmatch(f"([{_PREFIXES}])(ib?|b)", unit.lower()):
-        base = 1000 if match[2] == "b" else 1024
-        number *= base ** (_PREFIXES.index(match[1]) + 1)
-    elif unit in ("", "b", "B"):
-        if number != number.to_integral_value():
-            raise ValueError(expected)
-    else:
-        number *= _size_multiplier(unit, expected)
-    if number < 0:
+    size = _UNITS.get(unit) or _BYTE_UNITS.get(unit.lower())
+    if size is None or number < 0 or (size == 1 and number.denominator > 1):
         raise ValueError(expected)
-    return _bounded(int(number))
+    return _bounded(int(number * size))
 
 
 def parse_float(value: Any) -> float:
@@ -90,24 +89,21 @@ def parse_json_object(value: Any) -> dict[str, Any]:
         value = _load_json(value, expected)
     if not isinstance(value, Mapping):
         raise ValueError(expected)
-    copy: dict[str, Any] = _JsonCopier().copy(value, depth=1)
+    copy: dict[str, Any] = _plain_copy(value, depth=1, counter=itertools.count(1))
     return copy
 
 
 def convert(value: Any, annotation: Any) -> Any:
-    """Reads `value` as the type `annotation`."""
-    options = alternatives(annotation)
-    if len(options) > 1 or options[0] is not annotation:
-        return _convert_union(value, options)
-    origin = get_origin(annotation)
+    """Reads `value` as the type `annotation`. A union needs a parser of its own."""
+    kind = alternatives(annotation)[0]
+    origin = get_origin(kind)
     if origin is Literal:
-        return _choose(value, get_args(annotation))
-    if origin in (tuple, list):
-        return origin(convert(item, get_args(annotation)[0]) for item in _as_items(value))
-    if origin in (dict, Mapping):
+        return _choose(value, get_args(kind))
+    if origin is tuple:
+        return tuple(convert(item, get_args(kind)[0]) for item in _as_items(value))
+    if origin is Mapping:
         return parse_json_object(value)
-    parsers = {bool: parse_bool, int: parse_int, float: parse_float, str: parse_text}
-    return parsers[annotation](value)
+    return {bool: parse_bool, int: parse_int, float: parse_float, str: parse_text}[kind](value)
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -115,17 +111,6 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
     if get_origin(annotation) in (Union, UnionType):
         return tuple(member for member in get_args(annotation) if member is not NoneType)
     return (annotation,)
-
-
-def _convert_union(value: Any, options: Sequence[Any]) -> Any:
-    problems = []
-    # Any flag's value is text, so `str` gets only what no other member takes.
-    for option in sorted(options, key=lambda option: option is str):
-        try:
-            return convert(value, option)
-        except ValueError as problem:
-            problems.append(str(problem).removeprefix("must be "))
-    raise ValueError("must be " + ", or ".join(problems))
 
 
 def _choose(value: Any, choices: Sequence[Any]) -> Any:
@@ -148,27 +133,19 @@ def _as_items(value: Any) -> Sequence[Any]:
     return items
 
 
-def _split_unit(value: Any, expected: str) -> tuple[Decimal, str]:
+def _split_unit(value: Any, expected: str) -> tuple[Fraction, str]:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError(expected)
     if isinstance(value, int):
-        return Decimal(_bounded(value)), ""
+        return Fraction(_bounded(value)), ""
     match = _NUMBER_AND_UNIT.fullmatch(re.sub(r"(?<=\d)_(?=\d)", "", str(value).strip()))
     if match is None:
         raise ValueError(expected)
-    return Decimal(match[1]), match[2]
-
-
-def _size_multiplier(unit: str, expected: str) -> int:
-    if not unit:
-        return 1
-    if len(unit) > 1 or unit.lower() not in _PREFIXES:
-        raise ValueError(expected)
-    return int((1024 if unit.isupper() else 1000) ** (_PREFIXES.index(unit.lower()) + 1))
+    return Fraction(match[1]), match[2]
 
 
 def _bounded(number: int) -> int:
-    if abs(number) > _MAX_INTEGER:
+    if abs(number) > INT64_MAX:  # what the engine's messages can carry
         raise ValueError("must be a number that fits in 64 bits")
     return number
 
@@ -182,28 +159,24 @@ def _load_json(text: str, expected: str) -> Any:
         raise ValueError(f"must be nested at most {MAX_DEPTH} deep") from None
 
 
-class _JsonCopier:
-    """Copies one value, within limits on its depth and size."""
-
-    def __init__(self) -> None:
-        self._items = 0
-
-    def copy(self, value: Any, depth: int) -> Any:
-        self._items += 1
-        if depth > MAX_DEPTH:
-            raise ValueError(f"must be nested at most {MAX_DEPTH} deep")
-        if self._items > MAX_ITEMS:
-            raise ValueError(f"must be JSON of at most {MAX_ITEMS:,} values")
-        if isinstance(value, Mapping):
-            return {parse_text(str(key)): self.copy(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.copy(item, depth + 1) for item in value]
-        if value is None or isinstance(value, bool):
+def _plain_copy(value: Any, depth: int, counter: Iterator[int]) -> Any:
+    """`counter` numbers all the values of the outermost one."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"must be nested at most {MAX_DEPTH} deep")
+    if next(counter) > MAX_ITEMS:
+        raise ValueError(f"must be JSON of at most {MAX_ITEMS:,} values")
+    match value:
+        case None | bool():
             return value
-        if isinstance(value, str):
+        case str():
             return parse_text(value)
-        if isinstance(value, numbers.Integral):
+        case numbers.Integral():
             return _bounded(int(value))
-        if isinstance(value, numbers.Real) and math.isfinite(value):
+        case numbers.Real() if math.isfinite(value):
             return float(value)
-        raise ValueError("must be JSON: objects, lists, text, finite numbers, booleans and null")
+        case list() | tuple():
+            return [_plain_copy(item, depth + 1, counter) for item in value]
+        case Mapping():
+            copies = (_plain_copy(item, depth + 1, counter) for item in value.values())
+            return dict(zip(map(parse_text, map(str, value)), copies, strict=True))
+    raise ValueError("must be JSON: objects, lists, text, finite numbers, booleans and null")

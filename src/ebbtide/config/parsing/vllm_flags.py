@@ -5,24 +5,31 @@ that asks for what Ebbtide does anyway, and is otherwise refused by name. When a
 its flags move from this table to a settings group.
 """
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+from ebbtide.config.declare import Setting
 from ebbtide.config.parsing.values import parse_bool
+
+_SHORT_FLAGS = {
+    "pipeline_parallel_size": ("-pp",),
+    "compilation_config": ("-cc",),
+    "optimization_level": ("-O",),
+}
 
 
 @dataclass(frozen=True)
-class VllmFlag:
-    name: str
-    reason: str
-    takes: Literal["switch", "value", "list"]
-    is_harmless: bool  # whatever its value, results stay the same
+class VllmFlag(Setting):
+    """Its `help` says why it is not a setting."""
+
+    is_harmless: bool = False  # whatever its value, results stay the same
     neutral: tuple[str, ...] = ()
 
     @property
     def is_switch(self) -> bool:
-        return self.takes == "switch"
+        return self.annotation is bool
 
     def is_neutral(self, value: Any) -> bool:
         if isinstance(value, dict | list | tuple):
@@ -36,28 +43,21 @@ class VllmFlag:
         return word in ("", "none", "{}", *self.neutral)
 
 
-def _harmless(reason: str, *, switches: str = "", values: str = "") -> Iterable[VllmFlag]:
+def _flags(
+    is_harmless: bool, reason: str, switches: str = "", values: str = "", **neutral: tuple[str, ...]
+) -> Iterator[VllmFlag]:
+    """A name that ends in "..." takes a list. Each keyword is a flag, with its neutral values."""
+    flag = functools.partial(VllmFlag, None, reason, is_harmless=is_harmless)
     for name in switches.split():
-        yield VllmFlag(name, reason, "switch", is_harmless=True)
-    for name in values.split():
-        yield VllmFlag(name.removesuffix("..."), reason, _takes(name), is_harmless=True)
+        yield flag(name=name, annotation=bool, neutral=() if is_harmless else ("off",))
+    for word in (*values.split(), *neutral):
+        name, kind = word.removesuffix("..."), list[str] if word.endswith("...") else str
+        aliases = _SHORT_FLAGS.get(name, ())
+        yield flag(name=name, annotation=kind, neutral=neutral.get(name, ()), aliases=aliases)
 
 
-def _refused(
-    reason: str, *, switches: str = "", values: str = "", **neutral: tuple[str, ...]
-) -> Iterable[VllmFlag]:
-    for name in switches.split():
-        yield VllmFlag(name, reason, "switch", is_harmless=False, neutral=("off",))
-    for name in values.split():
-        yield VllmFlag(name.removesuffix("..."), reason, _takes(name), is_harmless=False)
-    for name, words in neutral.items():
-        yield VllmFlag(name, reason, "value", is_harmless=False, neutral=words)
-
-
-def _takes(name: str) -> Literal["value", "list"]:
-    return "list" if name.endswith("...") else "value"
-
-
+_harmless = functools.partial(_flags, True)
+_refused = functools.partial(_flags, False)
 _ONE = ("1",)
 
 _TABLE = [
@@ -195,9 +195,3 @@ _TABLE = [
 ]
 
 VLLM_FLAGS = {flag.name: flag for flag in _TABLE}
-
-SHORT_FLAGS = {
-    "pipeline_parallel_size": ("-pp",),
-    "compilation_config": ("-cc",),
-    "optimization_level": ("-O",),
-}
