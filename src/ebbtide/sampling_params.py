@@ -4,9 +4,10 @@ Everything that can be checked without a model is checked here, on construction.
 """
 
 import enum
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self, get_args, get_origin
 
 import msgspec
 
@@ -40,15 +41,69 @@ MAX_STOP_TOKEN_IDS = 4_096
 MAX_LISTED_TOKEN_IDS = 2**19  # in logit_bias or allowed_token_ids: more than any vocabulary
 # Within these a float32 logit stays finite through the bias, the penalty and the temperature.
 MAX_LOGIT_BIAS = 1e20
-MAX_REPETITION_PENALTY = 1e6
+_REPETITION_PENALTIES = (1e-6, 1e6)
 MAX_LENGTH_PENALTY = 32.0
 OPENAI_MAX_LOGIT_BIAS = 100.0
-_TEXT_FLAGS = (
-    "detokenize",
-    "skip_special_tokens",
-    "spaces_between_special_tokens",
-    "include_stop_str_in_output",
-)
+
+_Flag = Annotated[bool, checked_flag]
+_Text = Annotated[str | None, checked_text]
+
+
+def _check_fields(params: msgspec.Struct) -> None:
+    """A field of `Annotated[type, check, *limits]` becomes `check(name, value, *limits)`."""
+    for name, default, (check, *limits) in _checks_of(type(params)):
+        if (value := getattr(params, name)) is not default:
+            setattr(params, name, check(name, value, *limits))
+
+
+@functools.cache
+def _checks_of(kind: Any) -> list[tuple[str, Any, tuple[Any, ...]]]:
+    fields = [each for each in msgspec.structs.fields(kind) if get_origin(each.type) is Annotated]
+    return [(each.name, each.default, get_args(each.type)[1:]) for each in fields]
+
+
+def _checked_logprobs(name: str, value: object) -> int | None:
+    if value is False:
+        return None
+    return 1 if value is True else checked_integer(name, value, -1)
+
+
+def _checked_instance(name: str, value: object, kind: type) -> object:
+    if not isinstance(value, kind):
+        raise refusal(name, f"a {kind.__name__}", value)
+    return value
+
+
+def _checked_phrases(name: str, value: object, max_items: int) -> list[str]:
+    items = [value] if isinstance(value, str) else checked_list(name, value, max_items)
+    phrases = [checked_text(name, item) for item in items]
+    for phrase in phrases:
+        if not 1 <= len(phrase) <= MAX_PHRASE_CHARACTERS:
+            raise refusal(name, f"strings of 1 to {MAX_PHRASE_CHARACTERS:,} characters", phrase)
+    return list(dict.fromkeys(phrases))
+
+
+def _checked_token_ids(name: str, value: object, max_items: int) -> list[int]:
+    token_ids = checked_integers(name, value, max_items)
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        checked_integer(name, token_id, 0)
+    return list(dict.fromkeys(token_ids))
+
+
+def _checked_biases(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise refusal(name, "a mapping from token id to bias", value)
+    check_count(name, len(value), MAX_LISTED_TOKEN_IDS)
+    biases = {}
+    for key, bias in value.items():
+        try:
+            token_id = checked_integer(name, int(key) if isinstance(key, str) else key, 0)
+        except ValueError:
+            raise refusal(name, "keyed by token ids, which start at 0", key) from None
+        if isinstance(bias, float) and bias == -math.inf:  # the usual way to ban a token
+            bias = -MAX_LOGIT_BIAS
+        biases[token_id] = checked_number(name, bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
+    return biases
 
 
 class Thinking(msgspec.Struct, frozen=True, gc=False):
@@ -64,15 +119,15 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True):
     """Give exactly one of `KINDS`. Raises `InvalidRequestError`, a `ValueError`, otherwise."""
 
     json: Any = None  # a JSON schema: a dict, its text, or a pydantic model's class
-    regex: str | None = None
+    regex: _Text = None
     choice: list[str] | None = None
-    grammar: str | None = None  # in Lark's syntax, or in GBNF
+    grammar: _Text = None  # in Lark's syntax, or in GBNF
     json_object: bool | None = None
-    disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False
-    whitespace_pattern: str | None = None  # a regex for what may stand between JSON's tokens
-    structural_tag: str | None = None
-    thinking: Thinking | None = None
+    disable_any_whitespace: _Flag = False
+    disable_additional_properties: _Flag = False
+    whitespace_pattern: _Text = None  # a regex for what may stand between JSON's tokens
+    structural_tag: _Text = None
+    thinking: Annotated[Thinking | None, _checked_instance, Thinking] = None
     asked_in: str = "structured_outputs"  # the request's field, which a refusal names
 
     def __post_init__(self) -> None:
@@ -89,18 +144,12 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True):
             self.json = self.json.model_json_schema()
         if not isinstance(self.json, Mapping | str | bool | None):
             raise refusal("json", "a JSON schema, as an object or as text", self.json)
-        for name in ("regex", "grammar", "whitespace_pattern", "structural_tag"):
-            if (text := getattr(self, name)) is not None:
-                checked_text(name, text)
+        _check_fields(self)
         if self.choice is not None:
             choices = checked_list("choice", self.choice, MAX_GRAMMAR_CHOICES)
             self.choice = [checked_text("choice", choice) for choice in choices]
             if not self.choice:
                 raise refusal("choice", "a list of at least one string", [])
-        for name in ("disable_any_whitespace", "disable_additional_properties"):
-            setattr(self, name, checked_flag(name, getattr(self, name)))
-        if not isinstance(self.thinking, Thinking | None):
-            raise refusal("thinking", "a Thinking", self.thinking)
 
     @property
     def kind(self) -> str:
@@ -134,41 +183,60 @@ class SamplingParams(msgspec.Struct, omit_defaults=True):
     After construction `stop`, `stop_token_ids` and `bad_words` are always lists.
     """
 
-    n: int = 1
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 are off
-    min_p: float = 0.0
-    seed: int | None = None  # from -2**63 to 2**64 - 1; -1 means None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
+    n: Annotated[int, checked_integer, 1, MAX_CHOICES] = 1
+    presence_penalty: Annotated[float, checked_number, -2, 2] = 0.0
+    frequency_penalty: Annotated[float, checked_number, -2, 2] = 0.0
+    repetition_penalty: Annotated[float, checked_number, *_REPETITION_PENALTIES] = 1.0
+    temperature: Annotated[float, checked_number, 0, 2] = 1.0  # 0 is greedy
+    top_p: Annotated[float, checked_number, 0, 1] = 1.0
+    top_k: Annotated[int, checked_integer, -1] = 0  # 0 and -1 are off
+    min_p: Annotated[float, checked_number, 0, 1] = 0.0
+    seed: Annotated[int | None, checked_integer, -(2**63), 2**64 - 1] = None  # -1 means None
+    stop: Annotated[str | list[str] | None, _checked_phrases, MAX_STOP_STRINGS] = None
+    stop_token_ids: Annotated[list[int] | None, _checked_token_ids, MAX_STOP_TOKEN_IDS] = None
+    ignore_eos: _Flag = False
     max_tokens: int | None = 16  # None runs to the end of the context
-    min_tokens: int = 0
-    logprobs: int | None = None  # how many of the best tokens to list; -1 is all of them
-    prompt_logprobs: int | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
-    detokenize: bool = True
-    skip_special_tokens: bool = True
+    min_tokens: Annotated[int, checked_integer, 0] = 0
+    # How many of the best tokens to list; -1 is all of them.
+    logprobs: Annotated[int | None, _checked_logprobs] = None
+    prompt_logprobs: Annotated[int | None, _checked_logprobs] = None
+    logit_bias: Annotated[dict[int, float] | None, _checked_biases] = None
+    allowed_token_ids: Annotated[list[int] | None, _checked_token_ids, MAX_LISTED_TOKEN_IDS] = None
+    bad_words: Annotated[list[str] | None, _checked_phrases, MAX_BAD_WORDS] = None
+    detokenize: _Flag = True
+    skip_special_tokens: _Flag = True
     # True keeps the spaces that the tokenizer's decoder adds. It never adds any of its own.
-    spaces_between_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
+    spaces_between_special_tokens: _Flag = True
+    include_stop_str_in_output: _Flag = False
     truncate_prompt_tokens: int | None = None  # keep the prompt's last tokens; -1 is all that fit
-    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    output_kind: Annotated[RequestOutputKind, _checked_instance, RequestOutputKind] = (
+        RequestOutputKind.CUMULATIVE
+    )
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # the older name; it moves to the new
 
     def __post_init__(self) -> None:
         if self.structured_outputs is not None or self.guided_decoding is not None:
             self._check_structure()
-        self._check_distribution()
-        self._check_ending()
-        self._check_output()
+        _check_fields(self)
+        self.seed = None if self.seed == -1 else self.seed
+        self.stop, self.stop_token_ids = self.stop or [], self.stop_token_ids or []
+        self.bad_words = self.bad_words or []
+        if self.top_p == 0:
+            raise refusal("top_p", "above 0 and at most 1", 0)
+        if self.allowed_token_ids == []:
+            raise refusal("allowed_token_ids", "left out or hold at least one id", [])
+        if self.max_tokens is not None:
+            self.max_tokens = checked_integer("max_tokens", self.max_tokens, 0)
+            if self.min_tokens > self.max_tokens:
+                wanted = f"at most max_tokens ({self.max_tokens:,})"
+                raise refusal("min_tokens", wanted, self.min_tokens)
+        if self.truncate_prompt_tokens is not None:
+            self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
+        if self.stop and not self.detokenize:
+            raise InvalidRequestError(
+                "stop strings need detokenize=True. Set it, or use stop_token_ids.", "stop"
+            )
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -207,62 +275,6 @@ class SamplingParams(msgspec.Struct, omit_defaults=True):
         if not isinstance(given, StructuredOutputsParams):
             raise refusal("structured_outputs", "a StructuredOutputsParams", given)
         self.structured_outputs, self.guided_decoding = given.clone(), None
-
-    def _check_distribution(self) -> None:
-        self.n = checked_integer("n", self.n, 1, MAX_CHOICES)
-        self.presence_penalty = checked_number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = checked_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = checked_number(
-            "repetition_penalty",
-            self.repetition_penalty,
-            1 / MAX_REPETITION_PENALTY,
-            MAX_REPETITION_PENALTY,
-        )
-        self.temperature = checked_number("temperature", self.temperature, 0, 2)
-        self.top_p = checked_number("top_p", self.top_p, 0, 1)
-        if self.top_p == 0:
-            raise refusal("top_p", "above 0 and at most 1", 0)
-        self.top_k = checked_integer("top_k", self.top_k, -1)
-        self.min_p = checked_number("min_p", self.min_p, 0, 1)
-        if self.seed is not None:
-            seed = checked_integer("seed", self.seed, -(2**63), 2**64 - 1)
-            self.seed = None if seed == -1 else seed
-        if self.logit_bias is not None:
-            self.logit_bias = _checked_biases(self.logit_bias)
-        if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _checked_token_ids(
-                "allowed_token_ids", self.allowed_token_ids, MAX_LISTED_TOKEN_IDS
-            )
-            if not self.allowed_token_ids:
-                raise refusal("allowed_token_ids", "left out or hold at least one id", [])
-        self.bad_words = _checked_phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
-
-    def _check_ending(self) -> None:
-        self.stop = _checked_phrases("stop", self.stop, MAX_STOP_STRINGS)
-        self.stop_token_ids = _checked_token_ids(
-            "stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS
-        )
-        self.ignore_eos = checked_flag("ignore_eos", self.ignore_eos)
-        self.min_tokens = checked_integer("min_tokens", self.min_tokens, 0)
-        if self.max_tokens is not None:
-            self.max_tokens = checked_integer("max_tokens", self.max_tokens, 0)
-            if self.min_tokens > self.max_tokens:
-                wanted = f"at most max_tokens ({self.max_tokens:,})"
-                raise refusal("min_tokens", wanted, self.min_tokens)
-        if self.truncate_prompt_tokens is not None:
-            self.truncate_prompt_tokens = checked_truncation(self.truncate_prompt_tokens)
-
-    def _check_output(self) -> None:
-        self.logprobs = _checked_logprobs("logprobs", self.logprobs)
-        self.prompt_logprobs = _checked_logprobs("prompt_logprobs", self.prompt_logprobs)
-        for name in _TEXT_FLAGS:
-            setattr(self, name, checked_flag(name, getattr(self, name)))
-        if not self.detokenize and self.stop:
-            raise InvalidRequestError(
-                "stop strings need detokenize=True. Set it, or use stop_token_ids.", "stop"
-            )
-        if not isinstance(self.output_kind, RequestOutputKind):
-            raise refusal("output_kind", "a RequestOutputKind", self.output_kind)
 
 
 class BeamSearchParams(msgspec.Struct, omit_defaults=True):
@@ -309,45 +321,3 @@ def checked_truncation(value: object) -> int:
     if count == 0:
         raise refusal("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", 0)
     return count
-
-
-def _checked_logprobs(name: str, value: object) -> int | None:
-    if value is None or value is False:
-        return None
-    return 1 if value is True else checked_integer(name, value, -1)
-
-
-def _checked_phrases(name: str, value: object, max_items: int) -> list[str]:
-    if value is None:
-        return []
-    items = [value] if isinstance(value, str) else checked_list(name, value, max_items)
-    phrases = [checked_text(name, item) for item in items]
-    for phrase in phrases:
-        if not 1 <= len(phrase) <= MAX_PHRASE_CHARACTERS:
-            raise refusal(name, f"strings of 1 to {MAX_PHRASE_CHARACTERS:,} characters", phrase)
-    return list(dict.fromkeys(phrases))
-
-
-def _checked_token_ids(name: str, value: object, max_items: int) -> list[int]:
-    if value is None:
-        return []
-    token_ids = checked_integers(name, value, max_items)
-    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-        checked_integer(name, token_id, 0)
-    return list(dict.fromkeys(token_ids))
-
-
-def _checked_biases(value: object) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        raise refusal("logit_bias", "a mapping from token id to bias", value)
-    check_count("logit_bias", len(value), MAX_LISTED_TOKEN_IDS)
-    biases = {}
-    for key, bias in value.items():
-        try:
-            token_id = checked_integer("logit_bias", int(key) if isinstance(key, str) else key, 0)
-        except ValueError:
-            raise refusal("logit_bias", "keyed by token ids, which start at 0", key) from None
-        if isinstance(bias, float) and bias == -math.inf:  # the usual way to ban a token
-            bias = -MAX_LOGIT_BIAS
-        biases[token_id] = checked_number("logit_bias", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
-    return biases
