@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from ebbtide.platform.children import signals_blocked
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,9 @@ def ray_session(needed_by: str, address: str | None = None) -> Iterator[bool]:
     head = _find_head(address)
     with contextlib.ExitStack() as stack:
         # Ray puts the working directory on its workers' path, and it may hold a checkpoint's code.
-        with _sigterm_handler_kept(), contextlib.chdir("/"):
+        with contextlib.chdir("/"), contextlib.ExitStack() as after:
+            if threading.current_thread() is threading.main_thread():  # Ray installs a handler
+                after.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             if head is None:
                 _start(stack)
             else:
@@ -147,7 +150,8 @@ def _start(stack: contextlib.ExitStack) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").symlink_to(real_home / ".ray")  # the user's own token, if there is one
     others = psutil.Process().children()
-    with _environment({"HOME": str(home)}), _hang_up_blocked():
+    # The daemons go on while a server whose terminal closed drains.
+    with _environment({"HOME": str(home)}), signals_blocked(signal.SIGHUP):
         ray.init(
             "local",
             include_dashboard=False,
@@ -202,24 +206,3 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextlib.contextmanager
-def _hang_up_blocked() -> Iterator[None]:
-    """Ray's daemons inherit the mask, and so go on while a server whose terminal closed drains."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-@contextlib.contextmanager
-def _sigterm_handler_kept() -> Iterator[None]:
-    """`ray.init` installs one of its own."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

@@ -11,25 +11,18 @@ from ebbtide.metrics.engine import PAUSE_BOUNDS, Histogram
 _OLDEST = 2  # the generation of a full collection
 
 
-class _Callback:
-    """Has the collector call `function(phase, info)` until it is closed."""
-
-    def __init__(self, function: Callable[[str, dict[str, int]], None]) -> None:
-        self._entry = functools.partial(call_if_stack_allows, function)
-        gc.callbacks.append(self._entry)
-
-    def close(self) -> None:
-        if self._entry in gc.callbacks:
-            gc.callbacks.remove(self._entry)
-
-
-class PauseListener(_Callback):
+class PauseListener:
     """Calls `on_pause(generation, start_ns, end_ns)` after each collection, until it is closed."""
 
     def __init__(self, on_pause: Callable[[int, int, int], None]) -> None:
         self._on_pause = on_pause
         self._start_ns = time.monotonic_ns()
-        super().__init__(self._notice)
+        self._callback = functools.partial(call_if_stack_allows, self._notice)
+        gc.callbacks.append(self._callback)
+
+    def close(self) -> None:
+        if self._callback in gc.callbacks:
+            gc.callbacks.remove(self._callback)
 
     def _notice(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
@@ -38,32 +31,32 @@ class PauseListener(_Callback):
             self._on_pause(info["generation"], self._start_ns, time.monotonic_ns())
 
 
-class GCMonitor:
+class GCMonitor(PauseListener):
     """Made when start-up is over: what exists by then is left out of every later collection."""
 
     def __init__(self, *, in_users_process: bool = False) -> None:
         """A user's own objects are frozen with ours, so there `gc.collect()` must still see all."""
         self.pauses = Histogram.empty(PAUSE_BOUNDS)  # seconds
         self.collections = [0, 0, 0]  # by generation; the last is a full collection
-        self._listener = PauseListener(self._record)
+        self._thaws_when_asked = in_users_process
         self._is_thawed = False
-        self._thawing = _Callback(self._thaw_when_asked) if in_users_process else None
+        super().__init__(self._record)
         gc.freeze()
 
     def close(self) -> None:
         """Thaws too, or a cycle that was alive at start-up could never be freed."""
-        self._listener.close()
-        if self._thawing:
-            self._thawing.close()
+        super().close()
         gc.unfreeze()
 
-    def _thaw_when_asked(self, phase: str, info: dict[str, int]) -> None:
-        if phase == "start" and info["generation"] == _OLDEST and not _is_full_collection_due():
+    def _notice(self, phase: str, info: dict[str, int]) -> None:
+        is_full = phase == "start" and info["generation"] == _OLDEST
+        if is_full and self._thaws_when_asked and not _is_full_collection_due():
             self._is_thawed = True
             gc.unfreeze()
         elif self._is_thawed:
             self._is_thawed = False
             gc.freeze()
+        super()._notice(phase, info)
 
     def _record(self, generation: int, start_ns: int, end_ns: int) -> None:
         self.collections[generation] += 1

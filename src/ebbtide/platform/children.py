@@ -1,10 +1,11 @@
 """Starts one of our modules as a child process, and says how it ended."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 Child: TypeAlias = "subprocess.Popen[bytes]"
@@ -21,8 +22,7 @@ def spawn(
     """The child inherits `files`, and gets those `variables` that this process does not have."""
     # A terminal or a service manager signals the whole group, yet the child must go on while its
     # parent drains. It inherits this mask, so there is no moment in which it is exposed.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
-    try:
+    with signals_blocked(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         return subprocess.Popen(
             # -P keeps the working directory, which may hold a checkpoint's code, off the path.
             [sys.executable, "-P", "-m", module, *map(str, arguments)],
@@ -31,6 +31,14 @@ def spawn(
             # NumPy's own threads would never be used, and spin as they start.
             env={**(variables or {}), **os.environ, "OPENBLAS_NUM_THREADS": "1"},
         )
+
+
+@contextlib.contextmanager
+def signals_blocked(*signals: int) -> Iterator[None]:
+    """For this thread, and for good in the processes that it starts meanwhile."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
