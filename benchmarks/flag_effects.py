@@ -15,7 +15,7 @@ from ebbtide.bench.data.datasets import random_requests
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.report.results import cpu_name
 from ebbtide.bench.serve.summary import summarize
-from ebbtide.bench.tune.report import as_flags
+from ebbtide.bench.tune.trials import as_flags
 
 PROMPT_ARRIVAL = 0.1  # seconds after the stream's
 

@@ -20,8 +20,8 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.bench.data.datasets import random_requests, with_arrivals
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.report.results import cpu_name
+from ebbtide.bench.report.significance import margin_of_mean
 from ebbtide.bench.serve.summary import summarize
-from ebbtide.bench.tune.verdict import margin_of_mean
 
 PRESETS = ("latency", "throughput", "offline")
 TTFT, RATE = "mean TTFT, ms", "output tokens/s"

@@ -1,8 +1,11 @@
-"""Types for the benchmarks' flags, each with its range."""
+"""How the benchmarks declare their flags, and the kinds of value that those take."""
 
 import argparse
+import contextlib
+import importlib.util
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +16,48 @@ from ebbtide.types.errors import SettingsError
 MAX_COUNT = 10_000_000
 MAX_FACTOR = 1e9
 MAX_REPEATS = 1000
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
-def whole(lowest: int, highest: int = MAX_COUNT) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            if lowest <= (value := parse_int(text)) <= highest:
+@dataclass(frozen=True)
+class Between:
+    """Reads a number, and refuses one outside its range."""
+
+    lowest: float
+    highest: float
+    is_whole: bool = False
+
+    def __call__(self, text: str) -> float:
+        with contextlib.suppress(ValueError):
+            value = parse_int(text) if self.is_whole else float(text)
+            if self.lowest <= value <= self.highest:
                 return value
-        except ValueError:
-            pass
-        raise _refusal(f"a whole number from {lowest} to {highest:,}", text)
-
-    return parse
+        if self.is_whole:
+            raise refusal(f"a whole number from {self.lowest} to {self.highest:,}", text)
+        raise refusal(f"a number from {self.lowest:g} to {self.highest:g}", text)
 
 
-def number(lowest: float, highest: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if lowest <= (value := float(text)) <= highest:
-                return value
-        except ValueError:
-            pass
-        raise _refusal(f"a number from {lowest:g} to {highest:g}", text)
-
-    return parse
+def whole(lowest: int, highest: int = MAX_COUNT) -> Between:
+    return Between(lowest, highest, is_whole=True)
 
 
 count = whole(1)
 count_or_zero = whole(0)
-positive = number(1 / MAX_FACTOR, MAX_FACTOR)
-positive_or_infinite = number(1 / MAX_FACTOR, math.inf)
+repeats = whole(1, MAX_REPEATS)
+positive = Between(1 / MAX_FACTOR, MAX_FACTOR)
+positive_or_infinite = Between(1 / MAX_FACTOR, math.inf)
 
 
 def path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def plot(text: str) -> Path:
+    if path(text).suffix.lower() not in _PLOT_FORMATS:
+        raise argparse.ArgumentTypeError(f"{text} must end in {', '.join(_PLOT_FORMATS)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("needs matplotlib, which Ebbtide's `plot` extra installs")
+    return path(text)
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -63,14 +74,39 @@ def pair(text: str) -> tuple[str, str]:
     return key.strip(), value.strip()
 
 
-def add_repeats(add_argument: Callable[..., object]) -> None:
-    add_argument(
-        "--repeats",
-        type=whole(1, MAX_REPEATS),
-        default=1,
-        metavar="N",
-        help="measure N times, which gives `bench compare` a spread (default: 1)",
-    )
+def refusal(expected: str, text: str) -> argparse.ArgumentTypeError:
+    return argparse.ArgumentTypeError(f"must be {expected}, not {text[:40]!r}")
+
+
+SWITCH = {"action": "store_true"}
+TOGGLE = {"action": argparse.BooleanOptionalAction}  # has a --no- form too
+LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
+_METAVARS = {path: "FILE", plot: "FILE", json_object: "JSON", pair: "KEY=VALUE"}
+
+
+def section(parser: argparse.ArgumentParser, title: str | None = None) -> Callable[..., None]:
+    """Returns a function that adds a flag, under `title` in the help.
+
+    A flag's `kind` is SWITCH, TOGGLE, a tuple of choices, or a function that reads its value.
+    """
+    group = parser.add_argument_group(title) if title else parser
+
+    def add(names: str, kind: Any, help: str = "", **form: Any) -> None:
+        if isinstance(kind, tuple):
+            kind = {"choices": kind}
+        elif isinstance(kind, Between):
+            kind = {"type": kind, "metavar": "N" if kind.is_whole else "X"}
+        elif callable(kind):
+            kind = {"type": kind, "metavar": _METAVARS.get(kind)}
+        if type(form.get("default")) in (int, float, str):
+            help += " (default: %(default)s)"
+        group.add_argument(*names.split(), help=help, **kind | form)
+
+    return add
+
+
+def add_repeats(add: Callable[..., None]) -> None:
+    add("--repeats", repeats, "measure N times, which gives `bench compare` a spread", default=1)
 
 
 def refuse_unused(args: argparse.Namespace, names: str, reason: str) -> None:
@@ -88,8 +124,9 @@ def drop_unused(args: argparse.Namespace, names: str, reason: str) -> None:
             setattr(args, name, None)
 
 
-def _refusal(expected: str, text: str) -> argparse.ArgumentTypeError:
-    return argparse.ArgumentTypeError(f"must be {expected}, not {text[:40]!r}")
+def fill_in(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
+    """For defaults that depend on other flags."""
+    vars(args).update({name: defaults[name] for name in defaults if getattr(args, name) is None})
 
 
 def refuse_gpu(device: str, reason: str) -> None:

@@ -2,19 +2,21 @@
 
 import argparse
 import http.client
-import re
 import sys
 import time
 import urllib.request
+from functools import partial
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from ebbtide.bench import options
+from ebbtide.bench.serve.http_client import Address, url_of
 from ebbtide.bench.serve.scrape import Scrape
 from ebbtide.io.logs import one_line
-from ebbtide.types.errors import EbbtideError, SettingsError
+from ebbtide.types.errors import EbbtideError
 from ebbtide.types.sizes import MIB, format_bytes
 
 _MAX_METRICS_BYTES = 16 * MIB
@@ -30,28 +32,16 @@ _BAR_COLOURS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="The server's host.")
-    parser.add_argument("--port", type=int, default=8000, help="The server's port.")
-    parser.add_argument("--base-url", help="The server's URL, in place of --host and --port.")
-    parser.add_argument("--interval", type=float, default=1.0, help="Seconds between updates.")
-    parser.add_argument(
-        "--once", action="store_true", help="Print one view and exit, as when output is piped."
-    )
+    add = options.section(parser)
+    add("--host", str, "the server's host", default="127.0.0.1")
+    add("--port", options.whole(1, 65535), "the server's port", default=8000)
+    add("--base-url", str, "the server's URL, in place of --host and --port", metavar="URL")
+    add("--interval", options.Between(0.05, 3600), "seconds between updates", default=1.0)
+    add("--once", options.SWITCH, "print one view and exit, as when output is piped")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not 0.05 <= args.interval <= 3600:
-        raise SettingsError(f"--interval is {args.interval}; it must be 0.05 to 3,600 seconds.")
-    if not 0 < args.port < 65536:
-        raise SettingsError(f"--port is {args.port}; it must be 1 to 65,535.")
-    host = f"[{args.host}]" if ":" in args.host else args.host
-    base_url = (args.base_url or f"http://{host}:{args.port}").rstrip("/").removesuffix("/v1")
-    if "://" not in base_url:
-        base_url = f"http://{base_url}"
-    if not base_url.startswith(("http://", "https://")):
-        raise SettingsError(f"--base-url is {base_url!r}; it must begin with http:// or https://.")
-    if re.search("[@?#]", base_url):
-        raise SettingsError("--base-url may hold no password and no query: /metrics needs no key.")
+    base_url = str(Address.from_url(args.base_url or url_of(args.host, args.port)))
     before = fetch(base_url)
     if args.once or not sys.stdout.isatty():
         time.sleep(args.interval)
@@ -90,30 +80,28 @@ def render(before: Scrape, now: Scrape) -> RenderableType:
         f"{format_bytes(now.total('ebbtide:memory_charged_bytes'))} charged, "
         f"limit {format_bytes(now.total('ebbtide:memory_limit_bytes'))}"
     )
+    # Each replica lists the models.
+    models = dict.fromkeys(labels["model_name"] for labels in now.labels("ebbtide:model_loaded"))
     return Group(
         Text(headline, style="bold"),
         *_memory_bar(now),
-        _memory_table(now),
-        _load_table(before, now),
+        _table({model: _memory_cells(now, model) for model in models}),
+        _table({model: _load_cells(before, now, model) for model in models}),
     )
 
 
-def _kv_bytes(now: Scrape, *states: str, **labels: str) -> float:
-    return sum(now.total("ebbtide:kv_memory_bytes", state=state, **labels) for state in states)
+def _kv_bytes(now: Scrape, **labels: str) -> dict[str, float]:
+    total = partial(now.total, "ebbtide:kv_memory_bytes", **labels)
+    spare = total(state="spare") + total(state="releasing")
+    return {"live KV": total(state="live"), "cached KV": total(state="cached"), "spare KV": spare}
 
 
 def _memory_bar(now: Scrape, width: int = 78) -> tuple[Text, Text]:
     requests = now.total("ebbtide:memory_shared_bytes", use="requests")
     weights = now.total("ebbtide:model_memory_bytes", use="weights")
     others = now.total("ebbtide:memory_shared_bytes") + now.total("ebbtide:model_memory_bytes")
-    parts = {
-        "runtime": others - requests - weights,
-        "weights": weights,
-        "requests": requests,
-        "live KV": _kv_bytes(now, "live"),
-        "cached KV": _kv_bytes(now, "cached"),
-        "spare KV": _kv_bytes(now, "spare", "releasing"),
-    }
+    parts = {"runtime": others - requests - weights, "weights": weights, "requests": requests}
+    parts |= _kv_bytes(now)
     scale = width / max(now.total("ebbtide:memory_limit_bytes"), sum(parts.values()), 1)
     bar, legend, filled = Text(), Text(), 0.0
     for name, size in parts.items():
@@ -123,51 +111,39 @@ def _memory_bar(now: Scrape, width: int = 78) -> tuple[Text, Text]:
     return bar.append("·" * (width - len(bar)), style="dim"), legend
 
 
-def _table(*headings: str) -> Table:
+def _table(cells_by_model: dict[str, dict[str, str]]) -> Table:
     table = Table(box=None, pad_edge=False, title=" ")
     table.add_column("model", overflow="fold")
-    for heading in headings:
+    for heading in next(iter(cells_by_model.values()), {}):
         table.add_column(heading, justify="right")
+    for model, cells in cells_by_model.items():
+        table.add_row(Text(one_line(model)), *cells.values())  # a name from the server is no markup
     return table
 
 
-def _label(model: str) -> Text:
-    """A name from the server is shown as text: no markup, and no control of the terminal."""
-    return Text("".join(character if character.isprintable() else "?" for character in model))
+def _memory_cells(now: Scrape, model: str) -> dict[str, str]:
+    total = partial(now.total, model_name=model)
+    weights = format_bytes(total("ebbtide:model_memory_bytes", use="weights"))
+    return {
+        "weights": weights if total("ebbtide:model_loaded") else "unloaded",
+        **{name: format_bytes(size) for name, size in _kv_bytes(now, model_name=model).items()},
+        "loads": f"{total('ebbtide:model_loads_total'):,.0f}",
+    }
 
 
-def _memory_table(now: Scrape) -> Table:
-    table = _table("weights", "live KV", "cached KV", "spare KV", "loads")
-    for model in now.models:
-        weights = now.total("ebbtide:model_memory_bytes", model_name=model, use="weights")
-        loaded = now.total("ebbtide:model_loaded", model_name=model)
-        table.add_row(
-            _label(model),
-            format_bytes(weights) if loaded else "unloaded",
-            format_bytes(_kv_bytes(now, "live", model_name=model)),
-            format_bytes(_kv_bytes(now, "cached", model_name=model)),
-            format_bytes(_kv_bytes(now, "spare", "releasing", model_name=model)),
-            f"{now.total('ebbtide:model_loads_total', model_name=model):,.0f}",
-        )
-    return table
+def _load_cells(before: Scrape, now: Scrape, model: str) -> dict[str, str]:
+    total = partial(now.total, model_name=model)
 
-
-def _load_table(before: Scrape, now: Scrape) -> Table:
-    def rate(name: str, model: str) -> str:
-        gained = now.total(name, model_name=model) - before.total(name, model_name=model)
+    def rate(name: str) -> str:
+        gained = total(name) - before.total(name, model_name=model)
         return f"{max(gained, 0) / (now.time - before.time):,.1f}" if now is not before else "-"
 
-    table = _table("running", "waiting", "prompt/s", "output/s", "hits", "preempted")
-    for model in now.models:
-        queries = now.total("vllm:prefix_cache_queries_total", model_name=model)
-        hits = now.total("vllm:prefix_cache_hits_total", model_name=model)
-        table.add_row(
-            _label(model),
-            f"{now.total('vllm:num_requests_running', model_name=model):,.0f}",
-            f"{now.total('vllm:num_requests_waiting', model_name=model):,.0f}",
-            rate("vllm:prompt_tokens_total", model),
-            rate("vllm:generation_tokens_total", model),
-            f"{hits / queries:.0%}" if queries else "-",
-            f"{now.total('vllm:num_preemptions_total', model_name=model):,.0f}",
-        )
-    return table
+    queries = total("vllm:prefix_cache_queries_total")
+    return {
+        "running": f"{total('vllm:num_requests_running'):,.0f}",
+        "waiting": f"{total('vllm:num_requests_waiting'):,.0f}",
+        "prompt/s": rate("vllm:prompt_tokens_total"),
+        "output/s": rate("vllm:generation_tokens_total"),
+        "hits": f"{total('vllm:prefix_cache_hits_total') / queries:.0%}" if queries else "-",
+        "preempted": f"{total('vllm:num_preemptions_total'):,.0f}",
+    }

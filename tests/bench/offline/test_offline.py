@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ebbtide.bench.offline import limits
+from ebbtide.bench.offline import throughput
 from ebbtide.cli import main
 
 BATCH = "--input-len 20 --output-len 5 --batch-size 2 --num-iters-warmup 1"
@@ -25,7 +25,7 @@ def bench(tiny_llama, tmp_path):
 
 def test_throughput_counts_every_token_and_gives_the_share_of_the_limit(bench, monkeypatch, capsys):
     machine = SimpleNamespace(bandwidth=1e9, flops=1e10)
-    monkeypatch.setattr(limits, "measure_limits", lambda threads: machine)
+    monkeypatch.setattr(throughput, "measure_limits", lambda threads: machine)
     result = bench("throughput", "--num-prompts 6 --input-len 10 --output-len 7 --n 2")
     assert (result["num_requests"], result["total_num_tokens"]) == (6, 6 * (10 + 2 * 7))
     assert result["tokens_per_second"] == pytest.approx(144 / result["elapsed_time"])

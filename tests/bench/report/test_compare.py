@@ -101,7 +101,7 @@ def test_false_alarms_are_rare_among_many_figures_and_a_tenth_is_found():
 
     def is_flagged(slow):
         pairs = random.normal(1, 0.03, (10, 2, 5)) * [[1], [slow]]
-        sides = [map(significance.estimate, pair.tolist()) for pair in pairs]
+        sides = [map(significance.Estimate, pair.tolist()) for pair in pairs]
         chances = [significance.chance_of_rise(*pair) for pair in sides]
         return any(significance.beyond_noise(chances))
 
@@ -117,7 +117,7 @@ def test_the_statistics_are_scipys(monkeypatch):
     for size in range(2, 30):
         before, after = random.normal(1, 0.1, size), random.normal(1.1, 0.2, size + 3)
         expected = stats.ttest_ind(after, before, equal_var=False, trim=0.2, alternative="greater")
-        chances.append(significance.chance_of_rise(*map(significance.estimate, (before, after))))
+        chances.append(significance.chance_of_rise(*map(significance.Estimate, (before, after))))
         assert chances[-1] == pytest.approx(expected.pvalue, rel=1e-3)
     expected = stats.false_discovery_control(chances) <= significance.FALSE_ALARM_RATE
     assert significance.beyond_noise(chances) == expected.tolist()

@@ -11,14 +11,13 @@ import pytest
 import yaml
 
 from ebbtide.bench.data.datasets import SampleRequest
+from ebbtide.bench.report.significance import margin_of_mean
 from ebbtide.bench.serve.http_client import Address
 from ebbtide.bench.serve.load import Target, run_load
 from ebbtide.bench.tune import report
-from ebbtide.bench.tune.runs import Runs
-from ebbtide.bench.tune.search import Search
+from ebbtide.bench.tune.search import Search, Verdict
 from ebbtide.bench.tune.space import Space
-from ebbtide.bench.tune.trials import Bench, Trial
-from ebbtide.bench.tune.verdict import Verdict, margin_of_mean
+from ebbtide.bench.tune.trials import Bench, Runs, Trial
 from ebbtide.cli import main
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.server import ServerSettings

@@ -47,7 +47,6 @@ def random_requests(
     count: int,
     input_len: int,
     output_len: int,
-    *,
     prefix_len: int = 0,
     range_ratio: float = 0.0,
     seed: int = 0,
@@ -69,7 +68,6 @@ def sharegpt_requests(
     words: Words,
     path: Path,
     count: int,
-    *,
     output_len: int | None = None,
     seed: int = 0,
     may_repeat: bool = True,
@@ -103,12 +101,7 @@ def sharegpt_requests(
 
 
 def mt_bench_requests(
-    words: Words,
-    path: Path,
-    count: int | None,
-    output_len: int,
-    *,
-    system_prompt_len: int = 0,
+    words: Words, path: Path, count: int | None, output_len: int, system_prompt_len: int = 0
 ) -> list[SampleRequest]:
     """A conversation for each question, in the file's order. With no `count`, all of them."""
     system = words.system_prompt(system_prompt_len) if system_prompt_len else None
@@ -126,7 +119,6 @@ def mt_bench_requests(
 def trace_requests(
     words: Words,
     entries: Sequence[TraceEntry],
-    *,
     time_scale: float = 1.0,
     input_scale: float = 1.0,
     output_scale: float = 1.0,
@@ -149,14 +141,9 @@ def trace_requests(
                 blocks[position, hash_id] = words.draw(random, end - len(prompt))
             prompt += blocks[position, hash_id]
         prompt += words.draw(random, max(0, length - len(prompt)))
-        requests.append(
-            SampleRequest(
-                prompt=" ".join(prompt[:length]),
-                prompt_len=length + words.added_tokens,
-                output_len=max(1, round(entry.output_len * output_scale)),
-                arrival=entry.arrival * time_scale,
-            )
-        )
+        output_len = max(1, round(entry.output_len * output_scale))
+        text, arrival = " ".join(prompt[:length]), entry.arrival * time_scale
+        requests.append(SampleRequest(text, length + words.added_tokens, output_len, arrival))
     return requests
 
 
@@ -197,11 +184,8 @@ def check_total_tokens(total: float) -> None:
 def _repeat_to(count: int, requests: list[SampleRequest], path: Path) -> list[SampleRequest]:
     if count > len(requests):
         logger.warning(
-            "%s has %d usable conversations, so they are repeated to make %d; "
-            "the repeats can hit the prefix cache",
-            path,
-            len(requests),
-            count,
+            f"{path} has {len(requests)} usable conversations, so they are repeated to make "
+            f"{count}; the repeats can hit the prefix cache"
         )
     return list(itertools.islice(itertools.cycle(requests), count))
 

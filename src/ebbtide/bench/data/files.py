@@ -16,7 +16,7 @@ from ebbtide.types.errors import EbbtideError
 MAX_FILE_BYTES = 2**30  # the whole ShareGPT data set is 0.7 GB
 _MAX_TITLE_ROWS = 50
 _SEPARATORS = ",;\t|"
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_NEXT_VALUE = re.compile(r"[^\s\ufeff\x1a,]")
 
 
 class DataFileError(EbbtideError, ValueError):
@@ -92,26 +92,15 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
     Decoding a large file in one call would hold all of it as objects, and be deaf to Ctrl-C.
     """
     decode = json.JSONDecoder(strict=False).raw_decode
-    in_array = False
-    position = _skip_space(text, 0)
-    while position < len(text):
-        if text[position] == ("]" if in_array else "["):
-            in_array = not in_array
-            position += 1
-        elif text[position] == ",":
-            position += 1
+    in_array, position = False, 0
+    while found := _NEXT_VALUE.search(text, position):
+        if found[0] == ("]" if in_array else "["):
+            in_array, position = not in_array, found.end()
         else:
-            value, end = decode(text, position)
-            yield position, value
-            position = end
-        position = _skip_space(text, position)
+            value, position = decode(text, found.start())
+            yield found.start(), value
     if in_array:
-        raise json.JSONDecodeError("the file ends inside an array", text, position)
-
-
-def _skip_space(text: str, position: int) -> int:
-    match = _SPACE.match(text, position)
-    return match.end() if match else position
+        raise json.JSONDecodeError("the file ends inside an array", text, len(text))
 
 
 def _find_header(

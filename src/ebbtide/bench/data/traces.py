@@ -73,6 +73,9 @@ def read_mooncake_trace(path: Path) -> list[TraceEntry]:
     return _in_order(path, times, input_lens, _lengths(path, "output_length", outputs), hashes)
 
 
+READERS = {"azure": read_azure_trace, "mooncake": read_mooncake_trace}
+
+
 def _in_order(
     path: Path,
     times: list[float],

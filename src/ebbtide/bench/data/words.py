@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from bisect import bisect_right
 from typing import Self
 
 import numpy as np
@@ -89,12 +90,9 @@ class Words:
         sentences = (f"When the subject is {topic}, {advice}." for topic, advice in rules)
         supply = itertools.chain.from_iterable(map(str.split, sentences))
         words = ["You", "are", "a", "helpful", "assistant.", *itertools.islice(supply, length)]
-        fits, too_many = 0, len(words)
-        while too_many - fits > 1:
-            middle = (fits + too_many) // 2
-            if self.count(" ".join(words[:middle])) <= length:
-                fits = middle
-            else:
-                too_many = middle
-        missing = length - self.count(" ".join(words[:fits]))
-        return " ".join([*words[:fits], *self._words[:missing]])
+
+        def tokens_in(num_words: int) -> int:
+            return self.count(" ".join(words[:num_words]))
+
+        fits = bisect_right(range(len(words)), length, key=tokens_in) - 1
+        return " ".join([*words[:fits], *self._words[: length - tokens_in(fits)]])

@@ -5,20 +5,20 @@ Timing kernels in a step, and not alone, keeps their weights as cold as they are
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from statistics import median
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench import options
 from ebbtide.bench.offline.limits import Limits, describe, measure_limits
 from ebbtide.bench.offline.roofline import ModelCost, model_cost
+from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.bench.report.results import check_outputs, write_result
+from ebbtide.bench.report.text import table
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.parsing.arguments import add_keyword_flag
 from ebbtide.models.build import build_model, fetch_model
@@ -31,54 +31,36 @@ from ebbtide.weights.read_files import files_of_model
 
 _BLOCK_SIZE = 16
 _MAX_ROWS = 16_384
-_PREFILLS = (128, 2048)
+_DECODES = [1, 2, 4, 8, 16, 32, 64]
+_PREFILLS = [128, 2048]
 _GREEDY = SamplerSpec(prompt_len=0)
 _SAMPLED = SamplerSpec(prompt_len=0, temperature=0.8, top_p=0.9, repetition_penalty=1.1)
+_COLUMNS = {
+    "products": ("linear", "gated linear", "experts"),
+    "attention": ("attention",),
+    "output head": ("output head",),
+    "norm": ("norm", "to activations"),
+    "RoPE, cache": ("rope angles", "rope and cache write"),
+    "embed": ("embed", "output rows"),
+    "sampling": ("sampling",),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    rows = options.whole(1, _MAX_ROWS)
-    parser.add_argument(
-        "model",
-        nargs="?",
-        default="HuggingFaceTB/SmolLM2-360M-Instruct",
-        help="gives the shapes; the weights are random, unless it is a GGUF file "
-        "(default: %(default)s)",
-    )
+    add, rows = options.section(parser), options.whole(1, _MAX_ROWS)
+    meaning = "gives the shapes; the weights are random, unless it is a GGUF file"
+    add("model", str, meaning, nargs="?", default=STANDARD_MODEL)
     add_keyword_flag(parser, "quantization")
     add_keyword_flag(parser, "kv_cache_dtype")
-    parser.add_argument(
-        "--hf-overrides",
-        type=options.json_object,
-        metavar="JSON",
-        help='changes to its config, such as {"num_hidden_layers": 4}',
-    )
-    parser.add_argument(
-        "--decode",
-        type=rows,
-        nargs="*",
-        default=[1, 2, 4, 8, 16, 32, 64],
-        metavar="N",
-        help="sequences in each decode step (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--prefill",
-        type=rows,
-        nargs="*",
-        metavar="N",
-        help=f"tokens in each prefill step (default: {list(_PREFILLS)}, within the context)",
-    )
-    parser.add_argument(
-        "--context", type=rows, default=256, help="of a decoding sequence (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--sample", action="store_true", help="with temperature, top-p and a penalty, not greedy"
-    )
-    parser.add_argument(
-        "--repeats", type=options.count, default=5, help="of each step (default: %(default)s)"
-    )
-    parser.add_argument("--num-threads", type=options.whole(1, 1024), metavar="N")
-    parser.add_argument("--output-json", type=options.path, metavar="FILE", help="save the result")
+    add("--hf-overrides", options.json_object, 'for its config, such as {"num_hidden_layers": 4}')
+    add("--decode", rows, "sequences in a step (default: %(default)s)", nargs="*", default=_DECODES)
+    meaning = f"tokens in a step (default: {_PREFILLS}, within the context)"
+    add("--prefill", rows, meaning, nargs="*")
+    add("--context", rows, "of a decoding sequence", default=256)
+    add("--sample", options.SWITCH, "with temperature, top-p and a penalty, not greedy")
+    add("--repeats", options.count, "of each step", default=5)
+    add("--num-threads", options.whole(1, 1024))
+    add("--output-json", options.path, "save the result")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -108,9 +90,8 @@ def run(args: argparse.Namespace) -> int:
         max_top_logprobs=0,
     )
     rig = Standalone(model, num_threads, shape, context, args.quantization)
-    rig.tables.tokens[:] = np.random.default_rng(0).integers(
-        model.vocab_size, size=rig.tables.tokens.shape
-    )
+    tokens = rig.tables.tokens
+    tokens[:] = np.random.default_rng(0).integers(model.vocab_size, size=tokens.shape)
     back_contexts(rig, args.context)
 
     sampler = _SAMPLED if args.sample else _GREEDY
@@ -122,23 +103,24 @@ def run(args: argparse.Namespace) -> int:
     }
     roofline = {name: _roofline_seconds(cost, step, limits) for name, step in steps.items()}
     print(f"{rig.runner.instruction_set} kernels on {num_threads} threads: {describe(limits)}")
-    Console().print(_table(seconds, roofline))
-    if args.output_json:
-        result = {
-            "model_id": args.model,
-            "quantization": args.quantization,
-            "kv_cache_dtype": model.cache_specs[0].dtype,
-            "limits": asdict(limits),
-            "seconds": seconds,
-            "least_seconds": roofline,
-            "repeats": repeats,
-            "num_threads": num_threads,
-            "instruction_set": rig.runner.instruction_set,
-            "context": args.context,
-            "sample": args.sample,
-            "hf_overrides": args.hf_overrides,
-        }
-        write_result(args.output_json, "kernels", result)
+    rows = ([name, *_cells(seconds[name], roofline[name])] for name in steps)
+    print(*table([("step", *_COLUMNS), *rows]), sep="\n")
+    print("Milliseconds a step, and the share of the limit.")
+    result = {
+        "model_id": args.model,
+        "quantization": args.quantization,
+        "kv_cache_dtype": model.cache_specs[0].dtype,
+        "limits": asdict(limits),
+        "seconds": seconds,
+        "least_seconds": roofline,
+        "repeats": repeats,
+        "num_threads": num_threads,
+        "instruction_set": rig.runner.instruction_set,
+        "context": args.context,
+        "sample": args.sample,
+        "hf_overrides": args.hf_overrides,
+    }
+    write_result(args.output_json, "kernels", result)
     return 0
 
 
@@ -157,8 +139,8 @@ def _build(args: argparse.Namespace) -> Model:
 
 def back_contexts(rig: Standalone, context: int) -> None:
     """Pages that were never written are all one page of zeros, which would stay in the cache."""
-    for region, table in zip(rig.regions, rig.tables.blocks, strict=True):
-        for block in table[:, : context // _BLOCK_SIZE + 1].ravel().tolist():
+    for region, blocks in zip(rig.regions, rig.tables.blocks, strict=True):
+        for block in blocks[:, : context // _BLOCK_SIZE + 1].ravel().tolist():
             region.memory[block * region.page_bytes : (block + 1) * region.page_bytes] = 0
 
 
@@ -203,25 +185,8 @@ def _roofline_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> d
     return roofline
 
 
-def _table(seconds: dict[str, dict[str, float]], roofline: dict[str, dict[str, float]]) -> Table:
-    columns = {
-        "products": ("linear", "gated linear", "experts"),
-        "attention": ("attention",),
-        "output head": ("output head",),
-        "norm": ("norm", "to activations"),
-        "RoPE, cache": ("rope angles", "rope and cache write"),
-        "embed": ("embed", "output rows"),
-        "sampling": ("sampling",),
-    }
-    table = Table("step", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.caption = "Milliseconds a step, and the share of the limit."
-    for title in columns:
-        table.add_column(title, justify="right")
-    for step, by_kind in seconds.items():
-        cells = []
-        for title, kinds in columns.items():
-            spent = sum(by_kind.get(kind, 0) for kind in kinds)
-            share = f" {roofline[step][title] / spent:4.0%}" if title in roofline[step] else ""
-            cells.append(f"{1000 * spent:.2f}{share}")
-        table.add_row(step, *cells)
-    return table
+def _cells(seconds: dict[str, float], roofline: dict[str, float]) -> Iterator[str]:
+    for title, kinds in _COLUMNS.items():
+        spent = sum(seconds.get(kind, 0) for kind in kinds)
+        share = f" {roofline[title] / spent:4.0%}" if title in roofline else ""
+        yield f"{1000 * spent:.2f}{share}"

@@ -69,14 +69,10 @@ def describe(limits: Limits) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--num-threads",
-        type=options.whole(1, 1024),
-        metavar="N",
-        help="default: as many as an engine would use",
-    )
-    options.add_repeats(parser.add_argument)
-    parser.add_argument("--output-json", type=options.path, metavar="FILE", help="save the result")
+    add = options.section(parser)
+    add("--num-threads", options.whole(1, 1024), "default: as many as an engine would use")
+    options.add_repeats(add)
+    add("--output-json", options.path, "save the result")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -87,7 +83,6 @@ def run(args: argparse.Namespace) -> int:
     limits = Limits(*map(max, zip(*map(astuple, repeats), strict=True)))
     print(f"{cpu_name()}, {num_threads} threads, {instruction_set} kernels")
     print(describe(limits))
-    if args.output_json:
-        result = {"num_threads": num_threads, "instruction_set": instruction_set, **asdict(limits)}
-        write_result(args.output_json, "limits", result | {"repeats": list(map(asdict, repeats))})
+    result = {"num_threads": num_threads, "instruction_set": instruction_set, **asdict(limits)}
+    write_result(args.output_json, "limits", result | {"repeats": list(map(asdict, repeats))})
     return 0

@@ -10,15 +10,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
+from tqdm import tqdm
 
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.bench import options
-from ebbtide.bench.offline.quality_reference import Predictions, ReferenceFile
+from ebbtide.bench.offline.quality_reference import Predictions, through_a_file
 from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.bench.report import results
 from ebbtide.config import speculation
@@ -48,34 +48,14 @@ _MOST_PADDING = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("benchmark").add_argument
-    add("--text", type=options.path, required=True, metavar="FILE", help="the text to score")
-    add(
-        "--last-bytes",
-        type=options.whole(0, MAX_TEXT_BYTES),
-        default=38_400,
-        metavar="N",
-        help="score only this much of the text's end; 0 is all (default: 38,400)",
-    )
-    add(
-        "--window",
-        type=options.whole(4),
-        default=512,
-        metavar="N",
-        help="tokens in each context, whose second half is scored (default: 512)",
-    )
-    add(
-        "--reference-model",
-        metavar="MODEL",
-        help="the model to compare with, such as a GGUF file's source (default: the same model)",
-    )
-    add(
-        "--reference-file",
-        type=options.path,
-        metavar="FILE",
-        help="keep the reference's results here, or take them from here if it exists",
-    )
-    add("--output-json", type=options.path, metavar="FILE")
+    add, path = options.section(parser, "benchmark"), options.path
+    add("--text", path, "the text to score", required=True)
+    size = options.whole(0, MAX_TEXT_BYTES)
+    add("--last-bytes", size, "score only this much of the text's end; 0 is all", default=38_400)
+    add("--window", options.whole(4), "tokens in a context; its second half is scored", default=512)
+    add("--reference-model", str, "such as a GGUF file's source (default: the same model)")
+    add("--reference-file", path, "keeps the reference's results, or has them if it exists")
+    add("--output-json", path)
     add_engine_arguments(parser, default_model=STANDARD_MODEL)
 
 
@@ -113,13 +93,12 @@ def run(args: argparse.Namespace) -> int:
         "text_bytes": len(text.encode()),
         "window": args.window,
         "num_windows": len(windows),
-        "num_scored_tokens": _num_scored(windows),
+        "num_scored_tokens": sum(_scored_counts(windows)),
         **figures,
         "settings": settings.public(),
     }
-    _report(figures, windows, model.runner.weight_bytes)
-    if args.output_json:
-        results.write_result(args.output_json, "quality", result, sources)
+    _report(result)
+    results.write_result(args.output_json, "quality", result, sources)
     return 0
 
 
@@ -153,11 +132,6 @@ def cut_into_windows(text: str, tokenizer: Tokenizer, window: int) -> Int32Array
     if adds_bos:
         windows[:, 0] = token_ids[0]
     return windows
-
-
-def _num_scored(windows: Int32Array) -> int:
-    num_windows, window = windows.shape
-    return int(num_windows * (window - 1 - window // 2))
 
 
 def _reference_settings(tried: EngineSettings, name: str | None) -> EngineSettings:
@@ -204,11 +178,6 @@ class _Scorer:
             "text_or_tokenizer": hashlib.sha256(windows.data).hexdigest(),
         }
 
-    def first_release_identity(self) -> dict[str, object]:
-        """What stands for the same in a file that release 0.1.0 kept."""
-        files = [path.stat() for path in self.files.weight_files]
-        return {"model": [[status.st_size, status.st_mtime_ns] for status in files]}
-
     def predict(self, windows: Int32Array, label: str) -> Iterator[Predictions]:
         if windows.max() >= self.vocab_size:
             raise SettingsError(
@@ -219,18 +188,15 @@ class _Scorer:
         rig = Rig(self.runner, 1, self.settings.cache.block_size, window)
         sampler = SamplerSpec(prompt_len=window)
         try:
-            with Progress(console=Console(stderr=True)) as progress:
-                for token_ids in progress.track(windows, description=label):
-                    rig.tables.tokens[0, :window] = token_ids
-                    for chunk in _chunks(window):
-                        logits = self.runner.logits_of(rig.batch([chunk], sampler))
-                        if not np.isfinite(logits).all():
-                            raise EbbtideError(
-                                f"{self.files.name} gives logits that are not finite."
-                            )
-                        if chunk.num_outputs:
-                            targets = token_ids[chunk.start + 1 :][: chunk.length]
-                            yield Predictions.from_logits(logits, targets)
+            for token_ids in tqdm(windows, label, disable=None):
+                rig.tables.tokens[0, :window] = token_ids
+                for chunk in _chunks(window):
+                    logits = self.runner.logits_of(rig.batch([chunk], sampler))
+                    if not np.isfinite(logits).all():
+                        raise EbbtideError(f"{self.files.name} gives logits that are not finite.")
+                    if chunk.num_outputs:
+                        targets = token_ids[chunk.start + 1 :][: chunk.length]
+                        yield Predictions.from_logits(logits, targets)
         finally:
             self.runner.unload_weights()
 
@@ -245,30 +211,34 @@ def _chunks(window: int) -> Iterator[Chunk]:
         yield Chunk(0, start, length, num_outputs=length)
 
 
+def _scored_counts(windows: Int32Array) -> list[int]:
+    """The positions of each `Predictions` that a model gives for these windows."""
+    counts = [chunk.num_outputs for chunk in _chunks(windows.shape[1]) if chunk.num_outputs]
+    return counts * len(windows)
+
+
 def _measure(
     model: _Scorer, reference: _Scorer, windows: Int32Array, path: Path | None, sources: Sources
 ) -> dict[str, float]:
-    predictions = model.predict(windows, "Model")
+    ours = model.predict(windows, "Model")
     if reference is model and path is None:
-        return {"perplexity": _perplexity([chunk.target_logprobs for chunk in predictions])}
+        return {"perplexity": _perplexity([chunk.target_logprobs for chunk in ours])}
     if abs(model.vocab_size - reference.vocab_size) > _MOST_PADDING:
         raise SettingsError(
             f"{model.files.name} has {model.vocab_size:,} tokens and {reference.files.name} has "
             f"{reference.vocab_size:,}: they are not forms of one model."
         )
-    kept = ReferenceFile(reference.identity(windows), _num_scored(windows), reference.vocab_size)
-    kept.also_accepted = reference.first_release_identity()
-    with kept.open(path, reference.predict(windows, "Reference"), sources) as file:
-        if reference is model:
-            scored = [chunk.num_outputs for chunk in _chunks(windows.shape[1])] * len(windows)
-            chunks = (kept.read(file, count) for count in scored if count)
-            return {"perplexity": _perplexity([chunk.target_logprobs for chunk in chunks])}
-        return _compare((ours, kept.read(file, len(ours.logprobs))) for ours in predictions)
+    shape = _scored_counts(windows), reference.vocab_size
+    predictions = reference.predict(windows, "Reference")
+    theirs = through_a_file(predictions, *shape, reference.identity(windows), path, sources)
+    if reference is model:
+        return {"perplexity": _perplexity([chunk.target_logprobs for chunk in theirs])}
+    return _compare(zip(theirs, ours, strict=True))  # the reference runs first, and is unloaded
 
 
 def _compare(pairs: Iterable[tuple[Predictions, Predictions]]) -> dict[str, float]:
     our_logprobs, their_logprobs, divergences, agreements = [], [], [], []
-    for ours, theirs in pairs:
+    for theirs, ours in pairs:
         width = min(ours.logprobs.shape[1], theirs.logprobs.shape[1])
         exact = theirs.logprobs[:, :width]
         divergences.append((np.exp(exact) * (exact - ours.logprobs[:, :width])).sum(axis=1))
@@ -300,14 +270,13 @@ def _standard_error(values: Float32Array) -> float:
     return float(values.std(dtype=np.float64)) / math.sqrt(len(values))
 
 
-def _report(figures: dict[str, float], windows: Int32Array, weight_bytes: int) -> None:
-    num_windows, window = windows.shape
+def _report(result: dict[str, Any]) -> None:
     lines = {
-        "Scored tokens": f"{_num_scored(windows):,}, in {num_windows:,} windows of {window:,}",
-        "Weights": f"{weight_bytes / 1e6:,.1f} MB",
+        "Scored tokens": "{num_scored_tokens:,}, in {num_windows:,} windows of {window:,}",
+        "Weights": f"{result['weight_bytes'] / 1e6:,.1f} MB",
         "Perplexity": "{perplexity:.4f}",
     }
-    if "mean_kl" in figures:
+    if "mean_kl" in result:
         lines |= {
             "Reference's": "{reference_perplexity:.4f}",
             "Perplexity ratio": "{perplexity_ratio:.4f} +/- {perplexity_ratio_error:.4f}",
@@ -316,4 +285,4 @@ def _report(figures: dict[str, float], windows: Int32Array, weight_bytes: int) -
             "Same best token": "{agreement:.2%}",
         }
     for label, template in lines.items():
-        print(f"{label + ':':<23}{template.format_map(figures)}")
+        print(f"{label + ':':<23}{template.format_map(result)}")

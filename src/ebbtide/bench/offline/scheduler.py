@@ -1,18 +1,19 @@
 """`ebbtide bench scheduler`: what scheduling and block management cost, with no model at all."""
 
 import argparse
-import dataclasses
 import gc
 import statistics
 import time
-from dataclasses import dataclass
-from typing import Any
+from contextlib import closing
+from dataclasses import asdict, dataclass
 
 import numpy as np
+from tqdm import tqdm
 
 from ebbtide.bench import options
 from ebbtide.bench.offline.free_runner import VOCAB_SIZE, free_engine
 from ebbtide.bench.report.results import check_outputs, with_repeats, write_result
+from ebbtide.bench.report.text import table
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
@@ -23,6 +24,19 @@ from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import SettingsError
 
 MAX_TOTAL_TOKENS = 100_000_000  # of all requests together: about 1 GB of tables and prompts
+_COLUMNS = {
+    "case": "name",
+    "batch": "batch_size",
+    "block": "block_size",
+    "input": "input_len",
+    "output": "output_len",
+    "ahead": "num_lookahead_slots",
+    "step us": "decode_step_us",
+    "admit us": "admit_us_per_request",
+    "total ms": "total_ms",
+    "GCs": "gc_collections",
+    "full": "gc_full_collections",
+}
 
 
 @dataclass(frozen=True)
@@ -54,23 +68,14 @@ class Measurement:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With none of the sizes given, runs the standard matrix."
-    parser.add_argument("--batch-size", type=options.whole(1, 8192), help="Requests at once (256).")
-    parser.add_argument(
-        "--block-size", type=int, choices=(16, 32, 64, 128), help="Tokens in a block (16)."
-    )
-    parser.add_argument("--input-len", type=options.whole(1, 1 << 22), help="Prompt tokens (1500).")
-    parser.add_argument("--output-len", type=options.whole(1, 1 << 22), help="Output tokens (50).")
-    parser.add_argument(
-        "--num-lookahead-slots", type=options.whole(0, 1024), help="Positions reserved ahead (0)."
-    )
-    parser.add_argument(
-        "--num-iters",
-        "--repeats",
-        type=options.whole(1, options.MAX_REPEATS),
-        default=3,
-        help="Runs of each case; the one with the median total is reported (3).",
-    )
-    parser.add_argument("--output-json", type=options.path, help="Save the results in this file.")
+    add = options.section(parser)
+    add("--batch-size", options.whole(1, 8192), "requests at once (256)")
+    add("--block-size", (16, 32, 64, 128), "tokens in a block (16)", type=int)
+    add("--input-len", options.whole(1, 1 << 22), "prompt tokens (1500)")
+    add("--output-len", options.whole(1, 1 << 22), "output tokens (50)")
+    add("--num-lookahead-slots", options.whole(0, 1024), "positions reserved ahead (0)")
+    add("--num-iters --repeats", options.repeats, "of each case; the median is shown", default=3)
+    add("--output-json", options.path, "save the results")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -85,19 +90,17 @@ def run(args: argparse.Namespace) -> int:
             )
     check_outputs([args.output_json])
     measure(Case(batch_size=8, input_len=64, output_len=8))  # warms up the interpreter
-    print(_HEADING)
     # The cases are interleaved, so that each one's spread shows how the machine drifts.
-    runs = [[measure(case) for case in cases] for _ in range(args.num_iters - 1)]
-    records = []
-    for index, case in enumerate(cases):
-        own = [*(earlier[index] for earlier in runs), measure(case)]
-        median = with_repeats([dataclasses.asdict(run) for run in own], "total_ms")
-        print(_row(case, median), flush=True)
-        records.append(dataclasses.asdict(case) | median)
-    if args.output_json is not None:
-        # The keys at the top are those of the one case, or of the matrix's default case.
-        headline = records[0 if sizes else cases.index(Case())]
-        write_result(args.output_json, "scheduler", {**headline, "cases": records})
+    runs = [asdict(measure(case)) for case in tqdm(cases * args.num_iters, disable=None)]
+    records = [
+        asdict(case) | with_repeats(runs[at :: len(cases)], "total_ms")
+        for at, case in enumerate(cases)
+    ]
+    rows = ([record[key] for key in _COLUMNS.values()] for record in records)
+    print(*table([tuple(_COLUMNS), *rows]), sep="\n")
+    # The keys at the top are those of the one case, or of the matrix's default case.
+    headline = records[0 if sizes else cases.index(Case())]
+    write_result(args.output_json, "scheduler", {**headline, "cases": records})
     return 0
 
 
@@ -124,8 +127,7 @@ def measure(case: Case) -> Measurement:
     requests = _requests(case)
     engine = _engine(case)
     gc.collect()
-    watch = GCMonitor()
-    try:
+    with closing(GCMonitor()) as watch:
         start = time.perf_counter()
         for request in requests:
             engine.add(request)
@@ -139,8 +141,6 @@ def measure(case: Case) -> Measurement:
             engine.step()
             step_seconds.append(time.perf_counter() - step_start)
         end = time.perf_counter()
-    finally:
-        watch.close()
     stats = engine.stats()
     return Measurement(
         total_ms=(end - start) * 1e3,
@@ -186,19 +186,3 @@ def _engine(case: Case) -> Engine:
         num_lookahead_slots=case.num_lookahead_slots,
     )
     return free_engine(blocks, settings, case.beam_width, ngrams=case.ngrams)
-
-
-_HEADING = (
-    f"{'case':<15}{'batch':>6}{'block':>6}{'input':>8}{'output':>7}{'ahead':>6}"
-    f"{'step us':>9}{'admit us':>9}{'total ms':>9}{'GCs':>4}{'full':>5}"
-)
-
-
-def _row(case: Case, result: dict[str, Any]) -> str:
-    step = "-" if result["decode_step_us"] is None else f"{result['decode_step_us']:,.1f}"
-    return (
-        f"{case.name:<15}{case.batch_size:>6}{case.block_size:>6}{case.input_len:>8}"
-        f"{case.output_len:>7}{case.num_lookahead_slots:>6}{step:>9}"
-        f"{result['admit_us_per_request']:>9,.1f}{result['total_ms']:>9,.1f}"
-        f"{result['gc_collections']:>4}{result['gc_full_collections']:>5}"
-    )

@@ -14,6 +14,8 @@ class Workload:
     output_len: int
 
 
+DEFAULT = Workload(1000, 1024, 128)  # without --workload, as in vLLM
+OUTPUT_LEN_HELP = f"(default: {DEFAULT.output_len}; for sharegpt, each recorded answer's)"
 WORKLOADS = {
     "single": Workload(1, 128, 128),
     "decode": Workload(64, 48, 256),

@@ -1,12 +1,10 @@
 """How many draft tokens were accepted during a benchmark, under vLLM's keys and labels."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
+from ebbtide.bench.report.text import labelled
 from ebbtide.bench.serve.scrape import Scrape
-from ebbtide.config.engine import EngineSettings
-from ebbtide.config.speculation import OFF
 from ebbtide.metrics.names import ACCEPTED_BY_POSITION
 from ebbtide.types.drafts import DraftCounts
 from ebbtide.types.metrics import Counter, Metric, Vector
@@ -20,16 +18,6 @@ _LABELS = {
     "spec_decode_draft_tokens": "Draft tokens",
     "spec_decode_accepted_tokens": "Accepted tokens",
 }
-
-
-def for_random_tokens(settings: EngineSettings) -> EngineSettings:
-    """Turns speculation off unless it was asked for: on random tokens a model soon loops."""
-    return replace(settings, speculation=OFF) if settings.speculation.is_default else settings
-
-
-def own_settings(settings: EngineSettings) -> list[str]:
-    """Those that `for_random_tokens` has changed."""
-    return ["speculative_config"] if settings.speculation is OFF else []
 
 
 def from_metrics(metrics: list[Metric]) -> DraftCounts:
@@ -67,7 +55,5 @@ def figures(before: DraftCounts, after: DraftCounts) -> dict[str, Any]:
 
 def print_report(result: Mapping[str, Any]) -> None:
     if "spec_decode_num_drafts" in result:
-        print("\nSpeculative decoding")
-        for key, label in _LABELS.items():
-            figure = result[key] if isinstance(result[key], int) else f"{result[key]:.2f}"
-            print(f"{label + ':':38}{figure:>12}")
+        lines = labelled({label: result[key] for key, label in _LABELS.items()})
+        print("\nSpeculative decoding", *lines, sep="\n")

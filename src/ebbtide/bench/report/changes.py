@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from ebbtide.bench.report.figures import Figure, Rule, figures_of
-from ebbtide.bench.report.saved import SavedResult, read_results
-from ebbtide.bench.report.significance import Estimate, beyond_noise, chance_of_rise, estimate
+from ebbtide.bench.report.figures import Figure, figures_of
+from ebbtide.bench.report.results import SavedResult, read_results
+from ebbtide.bench.report.significance import Estimate, beyond_noise, chance_of_rise
 from ebbtide.types.errors import SettingsError
 
 MAX_FIGURES = 10_000
@@ -30,62 +30,90 @@ _IDLE_ARGUMENTS = """
 """.split()  # noqa: SIM905
 _WORKLOAD_ARGUMENTS = ("dataset_", "random_", "input_len", "output_len", "workload", "system_")
 
-Verdict = Literal["worse", "better", "unclear", "same"]
 Key = tuple[str, str]  # a figure's part and name
 
 
-@dataclass(frozen=True)
 class Side:
-    path: Path
-    kind: str
-    figures: Mapping[Key, Figure]
-    facts: Mapping[str, str]  # as JSON, by dotted name; several values are joined
+    """The results of a file or a folder, pooled."""
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
+    def __init__(self, path: Path) -> None:
         results = read_results(path)
-        first = results[0]
+        self.path = path
+        self.kind = results[0].kind
         found: dict[Key, list[Figure]] = {}
         for result in results:
-            if result.kind != first.kind:
-                raise result.error(f"it is of {result.kind[:40]!r}, after one of {first.kind!r}")
-            for figure in figures_of(result):
-                found.setdefault((figure.part, figure.name), []).append(figure)
+            if result.kind != self.kind:
+                raise result.error(f"it is of {result.kind[:40]!r}, after one of {self.kind!r}")
+            try:
+                for figure in figures_of(result.kind, result.fields):
+                    found.setdefault((figure.part, figure.name), []).append(figure)
+            except ValueError as problem:
+                raise result.error(str(problem)) from None
             if len(found) > MAX_FIGURES:
                 raise result.error(f"there are more than {MAX_FIGURES:,} figures")
-        figures = {key: _pool(same) for key, same in found.items()}
-        return cls(path, first.kind, figures, _facts_of(results))
-
-    @property
-    def parts(self) -> list[str]:
-        return list(dict.fromkeys(part for part, _ in self.figures))
+        self.figures = {key: _pool(same) for key, same in found.items()}
+        self.parts = list(dict.fromkeys(part for part, _ in found))
+        self.facts = _facts_of(results)
 
 
-@dataclass(frozen=True)
 class Change:
-    part: str
-    name: str
-    rule: Rule
-    before: Estimate
-    after: Estimate
-    verdict: Verdict | None = None  # None where the figure is not judged
+    def __init__(self, key: Key, old: Figure, new: Figure, threshold: float) -> None:
+        self.part, self.name = key
+        self.rule = old.rule if old.rule.is_judged else new.rule  # an op may have grown large
+        self.before, self.after = before, after = Estimate(old.samples), Estimate(new.samples)
+        from_zero = math.inf if after.value else 0.0
+        self.share = after.value / before.value - 1 if before.value else from_zero  # 0.1 is a tenth
+        self.is_better = (self.share > 0) == self.rule.higher_is_better
+        self.is_beyond_noise = True  # until the comparison has judged it among the others
+        self._least = threshold if self.rule.threshold is None else self.rule.threshold
 
     @property
-    def share(self) -> float:
-        """0.1 for a figure that rose by a tenth."""
-        if self.before.value == 0:
-            return math.inf if self.after.value else 0.0
-        return self.after.value / self.before.value - 1
+    def verdict(self) -> Literal["worse", "better", "unclear", "same"] | None:
+        if not self.rule.is_judged:
+            return None
+        if self.share == 0 or abs(self.share) < self._least:
+            return "same"
+        if not self.is_beyond_noise:
+            return "unclear"
+        return "better" if self.is_better else "worse"
 
 
-@dataclass(frozen=True)
 class Comparison:
-    changes: list[Change]
-    only_before: list[Key]
-    only_after: list[Key]
-    differences: dict[str, tuple[str | None, str | None]]  # None where a side does not say
+    def __init__(self, before: Side, after: Side, threshold: float) -> None:
+        """`threshold` is the least share by which a figure must change to matter."""
+        if before.kind != after.kind:
+            raise SettingsError(
+                f"{before.path} is a result of bench {before.kind} and {after.path} of bench "
+                f"{after.kind}. Compare two of one benchmark."
+            )
+        old, new = before.figures, after.figures
+        failures = [each for each in old.values() if each.name == "failed_percent"]
+        if failures and all(each.samples == [100] for each in failures):
+            raise SettingsError(f"every request in {before.path} failed, so it is no baseline.")
+        if len(before.parts) == len(after.parts) == 1 and before.kind == "serve":
+            old, new = _without_parts(old), _without_parts(new)  # the loads may differ
+        self.changes = [Change(key, old[key], new[key], threshold) for key in old if key in new]
+        judged = [change for change in self.changes if change.rule.is_judged]
+        if not judged:
+            raise SettingsError(
+                f"{before.path} and {after.path} have no case in common: the first has "
+                f"{before.parts[0][:80]!r} and the second {after.parts[0][:80]!r}."
+            )
+        self.noisy = [change for change in judged if not change.rule.is_exact]
+        _judge_noise(self.noisy)
+        self.sides = {"A": before, "B": after}
+        self.only_in = {
+            "A": [key for key in old if key not in new],
+            "B": [key for key in new if key not in old],
+        }
+        # A value is None where a side does not say.
+        self.differences = {
+            name: (before.facts.get(name), after.facts.get(name))
+            for name in before.facts | after.facts
+            if before.facts.get(name) != after.facts.get(name)
+        }
 
-    def count(self, verdict: Verdict) -> int:
+    def count(self, verdict: str) -> int:
         return sum(change.verdict == verdict for change in self.changes)
 
     @property
@@ -98,96 +126,40 @@ class Comparison:
         )
 
 
-def compare(before: Side, after: Side, threshold: float) -> Comparison:
-    """`threshold` is the least share by which a figure must change to matter."""
-    if before.kind != after.kind:
-        raise SettingsError(
-            f"{before.path} is a result of bench {before.kind} and {after.path} of bench "
-            f"{after.kind}. Compare two of one benchmark."
-        )
-    failures = [each for each in before.figures.values() if each.name == "failed_percent"]
-    if failures and all(each.samples == [100] for each in failures):
-        raise SettingsError(f"every request in {before.path} failed, so it is no baseline.")
-    first, second = before.figures, after.figures
-    if len(before.parts) == len(after.parts) == 1 and before.kind == "serve":
-        first, second = _without_parts(first), _without_parts(second)  # the loads may differ
-    changes = [_change(old, second[key]) for key, old in first.items() if key in second]
-    if not any(change.rule.is_judged for change in changes):
-        raise SettingsError(
-            f"{before.path} and {after.path} have no case in common: the first has "
-            f"{before.parts[0][:80]!r} and the second {after.parts[0][:80]!r}."
-        )
-    facts = {
-        name: (before.facts.get(name), after.facts.get(name))
-        for name in {**before.facts, **after.facts}
-    }
-    return Comparison(
-        changes=_judge(changes, threshold),
-        only_before=[key for key in first if key not in second],
-        only_after=[key for key in second if key not in first],
-        differences={name: pair for name, pair in facts.items() if pair[0] != pair[1]},
-    )
-
-
-def _judge(changes: list[Change], threshold: float) -> list[Change]:
-    noisy = [
-        at for at, each in enumerate(changes) if each.rule.is_judged and not each.rule.is_exact
-    ]
-    rises = [chance_of_rise(changes[at].before, changes[at].after) for at in noisy]
+def _judge_noise(changes: list[Change]) -> None:
     # The chance of growing worse by luck. That of growing better is the rest.
-    chances = [
-        1 - rise if changes[at].rule.higher_is_better else rise
-        for at, rise in zip(noisy, rises, strict=True)
-    ]
-    is_worse = dict(zip(noisy, beyond_noise(chances), strict=True))
-    is_better = dict(zip(noisy, beyond_noise([1 - chance for chance in chances]), strict=True))
-    return [
-        replace(change, verdict=_verdict(change, threshold, is_worse.get(at), is_better.get(at)))
-        for at, change in enumerate(changes)
-    ]
+    chances = []
+    for change in changes:
+        rise = chance_of_rise(change.before, change.after)
+        chances.append(1 - rise if change.rule.higher_is_better else rise)
+    worse, better = beyond_noise(chances), beyond_noise([1 - chance for chance in chances])
+    for at, change in enumerate(changes):
+        change.is_beyond_noise = better[at] if change.is_better else worse[at]
 
 
-def _verdict(
-    change: Change, threshold: float, is_worse: bool | None, is_better: bool | None
-) -> Verdict | None:
-    rule = change.rule
-    if not rule.is_judged:
-        return None
-    least = threshold if rule.threshold is None else rule.threshold
-    if change.share == 0 or abs(change.share) < least:
-        return "same"
-    if (change.share > 0) == rule.higher_is_better:
-        return "better" if rule.is_exact or is_better else "unclear"
-    return "worse" if rule.is_exact or is_worse else "unclear"
-
-
-def _change(old: Figure, new: Figure) -> Change:
-    rule = old.rule if old.rule.is_judged else new.rule  # an op may have grown large
-    return Change(old.part, old.name, rule, estimate(old.samples), estimate(new.samples))
-
-
-def _without_parts(figures: Mapping[Key, Figure]) -> dict[Key, Figure]:
-    return {("", name): replace(figure, part="") for (_, name), figure in figures.items()}
+def _without_parts(figures: dict[Key, Figure]) -> dict[Key, Figure]:
+    return {("", name): figure for (_, name), figure in figures.items()}
 
 
 def _pool(same: Sequence[Figure]) -> Figure:
     if same[0].rule.is_exact:  # no outliers here: a run with failures must not be trimmed away
         samples = [sum(figure.samples[0] for figure in same) / len(same)]
     elif len(same) >= _FEWEST_SEPARATE_RESULTS:
-        samples = [estimate(figure.samples).value for figure in same]
+        samples = [Estimate(figure.samples).value for figure in same]
     else:
         samples = [sample for figure in same for sample in figure.samples]
     return replace(same[0], samples=samples)
 
 
 def _facts_of(results: Sequence[SavedResult]) -> dict[str, str]:
+    """Each as JSON, by its dotted name. Where the results differ, their values are joined."""
     idle = {f"arguments.{name}" for name in _IDLE_ARGUMENTS}
-    values: dict[str, dict[str, None]] = {}
+    values: dict[str, set[str]] = {}
     for result in results:
         for key in (*_WORKLOAD_KEYS, *_SETUP_KEYS):
             if key in result.fields:
                 for name, value in _flatten(key, result.fields[key]):
-                    values.setdefault(name, {})[value] = None
+                    values.setdefault(name, set()).add(value)
     return {name: " or ".join(sorted(seen)) for name, seen in values.items() if name not in idle}
 
 

@@ -1,11 +1,10 @@
 """Finds, in each kind of saved result, the figures that can be compared and their repeats."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from ebbtide.bench.report.saved import SavedResult
 from ebbtide.types.checks import shown
 
 _LARGEST = 1e30
@@ -37,6 +36,32 @@ _SHOWN = Rule(is_judged=False)
 _FAILURES = Rule(is_exact=True, threshold=0.0)
 
 
+def _each(rule: Rule, names: str) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+# By benchmark, then by figure. Other figures are found by the form of the result.
+_RULES = {
+    "serve": _each(_RATE, "request_throughput output_throughput")
+    | {"total_token_throughput": _SHOWN, "request_goodput": _RATE},
+    "throughput": _each(_RATE, "tokens_per_second output_tokens_per_second")
+    | _each(_SHOWN, "requests_per_second elapsed_time share_of_limit"),
+    "latency": {},
+    "kernels": {},
+    "limits": _each(_RATE, "bandwidth flops int8_ops"),
+    "scheduler": {"total_ms": _COST, "decode_step_us": _COST, "admit_us_per_request": _SHOWN},
+    "memory": _each(_COST, "before_bytes peak_bytes mean_bytes after_bytes")
+    | _each(_COST, "mean_ttft_ms mean_tpot_ms"),
+    "quality": {
+        # A change of a few hundredths in these two is a visibly worse model.
+        "perplexity": Rule(is_exact=True, threshold=0.01),
+        "agreement": Rule(is_exact=True, threshold=0.01, higher_is_better=True),
+        "mean_kl": Rule(is_exact=True),
+        **_each(_SHOWN, "perplexity_ratio median_kl p99_kl max_kl weight_bytes"),
+    },
+}
+
+
 @dataclass(frozen=True)
 class Figure:
     part: str  # the case, step or load that it belongs to; may be empty
@@ -45,137 +70,87 @@ class Figure:
     samples: list[float]
 
 
-def figures_of(result: SavedResult) -> list[Figure]:
-    if result.kind not in _READERS:
-        kinds = ", ".join(_READERS)
-        raise result.error(
-            f"a result of {shown(result.kind)} cannot be compared; these can: {kinds}"
-        )
-    try:
-        figures = [figure for figure in _READERS[result.kind](result.fields) if figure.samples]
-    except ValueError as problem:
-        raise result.error(str(problem)) from None
-    if not figures:
-        raise result.error(f"it has none of the figures of bench {result.kind}")
-    return figures
+def figures_of(kind: str, fields: Fields) -> list[Figure]:
+    """Raises ValueError if the result is not one that the benchmark `kind` could have saved."""
+    if kind not in _RULES:
+        kinds = ", ".join(_RULES)
+        raise ValueError(f"a result of {shown(kind)} cannot be compared; these can: {kinds}")
+    if figures := [figure for figure in _read(kind, fields) if figure.samples]:
+        return figures
+    raise ValueError(f"it has none of the figures of bench {kind}")
 
 
-def _serve(fields: Fields) -> Iterator[Figure]:
-    for point in _objects(fields, "sweep") or [fields]:
-        rate = point.get("request_rate")
-        part = "rate inf" if rate in ("inf", None) else f"rate {_load(rate)}"
-        if concurrency := fields.get("max_concurrency"):
-            part += f", at most {_load(concurrency)} open"
-        rules = dict.fromkeys(("request_throughput", "output_throughput"), _RATE)
-        rules |= {"total_token_throughput": _SHOWN, "request_goodput": _RATE}
-        for key in point:
-            if found := _LATENCY_KEY.fullmatch(key):
-                # A chunk may hold several tokens, so gaps grow when drafts speed a reply up.
-                rules[key] = _COST if found[1] == "mean" and found[2] != "itl" else _SHOWN
-        yield from _repeated(part, point, rules | {"total_cached_tokens": _SHOWN})
-        yield _failures(part, point)
+def _read(kind: str, fields: Fields) -> Iterator[Figure]:
+    rules = _RULES[kind]
+    match kind:
+        case "serve":
+            for point in _objects(fields, "sweep") or [fields]:
+                yield from _at_one_load(point, fields.get("max_concurrency"), rules)
+        case "latency":
+            latencies = fields.get("latencies") or [fields.get("avg_latency")]
+            if not isinstance(latencies, list):
+                raise ValueError(f"latencies must be a list, not {shown(latencies)}")
+            yield Figure("", "latency", _COST, _numbers("latencies", latencies))
+        case "kernels":
+            seconds, repeats = _object(fields, "seconds"), _object(fields, "repeats")
+            for step in seconds:
+                yield from _in_one_step(step, _objects(repeats, step) or [_object(seconds, step)])
+        case "scheduler":
+            for case in _objects(fields, "cases"):
+                sizes = [f"{word} {_load(case.get(key))}" for key, word in _CASE_SIZES.items()]
+                yield from _repeated(", ".join([str(case.get("name")), *sizes]), case, rules)
+        case "memory":
+            for name in (runs := _object(fields, "runs")):
+                yield from _repeated(name, _object(runs, name), rules)
+        case _:
+            yield from _repeated("", fields, rules)
 
 
-def _throughput(fields: Fields) -> Iterator[Figure]:
-    rules = {
-        "tokens_per_second": _RATE,
-        "output_tokens_per_second": _RATE,
-        "requests_per_second": _SHOWN,
-        "elapsed_time": _SHOWN,
-        "share_of_limit": _SHOWN,
+def _at_one_load(point: Fields, concurrency: Any, rules: dict[str, Rule]) -> Iterator[Figure]:
+    rate = point.get("request_rate")
+    part = "rate inf" if rate is None else f"rate {_load(rate)}"
+    if concurrency:
+        part += f", at most {_load(concurrency)} open"
+    # A chunk may hold several tokens, so gaps grow when drafts speed a reply up.
+    latencies = {
+        key: _COST if found[1] == "mean" and found[2] != "itl" else _SHOWN
+        for key in point
+        if (found := _LATENCY_KEY.fullmatch(key))
     }
-    yield from _repeated("", fields, rules)
+    return _repeated(part, point, rules | latencies | {"total_cached_tokens": _SHOWN})
 
 
-def _latency(fields: Fields) -> Iterator[Figure]:
-    latencies = fields.get("latencies") or [fields.get("avg_latency")]
-    if not isinstance(latencies, list):
-        raise ValueError(f"latencies must be a list, not {shown(latencies)}")
-    yield Figure("", "latency", _COST, _numbers("latencies", latencies))
-
-
-def _limits(fields: Fields) -> Iterator[Figure]:
-    yield from _repeated("", fields, dict.fromkeys(("bandwidth", "flops", "int8_ops"), _RATE))
-
-
-def _kernels(fields: Fields) -> Iterator[Figure]:
-    seconds, repeats = _object(fields, "seconds"), _object(fields, "repeats")
-    for step in seconds:
-        runs = _objects(repeats, step) or [_object(seconds, step)]
-        totals = [1000 * sum(_numbers(step, list(run.values()))) for run in runs]
-        yield Figure(step, "total_ms", _COST, totals)
-        for kind in runs[0]:
-            samples = [1000 * spent for spent in _numbers(kind, [run.get(kind) for run in runs])]
-            is_large = sum(samples) >= _LEAST_JUDGED_SHARE * sum(totals)
-            yield Figure(step, f"{kind} ms", _COST if is_large else _SHOWN, samples)
-
-
-def _scheduler(fields: Fields) -> Iterator[Figure]:
-    rules = {"total_ms": _COST, "decode_step_us": _COST, "admit_us_per_request": _SHOWN}
-    for case in _objects(fields, "cases"):
-        sizes = [f"{word} {_load(case.get(key))}" for key, word in _CASE_SIZES.items()]
-        yield from _repeated(", ".join([str(case.get("name")), *sizes]), case, rules)
-
-
-def _memory(fields: Fields) -> Iterator[Figure]:
-    sizes = ("before_bytes", "peak_bytes", "mean_bytes", "after_bytes")
-    rules = dict.fromkeys((*sizes, "mean_ttft_ms", "mean_tpot_ms"), _COST)
-    runs = _object(fields, "runs")
-    for name in runs:
-        yield from _repeated(name, _object(runs, name), rules)
-        yield _failures(name, runs[name])
-
-
-def _quality(fields: Fields) -> Iterator[Figure]:
-    exact = Rule(is_exact=True)
-    rules = {
-        # A change of a few hundredths in these two is a visibly worse model.
-        "perplexity": replace(exact, threshold=0.01),
-        "agreement": replace(exact, threshold=0.01, higher_is_better=True),
-        "mean_kl": exact,
-    }
-    shown_only = ("perplexity_ratio", "median_kl", "p99_kl", "max_kl", "weight_bytes")
-    yield from _repeated("", fields, rules | dict.fromkeys(shown_only, _SHOWN))
-
-
-_READERS: dict[str, Callable[[Fields], Iterator[Figure]]] = {
-    "serve": _serve,
-    "throughput": _throughput,
-    "latency": _latency,
-    "kernels": _kernels,
-    "limits": _limits,
-    "scheduler": _scheduler,
-    "memory": _memory,
-    "quality": _quality,
-}
+def _in_one_step(step: str, runs: list[Fields]) -> Iterator[Figure]:
+    totals = [1000 * sum(_numbers(step, list(run.values()))) for run in runs]
+    yield Figure(step, "total_ms", _COST, totals)
+    for kind in runs[0]:
+        samples = [1000 * spent for spent in _numbers(kind, [run.get(kind) for run in runs])]
+        is_large = sum(samples) >= _LEAST_JUDGED_SHARE * sum(totals)
+        yield Figure(step, f"{kind} ms", _COST if is_large else _SHOWN, samples)
 
 
 def _repeated(part: str, fields: Fields, rules: Mapping[str, Rule]) -> Iterator[Figure]:
     """A result without `repeats` is its own single run."""
     runs = _objects(fields, "repeats") or [fields]
+
+    def samples(name: str) -> list[float]:
+        return _numbers(name, [run.get(name) for run in runs])
+
     for name, rule in rules.items():
-        samples = _numbers(name, [run.get(name) for run in runs])
-        yield Figure(part, name, rule, samples or _numbers(name, [fields.get(name)]))
-
-
-def _failures(part: str, fields: Fields) -> Figure:
-    """Failed requests are left out of every other figure, and so may make those look better."""
-    runs = _objects(fields, "repeats") or [fields]
-    failed = sum(_numbers("failed", [run.get("failed") for run in runs]))
-    sent = failed + sum(_numbers("completed", [run.get("completed") for run in runs]))
-    return Figure(part, "failed_percent", _FAILURES, [100 * failed / sent] if sent else [])
+        yield Figure(part, name, rule, samples(name) or _numbers(name, [fields.get(name)]))
+    # Failed requests are left out of every other figure, and so may make those look better.
+    failed = sum(samples("failed"))
+    if sent := failed + sum(samples("completed")):
+        yield Figure(part, "failed_percent", _FAILURES, [100 * failed / sent])
 
 
 def _numbers(name: str, values: list[Any]) -> list[float]:
     """Null stands for what was not measured."""
-    numbers = []
-    for value in values:
-        if value is None:
-            continue
+    measured = [value for value in values if value is not None]
+    for value in measured:
         if type(value) not in (int, float) or not 0 <= value <= _LARGEST:
             raise ValueError(f"{shown(name)} must be a number from 0 up, not {shown(value)}")
-        numbers.append(float(value) if value >= _SMALLEST else 0.0)
-    return numbers
+    return [float(value) if value >= _SMALLEST else 0.0 for value in measured]
 
 
 def _load(value: Any) -> str:

@@ -1,7 +1,6 @@
-"""Saves a benchmark's result with its format's version, the date and the machine."""
+"""The files of results: writes a benchmark's, and reads those and `vllm bench`'s."""
 
 import contextlib
-import importlib.util
 import itertools
 import math
 import os
@@ -9,21 +8,32 @@ import platform
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
 
+from ebbtide.bench.data.files import DataFileError, read_objects
 from ebbtide.io.output_files import Sources, is_stream, refuse_to_overwrite, sources_of, writing
 from ebbtide.platform.system import default_num_threads
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
 from ebbtide.version import __version__
 
 FORMAT_VERSION = 1
+MAX_RESULTS = 10_000
 DATE_FORMAT = "%Y%m%d-%H%M%S"
 STANDARD_KEYS = ("format_version", "benchmark", "ebbtide_version", "date", "machine")
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
+# Names the recorded settings that the benchmark chose for its own sake, and the user did not.
+OWN_SETTINGS_KEY = "set_by_benchmark"
+# vLLM's results do not say what made them.
+_KIND_BY_KEY = {
+    "request_throughput": "serve",
+    "avg_latency": "latency",
+    "tokens_per_second": "throughput",
+}
 
 
 def check_outputs(
@@ -61,22 +71,11 @@ def _check_writable(path: Path) -> None:
         raise SettingsError(f"cannot write the result to {path}: {error.strerror}") from None
 
 
-def check_plot(path: Path | None) -> None:
-    if path is None:
-        return
-    if path.suffix.lower() not in _PLOT_FORMATS:
-        raise SettingsError(f"--plot is {path}; it must end in {', '.join(_PLOT_FORMATS)}.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise SettingsError("--plot needs matplotlib, which Ebbtide's `plot` extra installs.")
-
-
 def with_repeats(runs: Sequence[Mapping[str, Any]], key: str) -> dict[str, Any]:
     """The run with the median `key`, and under "repeats" the numbers of every run, in order."""
     median = sorted(runs, key=lambda run: run[key])[len(runs) // 2]
-    if len(runs) == 1:
-        return dict(median)
     numbers = [{k: v for k, v in run.items() if isinstance(v, int | float)} for run in runs]
-    return {**median, "repeats": numbers}
+    return {**median, "repeats": numbers} if len(runs) > 1 else dict(median)
 
 
 def plain(value: Any) -> Any:
@@ -86,48 +85,86 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) or value == math.inf else value
 
 
-# Names the recorded settings that the benchmark chose for its own sake, and the user did not.
-OWN_SETTINGS_KEY = "set_by_benchmark"
-
-
 def write_result(
-    path: str | os.PathLike[str],
+    path: Path | None,
     kind: str,
     result: Mapping[str, Any],
     sources: Sources = (),
     append: bool = False,
 ) -> None:
-    """Writes one JSON object. With `append` it is added to the file as one line."""
+    """Writes one JSON object, if there is a path. With `append` it is added as one line."""
+    if path is None:
+        return
     record = {
         "format_version": FORMAT_VERSION,
         "benchmark": kind,
         "ebbtide_version": __version__,
         "date": time.strftime(DATE_FORMAT),
         **result,
-        "machine": describe_machine(),
+        "machine": {
+            "cpu": cpu_name(),
+            "architecture": platform.machine(),
+            "cores": os.cpu_count(),
+            "usable_cores": default_num_threads(),
+            "memory_bytes": psutil.virtual_memory().total,
+            "system": f"{platform.system()} {platform.release()}",
+            "forced_instruction_set": os.environ.get("EBBTIDE_ISA") or None,
+            "python": platform.python_version(),
+        },
     }
     data = msgspec.json.encode(record)
-    with writing(Path(path), sources, append) as file:
+    with writing(path, sources, append) as file:
         file.write((data if append else msgspec.json.format(data)) + b"\n")
 
 
-def describe_machine() -> dict[str, Any]:
-    return {
-        "cpu": cpu_name(),
-        "architecture": platform.machine(),
-        "cores": os.cpu_count(),
-        "usable_cores": default_num_threads(),
-        "memory_bytes": psutil.virtual_memory().total,
-        "system": f"{platform.system()} {platform.release()}",
-        "forced_instruction_set": os.environ.get("EBBTIDE_ISA") or None,
-        "python": platform.python_version(),
-    }
-
-
 def cpu_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+@dataclass
+class SavedResult:
+    fields: dict[str, Any]
+    path: Path
+    line: int
+
+    def __post_init__(self) -> None:
+        if (version := self.fields.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise self.error(
+                f"its format_version is {shown(version)}, and this release reads {FORMAT_VERSION}"
+            )
+        # With vLLM's --metadata, "benchmark" may be a key of the user's.
+        named = self.fields.get("benchmark") if "format_version" in self.fields else None
+        kind = named or next(
+            (_KIND_BY_KEY[key] for key in _KIND_BY_KEY if key in self.fields), None
+        )
+        if not isinstance(kind, str):
+            raise self.error(
+                "this is not a benchmark's result. Save one with --output-json or --save-result"
+            )
+        self.kind = kind  # the benchmark's name
+
+    def error(self, problem: str) -> DataFileError:
+        return DataFileError(self.path, problem, self.line)
+
+
+def result_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(file for file in path.iterdir() if file.suffix.lower() in (".json", ".jsonl"))
+
+
+def read_results(path: Path) -> list[SavedResult]:
+    """Those of a file, which may hold several one after another, or of a folder's JSON files."""
+    results: list[SavedResult] = []
+    for file in result_files(path):
+        for line, fields in read_objects(file):
+            if len(results) == MAX_RESULTS:
+                raise DataFileError(path, f"it holds more than {MAX_RESULTS:,} results")
+            results.append(SavedResult(fields, file, line))
+    if not results:
+        raise DataFileError(path, "the folder has no .json files")
+    return results

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.bench.data.files import MAX_FILE_BYTES, DataFileError
-from ebbtide.bench.report.results import OWN_SETTINGS_KEY
-from ebbtide.bench.report.saved import read_results
+from ebbtide.bench.report.results import OWN_SETTINGS_KEY, read_results
 from ebbtide.config.display.diff import Saved, read_saved_config
 from ebbtide.io.user_text import read_user_text
 from ebbtide.types.errors import SettingsError

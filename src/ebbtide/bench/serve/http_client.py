@@ -5,6 +5,7 @@ several layers of Python for every chunk; here a chunk costs one parser call and
 """
 
 import asyncio
+import contextlib
 import json
 import re
 import ssl
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
 import httptools
+import uvloop
 
 from ebbtide.io.redaction import HIDDEN, is_secret_name
 from ebbtide.types.errors import EbbtideError, SettingsError
@@ -26,6 +28,13 @@ _SHORTEST_SECRET = 4  # characters; hiding a shorter value would only garble a m
 
 class RequestFailedError(EbbtideError):
     """A request that got no complete reply."""
+
+
+def url_of(host: str, port: int) -> str:
+    host = host.strip("[]")
+    if "/" in host or host.count(":") == 1:
+        raise SettingsError("--host takes a name alone; give the rest to --base-url instead")
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,9 @@ class Address:
         except ValueError:
             raise refusal from None
         if parts.username is not None:
-            raise SettingsError("the address holds a user name; use --api-key or --header instead")
+            raise SettingsError(
+                "the address holds a user name; a benchmark takes --api-key instead"
+            )
         if parts.scheme not in ("http", "https") or not host or parts.query or parts.fragment:
             raise refusal
         tls = parts.scheme == "https"
@@ -87,6 +98,16 @@ class Response:
         return b"".join(piece for _, piece in self.pieces)
 
 
+def ask(address: Address, method: str, route: str, timeout: float, body: object = None) -> Response:
+    """One request, from outside an event loop."""
+
+    async def request() -> Response:
+        with contextlib.closing(HttpClient(address)) as client:
+            return await client.request(method, route, body, timeout)
+
+    return uvloop.run(request())
+
+
 class HttpClient:
     """Opens a connection for each request in flight, and reuses those that have just finished."""
 
@@ -108,7 +129,7 @@ class HttpClient:
         head = f"{method} {route} HTTP/1.1\r\n{self._headers}content-length: {len(content)}\r\n\r\n"
         try:
             async with asyncio.timeout(timeout) as deadline:
-                connection = self._take_idle() or await self._connect()
+                connection = await self._connect()
                 response = await connection.exchange(head.encode() + content)
         except OSError as error:
             if deadline.expired():
@@ -136,15 +157,11 @@ class HttpClient:
         while self._idle:
             self._idle.pop().close()
 
-    def _take_idle(self) -> "_Connection | None":
+    async def _connect(self) -> "_Connection":
         while self._idle:
-            connection = self._idle.pop()
-            if connection.reusable:
+            if (connection := self._idle.pop()).reusable:
                 return connection
             connection.close()
-        return None
-
-    async def _connect(self) -> "_Connection":
         loop = asyncio.get_running_loop()
         address = self._address
         if address.uds:
@@ -161,12 +178,12 @@ class _Connection(asyncio.Protocol):
     """The `on_` methods are the parser's callbacks."""
 
     _transport: asyncio.Transport
-    _finished: asyncio.Future[Response]
 
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self._response = Response()
-        self._waiting = False
+        self._finished: asyncio.Future[Response] = asyncio.Future()
+        self._finished.cancel()  # it is done whenever no reply is awaited
         self._has_framing = False  # without a length or chunks, the body ends with the connection
         self._received_bytes = 0
         self._received_at = 0.0
@@ -183,7 +200,6 @@ class _Connection(asyncio.Protocol):
         self._has_framing = False
         self._received_bytes = 0
         self._finished = asyncio.get_running_loop().create_future()
-        self._waiting = True
         self._transport.write(message)
         try:
             return await self._finished
@@ -192,7 +208,6 @@ class _Connection(asyncio.Protocol):
             raise
 
     def close(self) -> None:
-        self._waiting = False
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -201,21 +216,19 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._received_at = time.perf_counter()
         self._received_bytes += len(data)
-        if not self._waiting or self._received_bytes > MAX_REPLY_BYTES:
-            self._finish(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
-            self.close()
+        if self._finished.done() or self._received_bytes > MAX_REPLY_BYTES:
+            self._fail(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
             return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._finish(f"the reply is not HTTP: {error}")
-            self.close()
+            self._fail(f"the reply is not HTTP: {error}")
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._response.status and not self._has_framing and exc is None:
             self._finish()
         else:
-            self._finish("the server closed the connection before the reply was complete")
+            self._fail("the server closed the connection before the reply was complete")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() in (b"content-length", b"transfer-encoding"):
@@ -235,12 +248,12 @@ class _Connection(asyncio.Protocol):
         if not self._parser.should_keep_alive():
             self.close()
 
-    def _finish(self, error: str | None = None) -> None:
-        waiting, self._waiting = self._waiting, False
-        if not waiting or self._finished.done():
-            return
-        if error:
-            self._finished.set_exception(RequestFailedError(error))
-        else:
+    def _finish(self) -> None:
+        if not self._finished.done():
             self._response.ended = self._received_at
             self._finished.set_result(self._response)
+
+    def _fail(self, reason: str) -> None:
+        if not self._finished.done():
+            self._finished.set_exception(RequestFailedError(reason))
+        self.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +12,8 @@ import uvloop
 from ebbtide.bench.data.datasets import SampleRequest
 from ebbtide.bench.serve.http_client import Address, HttpClient, RequestFailedError
 from ebbtide.bench.serve.replies import RequestResult, read_reply
+from ebbtide.server.http.sockets import raise_open_file_limit
 
-COMPLETIONS_PATH = "/v1/completions"
-CHAT_PATH = "/v1/chat/completions"
 # A request may wait for hours behind thousands of others on a small machine.
 DEFAULT_TIMEOUT = 6 * 3600.0
 
@@ -31,6 +29,17 @@ class Target:
     path: str | None = None  # in place of the standard route
     extra_body: Mapping[str, Any] = field(default_factory=dict)  # ignore_eos, temperature, ...
     timeout: float = DEFAULT_TIMEOUT  # seconds for one request
+
+    def body(self, messages: list[dict[str, str]], max_tokens: int) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self.model, "stream": self.stream}
+        if self.chat:
+            body |= {"messages": messages, "max_completion_tokens": max_tokens}
+        else:
+            prompt = "\n\n".join(message["content"] for message in messages)
+            body |= {"prompt": prompt, "max_tokens": max_tokens}
+        if self.stream:
+            body["stream_options"] = {"include_usage": True}
+        return body | dict(self.extra_body)
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ def run_load(
 
     Raises TimeoutError if they have not all ended after `time_limit` seconds.
     """
-    _allow_many_sockets()
+    raise_open_file_limit()  # each open request holds a socket
     load = _Load(target, max_concurrency or len(requests), on_outcome)
     return uvloop.run(asyncio.wait_for(load.run(requests), time_limit))
 
@@ -60,7 +69,7 @@ class _Load:
         self, target: Target, concurrency: int, on_outcome: Callable[[RequestResult], object]
     ) -> None:
         self._target = target
-        self._path = target.path or (CHAT_PATH if target.chat else COMPLETIONS_PATH)
+        self._path = target.path or ("/v1/chat/completions" if target.chat else "/v1/completions")
         self._client = HttpClient(target.address)
         self._places = asyncio.Semaphore(concurrency)
         self._on_outcome = on_outcome
@@ -88,7 +97,7 @@ class _Load:
             if outcomes and outcomes[-1].error:
                 outcome.error = "not sent: an earlier turn of its conversation failed"
             else:
-                await self._send(self._body(messages, request.output_len), outcome)
+                await self._send(self._target.body(messages, request.output_len), outcome)
             messages.append({"role": "assistant", "content": outcome.text})
             outcomes.append(outcome)
             self._on_outcome(outcome)
@@ -104,25 +113,5 @@ class _Load:
         else:
             read_reply(response, sent, self._target.stream, outcome)
 
-    def _body(self, messages: list[dict[str, str]], max_tokens: int) -> dict[str, Any]:
-        target = self._target
-        body: dict[str, Any] = {"model": target.model, "stream": target.stream}
-        if target.chat:
-            body |= {"messages": messages, "max_completion_tokens": max_tokens}
-        else:
-            prompt = "\n\n".join(message["content"] for message in messages)
-            body |= {"prompt": prompt, "max_tokens": max_tokens}
-        if target.stream:
-            body["stream_options"] = {"include_usage": True}
-        return body | dict(target.extra_body)
-
     def _now(self) -> float:
         return time.perf_counter() - self._start
-
-
-def _allow_many_sockets() -> None:
-    """Each open request holds a socket, and the usual soft limit is 1,024 files."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # Where it cannot be raised, the requests past it fail with the system's own message.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

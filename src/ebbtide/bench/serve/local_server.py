@@ -15,9 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import uvloop
-
-from ebbtide.bench.serve.http_client import Address, HttpClient, Response
+from ebbtide.bench.serve.http_client import Address, Response, ask
 from ebbtide.bench.serve.scrape import Scrape
 from ebbtide.config.parsing.values import parse_bytes
 from ebbtide.platform.system import proportional_bytes
@@ -36,11 +34,7 @@ class LocalServer:
     log: Path
 
     def request(self, method: str, route: str, body: object = None) -> Response:
-        async def request() -> Response:
-            with contextlib.closing(HttpClient(self.address)) as client:
-                return await client.request(method, route, body, _REQUEST_TIMEOUT_SECONDS)
-
-        return uvloop.run(request())
+        return ask(self.address, method, route, _REQUEST_TIMEOUT_SECONDS, body)
 
     def metrics(self) -> Scrape:
         return Scrape(self.request("GET", "/metrics").body.decode())

@@ -5,30 +5,74 @@ import os
 from typing import Any
 
 from ebbtide.bench import options
+from ebbtide.bench.options import LIST, SWITCH, TOGGLE, Between
 from ebbtide.bench.serve import workload_options
-from ebbtide.bench.serve.http_client import Address
+from ebbtide.bench.serve.http_client import Address, url_of
 from ebbtide.bench.serve.load import DEFAULT_TIMEOUT
 from ebbtide.bench.serve.summary import LATENCIES
+from ebbtide.config.parsing.checking import flag_of
 from ebbtide.types.errors import SettingsError
 
-_SAMPLING_FIELDS = {
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "min_p": float,
-    "frequency_penalty": float,
-    "presence_penalty": float,
-    "repetition_penalty": float,
-    "logprobs": int,
-}
+_SAMPLING_FIELDS = """
+    temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logprobs
+""".split()  # noqa: SIM905
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_server_flags(parser.add_argument_group("server").add_argument)
-    workload_options.add_dataset_flags(parser.add_argument_group("data set").add_argument)
-    _add_load_flags(parser.add_argument_group("load").add_argument)
-    _add_request_flags(parser.add_argument_group("requests").add_argument)
-    _add_result_flags(parser.add_argument_group("result").add_argument)
+    add = options.section(parser, "server")
+    add("--base-url", str, "the server, with or without /v1", metavar="URL")
+    add("--host", str, "in place of --base-url (default: 127.0.0.1)")
+    add("--port", options.whole(1, 65535), "(default: 8000)")
+    add("--uds", str, "connect to a Unix socket", metavar="PATH")
+    backends = ("vllm", "openai", "openai-chat")
+    add("--backend", backends, "openai-chat is for chat (default: chat for mt-bench only)")
+    add("--endpoint", _route, "in place of the backend's standard route", metavar="PATH")
+    add("--api-key", str, "(default: OPENAI_API_KEY)")
+    add("--header", options.pair, "more headers for every request", default=[], **LIST)
+    add("--insecure", SWITCH, "do not verify the server's certificate")
+    add("--model", str, "a hub id or a folder (default: the server's first model)")
+    add("--served-model-name", str, "its name in the API, if that differs", metavar="NAME")
+    add("--tokenizer", str, "a hub id or a folder (default: the model's)", metavar="NAME")
+    add("--skip-tokenizer-init", SWITCH, "load none, and estimate lengths")
+    add("--trust-remote-code", SWITCH, argparse.SUPPRESS, default=None)
+    add("--tokenizer-mode", str, argparse.SUPPRESS)
+    seconds = Between(0, options.MAX_FACTOR)
+    add("--ready-check-timeout-sec", seconds, "how long to wait for it to start", default=0.0)
+
+    workload_options.add_dataset_flags(options.section(parser, "data set"))
+
+    add = options.section(parser, "load")
+    workload_options.add_arrival_flags(add)
+    add("--sweep-rates", options.positive_or_infinite, "several values of --request-rate", **LIST)
+    options.add_repeats(add)
+    add("--seed", options.whole(0, 2**63 - 1), "of prompts and arrivals", default=0)
+    add("--num-warmups", options.count_or_zero, "not timed", default=0)
+    add("--request-timeout", options.positive, "seconds, or it fails", default=DEFAULT_TIMEOUT)
+    add("--profile", SWITCH, "have the server profile the run")
+
+    add = options.section(parser, "requests")
+    add("--stream", TOGGLE, "without it only e2el is measured", default=True)
+    add("--ignore-eos", TOGGLE, "(default: on for random and traces)")
+    for name in _SAMPLING_FIELDS:
+        kind = options.whole(-1) if name in ("top_k", "logprobs") else Between(-1e6, 1e6)
+        add(flag_of(name), kind, "(default: the server's)")
+    add("--chat-template-kwargs", options.json_object)
+    add("--extra-body", options.json_object, "more fields", default={})
+
+    add = options.section(parser, "result")
+    workload_options.add_goodput_flag(add)
+    add("--metric-percentiles", _percents, "(default: 90,99)", default=[90.0, 99.0], metavar="P,P")
+    which = f"which to print (default: {','.join(LATENCIES)})"
+    add("--percentile-metrics", _latency_names, which, default=list(LATENCIES), metavar="NAMES")
+    add("--disable-tqdm", SWITCH, "no progress bar")
+    add("--plot", options.plot, "draw a sweep: PNG, SVG or PDF")
+    add("--save-result", SWITCH, "write JSON; each flag below implies it")
+    add("--save-detailed", SWITCH, "with every request's timings and text")
+    add("--append-result", SWITCH, "add a line to the file")
+    add("--result-dir", options.path, metavar="DIR")
+    add("--result-filename", options.path)
+    add("--label", str, "starts the file's name")
+    add("--metadata", options.pair, "more keys for the result", default=[], **LIST)
 
 
 def complete(args: argparse.Namespace) -> None:
@@ -54,15 +98,11 @@ def complete(args: argparse.Namespace) -> None:
 def read_address(args: argparse.Namespace) -> Address:
     key = args.api_key or os.environ.get("OPENAI_API_KEY", "").strip()
     headers = (("Authorization", f"Bearer {key}"),) if key else ()
-    shared = {"verify": not args.insecure, "uds": args.uds, "headers": (*headers, *args.header)}
+    access = {"verify": not args.insecure, "uds": args.uds, "headers": (*headers, *args.header)}
     if args.base_url:
         options.drop_unused(args, "host port", "--base-url names the server")
-        return Address.from_url(args.base_url, **shared)
-    host = (args.host or "127.0.0.1").strip("[]")
-    if "/" in host or host.count(":") == 1:
-        raise SettingsError("--host takes a name alone; give the rest to --base-url instead")
-    bracketed = f"[{host}]" if ":" in host else host
-    return Address.from_url(f"http://{bracketed}:{args.port or 8000}", **shared)
+    url = args.base_url or url_of(args.host or "127.0.0.1", args.port or 8000)
+    return Address.from_url(url, **access)
 
 
 def read_route(args: argparse.Namespace) -> str | None:
@@ -85,99 +125,8 @@ def read_extra_body(args: argparse.Namespace) -> dict[str, Any]:
     return body | dict(args.extra_body)
 
 
-def _add_server_flags(add: Any) -> None:
-    add("--base-url", metavar="URL", help="the server, with or without /v1")
-    add("--host", help="in place of --base-url (default: 127.0.0.1)")
-    add("--port", type=options.whole(1, 65535), help="(default: 8000)")
-    add("--uds", metavar="PATH", help="connect to a Unix socket")
-    add(
-        "--backend",
-        choices=("vllm", "openai", "openai-chat"),
-        help="completions, or with openai-chat, chat (default: chat for mt-bench only)",
-    )
-    add("--endpoint", type=_route, metavar="PATH", help="in place of the backend's standard route")
-    add("--api-key", help="(default: OPENAI_API_KEY)")
-    add("--header", **_pairs(), help="more headers for every request")
-    add("--insecure", action="store_true", help="do not verify the server's certificate")
-    add("--model", help="a hub id or a folder (default: the server's first model)")
-    add("--served-model-name", metavar="NAME", help="its name in the API, if that differs")
-    add("--tokenizer", metavar="NAME", help="a hub id or a folder (default: the model's)")
-    add("--skip-tokenizer-init", action="store_true", help="load none, and estimate lengths")
-    add("--trust-remote-code", action="store_true", default=None, help=argparse.SUPPRESS)
-    add("--tokenizer-mode", help=argparse.SUPPRESS)
-    add(
-        "--ready-check-timeout-sec",
-        type=options.number(0, options.MAX_FACTOR),
-        default=0.0,
-        metavar="SECONDS",
-        help="how long to wait for the server to start (default: 0)",
-    )
-
-
-def _add_load_flags(add: Any) -> None:
-    workload_options.add_arrival_flags(add)
-    add(
-        "--sweep-rates",
-        type=options.positive_or_infinite,
-        nargs="+",
-        action="extend",
-        metavar="X",
-        help="run at each of these rates, in place of --request-rate",
-    )
-    options.add_repeats(add)
-    add("--seed", type=options.whole(0, 2**63 - 1), default=0, help="of prompts and arrivals")
-    add("--num-warmups", type=options.count_or_zero, default=0, metavar="N", help="not timed")
-    add(
-        "--request-timeout",
-        type=options.positive,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help=f"a slower request fails (default: {DEFAULT_TIMEOUT:g})",
-    )
-    add("--profile", action="store_true", help="have the server profile the run")
-
-
-def _add_request_flags(add: Any) -> None:
-    switch = argparse.BooleanOptionalAction
-    add("--stream", action=switch, default=True, help="without it only e2el is measured")
-    add("--ignore-eos", action=switch, help="(default: on for random and traces)")
-    for name, kind in _SAMPLING_FIELDS.items():
-        parse = options.whole(-1) if kind is int else options.number(-1e6, 1e6)
-        add(f"--{name.replace('_', '-')}", type=parse, metavar="X", help="(default: the server's)")
-    add("--chat-template-kwargs", type=options.json_object, metavar="JSON")
-    add("--extra-body", type=options.json_object, default={}, metavar="JSON", help="more fields")
-
-
-def _add_result_flags(add: Any) -> None:
-    workload_options.add_goodput_flag(add)
-    add(
-        "--metric-percentiles",
-        type=lambda text: [options.number(0, 100)(part) for part in text.split(",")],
-        default=[90.0, 99.0],
-        metavar="P,P",
-        help="(default: 90,99)",
-    )
-    add(
-        "--percentile-metrics",
-        type=_latency_names,
-        default=list(LATENCIES),
-        metavar="NAMES",
-        help=f"which to print (default: {','.join(LATENCIES)})",
-    )
-    add("--disable-tqdm", action="store_true", help="no progress bar")
-    add("--plot", type=options.path, metavar="FILE", help="draw a sweep: PNG, SVG or PDF")
-    add("--save-result", action="store_true", help="write JSON; each flag below implies it")
-    add("--save-detailed", action="store_true", help="with every request's timings and text")
-    add("--append-result", action="store_true", help="add a line to the file")
-    add("--result-dir", type=options.path, metavar="DIR")
-    add("--result-filename", type=options.path, metavar="FILE")
-    add("--label", help="starts the file's name")
-    add("--metadata", **_pairs(), help="more keys for the result")
-
-
-def _pairs() -> dict[str, Any]:
-    form = {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
-    return {"type": options.pair, "default": [], **form}
+def _percents(text: str) -> list[float]:
+    return list(map(Between(0, 100), text.split(",")))
 
 
 def _route(text: str) -> str:
@@ -187,5 +136,5 @@ def _route(text: str) -> str:
 def _latency_names(text: str) -> list[str]:
     names = [name.strip() for name in text.lower().split(",")]
     if not set(names) <= set(LATENCIES):
-        raise argparse.ArgumentTypeError(f"must be some of {','.join(LATENCIES)}, not {text!r}")
+        raise options.refusal(f"some of {','.join(LATENCIES)}", text)
     return names

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ebbtide.bench.serve.http_client import Response
+from ebbtide.bench.serve.http_client import RequestFailedError, Response
 
 _MAX_ERROR_CHARACTERS = 300
 _CONTROL_CHARACTERS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
@@ -83,10 +83,6 @@ class _Reply(msgspec.Struct, gc=False):
     object: str | None = None
 
 
-class _BadReplyError(Exception):
-    pass
-
-
 _decoder = msgspec.json.Decoder(_Reply)
 
 
@@ -95,12 +91,12 @@ def read_reply(response: Response, sent: float, streamed: bool, outcome: Request
     outcome.latency = response.ended - sent
     try:
         if response.status != 200:
-            raise _BadReplyError(describe_failure(response))
+            raise RequestFailedError(describe_failure(response))
         if streamed:
             _read_stream(response, sent, outcome)
         else:
             _read_whole(response, outcome)
-    except _BadReplyError as error:
+    except RequestFailedError as error:
         outcome.error = str(error)
 
 
@@ -108,7 +104,7 @@ def describe_failure(response: Response) -> str:
     return f"HTTP {response.status}: {_error_message(response.body)}"
 
 
-def one_line(text: str) -> str:
+def _printable(text: str) -> str:
     """Makes a server's text safe to print: short, with no line break or terminal control."""
     return _CONTROL_CHARACTERS.sub(" ", text[:_MAX_ERROR_CHARACTERS]).strip()
 
@@ -116,7 +112,7 @@ def one_line(text: str) -> str:
 def _read_whole(response: Response, outcome: RequestResult) -> None:
     reply = _decode(response.body)
     if not reply.choices:
-        raise _BadReplyError("the reply has no choices")
+        raise RequestFailedError("the reply has no choices")
     _check_finish(reply.choices[0])
     outcome.text = reply.choices[0].answer
     _take_usage(reply.usage, outcome)
@@ -137,9 +133,9 @@ def _read_stream(response: Response, sent: float, outcome: RequestResult) -> Non
                 _check_finish(reply.choices[0])
                 complete = True
     if not chunks:
-        raise _BadReplyError("the reply is not a stream of tokens")
+        raise RequestFailedError("the reply is not a stream of tokens")
     if not complete:
-        raise _BadReplyError("the stream ended with neither a finish reason nor [DONE]")
+        raise RequestFailedError("the stream ended with neither a finish reason nor [DONE]")
     times = _token_times(chunks, outcome.output_tokens)
     outcome.text = "".join(choice.answer for _, choice in chunks)
     outcome.ttft = times[0] - sent
@@ -151,7 +147,7 @@ def _read_stream(response: Response, sent: float, outcome: RequestResult) -> Non
 
 def _check_finish(choice: _Choice) -> None:
     if choice.finish_reason in ("abort", "error"):
-        raise _BadReplyError(f"the server cut the answer short: {choice.finish_reason}")
+        raise RequestFailedError(f"the server cut the answer short: {choice.finish_reason}")
 
 
 def _token_times(chunks: list[tuple[float, _Choice]], num_tokens: int) -> list[float]:
@@ -197,9 +193,11 @@ def _decode(data: bytes) -> _Reply:
     try:
         reply = _decoder.decode(data)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-        raise _BadReplyError(f"the reply is not OpenAI's JSON: {one_line(str(error))}") from None
+        raise RequestFailedError(
+            f"the reply is not OpenAI's JSON: {_printable(str(error))}"
+        ) from None
     if reply.error or reply.object == "error":
-        raise _BadReplyError(f"the server sent an error: {_error_message(data)}")
+        raise RequestFailedError(f"the server sent an error: {_error_message(data)}")
     return reply
 
 
@@ -221,4 +219,4 @@ def _error_message(body: bytes) -> str:
     for key in ("error", "message", "detail"):
         if isinstance(found, dict) and key in found:
             found = found[key]
-    return one_line(str(found)) or "no message"
+    return _printable(str(found)) or "no message"

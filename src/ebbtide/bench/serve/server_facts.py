@@ -5,11 +5,9 @@ import time
 from typing import Any
 
 import msgspec
-import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
 from ebbtide.bench.report import acceptance
-from ebbtide.bench.serve.http_client import Address, HttpClient, RequestFailedError, Response
+from ebbtide.bench.serve.http_client import Address, RequestFailedError, Response, ask
 from ebbtide.bench.serve.replies import describe_failure
 from ebbtide.bench.serve.scrape import Scrape
 from ebbtide.types.drafts import DraftCounts
@@ -18,6 +16,7 @@ from ebbtide.types.errors import SettingsError
 _TIMEOUT_SECONDS = 30.0
 _PROFILE_TIMEOUT_SECONDS = 600.0  # writing a long trace is slow
 _RETRY_SECONDS = 0.25
+_CACHE_CONFIG = "vllm:cache_config_info"
 
 
 class ListedModel(msgspec.Struct):
@@ -35,7 +34,7 @@ def list_models(address: Address, wait_seconds: float = 0.0) -> list[ListedModel
     deadline = time.monotonic() + wait_seconds
     while True:
         try:
-            response = _ask(address, "GET", "/v1/models")
+            response = ask(address, "GET", "/v1/models", _TIMEOUT_SECONDS)
         except RequestFailedError as error:
             if time.monotonic() >= deadline:
                 advice = "Is the server running? --ready-check-timeout-sec waits for it."
@@ -59,22 +58,19 @@ def describe_server(address: Address, models: list[ListedModel]) -> dict[str, An
         "version": version.get("version"),
         "models": msgspec.to_builtins(models),
         "info": _decode(_try(address, "/server_info"), dict),
-        "cache_config": _cache_config(_try(address, "/metrics")),
+        "cache_config": next(iter(_scrape(address, _CACHE_CONFIG).labels(_CACHE_CONFIG)), None),
     }
 
 
 def read_draft_counts(address: Address) -> DraftCounts:
     """Zeros from a server that does not count drafts."""
-    lines = _try(address, "/metrics").body.decode(errors="replace").splitlines()
-    wanted = [line for line in lines if line.startswith("vllm:spec_decode_num_")]
     with contextlib.suppress(ValueError, OverflowError):
-        return acceptance.from_scrape(Scrape("\n".join(wanted)))
+        return acceptance.from_scrape(_scrape(address, "vllm:spec_decode_num_"))
     return DraftCounts.empty()
 
 
-def set_profiling(address: Address, on: bool) -> None:
-    route = "/start_profile" if on else "/stop_profile"
-    response = _ask(address, "POST", route, _PROFILE_TIMEOUT_SECONDS)
+def call_profiler(address: Address, route: str) -> None:
+    response = ask(address, "POST", route, _PROFILE_TIMEOUT_SECONDS)
     if response.status >= 300:
         raise RequestFailedError(
             f"{route} failed ({describe_failure(response)}). For --profile, start the server with "
@@ -82,13 +78,10 @@ def set_profiling(address: Address, on: bool) -> None:
         )
 
 
-def _cache_config(metrics: Response) -> dict[str, str] | None:
-    lines = metrics.body.decode(errors="replace").splitlines()
-    wanted = [line for line in lines if line.startswith("vllm:cache_config_info{")]
+def _scrape(address: Address, prefix: str) -> Scrape:
     with contextlib.suppress(ValueError):
-        for family in text_string_to_metric_families("\n".join(wanted)):
-            return dict(family.samples[0].labels)
-    return None
+        return Scrape(_try(address, "/metrics").body.decode(errors="replace"), prefix)
+    return Scrape("")
 
 
 def _decode(response: Response, kind: type[Any]) -> Any:
@@ -100,14 +93,6 @@ def _decode(response: Response, kind: type[Any]) -> Any:
 
 def _try(address: Address, route: str) -> Response:
     try:
-        return _ask(address, "GET", route)
+        return ask(address, "GET", route, _TIMEOUT_SECONDS)
     except RequestFailedError:
         return Response()
-
-
-def _ask(address: Address, method: str, route: str, timeout: float = _TIMEOUT_SECONDS) -> Response:
-    async def ask() -> Response:
-        with contextlib.closing(HttpClient(address)) as client:
-            return await client.request(method, route, None, timeout)
-
-    return uvloop.run(ask())

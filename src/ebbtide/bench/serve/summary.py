@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ebbtide.bench.report.text import labelled, table
 from ebbtide.bench.serve.load import LoadResult
 from ebbtide.bench.serve.replies import RequestResult
 
@@ -89,16 +90,12 @@ def report(summary: Mapping[str, Any], latencies: Sequence[str]) -> str:
         "Peak output token throughput (tok/s)": "max_output_tokens_per_s",
         "Total token throughput (tok/s)": "total_token_throughput",
     }
-    lines = [
-        _line(label, summary[key]) for label, key in totals.items() if summary[key] is not None
-    ]
+    lines = labelled({label: summary[key] for label, key in totals.items()})
     statistics = [key.removesuffix("_e2el_ms") for key in summary if key.endswith("_e2el_ms")]
     for name in latencies:
-        if summary[f"mean_{name}_ms"] is not None:
-            lines += ["", LATENCIES[name]]
-            for statistic in statistics:
-                label = f"{statistic.capitalize()} {name.upper()} (ms)"
-                lines.append(_line(label, summary[f"{statistic}_{name}_ms"]))
+        keys = {f"{s.capitalize()} {name.upper()} (ms)": f"{s}_{name}_ms" for s in statistics}
+        if measured := labelled({label: summary[key] for label, key in keys.items()}):
+            lines += ["", LATENCIES[name], *measured]
     if failures := list(summary["failures"].items()):
         lines += ["", "Failures:"]
         lines += [f"{count:>8}  {cause}" for cause, count in failures[:_MOST_CAUSES_SHOWN]]
@@ -107,7 +104,7 @@ def report(summary: Mapping[str, Any], latencies: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def sweep_report(points: Sequence[Mapping[str, Any]]) -> str:
+def sweep_report(points: Sequence[Mapping[str, Any]]) -> list[str]:
     """A line for each rate."""
     columns = {
         "Requests/s": "request_throughput",
@@ -116,18 +113,10 @@ def sweep_report(points: Sequence[Mapping[str, Any]]) -> str:
         "TTFT (ms)": "mean_ttft_ms",
         "TPOT (ms)": "mean_tpot_ms",
         "E2EL (ms)": "mean_e2el_ms",
+        "Failed": "failed",
     }
-    lines = ["".join(f"{title:>11}" for title in ("Rate", *columns, "Failed"))]
-    for point in points:
-        cells = ["-" if point[key] is None else f"{point[key]:.2f}" for key in columns.values()]
-        row = (f"{float(point['request_rate']):g}", *cells, point["failed"])
-        lines.append("".join(f"{cell:>11}" for cell in row))
-    return "\n".join(lines)
-
-
-def _line(label: str, value: float) -> str:
-    figure = str(value) if isinstance(value, int) else f"{value:.2f}"
-    return f"{label + ':':38}{figure:>12}"
+    rows = ([f"{float(at['request_rate']):g}", *map(at.get, columns.values())] for at in points)
+    return table([("Rate", *columns), *rows], ">")
 
 
 def _statistics(seconds: list[float], percentiles: Sequence[float]) -> dict[str, float | None]:

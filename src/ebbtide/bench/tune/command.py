@@ -2,23 +2,20 @@
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ebbtide.bench import options
-from ebbtide.bench.data.datasets import SampleRequest, with_arrivals
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.report import results
 from ebbtide.bench.serve import workload_options
 from ebbtide.bench.serve.local_server import OWN_SETTINGS
 from ebbtide.bench.tune import report
-from ebbtide.bench.tune.runs import Runs
-from ebbtide.bench.tune.search import Search
+from ebbtide.bench.tune.search import Search, Verdict
 from ebbtide.bench.tune.space import Space
-from ebbtide.bench.tune.trials import Bench, Trial
-from ebbtide.bench.tune.verdict import Verdict
+from ebbtide.bench.tune.trials import Bench, Runs, Trial
 from ebbtide.config.choices import groups_of
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.layers import ServeSettings
@@ -30,7 +27,6 @@ from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.read_files import files_read_for
 
-_DEFAULT_SECONDS = 600.0
 _MOST_SECONDS = 7 * 24 * 3600
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 # The runs are on loopback, with no key. These are the server's settings that bear on speed.
@@ -38,39 +34,21 @@ _SERVER_SETTINGS_IN_RUNS = ("stream_interval", "max_num_queued_reqs", "max_body_
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("tuning").add_argument
-    add(
-        "--goal",
-        choices=("throughput", "goodput"),
-        help="output tokens a second, or requests a second that meet --goodput (default: goodput "
-        "if that is given)",
-    )
+    add = options.section(parser, "tuning")
+    goal = "output tokens, or requests that meet --goodput (default: goodput if that is given)"
+    add("--goal", ("throughput", "goodput"), goal)
     workload_options.add_goodput_flag(add)
-    add(
-        "--time-budget",
-        type=_seconds,
-        default=_DEFAULT_SECONDS,
-        metavar="TIME",
-        help="such as 90s, 20m or 2h; without --num-prompts it also sets how many requests a run "
-        f"has (default: {_DEFAULT_SECONDS / 60:g}m)",
-    )
-    add(
-        "--output",
-        "-o",
-        type=options.path,
-        default="tuned.yaml",
-        metavar="FILE",
-        help="the config file to write (default: %(default)s)",
-    )
-    add("--output-json", type=options.path, metavar="FILE", help="save every run's figures")
+    budget = "seconds, or 20m or 2h; without --num-prompts it also sets a run's number of requests"
+    add("--time-budget", _seconds, budget, default=600.0, metavar="TIME")
+    add("--output -o", options.path, "the config file to write", default="tuned.yaml")
+    add("--output-json", options.path, "save every run's figures")
 
-    add = parser.add_argument_group("workload").add_argument
+    add = options.section(parser, "workload")
     workload_options.add_dataset_flags(add)
     workload_options.add_arrival_flags(add)
-    switch = argparse.BooleanOptionalAction
-    add("--stream", action=switch, default=True, help="whether replies are streamed (default: on)")
-    add("--ignore-eos", action=switch, help="(default: on for random and traces)")
-    add("--temperature", type=options.number(0, 1e6), metavar="X", help="(default: the model's)")
+    add("--stream", options.TOGGLE, "whether replies are streamed (default: on)", default=True)
+    add("--ignore-eos", options.TOGGLE, "(default: on for random and traces)")
+    add("--temperature", options.Between(0, 1e6), "(default: the model's)")
     add_serve_arguments(parser)
 
 
@@ -90,12 +68,17 @@ def run(args: argparse.Namespace) -> int:
     unit = "good requests/s" if args.goodput else "output tokens/s"
     start = "given settings" if model.sources.keys() - {"model"} else "defaults"
     runs = Runs(bench, requests, args.time_budget, unit, start)
-    first = runs.first() if is_sized else runs.first_of_a_size_that_fits(_spacing(args))
+    # Each part of the workload gets exactly the rate that was asked for.
+    space_out = partial(workload_options.at_rate, args, rate=args.request_rate)
+    first = runs.first() if is_sized else runs.first_of_a_size_that_fits(space_out)
 
+    most_open = first.figures["max_concurrent_requests"]
+    # A later turn may have to compute the whole conversation.
+    lengths = (each.prompt_len + len(each.follow_ups) * each.output_len for each in runs.requests)
+    most = most_open, sum(sorted(lengths)[-most_open:])
     may_draft = model.speculation.is_default and "speculative_config" not in bench.settings
-    space = Space.around(
-        first, runs.requests, model.sources, streams=args.stream, may_draft=may_draft
-    )
+    preempts = first.preemptions > 0
+    space = Space(first.settings, model.sources, *most, args.stream, may_draft, preempts)
     if not space.first_changes():
         raise SettingsError(
             "there is nothing to tune: every setting that could matter to this workload is given, "
@@ -103,20 +86,19 @@ def run(args: argparse.Namespace) -> int:
             "as --max-num-seqs, --max-num-batched-tokens, --stream-interval or "
             "--num-scheduler-steps."
         )
-    verdict = Search(runs.run, space, first, runs.deadline).verdict()
+    verdict = Search(runs.run, space, first, runs.began + runs.budget).verdict()
 
     lines = [
         f"Tuned for {args.goal} with {len(runs.requests):,} {args.dataset_name} requests a run, "
         f"in {len(runs.trials)} runs on {results.cpu_name()}.",
         *report.conclusion(verdict, start, unit),
-        *report.remarks(first, verdict, runs.requests, bench.bounds_ms, is_sized),
+        *report.remarks(runs, first, verdict, is_sized),
     ]
     with writing(args.output, sources) as file:
         file.write(report.config_text(settings, verdict, lines).encode())
-    if args.output_json:
-        own = [*OWN_SETTINGS, *(bench.settings.keys() - model.sources.keys())]
-        result = _result(args, first, verdict, runs) | {results.OWN_SETTINGS_KEY: own}
-        results.write_result(args.output_json, "tune", result, sources)
+    own = [*OWN_SETTINGS, *(bench.settings.keys() - model.sources.keys())]
+    result = _result(args, first, verdict, runs) | {results.OWN_SETTINGS_KEY: own}
+    results.write_result(args.output_json, "tune", result, sources)
     print(*lines, f"Wrote {args.output}, for `ebbtide serve --config`.", sep="\n")
     return 0
 
@@ -126,7 +108,7 @@ def _seconds(text: str) -> float:
     seconds = float(found[1]) * _SECONDS_IN[found[2]] if found else 0.0
     if not 0 < seconds <= _MOST_SECONDS:
         expected = f"a time such as 90s, 20m or 2h, of at most {_MOST_SECONDS // 3600}h"
-        raise argparse.ArgumentTypeError(f"must be {expected}, not {text[:40]!r}")
+        raise options.refusal(expected, text)
     return seconds
 
 
@@ -160,15 +142,6 @@ def _fetch(model: EngineSettings) -> Words:
     return Words(load_tokenizer(files, model))
 
 
-def _spacing(
-    args: argparse.Namespace,
-) -> Callable[[Sequence[SampleRequest]], Sequence[SampleRequest]]:
-    """Gives a part of the workload exactly the rate that was asked for."""
-    if args.request_rate is None:
-        return lambda part: part
-    return lambda part: with_arrivals(part, args.request_rate, args.burstiness or 1.0, args.seed)
-
-
 def _bench(args: argparse.Namespace, settings: ServeSettings, words: Words) -> Bench:
     (model,) = settings.models
     values = {name: getattr(settings.server, name) for name in _SERVER_SETTINGS_IN_RUNS}
@@ -186,6 +159,9 @@ def _bench(args: argparse.Namespace, settings: ServeSettings, words: Words) -> B
 
 
 def _result(args: argparse.Namespace, first: Trial, verdict: Verdict, runs: Runs) -> dict[str, Any]:
+    trials = [{"why": why, **asdict(trial)} for why, trial in runs.trials]
+    for trial in trials:
+        del trial["settings"]
     return {
         "model_id": first.settings["model"],
         "goal": args.goal,
@@ -199,12 +175,6 @@ def _result(args: argparse.Namespace, first: Trial, verdict: Verdict, runs: Runs
         "best": verdict.best,
         "advised": verdict.advised,
         "pairs": verdict.pairs,
-        "runs": [
-            {
-                "why": why,
-                **{key: value for key, value in asdict(trial).items() if key != "settings"},
-            }
-            for why, trial in runs.trials
-        ],
+        "runs": trials,
         "settings": first.settings,
     }

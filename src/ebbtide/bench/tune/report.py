@@ -1,24 +1,18 @@
 """What `ebbtide tune` says at its end, and the config file that it writes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ebbtide.bench.data.datasets import SampleRequest
-from ebbtide.bench.tune.trials import Changes, Trial
-from ebbtide.bench.tune.verdict import FEWEST_PAIRS, LEAST_GAIN, Verdict
+from ebbtide.bench.tune.search import LEAST_GAIN, Verdict
+from ebbtide.bench.tune.trials import FEWEST_PAIRS, Runs, Trial, as_flags
 from ebbtide.config.choices import Choice, groups_of
 from ebbtide.config.display.effective import Effective, rows_of
 from ebbtide.config.display.writing import as_yaml
 from ebbtide.config.layers import ServeSettings
-from ebbtide.config.parsing.checking import flag_of
 
 _KEEPS_UP = 0.9  # of a run that passes before its last request is even due
 _WIDE_MARGIN = 0.1
 _FEW_REQUESTS = 32
-
-
-def as_flags(changes: Changes) -> str:
-    return " ".join(f"{flag_of(name)}={value}" for name, value in changes.items())
 
 
 def conclusion(verdict: Verdict, start: str, unit: str) -> list[str]:
@@ -48,13 +42,12 @@ def conclusion(verdict: Verdict, start: str, unit: str) -> list[str]:
 
 
 def _comparison(verdict: Verdict, start: str, unit: str) -> str:
-    difference = verdict.best_score - verdict.start_score
-    if verdict.start_score:
-        change = (
-            f"{difference / verdict.start_score:+.1%} ± {verdict.margin / verdict.start_score:.1%}"
-        )
+    score, margin = verdict.start_score, verdict.margin
+    gain = verdict.best_score - score
+    if score:
+        change = f"{gain / score:+.1%} ± {margin / score:.1%}"
     else:
-        change = f"{difference:+,.2f} ± {verdict.margin:,.2f}"
+        change = f"{gain:+,.2f} ± {margin:,.2f}"
     return (
         f"In {len(verdict.pairs)} new pairs of runs that gave {verdict.best_score:,.2f} {unit}, "
         f"and the {start} {verdict.start_score:,.2f}: {change} (95% interval). "
@@ -62,15 +55,9 @@ def _comparison(verdict: Verdict, start: str, unit: str) -> str:
     )
 
 
-def remarks(
-    first: Trial,
-    verdict: Verdict,
-    requests: Sequence[SampleRequest],
-    bounds_ms: Mapping[str, float],
-    user_chose_count: bool,
-) -> Iterator[str]:
+def remarks(runs: Runs, first: Trial, verdict: Verdict, user_chose_count: bool) -> Iterator[str]:
     """Where the workload or the goal leaves the settings little to decide."""
-    figures = first.figures
+    figures, requests, bounds_ms = first.figures, runs.requests, runs.bench.bounds_ms
     if bounds_ms and not verdict.best_score:
         medians = ", ".join(f"{name}:{figures[f'median_{name}_ms'] or 0:.0f}" for name in bounds_ms)
         yield f"No request met the bounds: the medians were {medians}. Loosen them or the load."

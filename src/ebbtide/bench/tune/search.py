@@ -4,24 +4,51 @@ The best of many noisy runs looks better than it is. So the runs that choose it 
 towards the verdict, which comes from new pairs of runs: the starting settings, and the best.
 """
 
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import mean
 from typing import TypeAlias
 
+from ebbtide.bench.report.significance import margin_of_mean
 from ebbtide.bench.tune.space import Space
-from ebbtide.bench.tune.trials import Changes, Trial
-from ebbtide.bench.tune.verdict import FEWEST_PAIRS, LEAST_GAIN, MOST_PAIRS, Verdict
+from ebbtide.bench.tune.trials import FEWEST_PAIRS, Changes, Trial
 
 # Takes the changes, a time limit, and a word for why this run is made.
 Run: TypeAlias = Callable[[Changes, float, str], Trial]
+Pairs: TypeAlias = list[tuple[float, float]]  # the start's score and the best's
 
-FEWEST_RUNS = 2 * FEWEST_PAIRS + 4  # the first, and a few changes
+MOST_PAIRS = 7
+LEAST_GAIN = 0.02  # a smaller one is not worth a setting that stops following new defaults
 _SHARE_FOR_PAIRS = 0.4
 _SLOWEST = 3.0  # times the first run; a slower one is stopped
 _HEADROOM = 1.15  # a run is begun only if there is time for it to be this much slower than usual
 _FINALISTS = 3
+
+
+class Verdict:
+    """Whether the best settings that were found beat the starting ones by more than noise."""
+
+    def __init__(
+        self, best: Changes, pairs: Pairs, earlier_scores: Sequence[float], num_untried: int
+    ) -> None:
+        """`earlier_scores` are the start's, before the pairs."""
+        self.best = best  # empty if nothing did better than the start, even once
+        self.pairs = pairs
+        self.num_untried = num_untried  # changes that there was no time for
+        self.is_checked = len(pairs) >= FEWEST_PAIRS
+        self.start_score = self.best_score = mean(earlier_scores)
+        self.margin = math.inf  # half the width of the interval for the scores' difference
+        if self.is_checked:
+            self.start_score, self.best_score = map(mean, zip(*pairs, strict=True))
+            self.margin = margin_of_mean([changed - start for start, changed in pairs])
+        gain = self.best_score - self.start_score
+        self.is_gain = gain > self.margin and gain >= LEAST_GAIN * self.start_score
+        self.advised = best if self.is_gain else {}
+        # What the start reaches, as measured. None if the best could not be checked.
+        share = self.start_score / self.best_score if gain > 0 else 1.0
+        self.share_of_best = share if self.is_checked or not best else None
 
 
 @dataclass
@@ -79,9 +106,9 @@ class Search:
             if not (new and self._try(new[0], until, "refining")):
                 return
 
-    def _pairs(self, best: Changes) -> list[tuple[float, float]]:
+    def _pairs(self, best: Changes) -> Pairs:
         """The two change places in each pair, so that a drift in speed favours neither."""
-        pairs: list[tuple[float, float]] = []
+        pairs: Pairs = []
         for index in range(MOST_PAIRS):
             if self.deadline - self.clock() < 2 * self._run_seconds / _HEADROOM:
                 break

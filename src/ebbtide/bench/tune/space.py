@@ -1,12 +1,11 @@
 """The changes worth a run. None can change an answer, and none touches what the user has set."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any
 
-from ebbtide.bench.data.datasets import SampleRequest
-from ebbtide.bench.tune.trials import Changes, Trial
+from ebbtide.bench.tune.trials import Changes
 
 _SEQUENCES, _TOKENS = "max_num_seqs", "max_num_batched_tokens"
 _RANGES = {_SEQUENCES: (2, 8192), _TOKENS: (32, 65_536)}
@@ -24,40 +23,19 @@ class Space:
     may_draft: bool
     preempts: bool
 
-    @classmethod
-    def around(
-        cls,
-        first: Trial,
-        requests: Sequence[SampleRequest],
-        fixed: Collection[str],
-        *,
-        streams: bool,
-        may_draft: bool,
-    ) -> "Space":
-        most_open = first.figures["max_concurrent_requests"]
-        # A later turn may have to compute the whole conversation.
-        lengths = (each.prompt_len + len(each.follow_ups) * each.output_len for each in requests)
-        most_tokens = sum(sorted(lengths)[-most_open:])
-        preempts = first.preemptions > 0
-        return cls(first.settings, fixed, most_open, most_tokens, streams, may_draft, preempts)
-
     def first_changes(self) -> list[Changes]:
         """Each alters one thing. Every setting gets a turn before any gets its second."""
         tokens = self._reach(_TOKENS, self.start[_TOKENS])
         sequences = self._reach(_SEQUENCES, self.start[_SEQUENCES])
+        sizes = {
+            _TOKENS: (tokens // 4, tokens * 4, tokens // 16),
+            _SEQUENCES: (sequences * 2, sequences // 2, sequences // 8),
+        }
         by_setting: list[list[Changes]] = [
-            [
-                {_TOKENS: value}
-                for value in (tokens // 4, tokens * 4, tokens // 16)
-                if self._is_new(_TOKENS, value, self.start[_TOKENS])
-            ],
-            [
-                {_SEQUENCES: value}
-                for value in (sequences * 2, sequences // 2, sequences // 8)
-                if self._is_new(_SEQUENCES, value, self.start[_SEQUENCES])
-            ],
-            *([each] for each in self._switches()),
+            [{name: value} for value in values if self._is_new(name, value, self.start[name])]
+            for name, values in sizes.items()
         ]
+        by_setting += ([each] for each in self._switches())
         in_turns = chain.from_iterable(zip_longest(*by_setting))
         return [each for each in in_turns if each and self._is_allowed(each)]
 
