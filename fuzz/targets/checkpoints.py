@@ -13,7 +13,8 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.loader import Builder
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.weights.files import locate_model
-from ebbtide.weights.safetensors_file import FLOAT_TYPES, open_safetensors
+from ebbtide.weights.safetensors_file import open_safetensors
+from ebbtide.weights.stored import FLOAT_TYPES
 from fuzz.target import NotAnInputError, Target, as_object, as_seeds
 from tests.checkpoints import CHAT_TEMPLATE, write_checkpoint
 
@@ -115,7 +116,7 @@ def safetensors(folder):
         _write(path, whole_file(data) if data.startswith(b"{") else data)
         for tensor in open_safetensors(path).values():
             # A model asks only for floats, and for shapes that its config allows.
-            if tensor.dtype in FLOAT_TYPES and tensor.shape and all(tensor.shape):
+            if tensor.type.name in FLOAT_TYPES and tensor.shape and all(tensor.shape):
                 assert tensor.read(0, tensor.shape[0]).shape == tensor.shape
 
     [header] = as_seeds(
@@ -126,7 +127,7 @@ def safetensors(folder):
             "c": {"dtype": "I8", "shape": [4], "data_offsets": [28, 32]},
         }
     )
-    yield Target(parse, [header, whole_file(header)], ["weights/safetensors*.py"])
+    yield Target(parse, [header, whole_file(header)], ["weights/s*.py"])
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ import safetensors.torch
 
 from ebbtide import LLM
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.finite import check_finite
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
 from ebbtide.weights.gguf.model import open_gguf
+from ebbtide.weights.stored import check_finite
 from tests.checkpoints import write_checkpoint
 from tests.gguf_files import convert
 

@@ -67,7 +67,7 @@ def describe_model(files: ModelFiles, settings: EngineSettings) -> dict[str, str
 
 def hub_commit(files: ModelFiles) -> str | None:
     """None for a folder of the user's, and for GGUF."""
-    is_from_hub = files.gguf is None and layout.local_folder(files.name) is None
+    is_from_hub = files.gguf is None and not os.path.isdir(layout.local_path(files.name))
     return files.folder.name if is_from_hub else None
 
 

@@ -12,7 +12,7 @@ from ebbtide.models.decoder import DecoderSpec
 from ebbtide.models.gguf_config import GgufKeys
 from ebbtide.models.registry import entry_for_config, entry_for_gguf
 from ebbtide.ops import Model
-from ebbtide.weights.checkpoint import Checkpoint, OutlineCheckpoint, StoredCheckpoint
+from ebbtide.weights.checkpoint import Checkpoint, SafetensorsCheckpoint
 from ebbtide.weights.config_file import merged_config
 from ebbtide.weights.dummy import DummyCheckpoint
 from ebbtide.weights.files import ModelFiles, locate_model
@@ -45,15 +45,15 @@ def build_model(files: ModelFiles, settings: ModelSettings) -> Model:
         keys, family = GgufKeys(files.gguf), entry_for_gguf(files.gguf).family
         checkpoint = GgufCheckpoint(files.gguf, lambda tensor: family.restore_gguf(keys, tensor))
     elif files.weight_files:
-        checkpoint = StoredCheckpoint(files.name, files.weight_files)
+        checkpoint = SafetensorsCheckpoint(files.name, files.weight_files)
     else:
-        checkpoint = OutlineCheckpoint()
+        checkpoint = Checkpoint()
     return replace(spec.trace(checkpoint), weight_files=files.weight_files)
 
 
 def outline_model(files: ModelFiles, settings: ModelSettings) -> Model:
     """The model's shapes, from its config alone and with no notice."""
-    return read_spec(files, settings)[0].trace(OutlineCheckpoint())
+    return read_spec(files, settings)[0].trace(Checkpoint())
 
 
 def read_spec(files: ModelFiles, settings: ModelSettings) -> tuple[DecoderSpec, list[str]]:

@@ -8,7 +8,6 @@ from typing import Any
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.gguf.checkpoint import ROPE_TENSORS
 from ebbtide.weights.gguf.model import GgufModel
-from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.gguf.tokens import vocab_size
 
 _LARGEST = 2**32 - 1
@@ -128,5 +127,5 @@ def _read_divisors(model: GgufModel, name: str, num_pairs: int) -> list[float] |
         )
     if not model.paths:
         return [1.0] * num_pairs  # such a model is only sized
-    divisors: list[float] = GgufTensor(entry, entry.shape).read_floats(0, num_pairs).tolist()
+    divisors: list[float] = entry.read_floats(0, num_pairs).tolist()
     return divisors

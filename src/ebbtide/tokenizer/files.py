@@ -14,12 +14,8 @@ from ebbtide.tokenizer.classes import BYTE_LEVEL_CLASSES, class_name, follow_cla
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.weights import layout
-from ebbtide.weights.json_files import (
-    is_whole_number,
-    read_json_object,
-    refuse_lfs_pointer,
-    regular_file_size,
-)
+from ebbtide.weights.json_files import is_whole_number, read_json_object
+from ebbtide.weights.stored import StoredFile
 
 MAX_TOKENIZER_BYTES = 2**28
 MAX_MERGES_BYTES = 2**25
@@ -51,7 +47,9 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         config = follow_class(backend, name, config)
         named_tokens = _add_tokens(backend, config)
         if not has_backend:  # as in transformers, tokenizer.json's post-processor comes first
-            _add_ends(backend, config, named_tokens)
+            asked = [end for end in ("bos", "eos") if config.get(f"add_{end}_token")]
+            ends = {end: token for end in asked if (token := named_tokens.get(f"{end}_token"))}
+            add_ends(backend, {end: backend.token_to_id(token) for end, token in ends.items()})
         backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     except ModelLoadError:
         raise
@@ -65,13 +63,11 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
 
 
 def _read_text(path: Path, max_bytes: int) -> str:
-    regular_file_size(path)  # refuses a pipe, which `open` would wait on
+    StoredFile.at(path)  # refuses a pipe, which `open` would wait on, and a Git LFS pointer
     try:
-        text = read_user_text(path, max_bytes, "tokenizer file")
+        return read_user_text(path, max_bytes, "tokenizer file")
     except SettingsError as error:
         raise ModelLoadError(str(error)) from None
-    refuse_lfs_pointer(path, text[:100].encode())
-    return text
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -135,18 +131,12 @@ def _extra_tokens(config: Mapping[str, Any]) -> Any:
     return config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
 
 
-def _add_ends(
-    backend: tokenizers.Tokenizer, config: Mapping[str, Any], named_tokens: Mapping[str, str]
-) -> None:
-    """Has the backend put the BOS and end tokens round a text, where the config asks for them."""
-    ends = {
-        name: {"id": name, "ids": [backend.token_to_id(token)], "tokens": [token]}
-        for name, token in named_tokens.items()
-        if name in ("bos_token", "eos_token") and config.get(f"add_{name}")
-    }
-    template = [part for part in ("bos_token", "$A", "eos_token") if part == "$A" or part in ends]
+def add_ends(backend: tokenizers.Tokenizer, ends: Mapping[str, int | None]) -> None:
+    """Has the backend put tokens round a text. `ends` may have ids for "bos" and "eos"."""
+    ends = {end: token_id for end, token_id in ends.items() if token_id is not None}
     backend.post_processor = processors.TemplateProcessing(
-        single=template, special_tokens=list(ends.values())
+        single=[part for part in ("bos", "$A", "eos") if part in (*ends, "$A")],
+        special_tokens=list(ends.items()),
     )
 
 

@@ -4,10 +4,10 @@ import logging
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
-from ebbtide.tokenizer.files import NO_LENGTH_LIMIT, TokenizerFiles
+from ebbtide.tokenizer.files import NO_LENGTH_LIMIT, TokenizerFiles, add_ends
 from ebbtide.tokenizer.gguf_splits import SPLITTINGS, Splitting
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
@@ -53,15 +53,9 @@ def read_gguf_tokenizer(model: GgufModel) -> TokenizerFiles:
     whole = [at for at, kind in enumerate(kinds) if kind in _MATCHED_WHOLE and tokens[at]]
     backend.add_tokens([_added_token(model, tokens[at], kinds[at]) for at in whole])
 
-    first = ids["bos"] if fields.boolean("tokenizer.ggml.add_bos_token", adds_bos) else None
-    last = ids["eos"] if fields.boolean("tokenizer.ggml.add_eos_token", False) else None
-    ends = {name: at for name, at in (("first", first), ("last", last)) if at is not None}
-    backend.post_processor = processors.TemplateProcessing(
-        single=[piece for piece in ("first", "$A", "last") if piece in (*ends, "$A")],
-        special_tokens=[
-            {"id": key, "ids": [at], "tokens": [tokens[at]]} for key, at in ends.items()
-        ],
-    )
+    usual = {"bos": adds_bos, "eos": False}
+    asked = [end for end in usual if fields.boolean(f"tokenizer.ggml.add_{end}_token", usual[end])]
+    add_ends(backend, {end: ids[end] for end in asked})
     return TokenizerFiles(backend, named, _templates(model), NO_LENGTH_LIMIT)
 
 

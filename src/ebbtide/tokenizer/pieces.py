@@ -19,7 +19,7 @@ _BYTES_PER_CHARACTER = 280
 _BYTES_PER_UTF8_BYTE = 280
 
 
-class _Piece(NamedTuple):
+class _EncodedPiece(NamedTuple):
     token_ids: list[int]
     starts: list[int]  # where each token begins in the whole text
     words: list[int]  # the pre-tokeniser's part that each token belongs to
@@ -44,14 +44,14 @@ def tokenizing_bytes(num_characters: int) -> int:
 def encode_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
     """Runs of ids that join to those of the whole text, with no special token added."""
 
-    def encode(start: int, length: int) -> _Piece:
+    def encode(start: int, length: int) -> _EncodedPiece:
         part = text[start : start + length]
         allowance.borrow(
             len(part) * _BYTES_PER_CHARACTER + len(part.encode()) * _BYTES_PER_UTF8_BYTE
         )
         [encoding] = backend.encode_batch([part], add_special_tokens=False)  # releases the GIL
         starts = [start + offset for offset, _ in encoding.offsets]
-        return _Piece(encoding.ids, starts, encoding.word_ids, start + len(part))
+        return _EncodedPiece(encoding.ids, starts, encoding.word_ids, start + len(part))
 
     start = joint = 0  # the tokens that begin before `joint` are out
     piece = encode(start, PIECE_CHARACTERS)

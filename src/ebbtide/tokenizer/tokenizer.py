@@ -117,9 +117,7 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
 
-    @property
-    def vocab(self) -> dict[str, int]:
-        return self.get_vocab()
+    vocab = property(get_vocab)
 
     def get_added_vocab(self) -> dict[str, int]:
         added = self._backend.get_added_tokens_decoder()
@@ -188,9 +186,8 @@ class Tokenizer:
         given = _plain_ids(token_ids)
         listed = [given] if isinstance(given, int) else given
         known = np.array(listed, np.int64).clip(max=len(self) - 1)
-        text_bytes = int(
-            (self.vocabulary.offsets[known + 1] - self.vocabulary.offsets[known]).sum()
-        )
+        offsets = self.vocabulary.offsets
+        text_bytes = int((offsets[known + 1] - offsets[known]).sum())
         allowance.borrow(_DECODING_PER_ID * len(listed) + _DECODING_PER_BYTE * text_bytes)
         return str(self._backend.decode(listed, skip_special_tokens=skip_special_tokens))
 

@@ -12,7 +12,10 @@ from ebbtide.request import Vocabulary
 from ebbtide.types.arrays import Int32Array
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_NOT_A_BYTE = 256
+# How byte-level BPE writes each byte: as itself if it is visible, else from U+0100 on.
+_INVISIBLE = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+_ALPHABET = [chr(0x100 + _INVISIBLE.index(b) if b in _INVISIBLE else b) for b in range(256)]
+_OUTSIDE_ALPHABET = re.compile(f"[^{re.escape(''.join(_ALPHABET))}]")
 
 
 def read_vocabulary(backend: tokenizers.Tokenizer) -> Vocabulary:
@@ -67,32 +70,18 @@ def _offsets(pieces: Sequence[str | bytes]) -> Int32Array:
     return offsets
 
 
-def _byte_alphabet() -> str:
-    """How byte-level BPE writes each byte: as itself if it is visible, else from U+0100 on."""
-    stand_ins = iter(range(0x100, 0x200))
-    return "".join(
-        chr(byte if chr(byte).isprintable() and byte != 0x20 else next(stand_ins))
-        for byte in range(256)
-    )
-
-
 def _byte_level_table(tokens: list[str], literal: set[int]) -> tuple[bytes, Int32Array]:
     """Translates all tokens in one pass over their joined characters: start-up waits on it."""
-    alphabet = _byte_alphabet()
-    byte_of = np.full(ord(max(alphabet)) + 2, _NOT_A_BYTE, np.uint16)
-    byte_of[list(map(ord, alphabet))] = np.arange(256)
-
-    def translate(spelled: list[str]) -> np.ndarray[Any, np.dtype[np.uint16]]:
-        characters = np.frombuffer("".join(spelled).encode("utf-32-le"), np.uint32)
-        return byte_of.take(characters, mode="clip")
-
     # A token with any character from outside the alphabet is plain text too.
-    outside = np.flatnonzero(translate(tokens) == _NOT_A_BYTE)
+    outside = [found.start() for found in _OUTSIDE_ALPHABET.finditer("".join(tokens))]
     owners = np.searchsorted(_offsets(tokens), outside, side="right") - 1
     spelled = tokens.copy()
     for token_id in literal.union(owners.tolist()):
-        spelled[token_id] = "".join(alphabet[byte] for byte in tokens[token_id].encode())
-    return translate(spelled).astype(np.uint8).tobytes(), _offsets(spelled)
+        spelled[token_id] = "".join(_ALPHABET[byte] for byte in tokens[token_id].encode())
+    byte_of = np.zeros(ord(max(_ALPHABET)) + 1, np.uint8)
+    byte_of[list(map(ord, _ALPHABET))] = np.arange(256)
+    characters = np.frombuffer("".join(spelled).encode("utf-32-le"), np.uint32)
+    return byte_of[characters].tobytes(), _offsets(spelled)
 
 
 def _sentencepiece_pieces(tokens: list[str], steps: list[dict[str, Any]]) -> list[bytes] | None:

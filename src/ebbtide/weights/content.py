@@ -3,13 +3,14 @@
 import hashlib
 import os
 import re
+import stat
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.json_files import unreadable
+from ebbtide.weights.damage import changed, reading
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _CHUNK_BYTES = 1 << 20
@@ -60,11 +61,12 @@ def settled_stamps(paths: Iterable[Path]) -> Stamps:
 
 
 def settled_stamp(path: Path) -> Stamp:
-    """For a file that is about to be read, and must exist."""
-    try:
-        stamp = Stamp.of(path.stat())
-    except OSError as error:
-        raise unreadable(path, error) from None
+    """For a file that is about to be read. Refuses what `open` would fail or wait on, as a pipe."""
+    with reading(path):
+        status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ModelLoadError(f"{path} is not a regular file.")
+    stamp = Stamp.of(status)
     _wait_for_next_tick(stamp)
     return stamp
 
@@ -82,10 +84,6 @@ def is_known_to_match(first: Stamp, second: Stamp) -> bool:
     if first == second:
         return True
     return first in known_digests and known_digests[first] == known_digests.get(second)
-
-
-def changed_error(path: Path) -> ModelLoadError:
-    return ModelLoadError(f"{path} has changed since it was opened. Try again once it is written.")
 
 
 def file_digest(path: Path, stamp: Stamp | None = None) -> str:
@@ -112,16 +110,13 @@ def _blob_name(path: Path, stamp: Stamp) -> str | None:
 def _hash(path: Path, stamp: Stamp) -> str:
     global hashed_mib
     digest = hashlib.sha256()
-    try:
-        # Without O_NONBLOCK, a pipe in the file's place would block for ever.
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-            while True:
-                chunk = file.read(_CHUNK_BYTES) if file.seekable() and stamp.size else b""
-                if Stamp.of(os.fstat(file.fileno())) != stamp:
-                    raise changed_error(path)
-                if not chunk:
-                    return digest.hexdigest()
-                digest.update(chunk)
-                hashed_mib += 1
-    except OSError as error:
-        raise unreadable(path, error) from None
+    # Without O_NONBLOCK, a pipe in the file's place would block for ever.
+    with reading(path), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+        while True:
+            chunk = file.read(_CHUNK_BYTES) if file.seekable() and stamp.size else b""
+            if Stamp.of(os.fstat(file.fileno())) != stamp:
+                raise changed(path)
+            if not chunk:
+                return digest.hexdigest()
+            digest.update(chunk)
+            hashed_mib += 1

@@ -12,14 +12,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.quantized import TensorSource
-from ebbtide.weights.checkpoint import OutlineCheckpoint
+from ebbtide.weights.checkpoint import Checkpoint
+from ebbtide.weights.views import InMemory, constant
 
 # A prime above the usual vocabularies, so that no two rows of a tensor are the same window.
 _NUM_WINDOWS = 262_147
-_BF16_ONE = 0x3F80
 
 
-class DummyCheckpoint(OutlineCheckpoint):
+class DummyCheckpoint(Checkpoint):
     """Norms are 1, and a product keeps its input's variance, so activations stay near 1."""
 
     def __init__(self, seed: int) -> None:
@@ -30,10 +30,10 @@ class DummyCheckpoint(OutlineCheckpoint):
         key = self._hash(name)
         if len(shape) == 2:
             stride = 1 + key // _NUM_WINDOWS % (_NUM_WINDOWS - 1)
-            return _Matrix(shape, self._windows(shape[1]), key % _NUM_WINDOWS, stride)
+            return _RandomMatrix(shape, self._windows(shape[1]), key % _NUM_WINDOWS, stride)
         if name.endswith(".bias"):
-            return _Vector(shape, _random_bf16(key, shape[0], deviation=0.02))
-        return _Vector(shape, np.full(shape, _BF16_ONE, np.uint16))
+            return InMemory(shape, _random_bf16(key, shape[0], deviation=0.02))
+        return constant(1, *shape)
 
     def _windows(self, width: int) -> Bf16Array:
         if width not in self._windows_by_width:
@@ -46,7 +46,7 @@ class DummyCheckpoint(OutlineCheckpoint):
 
 
 @dataclass(frozen=True, eq=False)
-class _Matrix:
+class _RandomMatrix:
     shape: tuple[int, ...]
     windows: Bf16Array  # [_NUM_WINDOWS or more, width], a view of one run
     first_window: int
@@ -56,15 +56,6 @@ class _Matrix:
         rows = np.arange(*slice(start, stop).indices(self.shape[0]), dtype=np.int64)
         chosen = (self.first_window + rows * self.stride) % _NUM_WINDOWS
         return np.ascontiguousarray(self.windows[chosen])
-
-
-@dataclass(frozen=True, eq=False)
-class _Vector:
-    shape: tuple[int, ...]
-    values: Bf16Array
-
-    def read(self, start: int, stop: int) -> Bf16Array:
-        return self.values[start:stop].copy()
 
 
 def _random_bf16(seed: int, count: int, deviation: float) -> Bf16Array:

@@ -12,12 +12,12 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.config_file import merged_config
 from ebbtide.weights.content import Stamps, settled_stamps
-from ebbtide.weights.generation import own_generation_config, read_generation_config
-from ebbtide.weights.gguf.locate import find_gguf
+from ebbtide.weights.generation import generation_file, read_generation_config
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tokens import read_generation_fields, vocab_size
-from ebbtide.weights.hub.cache import CachedRepository, Need, is_hub_id
+from ebbtide.weights.hub.cache import Need
 from ebbtide.weights.json_files import Fields, read_json_object
+from ebbtide.weights.locate import locate
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
     name, load_format = settings.model, settings.load_format
     reads_weights = with_weights and load_format != "dummy"
     need = Need.WEIGHTS if reads_weights else Need.CONFIG
-    found = _find(name, settings.revision, settings, need, wants_gguf=load_format == "gguf")
+    found = locate(name, settings.revision, settings, need)
     if isinstance(found, Path):
         if not (found / layout.CONFIG).exists():
             raise layout.no_config_error(name, layout.names_in(found))
@@ -58,7 +58,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
         address, tokenizer_stamps = str(found), settled_stamps(layout.tokenizer_paths(found))
         names = (layout.CONFIG, layout.GENERATION_CONFIG)
         stamps = tokenizer_stamps | settled_stamps(found / name for name in names)
-        stored, generation = read_json_object(found / layout.CONFIG), own_generation_config(found)
+        stored, generation = read_json_object(found / layout.CONFIG), generation_file(found)
     elif load_format in ("hf", "safetensors"):
         raise ModelLoadError(f"{name} is a GGUF model, and load_format is {load_format}. Use auto.")
     else:
@@ -72,13 +72,11 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
     if defaults and with_weights:
         listed = ", ".join(f"{key}={value}" for key, value in defaults.items())
         logger.info("Sampling defaults of %s: %s", name, listed)
-    weight_files: tuple[Path, ...] = ()
-    if reads_weights:
-        weight_files = gguf.paths if gguf else layout.find_weight_files(name, folder)
-        if gguf is None:
-            # Either of the first two, if it appears, decides which files hold the weights.
-            paths = (folder / layout.WEIGHTS, folder / layout.INDEX, *weight_files)
-            stamps |= settled_stamps(paths)
+    weight_files = gguf.paths if gguf and reads_weights else ()
+    if reads_weights and gguf is None:
+        weight_files = layout.find_weight_files(name, folder)
+        # Either of the first two, if it appears, decides which files hold the weights.
+        stamps |= settled_stamps((folder / layout.WEIGHTS, folder / layout.INDEX, *weight_files))
     return ModelFiles(
         name=name,
         folder=folder,
@@ -104,16 +102,14 @@ def stamps_of_tokenizer(files: ModelFiles, given: str | None) -> Stamps:
     """`given` is the setting `tokenizer`. One from the hub stays at its commit, and has none."""
     if given is None:
         return files.tokenizer_stamps
-    path = Path(os.path.expanduser(given)).absolute()
-    if path.name == layout.TOKENIZER:
-        path = path.parent
+    path = _tokenizer_path(given)
     return settled_stamps(layout.tokenizer_paths(path) if os.path.isdir(path) else [path])
 
 
 def _gguf_address(name: str, gguf: GgufModel) -> str:
     """Empty if only its header has been fetched."""
-    if os.path.isdir(path := os.path.expanduser(name)):
-        return str(Path(path).absolute())  # the next file there may have another name
+    if os.path.isdir(path := layout.local_path(name)):
+        return str(path)  # the next file there may have another name
     return str(gguf.paths[0]) if gguf.paths else ""
 
 
@@ -121,49 +117,13 @@ def locate_tokenizer(name: str, revision: str | None, settings: ModelSettings) -
     """Finds the folder or the GGUF model of a tokenizer that is given apart from the model."""
     if revision is None and name == settings.model:
         revision = settings.revision
-    path = Path(name).expanduser()
-    if path.name == layout.TOKENIZER and path.is_file():
-        return path.parent.absolute()
+    path = _tokenizer_path(name)
     if name and os.path.isdir(path) and layout.has_tokenizer(layout.names_in(path)):
-        return path.absolute()  # even beside GGUF files
-    return _find(name, revision, settings, Need.TOKENIZER, wants_gguf=False)
+        return path  # even beside GGUF files
+    return locate(name, revision, settings, Need.TOKENIZER)
 
 
-def _find(
-    name: str, revision: str | None, settings: ModelSettings, need: Need, wants_gguf: bool
-) -> Path | GgufModel:
-    gguf = find_gguf(name, revision, settings, need is Need.WEIGHTS, insist=wants_gguf)
-    try:
-        return gguf or _find_folder(name, revision, settings, need)
-    except layout.OnlyGgufError:
-        return _find(name, revision, settings, need, wants_gguf=True)
-
-
-def _find_folder(name: str, revision: str | None, settings: ModelSettings, need: Need) -> Path:
-    kind = "tokenizer" if need is Need.TOKENIZER else "model"
-    if not name:
-        raise ModelLoadError(f"no {kind} is given. Name a hub id or a folder.")
-    folder = layout.local_folder(name)
-    if folder is not None:
-        if revision is not None and need is Need.WEIGHTS:
-            logger.warning("%s is a folder, so revision %r has no effect.", name, revision)
-        return folder
-    if not is_hub_id(name):
-        raise ModelLoadError(
-            f"{kind} {name!r} was not found: there is no such folder, and it is not a hub id "
-            "such as HuggingFaceTB/SmolLM2-360M-Instruct."
-        )
-
-    repository = CachedRepository(name, revision or "main", settings.download_dir)
-    folder = repository.complete_snapshot(need)
-    if folder is not None:
-        return folder
-    # The hub's client takes a few tenths of a second to import, which a cached model is spared.
-    from ebbtide.weights.hub.download import download
-
-    return download(
-        repository,
-        settings.hf_token,
-        fetch=lambda hub: hub.fetch(need),
-        on_disk=lambda: repository.usable_snapshot(need),
-    )
+def _tokenizer_path(name: str) -> Path:
+    """A tokenizer.json stands for its folder."""
+    path = layout.local_path(name)
+    return path.parent if path.name == layout.TOKENIZER and os.path.isfile(path) else path

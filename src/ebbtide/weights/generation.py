@@ -23,8 +23,10 @@ _NUMBER_RANGES = {
 }
 
 
-def own_generation_config(folder: Path) -> Fields:
-    return _read_file(folder / layout.GENERATION_CONFIG)
+def generation_file(place: Path) -> Fields:
+    """`place` is the file, or a folder, which need not hold one."""
+    path = place / layout.GENERATION_CONFIG if os.path.isdir(place) else place
+    return Fields(read_json_object(path) if os.path.lexists(path) else {}, str(path))
 
 
 def read_generation_config(
@@ -34,12 +36,7 @@ def read_generation_config(
 
     The model's own end tokens always count, wherever the defaults come from.
     """
-    if settings.generation_config == "auto":
-        chosen = own
-    elif settings.generation_config == "vllm":
-        chosen = Fields({}, "neutral defaults")
-    else:
-        chosen = _read_file(_chosen_file(settings.generation_config))
+    chosen = _chosen(settings.generation_config, own)
     overrides = Fields(settings.override_generation_config or {}, "override_generation_config")
 
     kept = {key: value for key, value in chosen.values.items() if key not in overrides.values}
@@ -54,20 +51,16 @@ def read_generation_config(
     return defaults, frozenset(token_id for token_id in end_token_ids if 0 <= token_id < limit)
 
 
-def _read_file(path: Path) -> Fields:
-    return Fields(read_json_object(path) if os.path.lexists(path) else {}, str(path))
-
-
-def _chosen_file(name: str) -> Path:
-    path = os.path.expanduser(name)
-    if os.path.isdir(path):
-        path = os.path.join(path, layout.GENERATION_CONFIG)
-    if not os.path.isfile(path):
+def _chosen(name: str, own: Fields) -> Fields:
+    if name in ("auto", "vllm"):
+        return own if name == "auto" else Fields({}, "neutral defaults")
+    place = layout.local_path(name)
+    if not (os.path.isfile(place) or os.path.isfile(place / layout.GENERATION_CONFIG)):
         raise SettingsError(
             f"generation_config is {name!r}; it must be auto, vllm, or a folder that holds "
             f"{layout.GENERATION_CONFIG}."
         )
-    return Path(path)
+    return generation_file(place)
 
 
 def _sampling_defaults(fields: Fields) -> dict[str, Any]:

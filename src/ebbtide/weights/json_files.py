@@ -2,50 +2,24 @@
 
 import json
 import math
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.weights.stored import StoredFile
 
 # The index of a mixture of experts with a hundred thousand tensors is about 10 MiB.
 MAX_JSON_BYTES = 32 * 2**20
 
 
-def regular_file_size(path: Path) -> int:
-    """Refuses what `open` would fail or wait on: a dangling link, a folder, a pipe."""
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise unreadable(path, error) from None
-    if not stat.S_ISREG(status.st_mode):
-        raise ModelLoadError(f"{path} is not a regular file.")
-    return status.st_size
-
-
-def unreadable(path: Path, error: OSError) -> ModelLoadError:
-    return ModelLoadError(f"cannot read {path}: {error.strerror}.")
-
-
-def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
-    if first_bytes.startswith(b"version https://git-lfs"):
-        raise ModelLoadError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-        )
-
-
 def read_json_object(path: Path) -> dict[str, Any]:
     """Takes UTF-8 or UTF-16, with or without a byte-order mark."""
-    size = regular_file_size(path)
-    if size > MAX_JSON_BYTES:
-        raise ModelLoadError(f"{path} has {size:,} bytes; the limit is {MAX_JSON_BYTES:,}.")
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from None
-    refuse_lfs_pointer(path, content)
+    file = StoredFile.at(path)
+    if file.size > MAX_JSON_BYTES:
+        raise ModelLoadError(f"{path} has {file.size:,} bytes; the limit is {MAX_JSON_BYTES:,}.")
+    content = file.start(file.size)
     try:
         value = json.loads(content)
     except UnicodeDecodeError as error:

@@ -7,7 +7,8 @@ from typing import Any
 
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.json_files import read_json_object, unreadable
+from ebbtide.weights.damage import reading
+from ebbtide.weights.json_files import read_json_object
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -34,10 +35,6 @@ _USE_SAFETENSORS = (
 )
 
 
-class OnlyGgufError(ModelLoadError):
-    """A hub repository has turned out to hold GGUF files and no safetensors."""
-
-
 def is_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
@@ -47,22 +44,20 @@ def has_only_gguf(names: Collection[str]) -> bool:
     return any(map(is_gguf_name, names)) and not has_safetensors
 
 
-def local_folder(name: str) -> Path | None:
-    """The folder that `name` is, or None if nothing on disk has that name."""
-    path = os.path.expanduser(name)
-    if os.path.isdir(path):
-        # Absolute, because weights are read again long after the working directory may have moved.
-        return Path(path).absolute()
-    if os.path.exists(path):
-        raise ModelLoadError(f"{name} is a file. Name the folder that holds it.")
-    return None
+def local_path(name: str) -> Path:
+    """Absolute, because weights are read again long after the working directory may have moved."""
+    return Path(os.path.expanduser(name)).absolute()
 
 
 def names_in(folder: Path) -> list[str]:
-    try:
+    with reading(folder):
         return os.listdir(folder)
-    except OSError as error:
-        raise unreadable(folder, error) from None
+
+
+def names_under(folder: Path, depth: int) -> list[str]:
+    """Repositories keep the parts of a large GGUF model in a folder of their own."""
+    paths = (path for level in range(depth) for path in folder.glob("*/" * level + "*"))
+    return [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]
 
 
 def has_tokenizer(names: Collection[str]) -> bool:

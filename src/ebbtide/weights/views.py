@@ -14,7 +14,7 @@ from ebbtide.types.quantized import (
     TensorSource,
     is_grouped,
 )
-from ebbtide.weights.safetensors_file import StoredTensor
+from ebbtide.weights.safetensors_file import SafetensorsTensor
 
 # Any row of a transposed matrix takes a pass over the whole stored one. So a pass gathers this many
 # weights (8 MiB), and the thread's next reads are served from them.
@@ -66,17 +66,34 @@ def reading_bytes(source: TensorSource) -> int:
     return 2 * min(num_rows * width, _BAND_WEIGHTS) + 6 * _ROWS_PER_READ * num_rows
 
 
-def constant(value: float, size: int) -> TensorSource:
-    """A vector. bf16 must hold `value` exactly."""
-    return _Constant(int(np.float32(value).view(np.uint32)) >> 16, (size,))
+def constant(value: float, *shape: int) -> TensorSource:
+    """bf16 must hold `value` exactly."""
+    bits = np.uint16(np.float32(value).view(np.uint32) >> 16)
+    return InMemory(shape, np.broadcast_to(bits, shape))
 
 
 @dataclass(frozen=True, eq=False)
-class _Range:
+class InMemory:
+    shape: tuple[int, ...]
+    values: Bf16Array
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        return self.values[start:stop].copy()
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
     source: TensorSource
-    first: int
+    first: int  # row or column
     shape: tuple[int, ...]
 
+    @property
+    def group_format(self) -> GroupFormat:
+        """Only of a part that has `read_groups`."""
+        return cast(GroupedSource, self.source).group_format
+
+
+class _Range(_Part):
     def read(self, start: int, stop: int) -> Bf16Array:
         return self.source.read(*self._in_source(start, stop))
 
@@ -86,23 +103,14 @@ class _Range:
 
 
 class _GroupedRange(_Range):
-    @property
-    def group_format(self) -> GroupFormat:
-        return cast(GroupedSource, self.source).group_format
-
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         return cast(GroupedSource, self.source).read_groups(*self._in_source(start, stop))
 
 
-@dataclass(frozen=True, eq=False)
-class _Columns:
-    source: TensorSource
-    first: int
-    shape: tuple[int, ...]
-
+class _Columns(_Part):
     def read(self, start: int, stop: int) -> Bf16Array:
         source, columns = self.source, slice(self.first, self.first + self.shape[1])
-        if isinstance(source, StoredTensor):
+        if isinstance(source, SafetensorsTensor):
             parts = (source.read_columns(*run, columns) for run in self._runs(start, stop))
         else:
             parts = (source.read(*run)[:, columns] for run in self._runs(start, stop))
@@ -116,10 +124,6 @@ class _Columns:
 
 
 class _GroupedColumns(_Columns):
-    @property
-    def group_format(self) -> GroupFormat:
-        return cast(GroupedSource, self.source).group_format
-
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         size = self.group_format.group_size
         columns = slice(self.first, self.first + self.shape[1])
@@ -131,11 +135,8 @@ class _GroupedColumns(_Columns):
             scales.append(rows.scales[:, groups].copy())
             if rows.offsets is not None:
                 offsets.append(rows.offsets[:, groups].copy())
-        return GroupedRows(
-            np.concatenate(codes),
-            np.concatenate(scales),
-            np.concatenate(offsets) if offsets else None,
-        )
+        joined = np.concatenate(offsets) if offsets else None
+        return GroupedRows(np.concatenate(codes), np.concatenate(scales), joined)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,12 +171,3 @@ class _Band:
     start: int
     stop: int
     rows: Bf16Array
-
-
-@dataclass(frozen=True, eq=False)
-class _Constant:
-    bits: int
-    shape: tuple[int, ...]
-
-    def read(self, start: int, stop: int) -> Bf16Array:
-        return np.full(self.shape, self.bits, np.uint16)[start:stop]

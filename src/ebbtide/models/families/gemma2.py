@@ -88,7 +88,7 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
 
 
 def restore_gguf(keys: GgufKeys, tensor: GgufTensor) -> GgufTensor:
-    is_norm = tensor.entry.name.endswith("norm.weight")
+    is_norm = tensor.name.endswith("norm.weight")
     return replace(tensor, added=NORM_OFFSET) if is_norm else tensor
 
 

@@ -84,7 +84,7 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
 
 def restore_gguf(keys: GgufKeys, tensor: GgufTensor) -> GgufTensor:
     """The converter puts the rows of Q and K that RoPE pairs side by side."""
-    is_permuted = re.search(r"\.attn_[qk]\.", tensor.entry.name)
+    is_permuted = re.search(r"\.attn_[qk]\.", tensor.name)
     return replace(tensor, paired_head_size=keys.head_size()) if is_permuted else tensor
 
 

@@ -5,29 +5,17 @@ flat array, and runs of codes are moved as single opaque items.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ebbtide.types.arrays import ByteArray, Float32Array
 from ebbtide.types.quantized import GroupFormat
+from ebbtide.weights.stored import FLOAT_TYPES, TensorType
 
 _Blocks = np.typing.NDArray[np.void]
 # Flat codes, scales and offsets, with the meaning that `GroupFormat` gives them.
 _Groups = tuple[ByteArray, Float32Array, Float32Array | None]
-
-
-@dataclass(frozen=True)
-class TensorType:
-    name: str
-    block: np.dtype[Any]  # for a float type, one value
-    block_size: int = 1  # weights
-    group_format: GroupFormat | None = None
-    unpack: Callable[[_Blocks], _Groups] | None = None
-
-    def num_bytes(self, num_weights: int) -> int:
-        return num_weights // self.block_size * self.block.itemsize
 
 
 def _bytes(blocks: _Blocks, field: str) -> ByteArray:
@@ -113,9 +101,9 @@ _WITH_DEPTH = {"scale": _HALF, "depth": _HALF, "multiples": "V12"}
 
 # By the number that a file gives.
 TYPES = {
-    0: TensorType("F32", np.dtype("<f4")),
-    1: TensorType("F16", np.dtype("<f2")),
-    30: TensorType("BF16", np.dtype("<u2")),
+    0: FLOAT_TYPES["F32"],
+    1: FLOAT_TYPES["F16"],
+    30: FLOAT_TYPES["BF16"],
     8: _quantised("Q8_0", 32, GroupFormat(8, 32, False), _q8_0, scale=_HALF, codes="V32"),
     2: _quantised("Q4_0", 32, GroupFormat(4, 32, False), _small_block, scale=_HALF, low="V16"),
     3: _quantised("Q4_1", 32, GroupFormat(4, 32, True), _small_block, **_WITH_MINIMUM, low="V16"),

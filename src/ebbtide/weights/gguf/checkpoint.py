@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from typing import cast
 
 from ebbtide.config.model import ModelSettings
-from ebbtide.types.checks import shown
-from ebbtide.types.errors import ModelLoadError
-from ebbtide.types.quantized import TensorSource
+from ebbtide.weights.checkpoint import StoredCheckpoint
 from ebbtide.weights.gguf.model import GgufModel
-from ebbtide.weights.gguf.tensors import GgufTensor, QuantizedMatrix
+from ebbtide.weights.gguf.tensors import GgufTensor
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
@@ -41,53 +40,15 @@ def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
     return []
 
 
-class GgufCheckpoint:
-    """A `Checkpoint`. `restore` undoes what llama.cpp's converter did to a tensor's values."""
+class GgufCheckpoint(StoredCheckpoint):
+    """`restore` undoes what llama.cpp's converter did to a tensor's values."""
 
     def __init__(
         self, model: GgufModel, restore: Callable[[GgufTensor], GgufTensor] = lambda tensor: tensor
     ) -> None:
-        self._model = model
+        super().__init__(model.name, model.tensors, "its metadata")
+        self.pass_over("|".join(ROPE_TENSORS))
         self._restore = restore
-        self._unclaimed = set(model.tensors).difference(ROPE_TENSORS)
 
-    def has(self, name: str) -> bool:
-        return name in self._model.tensors
-
-    def pass_over(self, pattern: str) -> None:
-        """The converter has left out what a model would pass over."""
-
-    def take(self, name: str, *shape: int) -> TensorSource:
-        return self._restore(self._take(name, shape))
-
-    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
-        table = self.take(name, *shape)
-        return table, self.take(twin, *shape) if self.has(twin) else table
-
-    def finish(self) -> None:
-        if self._unclaimed:
-            more = f" and {len(self._unclaimed) - 1:,} more" if len(self._unclaimed) > 1 else ""
-            raise ModelLoadError(
-                f"{self._model.name} has unclaimed tensor {shown(min(self._unclaimed))}{more}: "
-                "the model that its metadata describes has no use for it."
-            )
-
-    def _take(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
-        file, entry = self._model.name, self._model.tensors.get(name)
-        if entry is None:
-            raise ModelLoadError(f"{file} is missing tensor {name}, which its metadata calls for.")
-        if entry.shape != shape:
-            raise ModelLoadError(
-                f"{file} has tensor {name} of shape {list(entry.shape)}, where its metadata calls "
-                f"for {list(shape)}."
-            )
-        self._unclaimed.discard(name)
-        if len(shape) == 3:
-            shape = (shape[0] * shape[1], shape[2])
-        if entry.type.group_format is None:
-            return GgufTensor(entry, shape)
-        if len(shape) == 1:
-            raise ModelLoadError(
-                f"{file} stores {name} as {entry.type.name}, which is for matrices."
-            )
-        return QuantizedMatrix(entry, shape)
+    def take(self, name: str, *shape: int) -> GgufTensor:
+        return self._restore(cast(GgufTensor, super().take(name, *shape)))

@@ -3,19 +3,18 @@
 Arrays are only stepped over, and read when they are asked for: a vocabulary takes megabytes.
 """
 
-import math
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ebbtide.types.arrays import ByteArray
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights.damage import DOWNLOAD_AGAIN, damaged, truncated
-from ebbtide.weights.gguf.blocks import TYPES, UNSUPPORTED_TYPES, TensorType
+from ebbtide.weights.damage import damaged, foreign, truncated
+from ebbtide.weights.gguf.blocks import TYPES, UNSUPPORTED_TYPES
+from ebbtide.weights.gguf.tensors import GgufTensor, QuantizedMatrix
+from ebbtide.weights.stored import Source
 
 MAGIC = b"GGUF"
 # Each several times the most that a published file has.
@@ -30,15 +29,6 @@ _STRING, _ARRAY, _FLOAT32 = 8, 9, 6
 # Value types by their number, as `struct` and NumPy both spell them.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
-
-
-@dataclass(frozen=True)
-class Source:
-    """A file on disk or on the hub."""
-
-    name: str
-    size: int
-    read: Callable[[int, int], ByteArray]  # takes an offset and a size
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,27 +59,9 @@ class StoredArray:
         return strings
 
 
-@dataclass(frozen=True)
-class TensorEntry:
-    source: Source
-    name: str
-    type: TensorType
-    shape: tuple[int, ...]  # the contiguous axis last, which the file lists first
-    offset: int  # bytes from the start of the file
-
-    @property
-    def num_bytes(self) -> int:
-        return self.type.num_bytes(math.prod(self.shape))
-
-
-@dataclass(frozen=True)
-class Header:
-    metadata: dict[str, Any]  # numbers, strings and `StoredArray`s
-    tensors: list[TensorEntry]
-
-
-def read_header(source: Source) -> Header:
-    parser = _Parser(source)
+def read_header(source: Source) -> tuple[dict[str, Any], list[GgufTensor]]:
+    """The metadata holds numbers, strings and `StoredArray`s."""
+    parser = _HeaderParser(source)
     parser.check_format()
     num_tensors, num_keys = parser.count("tensors", MAX_TENSORS), parser.count("keys", MAX_KEYS)
     metadata: dict[str, Any] = {}
@@ -103,25 +75,20 @@ def read_header(source: Source) -> Header:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise damaged(source.name, f"its alignment is {shown(alignment)}, not a power of two")
-    _check_placement(source, tensors, alignment)
     data_start = -(-parser.position // alignment) * alignment
-    tensors = [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
-    needed = max((tensor.offset + tensor.num_bytes for tensor in tensors), default=0)
+    # Tensors follow one another, so one whose type or shape is wrong shows as a misfit.
+    offset = needed = 0
+    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+        if tensor.offset != offset:
+            raise damaged(source.name, f"tensor {shown(tensor.name)} overlaps or leaves a gap")
+        needed = data_start + offset + tensor.num_bytes
+        offset += -(-tensor.num_bytes // alignment) * alignment
     if needed > source.size:
         raise truncated(source.name, source.size, needed)
-    return Header(metadata, tensors)
+    return metadata, [replace(tensor, offset=data_start + tensor.offset) for tensor in tensors]
 
 
-def _check_placement(source: Source, tensors: list[TensorEntry], alignment: int) -> None:
-    """Tensors follow one another, so one whose type or shape is wrong shows as a misfit."""
-    end = 0
-    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
-        if tensor.offset != end:
-            raise damaged(source.name, f"tensor {shown(tensor.name)} overlaps or leaves a gap")
-        end += -(-tensor.num_bytes // alignment) * alignment
-
-
-class _Parser:
+class _HeaderParser:
     def __init__(self, source: Source) -> None:
         self.position = 0
         self._source = source
@@ -132,10 +99,7 @@ class _Parser:
         name = self._source.name
         self._have(min(self._source.size, 16))
         if not MAGIC.startswith(self._data[:4]):
-            raise ModelLoadError(
-                f"{name} is not a GGUF file: it starts with {bytes(self._data[:16])!r}. "
-                + DOWNLOAD_AGAIN
-            )
+            raise foreign(name, "GGUF", bytes(self._data[:16]))
         self._take(len(MAGIC))
         version = self._number("I")
         if version and not version & 0xFFFF:
@@ -163,7 +127,7 @@ class _Parser:
         # The shortest decimal with these bits is what the config had: 0.6, not 0.60000002.
         return float(str(np.float32(number))) if kind == _FLOAT32 else number
 
-    def tensor(self) -> TensorEntry:
+    def tensor(self) -> GgufTensor:
         file, name = self._source.name, self.string()
         num_dimensions = self._number("I")
         if not 1 <= num_dimensions <= _MAX_DIMENSIONS:
@@ -178,9 +142,10 @@ class _Parser:
                 "Q4_K_M or Q8_0."
             )
         stored = TYPES[number]
-        if 0 in shape or shape[-1] % stored.block_size:
+        if 0 in shape or shape[-1] % stored.block_size or (stored.unpack and len(shape) == 1):
             raise damaged(file, f"{stored.name} tensor {shown(name)} has shape {list(shape)}")
-        return TensorEntry(self._source, name, stored, shape, offset=self._number("Q"))
+        kind = QuantizedMatrix if stored.unpack else GgufTensor
+        return kind(self._source, name, stored, shape, offset=self._number("Q"))
 
     def _array(self, key: str) -> StoredArray:
         kind = self._number("I")

@@ -4,33 +4,29 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.content import Stamps
-from ebbtide.weights.damage import damaged
-from ebbtide.weights.gguf.header import Source, StoredArray, TensorEntry, read_header
+from ebbtide.weights.gguf.header import StoredArray, read_header
 from ebbtide.weights.gguf.naming import all_parts
-from ebbtide.weights.json_files import Fields, refuse_lfs_pointer
-from ebbtide.weights.safetensors_file import StoredFile
+from ebbtide.weights.gguf.tensors import GgufTensor
+from ebbtide.weights.json_files import Fields
+from ebbtide.weights.stored import Source, StoredFile, by_name
 
 
 class GgufModel:
     """`paths` is empty if only the headers were fetched, and then no tensor can be read."""
 
-    def __init__(self, sources: Sequence[Source], files: Sequence[StoredFile] = ()) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
         self.name = sources[0].name
-        self.paths = tuple(file.path for file in files)
-        self.stamps: Stamps = {file.path: file.stamp for file in files}
-        self.tensors: dict[str, TensorEntry] = {}
-        for index, source in enumerate(sources):
-            header = read_header(source)
-            if index == 0:
-                self.metadata = header.metadata
-            _check_place(Fields(header.metadata, source.name), index, len(sources))
-            for tensor in header.tensors:
-                if self.tensors.setdefault(tensor.name, tensor) is not tensor:
-                    raise damaged(source.name, f"tensor {shown(tensor.name)} is there twice")
+        self.stamps: Stamps = {f.path: f.stamp for f in sources if isinstance(f, StoredFile)}
+        self.paths = tuple(self.stamps)
+        self.metadata, tensors = _read_part(sources, 0)
+        for index in range(1, len(sources)):
+            tensors += _read_part(sources, index)[1]
+        self.tensors = by_name(tensors)
         stated = self.metadata.get("split.tensors.count", len(self.tensors))
         if stated != len(self.tensors):
             raise ModelLoadError(
@@ -63,7 +59,9 @@ class GgufModel:
         return array
 
 
-def _check_place(fields: Fields, index: int, num_parts: int) -> None:
+def _read_part(sources: Sequence[Source], index: int) -> tuple[dict[str, Any], list[GgufTensor]]:
+    metadata, tensors = read_header(sources[index])
+    fields, num_parts = Fields(metadata, sources[index].name), len(sources)
     stated_index = fields.integer("split.no", 0, 2**16, default=0)
     stated_parts = fields.integer("split.count", 0, 2**16, default=1) or 1
     if (stated_index, stated_parts) != (index, num_parts):
@@ -71,6 +69,7 @@ def _check_place(fields: Fields, index: int, num_parts: int) -> None:
             f"{fields.origin} is part {stated_index + 1} of {stated_parts}, and its name makes it "
             f"part {index + 1} of {num_parts}. Parts must keep names like NAME-00001-of-00003.gguf."
         )
+    return metadata, tensors
 
 
 def open_gguf(path: Path) -> GgufModel:
@@ -84,9 +83,4 @@ def open_gguf(path: Path) -> GgufModel:
     return _open(tuple(files))
 
 
-@functools.lru_cache(maxsize=4)  # a model is located several times as it starts
-def _open(files: tuple[StoredFile, ...]) -> GgufModel:
-    for file in files:
-        refuse_lfs_pointer(file.path, file.read(0, min(file.size, 64)).tobytes())
-    sources = [Source(str(file.path), file.size, file.read) for file in files]
-    return GgufModel(sources, files)
+_open = functools.lru_cache(maxsize=4)(GgufModel)  # a model is located several times as it starts

@@ -15,6 +15,17 @@ _QUANT = re.compile(r".*?[._-]((?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32))\w*)", re.IGNO
 _MOST_LISTED = 40
 
 
+def split_name(name: str) -> tuple[str, str | None]:
+    """Parts `place:quant` and `owner/repo/file.gguf`. Any other GGUF file has no place."""
+    place, colon, wanted = name.rpartition(":")
+    if colon and place and wanted:
+        return place, wanted
+    if not is_gguf_name(name):
+        return name, None
+    *repository, file = name.split("/", 2)
+    return ("/".join(repository), file) if len(repository) == 2 else ("", None)
+
+
 def all_parts(name: str) -> list[str]:
     """The names of all the files of the model that `name` is a file of."""
     match = _PART.fullmatch(name)

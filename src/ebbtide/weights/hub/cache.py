@@ -10,9 +10,11 @@ from pathlib import Path
 
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
+from ebbtide.weights.gguf.naming import all_parts, matching_models
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_ABSENT_MARKS = ".no_exist"
 _ONE_GGUF_MARKS = ".one_gguf"  # Ebbtide's own addition to the layout
 
 
@@ -37,11 +39,6 @@ def is_commit(text: str) -> bool:
     return _COMMIT.fullmatch(text) is not None
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    wanted = (layout.TOKENIZER, *layout.BPE_FILES)
-    return layout.has_tokenizer([name for name in wanted if (folder / name).exists()])
-
-
 class CachedRepository:
     """One revision of a hub repository, as far as it is on disk."""
 
@@ -50,7 +47,7 @@ class CachedRepository:
             raise ModelLoadError(f"revision {revision!r} is not a branch, a tag or a commit.")
         self.hub_id = hub_id
         self.revision = revision
-        self.cache_dir = Path(os.path.expanduser(download_dir or _default_cache_dir())).absolute()
+        self.cache_dir = layout.local_path(download_dir or _default_cache_dir())
         self.root = self.cache_dir / f"models--{hub_id.replace('/', '--')}"
 
     def snapshot(self, commit: str) -> Path:
@@ -58,40 +55,44 @@ class CachedRepository:
 
     def complete_snapshot(self, need: Need) -> Path | None:
         """The snapshot, if the hub has nothing to add to it."""
-        folder = self.usable_snapshot(need)
-        if folder is None:
+        if (folder := self.usable_snapshot(need)) is None:
             return None
-        absent = self._absent_marks(folder.name)
-        if all((folder / name).exists() or (absent / name).exists() for name in need.small_files):
-            is_complete = need is not Need.WEIGHTS or self._has_all_weights(folder)
+        names = layout.names_under(folder, depth=1)
+        absent = layout.names_under(self.root / _ABSENT_MARKS / folder.name, depth=1)
+        # Shards with no index may be only some of the shards: just the hub can tell.
+        is_listed = layout.WEIGHTS in names or layout.INDEX in names
+        if set(need.small_files) <= {*names, *absent}:
+            is_complete = need is not Need.WEIGHTS or is_listed
         else:
             # Other tools do not mark every absent file, but they too fetch the weights last.
-            is_complete = _has_tokenizer(folder) and self._has_all_weights(folder)
+            is_complete = layout.has_tokenizer(names) and is_listed and self._has_weights(folder)
         return folder if is_complete else None
 
     def usable_snapshot(self, need: Need) -> Path | None:
         """The snapshot, if it has the files that there is no doing without."""
-        commit = self.commit()
-        if commit is None:
+        if (commit := self.commit()) is None:
             return None
         folder = self.snapshot(commit)
-        has_config = (folder / layout.CONFIG).exists()
-        if not (_has_tokenizer(folder) if need is Need.TOKENIZER else has_config):
+        names = layout.names_under(folder, depth=1)
+        if not (layout.has_tokenizer(names) if need is Need.TOKENIZER else layout.CONFIG in names):
             return None
-        if need is Need.WEIGHTS and not self._has_weights(folder):
+        return folder if need is not Need.WEIGHTS or self._has_weights(folder) else None
+
+    def gguf_file(self, wanted: str | None) -> Path | None:
+        """A file of the one GGUF model that `wanted` can mean here, if it has all its parts."""
+        if (commit := self.commit()) is None:
             return None
-        return folder
+        names = layout.names_under(self.snapshot(commit), depth=4)
+        matches = matching_models(names, wanted)
+        is_whole = len(matches) == 1 and set(all_parts(matches[0])) <= set(names)
+        return self.snapshot(commit) / matches[0] if is_whole else None
 
     def mark_absent(self, commit: str, name: str) -> None:
-        marks = self._absent_marks(commit)
-        marks.mkdir(parents=True, exist_ok=True)
-        (marks / name).touch()
+        _touch(self.root / _ABSENT_MARKS / commit / name)
 
     def mark_as_one_gguf(self, commit: str) -> None:
         """Records that the repository has one GGUF model and no other weights."""
-        marks = self.root / _ONE_GGUF_MARKS
-        marks.mkdir(exist_ok=True)
-        (marks / commit).touch()
+        _touch(self.root / _ONE_GGUF_MARKS / commit)
 
     def is_marked_as_one_gguf(self) -> bool:
         commit = self.commit()
@@ -116,19 +117,16 @@ class CachedRepository:
             return None
         return commit if is_commit(commit) else None
 
-    def _absent_marks(self, commit: str) -> Path:
-        return self.root / ".no_exist" / commit
-
     def _has_weights(self, folder: Path) -> bool:
         try:
             return all(path.exists() for path in layout.find_weight_files(self.hub_id, folder))
         except ModelLoadError:
             return False
 
-    def _has_all_weights(self, folder: Path) -> bool:
-        """Shards with no index may be only some of the shards: just the hub can tell."""
-        is_listed = (folder / layout.WEIGHTS).exists() or (folder / layout.INDEX).exists()
-        return is_listed and self._has_weights(folder)
+
+def _touch(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
 
 
 def _default_cache_dir() -> str:

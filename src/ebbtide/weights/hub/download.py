@@ -7,12 +7,13 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http import HTTPStatus
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from huggingface_hub import HfApi, constants, errors, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -23,9 +24,12 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 from tqdm import tqdm
 
+from ebbtide.types.arrays import ByteArray
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
+from ebbtide.weights.gguf.model import GgufModel, open_gguf
+from ebbtide.weights.gguf.naming import all_parts, choose_model
 from ebbtide.weights.hub.cache import CachedRepository, Need, is_commit
 from ebbtide.weights.json_files import read_json_object
 
@@ -37,25 +41,6 @@ _MAX_RETRY_AFTER_SECONDS = 300  # the hub's rate limits are for five minutes
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
 _LOOKUP_TIMEOUT_S = 10
 _PARALLEL_FILES = 8  # as in the client's snapshot_download
-
-
-def download(
-    repository: CachedRepository,
-    token: str | None,
-    fetch: Callable[["Download"], T],
-    on_disk: Callable[[], T | None],
-) -> T:
-    """What `fetch` returns. With the hub out of reach, makes do with what `on_disk` finds."""
-    try:
-        return fetch(Download(repository, token))
-    except ModelLoadError:
-        raise
-    except Exception as error:  # the client's 1.x raises httpx's errors, and its 2.x httpx2's
-        problem = _explain(error, repository)
-    if (found := on_disk()) is None:
-        raise ModelLoadError(problem)
-    logger.warning("Using the files of %s that are on disk: %s", repository.hub_id, problem)
-    return found
 
 
 class Download:
@@ -92,9 +77,6 @@ class Download:
         return {entry.path: entry for entry in listing if isinstance(entry, RepoFile)}
 
     def fetch(self, need: Need) -> Path:
-        has_what_is_needed = need is Need.TOKENIZER and layout.has_tokenizer(self.files)
-        if layout.has_only_gguf(self.files) and not has_what_is_needed:
-            raise layout.OnlyGgufError(f"{self._hub_id} has only GGUF weights.")
         top_level = [name for name in self.files if "/" not in name]
         if need is Need.TOKENIZER and not layout.has_tokenizer(top_level):
             raise ModelLoadError(f"tokenizer {self._hub_id} has no {layout.TOKENIZER}.")
@@ -114,22 +96,38 @@ class Download:
             if names == [layout.INDEX]:
                 self._fetch_all(names)
                 names = layout.shards_in_index(self.folder / layout.INDEX)
-            self.fetch_weights(names)
+            self._fetch_weights(names)
         self.repository.point_at(self.commit)
         return self.folder
 
-    def size_of(self, name: str) -> int:
+    def fetch_gguf(self, wanted: str | None, need: Need) -> GgufModel:
+        """One model of what may be dozens. Unless its weights are needed, only its headers."""
+        parts = all_parts(choose_model(self._hub_id, self.files, wanted))
+        if need is not Need.WEIGHTS:
+            with ExitStack() as streams:
+                return GgufModel([self._start_of(name, streams) for name in parts])
+        self._fetch_weights(parts)
+        self.repository.point_at(self.commit)
+        if wanted is None and layout.has_only_gguf(self.files):
+            self.repository.mark_as_one_gguf(self.commit)
+        return open_gguf(self.folder / parts[0])
+
+    def _start_of(self, name: str, streams: ExitStack) -> "_FileStart":
+        size = self._size_of(name)
+        return _FileStart(f"{self._hub_id}/{name}", size, streams.enter_context(self._stream(name)))
+
+    def _size_of(self, name: str) -> int:
         if name not in self.files:
             raise ModelLoadError(f"{self._hub_id} lacks {shown(name)}, a part of the model.")
         return self.files[name].size
 
-    def fetch_weights(self, names: list[str]) -> None:
+    def _fetch_weights(self, names: list[str]) -> None:
         missing = [name for name in names if not (self.folder / name).exists()]
         if not missing:
             return
         root = self.repository.root
         root.mkdir(parents=True, exist_ok=True)
-        needed, free = sum(map(self.size_of, missing)), shutil.disk_usage(root).free
+        needed, free = sum(map(self._size_of, missing)), shutil.disk_usage(root).free
         if free + sum(path.stat().st_size for path in root.glob("blobs/*.incomplete")) < needed:
             raise ModelLoadError(
                 f"{self._hub_id} needs {needed / 1e6:,.0f} MB, and {root.parent} has "
@@ -139,7 +137,7 @@ class Download:
         self._fetch_all(missing)
 
     @contextmanager
-    def stream(self, name: str, start: int = 0) -> Iterator[Iterator[bytes]]:
+    def _stream(self, name: str, start: int = 0) -> Iterator[Iterator[bytes]]:
         """A file's content from byte `start`, not kept. Leaving early ends the transfer."""
         with http_stream_backoff(
             "GET",
@@ -192,12 +190,27 @@ class Download:
                     continue
                 if 0 < (start := partial.stat().st_size) < file.size and not blob.exists():
                     bar = _Progress(desc=file.path, initial=start, total=file.size, unit_scale=True)
-                    with bar, self.stream(file.path, start) as chunks, partial.open("ab") as output:
+                    with bar, self._stream(file.path, start) as chunks, partial.open("ab") as kept:
                         for chunk in chunks:
-                            bar.update(output.write(chunk))
+                            bar.update(kept.write(chunk))
                 if _sha256(partial) == sha256:
                     partial.replace(blob)
                 partial.unlink(missing_ok=True)
+
+
+class _FileStart:
+    """A `Source` that takes from a download only as much as has been asked for."""
+
+    def __init__(self, name: str, size: int, chunks: Iterator[bytes]) -> None:
+        self.name, self.size = name, size
+        self._chunks, self._data = chunks, bytearray()
+
+    def read(self, offset: int, size: int) -> ByteArray:
+        while len(self._data) < offset + size:
+            if (chunk := next(self._chunks, None)) is None:
+                raise ModelLoadError(f"the download of {shown(self.name)} ended early. Try again.")
+            self._data += chunk
+        return np.frombuffer(self._data[offset : offset + size], np.uint8)
 
 
 def _retried(call: Callable[..., T], *args: Any, **options: Any) -> T:
@@ -238,7 +251,7 @@ class _Progress(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **options)
 
 
-def _explain(error: BaseException, repository: CachedRepository) -> str:
+def explain(error: BaseException, repository: CachedRepository) -> str:
     name = repository.hub_id
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
