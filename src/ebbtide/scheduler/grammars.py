@@ -15,7 +15,7 @@ import numpy as np
 
 from ebbtide.request import GRAMMAR_FAILURE, Vocabulary
 from ebbtide.scheduler.batch import SchedulerOutput
-from ebbtide.scheduler.masks import RequestMasks, Text
+from ebbtide.scheduler.masks import ChoiceOutput, RequestMasks
 from ebbtide.scheduler.running import RunningSet
 from ebbtide.scheduler.sequence import Request
 from ebbtide.scheduler.slots import SlotTable
@@ -34,7 +34,7 @@ _LEAST_ALLOWANCE_SECONDS = 0.001
 _REST_PER_WORK = 3
 
 
-class _Job(NamedTuple):
+class _MaskJob(NamedTuple):
     """What the other thread is working on."""
 
     follower: RequestMasks
@@ -52,9 +52,9 @@ class Grammars:
         self._open_requests = open_requests
         self._vocab_size = vocab_size
         self._compiler: Compiler | None = None
-        self._compiling: list[RequestMasks] = []
+        self._compiling: dict[int, RequestMasks] = {}  # some of those
         self._lane = futures.ThreadPoolExecutor(1, "ebbtide-masks")
-        self._job: _Job | None = None
+        self._job: _MaskJob | None = None
         self._rests_until = 0.0
         self._holds_any = False
         # The shorter of the last two counts, so that one long prompt does not raise the allowance.
@@ -75,16 +75,14 @@ class Grammars:
             self._compiler = Compiler(vocabulary, self._vocab_size, source.eos_token_ids[0])
         rules = TokenRules(source, vocabulary, self._vocab_size)
         follower = RequestMasks(request, source.grammar, self._compiler, rules)
-        self.followers[source.request_id] = follower
-        self._compiling.append(follower)
+        self.followers[source.request_id] = self._compiling[source.request_id] = follower
 
     def take_compiled(self) -> list[Request]:
         self._forget_closed()
-        ready, compiling, self._compiling = [], self._compiling, []
-        for follower in compiling:
-            if not follower.compiled.start.done():
-                self._compiling.append(follower)
-            elif error := follower.compiled.start.exception():
+        done = [key for key, each in self._compiling.items() if each.compiled.start.done()]
+        ready = []
+        for follower in map(self._compiling.pop, done):
+            if error := follower.compiled.start.exception():
                 self._fail(follower, error)
             else:
                 ready.append(follower.request)
@@ -93,7 +91,7 @@ class Grammars:
     def wait_for_threads(self) -> bool:
         """Waits briefly. Returns whether any request is waiting for its grammar or a mask."""
         self._rests_until = 0.0  # nothing runs that the other thread could slow down
-        pending = {follower.compiled.start for follower in self._compiling}
+        pending = {follower.compiled.start for follower in self._compiling.values()}
         if self._job is not None:
             futures.wait([self._job.masks], _WAIT_SECONDS)
         elif pending and not self._holds_any:
@@ -147,8 +145,8 @@ class Grammars:
         for follower in sorted(wanted, key=turn):
             texts = sorted(wanted[follower].values(), key=lambda text: len(text.output))
             follower.steps_waited += 1
-            if self._is_quick(follower) and time.thread_time() < until:
-                follower.make(texts, until)
+            if self._is_quick(follower) and (seconds := until - time.thread_time()) > 0:
+                follower.ready |= follower.make(texts, seconds, is_apart=False)
                 follower.steps_waited = 0
             elif self._needs_lane(follower) and self._is_lane_free():
                 self._hand_over(follower, texts)
@@ -187,17 +185,17 @@ class Grammars:
         self._step_start = time.perf_counter()
         return TokenMasks(of_output, np.array(masks)) if masks else None
 
-    def _wanted(self, running: RunningSet) -> dict[RequestMasks, dict[int, Text]]:
+    def _wanted(self, running: RunningSet) -> dict[RequestMasks, dict[int, ChoiceOutput]]:
         """The running choices that have no mask for their next draw, by slot."""
         table, slots = running.slots, running.order
         slots = slots[table.num_tokens[slots] <= table.horizon[slots]]
         columns = (slots, table.request_ids[slots], table.choices[slots], table.num_tokens[slots])
-        wanted: dict[RequestMasks, dict[int, Text]] = {}
+        wanted: dict[RequestMasks, dict[int, ChoiceOutput]] = {}
         for slot, request_id, choice, known in np.stack(columns, axis=1).tolist():
             follower = self.followers.get(request_id)
             if follower is not None and choice not in follower.ready:
                 output = table.tables.tokens[slot, follower.request.prompt_len : known]
-                wanted.setdefault(follower, {})[slot] = Text(choice, output)
+                wanted.setdefault(follower, {})[slot] = ChoiceOutput(choice, output)
         return wanted
 
     def _needs_lane(self, follower: RequestMasks) -> bool:
@@ -211,13 +209,13 @@ class Grammars:
     def _is_lane_free(self) -> bool:
         return self._job is None and time.perf_counter() >= self._rests_until
 
-    def _hand_over(self, follower: RequestMasks, texts: list[Text]) -> None:
+    def _hand_over(self, follower: RequestMasks, texts: list[ChoiceOutput]) -> None:
         # The slots may change hands meanwhile, and no more than these can be served in the time.
         most = 1 + int(self._allowance / max(follower.compiled.mask_seconds, 1e-6))
-        copies = [Text(choice, output.copy()) for choice, output in texts[:most]]
-        masks = self._lane.submit(follower.make_apart, copies, self._allowance)
+        copies = [ChoiceOutput(choice, output.copy()) for choice, output in texts[:most]]
+        masks = self._lane.submit(follower.make, copies, self._allowance, is_apart=True)
         self._rests_until = start = time.perf_counter()
-        self._job = _Job(follower, masks, start)
+        self._job = _MaskJob(follower, masks, start)
 
     def _fail(self, follower: RequestMasks, error: BaseException) -> None:
         cause = " ".join(str(error).replace("<non-verbose/>", "").split())[:200]
@@ -228,12 +226,9 @@ class Grammars:
             self.failures.setdefault(request_id, f"{GRAMMAR_FAILURE}: {cause}")
 
     def _forget_closed(self) -> None:
-        if closed := self.followers.keys() - self._open_requests.keys():
-            for request_id in closed:
-                del self.followers[request_id]
-            self._compiling = [
-                each for each in self._compiling if each.request.source.request_id not in closed
-            ]
+        for request_id in self.followers.keys() - self._open_requests.keys():
+            del self.followers[request_id]
+            self._compiling.pop(request_id, None)
         if not self.followers:
             self._holds_any = False
             if self._job is not None and self._job.masks.done():

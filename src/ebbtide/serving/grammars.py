@@ -9,7 +9,7 @@ from ebbtide.serving.memory.budget import Account, RequestBudget
 from ebbtide.serving.memory.sizes import TRIAL_PROCESS_BYTES
 from ebbtide.serving.memory.workers import Turns
 from ebbtide.serving.models import ServedModel
-from ebbtide.structured.checker import ALLOWANCES, TRIAL_IDLE_SECONDS, Allowance, Constraint
+from ebbtide.structured.checker import ALLOWANCES, TRIAL_IDLE_SECONDS, Constraint, TrialLimits
 
 _ADVICE = "Leave out structured output"
 
@@ -31,7 +31,7 @@ class GrammarGate:
                 return
 
     async def _attempt(
-        self, model: ServedModel, constraint: Constraint, allowance: Allowance
+        self, model: ServedModel, constraint: Constraint, allowance: TrialLimits
     ) -> bool:
         checker, budget, turn = model.builder.grammars, self._budget, self._turns[allowance].get()
         loop = asyncio.get_running_loop()

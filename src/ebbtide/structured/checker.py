@@ -27,7 +27,7 @@ _CHARACTERS_PER_ENTRY = 1024  # so that small ones are bounded in number too
 _NAMES = {"json": "the JSON schema", "choice": "the list of choices", "json_object": "json_object"}
 
 
-class Allowance(NamedTuple):
+class TrialLimits(NamedTuple):
     """What one trial may use."""
 
     seconds: float  # of the CPU
@@ -35,10 +35,10 @@ class Allowance(NamedTuple):
 
 
 # Each has a queue of its own. Nearly every grammar passes the first, so none waits for a slow one.
-ALLOWANCES = (Allowance(0.1, 8 * 2**20), Allowance(2.0, 128 * 2**20))
+ALLOWANCES = (TrialLimits(0.1, 8 * 2**20), TrialLimits(2.0, 128 * 2**20))
 
 
-class _Verdict(NamedTuple):
+class _TrialResult(NamedTuple):
     lark: str = ""
     num_bytes: int = 0
     error: str = ""
@@ -73,7 +73,7 @@ class GrammarChecker:
         self._config = config
         self._processes = {allowance: TrialProcess(TRIAL_IDLE_SECONDS) for allowance in ALLOWANCES}
         self._lock = threading.Lock()
-        self._verdicts: OrderedDict[bytes, _Verdict] = OrderedDict()  # the last used is last
+        self._verdicts: OrderedDict[bytes, _TrialResult] = OrderedDict()  # the last used is last
         self._cached_characters = 0
 
     def read(self, asked: StructuredOutputsParams) -> Constraint:
@@ -107,7 +107,7 @@ class GrammarChecker:
         _apply(verdict, constraint)
         return True
 
-    def attempt(self, constraint: Constraint, allowance: Allowance, num_bytes: int) -> bool:
+    def attempt(self, constraint: Constraint, allowance: TrialLimits, num_bytes: int) -> bool:
         """Blocks for one trial. Returns false if the grammar needs the next allowance.
 
         `num_bytes` is the allowance's, or as much of it as can be spared.
@@ -128,7 +128,7 @@ class GrammarChecker:
             if lack == "memory":
                 needed = f"{num_bytes >> 20} MiB, or too deep a stack,"
             answer["error"] = f"it takes more than {needed} to compile. Simplify it"
-        verdict = _Verdict(**answer, is_slow=allowance != ALLOWANCES[0])
+        verdict = _TrialResult(**answer, is_slow=allowance != ALLOWANCES[0])
         if not lack or num_bytes == allowance.num_bytes:
             self._remember(constraint.key, verdict)
         _apply(verdict, constraint)
@@ -140,7 +140,7 @@ class GrammarChecker:
             if self.recall(constraint) or self.attempt(constraint, allowance, allowance.num_bytes):
                 return
 
-    def _remember(self, key: bytes, verdict: _Verdict) -> None:
+    def _remember(self, key: bytes, verdict: _TrialResult) -> None:
         with self._lock:
             if key not in self._verdicts:
                 self._verdicts[key] = verdict
@@ -188,7 +188,7 @@ def _plain(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
-def _apply(verdict: _Verdict, constraint: Constraint) -> None:
+def _apply(verdict: _TrialResult, constraint: Constraint) -> None:
     if not verdict.lark:
         if constraint.asked_in == "tools":
             raise tool_refusal(constraint.text, verdict.error)

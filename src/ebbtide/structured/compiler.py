@@ -6,7 +6,7 @@ Each has passed a trial, so its time, memory and stack are known to be bounded.
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -37,14 +37,14 @@ class Compiled:
         self.guards: GuardMasks | None = None
         self.mask_seconds = 0.0  # of the CPU, for the costliest of its recent masks
         # By request and choice. They are here so that none keeps a replaced automaton alive.
-        self.cursors: weakref.WeakKeyDictionary[object, dict[int, GrammarMatcher]]
-        self.cursors = weakref.WeakKeyDictionary()
+        self.matchers: weakref.WeakKeyDictionary[object, dict[int, GrammarMatcher]]
+        self.matchers = weakref.WeakKeyDictionary()
 
     def replace(self, matcher: "LLMatcher") -> None:
         start: Future[LLMatcher] = Future()
         start.set_result(matcher)
         self.start = start
-        self.cursors.clear()
+        self.matchers.clear()
 
 
 class Compiler:
@@ -56,7 +56,7 @@ class Compiler:
         self._tokenizer: LLTokenizer | None = None
         self._making_tokenizer = threading.Lock()
         self._in_use: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
-        self._kept: OrderedDict[str, Compiled] = OrderedDict()  # the last used is last
+        self._kept: deque[Compiled] = deque(maxlen=_KEPT_GRAMMARS)  # the last used is last
         # Small grammars do not wait for large or slow ones.
         self._lanes = [ThreadPoolExecutor(1, "ebbtide-grammar") for _ in range(2)]
 
@@ -68,10 +68,9 @@ class Compiler:
             compiled = self._in_use[grammar.lark] = Compiled()
             lane.submit(self._compile_into, weakref.ref(compiled), grammar)
         if grammar.compiled_bytes <= _KEPT_COMPILED_BYTES:
-            self._kept[grammar.lark] = compiled
-            self._kept.move_to_end(grammar.lark)
-            if len(self._kept) > _KEPT_GRAMMARS:
-                self._kept.popitem(last=False)
+            if compiled in self._kept:
+                self._kept.remove(compiled)
+            self._kept.append(compiled)
         return compiled
 
     def forget_unused(self) -> None:

@@ -37,11 +37,8 @@ def to_lark(kind: str, text: str, style: JsonStyle, hints: Hints = Hints.ALL) ->
     match kind:
         case "json" | "json_object":
             schema = _parsed(text) if kind == "json" else {"type": "object"}
-            prepared = prepared_schema(schema, style, follows="")
-            lark, guards = (
-                f"start: %json {prepared.text}",
-                [prepared.guard] if prepared.guard else [],
-            )
+            text, guards = prepared_schema(schema, style, follows="")
+            lark = f"start: %json {text}"
         case "regex":
             regex = llguidance.regex_to_lark(with_counts_narrowed(text), "dw")
             lark = f"start: /{regex}/" if text else 'start: ""'
@@ -111,23 +108,23 @@ def _with_prepared_schemas(lark: str, style: JsonStyle, hints: Hints) -> tuple[s
             pieces.append(with_counts_narrowed(lark[copied:position], is_lark=True))
             schema, position = json.JSONDecoder().raw_decode(lark, position)
             try:
-                text, guard = _embedded(schema, style, hints)
+                text, own_guards = _embedded(schema, style, hints)
             except ValueError as error:  # placed as llguidance places its own
                 line = lark.count("\n", 0, found.start()) + 1
                 raise ValueError(f"at {line}(1): {error}") from None
             pieces.append(text)
-            guards += [guard] if guard else []
+            guards += own_guards
             copied = position
     return "".join(pieces) + with_counts_narrowed(lark[copied:], is_lark=True), guards
 
 
-def _embedded(schema: Any, style: JsonStyle, hints: Hints) -> tuple[str, Guard | None]:
+def _embedded(schema: Any, style: JsonStyle, hints: Hints) -> tuple[str, list[Guard]]:
     follows = str(schema.pop(FOLLOWS)) if isinstance(schema, dict) and FOLLOWS in schema else None
     if hints == Hints.ALL or follows is None or schema.get("x-guidance") != HINT:
         return prepared_schema(schema, style, follows)
     if hints == Hints.THOSE_THAT_COMPILE:
         with contextlib.suppress(ValueError, RecursionError):
             prepared = prepared_schema(copy.deepcopy(schema), style, follows)
-            if not llguidance.LLMatcher.validate_grammar(f"start: %json {prepared.text}"):
+            if not llguidance.LLMatcher.validate_grammar(f"start: %json {prepared[0]}"):
                 return prepared
     return prepared_schema(outline({} if hints == Hints.NONE else schema), style, follows)

@@ -14,7 +14,7 @@ _ITEMS_PER_ID = 16
 _STEP_LEXER_FUEL = 5_000_000  # about a third of a second, so that the bound on time comes first
 
 
-class _Tokens:
+class _TokenizerStandIn:
     """What llguidance reads of a tokenizer."""
 
     is_tokenizer_wrapper = True
@@ -34,7 +34,9 @@ def matcher_tokenizer(
     tokens: list[bytes], special: Sequence[int], end: int, slices: list[str] | None = None
 ) -> LLTokenizer:
     """A token with no bytes is never allowed, and `end` is wherever the text may end."""
-    return LLTokenizer(cast(TokenizerWrapper, _Tokens(tokens, special, end)), slices=slices)
+    return LLTokenizer(
+        cast(TokenizerWrapper, _TokenizerStandIn(tokens, special, end)), slices=slices
+    )
 
 
 def new_matcher(tokenizer: LLTokenizer, lark: str, most_lexer_states: int) -> LLMatcher:

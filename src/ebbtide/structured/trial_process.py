@@ -1,4 +1,4 @@
-"""Starts `grammar_trial` whenever it is needed, and talks to it. It ends itself when it is idle."""
+"""Starts `trial` whenever it is needed, and talks to it. It ends itself when it is idle."""
 
 import contextlib
 import json

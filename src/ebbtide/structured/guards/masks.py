@@ -66,7 +66,8 @@ class GuardMasks:
         )
         if not (is_near_limit or watches_items):
             return
-        allowed = _unpacked(mask, len(self._index.sizes))
+        bits = np.unpackbits(mask.view(np.uint8), count=len(self._index.sizes), bitorder="little")
+        allowed = bits.view(np.bool_)
         if position.string is not None and is_near_limit:
             allowed &= self._within_limits(position.string)
         if watches_items:
@@ -175,7 +176,3 @@ class GuardMasks:
             raise GrammarError(ahead.get_error())
         of_byte = self._index.of_byte.items()
         return [(byte, token) for byte, token in of_byte if bits[token >> 3] >> (token & 7) & 1]
-
-
-def _unpacked(mask: Int32Array, size: int) -> BoolArray:
-    return np.unpackbits(mask.view(np.uint8), count=size, bitorder="little").view(np.bool_)

@@ -31,6 +31,9 @@ _OPPOSITE_BOUNDS = {
     **{"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"},
     **{"exclusiveMinimum": "maximum", "exclusiveMaximum": "minimum"},
 }
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+_CONTAINS = ("contains", "minContains", "maxContains")
+_RESTATED = (*_DEPENDENCIES, *_CONTAINS, "unevaluatedItems", "unevaluatedProperties")
 _SIZES = {"Length": "string", "Items": "array"}
 
 
@@ -53,9 +56,7 @@ def take_conditions(part: Part, target: Target) -> list[Any]:
             found.append(_array([True] * max(lengths), part["unevaluatedItems"]))
     if "unevaluatedProperties" in part and "additionalProperties" not in part:
         found.append(_only_evaluated(part, target))
-    for keyword in ("contains", "minContains", "maxContains"):
-        part.pop(keyword, None)
-    for keyword in ("unevaluatedItems", "unevaluatedProperties"):
+    for keyword in _RESTATED:
         part.pop(keyword, None)
     return found
 
@@ -66,10 +67,7 @@ def keys_spoken_of(schemas: list[Any], target: Target) -> list[str]:
 
 
 def _dependencies(part: Part) -> Iterator[Any]:
-    keywords = ("dependencies", "dependentRequired", "dependentSchemas")
-    rules = [rule for keyword in keywords for rule in named(part, keyword).items()]
-    for keyword in keywords:
-        part.pop(keyword, None)
+    rules = [rule for keyword in _DEPENDENCIES for rule in named(part, keyword).items()]
     for index, (key, needed) in enumerate(rules):
         met = {"required": needed} if isinstance(needed, list) else needed
         if index >= _MOST_OPTIONAL_DEPENDENCIES:

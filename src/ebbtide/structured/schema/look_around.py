@@ -4,6 +4,7 @@ A state is a formula over what remains to be matched, and a character leads to i
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -11,8 +12,8 @@ from ebbtide.structured.schema.regex_syntax import (
     ANY_TEXT,
     END,
     LAST_CODE_POINT,
+    Alternation,
     Characters,
-    Choice,
     Concat,
     Look,
     Node,
@@ -46,7 +47,7 @@ def without_look_around(node: Node) -> Node | None:
     targets: list[list[int]] = []  # [states, alphabet]
     accepts = []
     for state in states:
-        step = _Step(state, list(behind))
+        step = _Derivatives(state, list(behind))
         accepts.append(step.after(state[0], None) == _TRUE)
         targets.append([])
         for letter in alphabet:
@@ -63,7 +64,7 @@ def without_look_around(node: Node) -> Node | None:
 def descendants(node: Node) -> Iterator[Node]:
     """With the node itself, which comes last."""
     match node:
-        case Concat(children) | Choice(children):
+        case Concat(children) | Alternation(children):
             for child in children:
                 yield from descendants(child)
         case Repeat(body) | Look(body):
@@ -71,8 +72,8 @@ def descendants(node: Node) -> Iterator[Node]:
     yield node
 
 
-class _Step:
-    """Derivatives at one place in the text."""
+class _Derivatives:
+    """At one place in the text."""
 
     def __init__(self, state: _State, behind: list[Node]) -> None:
         self._is_behind: dict[Node, bool] = {}
@@ -100,7 +101,7 @@ class _Step:
                 return _match(rest) if code is not None and _has(characters, code) else _FALSE
             case Concat(parts):
                 return self._expand(parts + rest, code, loops)
-            case Choice(options):
+            case Alternation(options):
                 return _joined("or", (self._expand((o, *rest), code, loops) for o in options))
             case Repeat(body, least, most):
                 ways = [] if least else [self._expand(rest, code, loops)]
@@ -169,25 +170,19 @@ def _as_regex(
     groups = _merge_equal_states(targets, accepts)
     entry, exit_ = -1, -2
     edges: dict[int, dict[int, Node]] = {entry: {0: _EMPTY}}
-    sources: dict[int, set[int]] = {group: set() for group in (*groups, exit_)}
     for group, row, is_accepting in zip(groups, targets, accepts, strict=True):
         edges[group] = {exit_: _EMPTY} if is_accepting else {}
         for letter, target in zip(alphabet, row, strict=True):
             _add_edge(edges[group], groups[target], letter)
-    for source, outgoing in edges.items():
-        for target in outgoing:
-            sources[target].add(source)
     while inner := sorted(edges.keys() - {entry}):
-        state = min(inner, key=lambda each: len(edges[each]) * len(sources[each]))
+        num_sources = Counter(itertools.chain.from_iterable(edges.values()))
+        state = min(inner, key=lambda each: len(edges[each]) * num_sources[each])
         outgoing = edges.pop(state)
         loop = (Repeat(outgoing.pop(state), 0, None),) if state in outgoing else ()
-        for source in sorted(sources.pop(state) - {state}):
-            before = edges[source].pop(state)
-            for target, after in outgoing.items():
-                _add_edge(edges[source], target, Concat((before, *loop, after)))
-                sources[target].add(source)
-        for target in outgoing:
-            sources[target].discard(state)
+        for of_source in edges.values():
+            if (before := of_source.pop(state, None)) is not None:
+                for target, after in outgoing.items():
+                    _add_edge(of_source, target, Concat((before, *loop, after)))
     return edges[entry].get(exit_)
 
 
@@ -196,4 +191,4 @@ def _add_edge(outgoing: dict[int, Node], target: int, label: Node) -> None:
     if isinstance(other, Characters) and isinstance(label, Characters):
         outgoing[target] = Characters(complement(complement(other.ranges + label.ranges)))
     else:
-        outgoing[target] = label if other is None else Choice((other, label))
+        outgoing[target] = label if other is None else Alternation((other, label))

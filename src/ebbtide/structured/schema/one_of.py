@@ -8,9 +8,17 @@ import itertools
 import math
 from collections.abc import Collection, Hashable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-from ebbtide.structured.schema.parts import Part, Target, constants, listed, named, names
+from ebbtide.structured.schema.parts import (
+    Part,
+    Target,
+    constants,
+    listed,
+    named,
+    names,
+    of_one_value,
+)
 
 _MOST_LEVELS = 6  # of properties and unions that a proof goes into
 _TYPE_NAMES: dict[type, str] = {
@@ -26,24 +34,14 @@ _BOUNDS = {
 _FORMATS_APART = {"date", "date-time", "time", "duration", "email", "ipv4", "ipv6", "uuid"}
 
 
-class _Narrowing(NamedTuple):
-    """An alternative that must be an object."""
-
-    alternative: Part
-    with_keys: list[str]
-    without_keys: list[str]
-
-
 def keep_apart(parts: list[Part], closed: Collection[int], target: Target) -> None:
     """Narrows alternatives where that tells them apart. Raises ValueError where nothing does.
 
     `closed` has the ids of the parts that are to get no other keys. `target` follows a `$ref`.
     """
-    narrowed: list[_Narrowing] = []
-    for part in parts:
-        if isinstance(part.get("oneOf"), list):
-            narrowed += _narrowings(part, closed, target)
-    # Only now, since an output is judged by the schema as it came.
+    unions = [part for part in parts if isinstance(part.get("oneOf"), list)]
+    # All are found first, since an output is judged by the schema as it came.
+    narrowed = [each for part in unions for each in _narrowings(part, closed, target)]
     for alternative, with_keys, without_keys in narrowed:
         # llguidance takes nothing beside a `$ref` that is recursive.
         own = target(alternative) or alternative
@@ -56,7 +54,10 @@ def keep_apart(parts: list[Part], closed: Collection[int], target: Target) -> No
             alternative["properties"] |= dict.fromkeys(without_keys, False)
 
 
-def _narrowings(part: Part, closed: Collection[int], target: Target) -> Iterator[_Narrowing]:
+def _narrowings(
+    part: Part, closed: Collection[int], target: Target
+) -> Iterator[tuple[Part, list[str], list[str]]]:
+    """Each alternative that must be an object, the keys that it needs, and those it must lack."""
     alternatives = part["oneOf"]
     shared = {key: value for key, value in part.items() if key != "oneOf"}
     given = [_Values([each, shared], (), target) for each in alternatives]
@@ -84,7 +85,7 @@ def _narrowings(part: Part, closed: Collection[int], target: Target) -> Iterator
                     "ruled out. Use anyOf"
                 )
         if is_object:
-            yield _Narrowing(alternative, with_keys, without_keys)
+            yield alternative, with_keys, without_keys
 
 
 def _is_class(alternative: Any, target: Target) -> bool:
@@ -100,18 +101,10 @@ class _Values:
         self._closed = closed
         self._target = target
         self._children: dict[str, _Values] = {}
-        self._parts: list[Part] = []
-        self.types = _TYPES
-        pending, seen = list(schemas), set()
-        while pending:
-            part = pending.pop()
-            if part is False:
-                self.types = frozenset()
-            elif isinstance(part, dict) and id(part) not in seen:
-                seen.add(id(part))
-                self._parts.append(part)
-                self.types &= _types_of(part)
-                pending += [target(part), *listed(part, "allOf")]
+        self._parts = of_one_value(schemas, target, ["allOf"])
+        members = [*schemas, *(each for part in self._parts for each in listed(part, "allOf"))]
+        possible = frozenset() if any(each is False for each in members) else _TYPES
+        self.types = possible.intersection(*map(_types_of, self._parts))
 
     @property
     def is_meant_as_object(self) -> bool:

@@ -6,8 +6,8 @@ from ebbtide.structured.schema.look_around import descendants, without_look_arou
 from ebbtide.structured.schema.regex_syntax import (
     END,
     START,
+    Alternation,
     Characters,
-    Choice,
     Concat,
     Look,
     Node,
@@ -27,13 +27,15 @@ _COUNT = r"(?:\{(?P<least>\d+)(?:,(?P<most>\d*))?\})?"
 _ASCII_ATOM = re.compile(r"(\[(?!\^)(\\[dwnrt\W]|[ -\[\]-~])*\]/?|\\[dw]|\w)", re.ASCII)
 
 
-def rust_patterns(pattern: str) -> list[str]:
+def rust_patterns(pattern: str, may_split: bool = True) -> list[str]:
     """Patterns that a text must all have. Raises ValueError."""
-    return _written(pattern, may_split=True)
-
-
-def rust_pattern(pattern: str) -> str:
-    return _written(pattern, may_split=False)[0]
+    if _ONLY_RUST.search(pattern):
+        return [pattern]
+    try:
+        node = parse(pattern)
+        return [_search(each) for each in (_conjuncts(node) if may_split else [node])]
+    except ValueError as error:
+        raise ValueError(f"the pattern {pattern[:100]!r} cannot be enforced: {error}") from None
 
 
 def with_counts_narrowed(text: str, is_lark: bool = False) -> str:
@@ -56,20 +58,10 @@ def with_counts_narrowed(text: str, is_lark: bool = False) -> str:
     return re.sub(strings + _COUNTED + _COUNT, narrowed, text)
 
 
-def _written(pattern: str, may_split: bool) -> list[str]:
-    if _ONLY_RUST.search(pattern):
-        return [pattern]
-    try:
-        node = parse(pattern)
-        return [_search(each) for each in (_conjuncts(node) if may_split else [node])]
-    except ValueError as error:
-        raise ValueError(f"the pattern {pattern[:100]!r} cannot be enforced: {error}") from None
-
-
 def _conjuncts(node: Node) -> list[Node]:
     """Each look ahead from the start is a pattern of its own, and most then need no automaton."""
-    if isinstance(node, Choice) and len(node.options) == 1:
-        return [Choice((each,), node.flags) for each in _conjuncts(node.options[0])]
+    if isinstance(node, Alternation) and len(node.options) == 1:
+        return [Alternation((each,), node.flags) for each in _conjuncts(node.options[0])]
     if not isinstance(node, Concat) or node.parts[:1] != (START,):
         return [node]
     found: list[Node] = []
@@ -96,7 +88,7 @@ def _is_plain(node: Node, at_start: bool, at_end: bool) -> bool:
                 _is_plain(part, at_start and index == 0, at_end and index == last)
                 for index, part in enumerate(parts)
             )
-        case Choice(options):
+        case Alternation(options):
             return all(_is_plain(each, at_start, at_end) for each in options)
         case Look():
             return (at_start and node == START) or (at_end and node == END)
@@ -109,10 +101,12 @@ def _text(node: Node) -> str:
             return _class_text(node)
         case Concat(parts):
             return "".join(map(_text, parts))
-        case Choice(options, flags):
+        case Alternation(options, flags):
             return f"(?{flags}:{'|'.join(map(_text, options))})"
         case Repeat(body, least, most):
-            atom = _text(body) if isinstance(body, Characters | Choice) else f"(?:{_text(body)})"
+            atom = (
+                _text(body) if isinstance(body, Characters | Alternation) else f"(?:{_text(body)})"
+            )
             return f"{atom}{{{least},{'' if most is None else most}}}"
         case Look():
             return "^" if node == START else "$"

@@ -22,7 +22,7 @@ class Concat:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class Alternation:
     options: "tuple[Node, ...]"
     flags: str = ""  # as in (?i:...)
 
@@ -41,7 +41,7 @@ class Look:
     is_positive: bool
 
 
-Node: TypeAlias = Characters | Concat | Choice | Repeat | Look
+Node: TypeAlias = Characters | Concat | Alternation | Repeat | Look
 
 LAST_CODE_POINT = 0x10FFFF
 ANY = Characters(((0, LAST_CODE_POINT),))
@@ -66,11 +66,11 @@ _QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 def parse(pattern: str) -> Node:
     """Raises ValueError."""
-    reader = _Reader(pattern)
-    flags = reader.take(r"\(\?([a-zA-Z]+)\)")
-    reader.dot_matches_all = bool(flags and "s" in flags[1])
-    node = reader.choice(flags[1] if flags else "")
-    if reader.position < len(pattern):
+    parser = _RegexParser(pattern)
+    flags = parser.take(r"\(\?([a-zA-Z]+)\)")
+    parser.dot_matches_all = bool(flags and "s" in flags[1])
+    node = parser.choice(flags[1] if flags else "")
+    if parser.position < len(pattern):
         raise ValueError("it has an unopened group")
     return node
 
@@ -84,10 +84,6 @@ def complement(ranges: Ranges) -> Ranges:
     return (*gaps, (start, LAST_CODE_POINT)) if start <= LAST_CODE_POINT else tuple(gaps)
 
 
-def literal(text: str) -> Node:
-    return Concat(tuple(_single(ord(character)) for character in text))
-
-
 def _single(code: int) -> Characters:
     return Characters(((code, code),))
 
@@ -95,10 +91,10 @@ def _single(code: int) -> Characters:
 def _word_edge(is_edge: bool) -> Node:
     sides = ((before, before != is_edge) for before in (True, False))
     looks = ((Look(_WORD, False, before), Look(_WORD, True, after)) for before, after in sides)
-    return Choice(tuple(map(Concat, looks)))
+    return Alternation(tuple(map(Concat, looks)))
 
 
-class _Reader:
+class _RegexParser:
     def __init__(self, text: str) -> None:
         self.position = 0
         self.dot_matches_all = False
@@ -115,7 +111,7 @@ class _Reader:
         while self.take(r"\|"):
             options.append(self._concat())
         flags = re.sub("[su]", "", flags).rstrip("-")  # `dot_matches_all` has dealt with s
-        return Choice(tuple(options), flags) if len(options) > 1 or flags else options[0]
+        return Alternation(tuple(options), flags) if len(options) > 1 or flags else options[0]
 
     def _concat(self) -> Node:
         parts = []

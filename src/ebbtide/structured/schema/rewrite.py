@@ -23,7 +23,7 @@ from ebbtide.structured.schema.parts import (
     subschemas,
     target_in,
 )
-from ebbtide.structured.schema.patterns import MAX_COUNTED_CHARACTERS, rust_pattern, rust_patterns
+from ebbtide.structured.schema.patterns import MAX_COUNTED_CHARACTERS, rust_patterns
 from ebbtide.types.checks import is_nested_deeper
 
 # In a schema that a grammar embeds: the text that comes before its value. See `Guard`.
@@ -63,15 +63,9 @@ class Hints(enum.IntEnum):
     NONE = 3
 
 
-class Prepared(NamedTuple):
-    text: str
-    guard: Guard | None
-
-
-def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> Prepared:
-    """Changes `schema`. It gets no guard if what it `follows` is not known. Raises ValueError."""
-    if schema is True:
-        schema = {}
+def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> tuple[str, list[Guard]]:
+    """Its text, and any guard if what it `follows` is known. Changes it. Raises ValueError."""
+    schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
     if is_nested_deeper(schema, MAX_SCHEMA_DEPTH):
@@ -80,15 +74,16 @@ def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> Prepa
     is_lenient = bool(options.get("lenient"))
     target = functools.partial(target_in, schema)
     parts = subschemas(schema, target)
+    num_own_parts = len(parts)
     conditions = _tidy_and_take_conditions(schema, parts, target)
-    closed = _parts_to_close(parts, style)
-    new_parts = [each for _, own in conditions for each in subschemas(own, lambda _: None)]
-    parts = list({id(each): each for each in parts + new_parts}.values())
+    closed = _parts_to_close(parts[:num_own_parts], style)
     if not (is_lenient or options.get("coerce_one_of")):
-        keep_apart(parts, set(map(id, closed)) - {id(part) for part, _ in conditions}, target)
-    _close(closed, conditions, target)
-    for part, own in conditions:
-        part["allOf"] = listed(part, "allOf") + own
+        keep_apart(parts, set(map(id, closed)) - conditions.keys(), target)
+    for part in closed:
+        _close(part, keys_spoken_of(conditions.get(id(part), []), target))
+    for part in parts:
+        if id(part) in conditions:
+            part["allOf"] = listed(part, "allOf") + conditions[id(part)]
     for part in parts:
         restate_property_names(part, target)
         restate_property_counts(part)
@@ -102,7 +97,7 @@ def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> Prepa
     if guard is not None and any(place.is_unique for place in guard.places):
         options.setdefault("json_allowed_escapes", 'nrbtf"\\')  # one spelling for each string
     schema["x-guidance"] = options | {"coerce_one_of": True}
-    return Prepared(json.dumps(schema, allow_nan=False), guard)
+    return json.dumps(schema, allow_nan=False), [guard] if guard else []
 
 
 def outline(schema: Part) -> Part:
@@ -116,22 +111,23 @@ def outline(schema: Part) -> Part:
 
 def _tidy_and_take_conditions(
     schema: Part, parts: list[Part], target: Target
-) -> list[tuple[Part, list[Any]]]:
-    """Nothing is narrowed yet, since the negation of a narrowed part would allow too much."""
-    conditions = []
+) -> dict[int, list[Any]]:
+    """Returns them by the id of their part, and adds their own parts to `parts`.
+
+    Nothing is narrowed yet, since the negation of a narrowed part would allow too much.
+    """
+    conditions, seen = {}, set(map(id, parts))
     is_openapi = "$schema" not in schema
-    pending, seen = list(parts), set(map(id, parts))
     for part in parts:
         _tidy(part, schema.get("$id"), is_openapi)
-    for part in pending:
-        if not (own := take_conditions(part, target)):
-            continue
-        conditions.append((part, own))
+    for part in parts:
+        if own := take_conditions(part, target):
+            conditions[id(part)] = own
         for new in subschemas(own, target):
             if id(new) not in seen:
                 seen.add(id(new))
                 _tidy(new, schema.get("$id"), is_openapi)
-                pending.append(new)
+                parts.append(new)
     return conditions
 
 
@@ -147,9 +143,8 @@ def _tidy(part: Part, own_id: Any, is_openapi: bool) -> None:
         scheme = "http" if draft[1].startswith("draft-") else "https"
         part["$schema"] = f"{scheme}://json-schema.org/{draft[1]}/schema"
     if is_openapi and part.pop("nullable", None) is True and "type" in part:
-        part["type"] = list(
-            dict.fromkeys([*map(str, listed(part, "type") or [part["type"]]), "null"])
-        )
+        types = [*map(str, listed(part, "type") or [part["type"]]), "null"]
+        part["type"] = list(dict.fromkeys(types))
     if "unevaluatedProperties" in part and part.keys().isdisjoint(("$ref", *COMBINE, *_CONDITIONS)):
         part.setdefault("additionalProperties", part.pop("unevaluatedProperties"))
 
@@ -199,7 +194,8 @@ def _restate_patterns(part: Part, is_lenient: bool) -> None:
     if patterns:
         part["allOf"] = listed(part, "allOf") + [{"pattern": each} for each in patterns]
     if by_pattern := named(part, "patternProperties"):
-        part["patternProperties"] = {rust_pattern(key): each for key, each in by_pattern.items()}
+        keys = (rust_patterns(key, may_split=False)[0] for key in by_pattern)
+        part["patternProperties"] = dict(zip(keys, by_pattern.values(), strict=True))
 
 
 def _parts_to_close(parts: list[Part], style: JsonStyle) -> list[Part]:
@@ -212,14 +208,11 @@ def _parts_to_close(parts: list[Part], style: JsonStyle) -> list[Part]:
     return list(filter(_lists_all_it_needs, silent))
 
 
-def _close(closed: list[Part], conditions: list[tuple[Part, list[Any]]], target: Target) -> None:
-    """An object keeps the keys that its own conditions speak of."""
-    own_conditions = {id(part): own for part, own in conditions}
-    for part in closed:
-        for key in keys_spoken_of(own_conditions.get(id(part), []), target):
-            if isinstance(part.setdefault("properties", {}), dict):
-                part["properties"].setdefault(key, True)
-        part["additionalProperties"] = False
+def _close(part: Part, keys_of_conditions: list[str]) -> None:
+    for key in keys_of_conditions:
+        if isinstance(part.setdefault("properties", {}), dict):
+            part["properties"].setdefault(key, True)
+    part["additionalProperties"] = False
 
 
 def _options(own: Any, style: JsonStyle) -> dict[str, Any]:
