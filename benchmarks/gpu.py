@@ -164,9 +164,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
     )
     start = time.monotonic()
     with (
-        closing(
-            EngineCore(settings.budget, settings.cpu, device=args.device, serving=True)
-        ) as host,
+        closing(EngineCore(settings, serving=True)) as host,
         closing(MemoryWatch(args.device)) as memory,
     ):
         memory.start()

@@ -58,10 +58,10 @@ def no_hits(caching: LLM, plain: LLM, length: int, pairs: int) -> None:
 
 def peak_kv_bytes(model: str, length: int, choices: int) -> int:
     settings = EngineSettings.from_keywords(
-        model=model, enable_prefix_caching=False, speculative_config="off"
+        model=model, device="cpu", enable_prefix_caching=False, speculative_config="off"
     )
     files = locate_model(settings.model, with_weights=True)
-    with closing(EngineCore(settings.budget, settings.cpu)) as host:
+    with closing(EngineCore(settings)) as host:
         host.add_model(files.name, settings, files)
         params = SamplingParams(n=choices, max_tokens=4)
         host.add(files.name, EngineRequest(0, np.array(new_prompt(length), np.int32), params))

@@ -19,8 +19,7 @@ import numpy as np
 from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.parallel import ParallelSettings
-from ebbtide.engine.loader import Builder
+from ebbtide.engine.loader import ModelLoader, open_backend
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import fetch_model
 from ebbtide.tokenizer.tokenizer import load_tokenizer
@@ -35,22 +34,22 @@ class Ranks:
 
     def __init__(self, size):
         self.size = size
-        cpu = EngineSettings.from_keywords("any").cpu
-        self.builder = Builder(cpu, parallel=ParallelSettings(size))
+        settings = EngineSettings.from_keywords("any", device="cpu", tensor_parallel_size=size)
+        self.backend = open_backend(settings)
         self.weight_bytes = 0  # of each rank, for the last model
 
     def close(self):
-        self.builder.close()
+        self.backend.close()
 
     @contextmanager
     def loaded(self, model, context, **keywords):
         keywords |= {"max_model_len": context, "max_num_seqs": 1, "speculative_config": "off"}
         settings = EngineSettings.from_keywords(model, tensor_parallel_size=self.size, **keywords)
-        (loader,) = self.builder.loaders({"model": (settings, fetch_model(settings.model))})
+        loader = ModelLoader(self.backend, "model", settings, fetch_model(settings.model))
         runner, needs = loader.runner(context), loader.size(context, context)
         self.weight_bytes = needs.weights // self.size
         ledger = Ledger(1 << 40, background=False)
-        with closing(self.builder.backend.open_cache(runner, needs, settings, ledger)) as kv:
+        with closing(self.backend.open_cache(runner, needs, settings, ledger)) as kv:
             runner.load_weights()
             blocks = np.arange(context // 16 + 1, dtype=np.int32)[None]
             tokens = np.zeros((1, context + 1), np.int32)

@@ -10,7 +10,7 @@ import zlib
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.loader import Builder
+from ebbtide.engine.loader import ModelLoader, open_backend
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.weights.files import locate_model
 from ebbtide.weights.safetensors_file import open_safetensors
@@ -193,14 +193,13 @@ def _loader(model, **fixed):
     def load(data, **keywords):
         settings = EngineSettings.from_keywords(model=model, **fixed, **keywords)
         files = locate_model(settings.model, with_weights=True)
-        [loader] = builder.loaders({"model": (settings, files)})
-        needs = loader.size(16)
+        needs = ModelLoader(backend, "model", settings, files).size(16)
         _use_tokenizer(files, settings)
         if needs.weights <= _MOST_BYTES_TO_RUN and zlib.crc32(data) % _ONE_IN == 0:
             with LLM(model, **fixed, **keywords, memory_limit="512MiB") as llm:
                 llm.generate([0] * 9, SamplingParams(max_tokens=2, logprobs=1), use_tqdm=False)
 
-    with contextlib.closing(Builder(EngineSettings.from_keywords("-", **fixed).cpu)) as builder:
+    with contextlib.closing(open_backend(EngineSettings.from_keywords("-", **fixed))) as backend:
         yield load
 
 

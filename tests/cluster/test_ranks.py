@@ -6,7 +6,7 @@ PROGRAM = """
 import sys
 import psutil, ray
 from ebbtide import LLM, SamplingParams
-from ebbtide.cluster import ranks
+from ebbtide.distributed import ray_ranks as ranks
 from ebbtide.distributed.messages import Seat
 from ebbtide.types.errors import EngineDeadError, SettingsError
 from tests.distributed.ranks import has_ended, rank_processes

@@ -8,14 +8,14 @@ from unittest import mock
 
 import pytest
 
-from ebbtide.cluster.session import ray_session
+from ebbtide.distributed.ray_session import ray_session
 from ebbtide.types.errors import SettingsError
 
 
 def test_a_running_cluster_is_joined_and_left_running(ray_cluster):
     printed = ray_cluster.python("""
         import os, signal
-        from ebbtide.cluster.session import ray_session
+        from ebbtide.distributed.ray_session import ray_session
         with ray_session("a test") as is_private:
             import ray
             assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

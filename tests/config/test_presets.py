@@ -1,20 +1,33 @@
 """What the presets choose, for models that are only planned for."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ebbtide._kernels import supported_kernels
-from ebbtide.cli.dry_run import dry_run
+from ebbtide.backends.cpu.backend import CpuHardware
+from ebbtide.backends.cuda.planning import GpuHardware
 from ebbtide.config.choices import values_of, with_values
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.presets import Costs, Machine, Room, preset_choices
+from ebbtide.config.presets import Costs, Room, preset_choices
+from ebbtide.engine.resolution import dry_run
 from ebbtide.types.sizes import GIB
 from tests.checkpoints import write_checkpoint
 from tests.config.command_line import serve_settings
 
+
+def cpu(instruction_set, num_threads):
+    return CpuHardware(arithmetic=instruction_set, num_threads=num_threads).machine
+
+
+def gpu(num_bytes):
+    return GpuHardware(name="GPU", total=num_bytes, available=num_bytes, runtime=0).machine
+
+
 PRESETS = ("latency", "throughput", "offline")
-LAPTOP, SERVER = Machine.of_cpu("avx2", 2), Machine.of_cpu("avx512_bf16", 64)
+LAPTOP, SERVER = cpu("avx2", 2), cpu("avx512_bf16", 64)
 AMPLE = Room(kv_tokens=10**7, growth=100)
 ONLY_MOVE_TOKENS_IN_TIME = {
     *("max_num_seqs", "max_num_batched_tokens", "prefix_cache_ttl", "stream_interval"),
@@ -49,7 +62,7 @@ def test_tokens_are_gathered_only_where_they_are_quick():
     for preset, key in (("throughput", "stream_interval"), ("offline", "num_scheduler_steps")):
         assert chosen(preset)[key] > 1
         assert chosen(preset, weights=8e9)[key] == 1
-        assert chosen(preset, Machine.of_gpu(80 * GIB), weights=8e9)[key] == 8
+        assert chosen(preset, gpu(80 * GIB), weights=8e9)[key] == 8
 
 
 def test_no_more_sequences_are_added_than_the_kv_cache_holds():
@@ -63,12 +76,12 @@ def test_a_draft_model_keeps_every_step_for_its_drafts():
 
 def test_every_instruction_set_has_rates():
     for kernels in supported_kernels():
-        assert Machine.of_cpu(kernels.name, 1).flops > 0
+        assert cpu(kernels.name, 1).flops > 0
 
 
 @given(
     preset=st.sampled_from(PRESETS),
-    machine=st.sampled_from([LAPTOP, SERVER, Machine.of_gpu(8 * GIB), Machine.of_gpu(141 * GIB)]),
+    machine=st.sampled_from([LAPTOP, SERVER, gpu(8 * GIB), gpu(141 * GIB)]),
     weights=st.integers(10**4, 10**12),
     experts=st.integers(1, 64),
     room=st.builds(Room, st.integers(0, 10**8), st.floats(1, 1000)),
@@ -92,7 +105,8 @@ def test_choices_are_valid_and_leave_given_settings_alone(
     assert values.keys() <= ONLY_MOVE_TOKENS_IN_TIME - keywords.keys()
     plain = EngineSettings.from_keywords("m", **keywords)
     checked = EngineSettings.from_keywords("m", **keywords, **values)
-    assert with_values(plain, values) == checked
+    interval = values.get("stream_interval")  # a setting of the server, which `checked` drops
+    assert with_values(plain, values) == replace(checked, stream_interval=interval)
     before, after = plain.scheduler, checked.scheduler
     assert after.token_budget(4096) <= room.growth * before.token_budget(4096)
     assert after.max_num_seqs <= room.growth * before.max_num_seqs
@@ -103,7 +117,7 @@ def test_a_preset_fits_wherever_the_defaults_do(tmp_path, window):
     model = write_checkpoint(tmp_path, weights=False, max_position_embeddings=32768, **window)
 
     def planned(flags):
-        return dry_run(serve_settings(f"{model} --max-model-len 32K {flags}"))
+        return dry_run(serve_settings(f"{model} --max-model-len 32K {flags}").models)
 
     least = planned("").plan.least_limit
     sizes = set()

@@ -11,7 +11,7 @@ def rank_processes(parent=None):
     for child in (parent or psutil.Process()).children(recursive=True):
         with contextlib.suppress(psutil.Error, ValueError):
             words = child.cmdline()
-            found[child] = int(words[words.index("ebbtide.engine.rank") + 1])
+            found[child] = int(words[words.index("ebbtide.distributed.rank") + 1])
     return sorted(found, key=found.get)
 
 

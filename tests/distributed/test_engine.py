@@ -128,10 +128,10 @@ def test_the_other_rank_holds_and_gives_back_its_half_of_the_cache(shared):
 
 def test_a_step_that_is_interrupted_is_left_by_both_ranks(shared, alone):
     with hosted(shared, max_num_batched_tokens=4000):
-        request, progress = shared.add("a", 4000, 1), shared.host._builder.backend.progress
+        request, progress = shared.add("a", 4000, 1), shared.host._backend.progress
 
         def interrupt():
-            wait_until(lambda: shared.host._builder.backend.progress > progress)
+            wait_until(lambda: shared.host._backend.progress > progress)
             shared.host.set_interrupted(True)
 
         thread = threading.Thread(target=interrupt)
@@ -175,7 +175,7 @@ def test_both_ranks_follow_the_content_of_their_files(shared, alone, tmp_path):
 def test_each_rank_has_its_own_cores_and_listens_on_loopback_alone(shared):
     allowed = os.sched_getaffinity(0)
     assert set(shared.other_rank.cpu_affinity()) < allowed or len(allowed) == 1
-    assert shared.host._builder.placement.cpus | set(shared.other_rank.cpu_affinity()) == allowed
+    assert shared.host._backend.placement.cpus | set(shared.other_rank.cpu_affinity()) == allowed
     assert {each.laddr.ip for each in shared.other_rank.net_connections()} == {"127.0.0.1"}
 
 

@@ -42,14 +42,7 @@ class Driver:
         defaults = {"num_threads": 1, "max_num_batched_tokens": 128, "max_num_seqs": 16}
         self.settings = EngineSettings.from_keywords(str(folder), **defaults | keywords)
         self.files = locate_model(self.settings.model, with_weights=True)
-        self.host = EngineCore(
-            self.settings.budget,
-            self.settings.cpu,
-            device=self.settings.device.device,
-            parallel=self.settings.parallel,
-            serving=serving,
-            limits=machine or FakeMachine(),
-        )
+        self.host = EngineCore(self.settings, serving=serving, limits=machine or FakeMachine())
         try:
             added = self.host.add_models(dict.fromkeys(names, (self.settings, self.files)))
         except BaseException:

@@ -70,7 +70,7 @@ def test_ctrl_c_aborts_the_call_and_leaves_the_llm_usable(tiny, stats_of, monkey
 
 def test_ctrl_c_cuts_a_long_step_short(smol_135m, stats_of):
     with LLM(smol_135m, max_num_batched_tokens=8000) as llm:
-        backend = llm._client.core._builder.backend
+        backend = llm._client.core._backend
 
         def interrupt_once_the_step_runs():
             while backend.progress == 0:

@@ -1,17 +1,25 @@
-"""What the engine's builder asks of a backend: runners, and the memory of their KV caches."""
+"""What the engine asks of a backend: defaults, a memory plan, runners and their KV caches."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from ebbtide.config.choices import Choice, derived
 from ebbtide.config.engine import EngineSettings
-from ebbtide.memory.gpu_plan import GpuMemory
+from ebbtide.config.memory import BudgetSettings
+from ebbtide.config.presets import Machine
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
+from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.ops import Model, ModelRunner
+from ebbtide.platform.placement import Placement
+from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.cache import BlockStore
+
+BFLOAT16 = derived("bfloat16", "models run in it, whatever they are stored in")
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Footprint(NamedTuple):
     scratch: Mapping[str, int]  # by use
     tables: int
     layouts: tuple[PageLayout, ...]  # one for each cache group
-    on_host: Mapping[str, int] = MappingProxyType({})  # by use, if the budget is a GPU's
+    on_host: Mapping[str, int] = MappingProxyType({})  # by use, outside a device's budget
 
 
 class KvMemory(NamedTuple):
@@ -70,40 +78,77 @@ class TpGroup(Protocol):
         """Gives every rank the values of rank 0."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Hardware(ABC):
+    """What settings and memory are planned for. It is plain data, which ranks send to rank 0."""
+
+    # Whether a runner's first load runs its worst case, and its size is as measured from then on.
+    has_trial_run: ClassVar[bool] = False
+    # The number formats that would save memory, by setting, the most exact first.
+    smaller_formats: ClassVar[Mapping[str, Sequence[str]]] = {}
+
+    arithmetic: str  # names how it rounds; ranks that differ in it might choose different experts
+    ranks: RankCount = field(default_factory=RankCount)
+
+    @property
+    @abstractmethod
+    def machine(self) -> Machine: ...
+
+    @property
+    @abstractmethod
+    def ranks_in_ledger(self) -> int:
+        """How many ranks' weights and caches lie in the memory that the limit is for."""
+
+    @abstractmethod
+    def with_ranks(self, ranks: RankCount, others: Sequence[Self]) -> Self:
+        """Of all the ranks, if this is rank 0's. `others` is empty for a plan without a start."""
+
+    @abstractmethod
+    def defaults(self, settings: EngineSettings) -> dict[str, Choice]:
+        """For the settings that are left to it. Gives notice of those that have no effect on it."""
+
+    @abstractmethod
+    def memory_plan(self, settings: BudgetSettings, host: HostMemory, serving: bool) -> MemoryPlan:
+        """With no model in it yet."""
+
+
 OwnRunner = TypeVar("OwnRunner", bound=ModelRunner)
 
 
-class Backend(Protocol[OwnRunner]):
+class Backend(ABC, Generic[OwnRunner]):
     """Owns what the models of a process share on one kind of hardware."""
 
-    @property
-    def num_threads(self) -> int: ...
+    hardware: Hardware
+    torch_device: Any = None  # where the tensors that go to `TpGroup` lie, if it has tensors
+    placement = Placement()  # for the threads that first touch its memory
 
     @property
-    def gpu(self) -> GpuMemory | None:
-        """What the budget is for, if not the host's memory."""
+    def local(self) -> "Backend[Any]":
+        """This process's own part, for a model that is not split."""
+        return self
+
+    def limits(self, own: HostLimits) -> HostLimits:
+        """Takes this process's, and gives those that hold for all of its processes."""
+        return own
+
+    def keep_up(self) -> None:
+        """Call it now and then, also while idle. Raises EngineDeadError if a rank is lost."""
+        return
 
     @property
-    def torch_device(self) -> Any:
-        """Where the tensors that go to `TpGroup` lie. None if it has no tensors."""
-
-    @property
-    def arithmetic(self) -> str:
-        """Names how it rounds. Ranks that differ in this might choose different experts."""
-
-    @property
+    @abstractmethod
     def progress(self) -> int:
         """Keeps changing during a long step. Any thread may read it."""
 
+    @abstractmethod
     def set_interrupted(self, value: bool) -> None:
         """While set, a step may give up with StepInterrupted. Any thread may call it."""
 
-    def take_refused_bytes(self) -> int:
-        """The KV pages that a GPU's driver has refused since the last call."""
+    @abstractmethod
+    def shortage(self, host: HostLimits) -> int:
+        """The bytes that its memory is short of because of other programs, whatever the limit."""
 
-    def adapt(self, settings: EngineSettings) -> EngineSettings:
-        """Fills in the backend's own defaults, and gives notice of what has no effect on it."""
-
+    @abstractmethod
     def runner(
         self,
         model: Model,
@@ -116,12 +161,15 @@ class Backend(Protocol[OwnRunner]):
         One rank's part of a model can be sized without `tp_group`, but not run.
         """
 
+    @abstractmethod
     def footprint(self, runner: OwnRunner, context: int, host_tables: int) -> Footprint:
         """`host_tables` is the size of the scheduler's tables, which lie in host memory."""
 
+    @abstractmethod
     def open_cache(
         self, runner: OwnRunner, needs: ModelNeeds, settings: EngineSettings, ledger: Ledger
     ) -> KvMemory:
-        """Reserves the cache's addresses and attaches it. On a GPU its pools start asleep."""
+        """Reserves the cache's addresses and attaches it. Before a trial run its pools sleep."""
 
+    @abstractmethod
     def close(self) -> None: ...

@@ -4,17 +4,13 @@ import argparse
 import json
 from collections.abc import Sequence
 
-from ebbtide.cli.dry_run import DryRun, dry_run
-from ebbtide.config.choices import Choice
+from ebbtide.cli.dry_run import dry_run_server
 from ebbtide.config.display import writing
 from ebbtide.config.display.diff import Difference, differences
 from ebbtide.config.display.effective import Effective, effective_settings
-from ebbtide.config.engine import EngineSettings
 from ebbtide.config.parsing.arguments import add_serve_arguments, has_flag, read_serve_settings
 from ebbtide.io.logs import one_line
-from ebbtide.memory.gpu_plan import GpuPlan
 from ebbtide.types.errors import SettingsError
-from ebbtide.types.sizes import format_bytes
 
 DIFFERENT = 1
 _DIFF_FORMAT_VERSION = 1
@@ -62,26 +58,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _effective(args: argparse.Namespace) -> Effective:
     settings = read_serve_settings(args)
-    planned = dry_run(settings)
-    limits = _limits(settings.models[0], planned)
-    return effective_settings(settings, [{**each, **limits} for each in planned.choices])
-
-
-def _limits(settings: EngineSettings, planned: DryRun) -> dict[str, Choice]:
-    plan, budget, chosen = planned.plan, settings.budget, {}
-    if budget.memory_limit is None:
-        rule = "most of what is available now"
-        if budget.gpu_memory_utilization is not None:
-            rule = "the share that gpu-memory-utilization gives"
-        if planned.replicas_here and not isinstance(plan, GpuPlan):
-            rule = f"for each of {planned.replicas_here} replicas, of {rule}"
-        chosen["memory_limit"] = Choice(
-            plan.limit, "derived", f"{format_bytes(plan.limit)}, {rule}"
-        )
-    if isinstance(plan, GpuPlan) and budget.host_memory_limit is None:
-        reason = f"{format_bytes(plan.host_limit)}, most of what the host has available now"
-        chosen["host_memory_limit"] = Choice(plan.host_limit, "derived", reason)
-    return chosen
+    resolution, replicas_here = dry_run_server(settings)
+    limits = resolution.plan.limit_choices(settings.models[0].budget, replicas_here)
+    return effective_settings(settings, [each | limits for each in resolution.choices])
 
 
 def _diff_text(found: Sequence[Difference], path: str, names_models: bool) -> str:

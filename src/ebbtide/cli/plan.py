@@ -10,9 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ebbtide.cli.dry_run import dry_run
+    from ebbtide.cli.dry_run import dry_run_server
 
-    plan, _, replicas_here = dry_run(read_serve_settings(args))
+    (plan, _, _), replicas_here = dry_run_server(read_serve_settings(args))
     if replicas_here is not None:
         print(f"For each replica, with {replicas_here} on a machine like this one.")
     print(*plan.table(), *plan.cache_sizes(), sep="\n")

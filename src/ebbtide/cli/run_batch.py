@@ -8,10 +8,10 @@ import sys
 from typing import TYPE_CHECKING
 
 from ebbtide.batch import settings as batch
-from ebbtide.cluster.session import ray_session, require_ray
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.parsing import checking as resolve
 from ebbtide.config.parsing.arguments import add_engine_arguments, read_serve_settings
+from ebbtide.distributed.ray_session import ray_session, require_ray
 from ebbtide.server.http.sockets import bound_sockets
 from ebbtide.types.errors import SettingsError
 

@@ -119,10 +119,9 @@ def cluster_nodes() -> list[Resources]:
     ray = sys.modules.get("ray")
     if ray is not None and ray.is_initialized():
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    from ebbtide.backends.cuda.discovery import find_gpu
+    from ebbtide.backends.device import count_gpus
 
-    gpu = find_gpu("auto")
-    return [{"CPU": default_num_threads(), "GPU": gpu.driver.count_devices() if gpu else 0}]
+    return [{"CPU": default_num_threads(), "GPU": count_gpus()}]
 
 
 def own_node() -> Resources:

@@ -14,6 +14,10 @@ class Choice(NamedTuple):
     reason: str
 
 
+def derived(value: Any, reason: str) -> Choice:
+    return Choice(value, "derived", reason)
+
+
 def values_of(choices: Mapping[str, Choice]) -> dict[str, Any]:
     return {name: choice.value for name, choice in choices.items()}
 

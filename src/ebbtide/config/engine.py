@@ -22,6 +22,7 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.config.speculation import SpeculationSettings
 from ebbtide.config.text import TextSettings
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB
 
 MODEL_GROUPS = (ModelSettings, TextSettings, SchedulerSettings, CacheSettings, SpeculationSettings)
 # One value for all the models of a process.
@@ -117,6 +118,11 @@ class EngineSettings:
     def names(self) -> tuple[str, ...]:
         """The names by which requests pick the model."""
         return tuple(dict.fromkeys(self.model.served_model_name)) or (self.model.model,)
+
+    @property
+    def swap_bytes(self) -> int:
+        swaps = self.scheduler.preemption_mode == "swap"
+        return int(self.cache.swap_space * GIB) if swaps else 0
 
     def was_set(self, name: str) -> bool:
         """Whether the user gave this setting a value, even one that equals its default."""

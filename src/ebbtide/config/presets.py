@@ -13,20 +13,6 @@ from typing import Self
 from ebbtide.config.choices import Choice
 from ebbtide.config.engine import EngineSettings
 
-# Operations a second on one core, with 16-bit weights and with integer weights.
-_CORE_RATES = {
-    "portable": (20e9, 20e9),
-    "neon": (60e9, 200e9),
-    "avx2": (100e9, 190e9),
-    "avx2_vnni": (100e9, 400e9),
-    "avx512": (170e9, 300e9),
-    "avx512_vnni": (170e9, 600e9),
-    "avx512_bf16": (350e9, 700e9),
-    "amx": (700e9, 1200e9),
-}
-_CORE_BANDWIDTH = 20e9
-_BANDWIDTH_EXPONENT = 0.7  # cores share the memory's channels: 64 of them read 370 GB/s
-_LARGE_GPU_BYTES = 38 << 30  # from here on GPUs have stacked memory
 _CHUNK_SECONDS = 75e-6  # what streaming a token in a chunk of its own costs the HTTP process
 
 _USUAL_SEQUENCE_TOKENS = 512
@@ -42,17 +28,6 @@ class Machine:
     integer_ops: float
     bandwidth: float
     host_seconds: float  # of Python's work in each step
-
-    @classmethod
-    def of_cpu(cls, instruction_set: str, num_threads: int) -> Self:
-        flops, integer_ops = _CORE_RATES[instruction_set]
-        bandwidth = _CORE_BANDWIDTH * num_threads**_BANDWIDTH_EXPONENT
-        return cls(flops * num_threads, integer_ops * num_threads, bandwidth, host_seconds=300e-6)
-
-    @classmethod
-    def of_gpu(cls, memory_bytes: int) -> Self:
-        flops, bandwidth = (500e12, 2.5e12) if memory_bytes >= _LARGE_GPU_BYTES else (120e12, 7e11)
-        return cls(flops, flops, bandwidth, host_seconds=1e-3)
 
 
 @dataclass(frozen=True)

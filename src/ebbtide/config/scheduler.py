@@ -6,6 +6,8 @@ from typing import Literal
 from ebbtide.config.declare import setting
 from ebbtide.types.errors import SettingsError
 
+DEFAULT_TOKEN_BUDGET = 2048
+
 
 @dataclass(frozen=True)
 class SchedulerSettings:
@@ -66,13 +68,18 @@ class SchedulerSettings:
         why="streams stay even",
     )
 
+    @property
+    def leaves_token_budget_open(self) -> bool:
+        """To the backend. Without chunked prefill it follows the context."""
+        return self.max_num_batched_tokens is None and self.enable_chunked_prefill
+
     def token_budget(self, max_model_len: int) -> int:
         """The most tokens that a step holds, for a model with this context."""
         budget = self.max_num_batched_tokens
         if self.enable_chunked_prefill:
-            return budget or 2048
+            return budget or DEFAULT_TOKEN_BUDGET
         if budget is None:
-            return max(max_model_len, 2048)
+            return max(max_model_len, DEFAULT_TOKEN_BUDGET)
         if budget < max_model_len:
             raise SettingsError(
                 f"max_num_batched_tokens is {budget:,}, but without chunked prefill a step must "

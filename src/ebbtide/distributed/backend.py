@@ -4,52 +4,41 @@ import itertools
 import os
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from ebbtide.backends.interface import Footprint, KvMemory, StepShape, TpGroup
+from ebbtide.backends.interface import Backend, Footprint, Hardware, KvMemory, StepShape, TpGroup
 from ebbtide.config.engine import EngineSettings
-from ebbtide.distributed import messages
 from ebbtide.distributed.block_store import ParallelBlockStore
 from ebbtide.distributed.group import RankGroup
 from ebbtide.distributed.member import Member
+from ebbtide.distributed.messages import Call, Command, Seat, Usage
 from ebbtide.distributed.runner import ParallelRunner
-from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PagePool
 from ebbtide.memory.plan import RankCount
 from ebbtide.ops import Model
 from ebbtide.platform.system import HostLimits, HostMemory
-from ebbtide.types.sizes import MIB
-
-# An allowance for NCCL's kernels and buffers on each GPU.
-_NCCL_BYTES = 768 * MIB
 
 
-class ParallelBackend:
-    """A `Backend`. Its sizes are those of one GPU, or of the machine that has the most ranks.
+class ParallelBackend(Backend[ParallelRunner]):
+    """Its sizes are those of the ranks that share a ledger, on the machine that has the most.
 
     Every rank is taken to be as large as rank 0, which none exceeds.
     """
 
     def __init__(
-        self, member: Member, group: RankGroup | None = None, other_gpus: Sequence[GpuMemory] = ()
+        self, member: Member, group: RankGroup | None = None, others: Sequence[Hardware] = ()
     ) -> None:
         """Without a `group` it can only size models."""
-        self.local = local = member.backend  # for a model that is not split
-        self.placement = member.placement
-        self.torch_device = local.torch_device
-        self.arithmetic = local.arithmetic
         self._member = member
         self._group = group
         addresses = [seat.address for seat in member.seats]
-        self.ranks = RankCount(len(addresses), max(map(addresses.count, addresses)))
-        self.num_threads = self.ranks.on_machine * local.num_threads
-        self.gpu = local.gpu and _tightest([local.gpu, *other_gpus])
-        self._ranks_in_ledger = 1 if local.gpu else self.ranks.on_machine
+        ranks = RankCount(len(addresses), max(map(addresses.count, addresses)))
+        self.hardware = self.local.hardware.with_ranks(ranks, others)
+        self.placement = member.placement
         self._runner_ids = itertools.count()
         self._pools: dict[int, Sequence[PagePool]] = {}  # by runner
         self._forgotten: list[int] = []
@@ -58,19 +47,19 @@ class ParallelBackend:
             group.take_news = self._take_news
 
     @property
+    def local(self) -> Backend[Any]:
+        return self._member.backend
+
+    @property
     def progress(self) -> int:
         return self.local.progress
 
     def set_interrupted(self, value: bool) -> None:
         self._is_interrupted = value
-        if self.gpu is None:  # a GPU's runner would give up without telling the others
-            self.local.set_interrupted(value)
+        self.local.set_interrupted(value)
 
-    def take_refused_bytes(self) -> int:
-        return self.local.take_refused_bytes()
-
-    def adapt(self, settings: EngineSettings) -> EngineSettings:
-        return self.local.adapt(settings)
+    def shortage(self, host: HostLimits) -> int:
+        return self.local.shortage(host)
 
     def runner(
         self,
@@ -86,17 +75,20 @@ class ParallelBackend:
 
     def footprint(self, runner: ParallelRunner, context: int, host_tables: int) -> Footprint:
         own = self.local.footprint(runner.own, context, host_tables)
-        count = self._ranks_in_ledger
+        count, on_machine = self.hardware.ranks_in_ledger, self.hardware.ranks.on_machine
         scratch = {use: count * size for use, size in own.scratch.items()}
-        # GPUs measure theirs, and may find different sizes.
-        if self.gpu and (more := runner.others_scratch - sum(scratch.values())) > 0:
+        # Trial runs may find different sizes.
+        if (
+            self.hardware.has_trial_run
+            and (more := runner.others_scratch - sum(scratch.values())) > 0
+        ):
             scratch["more_on_another_rank"] = more
         return Footprint(
             weights=count * own.weights,
             scratch=scratch,
             tables=count * own.tables,
             layouts=tuple(layout.for_ranks(count) for layout in own.layouts),
-            on_host={use: self.ranks.on_machine * size for use, size in own.on_host.items()},
+            on_host={use: on_machine * size for use, size in own.on_host.items()},
         )
 
     def open_cache(
@@ -106,17 +98,10 @@ class ParallelBackend:
         with self.placement.bound():
             own = self.local.open_cache(runner.own, needs, settings, ledger)
         close = partial(self._close_cache, runner.number, own)
-        opening = messages.Open(
-            runner=runner.number,
-            settings=settings.to_wire(),
-            folder=os.getcwd(),
-            identity=runner.identity(),
-            shape=runner.shape,
-            context=needs.context,
-            max_blocks=tuple(pool.max_blocks for pool in own.pools),
-        )
         try:
-            group.ask(opening)
+            model = runner.number, settings, os.getcwd(), runner.identity(), runner.shape
+            max_blocks = [pool.max_blocks for pool in own.pools]
+            group.ask(Call("open_cache", (*model, needs.context, max_blocks)))
         except BaseException:
             close()
             raise
@@ -147,22 +132,23 @@ class ParallelBackend:
             raise RuntimeError("the ranks have not been started")
         return self._group
 
-    def _take_news(self) -> list[messages.Command]:
-        news: list[messages.Command] = [
-            messages.Pages(runner, group, changes)
+    def _take_news(self) -> list[Command]:
+        news: list[Command] = [
+            Call("follow_pages", (group, changes), runner)
             for runner, pools in self._pools.items()
             for group, pool in enumerate(pools)
             if (changes := pool.take_changes())
         ]
         while self._forgotten:
-            news.append(messages.Forget(runner := self._forgotten.pop()))
+            runner = self._forgotten.pop()
+            news.append(Call("forget", (runner,)))
             self._pools.pop(runner, None)  # of a model that failed to be built
         return news
 
     def _close_cache(self, runner: int, own: KvMemory) -> None:
         for pool in own.pools:
             pool.sleep()
-        self._started_group().tell(messages.CloseCache(runner))
+        self._started_group().tell(Call("close_cache", (runner,)))
         self._pools.pop(runner, None)
         own.close()
 
@@ -170,7 +156,7 @@ class ParallelBackend:
 class _LimitsOfRanks(HostLimits):
     """Those of the tightest machine, and what the ranks hold on the fullest."""
 
-    def __init__(self, own: HostLimits, seats: Sequence[messages.Seat], group: RankGroup) -> None:
+    def __init__(self, own: HostLimits, seats: Sequence[Seat], group: RankGroup) -> None:
         super().__init__()
         self._own = own
         self._addresses = [seat.address for seat in seats]
@@ -190,14 +176,5 @@ class _LimitsOfRanks(HostLimits):
             by_machine[address] += size
         return max(by_machine.values())
 
-    def _others_usage(self) -> list[messages.Usage]:
-        answers: Any = self._group.ask(messages.Measure())
-        return msgspec.convert(answers, list[messages.Usage])
-
-
-def _tightest(gpus: Sequence[GpuMemory]) -> GpuMemory:
-    return replace(
-        min(gpus, key=lambda gpu: gpu.available),
-        total=min(gpu.total for gpu in gpus),
-        runtime=max(gpu.runtime for gpu in gpus) + _NCCL_BYTES,
-    )
+    def _others_usage(self) -> list[Usage]:
+        return msgspec.convert(self._group.ask(Call("measure")), list[Usage])

@@ -7,7 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ebbtide.distributed.messages import Command, Question, Reply
+from msgspec import structs
+
+from ebbtide.distributed.messages import Call, Command, Reply
 from ebbtide.distributed.processes import RankProcesses
 from ebbtide.platform.channel import Channel
 from ebbtide.types.errors import EbbtideError, EngineDeadError
@@ -48,13 +50,16 @@ class RankGroup:
                 _wait(channel.socket, select.POLLOUT)
                 channel.flush()
 
-    def ask(self, question: Question, meanwhile: Callable[[], object] = lambda: None) -> list[Any]:
+    def ask(
+        self, call: Call, meanwhile: Callable[[], object] = lambda: None, *, in_step: bool = False
+    ) -> list[Any]:
         """Returns the answers of ranks 1 and up, or raises the first error of any rank."""
         self.check_alive()
         try:
-            self.tell(question)  # type: ignore[arg-type]
+            self.tell(structs.replace(call, is_question=True, may_fail=not in_step))
             try:
-                meanwhile()
+                with self.in_step() if in_step else contextlib.nullcontext():
+                    meanwhile()
             except Exception:
                 self._read_replies()
                 raise

@@ -1,28 +1,23 @@
 """This process as one of the ranks: its cores or its GPU, and its connections to the others."""
 
 import hashlib
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING
 
-from ebbtide.backends.interface import Backend, StepShape
+from ebbtide.backends.device import Device
+from ebbtide.backends.interface import StepShape
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
-from ebbtide.distributed.messages import Hardware, Meeting, Seat
+from ebbtide.distributed.messages import Meeting, Seat
 from ebbtide.distributed.sharding import shard_model
 from ebbtide.ops import Model, ModelRunner
-from ebbtide.platform.placement import Placement
-from ebbtide.platform.system import HostLimits
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.content import file_digest, settled_stamp
 
 if TYPE_CHECKING:
     from ebbtide.distributed.collectives import TorchTpGroup
-
-# Takes the threads and a seat's device.
-OpenBackend: TypeAlias = Callable[[CpuSettings, str], Backend[Any]]
 
 _HASHING_THREADS = 8
 
@@ -31,33 +26,25 @@ class Member:
     """Until `connect`, it can only size models, and on the CPU needs no torch."""
 
     def __init__(
-        self, rank: int, seats: Sequence[Seat], num_threads: int | None, open_backend: OpenBackend
+        self,
+        rank: int,
+        seats: Sequence[Seat],
+        num_threads: int | None,
+        device: Device,
+        *,
+        owns_process: bool = False,
     ) -> None:
         """`num_threads` is for all the ranks together."""
         self.rank = rank
         self.seats = seats
         self.tp_group: TorchTpGroup | None = None
-        self.placement = Placement()
-        seat = seats[rank]
-        if seat.device == "cpu":
-            here = [index for index, each in enumerate(seats) if each.address == seat.address]
-            self.placement = Placement.of_part(here.index(rank), len(here), HostLimits())
+        here = [index for index, each in enumerate(seats) if each.address == seats[rank].address]
+        self.placement = device.placement(here.index(rank), len(here))
         if num_threads is not None:
             self.placement = replace(self.placement, num_threads=max(num_threads // len(seats), 1))
+        cpu = CpuSettings(self.placement.num_threads)
         with self.placement.bound():
-            self.backend = open_backend(CpuSettings(self.placement.num_threads), seat.device)
-
-    def get_ready(self) -> Hardware:
-        """Does what is slow, so that `connect` leaves the others little time to fail in."""
-        try:
-            importlib.import_module("ebbtide.distributed.collectives")
-        except (ImportError, OSError) as error:
-            cause = str(error).partition("\n")[0]
-            raise SettingsError(
-                f"tensor parallelism needs torch, which cannot be imported ({cause}). Install the "
-                "cluster extra: pip install 'ebbtide[cluster]'"
-            ) from None
-        return Hardware(self.backend.arithmetic, self.backend.gpu)
+            self.backend = device.open(cpu, owns_process=owns_process)
 
     def connect(self, meeting: Meeting) -> None:
         from ebbtide.distributed.collectives import TorchTpGroup
@@ -77,6 +64,18 @@ class Member:
         if self.tp_group is not None:
             self.tp_group.close()
         self.backend.close()
+
+
+def import_collectives() -> None:
+    """It is slow. Done first, it leaves the others little time to fail in while a rank connects."""
+    try:
+        import ebbtide.distributed.collectives  # noqa: F401
+    except (ImportError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SettingsError(
+            f"tensor parallelism needs torch, which cannot be imported ({cause}). Install the "
+            "cluster extra: pip install 'ebbtide[cluster]'"
+        ) from None
 
 
 def identity_of(model: Model, on_one_machine: bool = False) -> str:

@@ -4,8 +4,6 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from ebbtide.backends.interface import StepShape
-from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.platform.failure import Failure
 from ebbtide.platform.system import HostMemory
 from ebbtide.types.arrays import Int32Array
@@ -27,95 +25,22 @@ class Meeting(msgspec.Struct, frozen=True):
     port: int = 0
 
 
-class Hardware(msgspec.Struct):
-    arithmetic: str
-    gpu: GpuMemory | None
-
-
 class Usage(msgspec.Struct):
     machine: HostMemory
     resident: int
 
 
-class _Command(msgspec.Struct, tag=True, array_like=True):
-    pass
+class Call(msgspec.Struct, tag=True, array_like=True):
+    """Calls a method of the `Worker`, or of one of its runners."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+    runner: int | None = None
+    is_question: bool = False  # it gets a `Reply`
+    may_fail: bool = False  # otherwise others may be waiting, and a failure ends all the ranks
 
 
-class Question(_Command):
-    """A command that gets a `Reply`."""
-
-
-class Start(Question):
-    """Answered with `Hardware`."""
-
-    seats: list[Seat]
-    num_threads: int | None
-
-
-class Connect(Question):
-    meeting: Meeting
-
-
-class Measure(Question):
-    """Answered with `Usage`."""
-
-
-class Open(Question):
-    """Makes the runner, unless it has been open before, and gives it a KV cache."""
-
-    runner: int
-    settings: dict[str, Any]  # `EngineSettings.to_wire`
-    folder: str  # what relative paths in them start from
-    identity: str  # of the model, as rank 0 found it
-    shape: StepShape
-    context: int
-    max_blocks: tuple[int, ...]
-
-
-class Load(Question):
-    """Answered with the bytes of the runner's scratch."""
-
-    runner: int
-    spare_bytes: int  # of the limit
-    digests: list[str | None]  # of the files of weights, where rank 0 has hashed them
-
-
-class SwapOut(Question):
-    """Answered with whether the blocks were saved. `places` are rank 0's names for them."""
-
-    runner: int
-    group: int
-    blocks: Int32Array
-    places: Int32Array
-
-
-class SwapIn(Question):
-    runner: int
-    group: int
-    places: Int32Array
-    blocks: Int32Array
-
-
-class DropSwapped(_Command):
-    runner: int
-    group: int
-    places: Int32Array
-
-
-class CopyBlocks(_Command):
-    runner: int
-    group: int
-    sources: Int32Array
-    targets: Int32Array
-
-
-class Pages(_Command):
-    runner: int
-    group: int
-    changes: list[int]  # `PagePool.take_changes`
-
-
-class Step(_Command):
+class Step(msgspec.Struct, tag=True, array_like=True):
     """A `StepBatch` without its sampling, and with only the news of its tables."""
 
     runner: int
@@ -131,41 +56,7 @@ class Step(_Command):
     blocks: list[Int32Array]  # for each cache group, the entries at those slots and columns
 
 
-class ReleaseScratch(_Command):
-    """The rank also forgets its tables."""
-
-    runner: int
-
-
-class Unload(_Command):
-    runner: int
-
-
-class CloseCache(_Command):
-    runner: int
-
-
-class Forget(_Command):
-    runner: int
-
-
-Command: TypeAlias = (
-    Start
-    | Connect
-    | Measure
-    | Open
-    | Load
-    | SwapOut
-    | SwapIn
-    | DropSwapped
-    | CopyBlocks
-    | Pages
-    | Step
-    | ReleaseScratch
-    | Unload
-    | CloseCache
-    | Forget
-)
+Command: TypeAlias = Call | Step
 
 
 class Reply(msgspec.Struct, array_like=True):

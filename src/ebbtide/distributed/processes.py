@@ -31,7 +31,7 @@ class RankProcesses(Protocol):
 def spawn_rank(rank: int, sock: socket.socket, variables: Mapping[str, str] | None = None) -> Child:
     """`sock` leads to rank 0."""
     arguments = (rank, sock.fileno(), os.getpid())
-    return spawn("ebbtide.engine.rank", arguments, files=[sock.fileno()], variables=variables)
+    return spawn("ebbtide.distributed.rank", arguments, files=[sock.fileno()], variables=variables)
 
 
 class LocalProcesses:

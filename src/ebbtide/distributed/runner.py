@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ebbtide.backends.interface import StepShape
-from ebbtide.distributed import messages
 from ebbtide.distributed.group import RankGroup
 from ebbtide.distributed.member import Member
+from ebbtide.distributed.messages import Call
 from ebbtide.distributed.steps import StepWriter
 from ebbtide.memory.pages import Ledger
 from ebbtide.ops import Model, ModelRunner
@@ -39,7 +39,6 @@ class ParallelRunner:
         self._whole = whole
         self._member = member
         self._placement = member.placement
-        self._is_on_gpu = member.backend.gpu is not None
         self._is_interrupted = is_interrupted
         self._writer = StepWriter(number, shape)
         self._group: RankGroup
@@ -73,15 +72,16 @@ class ParallelRunner:
         spare_bytes = max(self._ledger.limit - self._ledger.used, 0)
         stamps = current_stamps(self._whole.weight_files).values()
         digests = [known_digests.get(stamp) if stamp else None for stamp in stamps]
-        sizes = self._group.ask(messages.Load(self.number, spare_bytes, digests), self._load_own)
-        self.others_scratch = max(sizes)
+        call = Call("load_weights", (self.number, spare_bytes, digests))
+        runs_steps = self._member.backend.hardware.has_trial_run
+        self.others_scratch = max(self._group.ask(call, self._load_own, in_step=runs_steps))
 
     def unload_weights(self) -> None:
-        self._group.tell(messages.Unload(self.number))
+        self._group.tell(Call("unload_weights", runner=self.number))
         self.own.unload_weights()
 
     def release_scratch(self) -> None:
-        self._group.tell(messages.ReleaseScratch(self.number))
+        self._group.tell(Call("release_scratch", runner=self.number))
         self._writer.start_over()
         self.own.release_scratch()
 
@@ -105,9 +105,5 @@ class ParallelRunner:
             return run(batch)
 
     def _load_own(self) -> None:
-        if self._is_on_gpu:
-            with self._group.in_step():  # loading runs steps, to capture graphs and to measure
-                self.own.load_weights()
-        else:
-            with self._placement.bound():
-                self.own.load_weights()
+        with self._placement.bound():
+            self.own.load_weights()

@@ -9,87 +9,67 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ebbtide.config.cpu import CpuSettings
-from ebbtide.config.parallel import ParallelSettings
-from ebbtide.distributed import messages
+from ebbtide.backends.device import Device
+from ebbtide.backends.interface import Hardware
+from ebbtide.config.engine import EngineSettings
 from ebbtide.distributed.backend import ParallelBackend
 from ebbtide.distributed.group import RankGroup
-from ebbtide.distributed.member import Member, OpenBackend
-from ebbtide.distributed.messages import LOOPBACK, Hardware, Meeting, Seat
+from ebbtide.distributed.member import Member, import_collectives
+from ebbtide.distributed.messages import LOOPBACK, Call, Meeting, Seat
 from ebbtide.distributed.processes import LocalProcesses, RankProcesses
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
 
 
-def plan_ranks(
-    size: int, cpu: CpuSettings, device: str, open_backend: OpenBackend
-) -> ParallelBackend:
+def plan_ranks(settings: EngineSettings, device: Device) -> ParallelBackend:
     """Starts nothing. Sizes models for ranks that are all on a machine like this one."""
-    return ParallelBackend(
-        Member(0, [Seat(LOOPBACK, device)] * size, cpu.num_threads, open_backend)
-    )
+    seats = [Seat(LOOPBACK, settings.device.device)] * settings.parallel.tensor_parallel_size
+    return ParallelBackend(Member(0, seats, settings.cpu.num_threads, device))
 
 
-def start_ranks(
-    settings: ParallelSettings,
-    cpu: CpuSettings,
-    gpus: range | None,
-    open_backend: OpenBackend,
-) -> ParallelBackend:
-    """`gpus` are the ordinals of this machine's that may be used, or None for the CPU."""
+def start_ranks(settings: EngineSettings, device: Device, *, owns_process: bool) -> ParallelBackend:
     if importlib.util.find_spec("torch") is None:
         raise SettingsError(
             "tensor parallelism needs torch, which is not installed. "
             "Install the cluster extra: pip install 'ebbtide[cluster]'"
         )
-    return join_ranks(_launch(settings, cpu, gpus), cpu, open_backend)
-
-
-def join_ranks(
-    processes: RankProcesses, cpu: CpuSettings, open_backend: OpenBackend
-) -> ParallelBackend:
-    """Owns the processes from here on."""
-    seats = list(processes.seats)
+    processes = _launch(settings, device)
+    seats, num_threads = list(processes.seats), settings.cpu.num_threads
     with contextlib.ExitStack() as undo:
         group = RankGroup(processes)
         undo.callback(group.close)
-        member = Member(0, seats, cpu.num_threads, open_backend)
+        device = Device.find(seats[0].device)  # Ray may have given it another of this machine's
+        member = Member(0, seats, num_threads, device, owns_process=owns_process)
         undo.callback(member.backend.close)
-        answers = group.ask(messages.Start(seats, cpu.num_threads), member.get_ready)
-        others = msgspec.convert(answers, list[Hardware])
-        _check_alike(member.backend.arithmetic, others)
+        own = member.backend.hardware
+        answers = group.ask(Call("start", (seats, num_threads)), import_collectives)
+        others = [msgspec.convert(answer, type(own)) for answer in answers]
+        _check_alike(own, others)
         _connect(member, group)
         undo.pop_all()
     machines = sorted({seat.address for seat in seats})
     where = "this machine" if len(machines) == 1 else ", ".join(machines)
     logger.info("%d tensor-parallel ranks run on %s", len(seats), where)
-    return ParallelBackend(member, group, [each.gpu for each in others if each.gpu])
+    return ParallelBackend(member, group, others)
 
 
-def _launch(settings: ParallelSettings, cpu: CpuSettings, gpus: range | None) -> RankProcesses:
-    size = settings.tensor_parallel_size
-    if settings.distributed_executor_backend == "ray":
-        from ebbtide.cluster.ranks import RayProcesses
+def _launch(settings: EngineSettings, device: Device) -> RankProcesses:
+    size = settings.parallel.tensor_parallel_size
+    if settings.parallel.has_ranks_on_ray:
+        from ebbtide.distributed.ray_ranks import RayProcesses
 
-        return RayProcesses(size, max((cpu.num_threads or 0) // size, 1), gpus is not None)
-    if gpus is None:
-        return LocalProcesses(["cpu"] * size)
-    if len(gpus) < size:
-        raise SettingsError(
-            f"a tensor-parallel size of {size} needs as many GPUs, and from cuda:{gpus.start} on "
-            f"this machine has {len(gpus)}. Lower it, or reach other machines with "
-            "--distributed-executor-backend ray."
-        )
-    return LocalProcesses([f"cuda:{ordinal}" for ordinal in gpus[:size]])
+        return RayProcesses(size, max((settings.cpu.num_threads or 0) // size, 1), device.resource)
+    return LocalProcesses(device.names_for_ranks(size))
 
 
-def _check_alike(arithmetic: str, others: Sequence[Hardware]) -> None:
+def _check_alike(own: Hardware, others: Sequence[Hardware]) -> None:
     for rank, other in enumerate(others, start=1):
-        if other.arithmetic != arithmetic:
+        if other.arithmetic != own.arithmetic:
             raise SettingsError(
-                f"tensor-parallel rank {rank} has {other.arithmetic} and rank 0 has {arithmetic}, "
-                "which round differently. Set EBBTIDE_ISA to one that every machine has."
+                f"tensor-parallel rank {rank} has the {other.arithmetic} kernels and rank 0 has "
+                f"the {own.arithmetic} kernels, which round differently. Set EBBTIDE_ISA to one "
+                "that every machine has."
             )
 
 
@@ -103,11 +83,6 @@ def _connect(member: Member, group: RankGroup) -> None:
         stores = [serve_store(member.seats[0].address)]
         meeting = Meeting(port=stores[0].port)
         group.on_end.callback(stores.clear)  # it listens for as long as it is held
-
-    def connect() -> None:
-        with group.in_step():
-            member.connect(meeting)
-
-    group.ask(messages.Connect(meeting), connect)
+    group.ask(Call("connect", (meeting,)), lambda: member.connect(meeting), in_step=True)
     assert member.tp_group is not None
     group.on_end.callback(member.tp_group.abort)

@@ -1,185 +1,201 @@
 """A rank other than 0. It decides nothing: it does what rank 0 says, in order."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Callable
-from typing import TypeAlias, assert_never
 
-from ebbtide.backends.interface import KvMemory, StepShape
+import numpy as np
+
+from ebbtide.backends.device import Device
+from ebbtide.backends.interface import Hardware, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import MAX_BYTES
 from ebbtide.config.model import ModelSettings
-from ebbtide.distributed import messages
-from ebbtide.distributed.block_store import FollowingBlockStore
-from ebbtide.distributed.member import Member, OpenBackend
+from ebbtide.distributed.member import Member, import_collectives
+from ebbtide.distributed.messages import Meeting, Seat, Step, Usage
 from ebbtide.distributed.steps import StepReader
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
+from ebbtide.models.build import build_model, fetch_model
 from ebbtide.ops import Model, ModelRunner
 from ebbtide.platform.system import HostLimits, trim_heap
+from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.types.step import StepInterrupted
 from ebbtide.weights.content import Stamps, current_stamps, file_digest, known_digests
 
-FindModel: TypeAlias = Callable[[ModelSettings], Model]
-
 
 class Worker:
-    def __init__(self, rank: int, open_backend: OpenBackend, find_model: FindModel) -> None:
+    """A `Call` names one of its public methods."""
+
+    def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._open_backend = open_backend
-        self._find_model = find_model
         self._member: Member
         self._host = HostLimits()
         # Rank 0 keeps the books. This ledger is only what a backend needs to open a cache.
         self._ledger = Ledger(MAX_BYTES, background=False)
-        self._runners: dict[int, tuple[ModelRunner, Model]] = {}
-        self._stamps: dict[int, Stamps] = {}  # of each runner's weights, when they were opened
-        self._open: dict[int, _OpenRunner] = {}
+        # By number: the runner, the whole model, and the stamps of its weights when it was made.
+        self._made: dict[int, tuple[ModelRunner, Model, Stamps]] = {}
+        self.runners: dict[int, WorkerRunner] = {}  # those that have a cache
         self._placed = contextlib.ExitStack()
         self.meeting_folder = ""
 
-    def keeps_others_waiting(self, command: messages.Command) -> bool:
-        """Whether a failure of this command leaves no way but to end all the ranks."""
-        if isinstance(command, messages.Load):
-            return self._member.backend.gpu is not None
-        return isinstance(command, messages.Connect) or not isinstance(command, messages.Question)
+    def start(self, seats: list[Seat], num_threads: int | None) -> Hardware:
+        device = Device.find(seats[self._rank].device)
+        self._member = Member(self._rank, seats, num_threads, device, owns_process=True)
+        self._placed.enter_context(self._member.placement.bound())
+        import_collectives()
+        return self._member.backend.hardware
 
-    def obey(self, command: messages.Command) -> object:
-        """Returns the answer, if it is a question."""
-        match command:
-            case messages.Step(runner):
-                self._open[runner].step(command)
-            case messages.Pages(runner, group, changes):
-                if not self._open[runner].kv.pools[group].follow(changes):
-                    raise EbbtideError(
-                        "its GPU has no memory for a page of the KV cache. See nvidia-smi for what "
-                        "other programs hold, and lower --gpu-memory-utilization."
-                    )
-            case messages.CopyBlocks(runner, group, sources, targets):
-                self._open[runner].store.copy(group, sources, targets)
-            case messages.SwapOut(runner, group, blocks, places):
-                return self._open[runner].store.swap_out(group, blocks, places)
-            case messages.SwapIn(runner, group, places, blocks):
-                self._open[runner].store.swap_in(group, places, blocks)
-            case messages.DropSwapped(runner, group, places):
-                self._open[runner].store.drop(group, places)
-            case messages.Measure():
-                return messages.Usage(self._host.memory(), self._host.resident())
-            case messages.Start(seats, num_threads):
-                self._member = Member(self._rank, seats, num_threads, self._open_backend)
-                self._placed.enter_context(self._member.placement.bound())
-                return self._member.get_ready()
-            case messages.Connect(meeting):
-                self.meeting_folder = meeting.folder
-                self._member.connect(meeting)
-            case messages.Open():
-                self._open_cache(command)
-            case messages.Load(runner, spare_bytes, digests):
-                self._recognize_copies(self._stamps[runner], digests)
-                return self._load(self._open[runner], spare_bytes)
-            case messages.ReleaseScratch(runner):
-                self._open[runner].release_scratch()
-            case messages.Unload(runner):
-                self._open[runner].unload()
-            case messages.CloseCache(runner):
-                if runner in self._open:
-                    self._open.pop(runner).kv.close()
-            case messages.Forget(runner):
-                self._open.pop(runner, None)
-                self._runners.pop(runner, None)
-                self._stamps.pop(runner, None)
-            case _:
-                assert_never(command)
-        return None
+    def connect(self, meeting: Meeting) -> None:
+        self.meeting_folder = meeting.folder
+        self._member.connect(meeting)
 
-    def _open_cache(self, command: messages.Open) -> None:
-        settings, backend = EngineSettings.from_wire(command.settings), self._member.backend
+    def measure(self) -> Usage:
+        return Usage(self._host.memory(), self._host.resident())
+
+    def open_cache(
+        self,
+        number: int,
+        settings: EngineSettings,
+        folder: str,
+        identity: str,
+        shape: StepShape,
+        context: int,
+        max_blocks: tuple[int, ...],
+    ) -> None:
+        """Relative paths start from `folder`. `identity` is the model's, as rank 0 found it."""
         with contextlib.suppress(OSError):  # another machine need not have it
-            os.chdir(command.folder)
-        # A GPU's runner is measured only at its first load, so it must last as long as rank 0's.
-        if command.runner not in self._runners:
-            whole = self._find_model(settings.model)
-            self._stamps[command.runner] = current_stamps(whole.weight_files)
-            if self._member.identity(whole) != command.identity:
+            os.chdir(folder)
+        # A trial run measures a runner only at its first load, so it lasts as long as rank 0's.
+        if number not in self._made:
+            whole = _find_model(settings.model)
+            stamps = current_stamps(whole.weight_files)
+            if self._member.identity(whole) != identity:
                 raise ModelLoadError(
                     f"its copy of {settings.model.model} differs from rank 0's. Give every machine "
                     "the same files, or name a commit with --revision."
                 )
-            runner = self._member.runner(whole, settings, command.shape)
-            self._runners[command.runner] = runner, whole
-        runner, whole = self._runners[command.runner]
+            self._made[number] = self._member.runner(whole, settings, shape), whole, stamps
+        (runner, whole, _), backend = self._made[number], self._member.backend
         needs = ModelNeeds(
             name=settings.names[0],
-            context=command.context,
-            token_budget=command.shape.max_tokens,
-            max_chunk=command.shape.max_tokens,
+            context=context,
+            token_budget=shape.max_tokens,
+            max_chunk=shape.max_tokens,
             cache=settings.cache,
             specs=tuple(whole.cache_specs),
-            layouts=backend.footprint(runner, command.context, 0).layouts,
-            weights=0,
-            scratch={},
-            tables=0,
             tokenizer=0,
-            block_caps=command.max_blocks,
+            block_caps=max_blocks,
+            **backend.footprint(runner, context, 0)._asdict(),
         )
         kv = backend.open_cache(runner, needs, settings, self._ledger)
-        self._open[command.runner] = _OpenRunner(runner, kv, command.shape, command.context)
+        self.runners[number] = WorkerRunner(runner, kv, shape, context)
 
-    def _recognize_copies(self, opened: Stamps, digests: list[str | None]) -> None:
-        """A file that was touched or copied can still be read if it holds what rank 0's does."""
-        now = current_stamps(opened)
-        for (path, stamp), digest in zip(opened.items(), digests, strict=True):
-            if stamp and digest and now[path] != stamp:
-                known_digests[stamp] = digest
-                file_digest(path)
-
-    def _load(self, opened: "_OpenRunner", spare_bytes: int) -> int:
-        backend = self._member.backend
-        if backend.gpu is not None:
-            self._ledger.set_limit(spare_bytes)  # how far its trial run may pass the estimate
-        opened.runner.load_weights()
+    def load_weights(self, number: int, spare_bytes: int, digests: list[str | None]) -> int:
+        """Takes what the limit has to spare, and rank 0's hashes. Returns the scratch's bytes."""
+        (runner, _, stamps), backend = self._made[number], self._member.backend
+        _recognize_copies(stamps, digests)
+        if backend.hardware.has_trial_run:
+            self._ledger.set_limit(spare_bytes)  # how far it may pass the estimate
+        runner.load_weights()
         trim_heap()
-        return sum(backend.footprint(opened.runner, opened.context, 0).scratch.values())
+        return sum(backend.footprint(runner, self.runners[number].context, 0).scratch.values())
+
+    def close_cache(self, number: int) -> None:
+        if number in self.runners:
+            self.runners.pop(number).kv.close()
+
+    def forget(self, number: int) -> None:
+        self.runners.pop(number, None)
+        self._made.pop(number, None)
 
 
-class _OpenRunner:
-    """A runner that has a KV cache."""
+class WorkerRunner:
+    """A runner with its KV cache. It knows its places in swap by rank 0's names for them."""
 
     def __init__(self, runner: ModelRunner, kv: KvMemory, shape: StepShape, context: int) -> None:
-        self.runner = runner
         self.kv = kv
-        self.store = FollowingBlockStore(kv.store)
         self.context = context
+        self._runner = runner
         self._shape = shape
         self._reader = self._new_reader()
         self._num_uncollected = 0
+        self._places: dict[tuple[int, int], int] = {}  # by cache group and name
 
-    def step(self, step: messages.Step) -> None:
+    def step(self, step: Step) -> None:
         """Waits for no more of the earlier steps than rank 0 has."""
-        self._collect(leaving=1 if self.runner.overlaps else 0)
+        self._collect(leaving=1 if self._runner.overlaps else 0)
         try:
-            self.runner.submit(self._reader.read(step))
+            self._runner.submit(self._reader.read(step))
         except StepInterrupted as interruption:
             if isinstance(interruption, Exception):
                 raise  # this rank's own failure, and not what all have agreed on
         else:
             self._num_uncollected += 1
 
+    def follow_pages(self, group: int, changes: list[int]) -> None:
+        if not self.kv.pools[group].follow(changes):
+            raise EbbtideError(
+                "its GPU has no memory for a page of the KV cache. See nvidia-smi for what "
+                "other programs hold, and lower --gpu-memory-utilization."
+            )
+
+    def copy(self, group: int, sources: Int32Array, targets: Int32Array) -> None:
+        self.kv.store.copy(group, sources, targets)
+
+    def swap_out(self, group: int, blocks: Int32Array, names: Int32Array) -> bool:
+        """Returns whether the blocks were saved."""
+        places = self.kv.store.swap_out(group, blocks)
+        if places is not None:
+            self._places.update(zip(_keys(group, names), places.tolist(), strict=True))
+        return places is not None
+
+    def swap_in(self, group: int, names: Int32Array, blocks: Int32Array) -> None:
+        places = [self._places[key] for key in _keys(group, names)]
+        self.kv.store.swap_in(group, np.array(places, np.int32), blocks)
+
+    def drop(self, group: int, names: Int32Array) -> None:
+        """Rank 0 also drops what this rank failed to save."""
+        places = [self._places.pop(key) for key in _keys(group, names) if key in self._places]
+        self.kv.store.drop(group, np.array(places, np.int32))
+
     def release_scratch(self) -> None:
+        """It also forgets its tables."""
         self._collect(leaving=0)
-        self.runner.release_scratch()
+        self._runner.release_scratch()
         self._reader = self._new_reader()
         trim_heap()
 
-    def unload(self) -> None:
+    def unload_weights(self) -> None:
         self._collect(leaving=0)
-        self.runner.unload_weights()
+        self._runner.unload_weights()
 
     def _collect(self, leaving: int) -> None:
         while self._num_uncollected > leaving:
             self._num_uncollected -= 1
-            self.runner.collect()
+            self._runner.collect()
 
     def _new_reader(self) -> StepReader:
         return StepReader(self._shape, self.context, len(self.kv.pools))
+
+
+def _keys(group: int, names: Int32Array) -> list[tuple[int, int]]:
+    return [(group, name) for name in names.tolist()]
+
+
+def _find_model(settings: ModelSettings) -> Model:
+    logging.disable(logging.WARNING)  # rank 0 has given the same notices
+    try:
+        return build_model(fetch_model(settings), settings)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _recognize_copies(opened: Stamps, digests: list[str | None]) -> None:
+    """A file that was touched or copied can still be read if it holds what rank 0's does."""
+    now = current_stamps(opened)
+    for (path, stamp), digest in zip(opened.items(), digests, strict=True):
+        if stamp and digest and now[path] != stamp:
+            known_digests[stamp] = digest
+            file_digest(path)

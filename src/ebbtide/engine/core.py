@@ -8,19 +8,15 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Self
 
-from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.memory import BudgetSettings
-from ebbtide.config.parallel import ONE_RANK, ParallelSettings
 from ebbtide.engine.hosting import housekeeping
 from ebbtide.engine.hosting.budget import Budget
 from ebbtide.engine.hosting.dispatch import Dispatcher
-from ebbtide.engine.hosting.gpu_budget import GpuBudget
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.reloading import Reloader
-from ebbtide.engine.loader import Builder, ModelLoader, check_split
+from ebbtide.engine.loader import ModelLoader, check_split, open_backend
 from ebbtide.engine.messages import FileCheck, ResolvedModel
-from ebbtide.memory.gpu_plan import GpuPlan
+from ebbtide.engine.resolution import Resolution, fit, resolve
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.metrics.core import CoreStats
 from ebbtide.metrics.gc_monitor import GCMonitor
@@ -44,31 +40,29 @@ class EngineCore:
     """Call it from one thread at a time. A client reaches its public methods by their names."""
 
     def __init__(
-        self,
-        budget: BudgetSettings,
-        cpu: CpuSettings,
-        *,
-        device: str = "cpu",
-        parallel: ParallelSettings = ONE_RANK,
-        serving: bool = False,
-        limits: HostLimits | None = None,
+        self, settings: EngineSettings, *, serving: bool = False, limits: HostLimits | None = None
     ) -> None:
-        """With `serving`, the limit also covers an HTTP process and the requests that it holds."""
+        """Takes the process's settings from those of any model, and holds no model yet.
+
+        With `serving`, the limit also covers an HTTP process and the requests that it holds.
+        """
         self._closed = False
         self._models: dict[str, HostedModel] = {}
         self._loaders: dict[str, ModelLoader] = {}  # by model
         self._follows_files = True
         models = self._models.values()
-        self._builder = Builder(cpu, device, parallel=parallel, owns_process=serving)
+        self._backend = backend = open_backend(settings, owns_process=serving)
         try:
-            with self._builder.placement.bound():  # the ledger's thread touches pages first
-                self.budget = self._open_budget(budget, limits or HostLimits(), serving)
+            host = backend.limits(limits or HostLimits())
+            plan = backend.hardware.memory_plan(settings.budget, host.memory(), serving)
+            with backend.placement.bound():  # the ledger's thread touches pages first
+                self.budget = Budget(plan, host, models)
         except BaseException:
-            self._builder.close()
+            self._backend.close()
             raise
         self._reloader = Reloader(self._rebuild, self._load_if_it_fits)
         self._dispatcher = Dispatcher(self.budget.sharing, models, self._reloader.load)
-        self._housekeeper = housekeeping.Housekeeper(self.budget, models)
+        self._housekeeper = housekeeping.Housekeeper(self.budget.ledger, models)
         self._next_housekeeping = 0.0
         self._asleep: set[str] = set()  # of WAKE_TAGS
         # While open requests are waited for: the level of the sleep to come, and later arrivals.
@@ -80,13 +74,11 @@ class EngineCore:
 
     @classmethod
     def for_models(cls, models: Sequence[EngineSettings], *, serving: bool = False) -> Self:
-        """A host with their process's settings. It holds none of them yet."""
-        first = models[0]
-        if first.parallel.tensor_parallel_size > 1:
+        """It holds none of them yet."""
+        if models[0].parallel.tensor_parallel_size > 1:
             for settings in models:  # before any rank is started, or any weight downloaded
                 check_split(settings, locate_model(settings.model, with_weights=False))
-        device = first.device.device
-        return cls(first.budget, first.cpu, device=device, parallel=first.parallel, serving=serving)
+        return cls(models[0], serving=serving)
 
     @property
     def plan(self) -> MemoryPlan:
@@ -95,11 +87,11 @@ class EngineCore:
     @property
     def progress(self) -> int:
         """Keeps changing during a long step or load. Any thread may read it."""
-        return self._builder.backend.progress + resident_bytes() // MIB + content.hashed_mib
+        return self._backend.progress + resident_bytes() // MIB + content.hashed_mib
 
     def set_interrupted(self, value: bool) -> None:
         """While set, a step gives up at once and aborts its model's requests. For any thread."""
-        self._builder.backend.set_interrupted(value)
+        self._backend.set_interrupted(value)
 
     def add_model(
         self, name: str, settings: EngineSettings, files: ModelFiles | None = None
@@ -116,7 +108,7 @@ class EngineCore:
         self._check_open()
         for name in models.keys() & self._models.keys():
             raise SettingsError(f"a model named {name!r} is served already. Choose another name.")
-        self._add(dict(zip(models, self._builder.loaders(models), strict=True)), load=True)
+        self._add([ModelLoader(self._backend, name, *models[name]) for name in models], load=True)
         gc.freeze()
         return {name: self._models[name].resolved for name in models}
 
@@ -202,13 +194,13 @@ class EngineCore:
         now = time.monotonic()
         if now >= self._next_housekeeping:
             self._next_housekeeping = now + housekeeping.INTERVAL_SECONDS
-            self._housekeeper.run(now)
+            self._housekeeper.run(now, self._backend.shortage(self.budget.host))
             for model in list(self._models.values()):
                 # Asleep, the memory is someone else's, and the files may be half written.
                 if not model.loaded and (model.failure or not self._asleep):
                     self._reloader.poll(model)
             self.budget.charge_overrun()
-            self._builder.keep_up()
+            self._backend.keep_up()
         return self._next_housekeeping - now
 
     def sleep(self, level: int = 1, mode: str = "abort") -> Future[None]:
@@ -320,19 +312,7 @@ class EngineCore:
         self.budget.ledger.on_pressure = None
         self.budget.ledger.close()
         self._gc_monitor.close()
-        self._builder.close()
-
-    def _open_budget(self, settings: BudgetSettings, own: HostLimits, serving: bool) -> Budget:
-        backend, ranks = self._builder.backend, self._builder.ranks
-        limits, models = self._builder.limits(own), self._models.values()
-        if backend.gpu is not None:
-            plan = GpuPlan.empty(
-                settings, backend.gpu, limits.memory(), serving=serving, ranks=ranks
-            )
-            return GpuBudget(plan, limits, models, backend.take_refused_bytes)
-        return Budget.of_host(
-            settings, limits, models, serving=serving, num_threads=backend.num_threads, ranks=ranks
-        )
+        self._backend.close()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -345,7 +325,7 @@ class EngineCore:
         return self._models[name]
 
     def _wake(self, parts: set[str]) -> None:
-        """A model that cannot be loaded keeps the host asleep only if no other can answer."""
+        """A model that cannot be loaded keeps the engine asleep only if no other can answer."""
         models = self._models.values()
         if "kv_cache" in parts:
             for model in models:
@@ -359,10 +339,13 @@ class EngineCore:
             if failures and len(failures) == len(models):
                 raise ModelLoadError(failures[0])
 
-    def _add(self, loaders: Mapping[str, ModelLoader], *, load: bool) -> None:
-        while not self._try_to_add(list(loaders.values()), load):
+    def _add(self, loaders: Sequence[ModelLoader], *, load: bool) -> None:
+        host = self.budget.host.memory()
+        resolution = resolve(loaders, self.plan, host)
+        while not self._try_to_add(loaders, resolution, load):
             logger.info("Planning again: the trial run took more memory than was estimated")
-        self._loaders |= loaders
+            resolution = fit(loaders, self.plan, host)
+        self._loaders |= {loader.name: loader for loader in loaders}
 
     def _rebuild(self, old: HostedModel) -> HostedModel:
         """Plans an unloaded model anew from its files. If this raises, it is still in its place."""
@@ -377,7 +360,7 @@ class EngineCore:
         del self._models[name]
         self.budget.remove(name)
         try:
-            self._add({name: loader}, load=False)
+            self._add([loader], load=False)
         except BaseException:
             self._models[name] = old
             self.budget.adopt(plan)
@@ -393,20 +376,21 @@ class EngineCore:
             dispatcher.add(new, request)
         return new
 
-    def _try_to_add(self, loaders: Sequence[ModelLoader], load: bool) -> bool:
+    def _try_to_add(
+        self, loaders: Sequence[ModelLoader], resolution: Resolution, load: bool
+    ) -> bool:
         """Returns False if they must be planned again, now that their sizes have been measured."""
         with ExitStack() as undo:
-            plan = self.budget.plan_with([loader.candidate for loader in loaders])
             undo.callback(self.budget.adopt, self.plan)
-            self.budget.adopt(plan)
-            added = []
-            for loader, needs in zip(loaders, plan.models[len(self._models) :], strict=True):
+            self.budget.adopt(resolution.plan)
+            added, planned = [], self.plan.models[len(self._models) :]
+            for loader, needs, settings in zip(loaders, planned, resolution.settings, strict=True):
                 if needs.static_blocks:
                     self.budget.sharing.make_room(needs.least_kv_bytes)
-                model = self._models[needs.name] = loader.build(needs, self.budget.ledger)
+                model = self._models[needs.name] = loader.build(needs, settings, self.budget.ledger)
                 undo.callback(self._discard, model)
                 added.append((model, loader.size))
-            if not self.budget.try_out(added):
+            if self._backend.hardware.has_trial_run and not self.budget.try_out(added):
                 return False
             for line in self.plan.table() + self.plan.cache_sizes():
                 logger.info("%s", line)

@@ -1,11 +1,9 @@
 """Checks, sizes and builds the draft model of a model that has one."""
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import build_model, outline_model
-from ebbtide.ops import Model, ModelRunner
+from ebbtide.ops import ModelRunner
 from ebbtide.scheduler.spec_decode.draft_model import ModelDrafter
 from ebbtide.types.drafts import DraftModelShape
 from ebbtide.types.errors import SettingsError
@@ -27,12 +25,12 @@ from ebbtide.weights.files import ModelFiles, locate_again, locate_model
 _MOST_TOKENS_A_STEP = 512
 
 
-class DraftBlueprint:
-    """A draft model that has been checked against its target."""
+class DraftLoader:
+    """A draft model that has been checked against its target. It runs whole, on rank 0."""
 
     def __init__(
         self,
-        backend: Backend[Any],
+        backend: Backend[ModelRunner],
         speculation: Speculation,
         target_settings: EngineSettings,
         target_files: ModelFiles,
@@ -105,9 +103,10 @@ class DraftBlueprint:
 
         Eight bits halve the time of a pass, and guess as well as sixteen.
         """
-        make: Callable[[Model, EngineSettings, StepShape], ModelRunner] = self._backend.runner
         if self._speculation.quantization is None:
             rounded = replace(self._settings.model, quantization="int8")
             with suppress(SettingsError):
-                return make(self._model, replace(self._settings, model=rounded), shape)
-        return make(self._model, self._settings, shape)
+                return self._backend.runner(
+                    self._model, replace(self._settings, model=rounded), shape
+                )
+        return self._backend.runner(self._model, self._settings, shape)

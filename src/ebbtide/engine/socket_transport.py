@@ -1,21 +1,18 @@
 """The engine's loop in a child process: loading its models, and its end of the parent's socket."""
 
-import inspect
 import logging
 import select
 import socket
 from collections.abc import Callable, Mapping, Sequence
-
-import msgspec
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.engine.core_loop import CoreLoop
 from ebbtide.engine.messages import LOAD_CALL, Command, EngineCoreOutputs, UtilityCall
 from ebbtide.models.build import fetch_model
-from ebbtide.platform.channel import Channel, convert
+from ebbtide.platform.channel import Channel, typed_arguments
 from ebbtide.platform.failure import Failure
-from ebbtide.types.errors import EbbtideError, InvalidRequestError
+from ebbtide.types.errors import EbbtideError
 
 _LAST_WORDS_SECONDS = 5.0
 _MOST_UNSENT_BYTES = 1 << 20  # past this, steps wait for the parent to read their outputs
@@ -67,14 +64,7 @@ class SocketTransport:
         return self._channel.receive()
 
     def arguments_of(self, call: UtilityCall) -> Sequence[object]:
-        _self, *parameters = inspect.signature(getattr(EngineCore, call.method)).parameters.values()
-        args = []
-        for value, parameter in zip(call.args, parameters, strict=False):
-            try:
-                args.append(convert(value, parameter.annotation))
-            except msgspec.ValidationError as error:
-                raise InvalidRequestError(f"{parameter.name}: {error}.", parameter.name) from None
-        return args
+        return typed_arguments(getattr(EngineCore, call.method), call.args)
 
     def send(self, outputs: EngineCoreOutputs) -> None:
         self._channel.send(outputs)

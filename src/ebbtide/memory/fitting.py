@@ -2,9 +2,9 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import MemoryPlan
@@ -18,10 +18,6 @@ _DEFAULT_SHARE = 0.92  # of the host, and of what it has available
 # On a busy host the default limit is raised until this much context fits.
 _USEFUL_CONTEXT = 2048
 _SMALLER_TOKEN_BUDGETS = (1024, 512, 256, 128)
-# By setting, the most exact first.
-_SMALLER_FORMATS = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("int8",)}
-
-AnyPlan = TypeVar("AnyPlan", bound=MemoryPlan)
 
 
 class Sizer(Protocol):
@@ -36,8 +32,8 @@ class Candidate:
     size: Sizer
     context: int
     context_was_set: bool  # by the user, so that it may not be lowered
-    # Takes a setting and a number format. None where the device has only one format.
-    in_format: Callable[[str, str], Sizer] | None = None
+    smaller_formats: Mapping[str, Sequence[str]]  # by setting, the most exact first
+    in_format: Callable[[str, str], Sizer]  # takes a setting and one of its formats
 
     @property
     def modest_context(self) -> int:
@@ -51,7 +47,7 @@ def limit_in_bytes(limit: int | float | None, host: HostMemory) -> int:
     return int(limit * host.total) if isinstance(limit, float) else limit
 
 
-def raise_default_limit(
+def _raise_default_limit(
     plan: MemoryPlan, candidates: Sequence[Candidate], host: HostMemory
 ) -> MemoryPlan:
     """What is available is a figure of the moment, and no reason to refuse what the host holds."""
@@ -69,8 +65,10 @@ def raise_default_limit(
     return replace(plan, limit=needed)
 
 
-def fit_models(plan: AnyPlan, candidates: Sequence[Candidate]) -> AnyPlan:
+def fit_models(plan: MemoryPlan, candidates: Sequence[Candidate], host: HostMemory) -> MemoryPlan:
     """Returns the plan with the candidates in it. Raises SettingsError if there is none."""
+    if plan.may_raise_limit:
+        plan = _raise_default_limit(plan, candidates, host)
     present = plan.models
     # Each is fitted beside the others at their smallest, and then takes its place among them.
     models = [each.size(_least_context(each)) for each in candidates]
@@ -91,7 +89,7 @@ def fit_models(plan: AnyPlan, candidates: Sequence[Candidate]) -> AnyPlan:
                 *(model.name, f"{candidate.context:,}", f"{model.context:,}"),
                 _more_memory(plan, candidate.size(candidate.context)),
             )
-    return plan
+    return plan.checked()
 
 
 def _least_context(candidate: Candidate) -> int:
@@ -166,9 +164,7 @@ def _refusal(others: MemoryPlan, candidate: Candidate, longest: int) -> str:
 
 
 def _formats_that_fit(others: MemoryPlan, candidate: Candidate) -> Iterator[str]:
-    if candidate.in_format is None:
-        return
-    for setting, formats in _SMALLER_FORMATS.items():
+    for setting, formats in candidate.smaller_formats.items():
         for number_format in formats:
             size = candidate.in_format(setting, number_format)
             if _fits(others, size(candidate.modest_context)):

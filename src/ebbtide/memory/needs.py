@@ -29,7 +29,7 @@ class ModelNeeds:
     tables: int
     tokenizer: int  # stays when the weights are unloaded
     static_blocks: tuple[int, ...] | None = None  # set by the plan, for a cache that is not elastic
-    on_host: Mapping[str, int] = field(default_factory=dict)  # by use, if the budget is a GPU's
+    on_host: Mapping[str, int] = field(default_factory=dict)  # by use, outside a device's budget
     draft_weights: int = 0  # a part of `weights`; a draft model's cache groups come last
     block_caps: tuple[int, ...] | None = None  # set by `only_groups`
 

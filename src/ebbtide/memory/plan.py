@@ -1,12 +1,15 @@
 """The memory plan: a line for everything but the KV cache, which gets the rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
+from ebbtide.config.choices import Choice, derived
+from ebbtide.config.memory import BudgetSettings
 from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.needs import ModelNeeds
-from ebbtide.types.sizes import KIB, MIB, format_bytes
+from ebbtide.platform.system import HostMemory
+from ebbtide.types.sizes import KIB, MIB, format_bytes, round_up
 
 # Proportional set sizes after a flood, on x86-64 Linux. The tests hold the sum to what is measured.
 _RUNTIME_BYTES = 52 * MIB  # Python, NumPy, the native modules and the heap of a busy engine
@@ -15,6 +18,9 @@ _TORCH_BYTES = 200 * MIB  # in each of several ranks: its CPU build, and room fo
 _HTTP_BYTES = 46 * MIB
 _TOKENIZER_BYTES = 2 * MIB
 _TOKENIZER_BYTES_PER_ID = 420
+_OVERRUN_STEP = 2 * MIB
+# Of the memory that is left beside one whole sequence, which a preset's steps may take as scratch.
+SHARE_FOR_STEPS = 1 / 8
 
 Row: TypeAlias = tuple[str, int, str]  # a label, bytes and a note
 
@@ -45,12 +51,50 @@ class RankCount:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """For the host's memory. A backend that has memory of its own supplies a subclass."""
+
     limit: int
+    may_raise_limit: bool  # it is a default that followed what was available
     serving: bool  # whether there is an HTTP process
     elastic: bool
     num_threads: int
+    ranks: RankCount
     models: tuple[ModelNeeds, ...] = ()
-    ranks: RankCount = RankCount()
+    overrun: int = 0  # what the engine's process was last measured to hold beyond its plan
+
+    def pool(self, host: HostMemory) -> HostMemory:
+        """The memory that the limit is for."""
+        return host
+
+    def checked(self) -> Self:
+        """For a plan that is within `limit`. Raises SettingsError if it passes another limit."""
+        return self
+
+    def after_measuring(self, resident: int, of_models: int) -> Self:
+        """Takes the engine's resident bytes, and what its models can hold of the limit now."""
+        overrun = max(resident - self.shared["runtime"] - of_models, 0)
+        return replace(self, overrun=round_up(overrun, _OVERRUN_STEP))
+
+    def step_growth(self, model: ModelNeeds) -> float:
+        """By how many times their size the steps of the plan's only model may grow."""
+        # A sliding window holds a step's tokens beyond its own.
+        doubled = replace(model, max_chunk=2 * model.max_chunk)
+        in_windows = doubled.sequence_bytes - model.sequence_bytes
+        if model.max_blocks and in_windows:
+            return 0  # a cache of a set size has no room for more
+        of_a_step = sum(model.scratch.values()) + model.tables + in_windows
+        return SHARE_FOR_STEPS * (self.kv_bytes - model.least_kv_bytes) / of_a_step
+
+    def limit_choices(self, settings: BudgetSettings, replicas: int | None) -> dict[str, Choice]:
+        """What the limits that were not given have come to, with `replicas` on this machine."""
+        if settings.memory_limit is not None:
+            return {}
+        rule = "most of what is available now"
+        if settings.gpu_memory_utilization is not None:
+            rule = "the share that gpu-memory-utilization gives"
+        if replicas:
+            rule = f"for each of {replicas} replicas, of {rule}"
+        return {"memory_limit": derived(self.limit, f"{format_bytes(self.limit)}, {rule}")}
 
     @cached_property
     def shared(self) -> dict[str, int]:
@@ -109,13 +153,13 @@ class MemoryPlan:
             usual = (slack if self.takes_turns else self.kv_bytes) // 2
         else:
             usual = slack = self.limit - self.least_limit
-        return self._lease_within(asked, usual, slack)
+        return self._lease_within(asked, usual, slack, self.overrun)
 
-    def _lease_within(self, asked: int, usual: int, slack: int) -> Lease:
+    def _lease_within(self, asked: int, usual: int, slack: int, overrun: int) -> Lease:
         most = LEAST_REQUEST_BYTES + slack
         granted = max(LEAST_REQUEST_BYTES, min(asked, most))
         planned = _HTTP_BYTES + self.of_processes["tokenizers"]
-        return Lease(granted, LEAST_REQUEST_BYTES + min(usual, slack), most, planned)
+        return Lease(granted, LEAST_REQUEST_BYTES + min(usual, slack), most, planned, overrun)
 
     def kv_room(self, model: ModelNeeds) -> int:
         """The room that the model's cache size is stated for."""

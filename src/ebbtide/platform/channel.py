@@ -1,11 +1,15 @@
 """Typed msgpack messages over a socket, with neither side ever waiting for the other."""
 
+import functools
 import socket
 import struct
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, get_type_hints
 
 import msgspec
 import numpy as np
+
+from ebbtide.types.errors import InvalidRequestError
 
 Incoming = TypeVar("Incoming")
 
@@ -27,9 +31,20 @@ def _unpack_array(code: int, data: memoryview) -> Any:
     return np.frombuffer(data, _DTYPES[code]).copy()
 
 
-def convert(value: object, kind: Any) -> Any:
-    """Gives its type to a part of a message that was declared as `Any`."""
-    return msgspec.convert(value, kind, dec_hook=lambda _, array: array)
+def typed_arguments(method: Callable[..., object], values: Sequence[object]) -> list[object]:
+    """Gives the values of a call that came as plain data the types that an unbound method takes."""
+    args = []
+    for value, (name, kind) in zip(values, _parameters(method), strict=False):
+        try:
+            args.append(msgspec.convert(value, kind, dec_hook=lambda _, array: array))
+        except msgspec.ValidationError as error:
+            raise InvalidRequestError(f"{name}: {error}.", name) from None
+    return args
+
+
+@functools.cache
+def _parameters(method: Callable[..., object]) -> list[tuple[str, Any]]:
+    return [(name, kind) for name, kind in get_type_hints(method).items() if name != "return"]
 
 
 class Channel(Generic[Incoming]):

@@ -61,7 +61,7 @@ def test_two_models_answer_the_same_after_sleep(hosting):
     assert driver.loaded() == "ab"
     first = driver.add("a", 20, 1)
     driver.run()
-    context = driver.host._builder.backend._device.context
+    context = driver.host._backend._device.context
     free, kv = context.memory_info()[0], backed(driver, "a")
     assert kv > 0
 
@@ -343,7 +343,7 @@ def test_a_measurement_counts_torchs_peak_and_what_lies_outside_it(
         device.allocator.change(110, 120)
 
     monkeypatch.setattr(devices, "Allocator", Scripted)
-    device = devices.Device(find_gpu("cuda"))
+    device = devices.OpenGpu(find_gpu("cuda"))
     assert device.measure(load, run) == ((100 + step + 7) * MIB, step * MIB, 7 * MIB)
 
 

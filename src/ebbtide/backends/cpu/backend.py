@@ -1,34 +1,111 @@
-"""The CPU backend as the builder sees it: one thread pool, and KV caches in host memory."""
+"""The CPU backend as the engine sees it: one thread pool, and KV caches in host memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from ebbtide.backends.cpu.block_store import CpuBlockStore
 from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packed_cache import origin_of
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.backends.cpu.threads import ThreadPool
-from ebbtide.backends.interface import Footprint, KvMemory, StepShape, TpGroup
+from ebbtide.backends.interface import (
+    BFLOAT16,
+    Backend,
+    Footprint,
+    Hardware,
+    KvMemory,
+    StepShape,
+    TpGroup,
+)
+from ebbtide.config.choices import Choice, derived
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.memory import BudgetSettings
+from ebbtide.config.presets import Machine
+from ebbtide.config.scheduler import DEFAULT_TOKEN_BUDGET
+from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
+from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.ops import Model
-from ebbtide.platform.system import default_num_threads
+from ebbtide.platform.system import HostLimits, HostMemory, default_num_threads
 from ebbtide.types.errors import SettingsError
-from ebbtide.types.sizes import GIB
+from ebbtide.types.sizes import GIB, MIB
+
+# Operations a second on one core, with 16-bit weights and with integer weights.
+_CORE_RATES = {
+    "portable": (20e9, 20e9),
+    "neon": (60e9, 200e9),
+    "avx2": (100e9, 190e9),
+    "avx2_vnni": (100e9, 400e9),
+    "avx512": (170e9, 300e9),
+    "avx512_vnni": (170e9, 600e9),
+    "avx512_bf16": (350e9, 700e9),
+    "amx": (700e9, 1200e9),
+}
+_CORE_BANDWIDTH = 20e9
+_BANDWIDTH_EXPONENT = 0.7  # cores share the memory's channels: 64 of them read 370 GB/s
 
 
-class CpuBackend:
-    """A `Backend`."""
+@dataclass(frozen=True, kw_only=True)
+class CpuHardware(Hardware):
+    """Its `arithmetic` is the kernels' instruction set."""
 
-    gpu = None
-    torch_device = None
+    smaller_formats: ClassVar = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("int8",)}
 
-    def __init__(self, settings: CpuSettings) -> None:
-        self.num_threads = settings.num_threads or default_num_threads()
-        self._pool = ThreadPool(self.num_threads)
+    num_threads: int  # of all the ranks on a machine
 
     @property
-    def arithmetic(self) -> str:
-        return f"the {choose_kernels().name} kernels"
+    def machine(self) -> Machine:
+        flops, integer_ops = (rate * self.num_threads for rate in _CORE_RATES[self.arithmetic])
+        bandwidth = _CORE_BANDWIDTH * self.num_threads**_BANDWIDTH_EXPONENT
+        return Machine(flops, integer_ops, bandwidth, host_seconds=300e-6)
+
+    @property
+    def ranks_in_ledger(self) -> int:
+        return self.ranks.on_machine
+
+    def with_ranks(self, ranks: RankCount, others: Sequence[Self]) -> Self:
+        return replace(self, ranks=ranks, num_threads=ranks.on_machine * self.num_threads)
+
+    def defaults(self, settings: EngineSettings) -> dict[str, Choice]:
+        if settings.budget.host_memory_limit is not None:
+            raise SettingsError("--host-memory-limit is for a GPU. On the CPU, use --memory-limit.")
+        if settings.model.dtype in ("half", "float16"):
+            settings.notice("dtype", "on the CPU, models run in bfloat16")
+        for name in ("enforce_eager", "max_seq_len_to_capture"):
+            if getattr(settings.model, name):
+                settings.notice(name, "on the CPU there are no CUDA graphs")
+        chosen = {}
+        if settings.device.device == "auto":
+            chosen["device"] = derived("cpu", "no GPU can be used")
+        if settings.model.dtype != "bfloat16":
+            chosen["dtype"] = BFLOAT16
+        if not settings.was_set("num_threads"):
+            reason = "one for each physical core that may be used"
+            chosen["num_threads"] = derived(self.num_threads, reason)
+        if settings.scheduler.leaves_token_budget_open:
+            reason = "long enough for prompts to run at full speed on a CPU"
+            chosen["max_num_batched_tokens"] = derived(DEFAULT_TOKEN_BUDGET, reason)
+        return chosen
+
+    def memory_plan(self, settings: BudgetSettings, host: HostMemory, serving: bool) -> MemoryPlan:
+        return MemoryPlan(
+            limit=limit_in_bytes(settings.limit, host),
+            may_raise_limit=settings.limit is None,
+            serving=serving,
+            elastic=settings.elastic_kv,
+            num_threads=self.num_threads,
+            ranks=self.ranks,
+        )
+
+
+class CpuBackend(Backend[CpuRunner]):
+    def __init__(self, settings: CpuSettings) -> None:
+        num_threads = settings.num_threads or default_num_threads()
+        self.hardware = CpuHardware(arithmetic=choose_kernels().name, num_threads=num_threads)
+        self._pool = ThreadPool(num_threads)
 
     @property
     def progress(self) -> int:
@@ -37,18 +114,11 @@ class CpuBackend:
     def set_interrupted(self, value: bool) -> None:
         self._pool.interrupted = value
 
-    def take_refused_bytes(self) -> int:
-        return 0
-
-    def adapt(self, settings: EngineSettings) -> EngineSettings:
-        if settings.budget.host_memory_limit is not None:
-            raise SettingsError("--host-memory-limit is for a GPU. On the CPU, use --memory-limit.")
-        if settings.model.dtype in ("half", "float16"):
-            settings.notice("dtype", "on the CPU, models run in bfloat16")
-        for name in ("enforce_eager", "max_seq_len_to_capture"):
-            if getattr(settings.model, name):
-                settings.notice(name, "on the CPU there are no CUDA graphs")
-        return settings
+    def shortage(self, host: HostLimits) -> int:
+        memory = host.memory()
+        # Half of what the default limit leaves free, so that a full cache is not a shortage.
+        low_mark = min(max(memory.total // 25, 32 * MIB), 2 * GIB)
+        return low_mark - memory.available
 
     def runner(
         self,
@@ -81,12 +151,11 @@ class CpuBackend:
         ]
         regions = [pool.region for pool in pools]
         runner.attach_cache(regions)
-        swaps = settings.scheduler.preemption_mode == "swap"
         store = CpuBlockStore(
             regions,
             runner.block_bytes,
             ledger,
-            swap_bytes=int(cache.swap_space * GIB) if swaps else 0,
+            swap_bytes=settings.swap_bytes,
             swap_dir=cache.swap_dir,
             name=f"{needs.name}/swap",
             num_ranks=needs.layouts[0].num_ranks,

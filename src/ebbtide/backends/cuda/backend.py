@@ -1,48 +1,41 @@
-"""The CUDA backend as the builder sees it: one GPU, one stream, and KV caches in its memory."""
-
-from dataclasses import replace
+"""The CUDA backend as the engine sees it: one GPU, one stream, and KV caches in its memory."""
 
 import torch
 
 from ebbtide.backends.cuda.block_store import CudaBlockStore
-from ebbtide.backends.cuda.device import ESTIMATED_RUNTIME_BYTES, Device
+from ebbtide.backends.cuda.device import ESTIMATED_RUNTIME_BYTES, OpenGpu
 from ebbtide.backends.cuda.discovery import Gpu
 from ebbtide.backends.cuda.managed import ManagedRunner
 from ebbtide.backends.cuda.memory import open_pools, page_layouts
+from ebbtide.backends.cuda.planning import GpuHardware
 from ebbtide.backends.cuda.runner import CudaRunner
-from ebbtide.backends.interface import Footprint, KvMemory, StepShape, TpGroup
+from ebbtide.backends.interface import Backend, Footprint, KvMemory, StepShape, TpGroup
 from ebbtide.config.engine import EngineSettings
-from ebbtide.memory.gpu_plan import GpuMemory
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.ops import Model
+from ebbtide.platform.system import HostLimits
 from ebbtide.types.errors import SettingsError
-from ebbtide.types.sizes import GIB, MIB
+from ebbtide.types.sizes import MIB
 
 _USUAL_GRANULARITY = 2 * MIB
-# Sequences and tokens in a step, by default. The large GPU's are those of vLLM's server.
-_LARGE_GPU_BYTES = 70 * GIB
-_LARGE_GPU_STEP = (1024, 8192)
-_SMALL_GPU_STEP = (256, 2048)
 
 
-class CudaBackend:
-    """A `Backend`."""
-
-    num_threads = 1
-    arithmetic = "CUDA"
+class CudaBackend(Backend[ManagedRunner]):
+    hardware: GpuHardware
 
     def __init__(self, gpu: Gpu | int, *, owns_process: bool = False) -> None:
         """Takes a GPU, or the bytes of one that is elsewhere. That one can only size models."""
-        self._device: Device
+        self._device: OpenGpu
         self._is_here = not isinstance(gpu, int)
         if isinstance(gpu, int):
-            self.gpu = GpuMemory("another machine's GPU", gpu, gpu, ESTIMATED_RUNTIME_BYTES)
+            name, runtime = "another machine's GPU", ESTIMATED_RUNTIME_BYTES
+            self.hardware = GpuHardware(name=name, total=gpu, available=gpu, runtime=runtime)
             self._granularity = _USUAL_GRANULARITY
             self.torch_device = torch.device("cuda", 0)
         else:
-            self._device = Device(gpu, owns_process=owns_process)
-            self.gpu = self._device.memory
+            self._device = OpenGpu(gpu, owns_process=owns_process)
+            self.hardware = self._device.hardware
             self._granularity = self._device.context.granularity
             self.torch_device = self._device.allocator.device
 
@@ -53,21 +46,9 @@ class CudaBackend:
     def set_interrupted(self, value: bool) -> None:
         self._device.interrupted = value
 
-    def take_refused_bytes(self) -> int:
+    def shortage(self, host: HostLimits) -> int:
+        """Asking the driver what is free is slow, so a shortage shows as pages that it refuses."""
         return self._device.context.take_refused_bytes()
-
-    def adapt(self, settings: EngineSettings) -> EngineSettings:
-        if settings.cpu.num_threads is not None:
-            settings.notice("num_threads", "the models run on a GPU")
-        is_large = self.gpu.total >= _LARGE_GPU_BYTES
-        num_seqs, num_tokens = _LARGE_GPU_STEP if is_large else _SMALL_GPU_STEP
-        scheduler = settings.scheduler
-        if scheduler.max_num_batched_tokens is None and scheduler.enable_chunked_prefill:
-            scheduler = replace(scheduler, max_num_batched_tokens=num_tokens)
-        if not settings.was_set("max_num_seqs"):
-            most = scheduler.max_num_batched_tokens or num_seqs
-            scheduler = replace(scheduler, max_num_seqs=min(num_seqs, most))
-        return replace(settings, scheduler=scheduler)
 
     def runner(
         self,
@@ -109,27 +90,22 @@ class CudaBackend:
             scratch=runner.scratch_bytes,
             tables=inner.table_bytes(context) + padding,
             layouts=layouts,
-            on_host={"sequence_tables": host_tables, "swap": _swap_bytes(runner.settings)},
+            on_host={"sequence_tables": host_tables, "swap": runner.settings.swap_bytes},
         )
 
     def open_cache(
         self, runner: ManagedRunner, needs: ModelNeeds, settings: EngineSettings, ledger: Ledger
     ) -> KvMemory:
         device = self._device
-        pools, backings = open_pools(device.context, needs, ledger, self.gpu.total)
+        pools, backings = open_pools(device.context, needs, ledger, self.hardware.total)
         # DLPack names the device. Any other way in would ask the driver about the addresses.
         groups = [torch.from_dlpack(each.dlpack(device.is_stand_in)) for each in backings]
         runner.attach(device, ledger, [list(group.unbind()) for group in groups], needs.context)
         block_bytes = [layout.block_bytes for layout in needs.layouts]
-        store = CudaBlockStore(backings, block_bytes, _swap_bytes(settings))
+        store = CudaBlockStore(backings, block_bytes, settings.swap_bytes)
         return KvMemory(pools, store, store.close)
 
     def close(self) -> None:
         """The context goes with the last page and tensor that use it."""
         if self._is_here:
             self._device.lift_cap()
-
-
-def _swap_bytes(settings: EngineSettings) -> int:
-    swaps = settings.scheduler.preemption_mode == "swap"
-    return int(settings.cache.swap_space * GIB) if swaps else 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ebbtide._blocks import CudaContext
 from ebbtide.backends.cuda.allocator import Allocator, GpuAllocator
 from ebbtide.backends.cuda.discovery import Gpu
-from ebbtide.memory.gpu_plan import GpuMemory
+from ebbtide.backends.cuda.planning import GpuHardware
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, MIB
 
@@ -30,7 +30,7 @@ class Measured(NamedTuple):
     outside: int  # the part of it that is not in torch's allocator
 
 
-class Device:
+class OpenGpu:
     def __init__(self, gpu: Gpu, *, owns_process: bool = False) -> None:
         """In a user's process torch's allocator gets no cap, which would bind their tensors too."""
         self._owns_process = owns_process
@@ -54,13 +54,15 @@ class Device:
             ) from None
         context = min(total - free, _MOST_CONTEXT_BYTES)
         runtime = context + libraries + _UNMEASURED_BYTES
-        self.memory = GpuMemory(gpu.name, total, free + context, runtime)
+        self.hardware = GpuHardware(
+            name=gpu.name, total=total, available=free + context, runtime=runtime
+        )
 
     def allow(self, more_bytes: int) -> None:
         """Moves the cap on torch's allocator, up or down."""
         self._allowed += more_bytes
         if self._owns_process:
-            self.allocator.set_cap(min(self._allowed / self.memory.total, 1.0))
+            self.allocator.set_cap(min(self._allowed / self.hardware.total, 1.0))
 
     def lift_cap(self) -> None:
         if self._owns_process:

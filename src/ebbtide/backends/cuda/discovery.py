@@ -1,6 +1,5 @@
 """Finds the GPU that `--device` names. torch is imported only once the driver has shown one."""
 
-import importlib
 import importlib.util
 import logging
 import os
@@ -91,7 +90,7 @@ def _driver_with_device(library: str, ordinal: int) -> CudaDriver:
 
 def _check_torch() -> None:
     try:
-        torch = importlib.import_module("torch")
+        import torch
     except (ImportError, OSError) as error:
         cause = str(error).partition("\n")[0]
         raise SettingsError(f"torch cannot be imported ({cause}). Install it again.") from None

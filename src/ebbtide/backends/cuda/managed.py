@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ebbtide.backends.cuda.device import Device, Measured
+from ebbtide.backends.cuda.device import Measured, OpenGpu
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.pages import Ledger
@@ -42,7 +42,7 @@ class ManagedRunner:
         self.inner = runner
         self.specs = specs
         self.settings = settings
-        self._device: Device
+        self._device: OpenGpu
         self._ledger: Ledger
         self._context = 0
         self._measured: Measured | None = None
@@ -63,7 +63,7 @@ class ManagedRunner:
         return computed | {"the_rest,_estimated": fixed + sum(computed.values()) // 2}
 
     def attach(
-        self, device: Device, ledger: Ledger, layers: list[list[torch.Tensor]], context: int
+        self, device: OpenGpu, ledger: Ledger, layers: list[list[torch.Tensor]], context: int
     ) -> None:
         self._device, self._ledger, self._context = device, ledger, context
         with device.allocator.current():
@@ -105,7 +105,7 @@ class ManagedRunner:
 
     def submit(self, batch: StepBatch) -> None:
         device = self._device
-        if device.interrupted:
+        if device.interrupted and not self.inner.is_split:  # the other ranks would wait for it
             raise StepInterrupted
         device.progress += 1
         with device.allocator.current():

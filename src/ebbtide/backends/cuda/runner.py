@@ -73,6 +73,7 @@ class CudaRunner:
         self._uncollected: deque[Launched] = deque()
         self._recorder: SpanRecorder | None = None
 
+        self.is_split = tp_group is not None
         self.fits_float16 = survey.fits_float16
         self.weight_bytes = survey.weights.num_bytes
         # For each cache group: one block's keys and values in one layer.

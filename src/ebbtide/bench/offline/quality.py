@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ebbtide.backends.cpu.backend import CpuBackend
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.bench import options
@@ -29,7 +30,7 @@ from ebbtide.config.parsing import checking as resolve
 from ebbtide.config.parsing.arguments import add_engine_arguments, read_engine_settings
 from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.loader import Builder
+from ebbtide.engine.loader import ModelLoader
 from ebbtide.io.output_files import Sources
 from ebbtide.io.user_text import read_user_text
 from ebbtide.models.build import fetch_model, outline_model
@@ -78,9 +79,9 @@ def run(args: argparse.Namespace) -> int:
         speculation=speculation.OFF,
     )
     exact = _reference_settings(tried, args.reference_model)
-    with closing(Builder(settings.cpu)) as builder:
-        model = _Scorer(builder, tried)
-        reference = model if exact == tried else _Scorer(builder, exact)
+    with closing(CpuBackend(settings.cpu)) as backend:
+        model = _Scorer(backend, tried)
+        reference = model if exact == tried else _Scorer(backend, exact)
         windows = cut_into_windows(text, reference.tokenizer(), args.window)
         figures = _measure(model, reference, windows, args.reference_file, sources)
 
@@ -154,10 +155,10 @@ def _reference_settings(tried: EngineSettings, name: str | None) -> EngineSettin
 class _Scorer:
     """A model that is checked at once, and loaded only while it predicts."""
 
-    def __init__(self, builder: Builder, settings: EngineSettings) -> None:
+    def __init__(self, backend: CpuBackend, settings: EngineSettings) -> None:
         self.settings = settings
         self.files = fetch_model(settings.model)
-        (loader,) = builder.loaders({self.files.name: (settings, self.files)})
+        loader = ModelLoader(backend, self.files.name, settings, self.files)
         runner = loader.runner(_STEP_TOKENS)
         if not isinstance(runner, CpuRunner):
             raise SettingsError("bench quality runs on the CPU only. Pass --device cpu.")

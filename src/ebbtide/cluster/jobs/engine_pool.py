@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 import ray.data
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX
@@ -19,7 +21,7 @@ from ebbtide.cluster.shares import Share, own_node, passed_variables
 from ebbtide.config.layers import ServeSettings
 from ebbtide.io.logs import configure_logging
 from ebbtide.server.stats_log import log_stats_forever
-from ebbtide.types.errors import EngineDeadError
+from ebbtide.types.errors import EbbtideError, EngineDeadError
 
 # A batch leaves its actor only when its slowest request has ended. The others keep the engine full.
 BATCHES_PER_ENGINE = 8
@@ -38,11 +40,31 @@ class PoolPlan:
     today: datetime
     folder: str = field(default_factory=os.getcwd)
 
-    @property
+    @functools.cached_property
     def batch_rows(self) -> int:
-        if self.max_inflight is None:
-            return self.settings.models[0].scheduler.max_num_seqs
-        return max(1, self.max_inflight // 2)
+        """As many as an engine runs at once, which may depend on a device that only a node has."""
+        model = self.settings.models[0]
+        if self.max_inflight is not None:
+            return max(1, self.max_inflight // 2)
+        if model.was_set("max_num_seqs"):
+            return model.scheduler.max_num_seqs
+        # Its process ends with it, and so leaves nothing on the device or in an engine's worker.
+        task = ray.remote(max_calls=1, **self._reserved)(_max_num_seqs_on_node)
+        try:
+            return int(ray.get(task.remote(self)))
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, EbbtideError):
+                raise error.cause from None
+            raise
+
+    @property
+    def _reserved(self) -> dict[str, Any]:
+        """Ray's options for what runs in an engine's place."""
+        return {
+            "num_cpus": self.share.num_cpus,
+            "num_gpus": self.share.num_gpus,
+            "runtime_env": {"env_vars": passed_variables()},
+        }
 
     def apply(
         self, dataset: ray.data.Dataset, worker: type["EngineWorker"], batch_rows: int | None
@@ -62,11 +84,19 @@ class PoolPlan:
             batch_size=batch_rows,
             batch_format="pyarrow",
             compute=pool,
-            num_cpus=self.share.num_cpus,
-            num_gpus=self.share.num_gpus,
             resources={place: 1 / self.share.per_node},
-            runtime_env={"env_vars": passed_variables()},
+            **self._reserved,
         )
+
+
+def _max_num_seqs_on_node(plan: PoolPlan) -> int:
+    from ebbtide.engine.resolution import dry_run
+
+    with contextlib.suppress(OSError):  # another machine need not have it
+        os.chdir(plan.folder)
+    logging.getLogger("ebbtide").setLevel(logging.ERROR)  # the engines will give the same notices
+    [final] = dry_run([plan.share.applied_to(plan.settings.models[0], own_node())]).settings
+    return final.scheduler.max_num_seqs
 
 
 class EngineWorker:

@@ -5,8 +5,8 @@ import re
 import socket
 from collections.abc import Callable
 
-from ebbtide.cluster.session import ray_session
 from ebbtide.config.layers import ServeSettings
+from ebbtide.distributed.ray_session import ray_session
 from ebbtide.server.http.tls import tls_context
 from ebbtide.types.errors import EbbtideError, ModelLoadError, SettingsError
 

@@ -25,7 +25,7 @@ class Dispatcher:
         models: Collection[HostedModel],
         load: Callable[[HostedModel], None],
     ) -> None:
-        """`models` is a live view of the host's. `load` may fail a model, or replace it."""
+        """`models` is a live view of the core's. `load` may fail a model, or replace it."""
         self._load = load
         self._sharing = sharing
         self._models = models

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection
 
 from ebbtide.config.memory import CacheSettings
-from ebbtide.engine.hosting.budget import Budget
 from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.memory.pages import Ledger
 from ebbtide.types.sizes import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -17,13 +17,14 @@ IDLE_SECONDS = 2.0
 
 
 class Housekeeper:
-    def __init__(self, budget: Budget, models: Collection[HostedModel]) -> None:
-        """`models` is a live view of the host's."""
-        self._budget = budget
+    def __init__(self, ledger: Ledger, models: Collection[HostedModel]) -> None:
+        """`models` is a live view of the core's."""
+        self._ledger = ledger
         self._models = models
         self._was_short = False
 
-    def run(self, now: float) -> None:
+    def run(self, now: float, shortage: int) -> None:
+        """`shortage` is what the backend's memory lacks because of other programs."""
         idle = [model for model in self._models if model.loaded and not model.engine.has_work]
         for model in idle:
             most_idle = model.needs.cache.unload_after_idle
@@ -33,16 +34,15 @@ class Housekeeper:
                 model.expire()
             elif not model.is_tidy and now - model.last_used >= IDLE_SECONDS:
                 model.tidy()
-        self._yield_to_host([model for model in idle if now - model.last_used >= IDLE_SECONDS])
+        self._give_back(shortage, [each for each in idle if now - each.last_used >= IDLE_SECONDS])
 
-    def _yield_to_host(self, idle: list[HostedModel]) -> None:
-        missing = self._budget.shortage()
+    def _give_back(self, missing: int, idle: list[HostedModel]) -> None:
         was_short, self._was_short = self._was_short, missing > 0
         if missing <= 0:
             return
         if not was_short:
             logger.warning("Memory is short by %s; giving back what is idle", format_bytes(missing))
-        missing -= self._budget.ledger.give_back(missing)
+        missing -= self._ledger.give_back(missing)
         for model in sorted(idle, key=lambda model: model.last_used):
             if missing > 0 and model.loaded:
                 model.unload("memory is short")

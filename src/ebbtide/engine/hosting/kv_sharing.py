@@ -15,7 +15,7 @@ from ebbtide.memory.pages import Ledger
 
 class KvSharing:
     def __init__(self, ledger: Ledger, models: Collection[HostedModel]) -> None:
-        """`models` is a live view of the host's."""
+        """`models` is a live view of the core's."""
         self._ledger = ledger
         self._models = models
         self.favoured: HostedModel | None = None

@@ -26,7 +26,7 @@ class _Turn:
 
 class Residency:
     def __init__(self, sharing: KvSharing, models: Collection[HostedModel]) -> None:
-        """`models` is a live view of the host's."""
+        """`models` is a live view of the core's."""
         self._sharing = sharing
         self._models = models
         self._turns: dict[str, _Turn] = {}  # by model

@@ -13,9 +13,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ebbtide.cluster.session import ray_session
 from ebbtide.distributed.messages import LOOPBACK, Seat
 from ebbtide.distributed.processes import spawn_rank
+from ebbtide.distributed.ray_session import ray_session
 from ebbtide.platform.children import Child, cause_of_death
 from ebbtide.types.errors import SettingsError
 from ebbtide.version import __version__
@@ -65,16 +65,16 @@ class _Keeper:
 class RayProcesses:
     """A `RankProcesses`."""
 
-    def __init__(self, size: int, cpus_each: int, on_gpus: bool) -> None:
+    def __init__(self, size: int, cpus_each: int, resource: str) -> None:
         self.sockets: dict[int, socket.socket] = {}
         with contextlib.ExitStack() as held:
             is_private = held.enter_context(ray_session(_FLAG))
             import ray
 
             # A private cluster has nobody else to keep CPUs from, and may have fewer than ranks.
-            each = {"GPU": 1.0} if on_gpus else {"CPU": 0.001 if is_private else cpus_each}
+            amount = {"CPU": 0.001 if is_private else cpus_each, "GPU": 1.0}[resource]
             try:
-                self._keepers = _place_keepers(size, each, is_private, held)
+                self._keepers = _place_keepers(size, {resource: amount}, is_private, held)
                 self.seats = _seats(ray.get([each.place.remote() for each in self._keepers]))
                 self._connect(held)
             except (ray.exceptions.RayError, OSError) as error:

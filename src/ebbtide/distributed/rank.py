@@ -8,22 +8,17 @@ import socket
 import sys
 import threading
 import time
-from functools import partial
 from typing import NoReturn
 
-from ebbtide.config.model import ModelSettings
 from ebbtide.distributed.group import describe
-from ebbtide.distributed.messages import Command, Question, Reply
+from ebbtide.distributed.messages import Command, Reply, Step
 from ebbtide.distributed.worker import Worker
-from ebbtide.engine.loader import open_backend
 from ebbtide.io.logs import configure_logging
-from ebbtide.models.build import build_model, fetch_model
-from ebbtide.ops import Model
-from ebbtide.platform.channel import Channel
+from ebbtide.platform.channel import Channel, typed_arguments
 from ebbtide.platform.failure import Failure
 from ebbtide.types.errors import EbbtideError
 
-logger = logging.getLogger("ebbtide.engine.rank")
+logger = logging.getLogger("ebbtide.distributed.rank")
 
 _PARENT_CHECK_MILLISECONDS = 1000
 # A failed exchange is mostly the echo of another rank's end, and then rank 0 ends this one first.
@@ -34,7 +29,7 @@ class Rank:
     def __init__(self, rank: int, sock: socket.socket) -> None:
         self._rank = rank
         self._channel = Channel(sock, list[Command])
-        self._follower = Worker(rank, partial(open_backend, owns_process=True), _find_model)
+        self._worker = Worker(rank)
 
     def watch(self, parent_pid: int) -> NoReturn:
         """Ends the process when rank 0 has gone. On a thread, so that it works during a step."""
@@ -43,8 +38,8 @@ class Rank:
         # A fork of the parent may hold the socket open, so the parent itself is watched too.
         while not poll.poll(_PARENT_CHECK_MILLISECONDS) and os.getppid() == parent_pid:
             pass
-        if self._follower.meeting_folder:
-            shutil.rmtree(self._follower.meeting_folder, ignore_errors=True)
+        if self._worker.meeting_folder:
+            shutil.rmtree(self._worker.meeting_folder, ignore_errors=True)
         os._exit(0)
 
     def run(self) -> NoReturn:
@@ -64,27 +59,25 @@ class Rank:
         os._exit(1)
 
     def _obey(self, command: Command) -> None:
+        worker = self._worker
+        if isinstance(command, Step):
+            worker.runners[command.runner].step(command)
+            return
+        target = worker if command.runner is None else worker.runners[command.runner]
+        method = getattr(type(target), command.method)
         try:
-            reply = Reply(self._follower.obey(command))
+            reply = Reply(method(target, *typed_arguments(method, command.args)))
         except (EbbtideError, OSError) as error:
-            if self._follower.keeps_others_waiting(command):
+            if not command.may_fail:
                 raise
             reply = Reply(failure=Failure.of(error))
-        if isinstance(command, Question):
+        if command.is_question:
             self._send(reply)
 
     def _send(self, reply: Reply) -> None:
         self._channel.send(reply)
         while self._channel.num_unsent_bytes:
             self._channel.flush()
-
-
-def _find_model(settings: ModelSettings) -> Model:
-    logging.disable(logging.WARNING)  # rank 0 has given the same notices
-    try:
-        return build_model(fetch_model(settings), settings)
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def main() -> NoReturn:

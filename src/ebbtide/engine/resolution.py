@@ -1,0 +1,108 @@
+"""The one resolution of settings: what is given, the model and the device make the final ones.
+
+The backend's defaults come first, then the preset, then what the memory plan leaves of the context.
+An engine resolves the models that it loads, and tells its client. `dry_run` does the same without
+weights, for `ebbtide plan`, `ebbtide config` and whoever must know before an engine starts.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from ebbtide.config.choices import Choice, derived, values_of, with_values
+from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.config.parsing.checking import flag_of
+from ebbtide.config.presets import Costs, Room, preset_choices
+from ebbtide.engine.loader import ModelLoader, open_backend
+from ebbtide.memory.fitting import fit_models
+from ebbtide.memory.needs import ModelNeeds
+from ebbtide.memory.plan import MemoryPlan
+from ebbtide.ops.trace import count_weights
+from ebbtide.platform.system import HostLimits, HostMemory
+from ebbtide.weights.files import locate_model
+
+logger = logging.getLogger(__name__)
+
+
+class Resolution(NamedTuple):
+    plan: MemoryPlan  # the models come last in it
+    settings: Sequence[EngineSettings]  # for each model
+    choices: Sequence[dict[str, Choice]]  # those of its settings that were not given, and why
+
+
+def resolve(loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory) -> Resolution:
+    """For models that are to join `plan`. Raises SettingsError if they do not fit."""
+    for loader in loaders:
+        if loader.settings.scheduler.preset is not None:
+            _apply_preset(loader, plan)
+    return fit(loaders, plan, host)
+
+
+def fit(loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory) -> Resolution:
+    """The last part of `resolve`. It is done again when a trial run has changed the sizes."""
+    num_present = len(plan.models)
+    plan = fit_models(plan, [loader.candidate for loader in loaders], host)
+    settings, choices = [], []
+    for loader, needs in zip(loaders, plan.models[num_present:], strict=True):
+        choices.append(_follow_plan(loader, needs) | loader.choices)
+        settings.append(with_values(loader.settings, values_of(choices[-1])))
+    return Resolution(plan, settings, choices)
+
+
+def dry_run(models: Sequence[EngineSettings]) -> Resolution:
+    """As a server would resolve them here, from their configs alone.
+
+    A limit above this machine's memory is taken as it is: the plan may be for another.
+    """
+    host = HostLimits().memory()
+    with closing(open_backend(models[0], only_plans=True)) as backend:
+        loaders = [
+            ModelLoader(backend, name, settings, locate_model(settings.model, with_weights=False))
+            for name, settings in by_name(models).items()
+        ]
+        plan = backend.hardware.memory_plan(models[0].budget, host, serving=True)
+        return resolve(loaders, plan, host)
+
+
+def _apply_preset(loader: ModelLoader, plan: MemoryPlan) -> None:
+    """A preset must not cost a model any of its context, or stop it from fitting."""
+    settings, needs = loader.settings, loader.size(loader.candidate.context)
+    alone = replace(plan, models=(needs,), serving=True)
+    room = Room(needs.tokens_in(max(alone.kv_bytes, 0)), 1 + max(alone.step_growth(needs), 0))
+    weight_bytes = needs.weights - needs.draft_weights
+    machine = loader.backend.hardware.machine
+    costs = Costs.of(machine, weight_bytes, *count_weights(loader.model.ops))
+    choices = preset_choices(settings, needs.context, costs, room)
+    listed = ", ".join(f"{flag_of(name)}={choice.value}" for name, choice in choices.items())
+    outcome = listed or "nothing, since the settings that it would choose are given"
+    logger.info("For %s, the %s preset sets %s", needs.name, settings.scheduler.preset, outcome)
+    loader.choose(choices)
+
+
+def _follow_plan(loader: ModelLoader, needs: ModelNeeds) -> dict[str, Choice]:
+    """For the settings whose default is a rule, and that no backend decides."""
+    settings, whole_context = loader.settings, loader.candidate.context
+    chosen = {}
+    if settings.model.max_model_len is None:
+        reason = "the model's whole context"
+        if needs.context < whole_context:
+            reason = f"as much of the model's context of {whole_context:,} as fits in memory"
+        chosen["max_model_len"] = derived(needs.context, reason)
+    if settings.scheduler.max_num_batched_tokens is None:
+        reason = "without chunked prefill a step must hold a whole context"
+        chosen["max_num_batched_tokens"] = derived(needs.token_budget, reason)
+    if not settings.model.served_model_name:
+        chosen["served_model_name"] = derived(settings.names, "the model's name as it was given")
+    if settings.speculation.is_default and (speculation := settings.speculation.chosen()):
+        reason = "n-gram drafts need no second model, and shrink to nothing where they do not pay"
+        config = {
+            "method": speculation.method,
+            "num_speculative_tokens": speculation.max_draft,
+            "prompt_lookup_min": speculation.shortest_ngram,
+            "prompt_lookup_max": speculation.longest_ngram,
+            "adaptive": speculation.adaptive,
+        }
+        chosen["speculative_config"] = derived(config, reason)
+    return chosen
