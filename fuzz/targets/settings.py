@@ -112,6 +112,6 @@ def _reader():
 
 def _send(settings):
     """Whatever is accepted must reach the engine's process, and /server_info."""
-    wire = msgspec.msgpack.decode(msgspec.msgpack.encode(settings.to_wire()))
-    EngineSettings.from_wire(wire).speculation.chosen()
+    wire = msgspec.msgpack.encode(settings)
+    msgspec.msgpack.decode(wire, type=EngineSettings).speculation.chosen()
     msgspec.json.encode(settings.public())

@@ -2,6 +2,7 @@ import contextlib
 import re
 import shlex
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -161,7 +162,7 @@ def test_any_command_line_gives_settings_that_cross_to_the_engine_or_one_clear_e
     words = [word for flag, ending, value in flags for word in (flag + ending, value)]
     with contextlib.suppress(SettingsError):
         for model in serve_settings(shlex.join(["m", *words])).models:
-            assert EngineSettings.from_wire(model.to_wire()) == model
+            assert msgspec.convert(msgspec.to_builtins(model), EngineSettings) == model
 
 
 @pytest.mark.parametrize("flag", ["--allow-credentials", "--allowed-methods GET"])

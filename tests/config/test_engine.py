@@ -48,7 +48,7 @@ def test_settings_cross_to_another_process_unchanged(codec, limit):
     settings = EngineSettings.from_keywords(
         "m", hf_token="t", memory_limit=limit, served_model_name="a", hf_overrides={"x": [1, {}]}
     )
-    received = EngineSettings.from_wire(codec.decode(codec.encode(settings.to_wire())))
+    received = codec.decode(codec.encode(settings), type=EngineSettings)
     assert received == settings
     assert type(received.budget.memory_limit) is type(settings.budget.memory_limit)
     assert received.was_set("memory_limit")

@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from ebbtide.config.engine import EngineSettings
@@ -8,7 +9,7 @@ from tests.config.command_line import engine_settings, serve_settings
 
 def chosen(flags):
     settings = engine_settings(f"m {flags}")
-    assert EngineSettings.from_wire(settings.to_wire()) == settings
+    assert msgspec.convert(msgspec.to_builtins(settings), EngineSettings) == settings
     return settings.speculation.chosen()
 
 

@@ -55,3 +55,10 @@ def test_a_prefix_that_is_no_file_name_is_refused(tiny, prefix):
 def test_two_different_folders_are_refused(tiny_llama):
     with pytest.raises(SettingsError, match="only one"):
         LLM(tiny_llama, profile_result_dir="a", profiler_config={"torch_profiler_dir": "b"})
+
+
+def test_a_folder_that_cannot_exist_costs_neither_the_engine_nor_the_profile(tiny, tmp_path):
+    tiny.start_profile()
+    with pytest.raises(ValueError, match="null"):
+        tiny.stop_profile("a\0b")
+    assert tiny.stop_profile(tmp_path).exists()

@@ -37,7 +37,7 @@ class StepShape:
 
 
 class Footprint(NamedTuple):
-    """What a runner takes of the budget, in bytes at their worst."""
+    """What a runner takes of the budget, in bytes at their worst. `ModelNeeds` has these too."""
 
     weights: int
     scratch: Mapping[str, int]  # by use

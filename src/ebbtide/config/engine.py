@@ -6,15 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import msgspec
-
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.device import DeviceSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.parallel import ParallelSettings
-from ebbtide.config.parsing import checking as resolve
+from ebbtide.config.parsing import checking
 from ebbtide.config.parsing.checking import Given, settings_of
 from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.scheduler import SchedulerSettings
@@ -54,12 +52,12 @@ class EngineSettings:
     @classmethod
     def from_keywords(cls, /, model: Any = None, **keywords: Any) -> Self:
         """Takes the keywords of `LLM()`. None stands for a setting's default."""
-        return cls.from_given(resolve.from_keywords({"model": model, **keywords}))
+        return cls.from_given(checking.from_keywords({"model": model, **keywords}))
 
     @classmethod
     def from_given(cls, given: Mapping[str, Given]) -> Self:
         """For an engine without a server: the server's settings get a notice."""
-        checked = resolve.check(given, ALL_GROUPS)
+        checked = checking.check(given, ALL_GROUPS)
         if (replicas := checked.values.get("data_parallel_size", 1)) > 1:
             item = given["data_parallel_size"]
             raise item.error(
@@ -68,11 +66,11 @@ class EngineSettings:
             )
         for name in settings_of(*SERVER_GROUPS):
             if _asks_for_something(checked, name) and name != "data_parallel_size":
-                resolve.notice(given[name].spell(name), "it is a setting of `ebbtide serve`")
+                checking.notice(given[name].spell(name), "it is a setting of `ebbtide serve`")
         return cls.from_checked(checked)
 
     @classmethod
-    def from_checked(cls, checked: resolve.Checked) -> Self:
+    def from_checked(cls, checked: checking.Checked) -> Self:
         if not checked.values.get("model"):
             raise SettingsError(
                 "no model given. Name a folder or a hub id, such as "
@@ -82,7 +80,7 @@ class EngineSettings:
             name = "swap_space"
             if _asks_for_something(checked, name) and checked.values[name]:
                 spelling = Given(None, checked.sources[name]).spell(name)
-                resolve.notice(spelling, "nothing is swapped unless preemption_mode is swap")
+                checking.notice(spelling, "nothing is swapped unless preemption_mode is swap")
         return cls(
             model=checked.build(ModelSettings),
             text=checked.build(TextSettings),
@@ -99,7 +97,7 @@ class EngineSettings:
 
     def for_another_model(self, keywords: Mapping[str, Any]) -> Self:
         """Settings for a model that joins this one's process, from an object of its own keys."""
-        given = resolve.from_keywords(keywords)
+        given = checking.from_keywords(keywords)
         refuse_process_settings(given)
         added = self.from_given(given)
         shared = settings_of(*PROCESS_GROUPS, *SERVER_GROUPS)
@@ -132,7 +130,7 @@ class EngineSettings:
 
     def notice(self, name: str, reason: str) -> None:
         """Tells the user that a setting changes nothing, in the spelling that they used."""
-        resolve.notice(Given(None, self.sources.get(name, resolve.KEYWORD)).spell(name), reason)
+        checking.notice(Given(None, self.sources.get(name, checking.KEYWORD)).spell(name), reason)
 
     def notice_no_profile(self) -> None:
         """For a command that has no way to start one."""
@@ -147,21 +145,12 @@ class EngineSettings:
         values = {name: value for group in groups for name, value in public_values(group).items()}
         return values | ({"stream_interval": self.stream_interval} if self.stream_interval else {})
 
-    def to_wire(self) -> dict[str, Any]:
-        """Plain data for msgpack or JSON, secrets included: this is for the engine's process."""
-        wire: dict[str, Any] = msgspec.to_builtins(self)
-        return wire
 
-    @classmethod
-    def from_wire(cls, wire: Mapping[str, Any]) -> Self:
-        return msgspec.convert(wire, cls)
-
-
-def _asks_for_something(checked: resolve.Checked, name: str) -> bool:
+def _asks_for_something(checked: checking.Checked, name: str) -> bool:
     """A file that `ebbtide config` wrote states every default, and none of those needs a notice."""
     if name not in checked.values:
         return False
-    is_from_file = checked.sources[name] not in (resolve.COMMAND_LINE, resolve.KEYWORD)
+    is_from_file = checked.sources[name] not in (checking.COMMAND_LINE, checking.KEYWORD)
     return not (is_from_file and checked.values[name] == settings_of(*ALL_GROUPS)[name].default)
 
 

@@ -35,6 +35,3 @@ class ParallelSettings:
                 f"distributed_executor_backend uni has one rank, but tensor_parallel_size is "
                 f"{self.tensor_parallel_size}. Use mp or ray."
             )
-
-
-ONE_RANK = ParallelSettings()

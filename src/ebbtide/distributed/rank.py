@@ -15,12 +15,13 @@ from ebbtide.distributed.messages import Command, Reply, Step
 from ebbtide.distributed.worker import Worker
 from ebbtide.io.logs import configure_logging
 from ebbtide.platform.channel import Channel, typed_arguments
+from ebbtide.platform.children import while_parent_lives
 from ebbtide.platform.failure import Failure
 from ebbtide.types.errors import EbbtideError
 
 logger = logging.getLogger("ebbtide.distributed.rank")
 
-_PARENT_CHECK_MILLISECONDS = 1000
+_PARENT_CHECK_SECONDS = 1.0
 # A failed exchange is mostly the echo of another rank's end, and then rank 0 ends this one first.
 _ECHO_SECONDS = 1.5
 
@@ -33,10 +34,7 @@ class Rank:
 
     def watch(self, parent_pid: int) -> NoReturn:
         """Ends the process when rank 0 has gone. On a thread, so that it works during a step."""
-        poll = select.poll()
-        poll.register(self._channel.socket, select.POLLRDHUP)
-        # A fork of the parent may hold the socket open, so the parent itself is watched too.
-        while not poll.poll(_PARENT_CHECK_MILLISECONDS) and os.getppid() == parent_pid:
+        for _ in while_parent_lives(self._channel.socket, parent_pid, _PARENT_CHECK_SECONDS):
             pass
         if self._worker.meeting_folder:
             shutil.rmtree(self._worker.meeting_folder, ignore_errors=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import socket
 import sys
 import threading
@@ -12,6 +11,7 @@ import msgspec
 
 from ebbtide.engine.process import ChildArguments
 from ebbtide.io.logs import configure_logging
+from ebbtide.platform.children import while_parent_lives
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -31,11 +31,8 @@ class Heartbeat(threading.Thread):
         self.read_progress: Callable[[], int | None] = lambda: None
 
     def run(self) -> None:
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
         seen = None
-        # A fork of the parent may hold the socket open, so the parent itself is watched too.
-        while not poll.poll(HEARTBEAT_SECONDS * 1000) and os.getppid() == self._parent_pid:
+        for _ in while_parent_lives(self._socket, self._parent_pid, HEARTBEAT_SECONDS):
             progress = self.read_progress()
             if progress is None or progress != seen:
                 with contextlib.suppress(OSError):  # the parent has enough heartbeats unread

@@ -366,8 +366,7 @@ class EngineCore:
             self.budget.adopt(plan)
             raise
         new, dispatcher = self._models[name], self._dispatcher
-        for request_id in [key for key, (owner, _) in self._held.items() if owner is old]:
-            dispatcher.add(*self._held.pop(request_id))
+        self._release_held(old)
         dispatcher.outputs += old.take_aborts()
         requests = new.succeed(old, same_text)
         dispatcher.fail_requests(old, f"the files of {name} have changed. Send the request again.")
@@ -425,9 +424,12 @@ class EngineCore:
         settled, self._sleep_settled = self._sleep_settled, Future()
         settled.set_result(None)
 
-    def _discard(self, model: HostedModel) -> None:
+    def _release_held(self, model: HostedModel) -> None:
         for request_id in [key for key, (owner, _) in self._held.items() if owner is model]:
             self._dispatcher.add(*self._held.pop(request_id))
+
+    def _discard(self, model: HostedModel) -> None:
+        self._release_held(model)
         model.engine.abort_all()
         self._dispatcher.outputs += model.take_aborts()
         self._dispatcher.forget(model)

@@ -160,12 +160,8 @@ class ModelLoader:
             max_chunk=token_budget + scheduler.num_lookahead_slots + scheduler.num_scheduler_steps,
             cache=settings.cache,
             specs=tuple(model.cache_specs),
-            layouts=footprint.layouts,
-            weights=footprint.weights,
-            scratch=footprint.scratch,
-            tables=footprint.tables,
-            on_host=footprint.on_host,
             tokenizer=tokenizer_bytes(model.vocab_size) if has_tokenizer else 0,
+            **footprint._asdict(),
         )
         return needs if self._draft is None else self._draft.added_to(needs, block_table)
 

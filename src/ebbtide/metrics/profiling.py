@@ -48,9 +48,10 @@ def trace_folder(directory: str | os.PathLike[str]) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
+    except (OSError, ValueError) as error:  # the second is for a null character
+        cause = getattr(error, "strerror", error)
         raise InvalidRequestError(
-            f"cannot write a trace in {str(folder)!r}: {error.strerror}. The profile goes on; stop "
+            f"cannot write a trace in {str(folder)!r}: {cause}. The profile goes on; stop "
             "it again with a folder that can be written to."
         ) from None
     return folder

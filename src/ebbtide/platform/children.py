@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,6 +43,15 @@ def signals_blocked(*signals: int) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def while_parent_lives(sock: socket.socket, parent_pid: int, seconds: float) -> Iterator[None]:
+    """For a child. Yields every `seconds`, until the parent has closed `sock` or has ended."""
+    poll = select.poll()
+    poll.register(sock, select.POLLRDHUP)
+    # A fork of the parent may hold the socket open, so the parent itself is watched too.
+    while not poll.poll(seconds * 1000) and os.getppid() == parent_pid:
+        yield
 
 
 def cause_of_death(child: Child) -> str:

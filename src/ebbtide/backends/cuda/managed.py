@@ -125,12 +125,10 @@ class ManagedRunner:
             return self.inner.collect()
 
     def forget_samplers(self, slots: Sequence[int]) -> None:
-        with self._device.allocator.current():
-            self.inner.forget_samplers(slots)
+        self.inner.forget_samplers(slots)
 
     def set_known_tokens(self, known: BoolArray) -> None:
-        with self._device.allocator.current():
-            self.inner.set_known_tokens(known)
+        self.inner.set_known_tokens(known)
 
     def start_profile(self) -> None:
         with self._device.allocator.current():
