@@ -56,30 +56,30 @@ class CoreLoop:
         """Ends with EOFError once the client has gone, or with the error that broke the engine."""
         while True:
             self._num_passes += 1
-            self._obey_commands(0.0 if self._may_step else self._idle())
-            self._send()  # ahead of the step, which may take seconds
-            if self._may_step:
-                self._unsent.outputs = self._core.step()
-                self._send()
+            self._run_once()  # a call of its own, so that an idle engine holds no old command
+
+    def _run_once(self) -> None:
+        """Obeys the commands that have come, or else runs a step."""
+        may_step = self._may_step
+        commands = self._transport.receive(0.0) if may_step else self._wait()
+        for command in commands:
+            self._obey(command)
+        if may_step and not commands:
+            self._unsent.outputs = self._core.step()
+        self._send()
 
     @property
     def _may_step(self) -> bool:
         return self._core.has_work and not self._transport.is_congested
 
-    def _idle(self) -> float:
-        """Returns the seconds for which there is nothing to do."""
+    def _wait(self) -> Sequence[Command]:
+        """Until a command comes, or there may be something else to do."""
         timeout = self._core.maintain()
         self._send()
-        return 0.0 if self._may_step else timeout
-
-    def _obey_commands(self, timeout: float) -> None:
-        self._is_waiting = timeout > 0
-        commands = self._transport.receive(timeout)
+        self._is_waiting = not self._may_step
+        commands = self._transport.receive(timeout if self._is_waiting else 0.0)
         self._is_waiting = False
-        while commands:
-            for command in commands:
-                self._obey(command)
-            commands = self._transport.receive(0.0)
+        return commands
 
     def _obey(self, command: Command) -> None:
         match command:
@@ -104,11 +104,11 @@ class CoreLoop:
         core, unsent = self._core, self._unsent
         if core.budget.lease is not self._sent_lease:
             unsent.lease = self._sent_lease = core.budget.lease
-        if (
-            unsent.results
-            or unsent.refused
-            or (unsent.outputs and (time.monotonic() >= self._stats_due or not core.has_work))
-        ):
+        is_due = unsent.outputs and (
+            time.monotonic() >= self._stats_due
+            or (unsent.outputs[-1].finished and not core.has_work)
+        )
+        if unsent.results or unsent.refused or is_due:
             unsent.stats = core.stats()
             self._stats_due = time.monotonic() + STATS_SECONDS
         if unsent.outputs or unsent.stats or unsent.lease:

@@ -70,8 +70,10 @@ class InprocClient:
             self._thread.join()
 
     def receive(self, timeout: float) -> Sequence[Command]:
+        if not timeout and self._commands.empty():  # as before most steps; an exception costs more
+            return ()
         try:
-            command = self._commands.get(timeout > 0, timeout)
+            command = self._commands.get(timeout=timeout)
         except queue.Empty:
             return ()
         if command is None:
