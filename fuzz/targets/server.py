@@ -10,7 +10,7 @@ from ebbtide.config.parsing import arguments
 from ebbtide.config.parsing.flag_parser import FlagParser
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
-from ebbtide.server.http.peer import Peer
+from ebbtide.server.http.asgi import Peer
 from ebbtide.server.lifecycle import OwnEngine
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.types.errors import InvalidRequestError

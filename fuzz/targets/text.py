@@ -6,6 +6,7 @@ import json
 
 import msgspec
 
+from ebbtide.chat.events import joined
 from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.chat.tool_parsers.registry import choose_format
 from ebbtide.sampling_params import Thinking
@@ -65,10 +66,10 @@ def model_reply(folder):
 
 def _read(form, pieces):
     reader = ReplyParser(form)
-    parts = [reader.read(piece, is_last=False) for piece in pieces] + [reader.read("", True)]
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.tool_calls]
-    reasoning = "".join(part.reasoning for part in parts)
-    return msgspec.json.encode([reasoning, "".join(part.content for part in parts), calls])
+    events = [event for piece in pieces for event in reader.read(piece, is_last=False)]
+    reasoning, content, calls = joined(events + reader.read("", True))
+    calls = [(call.name, json.loads(call.arguments)) for call in calls]
+    return msgspec.json.encode([reasoning, content, calls])
 
 
 @contextlib.contextmanager

@@ -8,12 +8,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ebbtide.chat.events import (
+    Content,
+    Reasoning,
+    ToolCallAbandoned,
+    ToolCallArguments,
+    ToolCallStart,
+    joined,
+)
 from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.chat.tool_parsers.base import Call
 from ebbtide.chat.tool_parsers.hermes import Hermes
 from ebbtide.chat.tool_parsers.llama3 import Llama3
 from ebbtide.chat.tool_parsers.mistral import MistralArray, MistralNamed
 from ebbtide.chat.tool_parsers.smollm2 import SmolLM2
+from ebbtide.outputs import ToolCall
 from ebbtide.sampling_params import Thinking
 
 HERMES, LLAMA, MISTRAL = Hermes(), Llama3(), MistralArray()
@@ -26,14 +35,30 @@ ADDED, NOW = ("add", {"a": 1}), ("now", {})
 
 def read(chunks, tool_parser=None, thinking=None, many=True):
     reader = ReplyParser(ReplyForm(thinking, tool_parser, NAMES, many))
-    parts = [reader.read(chunk, False) for chunk in chunks[:-1]] + [reader.read(chunks[-1], True)]
-    calls = [call for part in parts for call in part.tool_calls]
-    assert len({call.id for call in calls}) == len(calls) == reader.num_calls
-    return (
-        "".join(part.reasoning for part in parts),
-        "".join(part.content for part in parts),
-        [(call.name, json.loads(call.arguments)) for call in calls],
-    )
+    events = [event for chunk in chunks[:-1] for event in reader.read(chunk, False)]
+    events += reader.read(chunks[-1], True)
+    reasoning, content, calls = joined(events)
+    assert len({call.id for call in calls}) == len(calls)
+    assert calls == streamed_calls(events)
+    assert all(call.arguments == respelt(call.arguments) for call in calls)
+    return reasoning, content, [(call.name, json.loads(call.arguments)) for call in calls]
+
+
+def respelt(text):
+    return json.dumps(json.loads(text), ensure_ascii=False)
+
+
+def streamed_calls(events):
+    """What a client makes of them that takes no notice of the whole calls."""
+    calls = {}
+    for event in events:
+        if isinstance(event, ToolCallStart):
+            calls[event.id] = ToolCall(event.id, event.name, "")
+        elif isinstance(event, ToolCallArguments):
+            calls[event.id].arguments += event.text
+        elif isinstance(event, ToolCallAbandoned):
+            del calls[event.id]
+    return list(calls.values())
 
 
 def read_both_ways(text, *form):
@@ -123,10 +148,28 @@ def test_thinking_is_reasoning(thinking, text, expected):
 
 def test_text_is_handed_out_as_soon_as_it_cannot_be_a_marker():
     reader = ReplyParser(ReplyForm(CLOSED, HERMES, NAMES))
-    assert reader.read("<think>a <", False).reasoning == "a"
-    assert reader.read("/think>b <tool", False).content == "b"
-    assert reader.read("s", False).content == " <tools"
-    assert len(reader.read(f"<tool_call>{ADD}</tool_call>", False).tool_calls) == 1
+    assert reader.read("<think>a <", False) == [Reasoning("a")]
+    assert reader.read("/think>b <tool", False) == [Content("b")]
+    assert reader.read("s", False) == [Content(" <tools")]
+
+
+@pytest.mark.parametrize("tool_parser", FORMATS)
+def test_arguments_are_handed_out_as_they_are_written(tool_parser):
+    reader = ReplyParser(ReplyForm(None, tool_parser, NAMES))
+    head, tail = tool_parser.write([Call("add", '{"file":"oneCUT"}')]).split("CUT")
+    start, first = reader.read(head, False)
+    assert (start.name, first) == ("add", ToolCallArguments(start.id, '{"file": "one'))
+    assert reader.read("\n\\ud83d", False) == [ToolCallArguments(start.id, "\\n")]
+    assert reader.read("\\ude00", False) == [ToolCallArguments(start.id, "😀")]
+    assert reader.read(tail, True)[-1] == ToolCall(start.id, "add", '{"file": "one\\n😀"}')
+
+
+def test_a_call_that_breaks_off_is_abandoned_and_becomes_content():
+    reader = ReplyParser(ReplyForm(None, HERMES, NAMES))
+    text = f"<tool_call>{ADD[:-3]}"
+    start, _ = reader.read(text, False)
+    abandoned, *rest = reader.read("", True)
+    assert (abandoned, joined(rest)[1]) == (ToolCallAbandoned(start.id), text)
 
 
 FRAGMENTS = [

@@ -8,7 +8,7 @@ from ebbtide.cluster.replicas import front, relay
 from ebbtide.cluster.replicas.front import Front, ReplicaLostError
 from ebbtide.cluster.replicas.relay import Piece, Relayed
 from ebbtide.config.server import ServerSettings
-from ebbtide.server.http.peer import Peer
+from ebbtide.server.http.asgi import Peer
 from ebbtide.serving.memory.budget import RequestBudget
 from tests.config.command_line import serve_settings
 

@@ -128,7 +128,7 @@ def test_a_prompt_truncated_to_fit_can_still_be_continued(tiny):
 
 def test_settings_that_a_batch_shares_are_checked_and_held_once(tiny):
     params = SamplingParams(allowed_token_ids=range(200), bad_words=["red"], max_tokens=100)
-    jobs = tiny._maker.jobs([[5], [5] * 1000], tiny._maker.encoder(None), params)
+    jobs = tiny._prepare([[5], [5] * 1000], params)
     short, long = (job.state.request for job in jobs)
     assert short.params.allowed_token_ids is long.params.allowed_token_ids
     assert short.bad_word_token_ids is long.bad_word_token_ids

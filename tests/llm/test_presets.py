@@ -25,7 +25,7 @@ def test_presets_change_the_steps_and_no_answer(tiny_llama):
             answers.append([(each.token_ids, each.text, each.logprobs) for each in choices])
             assert llm.settings["preset"] == preset
             sizes.append(llm.settings["max_num_seqs"])
-            assert llm._model.builder.limits.max_num_seqs == sizes[-1]
+            assert llm._model.limits.max_num_seqs == sizes[-1]
     assert all(each == answers[0] for each in answers)
     assert sizes[0] == 128 < sizes[-1]
 

@@ -10,7 +10,7 @@ from ebbtide.request import MAX_BEAM_WIDTH
 from ebbtide.sampling_params import MAX_GRAMMAR_CHOICES
 from ebbtide.server.openai import requests
 from ebbtide.server.openai.requests import MAX_PROMPTS, MAX_REQUEST_ID_CHARACTERS
-from ebbtide.serving.inputs.builder import MAX_SALT_CHARACTERS
+from ebbtide.serving.inputs.processor import MAX_SALT_CHARACTERS
 from ebbtide.structured.checker import MAX_GRAMMAR_CHARACTERS
 from tests.checkpoints import CHAT_TEMPLATE
 

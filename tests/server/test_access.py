@@ -9,7 +9,7 @@ from ebbtide.cli.commands import run_command
 from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import serve_settings_from
 from ebbtide.server.app import build_app
-from ebbtide.server.http.peer import Peer
+from ebbtide.server.http.asgi import Peer
 from ebbtide.server.routes import OPERATIONS
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.types.errors import SettingsError

@@ -1,16 +1,22 @@
 """Tool calls and reasoning over HTTP, as OpenAI's client and schemas expect them."""
 
 import json
+from types import SimpleNamespace
 
-import msgspec
+import numpy as np
 import openai
 import pytest
 
 from ebbtide.chat.reply_parser import ReplyForm
 from ebbtide.chat.tool_parsers.hermes import Hermes
-from ebbtide.sampling_params import Thinking
-from ebbtide.server.openai.chat_messages import ReadingMessageMaker
+from ebbtide.config.server import ServerSettings
+from ebbtide.request import EngineRequest, Vocabulary
+from ebbtide.sampling_params import SamplingParams, Thinking
 from ebbtide.server.openai.requests import ChatRequest, GenerationRequest, TokenizeRequest
+from ebbtide.server.openai.writers import ChatWriter
+from ebbtide.serving.generation import Generation
+from ebbtide.serving.output_processor import RequestState
+from ebbtide.tokenizer.detokenizer import TokenPieces
 from tests.checkpoints import CHAT_TEMPLATE
 
 PLACE = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
@@ -85,19 +91,35 @@ def test_tokenize_takes_every_field_that_shapes_a_chats_prompt():
     assert own - of_the_reply <= set(TokenizeRequest.__struct_fields__)
 
 
+def scripted_stream(form, text):
+    """The chunks' choices for a model that writes this text, a byte at a time."""
+    vocabulary = Vocabulary(bytes(range(256)), np.arange(257), np.zeros(256), np.ones(256))
+    pieces = TokenPieces(vocabulary, 256)
+    state = RequestState(EngineRequest(0, np.array([1]), SamplingParams()), None, pieces, 0, form)
+    model = SimpleNamespace(name="scripted", inputs=SimpleNamespace(pieces=pieces))
+    request = ChatRequest(messages=[], stream=True)
+    writer = ChatWriter("id", request, Generation(model, [state], 1, 0), ServerSettings())
+    events = []
+    for token_id in text.encode():
+        state.add_token(0, token_id, 0)
+        events += writer.chunks(state)
+    state.end("stop")
+    events += writer.chunks(state)
+    return [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
+
+
 def test_scripted_calls_stream_with_their_own_indices_and_ids():
     form = ReplyForm(Thinking("<think>", "</think>"), Hermes())
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-    maker = ReadingMessageMaker(form, includes_reasoning=True)
-    deltas = [maker.delta(0, each, False) for each in f"<think>Twice.</think>\n\n{call}\n{call}"]
-    deltas = msgspec.to_builtins([*deltas, maker.delta(0, "", True)])
+    choices = scripted_stream(form, f"<think>Twice.</think>\n\n{call}\n{call}")
+    deltas = [choice["delta"] for choice in choices]
     first, second = [call for delta in deltas for call in delta.get("tool_calls", [])]
     assert (first["index"], second["index"]) == (0, 1)
     assert first["id"] != second["id"]
     assert first["function"] == second["function"] == {"name": "add", "arguments": '{"a": 1}'}
     assert "".join(delta.get("reasoning", "") for delta in deltas) == "Twice."
     assert not any("content" in delta for delta in deltas)
-    assert maker.finish_reason(0, "stop") == "tool_calls"
+    assert choices[-1]["finish_reason"] == "tool_calls"
 
 
 def test_thinking_that_the_template_opens_is_reasoning(guarded):

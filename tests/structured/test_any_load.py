@@ -8,6 +8,7 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
 from ebbtide.sampling_params import StructuredOutputsParams, Thinking
+from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.weights.files import locate_model
 from tests.engine.test_same_answer import cpu_engine
 from tests.scheduler.drafting import Drafting
@@ -29,22 +30,26 @@ def model(padded_llama):
     return build_model(locate_model(settings, with_weights=True), settings)
 
 
+def checked(loaded, request_id, prompt, params):
+    given = [RequestInput(prompt, params)]
+    return loaded._model.inputs.process(given, lambda: request_id, tries_grammars=True)[0].request
+
+
 @pytest.fixture(scope="module")
 def requests(loaded):
-    builder, built = loaded._model.builder, []
+    built = []
     for index, constraint in enumerate(CONSTRAINTS):
         structure = constraint and StructuredOutputsParams(**constraint)
         params = SamplingParams(
             n=1 + index % 3, seed=index, max_tokens=60, logprobs=1, structured_outputs=structure
         )
-        prompt = builder.prompts.encode("the red cat, " * (1 + index))
-        built.append(builder.combine(index, prompt, builder.check_sampling(params), False))
+        built.append(checked(loaded, index, "the red cat, " * (1 + index), params))
     return built
 
 
 def answers(loaded, model, batches, **options):
     with cpu_engine(model, max_model_len=128, draft_model=model, **options) as driver:
-        driver.engine.set_vocabulary(loaded._model.builder.vocabulary)
+        driver.engine.set_vocabulary(loaded._model.inputs.vocabulary)
         found = [answer for batch in batches for answer in driver.run(*batch)]
         return found, driver.engine.stats()
 
@@ -89,7 +94,7 @@ def test_speculation_gives_the_same_valid_json(padded_llama):
 
 def test_a_request_may_be_aborted_while_its_grammar_compiles(loaded, model, requests):
     with cpu_engine(model) as driver:
-        driver.engine.set_vocabulary(loaded._model.builder.vocabulary)
+        driver.engine.set_vocabulary(loaded._model.inputs.vocabulary)
         driver.engine.add(requests[1])
         driver.engine.abort(1)
         [answer] = driver.run(requests[0])

@@ -24,8 +24,8 @@ def gate_with(room):
 
 
 def generation(llm, regex):
-    constraint = llm._model.builder.grammars.read(StructuredOutputsParams(regex=regex))
-    model = SimpleNamespace(name="tiny", builder=llm._model.builder)
+    constraint = llm._model.inputs.grammars.read(StructuredOutputsParams(regex=regex))
+    model = SimpleNamespace(name="tiny", builder=llm._model.inputs)
     return SimpleNamespace(constraint=constraint, model=model)
 
 
@@ -45,7 +45,7 @@ def test_a_trial_is_charged_for_as_long_as_it_holds_memory(loaded, monkeypatch):
         began.set()
         return may_end.wait(60)
 
-    monkeypatch.setattr(loaded._model.builder.grammars, "attempt", attempt)
+    monkeypatch.setattr(loaded._model.inputs.grammars, "attempt", attempt)
     monkeypatch.setattr("ebbtide.serving.grammars.TRIAL_IDLE_SECONDS", 0.05)
 
     async def scenario():

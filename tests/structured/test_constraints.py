@@ -293,7 +293,7 @@ def test_the_engines_options_have_vllms_names():
 def test_beams_refuse_a_grammar_by_name(llm):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))
     with pytest.raises(InvalidRequestError, match="structured_outputs cannot be used with beam"):
-        llm._model.builder.check_sampling(params, BeamSpec(2, 1.0))
+        llm._model.inputs.check_sampling(params, BeamSpec(2, 1.0))
 
 
 def test_a_sentencepiece_vocabulary_and_the_engines_options_work(tmp_path):

@@ -13,7 +13,7 @@ from ebbtide.structured import compiler as compiling
 from ebbtide.structured.matcher import GrammarMatcher
 from tests.engine.test_same_answer import cpu_engine
 from tests.scheduler.drafting import Drafting
-from tests.structured.test_any_load import answers, model  # noqa: F401
+from tests.structured.test_any_load import answers, checked, model  # noqa: F401
 from tests.structured.walks import COMPILER
 
 AMBIGUOUS = "start: r0\n" + "\n".join(
@@ -27,9 +27,7 @@ def request(loaded, request_id, grammar, n=1, max_tokens=30):
     params = SamplingParams(
         n=n, seed=request_id, max_tokens=max_tokens, ignore_eos=True, structured_outputs=structure
     )
-    builder = loaded._model.builder
-    prompt = builder.prompts.encode("12 the red cat, 12 the red cat")
-    return builder.combine(request_id, prompt, builder.check_sampling(params), False)
+    return checked(loaded, request_id, "12 the red cat, 12 the red cat", params)
 
 
 @pytest.fixture
@@ -67,7 +65,7 @@ def test_a_steps_grammar_time_is_bounded(loaded, model, costs, num_requests, n, 
     options = {"max_num_seqs": 32, "drafting": drafting, "draft_model": model}
     with cpu_engine(model, max_model_len=128, **options) as driver:
         engine = driver.engine
-        engine.set_vocabulary(loaded._model.builder.vocabulary)
+        engine.set_vocabulary(loaded._model.inputs.vocabulary)
         for each in costly + others:
             engine.add(each)
         steps_of, steps_run, finished = {0: [], 1: []}, 0, []
@@ -90,7 +88,7 @@ def test_others_finish_while_a_costly_mask_is_being_made(loaded, model, costs): 
     costs.gate.clear()
     with cpu_engine(model, max_model_len=128, max_num_seqs=130, pool_tokens=8192) as driver:
         engine = driver.engine
-        engine.set_vocabulary(loaded._model.builder.vocabulary)
+        engine.set_vocabulary(loaded._model.inputs.vocabulary)
         engine.add(request(loaded, 2, AMBIGUOUS, n=127, max_tokens=2))
         while not engine.step().started:
             pass

@@ -6,14 +6,14 @@ An answer follows from its request and the seed alone. It holds no clock time an
 import contextlib
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ebbtide.server.errors import HttpError
-from ebbtide.server.http.json_pieces import json_parts
+from ebbtide.server.json_pieces import json_parts
 from ebbtide.server.openai.decoding import decode_object
 from ebbtide.server.openai.requests import ChatRequest, CompletionRequest
 from ebbtide.types.checks import shown
@@ -113,7 +113,7 @@ def faulty(custom_id: str | None, code: str, message: str, param: str | None = N
     return Request(custom_id, fault=HttpError(400, message, param=param, code=code))
 
 
-def reply_line(request: Request, seed: int, reply: msgspec.Struct) -> Iterator[bytes]:
+def reply_line(request: Request, seed: int, reply: msgspec.Struct) -> Iterable[bytes]:
     return _line(request, seed, 200, reply, None)
 
 
@@ -136,7 +136,7 @@ def kind_of_failure(answer: Answer) -> str:
 
 def _line(
     request: Request, seed: int, status: int, body: msgspec.Struct, error: dict[str, str] | None
-) -> Iterator[bytes]:
+) -> Iterable[bytes]:
     response = {"status_code": status, "request_id": request.own_id(seed), "body": body}
     return json_parts(
         {

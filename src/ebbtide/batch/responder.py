@@ -1,4 +1,4 @@
-"""Answers requests with the server's own code and memory limit, and without HTTP.
+"""Answers requests in OpenAI's protocol, within the server's memory limit, and without HTTP.
 
 Requests go to the engine one by one, in order. A finished answer stays charged until its turn
 comes, and a long one is written only then, a piece at a time.
@@ -7,9 +7,8 @@ comes, and a long one is written only then, a piece at a time.
 import asyncio
 import contextlib
 import functools
-import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import NamedTuple
 
@@ -18,23 +17,21 @@ import msgspec
 from ebbtide.batch import lines
 from ebbtide.batch.lines import Answer, Request
 from ebbtide.batch.record import EngineFacts
-from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
-from ebbtide.server.errors import HttpError, http_error_for
-from ebbtide.server.http.json_pieces import in_pieces
-from ebbtide.server.openai import routes
+from ebbtide.server.errors import http_error_for
+from ebbtide.server.json_pieces import in_pieces
 from ebbtide.server.openai.decoding import decode_request
 from ebbtide.server.openai.replies import ChatChoice, CompletionChoice
 from ebbtide.server.openai.requests import ChatRequest, CompletionRequest
-from ebbtide.server.openai.translation import Order
+from ebbtide.server.openai.translation import translate
 from ebbtide.server.openai.writers import AnyWriter
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.memory.budget import Account
+from ebbtide.serving.watchdog import end_engine_if_stuck
 from ebbtide.types.errors import (
-    EbbtideError,
     EngineDeadError,
     InvalidRequestError,
     OverloadedError,
@@ -46,8 +43,6 @@ _WAITING_BYTES = 2048  # the task and the account of a finished answer
 _RETRY_SECONDS = 1.0
 _MOST_TRIES_ALONE = 5  # with nothing else in flight, whose end would make room
 _NO_SEED = (None, -1)
-
-logger = logging.getLogger(__name__)
 
 
 class _Finished(NamedTuple):
@@ -67,20 +62,14 @@ class Responder:
 
     def __init__(self, settings: ServeSettings, today: datetime, max_inflight: int | None) -> None:
         self._seed = settings.models[0].model.seed
-        process = EngineProcess(by_name(settings.models), serving=True)
-        try:
-            async_llm = AsyncLLM(process, settings.models)
-            async_llm.client.tell("pin_files")
-            [model] = async_llm.client.models.values()
-            # By default a full batch, and as many again that wait to take a place in it.
-            max_inflight = max_inflight or 2 * model.limits.max_num_seqs
-            self.context = Context(settings, async_llm)
-        except BaseException:
-            process.close()
-            raise
-        builder = self.context.model_named(None).builder
-        if builder.tokenizer is not None:
-            builder.tokenizer.chat.stop_clock(today)
+        async_llm = AsyncLLM(EngineProcess(by_name(settings.models), serving=True), settings.models)
+        async_llm.client.tell("pin_files")
+        self.context = Context(settings, async_llm)
+        model = async_llm.model_named(None)
+        # By default a full batch, and as many again that wait to take a place in it.
+        max_inflight = max_inflight or 2 * model.limits.max_num_seqs
+        if model.inputs.tokenizer is not None:
+            model.inputs.tokenizer.chat.stop_clock(today)
         self.facts = EngineFacts(model.limits.max_model_len, model.settings.device.kind)
         self._window = max_inflight * WINDOW_PER_INFLIGHT
         self._places = asyncio.Semaphore(max_inflight)
@@ -100,13 +89,16 @@ class Responder:
 
         If the engine dies or is stuck this raises EngineDeadError, and no request gets an error.
         """
-        self.context.async_llm.client.attach()
+        client = self.context.async_llm.client
+        client.attach()
         begun: asyncio.Queue[asyncio.Task[_Finished] | None] = asyncio.Queue(self._window)
         try:
             async with asyncio.TaskGroup() as tasks:
                 watches = [
                     tasks.create_task(self._fail_with_engine()),
-                    tasks.create_task(end_engine_if_stuck(self.context)),
+                    tasks.create_task(
+                        end_engine_if_stuck(client, self.context.settings.stall_timeout)
+                    ),
                 ]
                 handing_on = tasks.create_task(self._hand_on(begun, take))
                 for request in requests:
@@ -165,15 +157,9 @@ class Responder:
                     fault = http_error_for(error) if tries_alone >= _MOST_TRIES_ALONE else None
             except EngineDeadError:
                 raise
-            except HttpError as error:
-                fault = error
-            except EbbtideError as error:
-                fault = http_error_for(error)
             except Exception as error:
-                logger.exception("The request %.200r failed.", request.custom_id)
-                fault = HttpError(500, f"internal error ({type(error).__name__}); see the log.")
+                fault = http_error_for(error, request.custom_id)
         answer = lines.error_answer(request, self._seed, fault)
-        del fault  # its traceback leads back to this frame, which would keep the body in memory
         return self._waiting(answer)
 
     def _waiting(self, answer: Answer) -> _Finished:
@@ -188,13 +174,11 @@ class Responder:
         with contextlib.ExitStack() as held:
             account = held.enter_context(async_llm.budget.open())
             await account.claim("body", size, "Send less")
-            order, writer = await async_llm.workers.run(
-                size, functools.partial(self._order, request)
-            )
-            async with async_llm.running(order.generation, account):
+            writer = await async_llm.workers.run(size, functools.partial(self._translate, request))
+            async with async_llm.running(writer.generation, account):
                 is_sent.set()
-                account.on_shed = order.generation.fail
-                await order.generation.wait_until_over()
+                account.on_shed = writer.generation.fail
+                await writer.generation.wait_until_over()
             account.on_shed = None
             pieces = in_pieces(self._line(request, writer))
             start, is_long = next(pieces)
@@ -205,7 +189,7 @@ class Responder:
             held.pop_all()
         return _Finished(answer, (piece for piece, _ in pieces), account)
 
-    def _order(self, request: Request) -> tuple[Order, AnyWriter]:
+    def _translate(self, request: Request) -> AnyWriter:
         body = decode_request(request.body, lines.SHAPES[request.url])
         assert isinstance(body, CompletionRequest | ChatRequest)
         if body.stream:
@@ -213,9 +197,10 @@ class Responder:
         if body.seed in _NO_SEED:
             body.seed = request.own_seed(self._seed)
         request_id = body.request_id or request.own_id(self._seed)
-        return routes.order_and_writer(self.context, body, request_id, time.monotonic())
+        context = self.context
+        return translate(body, context.async_llm, context.settings, request_id, time.monotonic())
 
-    def _line(self, request: Request, writer: AnyWriter) -> Iterator[bytes]:
+    def _line(self, request: Request, writer: AnyWriter) -> Iterable[bytes]:
         """It leaves out what a reply owes to the clock, to chance, and to what the cache held."""
         reply = writer.reply(functools.partial(_fix_call_ids, request, self._seed))
         reply.created = 0

@@ -6,20 +6,15 @@ twice, but for the few characters that may begin a marker.
 """
 
 import functools
-import json
 import re
 from collections.abc import Callable, Generator
-from typing import Any, TypeAlias, TypeVar
-
-from ebbtide.chat.messages import MAX_NESTING
+from typing import TypeAlias, TypeVar
 
 Result = TypeVar("Result")
 Waiting: TypeAlias = Generator[None, None, Result]
+Write: TypeAlias = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
-_IN_STRING = re.compile(r'[^"\\]*')
-# Outside its strings and brackets, JSON has only space, separators, numbers and three words.
-_BETWEEN_STRINGS = re.compile(r"[\s,:0-9+\-.Eaeflnrstu]*")
 
 
 class MalformedError(Exception):
@@ -73,21 +68,36 @@ class Scanner:
             self._pass(len(self._text) - self._at)
         return is_cut_off
 
-    def run(self, characters: re.Pattern[str]) -> Waiting[str]:
-        """Passes all that a pattern of the form `[...]*` matches."""
-        parts = []
+    def expect(self, word: str) -> Waiting[None]:
+        if not (yield from self.accept(word)):
+            raise MalformedError
+
+    def take(self, length: int) -> Waiting[str]:
+        while len(self._text) - self._at < length:
+            if self.has_ended:
+                raise MalformedError
+            yield
+        return self._pass(length)
+
+    def copy_run(self, characters: re.Pattern[str], write: Write) -> Waiting[None]:
+        """Passes all that a pattern of the form `[...]*` matches, and hands it out as it comes."""
         while True:
             match = characters.match(self._text, self._at)
             assert match is not None
-            parts.append(self._pass(match.end() - self._at))
+            write(self._pass(match.end() - self._at))
             if self._at < len(self._text) or self.has_ended:
-                return "".join(parts)
+                return
             yield
+
+    def run(self, characters: re.Pattern[str]) -> Waiting[str]:
+        parts: list[str] = []
+        yield from self.copy_run(characters, parts.append)
+        return "".join(parts)
 
     def skip_space(self) -> Waiting[str]:
         return self.run(_SPACE)
 
-    def copy_until(self, markers: tuple[str, ...], write: Callable[[str], None]) -> Waiting[bool]:
+    def copy_until(self, markers: tuple[str, ...], write: Write) -> Waiting[bool]:
         """Hands out text as it comes, and stops in front of a marker. False at the text's end."""
         search = _marker_or_its_start(markers).search
         while True:
@@ -101,33 +111,6 @@ class Scanner:
                 return found
             yield
 
-    def json_value(self) -> Waiting[Any]:
-        """An object or an array. It gives up at the first character that JSON cannot have."""
-        if (yield from self.peek()) not in ("{", "["):
-            raise MalformedError
-        first = len(self._read)
-        depth = 0
-        while True:
-            character = yield from self.peek()
-            if character == '"':
-                yield from self._skip_string()
-            elif character in ("{", "[", "}", "]") and depth <= MAX_NESTING:
-                depth += 1 if self._pass(1) in "{[" else -1
-            else:
-                raise MalformedError
-            if depth == 0:
-                return parse_json("".join(self._read[first:]))
-            yield from self.run(_BETWEEN_STRINGS)
-
-    def _skip_string(self) -> Waiting[None]:
-        self._pass(1)
-        while True:
-            yield from self.run(_IN_STRING)
-            if self._pass(1) != "\\":
-                return
-            yield from self.peek()
-            self._pass(1)
-
     def _is_start_of(self, word: str) -> bool:
         return word.startswith(self._text[self._at : self._at + len(word)])
 
@@ -136,14 +119,6 @@ class Scanner:
         self._at += len(passed)
         self._read.append(passed)
         return passed
-
-
-def parse_json(text: str) -> Any:
-    """Takes line breaks inside strings too, which models write in code."""
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        raise MalformedError from None
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import ServeSettings, serve_settings_from
 from ebbtide.config.parsing.checking import name_of
 from ebbtide.io.logs import configure_logging
-from ebbtide.server.http.peer import Peer
+from ebbtide.server.http.asgi import Peer
 from ebbtide.types.errors import SettingsError
 
 _OF_THE_LISTENER = (
@@ -76,7 +76,8 @@ class _Answerer:
         elif scope["type"] == "http":
             path = scope["path"].removeprefix(scope.get("root_path", ""))  # the route prefix
             # Serve itself cancels the handler of a client that has left.
-            scope = {**scope, "path": path, "state": {"connection": Peer(self._front.budget)}}
+            state = {"connection": Peer(self._front.budget)}
+            scope = {**scope, "path": path, "root_path": "", "state": state}
             await self._front.app(scope, receive, send)
         else:
             await send({"type": "websocket.close"})

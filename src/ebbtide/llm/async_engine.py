@@ -15,16 +15,18 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
+from ebbtide.llm.arguments import refuse_unsupported
 from ebbtide.metrics.profiling import show_profile
 from ebbtide.outputs import RequestOutput
 from ebbtide.sampling_params import RequestOutputKind, SamplingParams
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
+from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.serving.models import ServedModel
 from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import refusal
-from ebbtide.types.errors import InvalidRequestError, SettingsError
+from ebbtide.types.errors import SettingsError
 
 
 class AsyncEngineArgs:
@@ -69,12 +71,7 @@ class AsyncLLMEngine:
     """
 
     def __init__(self, settings: EngineSettings) -> None:
-        process = EngineProcess(by_name([settings]), serving=False)
-        try:
-            self._async_llm = AsyncLLM(process, [settings])
-        except BaseException:
-            process.close()
-            raise
+        self._async_llm = AsyncLLM(EngineProcess(by_name([settings]), serving=False), [settings])
         self._client = self._async_llm.client
         self._profile_folder = settings.profile.folder or "."
         self._calls: dict[str, list[_Call]] = {}  # by request id, which need not be unique
@@ -101,8 +98,7 @@ class AsyncLLMEngine:
 
         Closing the generator, or cancelling the task that reads it, aborts the request.
         """
-        if lora_request is not None:
-            raise InvalidRequestError("lora_request is not supported.", "lora_request")
+        refuse_unsupported(lora_request)
         if not isinstance(sampling_params, SamplingParams):
             raise refusal("sampling_params", "a SamplingParams", sampling_params)
         self._client.check_alive()
@@ -110,7 +106,9 @@ class AsyncLLMEngine:
         calls = self._calls.setdefault(request_id, [])
         calls.append(call)
         try:
-            generation = await self._prepare(prompt, sampling_params.clone(), request_id, priority)
+            generation = await self._prepare(
+                RequestInput(prompt, sampling_params.clone(), None, priority)
+            )
             call.generation = generation
             outputs = OutputCollector(request_id, generation.states[0])
             with self._async_llm.budget.open() as account:
@@ -118,7 +116,7 @@ class AsyncLLMEngine:
                     if call.aborted:
                         self._async_llm.abort(generation)
                     while not generation.is_over:
-                        await generation.news()
+                        await generation.updates()
                         if output := outputs.take():
                             yield output
         finally:
@@ -135,17 +133,17 @@ class AsyncLLMEngine:
                     self._async_llm.abort(call.generation)
 
     def get_tokenizer(self) -> Tokenizer:
-        if self._model.builder.tokenizer is None:
+        if self._model.inputs.tokenizer is None:
             raise SettingsError("This engine was loaded without a tokenizer.")
-        return self._model.builder.tokenizer
+        return self._model.inputs.tokenizer
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._model.builder.tokenizer
+        return self._model.inputs.tokenizer
 
     @property
     def max_model_len(self) -> int:
-        return self._model.builder.limits.max_model_len
+        return self._model.limits.max_model_len
 
     def get_num_unfinished_requests(self) -> int:
         return self._model.num_open_requests
@@ -197,28 +195,14 @@ class AsyncLLMEngine:
         [model] = self._async_llm.models.values()
         return model
 
-    async def _prepare(
-        self, given: PromptType, params: SamplingParams, name: str, priority: int
-    ) -> Generation:
-        arrival = time.monotonic()
-        await self._async_llm.follow_files()
-        model = self._model
-        builder = model.builder
-        interval = ONLY_AT_THE_END if params.output_kind is RequestOutputKind.FINAL_ONLY else 1
-
-        def prepare() -> Generation:
-            keep = params.truncate_prompt_tokens
-            prompt = builder.prompts.encode(given, True, keep, params.max_tokens)
-            sampling = builder.check_sampling(params, tries_grammar=False)
-            request = builder.combine(
-                self._async_llm.new_request_id(),
-                prompt,
-                sampling,
-                clip_max_tokens=True,
-                priority=priority,
-            )
-            prompts = [(request, prompt.text)]
-            return Generation(name, model, prompts, interval, arrival, sampling.constraint)
-
-        text = given.get("prompt") if isinstance(given, dict) else given
-        return await self._async_llm.workers.run(len(text) if isinstance(text, str) else 0, prepare)
+    async def _prepare(self, given: RequestInput) -> Generation:
+        arrival, async_llm = time.monotonic(), self._async_llm
+        await async_llm.follow_files()
+        model, kind = self._model, given.params.output_kind
+        text = given.prompt.get("prompt") if isinstance(given.prompt, dict) else given.prompt
+        states = await async_llm.workers.run(
+            len(text) if isinstance(text, str) else 0,
+            lambda: model.inputs.process([given], async_llm.new_request_id),
+        )
+        interval = ONLY_AT_THE_END if kind is RequestOutputKind.FINAL_ONLY else 1
+        return Generation(model, states, interval, arrival)

@@ -14,7 +14,6 @@ from ebbtide.serving.output_processor import OutputProcessor
 from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.types.errors import EngineDeadError
 
-Job: TypeAlias = OutputCollector
 _Inbox: TypeAlias = queue.SimpleQueue[RequestOutput | EngineDeadError]
 
 # A Ctrl-C that lands on another thread, or just before the wait begins, does not end the wait.
@@ -27,22 +26,24 @@ class Calls:
     def __init__(self, core: EngineCore, model_name: str) -> None:
         self._model_name = model_name
         self._outputs = OutputProcessor()
-        self._inboxes: dict[int, tuple[Job, _Inbox]] = {}  # by the id of each open request
+        self._inboxes: dict[
+            int, tuple[OutputCollector, _Inbox]
+        ] = {}  # by the id of each open request
         # To the two above. The engine's thread makes them before it hands out outputs.
         self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._num_running = 0  # calls
         self._counting = threading.RLock()  # the collector may close a generator at any point
         self.client = InprocClient(core, self._on_step, self._on_death)
 
-    def run(self, jobs: Sequence[Job]) -> Generator[RequestOutput, None, None]:
+    def run(self, collectors: Sequence[OutputCollector]) -> Generator[RequestOutput, None, None]:
         """Yields outputs as they come. Closed or interrupted, it aborts what is still open."""
         inbox: _Inbox = queue.SimpleQueue()
-        num_open = len(jobs)
+        num_open = len(collectors)
         with self._counting:
             self._num_running += 1
         try:
-            self._changes.put(lambda: self._open(jobs, inbox))
-            requests = [job.state.request for job in jobs]
+            self._changes.put(lambda: self._open(collectors, inbox))
+            requests = [collector.state.request for collector in collectors]
             self.client.call("add_unless_asleep", self._model_name, requests)
             while num_open:
                 try:
@@ -57,13 +58,13 @@ class Calls:
             with self._counting:
                 self._num_running -= 1
                 if num_open:
-                    self._give_up(jobs)
+                    self._give_up(collectors)
 
     def _on_step(self, outputs: StepOutputs) -> None:
         self._make_changes()
         for state in self._outputs.feed(outputs):
-            job, inbox = self._inboxes[state.request_id]
-            if (output := job.take()) is not None:
+            collector, inbox = self._inboxes[state.request_id]
+            if (output := collector.take()) is not None:
                 inbox.put(output)
                 if output.finished:
                     del self._inboxes[state.request_id]
@@ -74,14 +75,14 @@ class Calls:
             inbox.put(error)
         self._inboxes.clear()
 
-    def _give_up(self, jobs: Sequence[Job]) -> None:
+    def _give_up(self, collectors: Sequence[OutputCollector]) -> None:
         """With no other call open, the step in progress is of no use, and may have far to go."""
-        self._changes.put(lambda: self._forget(jobs))
+        self._changes.put(lambda: self._forget(collectors))
         cuts_step = self._num_running == 0
         if cuts_step:
             self.client.core.set_interrupted(True)
-        for job in jobs:
-            self.client.post(Abort(job.state.request_id))
+        for collector in collectors:
+            self.client.post(Abort(collector.state.request_id))
         if cuts_step:
             self.client.tell("set_interrupted", False)
 
@@ -89,12 +90,12 @@ class Calls:
         while not self._changes.empty():
             self._changes.get()()
 
-    def _open(self, jobs: Sequence[Job], inbox: _Inbox) -> None:
-        for job in jobs:
-            self._outputs.add(job.state)
-            self._inboxes[job.state.request_id] = (job, inbox)
+    def _open(self, collectors: Sequence[OutputCollector], inbox: _Inbox) -> None:
+        for collector in collectors:
+            self._outputs.add(collector.state)
+            self._inboxes[collector.state.request_id] = (collector, inbox)
 
-    def _forget(self, jobs: Sequence[Job]) -> None:
-        for request_id in (job.state.request_id for job in jobs):
+    def _forget(self, collectors: Sequence[OutputCollector]) -> None:
+        for request_id in (collector.state.request_id for collector in collectors):
             if self._inboxes.pop(request_id, None) is not None:
                 self._outputs.discard(request_id)

@@ -1,6 +1,7 @@
 """`LLM`: a model in this process, with the methods of vLLM's class of that name."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -16,15 +17,17 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
-from ebbtide.llm.arguments import JobMaker, as_list_of_prompts, refuse_unsupported
-from ebbtide.llm.calls import Calls, Job
+from ebbtide.llm.arguments import as_list_of_prompts, inputs_of, refuse_unsupported
+from ebbtide.llm.calls import Calls
 from ebbtide.metrics.names import snapshot
 from ebbtide.metrics.profiling import show_profile
 from ebbtide.models.build import fetch_model
 from ebbtide.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from ebbtide.request import BeamSpec
-from ebbtide.sampling_params import BeamSearchParams, SamplingParams
+from ebbtide.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from ebbtide.serving.inputs.chat_plan import Chat
 from ebbtide.serving.models import ServedModel, load_text
+from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import checked_integer, refusal
 from ebbtide.types.errors import SettingsError
@@ -33,6 +36,8 @@ from ebbtide.types.metrics import Metric
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 # False, True, or something to call in place of `tqdm.tqdm`.
 Progress: TypeAlias = bool | Callable[..., Any]
+
+_PLACE = "At index {} of the batch: "
 
 
 class LLM:
@@ -60,12 +65,12 @@ class LLM:
                 text = beside.submit(load_text, settings, files)
                 resolved = core.add_model(settings.names[0], settings, files)
             self._model = model = ServedModel(text.result(), resolved)
-            core.set_vocabulary(model.name, model.builder.vocabulary)
+            core.set_vocabulary(model.name, model.inputs.vocabulary)
         except BaseException:
             core.close()
             raise
         self._following = threading.Lock()
-        self._maker = JobMaker(model.builder)
+        self._new_request_id = itertools.count().__next__
         self._calls = Calls(core, model.name)
         self._client = self._calls.client
         # Nothing on the engine's thread refers to this object, so `del` ends it.
@@ -84,7 +89,7 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its output together."""
-        return self._model.builder.limits.max_model_len
+        return self._model.limits.max_model_len
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -92,16 +97,16 @@ class LLM:
         return self._model.settings.public()
 
     def get_tokenizer(self) -> Tokenizer:
-        if self._model.builder.tokenizer is None:
+        if self._model.inputs.tokenizer is None:
             raise SettingsError("This LLM was loaded without a tokenizer.")
-        return self._model.builder.tokenizer
+        return self._model.inputs.tokenizer
 
     def get_default_sampling_params(self, **fields: Any) -> SamplingParams:
         """What a call without `sampling_params` uses: the generation config's values.
 
         Keywords that are not None replace them.
         """
-        return self._model.builder.sampling_params(**fields)
+        return self._model.inputs.sampling_params(**fields)
 
     def generate(
         self,
@@ -116,10 +121,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in order. Settings are one for all, or one each."""
         refuse_unsupported(lora_request, mm_processor_kwargs)
-        self._follow_files()
-        encode = self._maker.encoder(tokenization_kwargs)
-        jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, sampling_params, priority)
-        return self._collect(jobs, use_tqdm)
+        listed = as_list_of_prompts(prompts)
+        requests = self._prepare(listed, sampling_params, priority, tokenization_kwargs)
+        return self._collect(requests, use_tqdm)
 
     def chat(
         self,
@@ -156,36 +160,26 @@ class LLM:
             chat_template_content_format=chat_template_content_format,
         )
         conversations = list(messages) if is_batch_of_conversations(messages) else [messages]
-        self._follow_files()
-        plans, all_params = self._maker.plan_chats(conversations, options, sampling_params)
-        encode = self._maker.encoder(tokenization_kwargs, is_chat=True)
-        jobs = self._maker.jobs([plan.prompt for plan in plans], encode, all_params, priority)
-        outputs = self._collect(jobs, use_tqdm)
-        for plan, output in zip(plans, outputs, strict=True):
-            if plan.needs_reading:
-                output.outputs = [plan.read(choice) for choice in output.outputs]
-        return outputs
+        chats = [Chat(conversation, options) for conversation in conversations]
+        requests = self._prepare(chats, sampling_params, priority, tokenization_kwargs)
+        return self._collect(requests, use_tqdm)
 
     def stream(
         self, prompt: PromptType, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """Yields what is new after each step. Closing the generator aborts the request."""
-        self._follow_files()
-        encode = self._maker.encoder(None)
-        return self._stream(self._maker.jobs([prompt], encode, sampling_params, streamed=True))
+        return self._stream(self._prepare([prompt], sampling_params, kind=RequestOutputKind.DELTA))
 
     def stream_chat(
         self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[RequestOutput, None, None]:
         """`stream` for one conversation. The keywords are `chat`'s that concern the template."""
-        self._follow_files()
-        [plan], params = self._maker.plan_chats([messages], ChatOptions(**options), sampling_params)
-        encode = self._maker.encoder(None, is_chat=True)
-        return self._stream(self._maker.jobs([plan.prompt], encode, params, streamed=True))
+        chat = Chat(messages, ChatOptions(**options))
+        return self._stream(self._prepare([chat], sampling_params, kind=RequestOutputKind.DELTA))
 
     def count_chat_tokens(self, messages: Conversation, **options: Any) -> int:
         """The length of the prompt that `stream_chat` would make, even if it is too long."""
-        text = self._model.builder.chats.plan(messages, ChatOptions(**options)).prompt
+        text = self._model.inputs.chats.plan(messages, ChatOptions(**options)).prompt
         return len(self.get_tokenizer().encode(text, add_special_tokens=False))
 
     def beam_search(
@@ -204,16 +198,14 @@ class LLM:
         each_beam = params.to_sampling_params()
         each_beam.logprobs = 0
         beam = BeamSpec(params.beam_width, params.length_penalty)
-        self._follow_files()
-        encode = self._maker.encoder(None)
-        jobs = self._maker.jobs(as_list_of_prompts(prompts), encode, each_beam, priority, beam)
-        at_once = len(jobs) or 1
+        requests = self._prepare(as_list_of_prompts(prompts), each_beam, priority, beam=beam)
+        at_once = len(requests) or 1
         if concurrency_limit is not None:
             at_once = checked_integer("concurrency_limit", concurrency_limit, 1)
         return [
             BeamSearchOutput(list(self._beams(output)))
-            for start in range(0, len(jobs), at_once)
-            for output in self._collect(jobs[start : start + at_once], use_tqdm)
+            for start in range(0, len(requests), at_once)
+            for output in self._collect(requests[start : start + at_once], use_tqdm)
         ]
 
     def reset_prefix_cache(
@@ -260,20 +252,39 @@ class LLM:
                 return
             new = old.after_check(client.call("check_files", old.name), stamps)
             if new is not old:
-                client.call("set_vocabulary", new.name, new.builder.vocabulary, new.text_version)
-                self._model, self._maker = new, self._maker.for_builder(new.builder)
+                client.call("set_vocabulary", new.name, new.inputs.vocabulary, new.text_version)
+                self._model = new
 
-    def _stream(self, jobs: list[Job]) -> Generator[RequestOutput, None, None]:
-        yield from self._calls.run(jobs)  # as a method, it keeps this LLM alive while it runs
+    def _prepare(
+        self,
+        prompts: Sequence[object],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        priority: int | Sequence[int] | None = None,
+        tokenization: Mapping[str, Any] | None = None,
+        beam: BeamSpec | None = None,
+        kind: RequestOutputKind = RequestOutputKind.FINAL_ONLY,
+    ) -> list[OutputCollector]:
+        """Checks all of a call's requests, before any is queued."""
+        self._follow_files()
+        processor = self._model.inputs
+        given = processor.sampling_params() if params is None else params
+        inputs = inputs_of(prompts, given, priority, tokenization, beam)
+        states = processor.process(inputs, self._new_request_id, _PLACE, tries_grammars=True)
+        for state in states:
+            state.request.params.output_kind = kind
+        return [OutputCollector(str(state.request_id), state) for state in states]
 
-    def _collect(self, jobs: list[Job], use_tqdm: Progress) -> list[RequestOutput]:
-        with contextlib.closing(self._calls.run(jobs)) as outputs:
-            shown = _with_progress(outputs, len(jobs), use_tqdm) if use_tqdm else outputs
+    def _stream(self, requests: list[OutputCollector]) -> Generator[RequestOutput, None, None]:
+        yield from self._calls.run(requests)  # as a method, it keeps this LLM alive while it runs
+
+    def _collect(self, requests: list[OutputCollector], use_tqdm: Progress) -> list[RequestOutput]:
+        with contextlib.closing(self._calls.run(requests)) as outputs:
+            shown = _with_progress(outputs, len(requests), use_tqdm) if use_tqdm else outputs
             by_name = {output.request_id: output for output in shown}
-        return [by_name[job.name] for job in jobs]
+        return [by_name[request.name] for request in requests]
 
     def _beams(self, output: RequestOutput) -> Iterator[BeamSearchSequence]:
-        tokenizer = self._model.builder.tokenizer
+        tokenizer = self._model.inputs.tokenizer
         prompt = output.prompt
         if prompt is None and tokenizer is not None:
             prompt = tokenizer.decode(output.prompt_token_ids)

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from ebbtide.config.memory import parse_memory_limit
 from ebbtide.server.context import Context
-from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.exchange import Exchange
 from ebbtide.server.info_routes import card_of
 from ebbtide.server.openai import replies
 from ebbtide.server.openai.decoding import decode_object, decode_request
@@ -39,7 +39,9 @@ async def remove_model(context: Context, exchange: Exchange) -> None:
     name = exchange.path_fields["model"]
     if not name:
         raise InvalidRequestError("name the model to remove: DELETE /v1/models/NAME.", "model")
-    await _in_turn(context, lambda: context.async_llm.remove_model(context.model_named(name)))
+    await _in_turn(
+        context, lambda: context.async_llm.remove_model(context.async_llm.model_named(name))
+    )
     await exchange.reply(replies.DeletedModel(name))
 
 

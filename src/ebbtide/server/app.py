@@ -1,16 +1,18 @@
 """The ASGI application: checks who is calling, and finds the route."""
 
 import functools
-import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ebbtide.config.server import ServerSettings
 from ebbtide.server.access import KeyRing, SitePolicy
 from ebbtide.server.errors import HttpError
-from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.exchange import Exchange
+from ebbtide.server.http.asgi import AsgiExchange
 from ebbtide.server.openapi import openapi_document
 from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
 
@@ -20,11 +22,31 @@ Perform = Callable[[Operation, Exchange], Awaitable[None]]
 def build_app(
     settings: ServerSettings, operations: Sequence[Operation], perform: Perform
 ) -> ASGIApp:
-    """`perform` gets each request that has a route and may use it.
+    """`perform` gets each request that has a route and may use it, with its `tenant` set."""
+    keys, root_path = KeyRing(settings), (settings.root_path or "").rstrip("/")
+    document = functools.cache(lambda: openapi_document(operations, root_path, keys))
 
-    By then `scope["state"]["tenant"]` says whose prefix cache it uses; None is the common one.
-    """
-    return with_site_policy(_with_cors(_App(settings, operations, perform), settings), settings)
+    async def describe(_: object, exchange: Exchange) -> None:
+        await exchange.reply(document())
+
+    def perform_any(operation: Operation, exchange: Exchange) -> Awaitable[None]:
+        return (describe if operation.handler is describe else perform)(operation, exchange)
+
+    by_path: dict[str, dict[str, Operation]] = {}
+    for operation in (*operations, Operation("GET", "/openapi.json", describe)):
+        by_path.setdefault(operation.path, {})[operation.method] = operation
+    # A proxy may or may not take the root path off, and a client may add a slash.
+    routes = [
+        Route(
+            prefix + path.replace("}", ":path}") + slash,
+            _Endpoint(settings, keys, perform_any, methods, path in OPEN_PATHS),
+        )
+        for slash in ("", "/")
+        for prefix in dict.fromkeys((root_path, ""))
+        for path, methods in by_path.items()
+    ]
+    router = Router(routes, redirect_slashes=False, default=_Endpoint(settings, keys, perform, {}))
+    return with_site_policy(_with_cors(router, settings), settings)
 
 
 def with_site_policy(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
@@ -38,7 +60,8 @@ def with_site_policy(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
         if refusal is None:
             await app(scope, receive, send)
         else:
-            await Exchange(scope, receive, send, settings).reply(refusal.to_reply(), refusal.status)
+            exchange = AsgiExchange(scope, receive, send, settings)
+            await exchange.reply(refusal.to_reply(), refusal.status)
 
     return guarded
 
@@ -58,59 +81,30 @@ def _with_cors(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     )
 
 
-class _App:
-    def __init__(
-        self, settings: ServerSettings, operations: Sequence[Operation], perform: Perform
-    ) -> None:
-        self._settings = settings
-        self._keys = KeyRing(settings)
-        self._root_path = (settings.root_path or "").rstrip("/")
-        self._operations = operations
-        self._perform = perform
-        self._describe = Operation("GET", "/openapi.json", lambda _, to: self._openapi(to))
-        self._routes = [
-            (re.compile(operation.path.replace("{model}", "(?P<model>.*)"), re.DOTALL), operation)
-            for operation in (*operations, self._describe)
-        ]
+@dataclass(frozen=True)
+class _Endpoint:
+    """The operations of one path. The key comes first, so a stranger learns of no route."""
+
+    settings: ServerSettings
+    keys: KeyRing
+    perform: Perform
+    by_method: Mapping[str, Operation]
+    is_open: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(scope, receive, send, self._settings).answer_with(self._dispatch)
+        exchange = AsgiExchange(scope, receive, send, self.settings)
+        await exchange.answer_with(functools.partial(self._answer, scope, exchange.header))
 
-    async def _dispatch(self, exchange: Exchange) -> None:
-        path, matches = self._match(exchange.scope["path"])
-        method = "GET" if exchange.scope["method"] == "HEAD" else exchange.scope["method"]
-        if path not in OPEN_PATHS:
-            is_admin_route = method in matches and matches[method][0] in ADMINISTRATIVE
-            tenant = self._keys.authenticate(exchange.header("authorization"), is_admin_route)
-            exchange.scope["state"]["tenant"] = tenant
-        if not matches:
-            raise HttpError(404, f"there is no route {path[:200]!r}. /openapi.json lists them.")
-        if method not in matches:
-            allowed = ", ".join(matches)
-            message = f"{path[:200]!r} takes {allowed}, not {method}."
+    async def _answer(self, scope: Scope, header: Callable[[str], str], exchange: Exchange) -> None:
+        method, path = scope["method"], scope["path"][:200]
+        operation = self.by_method.get("GET" if method == "HEAD" else method)
+        if not self.is_open:
+            is_admin_route = operation in ADMINISTRATIVE
+            exchange.tenant = self.keys.authenticate(header("authorization"), is_admin_route)
+        if not self.by_method:
+            raise HttpError(404, f"there is no route {path!r}. /openapi.json lists them.")
+        if operation is None:
+            allowed = ", ".join(self.by_method)
+            message = f"{path!r} takes {allowed}, not {method}."
             raise HttpError(405, message, headers={"allow": allowed})
-        operation, exchange.path_fields = matches[method]
-        if operation is self._describe:
-            await self._openapi(exchange)
-        else:
-            await self._perform(operation, exchange)
-
-    def _match(self, path: str) -> tuple[str, dict[str, tuple[Operation, dict[str, str]]]]:
-        """A proxy may or may not take the root path off, and a client may add a slash."""
-        bare = path.removeprefix(self._root_path)
-        for candidate in (bare, path, bare.removesuffix("/")):
-            matches = {
-                operation.method: (operation, found.groupdict())
-                for pattern, operation in self._routes
-                if (found := pattern.fullmatch(candidate))
-            }
-            if matches:
-                return candidate, matches
-        return path, {}
-
-    @functools.cached_property
-    def _document(self) -> dict[str, object]:
-        return openapi_document(self._operations, self._root_path, self._keys)
-
-    async def _openapi(self, exchange: Exchange) -> None:
-        await exchange.reply(self._document)
+        await self.perform(operation, exchange)

@@ -1,8 +1,10 @@
 """Turns whatever went wrong into a status and OpenAI's error object."""
 
+import logging
 from collections.abc import Mapping
 
 from ebbtide.server.openai.replies import ErrorDetail, ErrorReply
+from ebbtide.serving.models import UnknownModelError
 from ebbtide.types.errors import (
     EbbtideError,
     EngineDeadError,
@@ -13,6 +15,8 @@ from ebbtide.types.errors import (
 RETRY_AFTER_SECONDS = 1
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+logger = logging.getLogger(__name__)
 
 
 class HttpError(Exception):
@@ -40,8 +44,14 @@ class HttpError(Exception):
         )
 
 
-def http_error_for(error: EbbtideError) -> HttpError:
+def http_error_for(error: Exception, request_id: str | None = None) -> HttpError:
+    """It has no traceback, whose frames would hold what the request held. A bug is logged."""
     match error:
+        case HttpError():
+            error.__context__ = None
+            return error.with_traceback(None)
+        case UnknownModelError():
+            return HttpError(404, str(error), param=error.param, code="model_not_found")
         case InvalidRequestError():
             return HttpError(400, str(error), param=error.param)
         case OverloadedError():
@@ -49,5 +59,7 @@ def http_error_for(error: EbbtideError) -> HttpError:
             return HttpError(429, str(error), code="queue_full", headers=headers)
         case EngineDeadError():
             return HttpError(503, str(error), code="engine_unavailable")
-        case _:
+        case EbbtideError():
             return HttpError(400, str(error))
+    logger.error("Request %.200r failed.", request_id, exc_info=error)
+    return HttpError(500, f"internal error ({type(error).__name__}); see the log.")

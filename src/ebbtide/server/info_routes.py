@@ -1,4 +1,4 @@
-"""Routes that generate nothing: models, tokens, settings and metrics."""
+"""Routes that generate nothing: health, models, tokens, settings and metrics."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,13 @@ import sys
 from ebbtide.config.engine import public_values
 from ebbtide.platform.system import proportional_bytes
 from ebbtide.server.context import Context
-from ebbtide.server.http.exchange import Exchange
-from ebbtide.server.http.json_pieces import lazy_list, lazy_text
+from ebbtide.server.exchange import Exchange
+from ebbtide.server.json_pieces import lazy_list, lazy_text
 from ebbtide.server.openai import replies
 from ebbtide.server.openai.decoding import decode_request
 from ebbtide.server.openai.logprobs import NUMBERS_PER_BATCH
 from ebbtide.server.openai.requests import DetokenizeRequest, TokenizeRequest
-from ebbtide.server.openai.translation import plan_chat
+from ebbtide.server.openai.translation import chat_of
 from ebbtide.serving.models import ServedModel
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.arrays import Int32Array
@@ -24,6 +24,12 @@ from ebbtide.version import __version__
 
 # A scrape waits this long for the step in progress, and then shows the statistics from before it.
 _FRESH_STATS_SECONDS = 0.5
+
+
+async def health(context: Context, exchange: Exchange) -> None:
+    """200 while the engine is idle or making progress, and a model can answer."""
+    await context.async_llm.check_health(context.settings.stall_timeout)
+    await exchange.reply_parts([], "text/plain")
 
 
 async def version(context: Context, exchange: Exchange) -> None:
@@ -56,7 +62,7 @@ async def metrics(context: Context, exchange: Exchange) -> None:
 
 
 def card_of(model: ServedModel, name: str) -> replies.ModelCard:
-    max_model_len = model.builder.limits.max_model_len
+    max_model_len = model.limits.max_model_len
     return replies.ModelCard(name, model.created, model.settings.model.model, max_model_len)
 
 
@@ -73,7 +79,7 @@ async def show_model(context: Context, exchange: Exchange) -> None:
     if not name:
         await list_models(context, exchange)
     else:
-        await exchange.reply(card_of(context.model_named(name), name))
+        await exchange.reply(card_of(context.async_llm.model_named(name), name))
 
 
 async def tokenize(context: Context, exchange: Exchange) -> None:
@@ -85,7 +91,7 @@ async def tokenize(context: Context, exchange: Exchange) -> None:
     names = map(_tokenizer_of(model).convert_ids_to_tokens, token_ids.data)
     reply = replies.Tokens(
         len(token_ids),
-        model.builder.limits.max_model_len,
+        model.limits.max_model_len,
         lazy_list(token_ids.data, NUMBERS_PER_BATCH),
         lazy_list(names, NUMBERS_PER_BATCH) if with_names else None,
     )
@@ -101,12 +107,12 @@ async def detokenize(context: Context, exchange: Exchange) -> None:
 
 def _tokenize(context: Context, body: bytearray) -> tuple[ServedModel, Int32Array, bool]:
     request = decode_request(body, TokenizeRequest)
-    model = context.model_named(request.model)
+    model = context.async_llm.model_named(request.model)
     tokenizer = _tokenizer_of(model)
     if (request.prompt is None) == (request.messages is None):
         raise InvalidRequestError("give either prompt or messages.", "prompt")
     if request.prompt is None:
-        text = plan_chat(request, model, context.settings).prompt
+        text = model.inputs.chats.plan(*chat_of(request, context.settings)).prompt
         add_special_tokens = bool(request.add_special_tokens)
     else:
         text, add_special_tokens = request.prompt, request.add_special_tokens is not False
@@ -116,12 +122,12 @@ def _tokenize(context: Context, body: bytearray) -> tuple[ServedModel, Int32Arra
 
 def _detokenize(context: Context, body: bytearray) -> str:
     request = decode_request(body, DetokenizeRequest)
-    model = context.model_named(request.model)
-    model.builder.prompts.check_token_ids("tokens", request.tokens)
+    model = context.async_llm.model_named(request.model)
+    model.inputs.prompts.check_token_ids("tokens", request.tokens)
     return _tokenizer_of(model).decode(request.tokens)
 
 
 def _tokenizer_of(model: ServedModel) -> Tokenizer:
-    if model.builder.tokenizer is None:
+    if model.inputs.tokenizer is None:
         raise InvalidRequestError(f"{model.name} was loaded without a tokenizer.", "model")
-    return model.builder.tokenizer
+    return model.inputs.tokenizer

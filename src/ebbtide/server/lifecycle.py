@@ -1,6 +1,7 @@
 """Runs the HTTP server from start to end: ready, serving, draining, stopped."""
 
 import asyncio
+import functools
 import logging
 import signal
 import socket
@@ -11,21 +12,23 @@ from collections.abc import Callable
 from typing import Protocol
 
 import uvloop
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
-from ebbtide.server.app import build_app
+from ebbtide.server import info_routes
+from ebbtide.server.app import build_app, with_site_policy
 from ebbtide.server.context import Context
+from ebbtide.server.http.asgi import AsgiExchange
 from ebbtide.server.http.listener import HttpServer
 from ebbtide.server.http.logs import log_loop_error, route_uvicorn_logs
 from ebbtide.server.http.sockets import start_listening, url_of
 from ebbtide.server.http.tls import tls_context
 from ebbtide.server.routes import operations_for
-from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.memory.budget import RequestBudget
+from ebbtide.serving.stats_log import log_stats_forever
 from ebbtide.types.errors import EngineDeadError
 
 # The event loop waits up to this long for the interpreter whenever a worker thread has it.
@@ -84,6 +87,19 @@ def serve(settings: ServeSettings, sockets: list[socket.socket], process: Engine
         context.async_llm.workers.close()
     if context.async_llm.client.death is not None:
         raise EngineDeadError(context.async_llm.client.death)
+
+
+def serve_metrics(context: Context, sockets: list[socket.socket]) -> HttpServer:
+    """For a batch job. Every path gives the metrics, as with Prometheus's own little server."""
+    settings = context.settings
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = AsgiExchange(scope, receive, send, settings)
+        await exchange.answer_with(functools.partial(info_routes.metrics, context))
+
+    start_listening(sockets, settings)
+    logger.info("Metrics are at %s/metrics", url_of(sockets, settings))
+    return HttpServer(with_site_policy(app, settings), context.async_llm.budget, settings, sockets)
 
 
 def listen(

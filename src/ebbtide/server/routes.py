@@ -10,8 +10,7 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.server import admin_routes as admin
 from ebbtide.server import info_routes as info
 from ebbtide.server.context import Context
-from ebbtide.server.health import health
-from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai import replies, requests
 from ebbtide.server.openai import routes as generation
 
@@ -52,9 +51,9 @@ _ALWAYS = (
     Operation("GET", _MODEL, info.show_model, replies.ModelCard),
     Operation("POST", "/tokenize", info.tokenize, replies.Tokens, requests.TokenizeRequest),
     Operation("POST", "/detokenize", info.detokenize, replies.Text, requests.DetokenizeRequest),
-    Operation("GET", "/health", health),
-    Operation("GET", "/ping", health),
-    Operation("POST", "/ping", health),
+    Operation("GET", "/health", info.health),
+    Operation("GET", "/ping", info.health),
+    Operation("POST", "/ping", info.health),
     Operation("GET", "/version", info.version, replies.Version),
     Operation("GET", "/server_info", info.server_info, replies.ServerInfo),
     Operation("GET", "/metrics", info.metrics),

@@ -23,27 +23,28 @@ from ebbtide.serving.memory.budget import Account, RequestBudget, Spare
 from ebbtide.serving.memory.leasing import Leaseholder
 from ebbtide.serving.memory.spool import SpoolFolder
 from ebbtide.serving.memory.workers import Workers
-from ebbtide.serving.models import ServedModel, load_text
+from ebbtide.serving.models import ServedModel, UnknownModelError, load_text
 from ebbtide.serving.output_processor import OutputProcessor, RequestState
-from ebbtide.types.errors import (
-    EngineDeadError,
-    InvalidRequestError,
-)
+from ebbtide.types.errors import EngineDeadError, InvalidRequestError
 
 # A check of health waits this long for the step in progress, and then goes by the state before it.
 _FRESH_STATS_SECONDS = 0.25
 
 
 class AsyncLLM:
-    """Construction loads the tokenizers, then waits for the engine to finish loading."""
+    """Construction loads the tokenizers and waits for the engine, or else ends its process."""
 
     def __init__(self, process: EngineProcess, models: Sequence[EngineSettings]) -> None:
-        texts = {name: load_text(settings) for name, settings in by_name(models).items()}
-        self.client = SocketClient(process, self._take_outputs, self._notice_death)
         # By first name. Replaced rather than changed, because worker threads read it.
         self.models: dict[str, ServedModel] = {}
-        for name, text in texts.items():
-            self._offer(ServedModel(text, self.client.models[name]))
+        try:
+            texts = {name: load_text(settings) for name, settings in by_name(models).items()}
+            self.client = SocketClient(process, self._take_outputs, self._notice_death)
+            for name, text in texts.items():
+                self._offer(ServedModel(text, self.client.models[name]))
+        except BaseException:
+            process.close()
+            raise
         self.on_death: Callable[[], None] = lambda: None
         self.new_request_id = itertools.count().__next__  # safe in any thread
         self._is_limited = process.is_serving
@@ -81,8 +82,19 @@ class AsyncLLM:
             )
             raise EngineDeadError(f"no model can answer. {reason}")
 
-    def find(self, name: str) -> ServedModel | None:
-        return next((model for model in self.models.values() if name in model.names), None)
+    def model_named(self, name: str | None) -> ServedModel:
+        """With one model no name is needed. Any thread may call this."""
+        models = list(self.models.values())
+        for model in models:
+            if name in model.names or (not name and len(models) == 1):
+                return model
+        offered = ", ".join(repr(name) for model in models for name in model.names) or "no model"
+        if not name and models:
+            raise InvalidRequestError(f"model is required. This server has {offered}.", "model")
+        missing = (name or "")[:200]
+        raise UnknownModelError(
+            f"the model {missing!r} does not exist. This server has {offered}.", "model"
+        )
 
     @contextlib.asynccontextmanager
     async def running(
@@ -166,7 +178,7 @@ class AsyncLLM:
         return path, table
 
     def _offer(self, model: ServedModel) -> None:
-        vocabulary = model.builder.vocabulary
+        vocabulary = model.inputs.vocabulary
         self.client.tell("set_vocabulary", model.name, vocabulary, model.text_version)
         self.models = {**self.models, model.name: model}
 
@@ -180,7 +192,7 @@ class AsyncLLM:
         model, first = generation.model, generation.states[0]
         if not await generation.unless_aborted(self._grammars.verify(generation)):
             return
-        shared = sizes.shared_bytes(first.request, model.name, model.builder.limits)
+        shared = sizes.shared_bytes(first.request, model.name, model.limits)
         advice = "Send fewer prompts, choices or sampling fields"
         if sum(shared.values()) > generation.engine_bytes:
             advice = "Leave out structured output"
@@ -237,6 +249,10 @@ class AsyncLLM:
             asyncio.get_running_loop().call_soon(self._record_span, start_ns)
 
     def _take_step(self, step: StepOutputs) -> None:
+        for started in step.started:
+            if started.request_id in self._open:
+                generation, _ = self._open[started.request_id]
+                generation.num_cached_tokens += started.num_cached_tokens
         for end in step.finished:
             if end.request_id in self._open:
                 generation, _ = self._open[end.request_id]

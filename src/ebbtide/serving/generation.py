@@ -1,7 +1,7 @@
-"""The open requests of one caller, the memory that they hold, and the news for that caller.
+"""The open requests of one caller, the memory that they hold, and what is new for that caller.
 
-News is only a mark on a request. Tokens lie on its tapes until the caller takes them, so a slow
-caller gets more at a time, and no queue of chunks builds up.
+An update is only a mark on a request. Tokens lie on its tapes until the caller takes them, so a
+slow caller gets more at a time, and no queue of chunks builds up.
 """
 
 import asyncio
@@ -11,13 +11,11 @@ import sys
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from ebbtide.request import EngineRequest
 from ebbtide.serving.memory import sizes
 from ebbtide.serving.memory.budget import Account
 from ebbtide.serving.memory.spool import spill
 from ebbtide.serving.models import ServedModel
 from ebbtide.serving.output_processor import ChoiceDelta, RequestState
-from ebbtide.structured.checker import Constraint
 from ebbtide.types.sizes import KIB
 
 ONLY_AT_THE_END = math.inf
@@ -31,48 +29,41 @@ _COPIES_OF_TEXT = 4  # whole, in its parts, and as JSON
 class Generation:
     """Made in any thread; after that it belongs to the event loop.
 
-    `interval` is how many tokens of each choice make news. `arrival` is on `time.monotonic`.
+    `interval` is how many tokens of each choice make an update. `arrival` is on `time.monotonic`.
     """
 
     def __init__(
-        self,
-        name: str,
-        model: ServedModel,
-        prompts: Sequence[tuple[EngineRequest, str | None]],
-        interval: float,
-        arrival: float,
-        constraint: Constraint | None = None,
+        self, model: ServedModel, states: Sequence[RequestState], interval: float, arrival: float
     ) -> None:
-        self.name = name
         self.model = model
+        self.states = states
         self.interval = interval
         self.arrival = arrival
-        self.constraint = constraint  # of all its requests; `GrammarGate` has it tried
-        self.params = prompts[0][0].params  # all have the same, but for the lengths
-        self.states = [
-            RequestState(request, text, model.builder.pieces, index)
-            for index, (request, text) in enumerate(prompts)
-        ]
+        # All its requests have the same, but for the lengths.
+        self.params, self.constraint = states[0].request.params, states[0].constraint
         for state in self.states:
             # A first token never waits for the interval.
             state.due_tokens = ONLY_AT_THE_END if interval == ONLY_AT_THE_END else 1
-        self.num_sequences = self.params.n * len(prompts)
+        self.num_sequences = self.params.n * len(states)
         self.queue_weight = 0  # what it counts for in its model's queue
-        self.num_open_requests = len(prompts)
+        self.num_open_requests = len(states)
+        self.num_cached_tokens = 0  # of the prompts that are computed
         self.is_submitted = False
         self.account: Account  # from when it is opened
-        self._list_bytes = sizes.list_bytes(prompts[0][0])
+        self._list_bytes = sizes.list_bytes(states[0].request)
         # What it holds of its input. Whoever keeps more of that for the reply adds it.
-        self.front_bytes = self._list_bytes + sum(sizes.front_bytes(*each) for each in prompts)
-        self.front_bytes += 0 if constraint is None else sys.getsizeof(constraint.text)
+        self.front_bytes = sum(sizes.front_bytes(each.request, each.prompt_text) for each in states)
+        self.front_bytes += self._list_bytes
+        self.front_bytes += sys.getsizeof(self.constraint.text) if self.constraint else 0
+        self._text_bytes = 0
         self._buffered_bytes = 0  # at most
         self._next_spill = MAX_BUFFERED_BYTES
         self._grown_bytes = 0  # in the engine, since it was sent
         self._num_unreported = len(self.states)  # whose end the caller has not been told of
-        self._news: dict[int, RequestState] = {}
+        self._updated: dict[int, RequestState] = {}
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
-        # Only while the caller sleeps in `news`.
+        # Only while the caller sleeps in `updates`.
         self._relay: Callable[[RequestState], bool] | None = None
 
     @property
@@ -81,7 +72,7 @@ class Generation:
 
     @property
     def engine_bytes(self) -> int:
-        limits = self.model.builder.limits
+        limits = self.model.limits
         return sum(
             sizes.engine_bytes(state.request, limits, self._list_bytes) for state in self.states
         )
@@ -121,24 +112,28 @@ class Generation:
     def take(self, state: RequestState, index: int) -> ChoiceDelta:
         """`state.take`, with a long text charged until the next is taken."""
         delta = state.take(index)
-        size = 0 if len(delta.text) < _SMALL_TEXT else sys.getsizeof(delta.text)
-        self.account.charge("text", _COPIES_OF_TEXT * size)
+        if len(delta.text) > _SMALL_TEXT or self._text_bytes:
+            is_long = len(delta.text) > _SMALL_TEXT
+            self._text_bytes = _COPIES_OF_TEXT * sys.getsizeof(delta.text) if is_long else 0
+            self.account.charge("text", self._text_bytes)
         return delta
 
-    async def news(self, relay: Callable[[RequestState], bool] | None = None) -> list[RequestState]:
+    async def updates(
+        self, relay: Callable[[RequestState], bool] | None = None
+    ) -> list[RequestState]:
         """Waits for requests that have something to take. One that has finished comes only once.
 
-        Meanwhile the news of unfinished ones is offered to `relay`, which returns whether it has
-        dealt with it. That spares waking the caller's task for every token.
+        Meanwhile unfinished ones are offered to `relay`, which returns whether it has
+        dealt with one. That spares waking the caller's task for every token.
         """
-        while not self._news:
+        while not self._updated:
             if self._error is not None:
                 raise self._error
             self._waiter = asyncio.get_running_loop().create_future()
             self._relay = relay
             await self._waiter
-        states = list(self._news.values())
-        self._news.clear()
+        states = list(self._updated.values())
+        self._updated.clear()
         for state in states:
             self._num_unreported -= state.finished
             self._set_next_due(state)
@@ -146,17 +141,17 @@ class Generation:
 
     async def wait_until_over(self) -> None:
         while not self.is_over:
-            await self.news()
+            await self.updates()
 
     def announce(self, state: RequestState) -> None:
         try:
             if self._relay is not None and not state.finished and self._relay(state):
                 self._set_next_due(state)
                 return
-        except Exception as error:  # it is this caller's, and the others still need their news
+        except Exception as error:  # it is this caller's, and the others still need their outputs
             self.fail(error)
             return
-        self._news[state.index] = state
+        self._updated[state.index] = state
         self._wake()
 
     def fail(self, error: Exception) -> None:

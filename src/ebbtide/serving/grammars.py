@@ -24,7 +24,7 @@ class GrammarGate:
     async def verify(self, generation: Generation) -> None:
         """Raises InvalidRequestError, or leaves the generation's requests fit for the engine."""
         constraint, model = generation.constraint, generation.model
-        if constraint is None or model.builder.grammars.recall(constraint):
+        if constraint is None or model.inputs.grammars.recall(constraint):
             return
         for allowance in ALLOWANCES:
             if await self._attempt(model, constraint, allowance):
@@ -33,7 +33,7 @@ class GrammarGate:
     async def _attempt(
         self, model: ServedModel, constraint: Constraint, allowance: TrialLimits
     ) -> bool:
-        checker, budget, turn = model.builder.grammars, self._budget, self._turns[allowance].get()
+        checker, budget, turn = model.inputs.grammars, self._budget, self._turns[allowance].get()
         loop = asyncio.get_running_loop()
         await turn.acquire()
         with contextlib.ExitStack() as held:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.metrics.engine import EngineStats
-from ebbtide.serving.inputs.builder import RequestBuilder
+from ebbtide.serving.inputs.processor import InputProcessor
 from ebbtide.serving.request_stats import RequestStats
 from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
-from ebbtide.types.errors import OverloadedError
+from ebbtide.types.errors import InvalidRequestError, OverloadedError
 from ebbtide.weights.content import Stamps, current_stamps
 from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps_of_tokenizer
+
+
+class UnknownModelError(InvalidRequestError):
+    """No served model has the name."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,14 @@ def load_text(settings: EngineSettings, files: ModelFiles | None = None) -> Mode
 class ServedModel:
     def __init__(self, text: ModelText, resolved: ResolvedModel, text_version: int = 0) -> None:
         settings, limits = resolved.settings, resolved.limits
+        self.limits = limits
         self.files = text.files
         self.stamps = text.stamps
         self.text_version = text_version
         self.settings = settings
         self.names = settings.names
         self.name = self.names[0]  # in replies, in metrics and to the engine
-        self.builder = RequestBuilder(text.tokenizer, text.files, limits, settings)
+        self.inputs = InputProcessor(text.tokenizer, text.files, limits, settings)
         self.created = int(time.time())
         self.stats = RequestStats(limits.max_model_len)
         self.num_open_sequences = 0

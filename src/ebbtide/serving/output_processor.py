@@ -3,16 +3,16 @@
 Taking a step in only appends to tapes. Text is made once, when a choice is taken.
 """
 
+import struct
 import time
-from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct
 
-from ebbtide.logprobs import Logprob, PositionLogprobs
+from ebbtide.chat.events import Content, ReplyEvent
+from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.outputs import RequestMetrics
 from ebbtide.request import (
     PROMPT,
@@ -22,70 +22,50 @@ from ebbtide.request import (
     Scores,
     Started,
     StepOutputs,
-    score_dtype,
 )
 from ebbtide.serving.memory.spool import Tape
+from ebbtide.structured.checker import Constraint
 from ebbtide.tokenizer.detokenizer import Detokenizer, TokenPieces
 
 _BATCH_TOKENS = 4096
-_LEAST_TAPE_BYTES = 16  # so that many choices count as much news
-_BATCH_SCORE_WORDS = 512  # as objects and then as JSON, a word takes a hundred times its size
+_BATCH_RECORDS = 16
+
+# A position's token, its logprob and its rank; then the best tokens and theirs, best first.
+TokenScore: TypeAlias = tuple[int, float, int, Sequence[int], Sequence[float]]
 
 
 class ScoreTable:
-    """The logprobs of consecutive positions. It can be read many times, a batch at a time."""
+    """The logprobs of consecutive positions, as `score_dtype` has them. It can be read again."""
 
-    __slots__ = ("_dtype", "tape")
+    __slots__ = ("_num_top", "tape")
 
     def __init__(self, num_top: int) -> None:
-        self._dtype = score_dtype(num_top)
+        self._num_top = num_top
         self.tape = Tape()
 
-    def batches(self) -> Iterator[NDArray[np.void]]:
-        """Each is an array of `score_dtype`."""
-        record_words = self._dtype.itemsize // 4
-        for words in self.tape.batches(max(_BATCH_SCORE_WORDS // record_words, 1) * record_words):
-            yield np.frombuffer(words, self._dtype)
-
-    def logprobs(self) -> Iterator[float]:
-        for batch in self.batches():
-            yield from batch["logprob"].tolist()
-
-    def positions(self) -> Iterator[PositionLogprobs]:
-        for batch in self.batches():
-            columns = (batch[name].tolist() for name in self._dtype.names or ())
-            for token_id, logprob, rank, top_ids, top_logprobs in zip(*columns, strict=True):
-                position = {token_id: Logprob(logprob, rank)}
-                for place, other_id in enumerate(top_ids):
-                    if other_id != token_id:
-                        position[other_id] = Logprob(top_logprobs[place], place + 1)
-                yield position
+    def __iter__(self) -> Iterator[TokenScore]:
+        count = self._num_top
+        for words in self.tape.batches(_BATCH_RECORDS * (3 + 2 * count)):
+            for row in struct.iter_unpack(f"ifi{count}i{count}f", words):
+                yield row[0], row[1], row[2], row[3 : 3 + count], row[3 + count :]
 
 
-@dataclass(slots=True)
-class ChoiceDelta:
+class ChoiceDelta(Struct):
     """What has come of one choice since it was last taken."""
 
     index: int
     is_first: bool
-    text: str
+    text: str  # as the model wrote it
+    events: list[ReplyEvent]  # that text as reasoning, content and tool calls
     token_ids: Tape
     scores: ScoreTable | None  # None unless logprobs were asked for
     end: Finished | None
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        return None if self.end is None else self.end.reason
-
-    @property
-    def stop_reason(self) -> str | int | None:
-        return None if self.end is None else self.end.stop_reason
 
 
 class _Choice:
     """It exists from a choice's first token until its end has been taken."""
 
-    __slots__ = ("detokenizer", "end", "num_tokens", "scores", "token_ids")
+    __slots__ = ("detokenizer", "end", "num_tokens", "parser", "scores", "token_ids")
 
     def __init__(self, num_top: int | None) -> None:
         self.num_tokens = 0
@@ -93,6 +73,7 @@ class _Choice:
         self.scores = None if num_top is None else ScoreTable(num_top)
         self.end: Finished | None = None
         self.detokenizer: Detokenizer | None = None  # until it is first taken
+        self.parser: ReplyParser | None = None
 
     def tapes(self) -> tuple[Tape, ...]:
         return (self.token_ids,) if self.scores is None else (self.token_ids, self.scores.tape)
@@ -102,27 +83,37 @@ class RequestState:
     """One engine request on this side of the engine."""
 
     def __init__(
-        self, request: EngineRequest, prompt_text: str | None, pieces: TokenPieces, index: int = 0
+        self,
+        request: EngineRequest,
+        prompt_text: str | None,
+        pieces: TokenPieces,
+        index: int = 0,
+        reply_form: ReplyForm | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         self.index = index  # among its caller's prompts
         self.request = request
         self.request_id = request.request_id
         self.prompt_text = prompt_text
         self.pieces = pieces
+        self.reply_form = reply_form  # a chat's
+        self.is_parsed = reply_form is not None and bool(reply_form.markers)
+        self.constraint = constraint  # whose grammar the request has
         num_top = request.params.prompt_logprobs
         self.prompt_scores = None if num_top is None else ScoreTable(num_top)
         self.has_started = False  # the prompt is computed, and all of it is scored
         self.num_open_choices = request.params.n
         self.num_cached_tokens = 0
+        self.num_untaken_tokens = 0
         self.num_tokens_of_longest_choice = 0  # among those that have ended
         self.error: str | None = None  # why the engine gave up on a choice
         self.metrics = RequestMetrics(arrival_time=time.time(), queued_ts=time.monotonic())
-        self.choices_with_news: dict[int, _Choice] = {}
+        self.updated_choices: dict[int, _Choice] = {}
         self._choices: dict[int, _Choice] = {}
         self._ended = bytearray(request.params.n)  # by choice
         self._num_ended_tokens = 0
         # Its `Generation` keeps these. The counts are of all choices' tokens.
-        self.due_tokens = 0.0  # that make the next news
+        self.due_tokens = 0.0  # that make the next update
         self.next_audit = 0
         self.grown_bytes = 0
         self.last_token_time = 0.0
@@ -136,24 +127,15 @@ class RequestState:
         return self.metrics.num_generation_tokens - self._num_ended_tokens
 
     @property
-    def has_first_news(self) -> bool:
+    def has_new_choice(self) -> bool:
         """Whether a choice would be taken for the first time."""
-        return any(choice.detokenizer is None for choice in self.choices_with_news.values())
-
-    def has_news_within(self, num_bytes: int) -> bool:
-        """Whether the choices' untaken tapes are all in memory, and take no more than this."""
-        for choice in self.choices_with_news.values():
-            for tape in choice.tapes():
-                num_bytes -= tape.resident_bytes + _LEAST_TAPE_BYTES
-                if num_bytes < 0 or not tape.is_in_memory:
-                    return False
-        return True
+        return any(choice.detokenizer is None for choice in self.updated_choices.values())
 
     def tapes(self) -> Iterator[Tape]:
         """Those that have not been taken."""
         if self.prompt_scores is not None:
             yield self.prompt_scores.tape
-        for choice in self.choices_with_news.values():
+        for choice in self.updated_choices.values():
             yield from choice.tapes()
 
     def start(self, started: Started) -> None:
@@ -162,9 +144,10 @@ class RequestState:
         self.metrics.scheduled_ts = started.scheduled_time
 
     def add_token(self, index: int, token_id: int, now: float) -> None:
-        choice = self.choices_with_news[index] = self._choices.get(index) or self._begin(index)
+        choice = self.updated_choices[index] = self._choices.get(index) or self._begin(index)
         choice.num_tokens += 1
         choice.token_ids.tail.append(token_id)
+        self.num_untaken_tokens += 1
         metrics = self.metrics
         if not metrics.num_generation_tokens:
             metrics.first_token_ts = now
@@ -183,7 +166,7 @@ class RequestState:
         if self._ended[index]:
             return
         self._ended[index] = True
-        choice = self.choices_with_news[index] = self._choices.get(index) or self._begin(index)
+        choice = self.updated_choices[index] = self._choices.get(index) or self._begin(index)
         choice.end = end
         self.num_open_choices -= 1
         self._num_ended_tokens += choice.num_tokens
@@ -199,39 +182,28 @@ class RequestState:
             self.end_choice(Finished(self.request_id, index, reason))
 
     def take(self, index: int) -> ChoiceDelta:
-        """For one of `choices_with_news`."""
-        choice = self.choices_with_news.pop(index)
+        """For one of `updated_choices`."""
+        choice = self.updated_choices.pop(index)
+        token_ids, scores, end = choice.token_ids, choice.scores, choice.end
         is_first = choice.detokenizer is None
-        detokenizer = choice.detokenizer = choice.detokenizer or self._blank_detokenizer.copy()
-        for batch in choice.token_ids.batches(_BATCH_TOKENS):
-            detokenizer.extend(batch)
-        text = (
-            detokenizer.take() if choice.end is None else detokenizer.finish(choice.end.trim_bytes)
-        )
-        delta = ChoiceDelta(index, is_first, text, choice.token_ids, choice.scores, choice.end)
-        if choice.end is None:
+        if choice.detokenizer is None:
+            choice.detokenizer = self._blank_detokenizer.copy()
+            if self.reply_form is not None and self.is_parsed:
+                choice.parser = ReplyParser(self.reply_form)
+        for batch in token_ids.batches(_BATCH_TOKENS):
+            choice.detokenizer.extend(batch)
+            self.num_untaken_tokens -= len(batch)
+        if end is None:
+            text = choice.detokenizer.take()
             choice.token_ids = Tape()
-            if choice.scores is not None:
+            if scores is not None:
                 choice.scores = ScoreTable(self.request.params.logprobs or 0)
         else:
+            text = choice.detokenizer.finish(end.trim_bytes)
             del self._choices[index]
-        return delta
-
-    def take_text(self) -> tuple[str, int] | None:
-        """A cheaper `take` for an only choice with no logprobs: its new text and number of tokens.
-
-        None if there is more to tell than that.
-        """
-        choice = self.choices_with_news.get(0)
-        if choice is None or choice.detokenizer is None or choice.end is not None:
-            return None
-        tape = choice.token_ids
-        if not tape.is_in_memory or len(tape.tail) > _BATCH_TOKENS:
-            return None
-        self.choices_with_news.clear()
-        token_ids, tape.tail = tape.tail, array("i")
-        choice.detokenizer.extend(token_ids)
-        return choice.detokenizer.take(), len(token_ids)
+        parser, is_last = choice.parser, end is not None
+        events: list[ReplyEvent] = [Content(text)] if parser is None else parser.read(text, is_last)
+        return ChoiceDelta(index, is_first, text, events, token_ids, scores, end)
 
     @cached_property
     def _blank_detokenizer(self) -> Detokenizer:

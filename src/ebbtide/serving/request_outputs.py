@@ -4,8 +4,9 @@ import dataclasses
 import operator
 from functools import cached_property
 
-from ebbtide.logprobs import PositionLogprobs
-from ebbtide.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from ebbtide.chat.events import joined
+from ebbtide.logprobs import Logprob, PositionLogprobs
+from ebbtide.outputs import ChatOutput, CompletionOutput, RequestMetrics, RequestOutput
 from ebbtide.sampling_params import RequestOutputKind
 from ebbtide.serving.output_processor import ChoiceDelta, RequestState, ScoreTable
 
@@ -28,18 +29,21 @@ class OutputCollector:
     def take(self) -> RequestOutput | None:
         """All that has come since the last call, as `output_kind` asks. None if nothing is due."""
         state, kind = self.state, self._params.output_kind
-        if not state.choices_with_news:
+        if not state.updated_choices:
             return None
         if kind is RequestOutputKind.FINAL_ONLY and not state.finished:
             return None
-        outputs = [self._output_of(state.take(index)) for index in sorted(state.choices_with_news)]
+        deltas = [state.take(index) for index in sorted(state.updated_choices)]
+        outputs = list(map(self._output_of, deltas))
         prompt_logprobs = self._prompt_logprobs
         if not self._has_begun and state.has_started and state.prompt_scores is not None:
             prompt_logprobs = [None, *self._positions(state.prompt_scores)]
         self._has_begun = True
-        if kind is not RequestOutputKind.DELTA:
-            for delta in outputs:
-                _extend(self._wholes[delta.index], delta)
+        if kind is RequestOutputKind.FINAL_ONLY and state.is_parsed:
+            outputs = list(map(_as_chat, outputs, deltas))
+        elif kind is RequestOutputKind.CUMULATIVE:
+            for output in outputs:
+                _extend(self._wholes[output.index], output)
             outputs = list(map(_snapshot, self._wholes))
             self._prompt_logprobs = prompt_logprobs
         return RequestOutput(
@@ -61,7 +65,7 @@ class OutputCollector:
 
     @cached_property
     def _wholes(self) -> list[CompletionOutput]:
-        """Under DELTA only their logprob sums and their reasons are kept up."""
+        """Unless they are CUMULATIVE, only their logprob sums and their reasons are kept up."""
         is_scored = self._params.logprobs is not None
         return [
             CompletionOutput(index, "", [], 0.0 if is_scored else None, [] if is_scored else None)
@@ -74,7 +78,7 @@ class OutputCollector:
         if delta.scores is not None and whole.cumulative_logprob is not None:
             logprobs = self._positions(delta.scores)
             # One at a time, so that the sum does not depend on how the stream was cut.
-            for logprob in delta.scores.logprobs():
+            for _, logprob, *_ in delta.scores:
                 whole.cumulative_logprob += logprob
         if (end := delta.end) is not None:
             whole.finish_reason, whole.stop_reason = end.reason, end.stop_reason
@@ -91,13 +95,27 @@ class OutputCollector:
         )
 
     def _positions(self, scores: ScoreTable) -> list[PositionLogprobs]:
-        positions, pieces = list(scores.positions()), self.state.pieces
-        if self._params.detokenize:
-            for position in positions:
-                for token_id, entry in position.items():
-                    entry.decoded_token = pieces.text_of(token_id)
-                    entry.token_bytes = pieces.bytes_of(token_id)
+        positions = []
+        for token_id, logprob, rank, top_ids, top_logprobs in scores:
+            position = {token_id: self._logprob(token_id, logprob, rank)}
+            for place, other_id in enumerate(top_ids):
+                if other_id != token_id:
+                    position[other_id] = self._logprob(other_id, top_logprobs[place], place + 1)
+            positions.append(position)
         return positions
+
+    def _logprob(self, token_id: int, logprob: float, rank: int) -> Logprob:
+        if not self._params.detokenize:
+            return Logprob(logprob, rank)
+        pieces = self.state.pieces
+        return Logprob(logprob, rank, pieces.text_of(token_id), pieces.with_special[token_id])
+
+
+def _as_chat(output: CompletionOutput, delta: ChoiceDelta) -> CompletionOutput:
+    reasoning, content, calls = joined(delta.events)
+    return ChatOutput(
+        **vars(output), content=content, reasoning=reasoning or None, tool_calls=calls
+    )
 
 
 def _extend(whole: CompletionOutput, delta: CompletionOutput) -> None:

@@ -25,9 +25,6 @@ class TokenPieces:
         for token_id in np.flatnonzero(vocabulary.special).tolist():
             self.without_special[token_id] = b""
 
-    def bytes_of(self, token_id: int) -> bytes:
-        return self.with_special[token_id]
-
     def text_of(self, token_id: int) -> str:
         """The token on its own, with U+FFFD for any part of a character."""
         return self.with_special[token_id].decode(errors="replace")

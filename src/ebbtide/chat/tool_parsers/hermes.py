@@ -5,10 +5,10 @@
 </tool_call>
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
-from ebbtide.chat.tool_parsers.base import Call, Term, ToolParser, calls_in
+from ebbtide.chat.tool_parsers.base import Call, CallWriter, Term, ToolParser
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
@@ -22,15 +22,14 @@ class Hermes(ToolParser):
         # Other families put XML between the same tags.
         return OPEN in template and "<function=" not in template and "<arg_key>" not in template
 
-    def read(self, scanner: Scanner, names: Collection[str]) -> Waiting[list[Call]]:
+    def read(self, scanner: Scanner, calls: CallWriter) -> Waiting[None]:
         yield from scanner.accept(OPEN)
         yield from scanner.skip_space()
-        calls = []
         while True:
-            calls += calls_in((yield from scanner.json_value()))
+            yield from self.read_objects(scanner, calls)
             yield from scanner.skip_space()
             if (yield from scanner.is_at(OPEN)) or (yield from scanner.accept_closing(CLOSE)):
-                return calls
+                return
             if not (yield from scanner.is_at("{")):
                 raise MalformedError
 

@@ -8,11 +8,12 @@ import hashlib
 import re
 import secrets
 import string
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from ebbtide.chat.json_reader import copy_json
 from ebbtide.chat.messages import Message
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
-from ebbtide.chat.tool_parsers.base import Call, Term, ToolParser, calls_in, checked_call
+from ebbtide.chat.tool_parsers.base import Call, CallWriter, Term, ToolParser
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_LENGTH = 9  # the templates refuse any other
@@ -30,21 +31,22 @@ class MistralArray(ToolParser):
     def is_taught_by(self, template: str) -> bool:
         return _CALLS in template
 
-    def read(self, scanner: Scanner, names: Collection[str]) -> Waiting[list[Call]]:
+    def read(self, scanner: Scanner, calls: CallWriter) -> Waiting[None]:
         yield from scanner.accept(_CALLS)
         yield from scanner.skip_space()
         name = yield from scanner.run(_NAME)
         if (yield from scanner.is_at(_CALLS)):  # its bracket must not be taken for an array's
             raise MalformedError
         if not name:
-            return calls_in((yield from scanner.json_value()))
+            return (yield from self.read_objects(scanner, calls))
         if (yield from scanner.accept(_ID)):
             yield from scanner.run(_NAME)  # a model repeats its ids, so the call gets a new one
         yield from scanner.accept(_ARGUMENTS)
         yield from scanner.skip_space()
         if not (yield from scanner.is_at("{")):
             raise MalformedError
-        return [checked_call(name, (yield from scanner.json_value()))]
+        calls.start(name)
+        yield from copy_json(scanner, calls.write)
 
     def write(self, calls: Sequence[Call]) -> str:
         return f"{_CALLS}[{', '.join(map(self.write_object, calls))}]"

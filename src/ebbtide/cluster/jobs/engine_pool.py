@@ -20,7 +20,7 @@ from ebbtide.batch.responder import Responder
 from ebbtide.cluster.shares import Share, own_node, passed_variables
 from ebbtide.config.layers import ServeSettings
 from ebbtide.io.logs import configure_logging
-from ebbtide.server.stats_log import log_stats_forever
+from ebbtide.serving.stats_log import log_stats_forever
 from ebbtide.types.errors import EbbtideError, EngineDeadError
 
 # A batch leaves its actor only when its slowest request has ended. The others keep the engine full.

@@ -22,8 +22,7 @@ from ebbtide.server import info_routes as info
 from ebbtide.server import prometheus
 from ebbtide.server.app import build_app
 from ebbtide.server.errors import HttpError
-from ebbtide.server.health import health
-from ebbtide.server.http.exchange import Exchange
+from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai.replies import ErrorReply
 from ebbtide.server.routes import Operation, operations_for
 from ebbtide.serving.memory.budget import RequestBudget
@@ -125,7 +124,7 @@ class Front(Collector):
                 "starts later would not have the change. Deploy again with the new settings.",
                 code="unsupported_with_replicas",
             )
-        if operation.handler is health:
+        if operation.handler is info.health:
             await self._health(Relayed.of(operation, exchange), exchange)
         elif operation.handler is info.metrics:
             await self._metrics(Relayed.of(operation, exchange), exchange)
@@ -220,13 +219,10 @@ class _Reply:
     async def write(self, piece: Piece) -> None:
         exchange = self._exchange
         if piece.headers and not self._is_stream:
-            exchange.request_id = piece.headers["x-request-id"]
-            headers = {key: value for key, value in piece.headers.items() if key != "x-request-id"}
             self._is_stream = piece.is_stream
-            await exchange.start(piece.status, headers)
-        elif (
-            piece.headers and not piece.is_stream
-        ):  # the second replica refuses what the first took
+            await exchange.start(piece.status, piece.headers)
+        elif piece.headers and not piece.is_stream:
+            # The second replica refuses what the first took.
             error = msgspec.json.decode(piece.body, type=ErrorReply).error
             raise HttpError(piece.status, error.message, param=error.param, code=error.code)
         # Keep-alives are no data.

@@ -1,17 +1,15 @@
-"""A request as it travels to a replica, and the replica's reply, from the server's own routes."""
+"""A request as it travels to a replica, and the replica's reply."""
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Mapping
 from typing import NamedTuple, Self
 
-from starlette.types import Message
-
 from ebbtide.server.context import Context
-from ebbtide.server.http.exchange import Exchange
-from ebbtide.server.http.peer import Peer
+from ebbtide.server.exchange import Exchange
 from ebbtide.server.routes import OPERATIONS, Operation
-from ebbtide.serving.memory.budget import RequestBudget
+from ebbtide.serving.memory.budget import Spare
 from ebbtide.types.errors import OverloadedError
 
 _UNSENT_BYTES = 16 * 1024  # above this, a stream's tokens gather into one chunk
@@ -36,11 +34,11 @@ class Relayed(NamedTuple):
             operation.method,
             operation.path,
             exchange.path_fields,
-            exchange.scope["query_string"],
+            exchange.query_string,
             exchange.request_id,
             exchange.has_own_id,
             body,
-            exchange.scope["state"].get("tenant"),
+            exchange.tenant,
         )
 
 
@@ -60,31 +58,25 @@ class Piece(NamedTuple):
 
 async def pieces_of_reply(context: Context, request: Relayed) -> AsyncGenerator[Piece]:
     """Closing or cancelling the generator aborts the request."""
-    outbox = _Outbox(context.async_llm.budget)
-
-    async def receive() -> Message:
-        return {"type": "http.request", "body": request.body, "more_body": False}
-
-    state = {"connection": outbox, "tenant": request.tenant}
-    scope = {"headers": [], "query_string": request.query, "state": state}
-    exchange = Exchange(scope, receive, outbox.send, context.settings)
-    exchange.path_fields = request.path_fields
-    exchange.request_id, exchange.has_own_id = request.request_id, request.has_own_id
+    exchange = _RelayedExchange(context, request)
     handler = functools.partial(_HANDLERS[request.method, request.path], context)
     task = asyncio.create_task(exchange.answer_with(handler))
     try:
-        while not (piece := await outbox.take()).is_last:
+        while not (piece := await exchange.take()).is_last:
             yield piece
         yield piece
     finally:
         task.cancel()
 
 
-class _Outbox(Peer):
-    """Stands for the client's connection, and gathers what is written until it is taken."""
+class _RelayedExchange(Exchange):
+    """Gathers what is written until it is taken."""
 
-    def __init__(self, budget: RequestBudget) -> None:
-        super().__init__(budget)
+    def __init__(self, context: Context, request: Relayed) -> None:
+        super().__init__(context.async_llm.budget, context.settings, request.request_id)
+        self.has_own_id, self.tenant = request.has_own_id, request.tenant
+        self.path_fields, self.query_string = request.path_fields, request.query
+        self._body = request.body
         self._status = 0
         self._headers: dict[str, str] = {}
         self._is_broken = False
@@ -93,30 +85,34 @@ class _Outbox(Peer):
         self._is_ready = asyncio.Event()
         self._was_taken = asyncio.Event()
 
+    async def read_body(self, spare: Spare = Spare.REQUEST) -> bytearray:
+        await self.account.claim("body", len(self._body), "Send less", spare)
+        return bytearray(self._body)
+
     def is_keeping_up(self) -> bool:
         return len(self._unsent) < _UNSENT_BYTES
 
-    def write_chunk(self, data: bytes) -> None:
+    def write_now(self, data: bytes) -> None:
         self._unsent += data
+        self._last_write = time.monotonic()
         self._is_ready.set()
 
-    def abort(self) -> None:
-        self._is_broken = True
-        self._is_ready.set()
+    async def _send_head(self, status: int, headers: Mapping[str, str]) -> None:
+        self._status, self._headers = status, dict(headers)
+        if "content-length" not in headers:
+            self._is_ready.set()
 
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._status = message["status"]
-            self._headers = {name.decode(): value.decode() for name, value in message["headers"]}
-            if "content-length" not in self._headers:
-                self._is_ready.set()
-            return
-        self.write_chunk(message["body"])
-        self._is_over = not message["more_body"]
+    async def _send_body(self, piece: bytes, more: bool) -> None:
+        self.write_now(piece)
+        self._is_over = not more
         # Until then the reply is still charged to its request.
         if self._is_over or not self.is_keeping_up():
             self._was_taken.clear()
             await self._was_taken.wait()
+
+    def _break_off(self) -> None:
+        self._is_broken = True
+        self._is_ready.set()
 
     async def take(self) -> Piece:
         await self._is_ready.wait()

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from ray import serve
 
-from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.cluster.replicas.relay import Piece, Relayed, pieces_of_reply
 from ebbtide.cluster.replicas.tenancy import WATCH_SECONDS, Tenancy
 from ebbtide.cluster.shares import Share, own_node
@@ -21,8 +20,9 @@ from ebbtide.engine.process import EngineProcess
 from ebbtide.io.logs import configure_logging
 from ebbtide.server.context import Context
 from ebbtide.server.lifecycle import SWITCH_SECONDS
-from ebbtide.server.stats_log import log_stats_forever
 from ebbtide.serving.async_llm import AsyncLLM
+from ebbtide.serving.stats_log import log_stats_forever
+from ebbtide.serving.watchdog import end_engine_if_stuck
 from ebbtide.types.errors import EbbtideError
 
 logger = logging.getLogger(__name__)
@@ -51,16 +51,15 @@ class Replica:
             process = EngineProcess(by_name(models), serving=True)
         try:
             async_llm = await asyncio.to_thread(AsyncLLM, process, models)
-        except BaseException as error:
-            process.close()
-            if isinstance(error, EbbtideError):
-                logger.error("Replica %d cannot start: %s", _rank(), error)
+        except EbbtideError as error:
+            logger.error("Replica %d cannot start: %s", _rank(), error)
             raise
         self._context = Context(dataclasses.replace(spec.settings, models=tuple(models)), async_llm)
         async_llm.on_death = lambda: _give_up(str(async_llm.client.death))
         async_llm.client.attach()
         # Serve would wait for a stuck engine's requests before it stopped the replica.
-        self._tasks.append(asyncio.create_task(end_engine_if_stuck(self._context)))
+        watch = end_engine_if_stuck(async_llm.client, spec.settings.server.stall_timeout)
+        self._tasks.append(asyncio.create_task(watch))
         if not spec.settings.server.disable_log_stats:
             self._tasks.append(asyncio.create_task(log_stats_forever(async_llm)))
 
@@ -91,9 +90,8 @@ class Replica:
         while not await asyncio.to_thread(tenancy.is_abandoned):
             await asyncio.sleep(WATCH_SECONDS)
         if self._context is not None:
-            self._context.async_llm.fail_all(
-                "the server has ended."
-            )  # or Serve would wait for them
+            # Or Serve would wait for them.
+            self._context.async_llm.fail_all("the server has ended.")
 
 
 def _give_up(reason: str) -> None:

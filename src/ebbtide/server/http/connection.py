@@ -20,7 +20,7 @@ from uvicorn.server import ServerState
 from uvloop.loop import SSLProtocol  # type: ignore[attr-defined]
 
 from ebbtide.server.errors import HttpError, http_error_for
-from ebbtide.server.http.peer import Peer
+from ebbtide.server.http.asgi import Peer
 from ebbtide.serving.memory.budget import Account
 from ebbtide.types.errors import EbbtideError
 from ebbtide.types.sizes import KIB
@@ -118,7 +118,7 @@ class Connection(HttpToolsProtocol, Peer):
     def write_chunk(self, data: bytes) -> None:
         self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
-    def on_body_taken(self, num_bytes: int) -> None:
+    def on_body_taken(self) -> None:
         self._recount()
 
     def abort(self) -> None:

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from typing import NamedTuple
 
-from ebbtide.logprobs import Logprob, PositionLogprobs
-from ebbtide.server.http.json_pieces import lazy_list
+from ebbtide.server.json_pieces import lazy_list
 from ebbtide.server.openai import replies
-from ebbtide.serving.output_processor import ScoreTable
+from ebbtide.serving.output_processor import ScoreTable, TokenScore
 from ebbtide.tokenizer.detokenizer import TokenPieces
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
@@ -19,30 +18,22 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 class Echo(NamedTuple):
     """A prompt that a completion repeats. Only its last tokens have scores, if any has."""
 
-    token_ids: Iterable[int]  # can be read more than once
+    token_ids: Iterable[int]
     num_unscored: int
-    scores: ScoreTable | None
+    scores: Iterable[TokenScore]  # can be read more than once
     offsets: Iterable[int]
 
 
-NO_ECHO = Echo((), 0, None, ())
+NO_ECHO = Echo((), 0, (), ())
 
 
 def _finite(logprob: float) -> float:
     return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN too
 
 
-def _best(position: PositionLogprobs, count: int) -> list[tuple[int, Logprob]]:
+def _best(score: TokenScore, count: int) -> Iterable[tuple[int, float]]:
     """Best first. A count of -1 is all."""
-    ranked = sorted(position.items(), key=lambda item: item[1].rank or 0)
-    return ranked if count < 0 else ranked[:count]
-
-
-def _listed(position: PositionLogprobs, count: int) -> dict[int, Logprob]:
-    """The best `count`, and the token that stands at the position."""
-    listed = dict(_best(position, count))
-    listed.setdefault(*next(iter(position.items())))
-    return listed
+    return zip(score[3] if count < 0 else score[3][:count], score[4], strict=False)
 
 
 def _batch_size(count: int) -> int:
@@ -52,7 +43,7 @@ def _batch_size(count: int) -> int:
 class LogprobWriter:
     def __init__(self, pieces: TokenPieces, as_token_ids: bool, skip_special_tokens: bool) -> None:
         self._pieces = pieces
-        self._as_token_ids = as_token_ids
+        self._name = "token_id:{}".format if as_token_ids else pieces.text_of
         # What each generated token adds to the text.
         self.output_bytes = pieces.without_special if skip_special_tokens else pieces.with_special
 
@@ -64,9 +55,8 @@ class LogprobWriter:
         count: int,
         offsets: Iterable[int],
     ) -> replies.CompletionLogprobs:
-        tables = [scores] if echo.scores is None else [echo.scores, scores]
-        logprobs = (_finite(logprob) for table in tables for logprob in table.logprobs())
-        tops = (self._top(position, count) for table in tables for position in table.positions())
+        logprobs = (_finite(score[1]) for score in chain(echo.scores, scores))
+        tops = (self._top(score, count) for score in chain(echo.scores, scores))
         return replies.CompletionLogprobs(
             lazy_list(map(self._name, chain(echo.token_ids, token_ids)), NUMBERS_PER_BATCH),
             lazy_list(chain(repeat(None, echo.num_unscored), logprobs), NUMBERS_PER_BATCH),
@@ -75,44 +65,37 @@ class LogprobWriter:
         )
 
     def for_chat(self, scores: ScoreTable, count: int) -> replies.ChatLogprobs:
-        content = (self._of_chat(position, count) for position in scores.positions())
+        content = (self._of_chat(score, count) for score in scores)
         return replies.ChatLogprobs(lazy_list(content, _batch_size(count)))
 
     def for_prompt(self, scores: ScoreTable, count: int) -> replies.PromptLogprobs:
-        ranked = (self._ranked(position, count) for position in scores.positions())
+        ranked = (self._ranked(score, count) for score in scores)
         return lazy_list(chain([None], ranked), _batch_size(count))
 
-    def _top(self, position: PositionLogprobs, count: int) -> dict[str, float]:
+    def _top(self, score: TokenScore, count: int) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token_id, score in _listed(position, count).items():
+        for token_id, logprob in (*_best(score, count), score[:2]):
             # Parts of characters share a name, which keeps the best of their scores.
-            top.setdefault(self._name(token_id), _finite(score.logprob))
+            top.setdefault(self._name(token_id), _finite(logprob))
         return top
 
-    def _of_chat(self, position: PositionLogprobs, count: int) -> replies.TokenLogprob:
+    def _of_chat(self, score: TokenScore, count: int) -> replies.TokenLogprob:
+        name, pieces = self._name, self._pieces.with_special
         top = [
-            replies.TopLogprob(
-                self._name(other_id), _finite(score.logprob), list(self._pieces.bytes_of(other_id))
-            )
-            for other_id, score in _best(position, count)
+            replies.TopLogprob(name(other_id), _finite(logprob), list(pieces[other_id]))
+            for other_id, logprob in _best(score, count)
         ]
-        token_id, score = next(iter(position.items()))
-        added = list(self.output_bytes[token_id])
-        return replies.TokenLogprob(self._name(token_id), _finite(score.logprob), added, top)
+        added = list(self.output_bytes[score[0]])
+        return replies.TokenLogprob(name(score[0]), _finite(score[1]), added, top)
 
-    def _ranked(self, position: PositionLogprobs, count: int) -> dict[int, replies.RankedLogprob]:
-        listed = _listed(position, count)
-        # In the position's own order, which has the prompt's token first.
-        return {
-            token_id: replies.RankedLogprob(
-                _finite(score.logprob), score.rank, self._pieces.text_of(token_id)
-            )
-            for token_id, score in position.items()
-            if token_id in listed
-        }
-
-    def _name(self, token_id: int) -> str:
-        return f"token_id:{token_id}" if self._as_token_ids else self._pieces.text_of(token_id)
+    def _ranked(self, score: TokenScore, count: int) -> dict[int, replies.RankedLogprob]:
+        """The prompt's own token comes first."""
+        best = ((*each, rank) for rank, each in enumerate(_best(score, count), start=1))
+        ranked: dict[int, replies.RankedLogprob] = {}
+        for token_id, logprob, rank in (score[:3], *best):
+            text = self._pieces.text_of(token_id)
+            ranked.setdefault(token_id, replies.RankedLogprob(_finite(logprob), rank, text))
+        return ranked
 
 
 def num_characters(piece: bytes) -> int:

@@ -1,6 +1,6 @@
 """The shapes of request bodies. None is always "not given".
 
-Types are checked here. Ranges are checked by `text`, which the Python API shares.
+Types are checked here. Ranges are checked by `serving`, which the Python API shares.
 """
 
 from typing import Annotated, Any, Literal
@@ -143,6 +143,9 @@ class ChatRequest(GenerationRequest, kw_only=True):
     include_reasoning: bool | None = None
 
 
+RequestShape = type[CompletionRequest] | type[ChatRequest]
+
+
 class TokenizeRequest(Struct, kw_only=True):
     """Takes either `prompt` or `messages`."""
 
@@ -151,7 +154,7 @@ class TokenizeRequest(Struct, kw_only=True):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
-    # As in ChatRequest, and a struct takes fields from one base only. `plan_chat` reads either.
+    # As in ChatRequest, and a struct takes fields from one base only. `chat_of` reads either.
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[dict[str, str]] | None = None

@@ -1,9 +1,9 @@
-"""Turns a completion or chat request into checked engine requests. Runs in a worker thread."""
+"""Turns a completion or chat request into the serving layer's terms. For a worker thread."""
 
 import copy
+import dataclasses
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.reply_parser import ReplyForm
 from ebbtide.config.server import ServerSettings
 from ebbtide.request import BeamSpec, EngineRequest
-from ebbtide.sampling_params import MAX_CHOICES, RequestOutputKind, SamplingParams
+from ebbtide.sampling_params import MAX_CHOICES, SamplingParams
 from ebbtide.server.openai.requests import (
     MAX_PROMPTS,
     ChatRequest,
@@ -21,11 +21,13 @@ from ebbtide.server.openai.requests import (
     TokenizeRequest,
 )
 from ebbtide.server.openai.response_format import structured_outputs_of
+from ebbtide.server.openai.writers import AnyWriter, ChatWriter, CompletionWriter
+from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
-from ebbtide.serving.inputs.chat_plan import ChatPlan
-from ebbtide.serving.inputs.prompts import Prompt
-from ebbtide.serving.memory import sizes
+from ebbtide.serving.inputs.chat_plan import Chat
+from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.serving.models import ServedModel
+from ebbtide.serving.output_processor import RequestState
 from ebbtide.types import allowance
 from ebbtide.types.checks import INT64_MAX, check_count, checked_integer, refusal
 from ebbtide.types.errors import InvalidRequestError
@@ -37,88 +39,59 @@ MAX_COPIED_BYTES = 4 * 2**20
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
-    """A request that has passed every check. Its body is not kept, since it may queue for long."""
-
-    is_streamed: bool
-    generation: Generation
-    reply_form: ReplyForm | None  # of a chat that may think or call tools
-
-
-def place_order(
+def translate(
     request: CompletionRequest | ChatRequest,
-    model: ServedModel,
+    async_llm: AsyncLLM,
     settings: ServerSettings,
     request_id: str,
     arrival: float,
-    new_request_id: Callable[[], int],
-) -> Order:
+) -> AnyWriter:
+    """The writer has the checked `generation`. The body is not kept: it may queue for long."""
+    model = async_llm.model_named(request.model)
     _check_streaming(request)
-    # A chat that sets no length may get one from the generation config. No prompt is cut for that.
-    is_open_ended = isinstance(request, ChatRequest) and _max_tokens(request) is None
-    reply_form = None
-    if isinstance(request, ChatRequest):
+    if is_chat := isinstance(request, ChatRequest):
         params = _sampling_params(request, model, _chat_fields(request))
-        plan = plan_chat(request, model, settings)
-        params = plan.sampling_params(params)
-        _check_thinking_budget(request.thinking_token_budget, plan, params)
-        reply_form = _reply_form(plan)
-        given: list[Any] = [plan.prompt]
-        add_special_tokens = bool(request.add_special_tokens)
-        name = f"chatcmpl-{request_id}"
+        prompts, name = [chat_of(request, settings)], f"chatcmpl-{request_id}"
     else:
         params = _sampling_params(request, model, _completion_fields(request, model))
-        given = _split_prompts(request.prompt)
-        add_special_tokens = request.add_special_tokens is not False
-        name = f"cmpl-{request_id}"
-    beam = _beam(request, params)
-    _check_fan_out(len(given), params, beam)
-    builder = model.builder
-    sampling = builder.check_sampling(params, beam, tries_grammar=False)
-    output_room = None if is_open_ended else params.max_tokens
-
-    prompts: list[tuple[EngineRequest, str | None]] = []
-    for index, item in enumerate(given):
-        try:
-            prompt = builder.prompts.encode(
-                item, add_special_tokens, params.truncate_prompt_tokens, output_room
-            )
-            built = builder.combine(
-                new_request_id(),
-                prompt,
-                sampling,
-                clip_max_tokens=True,
-                priority=request.priority or 0,
-                cache_salt=request.cache_salt,
-            )
-            _check_min_tokens(params.min_tokens, built)
-        except InvalidRequestError as error:
-            if len(given) == 1:
-                raise
-            raise InvalidRequestError(f"At prompt[{index}]: {error}", error.param) from None
+        prompts, name = _split_prompts(request.prompt), f"cmpl-{request_id}"
+    common = RequestInput(
+        None,
+        params,
+        _beam(request, params),
+        request.priority or 0,
+        request.cache_salt,
+        request.add_special_tokens,
+        # A chat that sets no length may get one from the generation config.
+        has_own_length=not is_chat or _max_tokens(request) is not None,
+    )
+    _check_fan_out(len(prompts), params, common.beam)
+    inputs = [dataclasses.replace(common, prompt=prompt) for prompt in prompts]
+    states = model.inputs.process(inputs, async_llm.new_request_id, "At prompt[{}]: ")
+    for state in states:
+        _check_min_tokens(params.min_tokens, state.request)
         if settings.enable_log_requests and not settings.disable_log_requests:
-            _log_request(name, prompt, built.params, settings.max_log_len)
-        echoes = isinstance(request, CompletionRequest) and request.echo
-        prompts.append((built, _echoed_text(prompt, params, model) if echoes else None))
-        allowance.keep(sizes.front_bytes(*prompts[-1]))
+            _log_request(name, state, settings.max_log_len)
+        state.prompt_text = _echoed_text(state) if request.echo and not is_chat else None
+        allowance.keep(sys.getsizeof(state.prompt_text))
 
     interval = request.stream_interval or model.settings.stream_interval or settings.stream_interval
-    wait = min(interval, builder.limits.max_model_len) if request.stream else ONLY_AT_THE_END
-    generation = Generation(name, model, prompts, wait, arrival, sampling.constraint)
-    return Order(bool(request.stream), generation, reply_form)
+    wait = min(interval, model.limits.max_model_len) if request.stream else ONLY_AT_THE_END
+    generation = Generation(model, states, wait, arrival)
+    if isinstance(request, CompletionRequest):
+        return CompletionWriter(name, request, generation, settings)
+    _check_reply_form(states[0].reply_form or ReplyForm(), request.thinking_token_budget, params)
+    return ChatWriter(name, request, generation, settings)
 
 
-def _echoed_text(prompt: Prompt, params: SamplingParams, model: ServedModel) -> str:
+def _echoed_text(state: RequestState) -> str:
     """The text as it was sent, unless only a part of it is used."""
-    if prompt.text is not None and params.truncate_prompt_tokens is None:
-        return prompt.text
-    return model.builder.pieces.spelling_of(prompt.token_ids.data)
+    if state.prompt_text is not None and state.request.params.truncate_prompt_tokens is None:
+        return state.prompt_text
+    return state.pieces.spelling_of(state.request.prompt_token_ids.data)
 
 
-def plan_chat(
-    request: ChatRequest | TokenizeRequest, model: ServedModel, settings: ServerSettings
-) -> ChatPlan:
+def chat_of(request: ChatRequest | TokenizeRequest, settings: ServerSettings) -> Chat:
     template = request.chat_template or (request.chat_template_kwargs or {}).get("chat_template")
     if template and not settings.trust_request_chat_template:
         raise InvalidRequestError(
@@ -139,17 +112,7 @@ def plan_chat(
         parallel_tool_calls=request.parallel_tool_calls,
         reasoning_effort=request.reasoning_effort,
     )
-    return model.builder.chats.plan(request.messages, options)
-
-
-def _reply_form(plan: ChatPlan) -> ReplyForm | None:
-    if plan.has_unknown_format:
-        raise InvalidRequestError(
-            "tool_choice is auto, but the chat template shows no known format of tool calls. Name "
-            "one with --tool-call-parser, or set tool_choice to required or to a function.",
-            "tool_choice",
-        )
-    return plan.form if plan.needs_reading else None
+    return Chat(request.messages, options)
 
 
 def _check_streaming(request: CompletionRequest | ChatRequest) -> None:
@@ -181,11 +144,17 @@ def _check_min_tokens(wanted: int, built: EngineRequest) -> None:
         )
 
 
-def _check_thinking_budget(budget: int | None, plan: ChatPlan, params: SamplingParams) -> None:
-    """Thinking cannot be cut short, so a budget is taken only if the reply cannot pass it."""
+def _check_reply_form(form: ReplyForm, budget: int | None, params: SamplingParams) -> None:
+    if form.tool_names and form.tool_parser is None:  # its calls would be taken for text
+        raise InvalidRequestError(
+            "tool_choice is auto, but the chat template shows no known format of tool calls. Name "
+            "one with --tool-call-parser, or set tool_choice to required or to a function.",
+            "tool_choice",
+        )
+    # Thinking cannot be cut short, so a budget is taken only if the reply cannot pass it.
     if budget is None or checked_integer("thinking_token_budget", budget, -1) == -1:
         return
-    if plan.form.thinking is not None and (params.max_tokens is None or params.max_tokens > budget):
+    if form.thinking is not None and (params.max_tokens is None or params.max_tokens > budget):
         raise InvalidRequestError(
             f"thinking_token_budget is {budget:,}, but only max_tokens can limit this model's "
             "thinking. Leave it out, or set reasoning_effort.",
@@ -205,7 +174,7 @@ def _chat_fields(request: ChatRequest) -> dict[str, Any]:
 def _completion_fields(request: CompletionRequest, model: ServedModel) -> dict[str, Any]:
     fields: dict[str, Any] = {"max_tokens": _max_tokens(request), "logprobs": request.logprobs}
     if fields["max_tokens"] is None:
-        default = model.builder.default_fields.get("max_tokens", DEFAULT_COMPLETION_TOKENS)
+        default = model.inputs.default_fields.get("max_tokens", DEFAULT_COMPLETION_TOKENS)
         fields["max_tokens"] = min(default, DEFAULT_COMPLETION_TOKENS)
     if request.echo and request.logprobs is not None:
         listed = checked_integer("prompt_logprobs", request.prompt_logprobs or 0, -1)
@@ -218,9 +187,8 @@ def _sampling_params(
     request: CompletionRequest | ChatRequest, model: ServedModel, own_fields: dict[str, Any]
 ) -> SamplingParams:
     fields = {name: getattr(request, name) for name in SamplingFields.__struct_fields__}
-    kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
     fields["structured_outputs"] = structured_outputs_of(request)
-    return model.builder.sampling_params(**(fields | own_fields), output_kind=kind)
+    return model.inputs.sampling_params(**(fields | own_fields))
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[Any]:
@@ -261,7 +229,8 @@ def _check_fan_out(num_prompts: int, params: SamplingParams, beam: BeamSpec | No
         )
 
 
-def _log_request(name: str, prompt: Prompt, params: SamplingParams, most: int) -> None:
-    start = prompt.token_ids[:most].tolist() if prompt.text is None else prompt.text[:most]
-    fields = msgspec.json.encode(params).decode()
+def _log_request(name: str, state: RequestState, most: int) -> None:
+    text, request = state.prompt_text, state.request
+    start = request.prompt_token_ids[:most].tolist() if text is None else text[:most]
+    fields = msgspec.json.encode(request.params).decode()
     logger.info("Request %r: prompt %r, sampling %.1000s", name, start, fields)

@@ -5,21 +5,20 @@ What is long in a reply is lazy, so only the choice that is going out exists as 
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-import msgspec
 from msgspec import UNSET, UnsetType
 
+from ebbtide.chat.events import joined
 from ebbtide.chat.messages import normalize_messages
-from ebbtide.chat.reply_parser import ReplyForm
 from ebbtide.config.server import ServerSettings
 from ebbtide.request import GRAMMAR_FAILURE
 from ebbtide.server.errors import HttpError
-from ebbtide.server.http.exchange import event, event_parts
-from ebbtide.server.http.json_pieces import lazy_list, lazy_text
+from ebbtide.server.exchange import event_parts
+from ebbtide.server.json_pieces import lazy_list, lazy_text
 from ebbtide.server.openai import replies
-from ebbtide.server.openai.chat_messages import MessageMaker, ReadingMessageMaker
 from ebbtide.server.openai.logprobs import (
     NO_ECHO,
     NUMBERS_PER_BATCH,
@@ -34,7 +33,7 @@ from ebbtide.serving.output_processor import ChoiceDelta, RequestState
 
 Choice = TypeVar("Choice", replies.CompletionChoice, replies.ChatChoice)
 
-_SMALL_NEWS_BYTES = 1024  # on the tapes; as JSON it is at most a few dozen times that
+_SMALL_CHUNK_SCORES = 256  # of tokens and their best others; as JSON each is about 100 bytes
 
 
 def _check_ending(state: RequestState) -> None:
@@ -50,19 +49,23 @@ def _prompt_ids(state: RequestState) -> memoryview:
     return state.request.prompt_token_ids.data
 
 
-class Writer(Generic[Choice]):
-    """What the two protocols share."""
+class Writer(ABC, Generic[Choice]):
+    """What completions and chats share."""
+
+    _chunk_shape: type[replies.Completion] | type[replies.ChatChunk]
 
     def __init__(
         self,
+        name: str,
         request: CompletionRequest | ChatRequest,
         generation: Generation,
         settings: ServerSettings,
     ) -> None:
-        self._generation = generation
+        self.generation = generation
+        self.is_streamed = bool(request.stream)
         params = generation.params
-        self._envelope = (generation.name, int(time.time()), generation.model.name)
-        self._pieces = generation.model.builder.pieces
+        self._envelope = (name, int(time.time()), generation.model.name)
+        self._pieces = generation.model.inputs.pieces
         as_token_ids = request.return_tokens_as_token_ids
         self._logprobs = LogprobWriter(
             self._pieces,
@@ -71,7 +74,7 @@ class Writer(Generic[Choice]):
         )
         self._returns_ids = bool(request.return_token_ids)
         self._repeats_prompt = self._returns_ids or bool(request.echo)
-        self._is_text_only = params.n == 1 and params.logprobs is None and not self._returns_ids
+        self._most_small_tokens = _SMALL_CHUNK_SCORES // (1 + (params.logprobs or 0))
         self._listed_for_prompt = None if request.stream else request.prompt_logprobs
 
         options = request.stream_options or StreamOptions()
@@ -82,59 +85,52 @@ class Writer(Generic[Choice]):
         )
         self._prompt_tokens = sum(len(each.request.prompt_token_ids) for each in generation.states)
         self._completion_tokens = 0
-        self._cached_tokens = 0
-        self._begun: set[int] = set()  # by prompt
 
     def reply(self, edit: Callable[[Choice], None] = lambda choice: None) -> replies.WholeReply:
         """For a generation that is over. `edit` gets each choice before it is written."""
-        states = self._generation.states
+        states = self.generation.states
         for state in states:
             _check_ending(state)
             self._completion_tokens += state.metrics.num_generation_tokens
-            self._cached_tokens += state.num_cached_tokens
 
         def choices() -> Iterator[Choice]:
             for state in states:
-                for index in range(self._generation.params.n):
-                    choice = self._whole_choice(state, self._generation.take(state, index))
+                for index in range(self.generation.params.n):
+                    choice = self._whole_choice(state, self.generation.take(state, index))
                     edit(choice)
                     yield choice
 
         return self._whole(lazy_list(choices(), 1))
 
     def chunks(self, state: RequestState) -> Iterator[bytes]:
-        """An event for each choice that has news, with all that has come since its last."""
-        if state.index not in self._begun:
-            self._begun.add(state.index)
-            self._cached_tokens += state.num_cached_tokens
-        for index in sorted(state.choices_with_news):
+        """An event for each choice that is updated, with all that has come since its last."""
+        for index in sorted(state.updated_choices):
             _check_ending(state)
-            delta = self._generation.take(state, index)
-            self._completion_tokens += len(delta.token_ids)
-            yield from event_parts(self._chunk(state, delta))
+            untaken = state.num_untaken_tokens
+            delta = self.generation.take(state, index)
+            self._completion_tokens += untaken - state.num_untaken_tokens
+            chunk = self._chunk(state, delta)
+            if self._repeats_usage:
+                chunk.usage = self._usage()
+            yield from event_parts(chunk)
 
     def small_chunks(self, state: RequestState) -> bytes | None:
         """`chunks` at once, or None if they could be long."""
-        # Nearly every chunk is of this kind.
-        if self._is_text_only and (taken := state.take_text()) is not None:
-            self._completion_tokens += taken[1]
-            return event(self._text_chunk(state, taken[0]))
-        if self._repeats_prompt and state.has_first_news:
-            return None
-        if not state.has_news_within(_SMALL_NEWS_BYTES):
+        is_long = state.num_untaken_tokens > self._most_small_tokens
+        if is_long or (self._repeats_prompt and state.has_new_choice):
             return None
         return b"".join(self.chunks(state))
 
-    def last_chunk(self) -> bytes:
-        return event(self._usage_chunk()) if self._ends_with_usage else b""
+    def last_chunk(self) -> Iterable[bytes]:
+        shape = self._chunk_shape
+        return (
+            event_parts(shape(*self._envelope, [], self._usage())) if self._ends_with_usage else ()
+        )
 
     def _usage(self) -> replies.Usage:
         prompt, completion = self._prompt_tokens, self._completion_tokens
-        details = replies.PromptTokensDetails(self._cached_tokens)
+        details = replies.PromptTokensDetails(self.generation.num_cached_tokens)
         return replies.Usage(prompt, completion, prompt + completion, details)
-
-    def _usage_so_far(self) -> replies.Usage | UnsetType:
-        return self._usage() if self._repeats_usage else UNSET
 
     def _token_ids(self, delta: ChoiceDelta) -> list[int] | UnsetType:
         return lazy_list(delta.token_ids.words(), NUMBERS_PER_BATCH) if self._returns_ids else UNSET
@@ -149,27 +145,29 @@ class Writer(Generic[Choice]):
             return []
         return self._logprobs.for_prompt(state.prompt_scores, self._listed_for_prompt)
 
-    def _whole(self, choices: list[Choice]) -> replies.WholeReply:
-        raise NotImplementedError
+    @abstractmethod
+    def _whole(self, choices: list[Choice]) -> replies.WholeReply: ...
 
-    def _whole_choice(self, state: RequestState, delta: ChoiceDelta) -> Choice:
-        raise NotImplementedError
+    @abstractmethod
+    def _whole_choice(self, state: RequestState, delta: ChoiceDelta) -> Choice: ...
 
-    def _chunk(self, state: RequestState, delta: ChoiceDelta) -> msgspec.Struct:
-        raise NotImplementedError
-
-    def _text_chunk(self, state: RequestState, text: str) -> msgspec.Struct:
-        raise NotImplementedError
-
-    def _usage_chunk(self) -> msgspec.Struct:
-        raise NotImplementedError
+    @abstractmethod
+    def _chunk(
+        self, state: RequestState, delta: ChoiceDelta
+    ) -> replies.Completion | replies.ChatChunk: ...
 
 
 class CompletionWriter(Writer[replies.CompletionChoice]):
+    _chunk_shape = replies.Completion
+
     def __init__(
-        self, request: CompletionRequest, generation: Generation, settings: ServerSettings
+        self,
+        name: str,
+        request: CompletionRequest,
+        generation: Generation,
+        settings: ServerSettings,
     ) -> None:
-        super().__init__(request, generation, settings)
+        super().__init__(name, request, generation, settings)
         self._echoes = bool(request.echo)
         self._listed = request.logprobs
         self._text_ends: dict[int, int] = {}  # in characters, for each open choice with scores
@@ -183,24 +181,17 @@ class CompletionWriter(Writer[replies.CompletionChoice]):
         return choice
 
     def _chunk(self, state: RequestState, delta: ChoiceDelta) -> replies.Completion:
-        choice = self._choice(state, delta)
-        return replies.Completion(*self._envelope, [choice], self._usage_so_far())
-
-    def _text_chunk(self, state: RequestState, text: str) -> replies.Completion:
-        choice = replies.CompletionChoice(state.index, text, None, None, None)
-        return replies.Completion(*self._envelope, [choice], self._usage_so_far())
-
-    def _usage_chunk(self) -> replies.Completion:
-        return replies.Completion(*self._envelope, [], self._usage())
+        return replies.Completion(*self._envelope, [self._choice(state, delta)])
 
     def _choice(self, state: RequestState, delta: ChoiceDelta) -> replies.CompletionChoice:
-        index = state.index * self._generation.params.n + delta.index
+        index = state.index * self.generation.params.n + delta.index
         echoed = (state.prompt_text or "") if delta.is_first and self._echoes else ""
-        text = lazy_text(echoed, delta.text)
-        choice = replies.CompletionChoice(index, text, None, delta.finish_reason, delta.stop_reason)
-        choice.token_ids = self._token_ids(delta)
-        if delta.is_first:
-            choice.prompt_token_ids = self._prompt_token_ids(state)
+        choice = replies.CompletionChoice(index, lazy_text(delta.text, echoed), None, None, None)
+        if delta.end is not None:
+            choice.finish_reason, choice.stop_reason = delta.end.reason, delta.end.stop_reason
+        if self._returns_ids:
+            choice.token_ids = self._token_ids(delta)
+            choice.prompt_token_ids = self._prompt_token_ids(state) if delta.is_first else UNSET
         if delta.scores is not None and self._listed is not None:
             bytes_of = self._logprobs.output_bytes.__getitem__
             start = self._text_ends.pop(index, len(echoed))
@@ -217,29 +208,26 @@ class CompletionWriter(Writer[replies.CompletionChoice]):
         return choice
 
     def _echo(self, state: RequestState, text: str) -> Echo:
-        token_ids, bytes_of = _prompt_ids(state), self._pieces.bytes_of
+        token_ids, bytes_of = _prompt_ids(state), self._pieces.with_special.__getitem__
         # What the tokenizer put in front, such as a start token or a space, is not in the echo.
         added = max(sum(map(num_characters, map(bytes_of, token_ids))) - len(text), 0)
         offsets = text_offsets(map(bytes_of, token_ids), -added)
         if not state.has_started:  # it was aborted in its prefill
-            return Echo(token_ids, len(token_ids), None, offsets)
-        return Echo(token_ids, 1, state.prompt_scores, offsets)
+            return Echo(token_ids, len(token_ids), (), offsets)
+        return Echo(token_ids, 1, state.prompt_scores or (), offsets)
 
 
 class ChatWriter(Writer[replies.ChatChoice]):
+    """It sends a tool call once that is whole."""
+
+    _chunk_shape = replies.ChatChunk
+
     def __init__(
-        self,
-        request: ChatRequest,
-        generation: Generation,
-        settings: ServerSettings,
-        form: ReplyForm | None,
+        self, name: str, request: ChatRequest, generation: Generation, settings: ServerSettings
     ) -> None:
-        super().__init__(request, generation, settings)
-        self._messages = (
-            MessageMaker()
-            if form is None
-            else ReadingMessageMaker(form, request.include_reasoning is not False)
-        )
+        super().__init__(name, request, generation, settings)
+        self._includes_reasoning = request.include_reasoning is not False
+        self._num_calls: dict[int, int] = {}  # of each choice that has made any
         self._listed = request.top_logprobs or 0
         self._role = settings.response_role
         self._echo = ""
@@ -250,52 +238,69 @@ class ChatWriter(Writer[replies.ChatChoice]):
                 self._role = last["role"]
             if request.echo and last["role"] == self._role:
                 self._echo = last["content"]
+        form = generation.states[0].reply_form
         kept = (self._echo, self._role, *(form.tool_names if form else ()))
         generation.front_bytes += sum(map(sys.getsizeof, kept))
         self._has_sent_prompt = False
 
     def _whole(self, choices: list[replies.ChatChoice]) -> replies.ChatCompletion:
-        [state] = self._generation.states
+        [state] = self.generation.states
         of_prompt = (self._prompt_token_ids(state), self._prompt_logprobs(state))
         return replies.ChatCompletion(*self._envelope, choices, self._usage(), *of_prompt)
 
     def _whole_choice(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChoice:
-        message = self._messages.message(delta.index, self._role, delta.text)
-        if message.content or self._echo:
-            message.content = lazy_text(self._echo, message.content or "")
-        reason = self._messages.finish_reason(delta.index, delta.finish_reason)
-        scores, token_ids = self._scores(delta), self._token_ids(delta)
+        part = self._chunk_choice(state, delta)
+        calls = part.delta.tool_calls
+        for call in calls or ():
+            call.index = UNSET
+        content = None if part.delta.content is UNSET else part.delta.content
+        message = replies.ChatMessage(self._role, content, None, part.delta.reasoning, calls)
+        stop_reason = None if delta.end is None else delta.end.stop_reason
         return replies.ChatChoice(
-            delta.index, message, scores, reason, delta.stop_reason, token_ids
+            part.index, message, part.logprobs, part.finish_reason, stop_reason, part.token_ids
         )
 
     def _chunk(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChunk:
-        part = self._messages.delta(delta.index, delta.text, delta.end is not None)
-        reason = self._messages.finish_reason(delta.index, delta.finish_reason)
-        choice = replies.ChatChunkChoice(delta.index, part, self._scores(delta), reason)
-        choice.token_ids = self._token_ids(delta)
-        chunk = replies.ChatChunk(*self._envelope, [choice], self._usage_so_far())
-        if delta.is_first:
-            # The role comes with the first token. A chunk ahead of it would look like one.
-            part.role = self._role
-            if self._echo:
-                part.content = lazy_text(self._echo, part.content or "")
+        chunk = replies.ChatChunk(*self._envelope, [self._chunk_choice(state, delta)])
         if not self._has_sent_prompt:
             self._has_sent_prompt = True
             chunk.prompt_token_ids = self._prompt_token_ids(state)
-        if delta.end is not None:
-            choice.stop_reason = delta.stop_reason
         return chunk
 
-    def _text_chunk(self, state: RequestState, text: str) -> replies.ChatChunk:
-        choice = replies.ChatChunkChoice(0, self._messages.delta(0, text, False), None, None)
-        return replies.ChatChunk(*self._envelope, [choice], self._usage_so_far())
+    def _chunk_choice(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChunkChoice:
+        index, end = delta.index, delta.end
+        part = replies.ChatDelta()
+        content = self._take_apart(delta, part) if state.is_parsed else delta.text
+        echoed = self._echo if delta.is_first else ""
+        # Clients that join deltas arrive at a null content only if no delta had any.
+        if content or echoed or not state.is_parsed or (end and index not in self._num_calls):
+            part.content = lazy_text(content, echoed)
+        if delta.is_first:
+            part.role = self._role  # with the first token: a chunk ahead of it would look like one
+        choice = replies.ChatChunkChoice(index, part, None, None)
+        if delta.scores is not None:
+            choice.logprobs = self._logprobs.for_chat(delta.scores, self._listed)
+        if self._returns_ids:
+            choice.token_ids = self._token_ids(delta)
+        if end is not None:
+            has_called = self._num_calls.pop(index, 0) and end.reason == "stop"
+            choice.finish_reason = "tool_calls" if has_called else end.reason
+            choice.stop_reason = end.stop_reason
+        return choice
 
-    def _usage_chunk(self) -> replies.ChatChunk:
-        return replies.ChatChunk(*self._envelope, [], self._usage())
-
-    def _scores(self, delta: ChoiceDelta) -> replies.ChatLogprobs | None:
-        return None if delta.scores is None else self._logprobs.for_chat(delta.scores, self._listed)
+    def _take_apart(self, delta: ChoiceDelta, part: replies.ChatDelta) -> str:
+        """Puts the reasoning and the calls in `part`, and returns the content."""
+        reasoning, content, calls = joined(delta.events)
+        if reasoning and self._includes_reasoning:
+            part.reasoning = reasoning
+        if calls:
+            first = self._num_calls.get(delta.index, 0)
+            self._num_calls[delta.index] = first + len(calls)
+            part.tool_calls = [
+                replies.ToolCall(call.id, replies.FunctionCall(call.name, call.arguments), place)
+                for place, call in enumerate(calls, first)
+            ]
+        return content
 
 
 AnyWriter = CompletionWriter | ChatWriter

@@ -6,18 +6,17 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ebbtide.chat.fit import fit_tools, render_whole, with_effort
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.messages import normalize_messages, plain_objects
 from ebbtide.chat.reasoning import thinking_after, thinking_markers
-from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
+from ebbtide.chat.reply_parser import ReplyForm
 from ebbtide.chat.tool_parsers.offer import ToolOffer, check_offer
 from ebbtide.chat.tool_parsers.prompt import with_calls_as_text, with_instructions
 from ebbtide.chat.tool_parsers.registry import COMMON_FORMAT, choose_format
 from ebbtide.config.text import TextSettings
-from ebbtide.outputs import ChatOutput, CompletionOutput
 from ebbtide.sampling_params import SamplingParams, StructuredOutputsParams
 from ebbtide.structured.tool_calls import tool_grammar
 from ebbtide.tokenizer.tokenizer import Tokenizer
@@ -29,6 +28,13 @@ logger = logging.getLogger(__name__)
 _JSON_STYLE = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 
 
+class Chat(NamedTuple):
+    """A conversation, as a caller gave it."""
+
+    messages: object
+    options: ChatOptions
+
+
 @dataclass(frozen=True, slots=True)
 class ChatPlan:
     prompt: str  # to encode without special tokens: the template has written them
@@ -36,18 +42,9 @@ class ChatPlan:
     offer: ToolOffer
     special_ids: Mapping[str, int]  # of those of the form's markers that are special tokens
 
-    @property
-    def needs_reading(self) -> bool:
-        return bool(self.form.markers)
-
-    @property
-    def has_unknown_format(self) -> bool:
-        """The model may call tools, but its calls would be taken for text."""
-        return self.offer.choice != "none" and self.form.tool_parser is None
-
     def sampling_params(self, given: SamplingParams) -> SamplingParams:
         """`given` itself if the chat asks for no change, so that a batch can share one check."""
-        if not self.needs_reading:
+        if not self.form.markers:
             return given
         structure = self._structure(given.structured_outputs)
         if structure is None and not self.special_ids:
@@ -57,16 +54,6 @@ class ChatPlan:
         if self.special_ids:
             params.skip_special_tokens = False
         return params
-
-    def read(self, choice: CompletionOutput) -> ChatOutput:
-        """For a choice that has finished."""
-        parts = ReplyParser(self.form).read(choice.text, is_last=True)
-        return ChatOutput(
-            **vars(choice),
-            content=parts.content,
-            reasoning=parts.reasoning or None,
-            tool_calls=parts.tool_calls,
-        )
 
     def _structure(self, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
         tool_parser, thinking, offer = self.form.tool_parser, self.form.thinking, self.offer
@@ -131,7 +118,8 @@ class ChatPlanner:
 
         continued = conversation[-1]["content"] if options.continue_final_message else ""
         thinking = None if markers is None else thinking_after(prompt, continued, markers)
-        form = ReplyForm.of(thinking, tool_parser, offer)
+        names = frozenset(tool.name for tool in offer.callable_tools)
+        form = ReplyForm(thinking, tool_parser if names else None, names, offer.allows_many_calls)
         special_ids = {
             marker: self._special_ids[marker]
             for marker in form.markers

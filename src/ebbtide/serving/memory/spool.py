@@ -5,8 +5,9 @@ import os
 import shutil
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
+from itertools import chain
 
 from ebbtide.platform.system import lives_in_memory
 from ebbtide.types.sizes import MIB
@@ -87,28 +88,26 @@ class Tape:
         return spilled + len(self.tail)
 
     @property
-    def is_in_memory(self) -> bool:
-        return self._extents is None
-
-    @property
     def resident_bytes(self) -> int:
         return len(self.tail) * _WORD_BYTES + len(self._extents or ()) * 8
 
-    def batches(self, most_words: int) -> Iterator["array[int]"]:
+    def batches(self, most_words: int) -> Iterable["array[int]"]:
         """If all that is appended is records, and `most_words` is whole ones, so is each batch."""
+        is_one = self._extents is None and len(self.tail) <= most_words
+        return (self.tail,) if is_one else self._read(most_words)
+
+    def words(self) -> Iterable[int]:
+        return self.tail if self._extents is None else chain.from_iterable(self._read(4096))
+
+    def _read(self, most_words: int) -> Iterator["array[int]"]:
         if self._spool is not None and self._extents is not None:
             most_bytes = most_words * _WORD_BYTES
             for offset, size in zip(self._extents[::2], self._extents[1::2], strict=True):
                 for start in range(0, size, most_bytes):
-                    yield array(
-                        "i", self._spool.read(offset + start, min(most_bytes, size - start))
-                    )
+                    data = self._spool.read(offset + start, min(most_bytes, size - start))
+                    yield array("i", data)
         for start in range(0, len(self.tail), most_words):
             yield self.tail[start : start + most_words]
-
-    def words(self) -> Iterator[int]:
-        for batch in self.batches(4096):
-            yield from batch
 
 
 def spill(tapes: list[Tape], spool: Spool) -> None:

@@ -12,6 +12,7 @@ PIECE_BYTES = 32 * 1024
 _TEXT_SLICE = 4096  # characters
 _HOLE = b"\0"  # JSON has it only escaped
 _RAW_HOLE = msgspec.Raw(_HOLE)
+_encode = msgspec.json.Encoder().encode
 
 
 class _Lazy:
@@ -23,29 +24,25 @@ class _Lazy:
 
 def lazy_list(items: Iterable[Item], batch_size: int) -> list[Item]:
     """Stands for the list in a struct. At most `batch_size` of its items exist at a time."""
-    return cast(list[Item], _Lazy(_list_parts(iter(items), batch_size)))
+    rest = iter(items)
+    first = list(itertools.islice(rest, batch_size))
+    if len(first) < batch_size:
+        return first
+    return cast(list[Item], _Lazy(_list_parts(itertools.chain(iter(first), rest), batch_size)))
 
 
-def lazy_text(*texts: str) -> str:
-    """Stands for the texts joined."""
-    if sum(map(len, texts)) <= _TEXT_SLICE:
-        return "".join(texts)
-    return cast(str, _Lazy(_text_parts(texts)))
+def lazy_text(text: str, prefix: str = "") -> str:
+    """Stands for the prefix and the text, joined."""
+    if len(prefix) + len(text) <= _TEXT_SLICE:
+        return prefix + text
+    return cast(str, _Lazy(_text_parts((prefix, text))))
 
 
-def json_parts(value: object) -> Iterator[bytes]:
-    lazies: list[_Lazy] = []
-
-    def leave_hole(lazy: Any) -> msgspec.Raw:
-        lazies.append(lazy)
-        return _RAW_HOLE
-
-    around = msgspec.json.encode(value, enc_hook=leave_hole).split(_HOLE)
-    del value
-    for before, lazy in zip(around, lazies, strict=False):
-        yield before
-        yield from lazy.parts
-    yield around[-1]
+def json_parts(value: object, before: bytes = b"", after: bytes = b"") -> Iterable[bytes]:
+    try:
+        return (b"%b%b%b" % (before, _encode(value), after),)
+    except TypeError:  # it has a lazy part
+        return itertools.chain([before], _parts_around_lazies(value), [after])
 
 
 def in_pieces(parts: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
@@ -60,11 +57,26 @@ def in_pieces(parts: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
     yield bytes(gathered), False
 
 
+def _parts_around_lazies(value: object) -> Iterator[bytes]:
+    lazies: list[_Lazy] = []
+
+    def leave_hole(lazy: Any) -> msgspec.Raw:
+        lazies.append(lazy)
+        return _RAW_HOLE
+
+    around = msgspec.json.encode(value, enc_hook=leave_hole).split(_HOLE)
+    del value
+    for before, lazy in zip(around, lazies, strict=False):
+        yield before
+        yield from lazy.parts
+    yield around[-1]
+
+
 def _list_parts(items: Iterator[Item], batch_size: int) -> Iterator[bytes]:
     yield b"["
     separator = b""
     while batch := list(itertools.islice(items, batch_size)):
-        parts = json_parts(batch)
+        parts = _parts_around_lazies(batch)
         del batch
         held = separator + next(parts)[1:]  # the batch's own brackets are left out
         for part in parts:

@@ -2,19 +2,19 @@
 
 import asyncio
 
-from ebbtide.server.context import Context
+from ebbtide.engine.socket_client import SocketClient
 from ebbtide.types.errors import EngineDeadError
 
 _CHECK_SECONDS = 1.0
 
 
-async def end_engine_if_stuck(context: Context) -> None:
+async def end_engine_if_stuck(client: SocketClient, stall_timeout: float) -> None:
     """Returns once the engine is dead, for that reason or another."""
-    client, was_stuck = context.async_llm.client, False
+    was_stuck = False
     while client.death is None:
         await asyncio.sleep(_CHECK_SECONDS)
         try:
-            client.check_progress(context.settings.stall_timeout)
+            client.check_progress(stall_timeout)
             was_stuck = False
         except EngineDeadError as error:
             if was_stuck:  # the first time, the whole machine may have been paused

@@ -1,8 +1,8 @@
-"""The one place where a request is checked against a loaded model, for Python and HTTP alike."""
+"""The one place where a request is checked against a loaded model, whatever its protocol."""
 
 import copy
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,12 +10,15 @@ from typing import Any
 from ebbtide.config.engine import EngineSettings
 from ebbtide.request import MAX_BEAM_WIDTH, BeamSpec, EngineRequest, ModelLimits
 from ebbtide.sampling_params import SamplingParams, checked_length_penalty
-from ebbtide.serving.inputs.chat_plan import ChatPlanner
-from ebbtide.serving.inputs.prompts import Prompt, PromptEncoder
+from ebbtide.serving.inputs.chat_plan import Chat, ChatPlanner
+from ebbtide.serving.inputs.prompts import PromptEncoder
+from ebbtide.serving.memory import sizes
+from ebbtide.serving.output_processor import RequestState
 from ebbtide.structured.checker import Constraint, GrammarChecker
 from ebbtide.tokenizer.detokenizer import TokenPieces
 from ebbtide.tokenizer.tokenizer import Tokenizer, required_tokenizer
 from ebbtide.tokenizer.vocabulary import blank_vocabulary
+from ebbtide.types import allowance
 from ebbtide.types.checks import (
     INT64_MAX,
     checked_integer,
@@ -43,17 +46,32 @@ _NOT_FOR_BEAMS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
-    """Settings that have passed every check that needs no prompt. Many requests may share one."""
+class RequestInput:
+    """What a caller asks for one prompt, before any check. Every protocol translates into this."""
 
+    prompt: object  # a `Chat`, or what `PromptEncoder.encode` takes
+    params: SamplingParams  # inputs that share the object are checked once
+    beam: BeamSpec | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    add_special_tokens: bool | None = None  # by default, unless a chat template has written them
+    truncate_prompt_tokens: int | None = None  # in place of the one in `params`
+    has_own_length: bool = True  # if not, a prompt is not cut to make room for `max_tokens`
+
+
+@dataclass(frozen=True, slots=True)
+class _Sampling:
+    """Settings that have passed every check that needs no prompt."""
+
+    given: SamplingParams  # kept so that no other object gets its id
     params: SamplingParams
     end_token_ids: tuple[int, ...]
     bad_words: tuple[tuple[int, ...], ...]
     beam: BeamSpec | None
-    constraint: Constraint | None = None
+    constraint: Constraint | None
 
 
-class RequestBuilder:
+class InputProcessor:
     """One model's. Any thread may use it, and every refusal is an `InvalidRequestError`."""
 
     def __init__(
@@ -121,11 +139,65 @@ class RequestBuilder:
             self._text_settings.structured_outputs,
         )
 
-    def check_sampling(
-        self, params: SamplingParams, beam: BeamSpec | None = None, *, tries_grammar: bool = True
-    ) -> Sampling:
-        """A grammar's trial can take seconds, so a server has `grammars` run it elsewhere."""
-        params = params.clone()
+    def process(
+        self,
+        inputs: Sequence[RequestInput],
+        new_id: Callable[[], int],
+        place: str = "",
+        tries_grammars: bool = False,
+    ) -> list[RequestState]:
+        """Renders, tokenises and checks them all. `place` names one of several in an error.
+
+        A grammar's trial can take seconds, so `AsyncLLM` runs it elsewhere.
+        """
+        checked: dict[int, _Sampling] = {}  # by the identity of the params
+        states = []
+        for index, given in enumerate(inputs):
+            try:
+                state = self._process_one(given, checked, new_id(), index)
+                if tries_grammars and state.constraint and not state.constraint.grammar.lark:
+                    self.grammars.verify(state.constraint)
+            except InvalidRequestError as error:
+                prefix = place.format(index) if len(inputs) > 1 else ""
+                raise InvalidRequestError(f"{prefix}{error}", error.param) from None
+            states.append(state)
+            allowance.keep(sizes.front_bytes(state.request, None))
+        return states
+
+    def _process_one(
+        self, given: RequestInput, checked: dict[int, _Sampling], request_id: int, index: int
+    ) -> RequestState:
+        source, params, form = given.prompt, given.params, None
+        if is_chat := isinstance(source, Chat):
+            plan = self.chats.plan(*source)
+            source, params, form = plan.prompt, plan.sampling_params(params), plan.form
+        if id(params) not in checked:
+            checked[id(params)] = self._check_sampling(params, given.beam)
+        sampling = checked[id(params)]
+        params = copy.copy(sampling.params)  # its lists may be long, and nothing changes them
+        keep = given.truncate_prompt_tokens
+        prompt = self.prompts.encode(
+            source,
+            not is_chat if given.add_special_tokens is None else given.add_special_tokens,
+            params.truncate_prompt_tokens if keep is None else keep,
+            params.max_tokens if given.has_own_length else None,
+        )
+        self._fit_lengths(len(prompt.token_ids), params)
+        request = EngineRequest(
+            request_id,
+            prompt.token_ids,
+            params,
+            sampling.end_token_ids,
+            sampling.bad_words,
+            sampling.beam,
+            self._checked_priority(given.priority),
+            _checked_salt(prompt.cache_salt if given.cache_salt is None else given.cache_salt),
+            None if sampling.constraint is None else sampling.constraint.grammar,
+        )
+        return RequestState(request, prompt.text, self.pieces, index, form, sampling.constraint)
+
+    def _check_sampling(self, given: SamplingParams, beam: BeamSpec | None) -> _Sampling:
+        params = given.clone()
         if beam is not None:
             beam = self._checked_beam(beam, params)
         params.logprobs = self._checked_logprobs("logprobs", params.logprobs)
@@ -147,40 +219,12 @@ class RequestBuilder:
         end_token_ids = () if params.ignore_eos and asked is None else self._end_token_ids
         self._check_something_is_allowed(params, bad_words, end_token_ids)
         constraint = None if asked is None else self.grammars.read(asked)
-        if constraint is not None and tries_grammar:
-            self.grammars.verify(constraint)
-        return Sampling(params, end_token_ids, bad_words, beam, constraint)
+        return _Sampling(given, params, end_token_ids, bad_words, beam, constraint)
 
-    def combine(
-        self,
-        request_id: int,
-        prompt: Prompt,
-        sampling: Sampling,
-        clip_max_tokens: bool,
-        priority: int = 0,
-        cache_salt: str | None = None,
-    ) -> EngineRequest:
-        """A `max_tokens` that would pass the context is clipped, or else refused."""
-        params = copy.copy(sampling.params)  # its lists may be long, and nothing changes them
-        self._fit_lengths(len(prompt.token_ids), params, clip_max_tokens)
-        return EngineRequest(
-            request_id,
-            prompt.token_ids,
-            params,
-            sampling.end_token_ids,
-            sampling.bad_words,
-            sampling.beam,
-            self._checked_priority(priority),
-            _checked_salt(prompt.cache_salt if cache_salt is None else cache_salt),
-            None if sampling.constraint is None else sampling.constraint.grammar,
-        )
-
-    def _fit_lengths(self, prompt_len: int, params: SamplingParams, clip: bool) -> None:
+    def _fit_lengths(self, prompt_len: int, params: SamplingParams) -> None:
+        """Lengths that would pass the context are cut to it."""
         context = self.limits.max_model_len
         room = context - prompt_len
-        name, wanted = "max_tokens", params.max_tokens
-        if wanted is None:
-            name, wanted = "min_tokens", params.min_tokens
         # A prompt that fills the context can be scored, but has no continuation.
         if room == 0 and params.max_tokens != 0 and params.prompt_logprobs is None:
             raise InvalidRequestError(
@@ -188,13 +232,6 @@ class RequestBuilder:
                 f"length of {context:,} and leaves no room for output. Shorten it, or set "
                 "max_tokens to 0 to score it.",
                 "prompt",
-            )
-        if wanted > room and not clip:
-            raise InvalidRequestError(
-                f"prompt has {prompt_len:,} tokens and {name} is {wanted:,}; this model's maximum "
-                f"context length is {context:,} tokens. Shorten the prompt or lower {name} to "
-                f"{room:,}.",
-                name,
             )
         params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)
@@ -238,7 +275,7 @@ class RequestBuilder:
             return
         spellings = map(str.encode, self.tokenizer.all_special_tokens)
         for token_id, spelling in zip(self.tokenizer.all_special_ids, spellings, strict=True):
-            if self.pieces.bytes_of(token_id) == b" " + spelling:
+            if self.pieces.with_special[token_id] == b" " + spelling:
                 raise InvalidRequestError(
                     "spaces_between_special_tokens=False is not supported with this tokenizer, "
                     "whose decoder puts a space before every token. Leave it out.",

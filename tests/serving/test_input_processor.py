@@ -7,7 +7,7 @@ import tokenizers
 from ebbtide.config.engine import EngineSettings
 from ebbtide.request import MAX_BEAM_WIDTH, BeamSpec, ModelLimits
 from ebbtide.sampling_params import SamplingParams
-from ebbtide.serving.inputs.builder import RequestBuilder
+from ebbtide.serving.inputs.processor import InputProcessor, RequestInput
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.types.errors import InvalidRequestError, ModelLoadError
 from ebbtide.weights.files import locate_model
@@ -16,28 +16,28 @@ from tests.checkpoints import END_TOKEN, TOKENIZER_SIZE, write_checkpoint
 LIMITS = ModelLimits(max_model_len=64, vocab_size=320, max_num_seqs=4, max_logprobs=5)
 
 
-def make_builder(folder, **keywords):
+def make_processor(folder, **keywords):
     settings = EngineSettings.from_keywords(model=str(folder), **keywords)
     files = locate_model(settings.model, with_weights=False)
-    return RequestBuilder(load_tokenizer(files, settings), files, LIMITS, settings)
+    return InputProcessor(load_tokenizer(files, settings), files, LIMITS, settings)
 
 
 @pytest.fixture(scope="module")
-def builder(tiny_llama):
-    return make_builder(tiny_llama)
+def processor(tiny_llama):
+    return make_processor(tiny_llama)
 
 
-def build(builder, prompt="Hello", clip=False, beam=None, **fields):
-    encoded = builder.prompts.encode(prompt)
-    return builder.combine(1, encoded, builder.check_sampling(SamplingParams(**fields), beam), clip)
+def build(processor, prompt="Hello", beam=None, **fields):
+    [state] = processor.process([RequestInput(prompt, SamplingParams(**fields), beam)], lambda: 1)
+    return state.request
 
 
 @pytest.mark.parametrize(
     "prompt",
     [[5, 6], (5, 6), np.array([5, 6]), [np.int64(5), 6], {"prompt_token_ids": range(5, 7)}],
 )
-def test_token_ids_may_come_in_any_sequence(builder, prompt):
-    token_ids = builder.prompts.encode(prompt).token_ids
+def test_token_ids_may_come_in_any_sequence(processor, prompt):
+    token_ids = processor.prompts.encode(prompt).token_ids
     assert (token_ids.dtype, token_ids.tolist()) == (np.int32, [5, 6])
 
 
@@ -64,61 +64,59 @@ def test_token_ids_may_come_in_any_sequence(builder, prompt):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_wrong_prompt_is_refused(builder, prompt, cause):
+def test_wrong_prompt_is_refused(processor, prompt, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        build(builder, prompt)
+        build(processor, prompt)
 
 
-def test_huge_text_is_refused_or_truncated_without_tokenizing_it_all(builder, monkeypatch):
-    encode, lengths = builder.tokenizer.encode, []
-    encode_end = builder.tokenizer.encode_end
+def test_huge_text_is_refused_or_truncated_without_tokenizing_it_all(processor, monkeypatch):
+    encode, lengths = processor.tokenizer.encode, []
+    encode_end = processor.tokenizer.encode_end
 
     def record(text, *rest):
         lengths.append(len(text))
         return encode_end(text, *rest)
 
-    monkeypatch.setattr(builder.tokenizer, "encode_end", record)
+    monkeypatch.setattr(processor.tokenizer, "encode_end", record)
     text = " the red cat" * 1_000_000 + " is blue"
     with pytest.raises(InvalidRequestError, match=r"12,000,008 characters, about 3,00.* 64 tokens"):
-        builder.prompts.encode(text)
-    kept = builder.prompts.encode(text, truncate_prompt_tokens=3).token_ids
+        processor.prompts.encode(text)
+    kept = processor.prompts.encode(text, truncate_prompt_tokens=3).token_ids
     assert kept.tolist() == encode(" cat is blue")
     assert 0 < sum(lengths) < len(text) / 50
 
 
-def test_truncation_keeps_the_end(builder):
+def test_truncation_keeps_the_end(processor):
     token_ids = list(range(100))
-    assert builder.prompts.encode(token_ids, True, -1).token_ids.tolist() == token_ids[-64:]
+    assert processor.prompts.encode(token_ids, True, -1).token_ids.tolist() == token_ids[-64:]
     with pytest.raises(InvalidRequestError, match="truncate_prompt_tokens"):
-        builder.prompts.encode(token_ids, True, 65)
+        processor.prompts.encode(token_ids, True, 65)
 
 
 @pytest.mark.parametrize(("max_tokens", "kept"), [(0, 64), (10, 54), (None, 63), (64, 63)])
-def test_truncating_to_fit_leaves_room_for_the_output(builder, max_tokens, kept):
-    assert len(builder.prompts.encode("0" * 100, True, -1, max_tokens).token_ids) == kept
+def test_truncating_to_fit_leaves_room_for_the_output(processor, max_tokens, kept):
+    assert len(processor.prompts.encode("0" * 100, True, -1, max_tokens).token_ids) == kept
 
 
-def test_unspaced_special_tokens_are_refused_only_where_the_decoder_spaces_them(builder, tmp_path):
+def test_unspaced_special_tokens_are_refused_only_where_the_decoder_spaces_them(
+    processor, tmp_path
+):
     unspaced = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    build(builder, **unspaced)
+    build(processor, **unspaced)
     path = str(write_checkpoint(tmp_path) / "tokenizer.json")
     backend = tokenizers.Tokenizer.from_file(path)
     backend.decoder = tokenizers.decoders.WordPiece()
     backend.save(path)
     with pytest.raises(InvalidRequestError, match="spaces_between_special_tokens"):
-        build(make_builder(tmp_path), **unspaced)
+        build(make_processor(tmp_path), **unspaced)
 
 
-def test_output_that_would_pass_the_context_is_clipped_or_refused(builder):
-    clipped = build(builder, [3] * 60, clip=True, max_tokens=10, min_tokens=8).params
+def test_output_that_would_pass_the_context_is_clipped(processor):
+    clipped = build(processor, [3] * 60, max_tokens=10, min_tokens=8).params
     assert (clipped.max_tokens, clipped.min_tokens) == (4, 4)
-    assert build(builder, [3] * 60, max_tokens=None).params.max_tokens == 4
-    with pytest.raises(InvalidRequestError, match=r"60 tokens and max_tokens is 5.* 64 tokens"):
-        build(builder, [3] * 60, max_tokens=5)
-    with pytest.raises(InvalidRequestError, match="min_tokens is 5"):
-        build(builder, [3] * 60, max_tokens=None, min_tokens=5)
+    assert build(processor, [3] * 60, max_tokens=None).params.max_tokens == 4
     with pytest.raises(InvalidRequestError, match="no room"):
-        build(builder, [3] * 64, clip=True)
+        build(processor, [3] * 64)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +131,9 @@ def test_output_that_would_pass_the_context_is_clipped_or_refused(builder):
         {"allowed_token_ids": [END_TOKEN], "min_tokens": 1},
     ],
 )
-def test_setting_beyond_the_model_is_refused_by_name(builder, fields):
+def test_setting_beyond_the_model_is_refused_by_name(processor, fields):
     with pytest.raises(InvalidRequestError) as caught:
-        build(builder, **fields)
+        build(processor, **fields)
     assert caught.value.param == next(iter(fields))
 
 
@@ -148,41 +146,41 @@ def test_setting_beyond_the_model_is_refused_by_name(builder, fields):
         (2, {"bad_words": ["a"]}, "bad_words"),
     ],
 )
-def test_what_a_beam_search_cannot_honour_is_refused(builder, width, fields, name):
+def test_what_a_beam_search_cannot_honour_is_refused(processor, width, fields, name):
     with pytest.raises(InvalidRequestError) as caught:
-        build(builder, beam=BeamSpec(width, 1.0), **fields)
+        build(processor, beam=BeamSpec(width, 1.0), **fields)
     assert caught.value.param == name
 
 
-def test_the_callers_params_are_left_alone(builder):
+def test_the_callers_params_are_left_alone(processor):
     params = SamplingParams(max_tokens=None, bad_words=["red"], temperature=1e-9)
     before = params.clone()
-    builder.combine(1, builder.prompts.encode("a"), builder.check_sampling(params), True)
+    processor.process([RequestInput("a", params)], lambda: 1)
     assert params == before
 
 
 def test_end_tokens_are_the_configs_and_the_tokenizers(tmp_path):
     write_checkpoint(tmp_path, eos_token_id=7, generation_config={"eos_token_id": [8, 9]})
-    builder = make_builder(tmp_path)
-    assert build(builder).eos_token_ids == (END_TOKEN, 7, 8, 9)
-    assert build(builder, ignore_eos=True).eos_token_ids == ()
+    processor = make_processor(tmp_path)
+    assert build(processor).eos_token_ids == (END_TOKEN, 7, 8, 9)
+    assert build(processor, ignore_eos=True).eos_token_ids == ()
 
 
 def test_generation_config_fills_in_what_is_not_given(tmp_path):
     config = {"temperature": 0.3, "top_p": 0.8, "max_new_tokens": 9, "repetition_penalty": 1.1}
-    builder = make_builder(write_checkpoint(tmp_path, generation_config=config))
-    params = builder.sampling_params(temperature=None, top_p=0.5, max_tokens=None)
+    processor = make_processor(write_checkpoint(tmp_path, generation_config=config))
+    params = processor.sampling_params(temperature=None, top_p=0.5, max_tokens=None)
     assert (params.temperature, params.top_p, params.max_tokens) == (0.3, 0.5, 9)
-    assert builder.sampling_params(max_tokens=20).max_tokens == 20
-    beams = builder.check_sampling(params, BeamSpec(2, 1.0))
+    assert processor.sampling_params(max_tokens=20).max_tokens == 20
+    beams = processor.process([RequestInput("a", params, BeamSpec(2, 1.0))], lambda: 1)[0].request
     assert beams.params.repetition_penalty == 1
-    assert make_builder(tmp_path, generation_config="vllm").sampling_params() == SamplingParams()
-    capped = make_builder(tmp_path, override_generation_config={"max_new_tokens": 5})
+    assert make_processor(tmp_path, generation_config="vllm").sampling_params() == SamplingParams()
+    capped = make_processor(tmp_path, override_generation_config={"max_new_tokens": 5})
     assert capped.sampling_params(max_tokens=20).max_tokens == 5
 
 
 def test_missing_tokenizer_says_what_to_do_and_another_can_be_named(tmp_path, tiny_llama):
     (write_checkpoint(tmp_path) / "tokenizer.json").unlink()
     with pytest.raises(ModelLoadError, match="--tokenizer"):
-        make_builder(tmp_path)
-    assert len(make_builder(tmp_path, tokenizer=str(tiny_llama)).tokenizer) == TOKENIZER_SIZE
+        make_processor(tmp_path)
+    assert len(make_processor(tmp_path, tokenizer=str(tiny_llama)).tokenizer) == TOKENIZER_SIZE
