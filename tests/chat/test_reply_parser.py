@@ -166,10 +166,9 @@ def test_arguments_are_handed_out_as_they_are_written(tool_parser):
 
 def test_a_call_that_breaks_off_is_abandoned_and_becomes_content():
     reader = ReplyParser(ReplyForm(None, HERMES, NAMES))
-    text = f"<tool_call>{ADD[:-3]}"
+    text = f"<tool_call>{ADD[:-2]}"
     start, _ = reader.read(text, False)
-    abandoned, *rest = reader.read("", True)
-    assert (abandoned, joined(rest)[1]) == (ToolCallAbandoned(start.id), text)
+    assert reader.read("", True)[-2:] == [ToolCallAbandoned(start.id), Content(text)]
 
 
 FRAGMENTS = [

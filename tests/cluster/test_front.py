@@ -53,7 +53,7 @@ async def call(service, path="/v1/completions", body=b"{}", headers=()):
         sent.append(message)
 
     scope = {"method": "POST" if body else "GET", "path": path, "query_string": b""}
-    scope["headers"] = list(headers)
+    scope |= {"type": "http", "headers": list(headers)}
     scope["state"] = {"connection": Peer(service.budget)}
     await service.app(scope, receive, send)
     assert not sent[-1]["more_body"]
@@ -87,7 +87,7 @@ def test_a_key_decides_the_tenant_on_the_replica_and_the_route_to_it(monkeypatch
     body = json.dumps({"prompt": "tide " * 200}).encode()
 
     async def tell_tenant(context, exchange):
-        await exchange.reply(exchange.scope["state"]["tenant"])
+        await exchange.reply(exchange.tenant)
 
     async def tenant_on_replica(key):
         await call(service, body=body, headers=[(b"authorization", b"Bearer " + key)])

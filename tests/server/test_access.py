@@ -37,10 +37,10 @@ def call(flags, route="POST /v1/completions", scheme="http", **headers):
         sent.append(message)
 
     async def perform(operation, exchange):
-        await exchange.reply(exchange.scope["state"].get("tenant"))
+        await exchange.reply(exchange.tenant)
 
     method, path = route.split()
-    scope = {"type": "http", "scheme": scheme, "method": method, "path": path}
+    scope = {"type": "http", "scheme": scheme, "method": method, "path": path, "query_string": b""}
     scope["state"] = {"connection": Peer(RequestBudget.fixed())}
     headers["content_type"] = "application/json"
     scope["headers"] = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items()]

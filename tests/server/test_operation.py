@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
-from ebbtide.server import stats_log
+from ebbtide.serving import stats_log
 from ebbtide.types.drafts import DraftCounts
 from tests.checkpoints import copy_checkpoint, write_checkpoint
 from tests.server.servers import LONG, PATIENCE, Reply, Server, has_ended, wait_until

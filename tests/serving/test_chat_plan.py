@@ -130,7 +130,7 @@ def test_tools_and_results_render_as_in_transformers(plan, tiny_llama, template)
 def test_the_format_follows_the_template_unless_it_is_named(plan, template, parser, expected):
     chat = plan(template, settings={"tool_call_parser": parser}, tools=TOOLS)
     assert type(chat.form.tool_parser).__name__ == expected
-    assert chat.has_unknown_format == (expected == "NoneType")
+    assert chat.form.tool_names
 
 
 @pytest.mark.parametrize("system", ["Be brief.", "/no_think", "Be brief. /system_override"])
@@ -183,7 +183,7 @@ def test_what_openais_client_adds_to_a_call_stays_out_of_the_prompt(plan):
 def test_tool_choice_none_reads_no_calls(plan):
     chat = plan(MISTRAL, tools=TOOLS, tool_choice="none")
     assert "weather" in chat.prompt
-    assert not chat.needs_reading
+    assert not chat.form.markers
     settings = {"exclude_tools_when_tool_choice_none": True}
     assert (
         "weather" not in plan(MISTRAL, QUESTION, settings, tools=TOOLS, tool_choice="none").prompt

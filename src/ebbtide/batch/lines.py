@@ -6,7 +6,7 @@ An answer follows from its request and the seed alone. It holds no clock time an
 import contextlib
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
