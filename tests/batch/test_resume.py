@@ -53,7 +53,7 @@ class Folder:
                     job.write(lines.error_answer(request, job.seed, request.fault))
                 else:
                     line = lines.reply_line(request, job.seed, Echo(msgspec.Raw(request.body)))
-                    job.write(lines.Answer(line, None, request.line_number))
+                    job.write(lines.Answer(b"".join(line), None, request.line_number))
             if crash_after is not None:
                 raise Crash
 
@@ -242,10 +242,10 @@ def test_overwriting_or_removing_the_output_starts_again(folder):
 @pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
 def test_the_input_is_never_written_to(folder, link):
     getattr(folder.output, link)(folder.input)
-    assert folder.is_refused("is the input too", overwrite=True)
+    assert folder.is_refused("out.jsonl is read as .*in.jsonl", overwrite=True)
     folder.output.unlink()
     folder.input = folder.input.rename(folder.record)
-    assert folder.is_refused("keeps its record in", overwrite=True)
+    assert folder.is_refused("out.jsonl.resume is read, and would be overwritten", overwrite=True)
 
 
 def test_a_job_that_cannot_run_leaves_the_earlier_output_whole(folder):

@@ -290,7 +290,7 @@ def test_urls_are_read_and_written_and_a_failed_upload_loses_nothing(
         (["-i", "."], "cannot read the input .: Is a directory"),
         (["-o", "absent/out"], "cannot write to absent/out: No such file"),
         (["-o", "."], "cannot write to .: Is a directory"),
-        (["-o", "./in"], "is the input too"),
+        (["-o", "./in"], "in is read, and would be overwritten"),
         (["--max-inflight", "0"], "--max-inflight must be from 1"),
         (["--output-tmp-dir", "absent"], "is not a folder"),
     ],

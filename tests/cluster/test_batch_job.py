@@ -65,17 +65,19 @@ def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
     wait_until(lambda: not engines_of(ray_cluster), "the job's engines to end")
 
 
-def test_a_reader_gets_its_chunk_in_whatever_order_the_offers_arrive():
+def test_a_reader_waits_for_its_chunk_and_gets_it_again_until_it_is_written():
     async def read():
         feed = Feed()
         readers = asyncio.gather(*map(feed.take, range(3)))
         await asyncio.sleep(0)
-        await feed.offer(2, [{"row": 2}], num_written=1)
-        await feed.offer(0, [], num_written=0)
-        await feed.offer(1, [{"row": 1}], num_written=0)
-        return await asyncio.wait_for(readers, 5)
+        for index in (2, 0, 1):
+            await feed.offer(index, b"%d" % index)
+        assert await readers == [[b"0"], [b"1"], [b"2"]]
+        await feed.drop(1)
+        await feed.drop(0)
+        return await asyncio.gather(*map(feed.take, range(3)))
 
-    assert asyncio.run(read()) == [[], [{"row": 1}], [{"row": 2}]]
+    assert asyncio.run(asyncio.wait_for(read(), 5)) == [[], [], [b"2"]]
 
 
 def test_the_stage_gives_a_pipelines_rows_the_same_lines(ray_cluster, tiny_llama, unbroken):

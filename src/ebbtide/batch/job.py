@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,10 +12,10 @@ from pathlib import Path
 from ebbtide.batch import transfer
 from ebbtide.batch.identity import describe_model, describe_settings, hub_commit
 from ebbtide.batch.lines import Answer, Request
-from ebbtide.batch.output import Kept, Output
+from ebbtide.batch.output import STANDARD_STREAM, Kept, Output
 from ebbtide.batch.progress import JobProgress
 from ebbtide.batch.reader import Input
-from ebbtide.batch.record import START_AGAIN, SUFFIX, EngineFacts, Record, load_record
+from ebbtide.batch.record import START_AGAIN, EngineFacts, Record, record_path_of
 from ebbtide.config.layers import ServeSettings
 from ebbtide.io.output_files import refuse_to_overwrite, sources_of
 from ebbtide.io.redaction import redacted
@@ -42,7 +41,7 @@ class BatchJob:
     """What is left to do. Whoever answers it calls `confirm`, and `write` for each request in turn.
 
     Construction refuses a resume that would mix answers. No file changes until an engine has
-    loaded or a line is ready, so a job that cannot run leaves an earlier output whole.
+    loaded, so a job that cannot run leaves an earlier output whole.
     """
 
     def __init__(
@@ -50,7 +49,7 @@ class BatchJob:
     ) -> None:
         self._output = output
         [engine] = settings.models
-        earlier = None if options.overwrite else _earlier_record(output)
+        earlier = None if options.overwrite else output.earlier_record()
         files = locate_model(engine.model, with_weights=False)
         self._model = describe_model(files, engine)
         self._record = Record(
@@ -64,7 +63,7 @@ class BatchJob:
         self.seed = engine.model.seed
         kept = Kept() if earlier is None else self._resume(earlier)
         self._kept_bytes = kept.num_bytes
-        self.has_begun = False
+        self._has_begun = False
 
         self.today = self._record.started
         self.settings = self._pinned(settings, hub_commit(files))
@@ -82,21 +81,17 @@ class BatchJob:
         [engine] = self.settings.models
         if describe_model(locate_model(engine.model, with_weights=False), engine) != self._model:
             self._refuse_if_any(["the model's files changed while it was loaded"])
+        self._record.engine = facts
         self.begin()
-        if self._record.engine is None:
-            self._record.engine = facts
-            self._save_record()
         self.progress.start()
 
     def begin(self) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            self._output.begin_at(self._kept_bytes)
-            self._save_record()
+        if not self._has_begun:
+            self._has_begun = True
+            self._output.begin_at(self._kept_bytes, self._record)
 
     def write(self, answer: Answer, rest: Iterable[bytes] = ()) -> None:
         """`rest` continues a line that is too long to be held whole."""
-        self.begin()
         piece = answer.line
         for following in rest:
             self._output.append(piece)
@@ -120,10 +115,6 @@ class BatchJob:
                 f"Run it as before, or name another output. {START_AGAIN}"
             )
 
-    def _save_record(self) -> None:
-        if self._output.record_path is not None:
-            self._record.save(self._output.record_path, self._output.sources)
-
     def _pinned(self, settings: ServeSettings, commit: str | None) -> ServeSettings:
         """Leaves an engine no choice that another run, or another node, could make differently."""
         [engine] = settings.models
@@ -141,11 +132,9 @@ def run_job(
     """`answer` is not called if nothing is left to do."""
     destination = options.output_file
     [engine] = settings.models
-    own_files = template_files(engine) + (
-        [Path(options.config_file)] if options.config_file else []
-    )
-    for written in (destination, os.path.realpath(destination) + SUFFIX):
-        refuse_to_overwrite(written, itertools.chain(own_files, files_read_for(engine)))
+    own_files = template_files(engine)
+    if options.config_file:
+        own_files.append(Path(options.config_file))
     with transfer.opened_input(options.input_file, options.tmp_dir) as file:
         source = Input(
             file, transfer.input_name(options.input_file), settings.server.max_body_bytes
@@ -155,7 +144,12 @@ def run_job(
         staged = None
         if transfer.is_url(destination):
             staged = transfer.staging_path(destination, source.digest, options.tmp_dir)
-        with Output(str(staged or destination), source.status, sources_of(own_files)) as output:
+        name = str(staged or destination)
+        read = [_path_of(options.input_file, "/dev/stdin"), *own_files]
+        for written in (_path_of(name, "/dev/stdout"), record_path_of(name)):
+            refuse_to_overwrite(written, itertools.chain(read, files_read_for(engine)))
+        with contextlib.closing(Output(name, [source.status, *sources_of(own_files)])) as output:
+            output.lock()
             progress = _complete(BatchJob(source, output, settings, options), answer)
             output.finish()
             if staged is not None and output.record_path is not None:
@@ -182,14 +176,6 @@ def _complete(job: BatchJob, answer: Callable[[BatchJob], None]) -> JobProgress:
     return progress
 
 
-def _earlier_record(output: Output) -> Record | None:
-    """None if there is nothing to resume."""
-    if output.record_path is None or not output.has_content:
-        return None
-    record = load_record(output.record_path)
-    if record is None:
-        raise SettingsError(
-            f"{output.name} is not empty, and {output.record_path.name} is not beside it, so it "
-            "cannot be resumed. Name another output, or give --overwrite to replace it."
-        )
-    return record
+def _path_of(name: str, stream: str) -> Path:
+    """A standard stream may be redirected to a file."""
+    return Path(stream if name == STANDARD_STREAM else name)

@@ -5,11 +5,11 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 
-from ebbtide.batch.record import START_AGAIN, SUFFIX
+from ebbtide.batch.record import START_AGAIN, Record, load_record, record_path_of
 from ebbtide.io.output_files import Sources, is_stream, open_private, restrict
 from ebbtide.types.errors import EbbtideError, SettingsError
 
@@ -32,35 +32,36 @@ class Kept(NamedTuple):
 
 
 class Output:
-    """Locked against other jobs while it is open. Opening it changes nothing that it holds."""
+    """Opening it changes nothing that it holds."""
 
-    def __init__(self, name: str, input_status: os.stat_result, other_sources: Sources) -> None:
-        self.sources = [input_status, *other_sources]
+    def __init__(self, name: str, sources: Sources) -> None:
+        self._sources = sources
         self.name = "standard output" if name == STANDARD_STREAM else name
-        # None for a stream, which cannot be resumed.
-        is_resumable = name != STANDARD_STREAM and not is_stream(name)
-        self.record_path = Path(os.path.realpath(name) + SUFFIX) if is_resumable else None
+        self.record_path: Path | None = None  # a stream has none, and cannot be resumed
         try:
-            self._descriptor = _open(name, is_resumable, self.sources)
+            if name == STANDARD_STREAM:
+                self._descriptor = os.dup(1)
+            elif is_stream(name):
+                self._descriptor = os.open(name, os.O_APPEND | os.O_WRONLY)
+            else:
+                self._descriptor = open_private(name, os.O_APPEND | os.O_RDWR | os.O_CREAT, sources)
+                self.record_path = record_path_of(name)
         except OSError as error:
             raise SettingsError(f"cannot write to {self.name}: {error.strerror}.") from None
-        try:
-            self._refuse_to_destroy(input_status)
-            if self.record_path is not None:
-                self._lock()
-        except BaseException:
-            os.close(self._descriptor)
-            raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         os.close(self._descriptor)
 
-    @property
-    def has_content(self) -> bool:
-        return self.record_path is not None and os.fstat(self._descriptor).st_size > 0
+    def earlier_record(self) -> Record | None:
+        """None if there is nothing to resume."""
+        if self.record_path is None or os.fstat(self._descriptor).st_size == 0:
+            return None
+        if not self.record_path.exists():
+            raise SettingsError(
+                f"{self.name} is not empty, and {self.record_path.name} is not beside it, so it "
+                "cannot be resumed. Name another output, or give --overwrite to replace it."
+            )
+        return load_record(self.record_path)
 
     def check_lines(self, expected_ids: Iterator[str]) -> Kept:
         """Takes an id for each whole line. What a crash left unfinished is not counted."""
@@ -81,14 +82,15 @@ class Output:
                 num_bytes += len(line)
         return Kept(num_lines, num_failed, num_bytes)
 
-    def begin_at(self, num_bytes: int) -> None:
+    def begin_at(self, num_bytes: int, record: Record) -> None:
         """Drops what follows. This is the first change to a file that was there."""
         if self.record_path is None:
             return
-        restrict(self._descriptor, self.sources, self.name)
+        restrict(self._descriptor, self._sources, self.name)
         if os.fstat(self._descriptor).st_size > num_bytes:
             os.ftruncate(self._descriptor, num_bytes)
             os.fsync(self._descriptor)  # or old lines could come back under a new record
+        record.save(self.record_path, self._sources)
 
     def append(self, data: bytes) -> None:
         unwritten = memoryview(data)
@@ -107,24 +109,17 @@ class Output:
             os.fsync(self._descriptor)  # a network file system may report a full disk only now
         except OSError as error:
             raise self._cannot_write(error) from None
-        if not os.path.exists(self.name) or not self._is_same_file(os.stat(self.name)):
+        if not (os.path.exists(self.name) and os.path.samefile(self._descriptor, self.name)):
             raise EbbtideError(f"{self.name} was moved, removed or replaced while the job ran.")
 
     def _cannot_write(self, error: OSError) -> EbbtideError:
         advice = "" if self.record_path is None else " Fix that, and run again to resume."
         return EbbtideError(f"cannot write to {self.name}: {error.strerror}.{advice}")
 
-    def _is_same_file(self, other: os.stat_result) -> bool:
-        return os.path.samestat(os.fstat(self._descriptor), other)
-
-    def _refuse_to_destroy(self, input_status: os.stat_result) -> None:
-        if self._is_same_file(input_status):
-            raise SettingsError(f"{self.name} is the input too. Name another output.")
-        path = self.record_path
-        if path is not None and path.exists() and os.path.samestat(path.stat(), input_status):
-            raise SettingsError(f"the job keeps its record in {path}. Name another output.")
-
-    def _lock(self) -> None:
+    def lock(self) -> None:
+        """Against other jobs, until it is closed."""
+        if self.record_path is None:
+            return
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -135,14 +130,6 @@ class Output:
             logger.warning(
                 "%s cannot be locked (%s). Start no second job on it.", self.name, error.strerror
             )
-
-
-def _open(name: str, is_resumable: bool, sources: Sources) -> int:
-    if name == STANDARD_STREAM:
-        return os.dup(1)
-    if not is_resumable:
-        return os.open(name, os.O_APPEND | os.O_WRONLY)
-    return open_private(name, os.O_APPEND | os.O_RDWR | os.O_CREAT, sources)
 
 
 def _decoded(line: bytes) -> Written | None:

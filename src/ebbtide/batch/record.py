@@ -14,7 +14,6 @@ from ebbtide.types.errors import SettingsError
 
 # Raise it when the record's fields change, or the way that its digests, ids or seeds are made.
 FORMAT_VERSION = 1
-SUFFIX = ".resume"
 START_AGAIN = "--overwrite starts the job again."
 
 _MAX_BYTES = 16 << 20
@@ -67,12 +66,13 @@ class _Version(msgspec.Struct):
     format_version: int
 
 
-def load_record(path: Path) -> Record | None:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES)
-    except FileNotFoundError:
-        return None
+def record_path_of(output: str) -> Path:
+    return Path(os.path.realpath(output) + ".resume")
+
+
+def load_record(path: Path) -> Record:
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES)
     try:
         version = msgspec.json.decode(data, type=_Version).format_version
         if version == FORMAT_VERSION:

@@ -6,10 +6,10 @@ import itertools
 import logging
 import math
 import threading
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import pyarrow
 import ray
 import ray.data
@@ -27,23 +27,9 @@ _CHUNK_BYTES = 4 << 20  # about, where requests are long
 _WINDOW_CHUNKS_PER_ENGINE = 2 * BATCHES_PER_ENGINE
 _ENGINES_PER_READER = 4
 _WATCH_SECONDS = 10.0
-_REQUESTS = pyarrow.schema(
-    {
-        "custom_id": pyarrow.string(),
-        "url": pyarrow.string(),
-        "body": pyarrow.large_binary(),
-        "line_number": pyarrow.int64(),
-    }
-)
-_ANSWERS = pyarrow.schema(
-    {
-        "line": pyarrow.large_binary(),
-        "failure": pyarrow.string(),
-        "line_number": pyarrow.int64(),
-        "max_model_len": pyarrow.int64(),
-        "device": pyarrow.string(),
-    }
-)
+# To Ray Data a chunk is one row, which holds the msgpack of one of these. The number is its index.
+_Asked = tuple[int, list[Request]]
+_Answered = tuple[int, list[Answer], EngineFacts]
 
 logger = logging.getLogger(__name__)
 
@@ -70,65 +56,55 @@ def answer_on_ray(job: BatchJob, max_inflight: int | None, can_grow: bool) -> No
             num_cpus=0,  # the engines may have reserved them all
             compute=ray.data.TaskPoolStrategy(size=math.ceil(num_engines / _ENGINES_PER_READER)),
         )
-        window.advance()
         # Blocks as they come. `iter_batches` may hold one back until the next has arrived.
         for bundle in plan.apply(requests, AnswerChunks, None).iter_internal_ref_bundles():
             for entry in bundle.blocks:
-                window.take(ray.get(entry.ref).to_pylist())
-            window.advance()
+                for row in ray.get(entry.ref).to_pylist():
+                    window.take(*msgspec.msgpack.decode(row["chunk"], type=_Answered))
 
 
 class AnswerChunks(EngineWorker):
     async def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
-        answers, facts = await self.answer([Request(**row) for row in batch.to_pylist()])
-        engine = {"max_model_len": facts.max_model_len, "device": facts.device}
-        return pyarrow.Table.from_pylist([each._asdict() | engine for each in answers], _ANSWERS)
+        answered = []
+        for row in batch.to_pylist():
+            index, requests = msgspec.msgpack.decode(row["chunk"], type=_Asked)
+            answered.append(msgspec.msgpack.encode((index, *await self.answer(requests))))
+        return _block_of(answered)
 
 
 class _Window:
     """The chunks that have been offered and are not yet written."""
 
-    def __init__(self, job: BatchJob, feed: Any, chunk_rows: int, most_chunks: int) -> None:
+    def __init__(self, job: BatchJob, feed: Any, chunk_rows: int, num_chunks: int) -> None:
         self._job = job
         self._feed = feed
         self._chunk_rows = chunk_rows
-        self._most_chunks = most_chunks
-        self._chunks: deque[list[int]] = deque()  # of the requests' line numbers
-        self._answers: dict[int, Answer] = {}  # by line number
-        self._num_written = 0  # chunks
+        self._num_chunks = num_chunks
+        self._refused: dict[int, list[Answer]] = {}  # by chunk: of the lines that are faulty
+        self._answered: dict[int, list[Answer]] = {}  # of the others, once they are back
+        self._next = 0  # the chunk to write
+        for index in range(num_chunks):
+            self._offer(index)
 
-    def take(self, rows: list[dict[str, Any]]) -> None:
-        for facts in {EngineFacts(row["max_model_len"], row["device"]) for row in rows}:
-            self._job.confirm(facts)
-        for row in rows:
-            self._answers[row["line_number"]] = Answer(*(row[name] for name in Answer._fields))
-
-    def advance(self) -> None:
+    def take(self, index: int, answers: list[Answer], facts: EngineFacts) -> None:
         """Writes what is ready, and offers as much again."""
-        self._fill()
-        # Faulty lines are ready at once, and must not replace an output before a model has loaded.
-        if not self._job.has_begun and len(self._answers) < sum(map(len, self._chunks)):
-            return
-        while self._chunks and all(number in self._answers for number in self._chunks[0]):
-            for number in self._chunks.popleft():
-                self._job.write(self._answers.pop(number))
-            self._num_written += 1
-            self._fill()
+        self._job.confirm(facts)
+        self._answered[index] = answers
+        while self._next in self._answered:
+            whole = self._answered.pop(self._next) + self._refused.pop(self._next)
+            for answer in sorted(whole, key=lambda answer: answer.line_number):
+                self._job.write(answer)
+            self._feed.drop.remote(self._next)
+            self._offer(self._next + self._num_chunks)
+            self._next += 1
 
-    def _fill(self) -> None:
-        while len(self._chunks) < self._most_chunks:
-            requests = list(itertools.islice(self._job.requests, self._chunk_rows))
-            if not requests:
-                return
-            rows = []
-            for request in requests:
-                if request.fault is None:
-                    rows.append({name: getattr(request, name) for name in _REQUESTS.names})
-                else:
-                    answer = error_answer(request, self._job.seed, request.fault)
-                    self._answers[request.line_number] = answer
-            self._feed.offer.remote(self._num_written + len(self._chunks), rows, self._num_written)
-            self._chunks.append([request.line_number for request in requests])
+    def _offer(self, index: int) -> None:
+        if requests := list(itertools.islice(self._job.requests, self._chunk_rows)):
+            self._refused[index] = [
+                error_answer(each, self._job.seed, each.fault) for each in requests if each.fault
+            ]
+            asked = [each for each in requests if not each.fault]
+            self._feed.offer.remote(index, msgspec.msgpack.encode((index, asked)))
 
 
 class _FeedSource(ray.data.Datasource):  # type: ignore[misc]
@@ -149,7 +125,11 @@ class _FeedSource(ray.data.Datasource):  # type: ignore[misc]
 
 
 def _read_chunk(feed: Any, index: int) -> list[pyarrow.Table]:
-    return [pyarrow.Table.from_pylist(ray.get(feed.take.remote(index)), _REQUESTS)]
+    return [_block_of(ray.get(feed.take.remote(index)))]
+
+
+def _block_of(chunks: list[bytes]) -> pyarrow.Table:
+    return pyarrow.table({"chunk": pyarrow.array(chunks, pyarrow.large_binary())})
 
 
 @contextlib.contextmanager

@@ -2,30 +2,23 @@
 
 import asyncio
 from collections import defaultdict
-from typing import Any
-
-Rows = list[dict[str, Any]]
 
 
 class Feed:
     """Keeps each chunk until its answers are written, so that a task may be run again."""
 
     def __init__(self) -> None:
-        self._chunks: defaultdict[int, asyncio.Future[Rows]] = defaultdict(asyncio.Future)
+        self._chunks: defaultdict[int, asyncio.Future[bytes]] = defaultdict(asyncio.Future)
         self._num_written = 0
 
-    async def offer(self, index: int, rows: Rows, num_written: int) -> None:
-        """Ray may run these in any order, and a chunk with nothing to run is written unread."""
-        if index >= self._num_written:
-            self._chunks[index].set_result(rows)
-        for done in range(self._num_written, num_written):
-            chunk = self._chunks.pop(done, None)
-            if chunk is not None and not chunk.done():
-                chunk.set_result([])
-        self._num_written = max(self._num_written, num_written)
+    async def offer(self, index: int, chunk: bytes) -> None:
+        self._chunks[index].set_result(chunk)
 
-    async def take(self, index: int) -> Rows:
+    async def take(self, index: int) -> list[bytes]:
         """Waits for the chunk, which is what keeps Ray from reading far ahead of the output."""
-        if index < self._num_written:
-            return []
-        return await asyncio.shield(self._chunks[index])
+        return [] if index < self._num_written else [await asyncio.shield(self._chunks[index])]
+
+    async def drop(self, index: int) -> None:
+        """Chunks are written in order, but Ray may run these calls in any."""
+        self._num_written = max(self._num_written, index + 1)
+        del self._chunks[index]
