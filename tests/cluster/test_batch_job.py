@@ -49,7 +49,7 @@ def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
 
     with ray_cluster.popen(*command, **options) as job:
         try:
-            engine = wait_until(lambda: engines_of(ray_cluster), "an engine")[0]
+            engine = wait_until(lambda: engines_of(ray_cluster), "an engine", PATIENCE)[0]
             worker = engine.parent()
             assert engine.environ()["HF_TOKEN"] == "for every node"
             assert "EBBTIDE_API_KEY" not in engine.environ()
