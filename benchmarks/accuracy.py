@@ -6,12 +6,14 @@ Drives the CPU runner directly: through `LLM`, every logprob would become a Pyth
 """
 
 import argparse
+import gc
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ebbtide.backends.cpu.runner import StepShape
@@ -46,6 +48,25 @@ def our_logits(standalone: Standalone, token_ids: list[int]) -> Iterator[Float32
         yield standalone.runner.logits_of(batch)
 
 
+class _AsFloat32(torch.nn.Module):
+    """Widens a weight each time that it is used, which is exact and halves the memory."""
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
+
+
+def reference_states(
+    folder: Path, pieces: list[list[int]]
+) -> tuple[list[torch.Tensor], torch.nn.Module]:
+    """Also returns the head. The rest is freed, so that both models are never in memory at once."""
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    for module in list(reference.modules()):
+        for name in dict(module.named_parameters(recurse=False)):
+            register_parametrization(module, name, _AsFloat32(), unsafe=True)
+    outputs = (reference.model(torch.tensor([piece]), use_cache=False) for piece in pieces)
+    return [output.last_hidden_state[0] for output in outputs], reference.lm_head
+
+
 @torch.inference_mode()
 def measure(name: str, text: str, num_tokens: int, window: int) -> Accuracy:
     """Scores the text's first `num_tokens` tokens, cut into separate texts of `window` tokens."""
@@ -55,19 +76,19 @@ def measure(name: str, text: str, num_tokens: int, window: int) -> Accuracy:
     token_ids = AutoTokenizer.from_pretrained(files.folder).encode(text, verbose=False)[:num_tokens]
     if len(token_ids) < num_tokens:
         raise SettingsError(f"the text has {len(token_ids):,} tokens, not {num_tokens:,}.")
-    reference = AutoModelForCausalLM.from_pretrained(files.folder, dtype=torch.float32)
+    pieces = [token_ids[start : start + window] for start in range(0, num_tokens, window)]
+    all_states, head = reference_states(files.folder, pieces)
+    gc.collect()  # the reference's modules are in cycles
 
     shape = StepShape(max_tokens=CHUNK, max_slots=1, block_size=16, max_top_logprobs=0)
     standalone = Standalone(model, default_num_threads(), shape, context=window)
 
     divergences, agreements = [], []
-    for start in range(0, num_tokens, window):
-        piece = token_ids[start : start + window]
-        states = reference.model(torch.tensor([piece]), use_cache=False).last_hidden_state[0]
+    for piece, states in zip(pieces, all_states, strict=True):
         for logits, chunk in zip(our_logits(standalone, piece), states.split(CHUNK), strict=True):
             # In float32, the rounding of a sum this long would be as large as the result.
             ours = torch.from_numpy(logits).double().log_softmax(-1)
-            theirs = reference.lm_head(chunk).double().log_softmax(-1)
+            theirs = head(chunk).double().log_softmax(-1)
             divergences.append((theirs.exp() * (theirs - ours)).sum(-1))
             agreements.append(ours.argmax(-1) == theirs.argmax(-1))
     divergence = torch.cat(divergences)
