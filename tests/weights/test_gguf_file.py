@@ -144,6 +144,16 @@ def test_an_inconsistent_file_is_refused(tiny_llama, tmp_path, keys, changed, me
     assert message in refusal(write_gguf(tmp_path / "m.gguf", metadata | keys, tensors | changed))
 
 
+def test_a_quantised_vector_and_a_repeated_tensor_are_named(content, tmp_path):
+    kind = content.index(b"output_norm.weight") + len("output_norm.weight") + 4 + 8
+    (tmp_path / "vector.gguf").write_bytes(content[:kind] + b"\x02" + content[kind + 1 :])
+    assert "'output_norm.weight' as Q4_0, which is for mat" in refusal(tmp_path / "vector.gguf")
+    (tmp_path / "twice.gguf").write_bytes(content.replace(b"blk.1.ffn_up", b"blk.0.ffn_up"))
+    assert "damaged: tensor 'blk.0.ffn_up.weight' is there twice" in refusal(
+        tmp_path / "twice.gguf"
+    )
+
+
 def test_a_scale_that_is_not_a_number_is_noticed(content, tmp_path):
     path = tmp_path / "m.gguf"
     path.write_bytes(content)

@@ -18,7 +18,7 @@ from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import GroupFormat
 from ebbtide.weights.content import Stamp, is_known_to_match, settled_stamp
-from ebbtide.weights.damage import changed, reading
+from ebbtide.weights.damage import changed, damaged, reading
 
 # In bf16, the NaNs of each sign follow its infinity.
 _INFINITY = 0x7F80
@@ -137,6 +137,8 @@ def by_name(tensors: Iterable[T]) -> dict[str, T]:
     found: dict[str, T] = {}
     for tensor in tensors:
         if (first := found.setdefault(tensor.name, tensor)) is not tensor:
+            if first.source is tensor.source:
+                raise damaged(first.source.name, f"tensor {shown(tensor.name)} is there twice")
             raise ModelLoadError(
                 f"tensor {shown(tensor.name)} is there twice: in {first.source.name} and in "
                 f"{tensor.source.name}. Remove the file that does not belong."

@@ -142,8 +142,12 @@ class _HeaderParser:
                 "Q4_K_M or Q8_0."
             )
         stored = TYPES[number]
-        if 0 in shape or shape[-1] % stored.block_size or (stored.unpack and len(shape) == 1):
+        if 0 in shape or shape[-1] % stored.block_size:
             raise damaged(file, f"{stored.name} tensor {shown(name)} has shape {list(shape)}")
+        if stored.unpack and len(shape) == 1:
+            raise ModelLoadError(
+                f"{file} stores {shown(name)} as {stored.name}, which is for matrices."
+            )
         kind = QuantizedMatrix if stored.unpack else GgufTensor
         return kind(self._source, name, stored, shape, offset=self._number("Q"))
 
