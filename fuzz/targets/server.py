@@ -57,7 +57,7 @@ def request_body(folder):
         parser.parse_command_line([*words, "--memory-limit", "512MiB"])
     )
     process = EngineProcess(by_name(settings.models), serving=True)
-    with contextlib.closing(process), asyncio.ModelRunner() as runner, _logged_errors() as errors:
+    with contextlib.closing(process), asyncio.Runner() as runner, _logged_errors() as errors:
         context = Context(settings, AsyncLLM(process, settings.models))
         app = OwnEngine(context).app
 
