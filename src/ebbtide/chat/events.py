@@ -42,12 +42,12 @@ ReplyEvent: TypeAlias = (
 
 def joined(events: Iterable[ReplyEvent]) -> tuple[str, str, list[ToolCall]]:
     """The reasoning, the content and the calls that are whole."""
-    reasoning, content, calls = [], [], []
+    reasoning, content, calls = "", "", []
     for event in events:
         if isinstance(event, Content):
-            content.append(event.text)
+            content += event.text
         elif isinstance(event, Reasoning):
-            reasoning.append(event.text)
+            reasoning += event.text
         elif isinstance(event, ToolCall):
             calls.append(event)
-    return "".join(reasoning), "".join(content), calls
+    return reasoning, content, calls

@@ -64,13 +64,13 @@ class _Text:
             text = text.lstrip()
         if words := text.rstrip():
             self._has_begun = True
-            self.release(words)
+            self._emit(self._kind("".join(self._space) + words))
+            self._space.clear()
         self._space.append(text[len(words) :])
 
-    def release(self, words: str = "") -> None:
-        if text := "".join(self._space) + words:
+    def release(self) -> None:
+        if text := "".join(self._space):
             self._emit(self._kind(text))
-        self._space.clear()
 
 
 def _read_reply(

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -88,8 +89,8 @@ def default_num_threads() -> int:
 
 def resident_bytes() -> int:
     """This process's resident memory. Cheap, but it counts shared libraries in full."""
-    if statm := _text(Path("/proc/self/statm")):
-        return int(statm.split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as statm:
+        return int(statm.read(256).split()[1]) * mmap.PAGESIZE
     import psutil
 
     return psutil.Process().memory_info().rss

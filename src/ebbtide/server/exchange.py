@@ -39,6 +39,8 @@ def event_parts(value: object) -> Iterable[bytes]:
 
 
 class Exchange(ABC):
+    is_keeping_up: Callable[[], bool]  # whether a write would go out at once
+
     def __init__(self, budget: RequestBudget, settings: ServerSettings, given_id: str) -> None:
         self.arrival = time.monotonic()
         self.account = budget.open()
@@ -59,10 +61,6 @@ class Exchange(ABC):
     @abstractmethod
     async def read_body(self, spare: Spare = Spare.REQUEST) -> bytearray:
         """Charges the body as it arrives, until `account.charge("body", 0)`."""
-
-    @abstractmethod
-    def is_keeping_up(self) -> bool:
-        """Whether a write would go out at once."""
 
     @abstractmethod
     def write_now(self, data: bytes) -> None:

@@ -145,8 +145,9 @@ class Generation:
 
     def announce(self, state: RequestState) -> None:
         try:
-            if self._relay is not None and not state.finished and self._relay(state):
-                self._set_next_due(state)
+            if self._relay is not None and state.num_open_choices and self._relay(state):
+                if self.interval > 1:
+                    self._set_next_due(state)
                 return
         except Exception as error:  # it is this caller's, and the others still need their outputs
             self.fail(error)

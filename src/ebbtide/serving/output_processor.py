@@ -205,6 +205,26 @@ class RequestState:
         events: list[ReplyEvent] = [Content(text)] if parser is None else parser.read(text, is_last)
         return ChoiceDelta(index, is_first, text, events, token_ids, scores, end)
 
+    def take_texts(self) -> list[tuple[int, str | list[ReplyEvent]]]:
+        """A cheaper `take`, for choices without logprobs in the middle of their streams.
+
+        Each one's index, and its new text; or its events, if it is parsed. Others are left.
+        """
+        taken: list[tuple[int, str | list[ReplyEvent]]] = []
+        updated, self.updated_choices = self.updated_choices, {}
+        for index, choice in updated.items():
+            tape = choice.token_ids
+            if choice.detokenizer is None or choice.end is not None or tape.is_spilled:
+                self.updated_choices[index] = choice
+                continue
+            text = choice.detokenizer.take(tape.tail)
+            self.num_untaken_tokens -= len(tape.tail)
+            del tape.tail[:]
+            taken.append(
+                (index, text if choice.parser is None else choice.parser.read(text, False))
+            )
+        return taken
+
     @cached_property
     def _blank_detokenizer(self) -> Detokenizer:
         return Detokenizer(self.pieces, self.request.params)

@@ -61,8 +61,13 @@ class Detokenizer:
         if self._detokenize:
             self._pending += b"".join(map(self._pieces.__getitem__, token_ids))
 
-    def take(self) -> str:
-        """The new text, but for an incomplete character and whatever may be the start of a stop."""
+    def take(self, token_ids: Iterable[int] = ()) -> str:
+        """The new text, but for an incomplete character and whatever may be the start of a stop.
+
+        `token_ids` are added first.
+        """
+        for token_id in token_ids if self._detokenize else ():
+            self._pending += self._pieces[token_id]
         safe = self._pending[: self._possible_stop_start()] if self._stops else self._pending
         text, used = utf_8_decode(safe, "replace", False)
         del self._pending[:used]

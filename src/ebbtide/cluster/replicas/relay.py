@@ -80,7 +80,8 @@ class _RelayedExchange(Exchange):
         self._status = 0
         self._headers: dict[str, str] = {}
         self._is_broken = False
-        self._unsent = bytearray()
+        self._unsent = unsent = bytearray()
+        self.is_keeping_up = lambda: len(unsent) < _UNSENT_BYTES
         self._is_over = False
         self._is_ready = asyncio.Event()
         self._was_taken = asyncio.Event()
@@ -88,9 +89,6 @@ class _RelayedExchange(Exchange):
     async def read_body(self, spare: Spare = Spare.REQUEST) -> bytearray:
         await self.account.claim("body", len(self._body), "Send less", spare)
         return bytearray(self._body)
-
-    def is_keeping_up(self) -> bool:
-        return len(self._unsent) < _UNSENT_BYTES
 
     def write_now(self, data: bytes) -> None:
         self._unsent += data

@@ -47,6 +47,7 @@ class AsgiExchange(Exchange):
     ) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._peer: Peer = scope["state"]["connection"]
+        self.is_keeping_up = self._peer.is_keeping_up
         self._is_uploading = False
         super().__init__(self._peer.budget, settings, self.header("x-request-id"))
         self.query_string = scope["query_string"]
@@ -93,9 +94,6 @@ class AsgiExchange(Exchange):
             body += message.pop("body")
             self._peer.on_body_taken()
         return body
-
-    def is_keeping_up(self) -> bool:
-        return self._peer.is_keeping_up()
 
     def write_now(self, data: bytes) -> None:
         self._peer.write_chunk(data)

@@ -7,11 +7,13 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET, UnsetType
+from msgspec.json import encode
 
-from ebbtide.chat.events import joined
+from ebbtide.chat.events import ReplyEvent, joined
 from ebbtide.chat.messages import normalize_messages
 from ebbtide.config.server import ServerSettings
 from ebbtide.request import GRAMMAR_FAILURE
@@ -83,15 +85,16 @@ class Writer(ABC, Generic[Choice]):
         self._repeats_usage = forced or bool(
             options.include_usage and options.continuous_usage_stats
         )
+        has_more = params.logprobs is not None or self._returns_ids or self._repeats_usage
+        self._is_text_only = not has_more
         self._prompt_tokens = sum(len(each.request.prompt_token_ids) for each in generation.states)
-        self._completion_tokens = 0
+        self._num_sent_tokens = 0  # counted only if each chunk has the usage
 
     def reply(self, edit: Callable[[Choice], None] = lambda choice: None) -> replies.WholeReply:
         """For a generation that is over. `edit` gets each choice before it is written."""
         states = self.generation.states
         for state in states:
             _check_ending(state)
-            self._completion_tokens += state.metrics.num_generation_tokens
 
         def choices() -> Iterator[Choice]:
             for state in states:
@@ -107,11 +110,10 @@ class Writer(ABC, Generic[Choice]):
         for index in sorted(state.updated_choices):
             _check_ending(state)
             untaken = state.num_untaken_tokens
-            delta = self.generation.take(state, index)
-            self._completion_tokens += untaken - state.num_untaken_tokens
-            chunk = self._chunk(state, delta)
+            chunk = self._chunk(state, self.generation.take(state, index))
             if self._repeats_usage:
-                chunk.usage = self._usage()
+                self._num_sent_tokens += untaken - state.num_untaken_tokens
+                chunk.usage = self._usage(self._num_sent_tokens)
             yield from event_parts(chunk)
 
     def small_chunks(self, state: RequestState) -> bytes | None:
@@ -119,7 +121,14 @@ class Writer(ABC, Generic[Choice]):
         is_long = state.num_untaken_tokens > self._most_small_tokens
         if is_long or (self._repeats_prompt and state.has_new_choice):
             return None
-        return b"".join(self.chunks(state))
+        events = b""
+        if self._is_text_only:  # as nearly every chunk is
+            for index, text in state.take_texts():
+                if index or state.index or not isinstance(text, str):
+                    events += b"data: %b\n\n" % encode(self._text_chunk(state, index, text))
+                else:
+                    events += encode(text).join(self._around_text)
+        return events + b"".join(self.chunks(state)) if state.updated_choices else events
 
     def last_chunk(self) -> Iterable[bytes]:
         shape = self._chunk_shape
@@ -127,8 +136,16 @@ class Writer(ABC, Generic[Choice]):
             event_parts(shape(*self._envelope, [], self._usage())) if self._ends_with_usage else ()
         )
 
-    def _usage(self) -> replies.Usage:
-        prompt, completion = self._prompt_tokens, self._completion_tokens
+    @cached_property
+    def _around_text(self) -> list[bytes]:
+        """The first choice's event of plain text, before and after that text."""
+        chunk = self._text_chunk(self.generation.states[0], 0, "")
+        return b"".join(event_parts(chunk)).rsplit(b'""', 1)
+
+    def _usage(self, completion: int | None = None) -> replies.Usage:
+        prompt, states = self._prompt_tokens, self.generation.states
+        if completion is None:
+            completion = sum(state.metrics.num_generation_tokens for state in states)
         details = replies.PromptTokensDetails(self.generation.num_cached_tokens)
         return replies.Usage(prompt, completion, prompt + completion, details)
 
@@ -156,6 +173,10 @@ class Writer(ABC, Generic[Choice]):
         self, state: RequestState, delta: ChoiceDelta
     ) -> replies.Completion | replies.ChatChunk: ...
 
+    @abstractmethod
+    def _text_chunk(self, state: RequestState, index: int, text: Any) -> object:
+        """For what `take_texts` gives."""
+
 
 class CompletionWriter(Writer[replies.CompletionChoice]):
     _chunk_shape = replies.Completion
@@ -182,6 +203,11 @@ class CompletionWriter(Writer[replies.CompletionChoice]):
 
     def _chunk(self, state: RequestState, delta: ChoiceDelta) -> replies.Completion:
         return replies.Completion(*self._envelope, [self._choice(state, delta)])
+
+    def _text_chunk(self, state: RequestState, index: int, text: str) -> object:
+        index += state.index * self.generation.params.n
+        choice = replies.CompletionChoice(index, text, None, None, None)
+        return replies.Completion(*self._envelope, [choice])
 
     def _choice(self, state: RequestState, delta: ChoiceDelta) -> replies.CompletionChoice:
         index = state.index * self.generation.params.n + delta.index
@@ -267,10 +293,17 @@ class ChatWriter(Writer[replies.ChatChoice]):
             chunk.prompt_token_ids = self._prompt_token_ids(state)
         return chunk
 
+    def _text_chunk(self, state: RequestState, index: int, text: str | list[ReplyEvent]) -> object:
+        part = replies.ChatDelta()
+        part.content = text if isinstance(text, str) else self._split(index, text, part) or UNSET
+        return replies.ChatChunk(
+            *self._envelope, [replies.ChatChunkChoice(index, part, None, None)]
+        )
+
     def _chunk_choice(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChunkChoice:
         index, end = delta.index, delta.end
         part = replies.ChatDelta()
-        content = self._take_apart(delta, part) if state.is_parsed else delta.text
+        content = self._split(index, delta.events, part) if state.is_parsed else delta.text
         echoed = self._echo if delta.is_first else ""
         # Clients that join deltas arrive at a null content only if no delta had any.
         if content or echoed or not state.is_parsed or (end and index not in self._num_calls):
@@ -288,14 +321,14 @@ class ChatWriter(Writer[replies.ChatChoice]):
             choice.stop_reason = end.stop_reason
         return choice
 
-    def _take_apart(self, delta: ChoiceDelta, part: replies.ChatDelta) -> str:
+    def _split(self, index: int, events: list[ReplyEvent], part: replies.ChatDelta) -> str:
         """Puts the reasoning and the calls in `part`, and returns the content."""
-        reasoning, content, calls = joined(delta.events)
+        reasoning, content, calls = joined(events)
         if reasoning and self._includes_reasoning:
             part.reasoning = reasoning
         if calls:
-            first = self._num_calls.get(delta.index, 0)
-            self._num_calls[delta.index] = first + len(calls)
+            first = self._num_calls.get(index, 0)
+            self._num_calls[index] = first + len(calls)
             part.tool_calls = [
                 replies.ToolCall(call.id, replies.FunctionCall(call.name, call.arguments), place)
                 for place, call in enumerate(calls, first)

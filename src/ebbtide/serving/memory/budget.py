@@ -242,8 +242,10 @@ class RequestBudget:
         if self._unmeasured_bytes >= _MEASURE_EVERY_BYTES:
             self._unmeasured_bytes = 0
             asyncio.get_running_loop().call_soon(self._look_again)  # once the holder has let go
-        self._lease.need(self._in_use + self._pending_bytes)
-        is_short = self._free < _HEADROOM and self._lease.granted < self._lease.most
+        in_use = self._in_use
+        self._lease.need(in_use + self._pending_bytes)
+        granted = self._lease.granted
+        is_short = granted - in_use < _HEADROOM and granted < self._lease.most
         if is_short != self.is_short:
             self.is_short = is_short
             if not is_short:  # it was this server that kept them waiting
@@ -403,7 +405,7 @@ class Account:
             self._spool.close()
 
     def _sort_by_size(self) -> None:
-        if self.num_bytes_with_shared >= _LARGE_BYTES:
+        if (self.num_bytes_with_shared if self._keys else self.num_bytes) >= _LARGE_BYTES:
             self.budget._large.add(self)
         else:
             self.budget._large.discard(self)

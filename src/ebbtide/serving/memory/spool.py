@@ -76,16 +76,13 @@ class Spool:
 class Tape:
     """32-bit words that are appended to `tail`. The earlier ones may have been moved to a spool."""
 
-    __slots__ = ("_extents", "_spool", "tail")
+    __slots__ = ("_extents", "_spool", "is_spilled", "tail")
 
     def __init__(self) -> None:
         self.tail = array("i")
+        self.is_spilled = False
         self._extents: array[int] | None = None  # pairs of an offset and a length, in bytes
         self._spool: Spool | None = None
-
-    def __len__(self) -> int:
-        spilled = sum(self._extents[1::2]) // _WORD_BYTES if self._extents else 0
-        return spilled + len(self.tail)
 
     @property
     def resident_bytes(self) -> int:
@@ -93,11 +90,11 @@ class Tape:
 
     def batches(self, most_words: int) -> Iterable["array[int]"]:
         """If all that is appended is records, and `most_words` is whole ones, so is each batch."""
-        is_one = self._extents is None and len(self.tail) <= most_words
+        is_one = not self.is_spilled and len(self.tail) <= most_words
         return (self.tail,) if is_one else self._read(most_words)
 
     def words(self) -> Iterable[int]:
-        return self.tail if self._extents is None else chain.from_iterable(self._read(4096))
+        return chain.from_iterable(self._read(4096)) if self.is_spilled else self.tail
 
     def _read(self, most_words: int) -> Iterator["array[int]"]:
         if self._spool is not None and self._extents is not None:
@@ -119,7 +116,7 @@ def spill(tapes: list[Tape], spool: Spool) -> None:
     for tape in tapes:
         size = len(tape.tail) * _WORD_BYTES
         if tape._extents is None:
-            tape._extents, tape._spool = array("q"), spool
+            tape._extents, tape._spool, tape.is_spilled = array("q"), spool, True
         tape._extents.extend((offset, size))
         tape.tail = array("i")
         offset += size
