@@ -163,7 +163,7 @@ class StepOutputs(msgspec.Struct, array_like=True, gc=False):
     search_bytes: dict[int, int]
 
     @property
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         return bool(
             len(self.token_ids) or self.started or self.scores or self.finished or self.search_bytes
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ebbtide.batch import transfer
 from ebbtide.batch.identity import describe_model, describe_settings, hub_commit
-from ebbtide.batch.lines import Answer, Request
+from ebbtide.batch.lines import Answer, BatchRequest
 from ebbtide.batch.output import STANDARD_STREAM, Kept, Output
 from ebbtide.batch.progress import JobProgress
 from ebbtide.batch.reader import Input
@@ -59,7 +59,7 @@ class BatchJob:
             model=self._model,
             settings=describe_settings(settings),
         )
-        self.requests: Iterator[Request] = source.requests()
+        self.requests: Iterator[BatchRequest] = source.requests()
         self.seed = engine.model.seed
         kept = Kept() if earlier is None else self._resume(earlier)
         self._kept_bytes = kept.num_bytes

@@ -30,7 +30,7 @@ _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')
 
 
 @dataclass(slots=True)
-class Request:
+class BatchRequest:
     """With a `fault` it gets an error line, and never reaches the model."""
 
     custom_id: str | None
@@ -68,7 +68,7 @@ class _Envelope(msgspec.Struct):
     body: msgspec.Raw = msgspec.Raw()  # left to the server's own checks
 
 
-def parse_line(data: bytes) -> Request:
+def parse_line(data: bytes) -> BatchRequest:
     try:
         fields = msgspec.json.decode(data, type=_Envelope)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -76,7 +76,7 @@ def parse_line(data: bytes) -> Request:
     return checked_request(fields.custom_id, fields.method, fields.url, bytes(fields.body))
 
 
-def checked_request(custom_id: Any, method: Any, url: Any, body: bytes) -> Request:
+def checked_request(custom_id: Any, method: Any, url: Any, body: bytes) -> BatchRequest:
     """None stands for a field that is missing, and `body` is JSON."""
     if custom_id is None:
         message = "custom_id is missing. Give each request a string of its own."
@@ -96,12 +96,12 @@ def checked_request(custom_id: Any, method: Any, url: Any, body: bytes) -> Reque
     if body in (b"", b"null"):
         message = f"body is missing. It is the object that would be posted to {path}."
         return faulty(custom_id, "missing_required_parameter", message, "body")
-    return Request(custom_id, path, body)
+    return BatchRequest(custom_id, path, body)
 
 
-def too_long(head: bytes, limit: int) -> Request:
+def too_long(head: bytes, limit: int) -> BatchRequest:
     """`head` is the start of the line."""
-    return Request(_custom_id_in(head), fault=too_long_error(limit))
+    return BatchRequest(_custom_id_in(head), fault=too_long_error(limit))
 
 
 def too_long_error(limit: int) -> HttpError:
@@ -109,15 +109,17 @@ def too_long_error(limit: int) -> HttpError:
     return HttpError(413, message, code="request_too_large")
 
 
-def faulty(custom_id: str | None, code: str, message: str, param: str | None = None) -> Request:
-    return Request(custom_id, fault=HttpError(400, message, param=param, code=code))
+def faulty(
+    custom_id: str | None, code: str, message: str, param: str | None = None
+) -> BatchRequest:
+    return BatchRequest(custom_id, fault=HttpError(400, message, param=param, code=code))
 
 
-def reply_line(request: Request, seed: int, reply: msgspec.Struct) -> Iterable[bytes]:
+def reply_line(request: BatchRequest, seed: int, reply: msgspec.Struct) -> Iterable[bytes]:
     return _line(request, seed, 200, reply, None)
 
 
-def error_answer(request: Request, seed: int, error: HttpError) -> Answer:
+def error_answer(request: BatchRequest, seed: int, error: HttpError) -> Answer:
     """OpenAI's readers look for the status and its body, and vLLM's for `error`. It has both."""
     reply = error.to_reply()
     detail = reply.error
@@ -135,7 +137,11 @@ def kind_of_failure(answer: Answer) -> str:
 
 
 def _line(
-    request: Request, seed: int, status: int, body: msgspec.Struct, error: dict[str, str] | None
+    request: BatchRequest,
+    seed: int,
+    status: int,
+    body: msgspec.Struct,
+    error: dict[str, str] | None,
 ) -> Iterable[bytes]:
     response = {"status_code": status, "request_id": request.own_id(seed), "body": body}
     return json_parts(

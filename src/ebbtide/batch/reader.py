@@ -12,7 +12,7 @@ import sqlite3
 from collections.abc import Generator, Iterator
 from typing import IO, NamedTuple
 
-from ebbtide.batch.lines import HEAD_BYTES, Request, faulty, parse_line, too_long
+from ebbtide.batch.lines import HEAD_BYTES, BatchRequest, faulty, parse_line, too_long
 from ebbtide.io.user_text import encoding_of
 from ebbtide.types.errors import EbbtideError, SettingsError
 
@@ -55,7 +55,7 @@ class Input:
         # The same whatever the encoding, the line breaks and the blank lines.
         self.digest = digest.hexdigest()
 
-    def requests(self) -> Generator[Request, None, None]:
+    def requests(self) -> Generator[BatchRequest, None, None]:
         """One for each line that is not blank."""
         with contextlib.closing(_SeenIds()) as seen:
             for number, line in enumerate(self._lines()):
@@ -68,7 +68,7 @@ class Input:
                 yield request
         self._check_unchanged()
 
-    def _parse(self, line: _Line) -> Request:
+    def _parse(self, line: _Line) -> BatchRequest:
         if line.is_too_long:
             return too_long(line.data, self._max_line_bytes)
         return parse_line(line.data)
@@ -150,7 +150,7 @@ class _SeenIds:
             "PRAGMA journal_mode = OFF; CREATE TABLE seen (id BLOB PRIMARY KEY) WITHOUT ROWID"
         )
 
-    def add(self, request: Request) -> bool:
+    def add(self, request: BatchRequest) -> bool:
         """Returns whether its custom_id is new."""
         key = request.hashed(0, "seen")[:16]
         try:

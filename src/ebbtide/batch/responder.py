@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from ebbtide.batch import lines
-from ebbtide.batch.lines import Answer, Request
+from ebbtide.batch.lines import Answer, BatchRequest
 from ebbtide.batch.record import EngineFacts
 from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
@@ -84,7 +84,7 @@ class Responder:
         self.context.async_llm.workers.close()
         self.context.gc_monitor.close()
 
-    async def answer_in_order(self, requests: Iterable[Request], take: Take) -> None:
+    async def answer_in_order(self, requests: Iterable[BatchRequest], take: Take) -> None:
         """Reads only a bounded way ahead of `take`. Several calls may run at once.
 
         If the engine dies or is stuck this raises EngineDeadError, and no request gets an error.
@@ -124,7 +124,9 @@ class Responder:
                 take(answer, rest)
             self._one_ended.set()
 
-    async def _begin(self, request: Request, tasks: asyncio.TaskGroup) -> asyncio.Task[_Finished]:
+    async def _begin(
+        self, request: BatchRequest, tasks: asyncio.TaskGroup
+    ) -> asyncio.Task[_Finished]:
         """Returns once the engine has the request, or it has failed."""
         async with self._turn:
             await self._places.acquire()
@@ -142,7 +144,7 @@ class Responder:
             await is_sent.wait()
         return task
 
-    async def _answer(self, request: Request, is_sent: asyncio.Event) -> _Finished:
+    async def _answer(self, request: BatchRequest, is_sent: asyncio.Event) -> _Finished:
         fault, tries_alone = request.fault, 0
         while fault is None:
             try:
@@ -167,7 +169,7 @@ class Responder:
         account.charge("line", len(answer.line) + _WAITING_BYTES)
         return _Finished(answer, (), account)
 
-    async def _generate(self, request: Request, is_sent: asyncio.Event) -> _Finished:
+    async def _generate(self, request: BatchRequest, is_sent: asyncio.Event) -> _Finished:
         async_llm, size = self.context.async_llm, len(request.body)
         if size > self.context.settings.max_body_bytes:
             raise lines.too_long_error(self.context.settings.max_body_bytes)
@@ -189,7 +191,7 @@ class Responder:
             held.pop_all()
         return _Finished(answer, (piece for piece, _ in pieces), account)
 
-    def _translate(self, request: Request) -> AnyWriter:
+    def _translate(self, request: BatchRequest) -> AnyWriter:
         body = decode_request(request.body, lines.SHAPES[request.url])
         assert isinstance(body, CompletionRequest | ChatRequest)
         if body.stream:
@@ -200,7 +202,7 @@ class Responder:
         context = self.context
         return translate(body, context.async_llm, context.settings, request_id, time.monotonic())
 
-    def _line(self, request: Request, writer: AnyWriter) -> Iterable[bytes]:
+    def _line(self, request: BatchRequest, writer: AnyWriter) -> Iterable[bytes]:
         """It leaves out what a reply owes to the clock, to chance, and to what the cache held."""
         reply = writer.reply(functools.partial(_fix_call_ids, request, self._seed))
         reply.created = 0
@@ -209,7 +211,7 @@ class Responder:
         return lines.reply_line(request, self._seed, reply)
 
 
-def _fix_call_ids(request: Request, seed: int, choice: CompletionChoice | ChatChoice) -> None:
+def _fix_call_ids(request: BatchRequest, seed: int, choice: CompletionChoice | ChatChoice) -> None:
     calls = choice.message.tool_calls if isinstance(choice, ChatChoice) else None
     for place, call in enumerate(calls or ()):
         # The form stays, because some chat templates take no other back.

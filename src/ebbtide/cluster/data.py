@@ -8,7 +8,7 @@ import msgspec
 import pyarrow
 import ray.data
 
-from ebbtide.batch.lines import Answer, Request, checked_request
+from ebbtide.batch.lines import Answer, BatchRequest, checked_request
 from ebbtide.batch.settings import checked_inflight, settings_from_keywords
 from ebbtide.cluster.jobs.engine_pool import EngineWorker, PoolPlan
 from ebbtide.cluster.shares import Resources, Share, cluster_nodes
@@ -69,7 +69,7 @@ class AnswerRequests(EngineWorker):
         return table
 
 
-def _request(row: dict[str, Any]) -> Request:
+def _request(row: dict[str, Any]) -> BatchRequest:
     body = row["body"]
     if isinstance(body, str):
         body = body.encode()

@@ -14,7 +14,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.distributed.block_store import ParallelBlockStore
 from ebbtide.distributed.group import RankGroup
 from ebbtide.distributed.member import Member
-from ebbtide.distributed.messages import Call, Command, Seat, Usage
+from ebbtide.distributed.messages import Command, RankCall, RankUsage, Seat
 from ebbtide.distributed.runner import ParallelRunner
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PagePool
@@ -101,7 +101,7 @@ class ParallelBackend(Backend[ParallelRunner]):
         try:
             model = runner.number, settings, os.getcwd(), runner.identity(), runner.shape
             max_blocks = [pool.max_blocks for pool in own.pools]
-            group.ask(Call("open_cache", (*model, needs.context, max_blocks)))
+            group.ask(RankCall("open_cache", (*model, needs.context, max_blocks)))
         except BaseException:
             close()
             raise
@@ -134,21 +134,21 @@ class ParallelBackend(Backend[ParallelRunner]):
 
     def _take_news(self) -> list[Command]:
         news: list[Command] = [
-            Call("follow_pages", (group, changes), runner)
+            RankCall("follow_pages", (group, changes), runner)
             for runner, pools in self._pools.items()
             for group, pool in enumerate(pools)
             if (changes := pool.take_changes())
         ]
         while self._forgotten:
             runner = self._forgotten.pop()
-            news.append(Call("forget", (runner,)))
+            news.append(RankCall("forget", (runner,)))
             self._pools.pop(runner, None)  # of a model that failed to be built
         return news
 
     def _close_cache(self, runner: int, own: KvMemory) -> None:
         for pool in own.pools:
             pool.sleep()
-        self._started_group().tell(Call("close_cache", (runner,)))
+        self._started_group().tell(RankCall("close_cache", (runner,)))
         self._pools.pop(runner, None)
         own.close()
 
@@ -176,5 +176,5 @@ class _LimitsOfRanks(HostLimits):
             by_machine[address] += size
         return max(by_machine.values())
 
-    def _others_usage(self) -> list[Usage]:
-        return msgspec.convert(self._group.ask(Call("measure")), list[Usage])
+    def _others_usage(self) -> list[RankUsage]:
+        return msgspec.convert(self._group.ask(RankCall("measure")), list[RankUsage])

@@ -1,7 +1,7 @@
 """Moves every rank's part of a KV block."""
 
 from ebbtide.distributed.group import RankGroup
-from ebbtide.distributed.messages import Call
+from ebbtide.distributed.messages import RankCall
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import BlockStore
 from ebbtide.types.errors import EbbtideError, EngineDeadError
@@ -16,7 +16,7 @@ class ParallelBlockStore:
         self._ranks = ranks
 
     def copy(self, group: int, sources: Int32Array, targets: Int32Array) -> None:
-        self._ranks.tell(Call("copy", (group, sources, targets), self._runner))
+        self._ranks.tell(RankCall("copy", (group, sources, targets), self._runner))
         self._own.copy(group, sources, targets)
 
     def swap_out(self, group: int, blocks: Int32Array) -> Int32Array | None:
@@ -24,7 +24,7 @@ class ParallelBlockStore:
         if places is None:
             return None
         try:
-            if all(self._ranks.ask(Call("swap_out", (group, blocks, places), self._runner))):
+            if all(self._ranks.ask(RankCall("swap_out", (group, blocks, places), self._runner))):
                 return places
         except EngineDeadError:
             pass  # closing preempts too, and the next step will report it
@@ -34,11 +34,11 @@ class ParallelBlockStore:
     def swap_in(self, group: int, places: Int32Array, blocks: Int32Array) -> None:
         self._own.swap_in(group, places, blocks)
         try:
-            self._ranks.ask(Call("swap_in", (group, places, blocks), self._runner))
+            self._ranks.ask(RankCall("swap_in", (group, places, blocks), self._runner))
         except EbbtideError as error:
             self._ranks.check_alive()
             raise OSError(str(error)) from None
 
     def drop(self, group: int, places: Int32Array) -> None:
-        self._ranks.tell(Call("drop", (group, places), self._runner))
+        self._ranks.tell(RankCall("drop", (group, places), self._runner))
         self._own.drop(group, places)

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from ebbtide.distributed.messages import Call, Command, Reply
+from ebbtide.distributed.messages import Command, RankCall, Reply
 from ebbtide.distributed.processes import RankProcesses
 from ebbtide.platform.channel import Channel
 from ebbtide.types.errors import EbbtideError, EngineDeadError
@@ -51,7 +51,11 @@ class RankGroup:
                 channel.flush()
 
     def ask(
-        self, call: Call, meanwhile: Callable[[], object] = lambda: None, *, in_step: bool = False
+        self,
+        call: RankCall,
+        meanwhile: Callable[[], object] = lambda: None,
+        *,
+        in_step: bool = False,
     ) -> list[Any]:
         """Returns the answers of ranks 1 and up, or raises the first error of any rank."""
         self.check_alive()

@@ -25,12 +25,12 @@ class Meeting(msgspec.Struct, frozen=True):
     port: int = 0
 
 
-class Usage(msgspec.Struct):
+class RankUsage(msgspec.Struct):
     machine: HostMemory
     resident: int
 
 
-class Call(msgspec.Struct, tag=True, array_like=True):
+class RankCall(msgspec.Struct, tag=True, array_like=True):
     """Calls a method of the `Worker`, or of one of its runners."""
 
     method: str
@@ -56,7 +56,7 @@ class Step(msgspec.Struct, tag=True, array_like=True):
     blocks: list[Int32Array]  # for each cache group, the entries at those slots and columns
 
 
-Command: TypeAlias = Call | Step
+Command: TypeAlias = RankCall | Step
 
 
 class Reply(msgspec.Struct, array_like=True):

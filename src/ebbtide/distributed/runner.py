@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ebbtide.backends.interface import StepShape
 from ebbtide.distributed.group import RankGroup
 from ebbtide.distributed.member import Member
-from ebbtide.distributed.messages import Call
+from ebbtide.distributed.messages import RankCall
 from ebbtide.distributed.steps import StepWriter
 from ebbtide.memory.pages import Ledger
 from ebbtide.ops import Model, ModelRunner
@@ -72,16 +72,16 @@ class ParallelRunner:
         spare_bytes = max(self._ledger.limit - self._ledger.used, 0)
         stamps = current_stamps(self._whole.weight_files).values()
         digests = [known_digests.get(stamp) if stamp else None for stamp in stamps]
-        call = Call("load_weights", (self.number, spare_bytes, digests))
+        call = RankCall("load_weights", (self.number, spare_bytes, digests))
         runs_steps = self._member.backend.hardware.has_trial_run
         self.others_scratch = max(self._group.ask(call, self._load_own, in_step=runs_steps))
 
     def unload_weights(self) -> None:
-        self._group.tell(Call("unload_weights", runner=self.number))
+        self._group.tell(RankCall("unload_weights", runner=self.number))
         self.own.unload_weights()
 
     def release_scratch(self) -> None:
-        self._group.tell(Call("release_scratch", runner=self.number))
+        self._group.tell(RankCall("release_scratch", runner=self.number))
         self._writer.start_over()
         self.own.release_scratch()
 

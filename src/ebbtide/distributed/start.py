@@ -15,7 +15,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.distributed.backend import ParallelBackend
 from ebbtide.distributed.group import RankGroup
 from ebbtide.distributed.member import Member, import_collectives
-from ebbtide.distributed.messages import LOOPBACK, Call, Meeting, Seat
+from ebbtide.distributed.messages import LOOPBACK, Meeting, RankCall, Seat
 from ebbtide.distributed.processes import LocalProcesses, RankProcesses
 from ebbtide.types.errors import SettingsError
 
@@ -43,7 +43,7 @@ def start_ranks(settings: EngineSettings, device: Device, *, owns_process: bool)
         member = Member(0, seats, num_threads, device, owns_process=owns_process)
         undo.callback(member.backend.close)
         own = member.backend.hardware
-        answers = group.ask(Call("start", (seats, num_threads)), import_collectives)
+        answers = group.ask(RankCall("start", (seats, num_threads)), import_collectives)
         others = [msgspec.convert(answer, type(own)) for answer in answers]
         _check_alike(own, others)
         _connect(member, group)
@@ -83,6 +83,6 @@ def _connect(member: Member, group: RankGroup) -> None:
         stores = [serve_store(member.seats[0].address)]
         meeting = Meeting(port=stores[0].port)
         group.on_end.callback(stores.clear)  # it listens for as long as it is held
-    group.ask(Call("connect", (meeting,)), lambda: member.connect(meeting), in_step=True)
+    group.ask(RankCall("connect", (meeting,)), lambda: member.connect(meeting), in_step=True)
     assert member.tp_group is not None
     group.on_end.callback(member.tp_group.abort)

@@ -12,7 +12,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import MAX_BYTES
 from ebbtide.config.model import ModelSettings
 from ebbtide.distributed.member import Member, import_collectives
-from ebbtide.distributed.messages import Meeting, Seat, Step, Usage
+from ebbtide.distributed.messages import Meeting, RankUsage, Seat, Step
 from ebbtide.distributed.steps import StepReader
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
@@ -51,8 +51,8 @@ class Worker:
         self.meeting_folder = meeting.folder
         self._member.connect(meeting)
 
-    def measure(self) -> Usage:
-        return Usage(self._host.memory(), self._host.resident())
+    def measure(self) -> RankUsage:
+        return RankUsage(self._host.memory(), self._host.resident())
 
     def open_cache(
         self,

@@ -16,7 +16,7 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from ebbtide.batch.job import BatchJob
-from ebbtide.batch.lines import Answer, Request, error_answer
+from ebbtide.batch.lines import Answer, BatchRequest, error_answer
 from ebbtide.batch.record import EngineFacts
 from ebbtide.cluster.jobs.engine_pool import BATCHES_PER_ENGINE, EngineWorker, PoolPlan
 from ebbtide.cluster.jobs.feed import Feed
@@ -28,7 +28,7 @@ _WINDOW_CHUNKS_PER_ENGINE = 2 * BATCHES_PER_ENGINE
 _ENGINES_PER_READER = 4
 _WATCH_SECONDS = 10.0
 # To Ray Data a chunk is one row, which holds the msgpack of one of these. The number is its index.
-_Asked = tuple[int, list[Request]]
+_Asked = tuple[int, list[BatchRequest]]
 _Answered = tuple[int, list[Answer], EngineFacts]
 
 logger = logging.getLogger(__name__)

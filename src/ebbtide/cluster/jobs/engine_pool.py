@@ -14,7 +14,7 @@ from typing import Any
 import ray.data
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX
 
-from ebbtide.batch.lines import Answer, Request
+from ebbtide.batch.lines import Answer, BatchRequest
 from ebbtide.batch.record import EngineFacts
 from ebbtide.batch.responder import Responder
 from ebbtide.cluster.shares import Share, own_node, passed_variables
@@ -113,7 +113,7 @@ class EngineWorker:
         self._responder: Responder | None = None
         self._stats: asyncio.Task[None] | None = None
 
-    async def answer(self, requests: Sequence[Request]) -> tuple[list[Answer], EngineFacts]:
+    async def answer(self, requests: Sequence[BatchRequest]) -> tuple[list[Answer], EngineFacts]:
         answers: list[Answer] = []
 
         def take(answer: Answer, rest: Iterable[bytes]) -> None:

@@ -104,7 +104,7 @@ class Dispatcher:
             model.waiting_since = now
         if len(outputs.token_ids) or outputs.finished or outputs.started:
             self._residency.note_progress(model, now)
-        if outputs.has_news:
+        if outputs.has_updates:
             self.outputs.append(outputs)
         self._sharing.after_step(model, bool(outputs.finished))
 

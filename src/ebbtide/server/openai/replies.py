@@ -86,7 +86,7 @@ class FunctionCall(Struct, gc=False):
     arguments: str
 
 
-class ToolCall(Struct, gc=False, tag_field="type", tag="function"):
+class MessageToolCall(Struct, gc=False, tag_field="type", tag="function"):
     id: str
     function: FunctionCall
     index: int | UnsetType = UNSET  # in a stream
@@ -97,7 +97,7 @@ class ChatMessage(Struct, gc=False):
     content: str | None
     refusal: None = None
     reasoning: str | UnsetType = UNSET
-    tool_calls: list[ToolCall] | UnsetType = UNSET
+    tool_calls: list[MessageToolCall] | UnsetType = UNSET
 
 
 class ChatChoice(Struct, gc=False):
@@ -126,7 +126,7 @@ class ChatDelta(Struct, gc=False, kw_only=True):
     role: str | UnsetType = UNSET
     content: str | UnsetType = UNSET
     reasoning: str | UnsetType = UNSET
-    tool_calls: list[ToolCall] | UnsetType = UNSET
+    tool_calls: list[MessageToolCall] | UnsetType = UNSET
 
 
 class ChatChunkChoice(Struct, gc=False):

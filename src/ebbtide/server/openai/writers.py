@@ -330,7 +330,9 @@ class ChatWriter(Writer[replies.ChatChoice]):
             first = self._num_calls.get(index, 0)
             self._num_calls[index] = first + len(calls)
             part.tool_calls = [
-                replies.ToolCall(call.id, replies.FunctionCall(call.name, call.arguments), place)
+                replies.MessageToolCall(
+                    call.id, replies.FunctionCall(call.name, call.arguments), place
+                )
                 for place, call in enumerate(calls, first)
             ]
         return content
