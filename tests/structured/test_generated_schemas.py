@@ -85,6 +85,49 @@ def test_pydantic_takes_what_is_written_for_its_schema(annotation, natural):
         jsonschema.validate(json.loads(text), schema)
 
 
+class Fish(BaseModel):
+    kind: Literal["fish"] = "fish"
+    is_wild: bool
+
+
+class Bird(BaseModel):
+    age: bool = False
+    kind: Literal["hen", "owl"] = "hen"
+
+
+class Toad(BaseModel):
+    age: None = None
+    kind: Literal["toad"] = "toad"
+
+
+BY_KIND = Field(discriminator="kind")
+
+
+@pytest.mark.parametrize("is_lenient", [False, True], ids=["strict", "as in a tool"])
+@pytest.mark.parametrize(
+    "union",
+    [
+        Annotated[Fish | Dog, BY_KIND],
+        Annotated[Bird | Toad, BY_KIND],
+        Annotated[Annotated[Fish | Dog, BY_KIND] | Toad, BY_KIND],
+        Annotated[
+            Annotated[Fish, pydantic.Tag("fish")] | Annotated[Dog, pydantic.Tag("dog")],
+            pydantic.Discriminator(lambda value: value.get("kind")),
+        ],
+    ],
+    ids=["by a required key", "by another key's type", "nested", "by a function"],
+)
+def test_a_tag_is_written_even_if_other_keys_tell_the_classes_apart(union, is_lenient):
+    model = pydantic.create_model("Model", value=(union, ...))
+    walker = Walker(model.model_json_schema() | {"x-guidance": {"lenient": is_lenient}})
+    for untagged in ({}, {"is_wild": True}, {"age": True}, {"age": None}):
+        assert not walker.takes(compact({"value": untagged}))
+    texts = walker.texts(6, liked='",}')
+    assert texts
+    for text in texts:
+        model.model_validate_json(text)
+
+
 def test_a_decimal_may_be_written_as_a_number_or_a_string():
     annotation = Annotated[decimal.Decimal, Field(max_digits=5, decimal_places=2)]
     walker = Walker(pydantic.TypeAdapter(annotation).json_schema())

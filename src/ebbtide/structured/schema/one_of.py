@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from ebbtide.structured.schema.parts import (
+    COMBINE,
     Part,
     Target,
     constants,
@@ -52,6 +53,23 @@ def keep_apart(parts: list[Part], closed: Collection[int], target: Target) -> No
             own["required"] = list(dict.fromkeys(names(own, "required") + with_keys))
         if without_keys and isinstance(alternative.setdefault("properties", {}), dict):
             alternative["properties"] |= dict.fromkeys(without_keys, False)
+
+
+def require_tags(parts: list[Part], target: Target) -> None:
+    """A tag with a default is optional in the schema, but its reader picks the class by it."""
+    for part in parts:
+        tag = named(part, "discriminator").get("propertyName")
+        if tag is None and not any(_is_class(each, target) for each in listed(part, "oneOf")):
+            continue
+        for member in of_one_value([part], target, COMBINE):
+            # Where a function picks the class, the schema does not say which constant it reads.
+            tags = [
+                key
+                for key, schema in named(member, "properties").items()
+                if key == tag or (tag is None and isinstance(schema, dict) and "const" in schema)
+            ]
+            if tags:
+                member["required"] = list(dict.fromkeys(names(member, "required") + tags))
 
 
 def _narrowings(

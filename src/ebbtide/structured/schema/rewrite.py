@@ -11,7 +11,7 @@ from ebbtide.structured.guards.table import Guard, take_guard
 from ebbtide.structured.schema import formats
 from ebbtide.structured.schema.conditions import keys_spoken_of, take_conditions
 from ebbtide.structured.schema.object_keys import restate_property_counts, restate_property_names
-from ebbtide.structured.schema.one_of import keep_apart
+from ebbtide.structured.schema.one_of import keep_apart, require_tags
 from ebbtide.structured.schema.parts import (
     COMBINE,
     Part,
@@ -79,6 +79,7 @@ def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> tuple
     closed = _parts_to_close(parts[:num_own_parts], style)
     if not (is_lenient or options.get("coerce_one_of")):
         keep_apart(parts, set(map(id, closed)) - conditions.keys(), target)
+    require_tags(parts[:num_own_parts], target)
     for part in closed:
         _close(part, keys_spoken_of(conditions.get(id(part), []), target))
     for part in parts:
