@@ -53,8 +53,8 @@ def decode_object(body: Bytes) -> dict[str, Any]:
         body = body[len(codecs.BOM_UTF8) :]
     if not body or body.isspace():
         raise InvalidRequestError("the body is empty. Send a JSON object.")
-    num_containers = body.count(b"[") + body.count(b"{")  # at most, since strings have some too
-    allowance.keep(_parsed_bytes(body, num_containers))
+    num_containers, parsed_bytes = _measure(body)
+    allowance.keep(parsed_bytes)
     try:
         value = msgspec.json.decode(body)
     except RecursionError:
@@ -68,15 +68,26 @@ def decode_object(body: Bytes) -> dict[str, Any]:
     return value
 
 
-def _parsed_bytes(body: Bytes, num_containers: int) -> int:
-    """The most that the body's values take, with the copies that checking them makes."""
-    # One character outside Latin-1 widens all of its string, and an escape may be such a one.
+def _measure(body: Bytes) -> tuple[int, int]:
+    """The most containers in it, and the most that its values take, with their checks' copies.
+
+    Signs within strings count too, even as escapes: a call's arguments and a schema are JSON text.
+    """
     num_escapes = body.count(b"\\u") - body.count(b"\\\\u")
+    has_escaped_signs = num_escapes > 0 and b"\\u00" in body
+
+    def count(sign: bytes) -> int:
+        escapes = {b"\\u%04x" % ord(sign), b"\\u%04X" % ord(sign)} if has_escaped_signs else ()
+        return body.count(sign) + sum(map(body.count, escapes))
+
+    # One character outside Latin-1 widens all of its string, and an escape may be such a one.
     is_narrow = body.isascii() and not num_escapes
     text = len(body) + (len(body) - 5 * num_escapes) * (1 if is_narrow else 6)
-    num_keys = body.count(b'":')
-    num_values = body.count(b",") + num_keys
-    return text + _CONTAINER_BYTES * (num_containers + num_keys) + _VALUE_BYTES * num_values
+    num_containers = count(b"[") + count(b"{")
+    num_keys = min(count(b":"), count(b'"') // 2)
+    num_values = count(b",") + num_keys
+    objects = _CONTAINER_BYTES * (num_containers + num_keys) + _VALUE_BYTES * num_values
+    return num_containers, text + objects
 
 
 def _is_given(name: str, value: object) -> bool:
