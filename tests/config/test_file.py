@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -59,6 +60,12 @@ def config(tmp_path, monkeypatch):
 def test_a_file_saved_any_ordinary_way_gives_what_the_flags_give(config, content):
     flags = "modèle --port 9000 --no-enable-prefix-caching --max-model-len 2048"
     assert serve_settings(config(content)) == serve_settings(flags)
+
+
+def test_json_may_spell_any_character_as_an_escape(config):
+    names = ["é🌊", r"\ud83c\udf0a", "\\🌊"]
+    flag = config(json.dumps({"model": "a", "served-model-name": names}))
+    assert list(serve_settings(flag).models[0].names) == names
 
 
 @pytest.mark.parametrize("content", ["", "# nothing yet\n", "---\n", "port:\n"])

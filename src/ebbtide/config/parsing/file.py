@@ -27,6 +27,8 @@ _PLAIN_TAGS = {
 }
 # YAML allows a tab at the start of a blank line or a comment, and libyaml does not.
 _TABS_BEFORE_NOTHING = re.compile(r"^\t[ \t]*(?=#|$)", re.MULTILINE)
+# JSON escapes an emoji in two halves, which libyaml refuses. An escaped backslash is stepped over.
+_SURROGATE_PAIR = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
 
 Entries = dict[str, tuple[yaml.Node, yaml.Node]]  # a mapping's key and value nodes, by key
@@ -36,6 +38,8 @@ def read_config_file(path: str) -> tuple[Layer, list[Layer]]:
     """Returns its top level and each entry of its `models`. No name or value is checked here."""
     text = read_user_text(path, MAX_BYTES, "config file")
     text = _TABS_BEFORE_NOTHING.sub("", text)
+    if text.lstrip().startswith("{"):
+        text = _SURROGATE_PAIR.sub(lambda it: json.loads(f'"{it[1]}"') if it[1] else it[0], text)
     try:
         root = yaml.compose(text, Loader=_BoundedLoader)
         return ({}, []) if root is None or root.tag == _TAG + "null" else _layers(root, path)
