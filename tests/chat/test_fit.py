@@ -215,6 +215,17 @@ def test_a_key_that_only_some_templates_read_is_used_or_refused(prompt):
         prompt(TURNS, messages)
 
 
+def test_a_requests_documents_reach_the_prompt_once_on_any_template(prompt):
+    documents = [{"title": "Forecast", "text": "Frost."}, {"text": "Thaw."}]
+    messages = [says("user", "Hi."), says("assistant", "Hello."), says("user", "Cold?")]
+    assert prompt(TURNS, messages, documents=documents).endswith(
+        "Hello.<user>title: Forecast\ntext: Frost.\n\ntext: Thaw.\n\nCold?"
+    )
+    assert "Frost." in prompt(TURNS, [says("assistant", "Hello.")], documents=documents)
+    own = prompt(TURNS + "{{ documents[0].text }}", messages, documents=documents)
+    assert own.endswith("Hello.<user>Cold?Frost.")
+
+
 def test_a_message_that_no_rewrite_gets_into_the_prompt_is_refused(prompt):
     with pytest.raises(InvalidRequestError, match=r"leaves out the text .* 'user'"):
         prompt("{{ messages[-1].content }}", [ASK, says("assistant", "Yes."), ASK])

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ebbtide.chat.formatter import ChatFormatter, ChatOptions
-from ebbtide.chat.messages import TEMPLATE_KEYS, Message
-from ebbtide.chat.rewrites import Rewrite, rewrites
+from ebbtide.chat.messages import TEMPLATE_KEYS, Message, plain_objects
+from ebbtide.chat.rewrites import Rewrite, rewrites, with_documents
 from ebbtide.chat.tool_parsers.base import ToolParser
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import InvalidRequestError
@@ -36,9 +36,12 @@ def render_whole(
     tool_parser: ToolParser,
 ) -> str:
     """The prompt, with every message in it. Raises `InvalidRequestError` if there is none."""
-    if "messages" not in formatter.template_for(options.chat_template, has_tools=False):
+    template = formatter.template_for(options.chat_template, has_tools=False)
+    if "messages" not in template:
         # Its author makes the prompt of other variables, and means to show no message.
         return formatter.render_normalized(conversation, options)
+    if options.documents and "documents" not in template:
+        conversation = with_documents(conversation, plain_objects("documents", options.documents))
     fitter = _Fitter(formatter, conversation, options)
     needed: list[Rewrite] = []
     try:

@@ -9,7 +9,7 @@ import itertools
 import json
 from collections import deque
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ebbtide.chat.messages import Message
 from ebbtide.chat.tool_parsers.base import ToolParser
@@ -50,6 +50,17 @@ def rewrites(tool_parser: ToolParser, continues: bool) -> list[Rewrite]:
         _with_arguments_as_json,
         functools.partial(_with_plain_turns, tool_parser=tool_parser),
     ]
+
+
+def with_documents(conversation: list[Message], documents: list[dict[str, Any]]) -> list[Message]:
+    """Puts them at the start of the user's last turn, so that the turns before it stay cached."""
+    texts = ["\n".join(f"{key}: {value}" for key, value in each.items()) for each in documents]
+    turn = {"role": "user", "content": "\n\n".join(texts)}
+    for place, message in reversed(list(enumerate(conversation))):
+        if message["role"] == "user":
+            return [*conversation[:place], _joined([turn, message]), *conversation[place + 1 :]]
+    count = _count_opening_system(conversation)
+    return [*conversation[:count], turn, *conversation[count:]]
 
 
 def _with_common_roles(conversation: list[Message]) -> list[Message]:
