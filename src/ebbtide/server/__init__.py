@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server, and `AsyncLLMEngine`. The engine runs in a child process."""
+"""The HTTP server: its connections, routes and protocols. The engine runs in a child process."""
