@@ -135,6 +135,30 @@ def test_one_request_may_pass_the_usual_room_and_one_that_never_fits_gets_the_nu
     run(scenario)
 
 
+def test_one_large_grammar_keeps_no_small_request_out(run):
+    async def scenario(rig):
+        await rig.claim(KIB, shared={"grammar": 70 * MIB})
+        await rig.claim(40 * KIB)
+        assert not rig.shed
+
+    run(scenario)
+
+
+def test_holders_that_have_grown_make_way_for_a_small_request_and_only_for_that(run):
+    async def scenario(rig):
+        holders = [await rig.claim(MIB) for _ in range(8)]
+        for number, account in enumerate(holders):
+            account.charge("output", (6 + number) * MIB)
+        with pytest.raises(OverloadedError):
+            await rig.claim(MIB)
+        assert not rig.shed
+        await rig.claim(40 * KIB)
+        assert 0 < len(rig.shed) < 4
+        assert rig.shed[0][0] is holders[-1]
+
+    run(scenario)
+
+
 def test_what_requests_share_is_charged_once_until_the_last_has_gone(run):
     async def scenario(rig):
         first, second = [await rig.claim(KIB, shared={"grammar": 9 * MIB}) for _ in range(2)]

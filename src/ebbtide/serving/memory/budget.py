@@ -27,7 +27,7 @@ _HEADROOM = 3 * MIB
 _CLAIM_MARGIN = 5 * MIB  # so that claims wait before reading has to
 _LEAST_WORK_BYTES = 3 * MIB  # left by all others, so that a small request can be tokenised
 _SMALL_BYTES = 64 * KIB
-_LARGE_BYTES = 1 * MIB  # only such a holder is worth ending while it makes progress
+_PART_OF_THE_SMALL = 1 / 16  # of the room; while small requests hold less, large ones make way
 _LEAST_SHED_BYTES = 32 * KIB  # the backstop leaves alone what a small request's connection holds
 _LETTING_GO_SECONDS = 0.05  # until a holder that was shed has freed its memory
 _MEASURE_EVERY_BYTES = 1 * MIB  # of charges that come and go
@@ -35,6 +35,7 @@ _PATIENCE_SECONDS = 1.0  # a client that has kept the server waiting for less is
 _SEARCH_SECONDS = 0.05  # between searches for such clients, when the last found too few
 _LAST_CONNECTIONS = 16  # may be open without a request however full the queue is, for /health
 _UNLIMITED = 1 << 60
+_SIZE = attrgetter("num_bytes_with_shared")
 
 
 class Spare(enum.Enum):
@@ -108,7 +109,10 @@ class RequestBudget:
         if own_bytes + least > most:
             raise too_large(own_bytes + least, most, advice)
         while True:
-            if not self._shed_waiting(least + self._spare_beside(least) - self._left_by_accounts):
+            missing = least + self._spare_beside(least) - self._left_by_accounts
+            if not self._make_room(
+                missing, own_bytes <= _SMALL_BYTES and least <= _LEAST_WORK_BYTES
+            ):
                 raise self._full()
             num_bytes = max(least, min(wanted, self.most_for_work))
             with_spare = num_bytes + self._spare_beside(num_bytes)
@@ -181,7 +185,7 @@ class RequestBudget:
         """The largest holder does not count against the usual room, so a lone one can have more."""
         usual = self.usual_room
         if self.held_bytes + own_bytes > usual * (1 - Spare.LARGE_REQUEST.value):
-            own_bytes = max([own_bytes, *(account.num_bytes for account in self._large)])
+            own_bytes = max([own_bytes, *(each.num_bytes_with_shared for each in self._large)])
         ceiling = self._lease.most - _CLAIM_MARGIN - _LEAST_WORK_BYTES
         return min(usual + own_bytes, ceiling) - int(usual * spare.value)
 
@@ -196,7 +200,22 @@ class RequestBudget:
         most = ceiling - int(min(self._lease.room, ceiling) * spare.value)
         if own_bytes > most:
             raise too_large(own_bytes, most, advice)
-        return self._shed_waiting(missing)
+        return self._make_room(missing, is_small=own_bytes <= _SMALL_BYTES)
+
+    def _make_room(self, missing: int, is_small: bool) -> bool:
+        """Large holders grow after they are let in, but not into the small ones' part."""
+        if self._shed_waiting(missing):
+            return True
+        large_bytes = sum(each.num_bytes for each in self._large)
+        large_bytes += sum(each.num_bytes for each in self._shared.values())
+        if not is_small or self.held_bytes - large_bytes > self._lease.room * _PART_OF_THE_SMALL:
+            return False
+        target = self.held_bytes - missing
+        if large_bytes >= missing:
+            for account in sorted(self._large, key=_SIZE, reverse=True):
+                if self.held_bytes > target:
+                    account._shed(self._full())
+        return self.held_bytes <= target
 
     def _shed_waiting(self, missing: int) -> bool:
         """Frees so much of what slow clients hold above a quarter of the room, or else nothing."""
@@ -224,7 +243,7 @@ class RequestBudget:
         """The backstop: ends the largest holders while there is more than could be granted."""
         while self._in_use + _HEADROOM > self._lease.most:
             holders = (each for each in (*self._large, *self._waiting) if each.on_shed is not None)
-            largest = max(holders, key=attrgetter("num_bytes_with_shared"), default=None)
+            largest = max(holders, key=_SIZE, default=None)
             if largest is None or (size := largest.num_bytes_with_shared) <= _LEAST_SHED_BYTES:
                 return
             if size > self._lease.most_when_idle // 2:
@@ -405,7 +424,7 @@ class Account:
             self._spool.close()
 
     def _sort_by_size(self) -> None:
-        if (self.num_bytes_with_shared if self._keys else self.num_bytes) >= _LARGE_BYTES:
+        if (self.num_bytes_with_shared if self._keys else self.num_bytes) > _SMALL_BYTES:
             self.budget._large.add(self)
         else:
             self.budget._large.discard(self)
