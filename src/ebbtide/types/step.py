@@ -20,6 +20,8 @@ DRAW = -1
 NO_LOGPROBS = -1
 # In `TokenMasks.of_output`: the row may draw any token.
 NO_MASK = -1
+# In `StateRows.sources`: the sequence starts here, from a state of zeros.
+NO_STATE = -1
 
 
 class SamplerSpec(msgspec.Struct, frozen=True, gc=False):
@@ -72,6 +74,22 @@ class TokenMasks(NamedTuple):
     bits: Int32Array
 
 
+class StateRows(NamedTuple):
+    """Which blocks of recurrent state a step reads and writes. C checkpoints.
+
+    No block that the step writes is read by another of its chunks.
+    """
+
+    sources: Int32Array  # [S] the state before the chunk, or NO_STATE
+    targets: Int32Array  # [S] takes the state after it. It may be the source.
+    # [S] So many of the chunk's last rows are drafts. The target takes the state before them, and
+    # a log of their inputs.
+    num_drafts: Int32Array
+    num_replayed: Int32Array  # [S] rows of the source's log that were accepted, and apply first
+    checkpoint_rows: Int32Array  # [C] on the token axis, ascending, and never a draft's
+    checkpoint_blocks: Int32Array  # [C] each also takes the state after its row
+
+
 @dataclass(slots=True)
 class StepBatch:
     """One forward pass. The arrays are contiguous, and may be reused once `submit` has returned."""
@@ -89,6 +107,7 @@ class StepBatch:
     # Slots whose sampler changed since the last step. They hold until they are replaced.
     new_samplers: list[tuple[int, SamplerSpec]]
     masks: TokenMasks | None = None
+    states: StateRows | None = None  # for a model with recurrent layers
 
 
 @dataclass(slots=True)
