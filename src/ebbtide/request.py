@@ -99,6 +99,9 @@ class EngineRequest(msgspec.Struct, gc=False):
     # Requests with the same group are one caller's, and count as one when slots are shared out.
     # Without a group a request may keep every slot to itself.
     group: int | None = None
+    # Lengths of the prompt's prefixes that later prompts are likely to share, such as the system
+    # prompt's. A model with recurrent state keeps a checkpoint at each. Others need none.
+    checkpoints: tuple[int, ...] = ()
 
     @property
     def end_token_ids(self) -> tuple[int, ...]:

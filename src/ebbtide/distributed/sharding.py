@@ -4,12 +4,14 @@ Each matrix is cut along the axis that it declares. A block's first one is cut a
 its last along its inputs, so that the ranks meet once, in an all-reduce.
 """
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from ebbtide.ops import Model
 from ebbtide.ops.trace import AllReduce, Attention, Embed, Op, trace
 from ebbtide.ops.weights import Linear, VocabShard
+from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.views import columns_of, rows_of
 
@@ -78,8 +80,18 @@ def shard_model(whole: Model, rank: int, size: int) -> Model:
             shards[op] = AllReduce(type(op)(**values).sharded(size), residual)
         else:
             shards[op] = type(op)(**values).sharded(size)
-    specs = tuple(spec.sharded(size) for spec in whole.cache_specs)
-    return replace(whole, ops=trace(*map(shard_of, whole.ops)), cache_specs=specs)
+    ops = trace(*map(shard_of, whole.ops))
+    specs = tuple(_shard_cache(spec, ops, size) for spec in whole.cache_specs)
+    return replace(whole, ops=ops, cache_specs=specs)
+
+
+def _shard_cache(spec: CacheSpec, shard_ops: Sequence[Op], size: int) -> CacheSpec:
+    if not isinstance(spec, RecurrentStateSpec):
+        return spec.sharded(size)
+    # Only the op knows how its state divides.
+    caches = (getattr(op, "cache", None) for op in shard_ops)
+    own = next(cache for cache in caches if isinstance(cache, RecurrentStateSpec))
+    return replace(spec, state_bytes=own.state_bytes, draft_row_bytes=own.draft_row_bytes)
 
 
 def _gives_partial_sums(op: Op) -> bool:

@@ -10,7 +10,7 @@ from ebbtide.models.decoder import DecoderNames, DecoderSpec, LayerSpec, Stage
 from ebbtide.models.gguf_config import GgufKeys
 from ebbtide.models.layers.rope import MAX_CONTEXT, Positions, read_positions
 from ebbtide.ops.weights import Activation
-from ebbtide.types.cache import CacheSpec, KvDtype, attention_spec
+from ebbtide.types.cache import KvDtype, KvSpec, attention_spec
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.gguf.tensors import GgufTensor
@@ -106,7 +106,7 @@ class Config(Fields):
             raise self.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
         return _ACTIVATIONS[name]
 
-    def cache_spec(self, window: int | None = None) -> CacheSpec:
+    def cache_spec(self, window: int | None = None) -> KvSpec:
         """Of one layer. A window that spans the context is none."""
         if window is not None and window >= self.context:
             window = None

@@ -12,7 +12,7 @@ from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops import Model
 from ebbtide.ops.trace import Embed, LmHead, MatMul, MoE, Op, trace
 from ebbtide.ops.weights import Linear, ShardAxis
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 from ebbtide.weights.checkpoint import Checkpoint
 
 Stage: TypeAlias = Callable[[Tensors, Op], Op]
@@ -22,7 +22,7 @@ class Mixer(Protocol):
     """The block of a layer through which tokens see earlier ones."""
 
     @property
-    def cache(self) -> CacheSpec:
+    def cache(self) -> KvSpec:
         """Of this one layer. Layers with equal specs form a cache group."""
 
     @property
@@ -70,7 +70,7 @@ class DecoderSpec:
         table, head = self._take_embeddings(tensors)
         caches = (layer.mixer.cache for layer in self.layers)
         groups = sorted(dict.fromkeys(caches), key=lambda spec: spec.sliding_window or 0)
-        num_layers = Counter[CacheSpec]()
+        num_layers = Counter[KvSpec]()
 
         x: Op = Embed(table, self.embedding_scale)
         for stage in self.before_layers:

@@ -5,13 +5,13 @@ so a model can be sized, unloaded and loaded again without being rebuilt.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from ebbtide.ops.trace import Op
 from ebbtide.types.arrays import BoolArray
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 
 
@@ -20,10 +20,22 @@ class Model:
     """All that the engine and the backends know of an architecture."""
 
     ops: Sequence[Op]  # one forward pass, in order
-    cache_specs: Sequence[CacheSpec]  # one for each cache group
+    cache_specs: Sequence[CacheSpec]  # one for each cache group; a recurrent one comes last
     vocab_size: int
     max_position_embeddings: int  # at least `max_model_len`, where the user set that
     weight_files: Sequence[Path] = ()  # empty if the weights are random, or were not located
+
+    @property
+    def kv_specs(self) -> list[KvSpec]:
+        return [spec for spec in self.cache_specs if not isinstance(spec, RecurrentStateSpec)]
+
+    def with_max_drafts(self, max_drafts: int) -> Self:
+        """The model whose recurrent state, if it has one, can take back that many draft tokens."""
+        specs = tuple(
+            replace(spec, max_drafts=max_drafts) if isinstance(spec, RecurrentStateSpec) else spec
+            for spec in self.cache_specs
+        )
+        return replace(self, cache_specs=specs)
 
 
 class ModelRunner(Protocol):

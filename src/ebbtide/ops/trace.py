@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 from ebbtide.ops.weights import Linear, Norm, Rope
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,7 +155,7 @@ class Attention(Op):
     qkv: Op
     num_heads: int
     scale: float  # multiplies the scores
-    cache: CacheSpec  # gives the KV heads, the head size and the window
+    cache: KvSpec  # gives the KV heads, the head size and the window
     group: int = 0  # index into the model's `cache_specs`
     layer: int = 0  # index within that group
     rope: Rope | None = None

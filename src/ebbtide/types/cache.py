@@ -56,8 +56,36 @@ class SlidingWindowSpec(_AttentionSpec):
         return min(-(-num_tokens // block_size), -(-span // block_size) + 1)
 
 
-# A cache group: layers that keep the same positions, and so share a block table.
-CacheSpec: TypeAlias = FullAttentionSpec | SlidingWindowSpec
+@dataclass(frozen=True)
+class RecurrentStateSpec:
+    """Layers that sum up all earlier tokens in a state of a fixed size.
+
+    One block is one sequence's state for all of them, or a checkpoint of it. A model has at most
+    one such group. It has no block table: `StateRows` names each step's blocks.
+    """
+
+    num_layers: int
+    state_bytes: int  # of one layer; a multiple of 64, as is the next
+    draft_row_bytes: int  # what one layer logs of a draft token, to apply it once it is accepted
+    max_drafts: int = 0  # the engine sets it in a model's `cache_specs`, and not in its ops
+
+    sliding_window: ClassVar[None] = None
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.state_bytes + self.max_drafts * self.draft_row_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return self.num_layers * self.layer_bytes
+
+    def peak_blocks(self, num_tokens: int, block_size: int, max_chunk: int) -> int:
+        return 1
+
+
+KvSpec: TypeAlias = FullAttentionSpec | SlidingWindowSpec
+# A cache group: layers that keep the same positions, and so share their blocks.
+CacheSpec: TypeAlias = KvSpec | RecurrentStateSpec
 
 
 def attention_spec(
@@ -66,7 +94,7 @@ def attention_spec(
     head_size: int,
     sliding_window: int | None = None,
     dtype: KvDtype = "bfloat16",
-) -> CacheSpec:
+) -> KvSpec:
     if sliding_window is None:
         return FullAttentionSpec(num_layers, num_kv_heads, head_size, dtype=dtype)
     return SlidingWindowSpec(num_layers, num_kv_heads, head_size, sliding_window, dtype=dtype)

@@ -16,7 +16,7 @@ from ebbtide.backends.interface import TpGroup
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
-from ebbtide.types.cache import BlockRegion, CacheSpec
+from ebbtide.types.cache import BlockRegion, CacheSpec, RecurrentStateSpec
 from ebbtide.types.step import ModelRunnerOutput, SamplerSpec, Span, StepBatch, StepInterrupted
 
 # For each thread: room to split the attention of a few long sequences along their contexts.
@@ -26,6 +26,8 @@ _MAX_QUANTIZED_ROWS = 768
 
 
 def _block_bytes(spec: CacheSpec, block_size: int) -> int:
+    if isinstance(spec, RecurrentStateSpec):
+        return spec.block_bytes
     layer_bytes = kv_layer_bytes(spec.num_kv_heads, spec.head_size, block_size, spec.element_bytes)
     return spec.num_layers * layer_bytes
 

@@ -96,7 +96,7 @@ class CudaBackend:
                 f"--dtype {settings.model.dtype} cannot run {settings.names[0]}: the activations "
                 "of its architecture can overflow float16. Leave it out, for bfloat16."
             )
-        return ManagedRunner(runner, model.cache_specs, settings)
+        return ManagedRunner(runner, model.kv_specs, settings)
 
     def footprint(self, runner: ManagedRunner, context: int, host_tables: int) -> Footprint:
         inner = runner.inner

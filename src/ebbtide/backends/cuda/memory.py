@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ebbtide._blocks import MAX_BLOCKS, CudaContext, DeviceBacking
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 from ebbtide.types.errors import SettingsError
 
 # Mapping a page takes three calls for each layer, so the background thread keeps pages ready for
@@ -15,7 +15,7 @@ _MOST_RESERVE_SHARE = 0.05
 
 
 def page_layouts(
-    specs: Sequence[CacheSpec], layer_block_bytes: Sequence[int], granularity: int
+    specs: Sequence[KvSpec], layer_block_bytes: Sequence[int], granularity: int
 ) -> tuple[PageLayout, ...]:
     """A page is the same whole granules of every layer's range."""
     layouts = []

@@ -50,7 +50,7 @@ class CudaRunner:
         """
         survey = Survey(model, dtype)
         groups = (layer.num_heads // layer.cache.num_kv_heads for layer in survey.layers)
-        tiling = Tiling(max(groups, default=1), model.cache_specs)
+        tiling = Tiling(max(groups, default=1), model.kv_specs)
         self._design = Design(
             model=model,
             shape=shape,
@@ -77,7 +77,7 @@ class CudaRunner:
         self.weight_bytes = survey.weights.num_bytes
         # For each cache group: one block's keys and values in one layer.
         self.layer_block_bytes = [
-            block_elements(spec, shape.block_size) * dtype.itemsize for spec in model.cache_specs
+            block_elements(spec, shape.block_size) * dtype.itemsize for spec in model.kv_specs
         ]
         self.scratch_bytes = _scratch_bytes(self._design, self._new_capturer is not None)
 
@@ -96,7 +96,7 @@ class CudaRunner:
         self._context = context
         self._groups = [
             CacheGroup(spec, design.shape.block_size, tensors, design.dtype)
-            for spec, tensors in zip(design.model.cache_specs, layers, strict=True)
+            for spec, tensors in zip(design.model.kv_specs, layers, strict=True)
         ]
 
     def load_weights(self) -> None:

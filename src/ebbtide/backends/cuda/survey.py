@@ -18,7 +18,7 @@ class Survey:
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         *body, head = model.ops
         assert isinstance(head, LmHead)
-        if any(spec.dtype == "int8" for spec in model.cache_specs):
+        if any(spec.dtype == "int8" for spec in model.kv_specs):
             raise SettingsError(
                 "--kv-cache-dtype int8 is not supported on a GPU, where the KV cache has 16 bits. "
                 "Leave it out, or use --device cpu."

@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
         result = {
             "model_id": args.model,
             "quantization": args.quantization,
-            "kv_cache_dtype": model.cache_specs[0].dtype,
+            "kv_cache_dtype": next((each.dtype for each in model.kv_specs), "auto"),
             "limits": asdict(limits),
             "seconds": seconds,
             "least_seconds": roofline,

@@ -7,7 +7,7 @@ from ebbtide.models.layers.norms import NormSpec
 from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops.trace import Attention, MatMul, Op
 from ebbtide.ops.weights import Rope, ShardAxis
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 
 
 class LayerPlace(NamedTuple):
@@ -23,7 +23,7 @@ class AttentionSpec:
     qkv: tuple[Name, ...]  # three tensors, or one that stacks them
     output: Name
     num_heads: int
-    cache: CacheSpec  # of this one layer
+    cache: KvSpec  # of this one layer
     scale: float  # multiplies the scores
     rope: Rope | None
     qkv_bias: bool = False

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ebbtide.backends.cuda.kernels.common import dot, power_of_two, tanh
 from ebbtide.backends.cuda.kernels.paging import LayerCache
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 
 MAX_HEAD_SIZE = 256
 MAX_PIECES = 32
@@ -49,7 +49,7 @@ def _tile_lines(rows_per_tile: int, group: int) -> int:
     return max(power_of_two(rows_per_tile * group), MIN_LINES)
 
 
-def partial_bytes(spec: CacheSpec, num_heads: int, rows_per_tile: int) -> int:
+def partial_bytes(spec: KvSpec, num_heads: int, rows_per_tile: int) -> int:
     """What `attend` allocates for each piece up to `max_cut`."""
     lines = _tile_lines(rows_per_tile, num_heads // spec.num_kv_heads)
     return 4 * spec.num_kv_heads * lines * (spec.head_size + 1)

@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 
 from ebbtide.backends.cuda.kernels.common import ceil_div, power_of_two
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 
 _TILE_ELEMENTS = 2048
 
 
 class LayerCache(NamedTuple):
-    spec: CacheSpec
+    spec: KvSpec
     block_size: int
     # Only its address is used. Most of what lies behind it is not mapped.
     base: torch.Tensor
@@ -38,7 +38,7 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
-def block_elements(spec: CacheSpec, block_size: int) -> int:
+def block_elements(spec: KvSpec, block_size: int) -> int:
     return 2 * spec.num_kv_heads * block_size * spec.head_size
 
 

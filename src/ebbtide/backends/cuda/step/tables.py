@@ -14,7 +14,7 @@ from ebbtide.backends.cuda.kernels.paging import LayerCache
 from ebbtide.backends.cuda.kernels.patches import fill_pending, patch_table
 from ebbtide.backends.cuda.transfers import Transfers
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.ranges import spread
 from ebbtide.types.step import PENDING_TOKEN
@@ -82,7 +82,11 @@ class CacheGroup:
     """A cache group's layers, and where each block lies in them."""
 
     def __init__(
-        self, spec: CacheSpec, block_size: int, layers: Sequence[torch.Tensor], dtype: torch.dtype
+        self,
+        spec: KvSpec,
+        block_size: int,
+        layers: Sequence[torch.Tensor],
+        dtype: torch.dtype,
     ) -> None:
         """Each layer is bytes of [pages, blocks in a page, block], and they have one shape."""
         self._spec = spec

@@ -15,7 +15,7 @@ from ebbtide.backends.cuda.kernels.attention import (
     long_tile_lines,
 )
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import KvSpec
 from ebbtide.types.ranges import spread
 
 MAX_SHORT_CHUNK = 17  # a token and the longest draft
@@ -28,7 +28,7 @@ _MIN_PIECE_POSITIONS = 128
 class Tiling:
     """One way of cutting serves all of a model's layers."""
 
-    def __init__(self, group: int, specs: Sequence[CacheSpec]) -> None:
+    def __init__(self, group: int, specs: Sequence[KvSpec]) -> None:
         """`group` is the most query heads that share a KV head."""
         self.short_rows = max(MIN_LINES // group, 1)
         self.long_rows = max(long_tile_lines(max(spec.head_size for spec in specs)) // group, 1)

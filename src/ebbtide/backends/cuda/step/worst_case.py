@@ -39,7 +39,7 @@ def _batch(design: Design, context: int, counts: Int32Array, token: int) -> Step
         allowed_token_ids=tuple(listed),
     )
     return StepBatch(
-        tables=SequenceTables(tokens, (blocks,) * len(design.model.cache_specs)),
+        tables=SequenceTables(tokens, (blocks,) * len(design.model.kv_specs)),
         slots=slots,
         starts=np.zeros_like(slots),
         counts=counts,
