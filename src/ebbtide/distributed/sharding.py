@@ -9,8 +9,9 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ebbtide.ops import Model
+from ebbtide.ops.recurrent import Recurrent, ShortConv
 from ebbtide.ops.trace import AllReduce, Attention, Embed, Op, trace
-from ebbtide.ops.weights import Linear, VocabShard
+from ebbtide.ops.weights import Linear, Parameter, VocabShard
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.views import columns_of, rows_of
@@ -26,9 +27,25 @@ def check_shardable(name: str, model: Model, size: int) -> None:
     heads = [(op.num_heads, op.cache.num_kv_heads) for op in model.ops if isinstance(op, Attention)]
     for num_heads, num_kv_heads in dict.fromkeys(heads):
         check_heads(name, num_heads, num_kv_heads, size)
+    for op in model.ops:
+        if isinstance(op, ShortConv):
+            if op.width % size:
+                raise SettingsError(
+                    f"a tensor-parallel size of {size} does not divide the {op.width:,} channels "
+                    f"of the convolutions of {name}."
+                )
+        elif isinstance(op, Recurrent):
+            kinds = ("recurrent heads", "groups of them")
+            check_heads(name, op.shape.num_heads, op.shape.num_key_heads, size, kinds)
 
 
-def check_heads(name: str, num_heads: int, num_kv_heads: int, size: int) -> None:
+def check_heads(
+    name: str,
+    num_heads: int,
+    num_kv_heads: int,
+    size: int,
+    kinds: tuple[str, str] = ("attention heads", "KV heads"),
+) -> None:
     """Each rank takes as many query heads as any other, and all the KV heads that they read."""
     sizes = [
         each
@@ -38,7 +55,7 @@ def check_heads(name: str, num_heads: int, num_kv_heads: int, size: int) -> None
     if size not in sizes:
         raise SettingsError(
             f"a tensor-parallel size of {size} does not divide the heads of {name}, which has "
-            f"{num_heads} attention heads and {num_kv_heads} KV heads. The sizes that do are "
+            f"{num_heads} {kinds[0]} and {num_kv_heads} {kinds[1]}. The sizes that do are "
             f"{', '.join(map(str, sizes))}."
         )
 
@@ -69,6 +86,8 @@ def shard_model(whole: Model, rank: int, size: int) -> Model:
     def shard_of(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(shard_of, value))
+        if isinstance(value, Parameter):
+            return _shard_parameter(value, rank, size)
         if isinstance(value, Linear) and value not in shards:
             shards[value] = _shard_matrix(value, rank, size)
         return shards[value] if isinstance(value, Op | Linear) else value
@@ -89,8 +108,7 @@ def _shard_cache(spec: CacheSpec, shard_ops: Sequence[Op], size: int) -> CacheSp
     if not isinstance(spec, RecurrentStateSpec):
         return spec.sharded(size)
     # Only the op knows how its state divides.
-    caches = (getattr(op, "cache", None) for op in shard_ops)
-    own = next(cache for cache in caches if isinstance(cache, RecurrentStateSpec))
+    own = next(op.cache for op in shard_ops if isinstance(op, Recurrent))
     return replace(spec, state_bytes=own.state_bytes, draft_row_bytes=own.draft_row_bytes)
 
 
@@ -102,6 +120,8 @@ def _gives_partial_sums(op: Op) -> bool:
 def _shard_matrix(matrix: Linear, rank: int, size: int) -> Linear:
     if (axis := matrix.shard_axis) is None:
         return matrix
+    if axis.along == "sums":
+        return replace(matrix, biases=() if rank else matrix.biases)
     widths = [part.shape[1 if axis.along == "inputs" else 0] for part in matrix.parts]
     if axis.num_heads:
         ends = [_own_heads(*each, rank, size) for each in zip(widths, axis.num_heads, strict=True)]
@@ -114,6 +134,16 @@ def _shard_matrix(matrix: Linear, rank: int, size: int) -> Linear:
     biases = tuple(rows_of(bias, *own) for bias, own in zip(matrix.biases, ends, strict=False))
     vocab_shard = VocabShard(rank, cut(widths[0], size)) if matrix.role == "vocabulary" else None
     return replace(matrix, parts=parts, biases=biases, vocab_shard=vocab_shard)
+
+
+def _shard_parameter(whole: Parameter, rank: int, size: int) -> Parameter:
+    if whole.shard_axis is None:
+        return whole
+    parts = tuple(
+        rows_of(part, *_own_heads(part.shape[0], num_heads, rank, size))
+        for part, num_heads in zip(whole.parts, whole.shard_axis.num_heads, strict=True)
+    )
+    return replace(whole, parts=parts)
 
 
 def _own_heads(width: int, num_heads: int, rank: int, size: int) -> tuple[int, ...]:

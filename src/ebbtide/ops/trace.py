@@ -8,9 +8,9 @@ result to that, in place.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
-from ebbtide.ops.weights import Linear, Norm, Rope
+from ebbtide.ops.weights import Linear, Norm, Parameter, Rope, Weight
 from ebbtide.types.cache import KvSpec
 
 
@@ -25,8 +25,8 @@ class Op:
         return tuple(each for each in self._values if isinstance(each, Op))
 
     @cached_property
-    def weights(self) -> tuple[Linear | Norm, ...]:
-        return tuple(each for each in self._values if isinstance(each, Linear | Norm))
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(each for each in self._values if isinstance(each, Weight))
 
     @cached_property
     def width(self) -> int:
@@ -80,6 +80,33 @@ class Embed(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class HiddenInput(Op):
+    """The step's `hidden_input`: rows that another model made, such as an MTP head's target."""
+
+    name = "hidden input"
+    size: int
+
+    @cached_property
+    def width(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HiddenOutput(Op):
+    """Passes `x` on, and copies it to the step's `hidden_output`, if the step has one.
+
+    `x` must not be rounded for products: for normed rows, it is a `PostNorm`.
+    """
+
+    name = "hidden output"
+    x: Op
+
+    @property
+    def overwrites(self) -> Op:
+        return self.x
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class AddPositions(Op):
     """Adds the table's row for each token's position."""
 
@@ -107,11 +134,26 @@ class PostNorm(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Concat(Op):
+    """Two normed rows side by side, as the input of one product."""
+
+    name = "concat"
+    only_feeds_products = True
+    left: PreNorm
+    right: PreNorm
+
+    @cached_property
+    def width(self) -> int:
+        return self.left.width + self.right.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class MatMul(Op):
     name = "linear"
     x: Op
     weight: Linear
     residual: Op | None = None
+    scale: float = 1.0  # multiplies the product and its bias, and not the residual
 
     @cached_property
     def width(self) -> int:
@@ -130,20 +172,39 @@ class MatMul(Op):
 class MoE(Op):
     """Each row takes the `top_k` experts that the router scores highest, ties to the lower index.
 
-    Their results are weighted by the softmax of the scores, and summed in a fixed order.
+    An expert's weight is the softmax or the sigmoid of its score. The result is
+
+        scale * (routed_scale * sum(weight * expert(x)) + shared(x))
+
+    summed in a fixed order. With `latent`, the experts take its first product of x, and their sum
+    goes through its second. The router and the shared expert still take x.
     """
 
     name = "experts"
     x: Op
     router: Linear
-    experts: tuple[tuple[Linear, Linear], ...]  # gated and down; all alike, and with no biases
+    experts: tuple[tuple[Linear, Linear], ...]  # up (gated or not) and down; all alike, no biases
     top_k: int
-    renormalize: bool  # whether the softmax is over the chosen experts alone, or over all
+    renormalize: bool  # whether the chosen experts' weights are divided by their sum
     residual: Op | None = None
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # These four are for sigmoids. The experts form `num_groups` equal runs, and a row chooses
+    # within the `top_groups` whose two best have the highest sum.
+    choice_bias: Parameter | None = None  # [experts] added for the choice, but not to the weights
+    num_groups: int = 1
+    top_groups: int = 1
+    epsilon: float = 0.0  # added to the sum that renormalises
+    routed_scale: float = 1.0
+    shared: tuple[Linear, Linear] | None = None  # up and down of an MLP that every row takes
+    # If so, the router has one more output, its last, whose sigmoid multiplies shared(x).
+    has_shared_gate: bool = False
+    latent: tuple[Linear, Linear] | None = None  # whole, and with the shard axis "sums"
+    scale: float = 1.0
 
     @property
     def products(self) -> Iterable[Linear]:
-        return (self.router, *self.experts[0] * self.top_k)
+        routed = self.experts[0] * self.top_k
+        return (self.router, *routed, *(self.shared or ()), *(self.latent or ()))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,6 +223,9 @@ class Attention(Op):
     softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
     qk_norms: tuple[Norm, Norm] | None = None  # with one epsilon; each head is normed alone
     outputs_only: bool = False  # every row's K and V are still written
+    # Gates follow V in `qkv`, one for each element of the result or for each head of it, and their
+    # sigmoids multiply it.
+    gate: Literal["element", "head"] | None = None
 
     @cached_property
     def width(self) -> int:
@@ -206,6 +270,7 @@ class LmHead(Op):
     x: Op
     weight: Linear
     softcap: float | None = None  # a logit l becomes softcap * tanh(l / softcap)
+    scale: float = 1.0  # multiplies the logits, before any softcap
 
     @property
     def products(self) -> Iterable[Linear]:

@@ -1,14 +1,15 @@
 """Descriptions of the weights that ops use. One that is used twice is stored once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.quantized import TensorSource
 
-# "gelu" is the exact one, with the error function.
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# "gelu" is the exact one, with the error function. "relu2" is the square of ReLU.
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 # What a matrix is for, which decides how far it may be quantised.
 Role: TypeAlias = Literal[
@@ -17,9 +18,12 @@ Role: TypeAlias = Literal[
 
 
 class ShardAxis(NamedTuple):
-    """How tensor parallelism cuts a matrix. A cut along the inputs calls for an all-reduce."""
+    """How tensor parallelism cuts a matrix. A cut along the inputs calls for an all-reduce.
 
-    along: Literal["outputs", "inputs"]
+    A matrix along "sums" stays whole, but multiplies what the ranks have yet to add up.
+    """
+
+    along: Literal["outputs", "inputs", "sums"]
     num_heads: tuple[int, ...] = ()  # of each part, if cuts must fall between heads
 
 
@@ -68,6 +72,25 @@ class Norm:
     epsilon: float
     bias: TensorSource | None = None
     offset: float = 0.0  # added to the weight in float32: Gemma stores its weights less one
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """Vectors or small matrices, stacked along the first axis, and never rounded to bf16.
+
+    They are read with `weights.views.read_floats`.
+    """
+
+    parts: tuple[TensorSource, ...]
+    shard_axis: ShardAxis | None = None  # along the outputs, which are the first axis
+    convert: Callable[[Float32Array], Float32Array] | None = None  # of each value alone
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+
+
+Weight: TypeAlias = Linear | Norm | Parameter
 
 
 @dataclass(frozen=True, eq=False)

@@ -108,6 +108,10 @@ class StepBatch:
     new_samplers: list[tuple[int, SamplerSpec]]
     masks: TokenMasks | None = None
     states: StateRows | None = None  # for a model with recurrent layers
+    # Contiguous, and the caller's own. A model with a `HiddenInput` op reads [tokens, its width].
+    hidden_input: Float32Array | None = None
+    # A `HiddenOutput` op fills its first rows: one for each token, or output row, as the op has.
+    hidden_output: Float32Array | None = None
 
 
 @dataclass(slots=True)

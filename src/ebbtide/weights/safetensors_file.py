@@ -9,12 +9,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array, ByteArray
+from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.content import Stamp, changed_error, is_known_to_match, settled_stamp
@@ -101,12 +101,21 @@ class StoredTensor:
     offset: int  # bytes from the start of the file
 
     def read(self, start: int, stop: int) -> Bf16Array:
+        return self._as_bf16(self._read_stored(start, stop))
+
+    def read_floats(self, start: int, stop: int) -> Float32Array:
+        stored = self._read_stored(start, stop)
+        if self.dtype == "BF16":
+            return (stored.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        return stored.astype(np.float32)
+
+    def _read_stored(self, start: int, stop: int) -> np.typing.NDArray[Any]:
         start, stop, _ = slice(start, stop).indices(self.shape[0])
         num_rows = max(stop - start, 0)
         stored_type = FLOAT_TYPES[self.dtype]
         row_bytes = math.prod(self.shape[1:]) * stored_type.itemsize
         data = self.file.read(self.offset + start * row_bytes, num_rows * row_bytes)
-        return self._as_bf16(data).reshape(num_rows, *self.shape[1:])
+        return data.view(stored_type).reshape(num_rows, *self.shape[1:])
 
     def read_columns(self, start: int, stop: int, columns: slice) -> Bf16Array:
         """`read` for a matrix, with only these columns."""

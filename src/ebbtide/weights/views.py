@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array
+from ebbtide.types.arrays import Bf16Array, Float32Array
 from ebbtide.types.quantized import (
     GroupedRows,
     GroupedSource,
@@ -53,6 +53,13 @@ def transposed(matrix: TensorSource) -> TensorSource:
     return _Transposed(matrix, matrix.shape[::-1])
 
 
+def read_floats(source: TensorSource, start: int, stop: int) -> Float32Array:
+    """Rows [start:stop], with all the precision that the file has, if `source` can give it."""
+    if hasattr(source, "read_floats"):
+        return cast(Float32Array, source.read_floats(start, stop))
+    return (source.read(start, stop).astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
 def reading_bytes(source: TensorSource) -> int:
     """What a thread that reads `source` holds besides the rows that it gets."""
     if isinstance(source, _Range):
@@ -79,6 +86,9 @@ class _Range:
 
     def read(self, start: int, stop: int) -> Bf16Array:
         return self.source.read(*self._in_source(start, stop))
+
+    def read_floats(self, start: int, stop: int) -> Float32Array:
+        return read_floats(self.source, *self._in_source(start, stop))
 
     def _in_source(self, start: int, stop: int) -> tuple[int, int]:
         start, stop, _ = slice(start, stop).indices(self.shape[0])

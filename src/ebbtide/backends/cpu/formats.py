@@ -14,7 +14,7 @@ _FIVE_BITS = WeightFormat(bits=5, group_size=32, rotated=True)
 # In SmolLM2-360M, these cause nearly four fifths of the error of 4 bits with half of the weights.
 _SENSITIVE_ROLES: tuple[Role, ...] = ("qkv", "mlp_down", "vocabulary")
 # Rounding a router changes the choice of experts. Rounding positions saves no reads.
-_UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions")
+UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions")
 
 
 def stored_format(source: TensorSource) -> GroupFormat | None:
@@ -25,7 +25,7 @@ def format_of(
     weight: Linear, parts: Sequence[TensorSource], quantization: Quantization | None
 ) -> WeightFormat:
     """For parts of `weight` that must share a format. Integers in a file stay as they are."""
-    if weight.role in _UNQUANTIZED_ROLES:
+    if weight.role in UNQUANTIZED_ROLES:
         return BF16
     stored = set(map(stored_format, parts))
     if len(stored) > 1:

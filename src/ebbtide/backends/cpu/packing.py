@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import pairwise
 
 from ebbtide._kernels import PANEL_WIDTH, Kernels, PackedMatrix, Placement, WeightFormat
 from ebbtide.backends.cpu.arena import Arena
-from ebbtide.backends.cpu.formats import format_of, stored_format
+from ebbtide.backends.cpu.formats import UNQUANTIZED_ROLES, format_of, stored_format
 from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
-from ebbtide.ops.weights import Linear, Norm
+from ebbtide.ops.weights import Linear, Norm, Parameter, Weight
 from ebbtide.types.quantized import TensorSource, is_grouped
 from ebbtide.types.sizes import round_up
 from ebbtide.weights.views import reading_bytes
@@ -91,7 +91,10 @@ class PackedWeights:
         strides = [each.format.input_stride(each.num_inputs) for each in self._integer_matrices()]
         return max(strides, default=0)
 
-    def add(self, weight: Linear | Norm) -> None:
+    def add(self, weight: Weight) -> None:
+        if isinstance(weight, Parameter):
+            self.vectors.add_parameter(weight)
+            return
         if isinstance(weight, Norm):
             self.vectors.add_norm(weight)
             return
@@ -238,12 +241,12 @@ def _cpu_seconds_of(job: Callable[[], None]) -> float:
 
 
 def _runs_of_parts(weight: Linear) -> Iterator[slice]:
-    """Parts that a file stores in different formats go apart, if they end on whole panels."""
-    if weight.gated or any(part.shape[0] % PANEL_WIDTH for part in weight.parts[:-1]):
-        yield slice(None)
-        return
-    start = 0
-    for _, run in groupby(weight.parts, stored_format):
-        stop = start + len(list(run))
-        yield slice(start, stop)
-        start = stop
+    """Parts that a file stores in different formats go apart, where they meet between panels."""
+    start = num_outputs = 0
+    if not weight.gated and weight.role not in UNQUANTIZED_ROLES:
+        for stop, (part, following) in enumerate(pairwise(weight.parts), start=1):
+            num_outputs += part.shape[0]
+            if num_outputs % PANEL_WIDTH == 0 and stored_format(part) != stored_format(following):
+                yield slice(start, stop)
+                start = stop
+    yield slice(start, None)

@@ -1,5 +1,6 @@
-"""A model's norm weights and biases, which the kernels read as float32 padded with zeros."""
+"""A model's norm weights, biases and parameters. The kernels read float32, padded with zeros."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from ebbtide._kernels import PANEL_WIDTH, Placement
 from ebbtide.backends.cpu.arena import Arena
-from ebbtide.ops.weights import Norm
+from ebbtide.ops.weights import Norm, Parameter
+from ebbtide.types.arrays import Float32Array
 from ebbtide.types.quantized import TensorSource
 from ebbtide.types.sizes import round_up
+from ebbtide.weights.views import read_floats
 
 _FLOAT_BYTES = 4
 
@@ -29,6 +32,7 @@ class Vectors:
         self._arena = arena
         self._vectors: list[_Vector] = []
         self._norm_offsets: dict[Norm, list[int]] = {}
+        self._parameter_offsets: dict[Parameter, int] = {}
 
     def add_norm(self, norm: Norm) -> None:
         if norm in self._norm_offsets:
@@ -36,6 +40,11 @@ class Vectors:
         self._norm_offsets[norm] = [self._add(norm.weight, norm.offset)]
         if norm.bias is not None:
             self._norm_offsets[norm].append(self._add(norm.bias))
+
+    def add_parameter(self, parameter: Parameter) -> None:
+        if parameter not in self._parameter_offsets:
+            size = round_up(math.prod(parameter.shape), PANEL_WIDTH)
+            self._parameter_offsets[parameter] = self._arena.reserve(_FLOAT_BYTES * size)
 
     def add_biases(
         self, biases: Sequence[TensorSource], placements: Sequence[Placement], num_outputs: int
@@ -56,7 +65,14 @@ class Vectors:
         """0 for a norm without one."""
         return 0 if norm.bias is None else self._arena.address + self._norm_offsets[norm][1]
 
+    def address(self, parameter: Parameter | None) -> int:
+        """0 for none. A matrix lies there transposed."""
+        return 0 if parameter is None else self._arena.address + self._parameter_offsets[parameter]
+
     def load(self) -> None:
+        for parameter, offset in self._parameter_offsets.items():
+            values = _values_of(parameter).T.reshape(-1)
+            self._arena.memory[offset:].view(np.float32)[: len(values)] = values
         for vector in self._vectors:
             size = vector.source.shape[0]
             bits = vector.source.read(0, size).astype(np.uint32) << np.uint32(16)
@@ -71,3 +87,11 @@ class Vectors:
         offset = self._arena.reserve(_FLOAT_BYTES * round_up(source.shape[0], PANEL_WIDTH))
         self._vectors.append(_Vector(offset, source, addend))
         return offset
+
+
+def _values_of(parameter: Parameter) -> Float32Array:
+    values = np.concatenate([read_floats(part, 0, part.shape[0]) for part in parameter.parts])
+    if not np.isfinite(values).all():
+        for part in parameter.parts:
+            part.read(0, part.shape[0])  # which names the file and the tensor in its error
+    return values if parameter.convert is None else parameter.convert(values)

@@ -23,6 +23,12 @@ class Survey:
                 "--kv-cache-dtype int8 is not supported on a GPU, where the KV cache has 16 bits. "
                 "Leave it out, or use --device cpu."
             )
+        self.launches = launch_order(model.ops)
+        for op in model.ops:
+            if feature := _missing_feature(op):
+                raise ModelLoadError(
+                    f"the CUDA backend cannot run the model's {feature}. Use --device cpu."
+                )
         widths: dict[object, int] = defaultdict(int)
         for op in body:
             _check_limits(op)
@@ -30,7 +36,6 @@ class Survey:
                 widths[use] = max(widths[use], width)
         # One tensor for each use, at its widest: torch's allocator keeps each size that it met.
         self.bytes_per_row = sum(widths.values()) * dtype.itemsize
-        self.launches = launch_order(model.ops)
         self.weights = WeightPlan(model.ops, dtype)
         self.head = head
         self.head_outputs = self.weights.padded_outputs(head.weight)
@@ -38,6 +43,26 @@ class Survey:
         # Where a norm stands between a block and the residual, training did not keep the block's
         # outputs small, and they pass float16's 65,504.
         self.fits_float16 = not any(isinstance(op, PostNorm) and op.residual for op in body)
+
+
+def _missing_feature(op: Op) -> str | None:
+    """Of an op whose type has an executor."""
+    match op:
+        case Attention(gate=str()):
+            return "attention with an output gate"
+        case MoE(shared=tuple()):
+            return "shared experts"
+        case MoE(scoring="sigmoid"):
+            return "sigmoid routing"
+        case MoE(latent=tuple()):
+            return "latent experts"
+        case MoE() if not op.experts[0][0].gated:
+            return "experts without a gate"
+        case MoE() if op.routed_scale != 1:
+            return "scaled routing"
+        case MatMul() | MoE() | LmHead() if op.scale != 1:
+            return f"multiplier on its {op.name} op"
+    return "squared ReLU" if any(each.activation == "relu2" for each in op.products) else None
 
 
 def _check_limits(op: Op) -> None:

@@ -64,6 +64,7 @@ class WeightPlan:
         self._ropes = {op.rope for op in ops if isinstance(op, Attention) and op.rope}
         for op in ops:
             for weight in [op.router] if isinstance(op, MoE) else op.weights:
+                assert isinstance(weight, Linear | Norm)  # no op that runs here has another
                 if weight not in self._weights:
                     self._weights[weight] = self._place_with_bias(weight)
             if isinstance(op, MoE):
