@@ -24,6 +24,10 @@ class Model:
     vocab_size: int
     max_position_embeddings: int  # at least `max_model_len`, where the user set that
     weight_files: Sequence[Path] = ()  # empty if the weights are random, or were not located
+    # The pass of a multi-token prediction head, if it is to draft. It shares the embeddings, the
+    # output head and the cache groups. Its row at a position takes the token there and, as its
+    # `HiddenInput`, the `HiddenOutput` of the position before, and guesses the next token.
+    mtp_ops: Sequence[Op] = ()
 
     @property
     def kv_specs(self) -> list[KvSpec]:
