@@ -7,7 +7,8 @@ add_library(ebbtide_blocks STATIC
   csrc/cache/block_manager.cpp
   csrc/cache/ngram_index.cpp
   csrc/cache/prefix_index.cpp
-  csrc/cache/sha256.cpp)
+  csrc/cache/sha256.cpp
+  csrc/cache/state_cache.cpp)
 target_link_libraries(ebbtide_blocks PUBLIC Threads::Threads)
 
 if(EBBTIDE_NATIVE_TESTS)

@@ -23,6 +23,7 @@ namespace {
 
 using Vector = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Matrix = nb::ndarray<int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Numbers = nb::ndarray<nb::numpy, int32_t, nb::ndim<1>>;
 using Bytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
 
 using LedgerHandle = Handle<Ledger>;
@@ -40,8 +41,8 @@ struct Tables {
 // Bases are destroyed in reverse, so the tables outlive the manager that reads them.
 struct ManagerWithTables : Tables, BlockManager {
   ManagerWithTables(Tables tables, std::vector<GroupOptions> groups, Table tokens,
-                    int32_t block_size, bool caching)
-      : Tables(std::move(tables)), BlockManager(std::move(groups), tokens, block_size, caching) {}
+                    int32_t block_size, bool caching, std::optional<StateOptions> state)
+      : Tables(std::move(tables)), BlockManager(std::move(groups), tokens, block_size, caching, std::move(state)) {}
 };
 
 std::span<const int32_t> span_of(const Vector& vector) { return {vector.data(), vector.size()}; }
@@ -49,6 +50,18 @@ std::span<const int32_t> span_of(const Vector& vector) { return {vector.data(), 
 Table table_of(const Matrix& matrix) {
   return {matrix.data(), static_cast<int32_t>(matrix.shape(0)),
           static_cast<int32_t>(matrix.shape(1))};
+}
+
+nb::list arrays_of(StateRows rows) {
+  auto* held = new StateRows(std::move(rows));
+  const nb::capsule owner(held, [](void* held) noexcept { delete static_cast<StateRows*>(held); });
+  nb::list arrays;
+  for (auto* column : {&held->sources, &held->targets, &held->num_drafts, &held->num_replayed,
+                       &held->checkpoint_rows, &held->checkpoint_blocks}) {
+    column->reserve(1);  // an empty array needs an address too
+    arrays.append(Numbers(column->data(), {column->size()}, owner));
+  }
+  return arrays;
 }
 
 Nanoseconds nanoseconds(double seconds) {
@@ -177,6 +190,11 @@ void bind_hashes(nb::module_& module) {
              std::copy_n(key.c_str(), chunk.size(), chunk.begin());
              new (self) HashesHandle{std::make_shared<BlockHashes>(chunk)};
            })
+      .def("set_hints",
+           [](const HashesHandle& self, int32_t prompt_len, std::vector<int32_t> positions,
+              bool keeps_output) {
+             self.target->hints = {prompt_len, std::move(positions), keeps_output};
+           })
       .def_prop_ro("digests", [](const HashesHandle& self) {
         nb::list digests;
         uint64_t num_chunks = 1;
@@ -191,7 +209,8 @@ void bind_hashes(nb::module_& module) {
 
 void make_manager(ManagerWithTables* self, const std::vector<PoolHandle>& pools,
                   const std::vector<int32_t>& windows, Matrix tokens, std::vector<Matrix> blocks,
-                  int32_t block_size, bool caching) {
+                  int32_t block_size, bool caching,
+                  const std::optional<std::tuple<PoolHandle, int32_t, bool>>& state) {
   if (windows.size() != pools.size() || blocks.size() != pools.size()) {
     throw nb::value_error("each cache group needs a pool, a window and a table");
   }
@@ -199,13 +218,18 @@ void make_manager(ManagerWithTables* self, const std::vector<PoolHandle>& pools,
   for (size_t index = 0; index < pools.size(); ++index) {
     groups.push_back({pools[index].target, windows[index], table_of(blocks[index])});
   }
-  new (self) ManagerWithTables({tokens, blocks}, groups, table_of(tokens), block_size, caching);
+  std::optional<StateOptions> options;
+  if (state) {
+    const auto& [pool, interval, guesses] = *state;
+    options = {pool.target, interval, guesses};
+  }
+  new (self) ManagerWithTables({tokens, blocks}, groups, table_of(tokens), block_size, caching, options);
 }
 
 void bind_manager(nb::module_& module) {
   using Self = ManagerWithTables;
   nb::class_<Self>(module, "BlockManager")
-      .def("__init__", &make_manager)
+      .def("__init__", &make_manager, "pools"_a, "windows"_a, "tokens"_a, "blocks"_a, "block_size"_a, "caching"_a, "state"_a.none())
       .def(
           "open",
           [](Self& self, int32_t slot, const HashesHandle& hashes, int32_t num_tokens,
@@ -218,6 +242,15 @@ void bind_manager(nb::module_& module) {
       .def("reserve_many",
            [](Self& self, const Vector& slots, const Vector& num_tokens) {
              return self.reserve(span_of(slots), span_of(num_tokens));
+           })
+      .def("plan_states",
+           [](Self& self, const Vector& slots, const Vector& starts, const Vector& ends,
+              const Vector& num_rows) {
+             return arrays_of(self.plan_states(span_of(slots), span_of(starts), span_of(ends), span_of(num_rows)));
+           })
+      .def("plan_guesses",
+           [](Self& self, const Vector& slots, const Vector& starts) {
+             return arrays_of(self.plan_guesses(span_of(slots), span_of(starts)));
            })
       .def("commit",
            [](Self& self, const Vector& slots, const Vector& num_tokens) {
@@ -233,12 +266,12 @@ void bind_manager(nb::module_& module) {
       .def("describe",
            [](Self& self, int32_t slot) {
              const SavedSequence saved = self.describe(slot);
-             return std::tuple(HashesHandle{saved.hashes}, saved.num_tokens, saved.generation);
+             return std::tuple(HashesHandle{saved.hashes}, saved.num_tokens, saved.generation, saved.state_base);
            })
       .def("restore",
            [](Self& self, int32_t slot, const HashesHandle& hashes, int32_t num_tokens,
-              int64_t generation) {
-             return self.restore(slot, {hashes.target, num_tokens, generation});
+              int64_t generation, int32_t state_base) {
+             return self.restore(slot, {hashes.target, num_tokens, generation, state_base});
            })
       .def("confirm_restored", &Self::confirm_restored)
       .def("reset_prefix_cache", &Self::reset_prefix_cache)
@@ -249,6 +282,8 @@ void bind_manager(nb::module_& module) {
           },
           "bytes"_a.none())
       .def("first_needed", &Self::first_needed)
+      .def("state_block", &Self::state_block)
+      .def("state_counts", &Self::state_counts)
       .def("is_open", &Self::is_open)
       .def("check", &Self::check)
       .def_prop_ro("usage", &Self::usage)

@@ -12,6 +12,13 @@ namespace ebbtide {
 // Two prefixes of whole chunks with one state would be a collision of SHA-256 itself.
 using Hash = sha256::State;
 
+// What a request knows of where checkpoints of recurrent state are worth keeping.
+struct CheckpointHints {
+  int32_t prompt_len = 0;
+  std::vector<int32_t> positions;  // in the prompt
+  bool keeps_output = true;
+};
+
 // Outlives a slot, so that a sequence that waits or is preempted hashes no block twice.
 struct BlockHashes {
   // The key covers the model and the salt.
@@ -24,6 +31,7 @@ struct BlockHashes {
   std::vector<Hash> chain;
   uint64_t chunks_per_block = 0;
   bool bypass_cache = false;  // it neither hits nor publishes
+  CheckpointHints hints;
 };
 
 }  // namespace ebbtide

@@ -15,16 +15,18 @@ void expect(bool holds, const char* what) {
   if (!holds) throw std::runtime_error(std::string("the block manager is corrupt: ") + what);
 }
 
-Ledger& ledger_of(const std::vector<GroupOptions>& groups) {
-  require(!groups.empty() && groups[0].pool, "a model needs a cache group");
-  return groups[0].pool->ledger();
+Ledger& ledger_of(const std::vector<GroupOptions>& groups,
+                  const std::optional<StateOptions>& state) {
+  const PagePool* pool = state ? state->pool.get() : groups.empty() ? nullptr : groups[0].pool.get();
+  require(pool != nullptr, "a model needs a cache group");
+  return pool->ledger();
 }
 
 }  // namespace
 
 BlockManager::BlockManager(std::vector<GroupOptions> groups, Table tokens, int32_t block_size,
-                           bool caching)
-    : ledger_(ledger_of(groups)),
+                           bool caching, std::optional<StateOptions> state)
+    : ledger_(ledger_of(groups, state)),
       tokens_(tokens),
       block_size_(block_size),
       caching_(caching),
@@ -42,6 +44,13 @@ BlockManager::BlockManager(std::vector<GroupOptions> groups, Table tokens, int32
     groups_.push_back({group, {}});
     wants_.push_back({group.pool.get(), 0, nullptr});
   }
+  if (state) {
+    require(!state->pool->on_evict && std::ranges::count(wants_, state->pool.get(), &Want::pool) == 0,
+            "a pool serves one cache group of one model");
+    states_.emplace(*state, tokens.rows, block_size);
+    wants_.push_back({state->pool.get(), 0, nullptr});
+    state->pool->on_evict = [this](int32_t block) { states_->forget(block); };
+  }
   for (Group& group : groups_) {
     group.pool->on_evict = [&index = group.index](int32_t block) { index.erase(block); };
   }
@@ -52,9 +61,9 @@ BlockManager::~BlockManager() {
   for (int32_t slot = 0; slot < tokens_.rows; ++slot) {
     if (sequences_[slot].hashes) close(slot);
   }
-  for (Group& group : groups_) {
-    group.pool->drop_cached();
-    group.pool->on_evict = nullptr;
+  for (const Want& each : wants_) {
+    each.pool->drop_cached();
+    each.pool->on_evict = nullptr;
   }
   ledger_.after_release(lock);
 }
@@ -78,8 +87,12 @@ int32_t BlockManager::open(int32_t slot, std::shared_ptr<BlockHashes> hashes, in
   sequence.hashes->extend(tokens_.row(slot), num_tokens / block_size_, block_size_);
 
   const Ledger::Lock lock = ledger_.lock();
-  sequence.end = longest_hit(*sequence.hashes, sequence.max_hit / block_size_);
+  const Hit hit = longest_hit(*sequence.hashes, sequence.max_hit / block_size_);
+  sequence.end = hit.usable;
   sequence.committed = sequence.end * block_size_;
+  if (states_) {
+    states_->open(slot, *sequence.hashes, num_tokens, sequence.committed, hit.seen * block_size_);
+  }
   for (size_t index = 0; index < groups_.size(); ++index) {
     Group& group = groups_[index];
     for (int32_t entry = first_needed(index, sequence.committed); entry < sequence.end; ++entry) {
@@ -92,8 +105,8 @@ int32_t BlockManager::open(int32_t slot, std::shared_ptr<BlockHashes> hashes, in
 
 // A length is a hit if every group has the blocks that the next position attends to. With a window,
 // a longer one can be a hit where a shorter one is not.
-int32_t BlockManager::longest_hit(const BlockHashes& hashes, int32_t max_blocks) const {
-  int32_t hit = 0;
+BlockManager::Hit BlockManager::longest_hit(const BlockHashes& hashes, int32_t max_blocks) const {
+  Hit hit;
   std::vector<int32_t> run_start(groups_.size(), 0);  // blocks from here on are all present
   for (int32_t entry = 0; entry < max_blocks; ++entry) {
     bool usable = true;
@@ -105,7 +118,10 @@ int32_t BlockManager::longest_hit(const BlockHashes& hashes, int32_t max_blocks)
       // A window of one needs no block, but what was never computed should not count as a hit.
       usable &= run_start[index] <= std::min(first_needed(index, (entry + 1) * block_size_), entry);
     }
-    if (usable) hit = entry + 1;
+    if (!usable) continue;
+    const Hash& hash = hashes.chain[entry];
+    if (!states_ || states_->has_checkpoint(hash)) hit.usable = entry + 1;
+    if (!groups_.empty() || hit.usable > entry || states_->has_seen(hash)) hit.seen = entry + 1;
   }
   return hit;
 }
@@ -115,7 +131,7 @@ int32_t BlockManager::tokens_in_flight(int32_t slot) {
   if (!publishes(sequence)) return 0;
   const std::vector<Hash>& chain = sequence.hashes->chain;
   const int32_t hit = sequence.committed / block_size_;
-  int32_t reach = hit;
+  int32_t reach = hit, helper = kNone;
   for (int32_t other = prefilling_.front(); other != kNone; other = prefilling_.next(other)) {
     const Sequence& peer = sequences_[other];
     if (other == slot || !publishes(peer)) continue;
@@ -123,8 +139,14 @@ int32_t BlockManager::tokens_in_flight(int32_t slot) {
     int32_t common = hit;
     while (common < limit && peer.hashes->chain[common] == chain[common]) ++common;
     // What the peer has already committed would have been a hit, if waiting could make it one.
-    if (common > peer.committed / block_size_) reach = std::max(reach, common);
+    if (common <= peer.committed / block_size_) continue;
+    if (states_) common = states_->offer(other, sequence.committed, common * block_size_) / block_size_;
+    if (common > reach) {
+      reach = common;
+      helper = other;
+    }
   }
+  if (states_ && helper != kNone) states_->promise(helper, reach * block_size_);
   return (reach - hit) * block_size_;
 }
 
@@ -141,17 +163,46 @@ size_t BlockManager::reserve(std::span<const int32_t> slots, std::span<const int
 bool BlockManager::reserve_one(Ledger::Lock& lock, int32_t slot, int32_t num_tokens) {
   Sequence& sequence = opened(slot);
   require_length(num_tokens);
-  if (num_tokens > sequence.end * block_size_) {
-    const int32_t end = blocks_for(num_tokens);
-    for (size_t index = 0; index < groups_.size(); ++index) {
-      wants_[index].count = end - sequence.end;
-      wants_[index].blocks = groups_[index].blocks.row(slot) + sequence.end;
-    }
-    if (!note(ledger_.take(lock, wants_, share_), *sequence.hashes)) return false;
+  if (num_tokens > sequence.end * block_size_ || (states_ && states_->lacking(slot, false) > 0)) {
+    const int32_t end = std::max(blocks_for(num_tokens), sequence.end);
+    want_blocks(slot, sequence.end, end);
+    const Verdict verdict = states_ ? take_with_states(lock, slot) : take_wanted(lock, 0);
+    if (!note(verdict, *sequence.hashes)) return false;
     sequence.end = end;
   }
   if (!sequence.started) start(slot);
   return true;
+}
+
+// Under a steady overload, newcomers that made do without a shared checkpoint would each compute
+// its prefix again, and never leave room to save it. So they wait, unless there is none to wait for.
+Verdict BlockManager::take_with_states(Ledger::Lock& lock, int32_t slot) {
+  Verdict verdict = take_wanted(lock, states_->lacking(slot, false));
+  const bool may_wait = !sequences_[slot].started && open_slots_ > 1;
+  if (!verdict.granted && !(may_wait && states_->guards_shared_prefix(slot))) {
+    states_->give_up_spares(slot, monotonic_now());
+    verdict = take_wanted(lock, states_->lacking(slot, true));
+  }
+  if (verdict.granted) states_->give(slot, taken_states_);
+  return verdict;
+}
+
+// Asks each group for these entries of the slot's table.
+void BlockManager::want_blocks(int32_t slot, int32_t first, int32_t end) {
+  for (size_t index = 0; index < groups_.size(); ++index) {
+    wants_[index].count = end - first;
+    wants_[index].blocks = groups_[index].blocks.row(slot) + first;
+  }
+}
+
+// The states go to `taken_states_`.
+Verdict BlockManager::take_wanted(Ledger::Lock& lock, int32_t num_states) {
+  if (states_) {
+    taken_states_.resize(num_states);
+    wants_.back().count = num_states;
+    wants_.back().blocks = taken_states_.data();
+  }
+  return ledger_.take(lock, wants_, share_);
 }
 
 void BlockManager::start(int32_t slot) {
@@ -172,9 +223,43 @@ bool BlockManager::note(const Verdict& verdict, BlockHashes& hashes) {
   for (const Want& want : wants_) scattered += want.pool->scattered_bytes(want.count);
   if (scattered >= missing_bytes_) {
     hashes.bypass_cache = true;
-    for (Group& group : groups_) group.pool->drop_cached();
+    for (const Want& want : wants_) want.pool->drop_cached();
   }
   return false;
+}
+
+StateRows BlockManager::plan_states(std::span<const int32_t> slots, std::span<const int32_t> starts,
+                                    std::span<const int32_t> ends,
+                                    std::span<const int32_t> num_rows) {
+  require(starts.size() == slots.size() && ends.size() == slots.size() &&
+              num_rows.size() == slots.size(),
+          "each slot needs one chunk");
+  Ledger::Lock lock = ledger_.lock();
+  // Checkpoints get only what the step's sequences have left.
+  const StateCache::TakeBlock take = [&] {
+    want_blocks(0, 0, 0);
+    return take_wanted(lock, 1).granted ? taken_states_[0] : kNone;
+  };
+  StateRows rows;
+  int32_t first_row = 0;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    const StateChunk chunk = {slots[index], starts[index], ends[index], first_row, num_rows[index]};
+    require(chunk.start < chunk.end && chunk.end - chunk.start <= chunk.num_rows,
+            "a chunk needs a token, and a row for each");
+    states().plan(chunk, published_hashes(opened(chunk.slot)), take, rows);
+    first_row += chunk.num_rows;
+  }
+  return rows;
+}
+
+StateRows BlockManager::plan_guesses(std::span<const int32_t> slots,
+                                     std::span<const int32_t> starts) {
+  require(starts.size() == slots.size(), "each slot needs one position");
+  StateRows rows;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    states().plan_guess(slots[index], starts[index], opened(slots[index]).committed, rows);
+  }
+  return rows;
 }
 
 void BlockManager::commit(std::span<const int32_t> slots, std::span<const int32_t> num_tokens) {
@@ -197,6 +282,7 @@ void BlockManager::commit_one(int32_t slot, int32_t num_tokens, Nanoseconds now)
     publish(slot, before / block_size_, full);
     if (full >= sequence.known / block_size_) prefilling_.set(slot, false);
   }
+  if (states_) states_->commit(slot, published_hashes(sequence), num_tokens, now);
   for (size_t index = 0; index < groups_.size(); ++index) {
     const int32_t first = first_needed(index, num_tokens);
     for (int32_t entry = first_needed(index, before); entry < first; ++entry) {
@@ -215,6 +301,8 @@ void BlockManager::publish(int32_t slot, int32_t first, int32_t end) {
     for (int32_t entry = first; entry < end; ++entry) group.index.prefetch(chain[entry]);
     for (int32_t entry = first; entry < end; ++entry) group.index.insert(chain[entry], row[entry]);
   }
+  if (!groups_.empty()) return;
+  for (int32_t entry = first; entry < end; ++entry) states_->note_seen(chain[entry]);
 }
 
 void BlockManager::rollback(std::span<const int32_t> slots) {
@@ -235,16 +323,16 @@ std::shared_ptr<BlockHashes> BlockManager::fork(int32_t parent, int32_t child, i
     require(first_needed(index, num_tokens) >= first_needed(index, source.committed),
             "a fork cannot start behind its parent's window");
   }
+  require(!states_ || states_->base_of(parent) <= num_tokens,
+          "a fork cannot start behind its parent's state");
   const int32_t shared = num_tokens / block_size_;
   const int32_t end = blocks_for(num_tokens);
   const int32_t committed = std::min(num_tokens, source.committed);
 
   Ledger::Lock lock = ledger_.lock();
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    wants_[index].count = end - shared;
-    wants_[index].blocks = groups_[index].blocks.row(child) + shared;
-  }
-  if (!note(ledger_.take(lock, wants_, share_), *source.hashes)) return nullptr;
+  want_blocks(child, shared, end);
+  if (!note(take_wanted(lock, 0), *source.hashes)) return nullptr;
+  if (states_) states_->fork(parent, child);
   for (size_t index = 0; index < groups_.size(); ++index) {
     Group& group = groups_[index];
     for (int32_t entry = first_needed(index, committed); entry < shared; ++entry) {
@@ -264,7 +352,8 @@ std::shared_ptr<BlockHashes> BlockManager::fork(int32_t parent, int32_t child, i
 
 SavedSequence BlockManager::describe(int32_t slot) {
   const Sequence& sequence = opened(slot);
-  return {sequence.hashes, sequence.committed, sequence.generation};
+  return {sequence.hashes, sequence.committed, sequence.generation,
+          states_ ? states_->base_of(slot) : 0};
 }
 
 std::optional<std::vector<std::vector<int32_t>>> BlockManager::restore(int32_t slot,
@@ -297,10 +386,14 @@ std::optional<std::vector<std::vector<int32_t>>> BlockManager::restore(int32_t s
   sequences_[slot] = restored;
   sequences_[slot].generation = kUnpublished;
   ++open_slots_;
-  if (!note(ledger_.take(lock, wants_, share_), *saved.hashes)) {
+  const bool has_state = states_ && saved.num_tokens > 0;
+  if (!note(take_wanted(lock, has_state), *saved.hashes)) {
     close(slot);
     ledger_.after_release(lock);
     return std::nullopt;
+  }
+  if (has_state) {
+    states_->restore(slot, *saved.hashes, saved.num_tokens, taken_states_[0], saved.state_base);
   }
   for (size_t index = 0; index < groups_.size(); ++index) {
     for (size_t at = 0; at < fresh[index].size(); ++at) {
@@ -334,7 +427,11 @@ void BlockManager::free(int32_t slot) {
 }
 
 void BlockManager::close(int32_t slot) {
-  give_up_from(slot, 0, monotonic_now());
+  const Sequence& sequence = sequences_[slot];
+  const Nanoseconds now = monotonic_now();
+  // First, so that a checkpoint is evicted before the KV that it is useless without.
+  if (states_) states_->close(slot, published_hashes(sequence), sequence.committed, now);
+  give_up_from(slot, 0, now);
   prefilling_.set(slot, false);
   sequences_[slot] = {};
   --open_slots_;
@@ -375,6 +472,7 @@ void BlockManager::reset_prefix_cache() {
     group.pool->drop_cached();
     group.index.clear();
   }
+  if (states_) states_->reset();
   ledger_.after_release(lock);
 }
 
@@ -387,6 +485,25 @@ int32_t BlockManager::first_needed(size_t group, int32_t num_tokens) const {
 
 bool BlockManager::publishes(const Sequence& sequence) const {
   return caching_ && sequence.generation == generation_ && !sequence.hashes->bypass_cache;
+}
+
+const BlockHashes* BlockManager::published_hashes(const Sequence& sequence) const {
+  return publishes(sequence) ? sequence.hashes.get() : nullptr;
+}
+
+StateCache& BlockManager::states() {
+  require(states_.has_value(), "the model has no recurrent state");
+  return *states_;
+}
+
+int32_t BlockManager::state_block(int32_t slot) {
+  opened(slot);
+  return states().block_of(slot);
+}
+
+std::tuple<int32_t, int64_t> BlockManager::state_counts() {
+  const Ledger::Lock lock = ledger_.lock();
+  return {states().num_checkpoints(), states().missed_tokens()};
 }
 
 BlockManager::Sequence& BlockManager::at(int32_t slot) {
@@ -410,15 +527,16 @@ void BlockManager::require_length(int32_t num_tokens) const {
 double BlockManager::usage() const {
   const Ledger::Lock lock = ledger_.lock();
   double fullest = 0;
-  for (const Group& group : groups_) {
-    const double live = group.pool->live_blocks();
-    if (live > 0) fullest = std::max(fullest, live / group.pool->reachable_blocks());
+  for (const Want& each : wants_) {
+    const double live = each.pool->live_blocks();
+    if (live > 0) fullest = std::max(fullest, live / each.pool->reachable_blocks());
   }
   return fullest;
 }
 
 void BlockManager::check() const {
   const Ledger::Lock lock = ledger_.lock();
+  if (states_) states_->check();
   for (size_t index = 0; index < groups_.size(); ++index) {
     const Group& group = groups_[index];
     group.pool->check();

@@ -1,13 +1,15 @@
-// One model's sequences, block tables and prefix cache. cache/manager.py has the contract.
+// One model's sequences, block tables and prefix cache. kv_cache/manager.py has the contract.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "cache/block_hashes.h"
 #include "cache/prefix_index.h"
+#include "cache/state_cache.h"
 #include "memory/page_pool.h"
 
 namespace ebbtide {
@@ -32,12 +34,14 @@ struct SavedSequence {
   std::shared_ptr<BlockHashes> hashes;
   int32_t num_tokens;
   int64_t generation;
+  int32_t state_base = 0;  // see state_cache.h
 };
 
 // Every call takes the ledger's lock. Misuse throws std::invalid_argument.
 class BlockManager {
  public:
-  BlockManager(std::vector<GroupOptions> groups, Table tokens, int32_t block_size, bool caching);
+  BlockManager(std::vector<GroupOptions> groups, Table tokens, int32_t block_size, bool caching,
+               std::optional<StateOptions> state = {});
   ~BlockManager();
   BlockManager(const BlockManager&) = delete;
   BlockManager& operator=(const BlockManager&) = delete;
@@ -46,6 +50,10 @@ class BlockManager {
                int32_t max_cached);
   int32_t tokens_in_flight(int32_t slot);
   size_t reserve(std::span<const int32_t> slots, std::span<const int32_t> num_tokens);
+  // For a model with state. Each chunk is from `starts` to `ends`, and has `num_rows` with drafts.
+  StateRows plan_states(std::span<const int32_t> slots, std::span<const int32_t> starts,
+                        std::span<const int32_t> ends, std::span<const int32_t> num_rows);
+  StateRows plan_guesses(std::span<const int32_t> slots, std::span<const int32_t> starts);
   void commit(std::span<const int32_t> slots, std::span<const int32_t> num_tokens);
   void rollback(std::span<const int32_t> slots);
   // Null if there is no room. The caller copies the partial block.
@@ -64,6 +72,9 @@ class BlockManager {
 
   // The first block that position `num_tokens` attends to.
   int32_t first_needed(size_t group, int32_t num_tokens) const;
+  int32_t state_block(int32_t slot);
+  // The checkpoints that there are, and `StateCache::missed_tokens`.
+  std::tuple<int32_t, int64_t> state_counts();
   double usage() const;
   bool is_open(int32_t slot) { return at(slot).hashes != nullptr; }
   // What the ledger lacked at the last refusal; 0 if a cap, the share or the backing was the cause.
@@ -97,7 +108,19 @@ class BlockManager {
   }
   bool publishes(const Sequence& sequence) const;
 
-  int32_t longest_hit(const BlockHashes& hashes, int32_t max_blocks) const;
+  // Null unless it publishes.
+  const BlockHashes* published_hashes(const Sequence& sequence) const;
+  StateCache& states();
+
+  // In blocks. With state, `usable` needs a checkpoint, and `seen` does not.
+  struct Hit {
+    int32_t usable = 0;
+    int32_t seen = 0;
+  };
+  Hit longest_hit(const BlockHashes& hashes, int32_t max_blocks) const;
+  Verdict take_with_states(Ledger::Lock& lock, int32_t slot);
+  void want_blocks(int32_t slot, int32_t first, int32_t end);
+  Verdict take_wanted(Ledger::Lock& lock, int32_t num_states);
   bool reserve_one(Ledger::Lock& lock, int32_t slot, int32_t num_tokens);
   void start(int32_t slot);
   void commit_one(int32_t slot, int32_t num_tokens, Nanoseconds now);
@@ -114,8 +137,10 @@ class BlockManager {
   const bool caching_;
 
   std::vector<Sequence> sequences_;
+  std::optional<StateCache> states_;
   IndexList prefilling_;     // started slots that have yet to publish full blocks of known tokens
-  std::vector<Want> wants_;  // one for each group, kept to spare an allocation
+  std::vector<Want> wants_;  // one for each pool, the states' last; kept to spare an allocation
+  std::vector<int32_t> taken_states_;
   int32_t open_slots_ = 0;
   int64_t generation_ = 0;  // counts resets of the prefix cache
   int64_t share_ = kUnlimited;

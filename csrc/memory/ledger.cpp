@@ -147,18 +147,20 @@ bool Ledger::make_room(int64_t bytes, const PagePool* asker, Nanoseconds cached_
 // Releases a spare page, or else the least recently used cached one, of any pool but the asker.
 bool Ledger::release_one(const PagePool* asker, Nanoseconds cached_before) {
   PagePool* stalest = nullptr;
+  int32_t stalest_page = kNone;
   for (PagePool* pool : pools_) {
     if (pool == asker || pool->fixed()) continue;
     if (!pool->spare_pages_.empty()) {
       pool->release_now(pool->spare_pages_.front());
       return true;
     }
-    if (pool->oldest_cached_page() < cached_before) {
-      cached_before = pool->oldest_cached_page();
+    if (const auto [page, last_used] = pool->stalest_page(); last_used < cached_before) {
+      cached_before = last_used;
       stalest = pool;
+      stalest_page = page;
     }
   }
-  if (stalest != nullptr) stalest->release_now(stalest->cached_pages_.front());
+  if (stalest != nullptr) stalest->release_now(stalest_page);
   return stalest != nullptr;
 }
 

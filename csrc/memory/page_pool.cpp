@@ -8,6 +8,9 @@
 namespace ebbtide {
 namespace {
 
+// Not simply first in line: in a cache that is always full, none would ever live to be hit.
+constexpr int64_t kMinorAging = 8;
+
 void expect(bool holds, const char* what) {
   if (!holds) throw std::runtime_error(std::string("the page pool is corrupt: ") + what);
 }
@@ -51,13 +54,14 @@ void PagePool::retain(int32_t block) {
   if (blocks_[block].references++ > 0) return;
   const int32_t page = block / options_.blocks_per_page;
   cached_blocks_.remove(block);
+  minor_blocks_.set(block, false);
   --pages_[page].cached;
   ++pages_[page].live;
   ++live_blocks_;
   refile(page);
 }
 
-void PagePool::release(int32_t block, bool keep, Nanoseconds now) {
+void PagePool::release(int32_t block, bool keep, Nanoseconds now, bool minor) {
   if (--blocks_[block].references > 0) return;
   const int32_t page = block / options_.blocks_per_page;
   blocks_[block].last_used = pages_[page].last_used = ledger_->stamp(now);
@@ -65,6 +69,7 @@ void PagePool::release(int32_t block, bool keep, Nanoseconds now) {
   --live_blocks_;
   if (keep) {
     cached_blocks_.push_back(block);
+    if (minor) minor_blocks_.push_back(block);
     ++pages_[page].cached;
   } else {
     make_free(block);
@@ -121,7 +126,7 @@ int32_t PagePool::take_from(int32_t page) {
 // Another pool's cache gives way only if it is staler than the block that this one would reuse.
 bool PagePool::grow() {
   if (unbacked_pages() == 0) return false;
-  if (!ledger_->make_room(options_.page_bytes, this, oldest_cached_block())) return false;
+  if (!ledger_->make_room(options_.page_bytes, this, stalest_block().last_used)) return false;
   const int32_t page = begin_backing();
   const bool backed = backing_->back(page);
   finish_backing(page, backed);
@@ -129,7 +134,7 @@ bool PagePool::grow() {
 }
 
 int32_t PagePool::choose_victim(bool may_open) const {
-  const int32_t oldest = cached_blocks_.front();
+  const int32_t oldest = stalest_block().index;
   const bool in_live_page = pages_[oldest / options_.blocks_per_page].state == State::live;
   if (may_open || in_live_page || live_with_cached_.empty()) return oldest;
   int32_t block = live_with_cached_.front() * options_.blocks_per_page;
@@ -141,6 +146,7 @@ void PagePool::evict(int32_t block) {
   if (on_evict) on_evict(block);
   const int32_t page = block / options_.blocks_per_page;
   cached_blocks_.remove(block);
+  minor_blocks_.set(block, false);
   --pages_[page].cached;
   make_free(block);
   refile(page);
@@ -296,15 +302,32 @@ bool PagePool::follow(std::span<const int32_t> changes) {
 
 // Time
 
-Nanoseconds PagePool::oldest_cached_block() const {
-  return cached_blocks_.empty() ? kNever : blocks_[cached_blocks_.front()].last_used;
+PagePool::Stalest PagePool::stalest_block() const {
+  if (cached_blocks_.empty()) return {};
+  const Stalest oldest = {cached_blocks_.front(), blocks_[cached_blocks_.front()].last_used};
+  if (minor_blocks_.empty()) return oldest;
+  const Stalest minor = {minor_blocks_.front(), aged(blocks_[minor_blocks_.front()].last_used)};
+  return minor.last_used < oldest.last_used ? minor : oldest;
 }
 
-Nanoseconds PagePool::oldest_cached_page() const {
-  return cached_pages_.empty() ? kNever : pages_[cached_pages_.front()].last_used;
+PagePool::Stalest PagePool::stalest_page() const {
+  if (cached_pages_.empty()) return {};
+  const Stalest oldest = {cached_pages_.front(), pages_[cached_pages_.front()].last_used};
+  if (minor_blocks_.empty()) return oldest;
+  const int32_t page = minor_blocks_.front() / options_.blocks_per_page;
+  if (pages_[page].live > 0 || pages_[page].cached > 1) return oldest;
+  const Stalest minor = {page, aged(pages_[page].last_used)};
+  return minor.last_used < oldest.last_used ? minor : oldest;
 }
 
-Nanoseconds PagePool::next_expiry() const { return later(oldest_cached_block(), options_.ttl); }
+Nanoseconds PagePool::aged(Nanoseconds last_used) const {
+  return last_used - (kMinorAging - 1) * std::max<Nanoseconds>(monotonic_now() - last_used, 0);
+}
+
+Nanoseconds PagePool::next_expiry() const {
+  if (cached_blocks_.empty()) return kNever;
+  return later(blocks_[cached_blocks_.front()].last_used, options_.ttl);
+}
 
 void PagePool::expire(Nanoseconds now) {
   while (!cached_blocks_.empty() && next_expiry() <= now) evict(cached_blocks_.front());

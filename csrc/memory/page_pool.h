@@ -50,8 +50,10 @@ class PagePool {
 
   // Adds a reference to a live or cached block.
   void retain(int32_t block);
-  // Drops a reference. With the last one the block is cached if `keep`, and free if not.
-  void release(int32_t block, bool keep, Nanoseconds now);
+  // Drops a reference. With the last one the block is cached if `keep`, and free if not. A
+  // `minor` one ages faster where room is needed, but expires no sooner.
+  void release(int32_t block, bool keep, Nanoseconds now, bool minor = false);
+  void evict(int32_t block);  // a cached one
   void drop_cached();
 
   void sleep(Ledger::Lock& lock);
@@ -106,6 +108,11 @@ class PagePool {
     Nanoseconds last_used = 0;
   };
 
+  struct Stalest {
+    int32_t index = kNone;
+    Nanoseconds last_used = kNever;  // or as it counts for a minor block
+  };
+
   bool fixed() const { return !options_.elastic && !asleep_; }
   int64_t pages_for(int64_t blocks) const;
   int32_t unbacked_pages() const { return num_pages_ - charged_pages_; }
@@ -123,12 +130,13 @@ class PagePool {
   int32_t take_from(int32_t page);
   bool grow();
   int32_t choose_victim(bool may_open) const;
-  void evict(int32_t block);
   void make_free(int32_t block);
   void refile(int32_t page);
 
-  Nanoseconds oldest_cached_block() const;
-  Nanoseconds oldest_cached_page() const;
+  // The cached block, and the cached page, that give way first.
+  Stalest stalest_block() const;
+  Stalest stalest_page() const;
+  Nanoseconds aged(Nanoseconds last_used) const;
   void expire(Nanoseconds now);
   Nanoseconds next_expiry() const;
   // Since when the oldest spare page beyond the reserve has been empty.
@@ -153,7 +161,8 @@ class PagePool {
   std::vector<Block> blocks_;
   std::optional<std::vector<int32_t>> changes_;
 
-  IndexList cached_blocks_;  // least recently used first, as are the next two
+  IndexList cached_blocks_;  // least recently used first, as are the next three
+  IndexList minor_blocks_;   // some of those
   IndexList cached_pages_;
   IndexList spare_pages_;
   IndexList released_pages_;

@@ -169,6 +169,7 @@ class Engine:
             num_steps=running.num_collected,
             step_seconds=self._step_seconds.copy(),
             drafts=self._speculator.counts.copy() if self._speculator else DraftCounts.empty(),
+            states=self._blocks.state_stats(),
         )
 
     def start_profile(self, profiler: Profiler, name: str = "engine") -> None:

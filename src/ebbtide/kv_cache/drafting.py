@@ -13,6 +13,7 @@ import numpy as np
 from ebbtide.kv_cache.manager import BlockHashes, BlockManager, SwapTicket
 from ebbtide.kv_cache.null_store import NullStore
 from ebbtide.memory.pages import PagePool
+from ebbtide.request import EngineRequest
 from ebbtide.types.cache import BlockStore, CacheSpec
 
 CLOSED = -1
@@ -31,7 +32,7 @@ class DraftingBlockManager(BlockManager):
     ) -> None:
         super().__init__(pools, specs, store, **options)
         self.draft = BlockManager(
-            draft_pools, draft_specs, NullStore(0), tokens=self.tables.tokens, **options
+            draft_pools, draft_specs, NullStore(0), tokens=self.tables.tokens, guesses=True, **options
         )
         self.pools += self.draft.pools  # so they are counted, put to sleep and woken together
         # By slot: the positions whose draft KV is that of final tokens. The drafter advances it.
@@ -40,10 +41,10 @@ class DraftingBlockManager(BlockManager):
         self._draft_hashes: dict[int, BlockHashes] = {}  # by slot
         self._share: int | None = None
 
-    def open_draft(self, slot: int, salt: str | None, num_tokens: int, most_missing: int) -> None:
+    def open_draft(self, slot: int, request: EngineRequest, num_tokens: int, most_missing: int) -> None:
         """Leaves it closed if more tokens than that are uncached, or another is computing them."""
         if slot not in self._draft_hashes:
-            self._draft_hashes[slot] = self.draft.new_hashes(salt)
+            self._draft_hashes[slot] = self.draft.hashes_for(request)
         cached = self.draft.open(slot, self._draft_hashes[slot], num_tokens, num_tokens - 1)
         is_worth_it = num_tokens - cached <= most_missing and not self.draft.tokens_in_flight(slot)
         # Reserving nothing announces the prompt to those that share it.

@@ -4,6 +4,9 @@ A sequence is named by its slot. It is opened by `open`, `fork` or `swap_in`, al
 `reserve` (before a step) and `commit` (after it), and is closed by `free` or `swap_out`. Lengths
 are totals from position 0. A refusal changes nothing; misuse raises ValueError.
 
+A model with recurrent state also has `plan_states` before each step. A prefix is then a hit only up
+to a checkpoint of the state; csrc/cache/state_cache.cpp decides where those go.
+
 A block that is given up can be reused or unmapped at once, so close or roll back a slot only when
 no uncollected step touches it. The work is done in csrc/cache; call from one thread at a time.
 """
@@ -20,15 +23,21 @@ import numpy as np
 from ebbtide import _blocks
 from ebbtide.kv_cache.null_store import NullStore
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
+from ebbtide.metrics.engine import StateStats
+from ebbtide.request import EngineRequest
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.cache import BlockStore, CacheSpec, FullAttentionSpec
-from ebbtide.types.step import SequenceTables
+from ebbtide.types.cache import BlockStore, CacheSpec, FullAttentionSpec, RecurrentStateSpec
+from ebbtide.types.sizes import round_up
+from ebbtide.types.step import SequenceTables, StateRows
 
 logger = logging.getLogger(__name__)
 
 # The hashes of one sequence's full blocks. Keep it with the sequence while it waits or is
 # preempted, and no block is hashed twice.
 BlockHashes: TypeAlias = _blocks.BlockHashes
+
+# Bounds on the tokens between two checkpoints along a prompt.
+_LEAST_INTERVAL, _MOST_INTERVAL = 256, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +47,7 @@ class SwapTicket:
     hashes: BlockHashes
     num_tokens: int
     generation: int  # of the prefix cache, when the KV was computed
+    state_base: int  # the position of its recurrent state, before any accepted drafts
     places: list[Int32Array]  # for each group; emptied when the ticket is used up
 
 
@@ -54,22 +64,30 @@ class BlockManager:
         enable_prefix_caching: bool = True,
         model_id: str = "",
         tokens: Int32Array | None = None,
+        guesses: bool = False,
     ) -> None:
         """Takes a pool of its own for each cache group, all on one ledger.
 
         `tokens` is another manager's table, for a second model that reads the same sequences.
+        With `guesses`, each sequence has a second recurrent state, for `plan_guesses`.
         """
         self.pools = tuple(pools)
         self.specs = tuple(specs)
         self.block_size = block_size
         self.enable_prefix_caching = enable_prefix_caching
         self._table_memory: list[mmap.mmap] = []
+        self.has_state = isinstance(specs[-1], RecurrentStateSpec)
+        state = None
+        if self.has_state:
+            state = (pools[-1].native, _checkpoint_interval(specs, block_size), guesses)
+            pools, specs = pools[:-1], specs[:-1]
+        self._state_pool = self.pools[-1] if self.has_state else None
         # The caller writes `tables.tokens`, and only reads `tables.blocks`.
         self.tables = SequenceTables(
             self._new_table(max_slots, max_model_len + 1) if tokens is None else tokens,
             tuple(self._new_table(max_slots, max_model_len // block_size + 1) for _ in specs),
         )
-        self._ledger = pools[0].ledger
+        self._ledger = self.pools[0].ledger
         self._store = store
         self._model_key = hashlib.sha512(_encode(model_id)).digest()
         self._native = _blocks.BlockManager(
@@ -79,6 +97,7 @@ class BlockManager:
             list(self.tables.blocks),
             block_size,
             enable_prefix_caching,
+            state,
         )
 
     @classmethod
@@ -120,6 +139,15 @@ class BlockManager:
             return BlockHashes(self._model_key)
         return BlockHashes(hashlib.sha512(self._model_key + _encode(salt)).digest())
 
+    def hashes_for(self, request: EngineRequest) -> BlockHashes:
+        """`new_hashes` for one of the request's sequences, which also say where checkpoints go."""
+        hashes = self.new_hashes(request.cache_salt)
+        if self.has_state:
+            # Most beams are dropped, and each would leave a checkpoint of no use.
+            keeps_output = request.beam is None
+            hashes.set_hints(len(request.prompt_token_ids), request.checkpoints, keeps_output)
+        return hashes
+
     def open(self, slot: int, hashes: BlockHashes, num_tokens: int, max_cached: int) -> int:
         """Pins the longest cached prefix of the slot's `num_tokens` tokens and returns its length.
 
@@ -131,7 +159,8 @@ class BlockManager:
     def tokens_in_flight(self, slot: int) -> int:
         """How much longer a just-opened slot's hit would be once running prompts are computed.
 
-        To compute a shared prefix once, `free` the slot and open it again after the step.
+        To compute a shared prefix once, `free` the slot and open it again after the step. With
+        recurrent state, this call makes the other sequence leave a checkpoint there.
         """
         return self._native.tokens_in_flight(slot)
 
@@ -151,6 +180,22 @@ class BlockManager:
         while done < len(slots) and self._make_room():
             done += self._native.reserve_many(slots[done:], num_tokens[done:])
         return done
+
+    def plan_states(
+        self, slots: Int32Array, starts: Int32Array, ends: Int32Array, num_rows: Int32Array
+    ) -> StateRows:
+        """Moves each slot's state on to `ends`. Call it once for a step, after all its `reserve`s.
+
+        A chunk's rows past `ends` are drafts, and `commit` may then accept any of them.
+        """
+        return StateRows(*self._native.plan_states(slots, starts, ends, num_rows))
+
+    def plan_guesses(self, slots: Int32Array, starts: Int32Array) -> StateRows:
+        """For one guessed token a slot, after the committed ones or after the last guess.
+
+        The slots' own states are only read. Without `guesses`, there are no targets.
+        """
+        return StateRows(*self._native.plan_guesses(slots, starts))
 
     def commit(self, slots: Int32Array, num_tokens: Int32Array) -> None:
         """Declares that each slot's first `num_tokens` positions have final tokens and written KV.
@@ -185,12 +230,17 @@ class BlockManager:
 
     def swap_out(self, slot: int) -> SwapTicket | None:
         """Saves the committed positions and closes the slot. With no room in swap it stays open."""
-        hashes, num_tokens, generation = self._native.describe(slot)
-        ticket = SwapTicket(hashes, num_tokens, generation, [])
+        ticket = SwapTicket(*self._native.describe(slot), places=[])
+        num_tokens = ticket.num_tokens
         end = -(-num_tokens // self.block_size)
-        for group, table in enumerate(self.tables.blocks):
-            first = self._native.first_needed(group, num_tokens)
-            places = self._store.swap_out(group, table[slot, first:end])
+        held = [
+            table[slot, self._native.first_needed(group, num_tokens) : end]
+            for group, table in enumerate(self.tables.blocks)
+        ]
+        if self.has_state:
+            held.append(self._state_of(slot, num_tokens))
+        for group, blocks in enumerate(held):
+            places = self._store.swap_out(group, blocks)
             if places is None:
                 self.drop(ticket)
                 return None
@@ -207,7 +257,7 @@ class BlockManager:
         if not ticket.places:
             raise ValueError("the swap ticket is used up")
         num_tokens = ticket.num_tokens
-        saved = (ticket.hashes, num_tokens, ticket.generation)
+        saved = (ticket.hashes, num_tokens, ticket.generation, ticket.state_base)
         while (missing := self._native.restore(slot, *saved)) is None:
             if not self._make_room():
                 return None
@@ -217,6 +267,9 @@ class BlockManager:
                 first = self._native.first_needed(group, num_tokens)
                 places = ticket.places[group][indices - first]
                 self._store.swap_in(group, places, self.tables.blocks[group][slot, indices])
+            if self.has_state:
+                state = self._state_of(slot, num_tokens)
+                self._store.swap_in(len(missing), ticket.places[-1], state)
         except OSError as error:
             logger.warning("cannot read swap (%s); recomputing the sequence", error)
             self._native.free(slot)
@@ -290,6 +343,11 @@ class BlockManager:
         """Live blocks as a share of what could be live now, in the fullest group: 0 to 1."""
         return self._native.usage
 
+    def state_stats(self) -> StateStats | None:
+        if (pool := self._state_pool) is None:
+            return None
+        return StateStats(pool.layout.block_bytes, pool.live_blocks, *self._native.state_counts())
+
     def check(self) -> None:
         """Recounts everything, and raises RuntimeError at the first thing that does not add up."""
         self._native.check()
@@ -297,11 +355,24 @@ class BlockManager:
     def _make_room(self) -> bool:
         return self._ledger.ask_for_room(self._native.missing_bytes)
 
+    def _state_of(self, slot: int, num_tokens: int) -> Int32Array:
+        return np.array([self._native.state_block(slot)] if num_tokens else [], np.int32)
+
     def _new_table(self, rows: int, columns: int) -> Int32Array:
         # NumPy would ask for huge pages, and make a long context's unused columns resident.
         memory = mmap.mmap(-1, rows * columns * 4, flags=mmap.MAP_PRIVATE)
         self._table_memory.append(memory)
         return np.frombuffer(memory, np.int32).reshape(rows, columns)
+
+
+def _checkpoint_interval(specs: Sequence[CacheSpec], block_size: int) -> int:
+    """So that the checkpoints along a prompt take about as much memory as its KV."""
+    state_bytes = sum(spec.block_bytes for spec in specs if isinstance(spec, RecurrentStateSpec))
+    token_bytes = sum(
+        spec.num_layers * spec.token_bytes for spec in specs if isinstance(spec, FullAttentionSpec)
+    )
+    tokens = state_bytes // token_bytes if token_bytes else _MOST_INTERVAL
+    return round_up(min(max(tokens, _LEAST_INTERVAL), _MOST_INTERVAL), block_size)
 
 
 def _encode(text: str) -> bytes:

@@ -31,6 +31,15 @@ class Histogram(msgspec.Struct, gc=False):
         return type(self)(self.bounds, self.counts.copy(), self.total)
 
 
+class StateStats(msgspec.Struct, frozen=True, gc=False):
+    """Of a model with recurrent layers."""
+
+    block_bytes: int  # one state, or one checkpoint
+    num_live: int  # states that running sequences hold
+    num_checkpoints: int
+    missed_tokens: int  # of prefixes that were seen before, and computed for lack of a checkpoint
+
+
 class EngineStats(msgspec.Struct, frozen=True, gc=False):
     """One model at one moment. Counts run from the engine's start, and never fall."""
 
@@ -45,3 +54,4 @@ class EngineStats(msgspec.Struct, frozen=True, gc=False):
     num_steps: int  # forward passes collected: it rises as long as the engine makes progress
     step_seconds: Histogram  # of each `step` that ran the model
     drafts: DraftCounts = msgspec.field(default_factory=DraftCounts.empty)
+    states: StateStats | None = None

@@ -200,7 +200,7 @@ class RunningSet:
             return Admission.DONE, restored
 
         if sequence.hashes is None:
-            sequence.hashes = blocks.new_hashes(request.source.cache_salt)
+            sequence.hashes = blocks.hashes_for(request.source)
         # Positions whose logits are needed are always computed.
         max_cached = (
             num_tokens - 1 if request.num_scored_tokens is None else request.num_scored_tokens

@@ -168,6 +168,8 @@ class Scheduler:
                 self._holds_lookahead, self._steps_left = True, 0
         if self.grammars.followers:
             plan.batch.masks = self.grammars.masks_for(plan, running.slots)
+        if running.blocks.has_state:
+            plan.batch.states = running.blocks.plan_states(*chunks, plan.batch.counts)
         return plan
 
     def commit(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:

@@ -68,6 +68,9 @@ class RecurrentStateSpec:
     state_bytes: int  # of one layer; a multiple of 64, as is the next
     draft_row_bytes: int  # what one layer logs of a draft token, to apply it once it is accepted
     max_drafts: int = 0  # the engine sets it in a model's `cache_specs`, and not in its ops
+    # Also the engine's. For an MTP head, a block ends with the model's last hidden row, and one for
+    # each draft token.
+    hidden_row_bytes: int = 0
 
     sliding_window: ClassVar[None] = None
 
@@ -77,7 +80,7 @@ class RecurrentStateSpec:
 
     @property
     def block_bytes(self) -> int:
-        return self.num_layers * self.layer_bytes
+        return self.num_layers * self.layer_bytes + (1 + self.max_drafts) * self.hidden_row_bytes
 
     def peak_blocks(self, num_tokens: int, block_size: int, max_chunk: int) -> int:
         return 1

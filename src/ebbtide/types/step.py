@@ -57,7 +57,7 @@ class SequenceTables:
     """
 
     tokens: Int32Array  # [slots, max_model_len + 1]: the prompt, then the output
-    # For each cache group [slots, blocks]: the block that holds position p is at p // block_size.
+    # For each attention group [slots, blocks]: the block that holds position p is at p // block_size.
     # Entries wholly behind a sliding window are never read.
     blocks: tuple[Int32Array, ...]
 
