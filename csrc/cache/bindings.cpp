@@ -42,7 +42,8 @@ struct Tables {
 struct ManagerWithTables : Tables, BlockManager {
   ManagerWithTables(Tables tables, std::vector<GroupOptions> groups, Table tokens,
                     int32_t block_size, bool caching, std::optional<StateOptions> state)
-      : Tables(std::move(tables)), BlockManager(std::move(groups), tokens, block_size, caching, std::move(state)) {}
+      : Tables(std::move(tables)),
+        BlockManager(std::move(groups), tokens, block_size, caching, std::move(state)) {}
 };
 
 std::span<const int32_t> span_of(const Vector& vector) { return {vector.data(), vector.size()}; }
@@ -223,13 +224,15 @@ void make_manager(ManagerWithTables* self, const std::vector<PoolHandle>& pools,
     const auto& [pool, interval, guesses] = *state;
     options = {pool.target, interval, guesses};
   }
-  new (self) ManagerWithTables({tokens, blocks}, groups, table_of(tokens), block_size, caching, options);
+  new (self)
+      ManagerWithTables({tokens, blocks}, groups, table_of(tokens), block_size, caching, options);
 }
 
 void bind_manager(nb::module_& module) {
   using Self = ManagerWithTables;
   nb::class_<Self>(module, "BlockManager")
-      .def("__init__", &make_manager, "pools"_a, "windows"_a, "tokens"_a, "blocks"_a, "block_size"_a, "caching"_a, "state"_a.none())
+      .def("__init__", &make_manager, "pools"_a, "windows"_a, "tokens"_a, "blocks"_a,
+           "block_size"_a, "caching"_a, "state"_a.none())
       .def(
           "open",
           [](Self& self, int32_t slot, const HashesHandle& hashes, int32_t num_tokens,
@@ -246,7 +249,8 @@ void bind_manager(nb::module_& module) {
       .def("plan_states",
            [](Self& self, const Vector& slots, const Vector& starts, const Vector& ends,
               const Vector& num_rows) {
-             return arrays_of(self.plan_states(span_of(slots), span_of(starts), span_of(ends), span_of(num_rows)));
+             return arrays_of(self.plan_states(span_of(slots), span_of(starts), span_of(ends),
+                                               span_of(num_rows)));
            })
       .def("plan_guesses",
            [](Self& self, const Vector& slots, const Vector& starts) {
@@ -266,7 +270,8 @@ void bind_manager(nb::module_& module) {
       .def("describe",
            [](Self& self, int32_t slot) {
              const SavedSequence saved = self.describe(slot);
-             return std::tuple(HashesHandle{saved.hashes}, saved.num_tokens, saved.generation, saved.state_base);
+             return std::tuple(HashesHandle{saved.hashes}, saved.num_tokens, saved.generation,
+                               saved.state_base);
            })
       .def("restore",
            [](Self& self, int32_t slot, const HashesHandle& hashes, int32_t num_tokens,

@@ -17,7 +17,9 @@ void expect(bool holds, const char* what) {
 
 Ledger& ledger_of(const std::vector<GroupOptions>& groups,
                   const std::optional<StateOptions>& state) {
-  const PagePool* pool = state ? state->pool.get() : groups.empty() ? nullptr : groups[0].pool.get();
+  const PagePool* pool = state            ? state->pool.get()
+                         : groups.empty() ? nullptr
+                                          : groups[0].pool.get();
   require(pool != nullptr, "a model needs a cache group");
   return pool->ledger();
 }
@@ -45,8 +47,9 @@ BlockManager::BlockManager(std::vector<GroupOptions> groups, Table tokens, int32
     wants_.push_back({group.pool.get(), 0, nullptr});
   }
   if (state) {
-    require(!state->pool->on_evict && std::ranges::count(wants_, state->pool.get(), &Want::pool) == 0,
-            "a pool serves one cache group of one model");
+    require(
+        !state->pool->on_evict && std::ranges::count(wants_, state->pool.get(), &Want::pool) == 0,
+        "a pool serves one cache group of one model");
     states_.emplace(*state, tokens.rows, block_size);
     wants_.push_back({state->pool.get(), 0, nullptr});
     state->pool->on_evict = [this](int32_t block) { states_->forget(block); };
@@ -140,7 +143,8 @@ int32_t BlockManager::tokens_in_flight(int32_t slot) {
     while (common < limit && peer.hashes->chain[common] == chain[common]) ++common;
     // What the peer has already committed would have been a hit, if waiting could make it one.
     if (common <= peer.committed / block_size_) continue;
-    if (states_) common = states_->offer(other, sequence.committed, common * block_size_) / block_size_;
+    if (states_)
+      common = states_->offer(other, sequence.committed, common * block_size_) / block_size_;
     if (common > reach) {
       reach = common;
       helper = other;
@@ -175,7 +179,8 @@ bool BlockManager::reserve_one(Ledger::Lock& lock, int32_t slot, int32_t num_tok
 }
 
 // Under a steady overload, newcomers that made do without a shared checkpoint would each compute
-// its prefix again, and never leave room to save it. So they wait, unless there is none to wait for.
+// its prefix again, and never leave room to save it. So they wait, unless there is none to wait
+// for.
 Verdict BlockManager::take_with_states(Ledger::Lock& lock, int32_t slot) {
   Verdict verdict = take_wanted(lock, states_->lacking(slot, false));
   const bool may_wait = !sequences_[slot].started && open_slots_ > 1;

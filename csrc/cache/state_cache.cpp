@@ -209,7 +209,8 @@ void StateCache::plan(const StateChunk& chunk, const BlockHashes* hashes, const 
                       StateRows& rows) {
   Sequence& sequence = sequences_[chunk.slot];
   const int32_t source = sequence.block, base = base_of(chunk.slot);
-  require(source == kNone ? chunk.start == 0 : base <= chunk.start, "the state is not at the chunk");
+  require(source == kNone ? chunk.start == 0 : base <= chunk.start,
+          "the state is not at the chunk");
   require(holds_alone(sequence) || !sequence.spares.empty(), "a step's state must be reserved");
   const Nanoseconds now = monotonic_now();
   begin(sequence, hashes, now);

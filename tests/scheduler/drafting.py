@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.scheduler.spec_decode.draft_model import ModelDrafter
+from ebbtide.scheduler.spec_decode.mtp import MtpDrafter
 from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.types.drafts import DraftModelShape
@@ -31,17 +32,18 @@ class Drafting:
         else:
             shape = DraftModelShape(self.draft_context, self.draft_budget, vocab_size, False, 0.05)
             draft_clock = clock or itertools.count(step=0.05).__next__
-            drafter = ModelDrafter(draft_runner, blocks, shape, self.max_draft, draft_clock)
+            kind = MtpDrafter if self.method == "mtp" else ModelDrafter
+            drafter = kind(draft_runner, blocks, shape, self.max_draft, draft_clock)
         clock = clock or itertools.count().__next__
         return Speculator(
             drafter, self.max_draft, adaptive=self.adaptive, overlaps=overlaps, clock=clock
         )
 
 
-def any_drafting():
+def any_drafting(methods=("draft_model", "ngram")):
     drafting = st.builds(
         Drafting,
-        method=st.sampled_from(["draft_model", "ngram"]),
+        method=st.sampled_from(methods),
         max_draft=st.sampled_from([4, 1, 20]),
         adaptive=st.booleans(),
         shortest_ngram=st.integers(1, 2),
@@ -52,18 +54,23 @@ def any_drafting():
     return st.one_of(drafting, st.none(), drafting)
 
 
-class FallibleRunner(ToyRunner):
-    """The toy model itself, but for some of its draws."""
+class Fallible:
+    """A runner, but for some of its draws."""
 
-    def __init__(self, windows, block_size, wrong_one_in):
-        super().__init__(windows, block_size, swap_blocks=0)
+    def __init__(self, runner, wrong_one_in):
+        self.runner = runner
         self.wrong_one_in = wrong_one_in
+        self.num_passes = 0
+
+    def __getattr__(self, name):
+        return getattr(self.runner, name)
 
     def collect(self):
-        result = super().collect()
+        result = self.runner.collect()
+        self.num_passes += 1
         if self.wrong_one_in:
             for row, token in enumerate(result.token_ids.tolist()):
-                if digest(len(self.steps), row, token) % self.wrong_one_in == 0:
+                if digest(self.num_passes, row, token) % self.wrong_one_in == 0:
                     result.token_ids[row] = (token + 1) % VOCAB_SIZE
         return result
 
@@ -78,12 +85,15 @@ class DraftingToy(Toy):
         super().__init__(**options)
 
     def make_blocks(self, num_blocks, specs, store, **options):
-        if self.drafting is None or self.drafting.method == "ngram":
+        method = self.drafting and self.drafting.method
+        if method == "mtp":
+            self.draft_runner = Fallible(self.front, self.drafting.wrong_one_in)
+        if method != "draft_model":
             return super().make_blocks(num_blocks, specs, store, **options)
-        self.draft_runner = FallibleRunner(
-            self.runner.windows, self.runner.block_size, self.drafting.wrong_one_in
-        )
-        ledger = Ledger(len(specs) * (num_blocks + 3), background=False)
+        own_copy = ToyRunner(self.runner.groups, self.runner.block_size, swap_blocks=0)
+        self.draft_runner = Fallible(own_copy, self.drafting.wrong_one_in)
+        num_attention_blocks = len(self.runner.windows) * (num_blocks + 3)
+        ledger = Ledger(num_attention_blocks + (self.num_states or 0), background=False)
         pools = [
             PagePool(ledger, PageLayout(1, 1, 1), reserve_bytes=0, simulated=True)
             for _ in 2 * specs

@@ -28,6 +28,7 @@ def requests(draw, vocab_size, **extra_params):
             "priority": draw(st.integers(-1, 1)),
             "group": draw(st.sampled_from([None, 0, 0, request_id])),
             "salt": draw(st.sampled_from([None, None, None, "salt"])),
+            "checkpoints": draw(st.sampled_from([(), (len(shared),), (20, len(shared) + 9)])),
         }
         if draw(st.integers(0, 5)) == 5:
             width = draw(st.integers(1, 4))

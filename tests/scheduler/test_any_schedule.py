@@ -1,13 +1,22 @@
 """Whatever the schedule, each request gets what the toy model gives it with no scheduler at all."""
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.scheduler import schedules
 from tests.scheduler.drafting import DraftingToy, any_drafting
-from tests.scheduler.toy import VOCAB_SIZE, Toy, solo
+from tests.scheduler.toy import STATE, VOCAB_SIZE, Toy, solo
 
 
+@pytest.mark.parametrize(
+    ("groups", "methods"),
+    [
+        ([(None,), (20,), (None, 5)], ["draft_model", "ngram"]),
+        ([(None, STATE), (STATE,), (20, STATE)], ["draft_model", "ngram", "mtp"]),
+    ],
+    ids=["attention", "recurrent"],
+)
 @settings(max_examples=150, suppress_health_check=list(HealthCheck))
 @given(
     requests=schedules.requests(
@@ -17,29 +26,33 @@ from tests.scheduler.toy import VOCAB_SIZE, Toy, solo
         skip_special_tokens=st.booleans(),
     ),
     scheduling=schedules.scheduler_settings(),
-    windows=st.sampled_from([(None,), (20,), (None, 5)]),
+    data=st.data(),
     block_size=st.sampled_from([16, 32]),
     pool_tokens=st.sampled_from([128, 192, 2048]),
+    num_states=st.sampled_from([64, 1, 2, 5]),
     swap_blocks=st.sampled_from([1000, 4]),
     caching=st.sampled_from([True, True, False]),
     overlaps=st.booleans(),
-    drafting=any_drafting(),
     seed=st.integers(0, 1000),
 )
 def test_every_request_gets_its_solo_answer(
+    groups,
+    methods,
     requests,
     scheduling,
-    windows,
+    data,
     block_size,
     pool_tokens,
+    num_states,
     swap_blocks,
     caching,
     overlaps,
-    drafting,
     seed,
 ):
+    windows = data.draw(st.sampled_from(groups))
     toy = DraftingToy(
-        drafting,
+        data.draw(any_drafting(methods)),
+        num_states=num_states if STATE in windows else None,
         num_blocks=pool_tokens // block_size,
         block_size=block_size,
         max_model_len=schedules.MAX_MODEL_LEN,

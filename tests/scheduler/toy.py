@@ -3,9 +3,13 @@
 Its KV at a position is a digest of the token there and of the KV that the position attends to, so
 a wrong, stale or missing block changes the answer. `solo` says what each request must give, with
 no scheduler, blocks or batches at all.
+
+A cache group is named by its window, None for full attention, or STATE. A recurrent state is a
+digest of all the tokens that went into it.
 """
 
 import copy
+import functools
 import hashlib
 import time
 from collections import defaultdict, deque
@@ -18,8 +22,8 @@ from ebbtide.engine.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import PROMPT, BeamSpec, EngineRequest, ModelLimits, Vocabulary
 from ebbtide.sampling_params import SamplingParams
-from ebbtide.types.cache import attention_spec
-from ebbtide.types.step import DRAW, PENDING_TOKEN, ModelRunnerOutput, SamplerSpec, Span
+from ebbtide.types.cache import RecurrentStateSpec, attention_spec
+from ebbtide.types.step import DRAW, NO_STATE, PENDING_TOKEN, ModelRunnerOutput, SamplerSpec, Span
 from tests.scores import TokenScore, read_scores
 
 PIECES = [b"<end>", b"a", b"b", b"c", b" ", b"ab", b"ca", b"bca", b"\xc3", b"\xa9", b"d", b"e"]
@@ -27,6 +31,7 @@ PIECES += [bytes([letter]) for letter in b"fghijklmnopqrstuvwxy"]
 VOCAB_SIZE = len(PIECES)
 EOS = 0
 MASK = (1 << 63) - 1
+STATE = "state"
 
 
 def vocabulary(pieces=PIECES):
@@ -47,6 +52,10 @@ def logprobs_from(entries):
     raw = hashlib.shake_128(repr(entries).encode()).digest(2 * VOCAB_SIZE)
     logits = np.frombuffer(raw, np.uint16) / 10_000
     return (logits - np.log(np.exp(logits).sum())).astype(np.float32)
+
+
+def spec_of(window):
+    return RecurrentStateSpec(1, 64, 64) if window == STATE else attention_spec(1, 1, 1, window)
 
 
 def window_start(position, window):
@@ -85,7 +94,10 @@ class Reference:
         position = len(self.tokens)
         self.tokens.append(int(token))
         for window, kv in zip(self.windows, self.kv, strict=True):
-            kv.append(kv_entry(int(token), position, kv[window_start(position, window) :]))
+            if window == STATE:
+                kv.append(digest(kv[-1] if kv else 0, int(token)))
+            else:
+                kv.append(kv_entry(int(token), position, kv[window_start(position, window) :]))
         return logprobs_from([kv[-1] for kv in self.kv])
 
 
@@ -157,8 +169,10 @@ class ToyRunner:
     overlaps = False
 
     def __init__(self, windows, block_size, swap_blocks):
-        self.windows = windows
+        self.groups = windows
+        self.windows = [window for window in windows if window != STATE]
         self.block_size = block_size
+        # A block of state is the digest, and then the log of draft tokens.
         self.memory = [defaultdict(lambda: [-1] * block_size) for _ in windows]
         self.swap = {}
         self.swap_blocks = swap_blocks
@@ -166,6 +180,8 @@ class ToyRunner:
         self.samplers = {}
         self.copies = {}  # by slot: the rows of the tables, as far as its last chunk read them
         self.steps = []  # the chunks of each, as (slot, start, count)
+        self.mtp_steps = []
+        self.guessed_states = {}  # by slot
         self.result = None
         self.spans = []
 
@@ -173,7 +189,7 @@ class ToyRunner:
         self.spans.append(Span("toy op", time.monotonic_ns(), time.monotonic_ns()))
         self.samplers.update(batch.new_samplers)
         chunks = list(zip(*(a.tolist() for a in (batch.slots, batch.starts, batch.counts))))  # noqa: B905
-        self.steps.append(chunks)
+        (self.mtp_steps if batch.is_mtp else self.steps).append(chunks)
         assert len(set(batch.slots.tolist())) == len(chunks)
         assert (batch.counts > 0).all()
         assert (np.diff(batch.output_rows) >= 0).all()
@@ -184,6 +200,10 @@ class ToyRunner:
             self._check_copies(batch.tables, slot, start, start + count)
             for position in range(start, start + count):
                 entries.append(self._compute(batch.tables, slot, position))
+        assert (batch.states is not None) == (STATE in self.groups) or batch.is_mtp
+        if STATE in self.groups:
+            for entry, state in zip(entries, self._states(batch, chunks), strict=True):
+                entry.append(state)
         positions = [p for _, start, count in chunks for p in range(start, start + count)]
         width = max([0, *batch.output_num_top.tolist()])
         scores, tokens = [], []
@@ -205,6 +225,39 @@ class ToyRunner:
             np.array([each.top_logprobs for each in scores], np.float32).reshape(shape),
         )
 
+    def _states(self, batch, chunks):
+        """The state after each row. Its MTP head is the model itself, and so is always right."""
+        memory, rows, states = self.memory[-1], batch.states, []
+        if not batch.is_mtp:
+            written = [*rows.targets.tolist(), *rows.checkpoint_blocks.tolist()]
+            in_place = rows.sources[rows.sources == rows.targets].tolist()
+            assert len(set(written)) == len(written)
+            assert NO_STATE not in written
+            assert [block for block in rows.sources.tolist() if block in written] == in_place
+            assert (np.diff(rows.checkpoint_rows) > 0).all()
+            checkpoints = dict(zip(rows.checkpoint_rows, rows.checkpoint_blocks, strict=True))
+        for index, (slot, start, count) in enumerate(chunks):
+            state = self.guessed_states[slot] if rows is None else self._read_state(rows, index)
+            tokens = batch.tables.tokens[slot, start : start + count].tolist()
+            first_row = len(states)
+            for token in tokens:
+                states.append(state := digest(state, token))
+            if batch.is_mtp:
+                self.guessed_states[slot] = state
+                continue
+            final = count - rows.num_drafts[index]
+            memory[rows.targets[index]] = [states[first_row + final - 1], *tokens[final:]]
+            for row in checkpoints.keys() & range(first_row, first_row + final):
+                memory[checkpoints.pop(row)] = [states[row]]
+        assert batch.is_mtp or not checkpoints
+        return states
+
+    def _read_state(self, rows, index):
+        source, num_replayed = rows.sources[index], rows.num_replayed[index]
+        state, *log = [0] if source == NO_STATE else self.memory[-1][source]
+        assert num_replayed <= len(log)
+        return functools.reduce(digest, log[:num_replayed], state)
+
     def _check_copies(self, tables, slot, start, stop):
         """A GPU keeps copies of the tables, and is sent only what can have changed."""
         size = self.block_size
@@ -220,7 +273,7 @@ class ToyRunner:
         token, size = int(tables.tokens[slot, position]), self.block_size
         assert 0 <= token < VOCAB_SIZE
         entries = []
-        for window, memory, table in zip(self.windows, self.memory, tables.blocks, strict=True):
+        for window, memory, table in zip(self.windows, self.memory, tables.blocks, strict=False):
             first = window_start(position, window)
             blocks = table[slot, first // size : position // size + 1].tolist()
             held = [entry for block in blocks for entry in memory[block]]
@@ -381,8 +434,10 @@ class Toy(Driver):
         swap_blocks=1000,
         overlaps=False,
         seed=0,
+        num_states=None,
         **settings,
     ):
+        self.num_states = num_states
         self.settings = SchedulerSettings(**{"max_num_seqs": 16, **settings})
         self.runner = ToyRunner(windows, block_size, swap_blocks)
         self.front = DelayedRunner(self.runner, self.runner) if overlaps else self.runner
@@ -391,7 +446,7 @@ class Toy(Driver):
             block_size=block_size,
             max_slots=self.settings.max_num_seqs,
             max_model_len=max_model_len,
-            specs=[attention_spec(1, 1, 1, window) for window in windows],
+            specs=[spec_of(window) for window in windows],
             enable_prefix_caching=caching,
             store=self.front,
         )
@@ -401,7 +456,9 @@ class Toy(Driver):
         super().__init__(engine, blocks)
 
     def make_blocks(self, num_blocks, specs, store, **options):
-        return BlockManager.simulated(num_blocks, specs=specs, store=store, **options)
+        return BlockManager.simulated(
+            num_blocks, specs=specs, store=store, num_states=self.num_states, **options
+        )
 
     def make_speculator(self, blocks):
         return None
@@ -421,7 +478,18 @@ def prompt(length, seed=0, vocab_size=VOCAB_SIZE):
     return np.random.default_rng(seed).integers(1, vocab_size, 1024, np.int32)[:length]
 
 
-def request(request_id, tokens, *, eos=(), beam=None, priority=0, salt=None, group=None, **params):
+def request(
+    request_id,
+    tokens,
+    *,
+    eos=(),
+    beam=None,
+    priority=0,
+    salt=None,
+    group=None,
+    checkpoints=(),
+    **params,
+):
     return EngineRequest(
         request_id,
         np.array(tokens, np.int32),
@@ -431,4 +499,5 @@ def request(request_id, tokens, *, eos=(), beam=None, priority=0, salt=None, gro
         priority=priority,
         cache_salt=salt,
         group=group,
+        checkpoints=checkpoints,
     )

@@ -128,7 +128,9 @@ class Step(_Command):
     seated: list[int]  # slots that have a new sequence
     block_slots: Int32Array
     block_columns: Int32Array
-    blocks: list[Int32Array]  # for each cache group, the entries at those slots and columns
+    blocks: list[Int32Array]  # for each attention group, the entries at those slots and columns
+    states: list[Int32Array]  # the columns of `StateRows`, if the step has those
+    is_mtp: bool
 
 
 class ReleaseScratch(_Command):

@@ -10,7 +10,7 @@ from ebbtide.backends.interface import StepShape
 from ebbtide.distributed.messages import Step
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.ranges import spread
-from ebbtide.types.step import DRAW, NO_LOGPROBS, SamplerSpec, SequenceTables, StepBatch
+from ebbtide.types.step import DRAW, NO_LOGPROBS, SamplerSpec, SequenceTables, StateRows, StepBatch
 
 _UNUSED_SAMPLER = SamplerSpec(prompt_len=0)
 
@@ -44,6 +44,8 @@ class StepWriter:
             block_slots=entries[0],
             block_columns=entries[1],
             blocks=[table[entries] for table in batch.tables.blocks],
+            states=list(batch.states or ()),
+            is_mtp=batch.is_mtp,
         )
 
 
@@ -71,6 +73,8 @@ class StepReader:
             output_targets=np.full_like(step.output_rows, DRAW),
             output_num_top=np.full_like(step.output_rows, NO_LOGPROBS),
             new_samplers=[(slot, _UNUSED_SAMPLER) for slot in step.seated],
+            states=StateRows(*step.states) if step.states else None,
+            is_mtp=step.is_mtp,
         )
 
 

@@ -32,7 +32,12 @@ class DraftingBlockManager(BlockManager):
     ) -> None:
         super().__init__(pools, specs, store, **options)
         self.draft = BlockManager(
-            draft_pools, draft_specs, NullStore(0), tokens=self.tables.tokens, guesses=True, **options
+            draft_pools,
+            draft_specs,
+            NullStore(0),
+            tokens=self.tables.tokens,
+            guesses=True,
+            **options,
         )
         self.pools += self.draft.pools  # so they are counted, put to sleep and woken together
         # By slot: the positions whose draft KV is that of final tokens. The drafter advances it.
@@ -41,7 +46,9 @@ class DraftingBlockManager(BlockManager):
         self._draft_hashes: dict[int, BlockHashes] = {}  # by slot
         self._share: int | None = None
 
-    def open_draft(self, slot: int, request: EngineRequest, num_tokens: int, most_missing: int) -> None:
+    def open_draft(
+        self, slot: int, request: EngineRequest, num_tokens: int, most_missing: int
+    ) -> None:
         """Leaves it closed if more tokens than that are uncached, or another is computing them."""
         if slot not in self._draft_hashes:
             self._draft_hashes[slot] = self.draft.hashes_for(request)

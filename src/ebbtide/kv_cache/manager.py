@@ -112,16 +112,21 @@ class BlockManager:
         enable_prefix_caching: bool = True,
         swap_blocks: int = 0,
         store: BlockStore | None = None,
+        num_states: int | None = None,
     ) -> "BlockManager":
         """A manager with exactly `num_blocks` blocks in each group, no memory and no thread.
 
-        Block ids are below `num_blocks` rounded up to a multiple of 16.
+        Block ids are below `num_blocks` rounded up to a multiple of 16. A recurrent group has
+        `num_states` blocks, if that is given.
         """
         layout = PageLayout(block_bytes=1, blocks_per_page=16, page_bytes=16)
-        ledger = Ledger(len(specs) * layout.bytes_for(num_blocks), background=False)
+        sizes = [
+            (isinstance(spec, RecurrentStateSpec) and num_states) or num_blocks for spec in specs
+        ]
+        ledger = Ledger(sum(map(layout.bytes_for, sizes)), background=False)
         pools = [
-            PagePool(ledger, layout, max_blocks=num_blocks, reserve_bytes=0, simulated=True)
-            for _ in specs
+            PagePool(ledger, layout, max_blocks=size, reserve_bytes=0, simulated=True)
+            for size in sizes
         ]
         return cls(
             pools,

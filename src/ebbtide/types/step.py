@@ -57,7 +57,7 @@ class SequenceTables:
     """
 
     tokens: Int32Array  # [slots, max_model_len + 1]: the prompt, then the output
-    # For each attention group [slots, blocks]: the block that holds position p is at p // block_size.
+    # For each attention group [slots, blocks]: position p lies in the block at p // block_size.
     # Entries wholly behind a sliding window are never read.
     blocks: tuple[Int32Array, ...]
 
@@ -108,6 +108,9 @@ class StepBatch:
     new_samplers: list[tuple[int, SamplerSpec]]
     masks: TokenMasks | None = None
     states: StateRows | None = None  # for a model with recurrent layers
+    # Runs the MTP head in place of the model, on one token for each slot. Its hidden rows are those
+    # of the sources in `states`, or else those that its last such pass made for the slots.
+    is_mtp: bool = False
     # Contiguous, and the caller's own. A model with a `HiddenInput` op reads [tokens, its width].
     hidden_input: Float32Array | None = None
     # A `HiddenOutput` op fills its first rows: one for each token, or output row, as the op has.
