@@ -24,8 +24,8 @@ def gate_with(room):
 
 
 def generation(llm, regex):
-    constraint = llm._builder.grammars.read(StructuredOutputsParams(regex=regex))
-    model = SimpleNamespace(name="tiny", builder=llm._builder)
+    constraint = llm._model.builder.grammars.read(StructuredOutputsParams(regex=regex))
+    model = SimpleNamespace(name="tiny", builder=llm._model.builder)
     return SimpleNamespace(constraint=constraint, model=model)
 
 
@@ -45,7 +45,7 @@ def test_a_trial_is_charged_for_as_long_as_it_holds_memory(loaded, monkeypatch):
         began.set()
         return may_end.wait(60)
 
-    monkeypatch.setattr(loaded._builder.grammars, "attempt", attempt)
+    monkeypatch.setattr(loaded._model.builder.grammars, "attempt", attempt)
     monkeypatch.setattr("ebbtide.serving.grammars.TRIAL_IDLE_SECONDS", 0.05)
 
     async def scenario():
@@ -77,7 +77,7 @@ def test_an_idle_trial_process_leaves_no_zombie_and_is_started_again():
 def test_sleep_gives_back_the_vocabularys_trees(llm):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="yes"))
     llm.generate("Hi", params)
-    [model] = llm._host._models.values()
+    [model] = llm._client.core._models.values()
     compiler = weakref.ref(model.engine._scheduler.grammars._compiler)
     llm.sleep()
     llm.wake_up()

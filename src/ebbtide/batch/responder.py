@@ -21,7 +21,6 @@ from ebbtide.batch.record import EngineFacts
 from ebbtide.batch.watchdog import end_engine_if_stuck
 from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine.messages import PinFiles
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
 from ebbtide.server.errors import HttpError, http_error_for
@@ -71,10 +70,10 @@ class Responder:
         process = EngineProcess(by_name(settings.models), serving=True)
         try:
             async_llm = AsyncLLM(process, settings.models)
-            async_llm.client.tell(PinFiles())
-            [limits] = async_llm.client.limits.values()
+            async_llm.client.tell("pin_files")
+            [model] = async_llm.client.models.values()
             # By default a full batch, and as many again that wait to take a place in it.
-            max_inflight = max_inflight or 2 * limits.max_num_seqs
+            max_inflight = max_inflight or 2 * model.limits.max_num_seqs
             self.context = Context(settings, async_llm)
         except BaseException:
             process.close()
@@ -82,7 +81,7 @@ class Responder:
         builder = self.context.model_named(None).builder
         if builder.tokenizer is not None:
             builder.tokenizer.chat.stop_clock(today)
-        self.facts = EngineFacts(limits.max_model_len, "cuda" if limits.on_gpu else "cpu")
+        self.facts = EngineFacts(model.limits.max_model_len, model.settings.device.kind)
         self._window = max_inflight * WINDOW_PER_INFLIGHT
         self._places = asyncio.Semaphore(max_inflight)
         self._num_inflight = 0

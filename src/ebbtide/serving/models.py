@@ -4,13 +4,13 @@ import time
 from dataclasses import dataclass
 
 from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.metrics.engine import EngineStats
-from ebbtide.request import ModelLimits
 from ebbtide.serving.inputs.builder import RequestBuilder
 from ebbtide.serving.request_stats import RequestStats
 from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from ebbtide.types.errors import OverloadedError
-from ebbtide.weights.content import Stamps
+from ebbtide.weights.content import Stamps, current_stamps
 from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps_of_tokenizer
 
 
@@ -18,37 +18,49 @@ from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps
 class ModelText:
     """What can be loaded while the engine is still loading the weights."""
 
-    settings: EngineSettings
     files: ModelFiles
     tokenizer: Tokenizer | None
     stamps: Stamps  # of the files that these were read from
 
 
-def load_text(settings: EngineSettings, earlier: ModelFiles | None = None) -> ModelText:
-    """`earlier` are the files that have been replaced, if they have."""
-    if earlier is None:
-        files = locate_model(settings.model, with_weights=False)
-    else:
-        files = locate_again(earlier, settings.model, with_weights=False)
+def load_text(settings: EngineSettings, files: ModelFiles | None = None) -> ModelText:
+    files = files or locate_model(settings.model, with_weights=False)
     stamps = files.stamps | stamps_of_tokenizer(files, settings.text.tokenizer)
-    return ModelText(settings, files, load_tokenizer(files, settings), stamps)
+    return ModelText(files, load_tokenizer(files, settings), stamps)
 
 
 class ServedModel:
-    def __init__(self, text: ModelText, limits: ModelLimits, text_version: int = 0) -> None:
+    def __init__(self, text: ModelText, resolved: ResolvedModel, text_version: int = 0) -> None:
+        settings, limits = resolved.settings, resolved.limits
         self.files = text.files
         self.stamps = text.stamps
         self.text_version = text_version
-        self.settings = text.settings
-        self.names = text.settings.names
+        self.settings = settings
+        self.names = settings.names
         self.name = self.names[0]  # in replies, in metrics and to the engine
-        self.builder = RequestBuilder(text.tokenizer, text.files, limits, text.settings)
+        self.builder = RequestBuilder(text.tokenizer, text.files, limits, settings)
         self.created = int(time.time())
         self.stats = RequestStats(limits.max_model_len)
         self.num_open_sequences = 0
         self.num_open_requests = 0
         self.removed = False
         self.replaced = False  # by another of this class, made of the model's new files
+
+    def changed_stamps(self, engine_version: int) -> Stamps | None:
+        """None if neither the files nor the engine's `text_version` call for a `check_files`."""
+        stamps = current_stamps(self.stamps)
+        return None if (stamps, engine_version) == (self.stamps, self.text_version) else stamps
+
+    def after_check(self, check: FileCheck, stamps: Stamps) -> "ServedModel":
+        """This model, or a new one if the engine has taken up files with another tokenizer."""
+        if check.text_version == self.text_version:
+            if check.is_current:
+                self.stamps = stamps
+            return self
+        files = locate_again(self.files, self.settings.model, with_weights=False)
+        new = ServedModel(load_text(self.settings, files), check.model, check.text_version)
+        new.stats = self.stats
+        return new
 
     def queue_weight(self, num_sequences: int, limit: int) -> int:
         """Raises OverloadedError if the queue is full. No request counts for over half of it."""
