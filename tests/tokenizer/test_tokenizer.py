@@ -18,7 +18,7 @@ from ebbtide.types.errors import InvalidRequestError, ModelLoadError
 from tests.checkpoints import copy_checkpoint, edit_json, write_checkpoint, write_json
 
 FRAGMENTS = [" ", "  ", "\n", "1", "23", "the", " cat", "é", "😀", "中", "<s>", "</s>", "<tool>"]
-FRAGMENTS += ["<|im_start|>", "<|im_end|>", "'s", "café", "e\u0301", "'S", ".the"]
+FRAGMENTS += ["<|im_start|>", "<|im_end|>", "'s", "café", "e\u0301", "'S", ".the", "q\u0301"]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=12).map("".join)
 
 
@@ -70,6 +70,15 @@ def write_byte_level(folder, model_type, **config):
     write_json(folder / "tokenizer_config.json", config)
 
 
+def write_with_a_merged_mark(folder, model_type):
+    """Qwen3.5's own class keeps a combining mark in its word, and the one that it names does not."""
+    write_byte_level(folder, model_type, tokenizer_class="Qwen2Tokenizer")
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    model["vocab"]["q\xcc"] = len(model["vocab"])  # with the first byte of U+0301
+    model["merges"].append(["q", "\xcc"])
+    edit_json(folder / "tokenizer.json", model=model)
+
+
 def write_vocabulary_and_merges(folder, model_type, **config):
     write_byte_level(folder, model_type, **config)
     tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
@@ -88,6 +97,9 @@ WRITERS = {
     "phi3": lambda folder: write_sentencepiece(folder, "phi3"),
     "gemma": lambda folder: write_sentencepiece(folder, "gemma2", tokenizer_class="GemmaTokenizer"),
     "qwen2": lambda folder: write_byte_level(folder, "qwen2", tokenizer_class="GPT2Tokenizer"),
+    "qwen3.5": lambda folder: write_with_a_merged_mark(folder, "qwen3_5"),
+    "qwen3.5's text": lambda folder: write_with_a_merged_mark(folder, "qwen3_5_text"),
+    "granite": lambda folder: write_with_a_merged_mark(folder, "granitemoehybrid"),
     "gpt2": lambda folder: write_byte_level(folder, "gpt2"),
     "opt's merges": lambda folder: write_vocabulary_and_merges(folder, "opt", **OPT_TOKENS),
     "qwen3's merges": lambda folder: write_vocabulary_and_merges(folder, "qwen3"),

@@ -13,17 +13,19 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 from ebbtide.tokenizer.vocabulary import decoder_steps
 
 # These can be built from vocab.json and merges.txt.
-BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
+BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 
 _QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTERS]+|\p{N}| ?[^\sLETTERS\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN_LETTERS = {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}
 # What a class assumes where the config is silent.
 _LLAMA_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_QWEN_TOKENS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
 _DEFAULT_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"),
-    "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
+    **dict.fromkeys(_QWEN_LETTERS, _QWEN_TOKENS),
     "GemmaTokenizer": {f"{n}_token": f"<{n}>" for n in ("unk", "bos", "eos", "pad", "mask")},
     "LlamaTokenizer": _LLAMA_TOKENS,
     "CodeLlamaTokenizer": _LLAMA_TOKENS,
@@ -31,11 +33,13 @@ _DEFAULT_TOKENS = {
 # By model type. Transformers trusts these over `tokenizer_class`; "" leaves it to tokenizer.json.
 _FORCED_CLASSES = {
     "qwen2": "Qwen2Tokenizer",
-    **dict.fromkeys(("mistral", "ministral", "mixtral", "phi3"), ""),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "ministral", "mixtral", "phi3", "granitemoehybrid"), ""),
 }
 _USUAL_CLASSES = {
     **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),
-    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 
@@ -59,9 +63,10 @@ def follow_class(
     backend.normalizer = None
     if name == "GPT2Tokenizer":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif name == "Qwen2Tokenizer":
+    elif name in _QWEN_LETTERS:
         backend.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        pattern = _QWEN_WORDS.replace("LETTERS", _QWEN_LETTERS[name])
+        words = pre_tokenizers.Split(Regex(pattern), "isolated")
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     elif name == "GemmaTokenizer":

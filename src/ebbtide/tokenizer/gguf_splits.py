@@ -19,8 +19,8 @@ _GPT2 = rf"'[stmd]|'[rv]e|'ll| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
 _BETWEEN_STOPS = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 
 
-def _by_letters(number: str, symbols: str = rf"{_SYMBOLS}[\r\n]*") -> str:
-    return "|".join([_CONTRACTION, rf"{_LEAD}\p{{L}}+", number, symbols, _SPACES])
+def _by_letters(number: str, symbols: str = rf"{_SYMBOLS}[\r\n]*", letter: str = r"\p{L}") -> str:
+    return "|".join([_CONTRACTION, f"{_LEAD}{letter}+", number, symbols, _SPACES])
 
 
 def _by_case(number: str, ending: str = "") -> str:
@@ -44,6 +44,7 @@ _BY_NAMES = {
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open": Splitting(
         (_by_letters(_DIGIT),)
     ),
+    "qwen35": Splitting((_by_letters(_DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),)),
     "seed-coder": Splitting((_by_letters(_DIGIT, symbols=_SYMBOLS),)),
     "minicpm5": Splitting((_THREE_DIGITS, _by_letters(r"\p{N}+")), keeps_whole_words=True),
     "tekken pixtral": Splitting((_by_case(_DIGIT),), keeps_whole_words=True, adds_bos=True),

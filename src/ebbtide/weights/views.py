@@ -1,10 +1,13 @@
 """Tensors that are parts or rearrangements of others, and read from them only on demand."""
 
+import math
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ebbtide.types.arrays import Bf16Array, Float32Array
 from ebbtide.types.quantized import (
@@ -23,12 +26,19 @@ _ROWS_PER_READ = 64
 # Whole rows that are held at a time for the sake of some of their columns.
 _CUT_WEIGHTS = 128 << 10
 _thread = threading.local()
+_Value = TypeVar("_Value", bound=np.generic)
 
 
 def rows_of(source: TensorSource, start: int, stop: int) -> TensorSource:
     """Rows [start:stop]. They are a `GroupedSource` if `source` is one."""
     view = _GroupedRange if is_grouped(source) else _Range
     return view(source, start, (stop - start, *source.shape[1:]))
+
+
+def row_runs(source: TensorSource, starts: Sequence[int], size: int) -> TensorSource:
+    """`size` rows from each of `starts`, in that order. A `GroupedSource` stays one."""
+    view = _GroupedRowRuns if is_grouped(source) else _RowRuns
+    return view(source, starts, size, (len(starts) * size, *source.shape[1:]))
 
 
 def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
@@ -38,12 +48,15 @@ def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
     if isinstance(matrix, _Range):
         columns = columns_of(matrix.source, start, stop)
         return rows_of(columns, matrix.first, matrix.first + matrix.shape[0])
+    return column_runs(matrix, [start], stop - start)
+
+
+def column_runs(matrix: TensorSource, starts: Sequence[int], size: int) -> TensorSource:
+    """`size` columns from each of `starts`. They are a `GroupedSource` if they are whole groups."""
     view = _Columns
-    if is_grouped(matrix):
-        group_size = matrix.group_format.group_size
-        if start % group_size == stop % group_size == 0:
-            view = _GroupedColumns
-    return view(matrix, start, (matrix.shape[0], stop - start))
+    if is_grouped(matrix) and math.gcd(size, *starts) % matrix.group_format.group_size == 0:
+        view = _GroupedColumns
+    return view(matrix, starts, size, (matrix.shape[0], len(starts) * size))
 
 
 def transposed(matrix: TensorSource) -> TensorSource:
@@ -64,8 +77,9 @@ def reading_bytes(source: TensorSource) -> int:
     """What a thread that reads `source` holds besides the rows that it gets."""
     if isinstance(source, _Range):
         return reading_bytes(source.source)
-    if isinstance(source, _Columns):
-        return 6 * max(_CUT_WEIGHTS, source.source.shape[1])  # in float32, with a bf16 copy
+    if isinstance(source, _RowRuns | _Columns):
+        own = 6 * max(_CUT_WEIGHTS, source.source.shape[-1])  # in float32, with a bf16 copy
+        return own + reading_bytes(source.source)
     if not isinstance(source, _Transposed):
         return 0
     num_rows, width = source.shape
@@ -105,18 +119,66 @@ class _GroupedRange(_Range):
 
 
 @dataclass(frozen=True, eq=False)
-class _Columns:
+class _RowRuns:
     source: TensorSource
-    first: int
+    starts: Sequence[int]
+    size: int
     shape: tuple[int, ...]
 
     def read(self, start: int, stop: int) -> Bf16Array:
-        source, columns = self.source, slice(self.first, self.first + self.shape[1])
-        if isinstance(source, StoredTensor):
-            parts = (source.read_columns(*run, columns) for run in self._runs(start, stop))
+        return np.concatenate([self.source.read(*run) for run in self._in_source(start, stop)])
+
+    def _in_source(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """At least one run, though it may be empty."""
+        start, stop, _ = slice(start, stop).indices(self.shape[0])
+        runs = []
+        while start < stop:
+            index, within = divmod(start, self.size)
+            first, count = self.starts[index] + within, min(self.size - within, stop - start)
+            runs.append((first, first + count))
+            start += count
+        return runs or [(0, 0)]
+
+
+class _GroupedRowRuns(_RowRuns):
+    @property
+    def group_format(self) -> GroupFormat:
+        return cast(GroupedSource, self.source).group_format
+
+    def read_groups(self, start: int, stop: int) -> GroupedRows:
+        source = cast(GroupedSource, self.source)
+        return _stacked([source.read_groups(*run) for run in self._in_source(start, stop)])
+
+
+def _stacked(parts: Sequence[GroupedRows]) -> GroupedRows:
+    offsets = [part.offsets for part in parts if part.offsets is not None]
+    return GroupedRows(
+        np.concatenate([part.codes for part in parts]),
+        np.concatenate([part.scales for part in parts]),
+        np.concatenate(offsets) if offsets else None,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Columns:
+    source: TensorSource
+    starts: Sequence[int]
+    size: int
+    shape: tuple[int, ...]
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        source, runs = self.source, self._runs(start, stop)
+        if isinstance(source, StoredTensor) and len(self.starts) == 1:
+            columns = slice(self.starts[0], self.starts[0] + self.size)
+            parts = [np.ascontiguousarray(source.read_columns(*run, columns)) for run in runs]
         else:
-            parts = (source.read(*run)[:, columns] for run in self._runs(start, stop))
-        return np.concatenate([np.ascontiguousarray(part) for part in parts])
+            parts = [self._chosen(source.read(*run)) for run in runs]
+        return np.concatenate(parts)
+
+    def _chosen(self, rows: NDArray[_Value], group_size: int = 1) -> NDArray[_Value]:
+        """Of rows that have a value for each group."""
+        runs = [rows[:, at // group_size : (at + self.size) // group_size] for at in self.starts]
+        return np.concatenate(runs, axis=1)
 
     def _runs(self, start: int, stop: int) -> list[tuple[int, int]]:
         """At least one, though it may be empty."""
@@ -132,20 +194,13 @@ class _GroupedColumns(_Columns):
 
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         size = self.group_format.group_size
-        columns = slice(self.first, self.first + self.shape[1])
-        groups = slice(columns.start // size, columns.stop // size)
-        codes, scales, offsets = [], [], []
+        parts = []
         for run in self._runs(start, stop):
             rows = cast(GroupedSource, self.source).read_groups(*run)
-            codes.append(rows.codes[:, columns].copy())
-            scales.append(rows.scales[:, groups].copy())
-            if rows.offsets is not None:
-                offsets.append(rows.offsets[:, groups].copy())
-        return GroupedRows(
-            np.concatenate(codes),
-            np.concatenate(scales),
-            np.concatenate(offsets) if offsets else None,
-        )
+            codes, scales = self._chosen(rows.codes), self._chosen(rows.scales, size)
+            offsets = None if rows.offsets is None else self._chosen(rows.offsets, size)
+            parts.append(GroupedRows(codes, scales, offsets))
+        return _stacked(parts)
 
 
 @dataclass(frozen=True, eq=False)

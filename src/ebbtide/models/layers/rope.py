@@ -1,4 +1,4 @@
-"""RoPE frequencies from a config: plain, linear, llama3, YaRN and LongRoPE.
+"""RoPE frequencies from a config: plain, linear, llama3, YaRN, LongRoPE and proportional.
 
 The arithmetic is float32, as in transformers: models were tuned and scored with those roundings.
 """
@@ -20,6 +20,8 @@ _MIN_FACTOR = 1e-6
 _THETAS = (1.001, 1e30)
 # Some checkpoints carry these under any type. Where a type has no use for them they mean nothing.
 _HARMLESS_KEYS = ("finetuned", "original_max_position_embeddings")
+# M-RoPE shares the frequencies among three positions of a token. In text, the three are equal.
+_HARMLESS_KEYS_OF_MROPE = ("mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,18 @@ def read_positions(
             f"RoPE type {shown(kind)} is not supported. These are: {', '.join(_SCALINGS)}."
         )
     theta = _holder("rope_theta", config, scaling).number("rope_theta", *_THETAS, usual_theta)
-    frequencies = _frequencies(theta, _read_rotary_size(config, scaling, head_size, partial_rotary))
+    rotary_size = _read_rotary_size(config, scaling, head_size, partial_rotary)
+    frequencies = _frequencies(theta, rotary_size)
+    if kind == "proportional":  # the pairs span the whole head, and the slowest do not rotate
+        frequencies = _frequencies(theta, head_size)
+        frequencies[rotary_size // 2 :] = 0
     key = "original_max_position_embeddings"
     trained_context = (config if config.has(key) else scaling).integer(key, 1, MAX_CONTEXT, context)
     unscaled = _Unscaled(theta, frequencies, context, trained_context, max_model_len)
     positions = _SCALINGS[kind](scaling, unscaled)
 
     for key in scaling.unasked():
-        if key not in _HARMLESS_KEYS and scaling.has(key):
+        if key not in _HARMLESS_KEYS + _HARMLESS_KEYS_OF_MROPE and scaling.has(key):
             raise scaling.error(f"{shown(key)} is not a known setting of RoPE type {kind}.")
     return positions
 
@@ -119,6 +125,11 @@ def _linear(scaling: Fields, base: _Unscaled) -> Positions:
     factor = scaling.number("factor", _MIN_FACTOR, _MAX_FACTOR)
     context = _scaled_context(base.context, factor)
     return Positions(Rope(base.frequencies / np.float32(factor)), context, context)
+
+
+def _proportional(scaling: Fields, base: _Unscaled) -> Positions:
+    factor = scaling.number("factor", _MIN_FACTOR, _MAX_FACTOR, default=1)
+    return Positions(Rope(base.frequencies / np.float32(factor)), base.context, base.context)
 
 
 def _llama3(scaling: Fields, base: _Unscaled) -> Positions:
@@ -216,4 +227,5 @@ _SCALINGS: dict[str, Callable[[Fields, _Unscaled], Positions]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
