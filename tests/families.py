@@ -5,6 +5,7 @@ cap or window moves the logits.
 """
 
 import copy
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -29,7 +30,53 @@ _LONGROPE = {
     "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
     "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
 }
+_QWEN3_5 = {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_NEMOTRON = {"head_dim": 24, "chunk_size": 32, "n_routed_experts": 6, "routed_scaling_factor": 1.7}
+_GRANITE = _QWEN3_5 | {
+    "head_dim": 16,
+    "mamba_chunk_size": 32,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.18,
+    "logits_scaling": 1.3,
+}
 # A model type, and what its config has besides the sizes.
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _QWEN_EXPERTS),
+    "qwen3_next": ("qwen3_next", _QWEN3_5 | _QWEN_EXPERTS | {"mlp_only_layers": [1]}),
+    "lfm2": ("lfm2", _LFM2 | {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.3}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _LFM2 | {"num_experts": 6, "num_experts_per_tok": 2, "num_dense_layers": 1},
+    ),
+    "lfm3": (
+        "lfm3",
+        {"num_hidden_layers": 3, "layer_types": ["conv", "sliding_attention", "full_attention"]}
+        | {"head_dim": 32, "sliding_window": WINDOW},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            "layers_block_type": [
+                "linear_attention",
+                "mlp",
+                "full_attention",
+                "linear_attention",
+                "moe",
+            ]
+        }
+        | _NEMOTRON
+        | {"num_hidden_layers": 5, "moe_latent_size": 64},
+    ),
+    "granite_hybrid": ("granitemoehybrid", _GRANITE | _EXPERTS),
+}
 FAMILIES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": WINDOW}),
@@ -56,11 +103,17 @@ FAMILIES = {
     "opt": ("opt", {}),
     "opt_350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     "gpt2": ("gpt2", {}),
+    **HYBRIDS,
 }
 # By the number of heads: hidden size, KV heads, the MLP's width, and an expert's in Qwen3-MoE.
 _SIZES = {7: (112, 1, 150, 44), 8: (128, 4, 256, 128)}
+# Likewise, of a recurrent layer: value heads and their size, then key heads (groups) and theirs.
+_STATE_SIZES = {7: (6, 12, 3, 20), 8: (8, 32, 4, 32)}
+_GATED_DELTA_NET_KEYS = ("linear_num_value_heads", "linear_value_head_dim")
+_GATED_DELTA_NET_KEYS += ("linear_num_key_heads", "linear_key_head_dim")
+_MAMBA2_KEYS = ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size")
 # The other implementations do not cap the scores, and take no experts of odd sizes.
-_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _VISION = {
     **dict.fromkeys(("hidden_size", "intermediate_size", "image_size", "patch_size"), 4),
     **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 1),
@@ -85,41 +138,77 @@ def family_config(family, num_heads=7, **changes):
         values["ffn_dim" if model_type == "opt" else "n_inner"] = inner
     else:
         values |= {"intermediate_size": inner, "num_key_value_heads": num_kv_heads}
-    if model_type == "qwen3_moe":
+    if family in ("qwen3_moe", "qwen3_5_moe", "qwen3_next", "lfm2_moe", "nemotron_h"):
         values["moe_intermediate_size"] = expert_inner
+    if family in HYBRIDS:
+        values |= {"max_position_embeddings": 2048, **_hybrid_sizes(family, num_heads)}
     values = copy.deepcopy(values | particular | changes)  # transformers edits what it is given
+    for key in {"layer_types", "layers_block_type"}.intersection(values).difference(changes):
+        values[key] = list(islice(cycle(values[key]), values["num_hidden_layers"]))
     if model_type == "gemma3":
         values = {"text_config": values, "vision_config": dict(_VISION), "mm_tokens_per_image": 1}
     return AutoConfig.for_model(model_type, **values)
 
 
+def _hybrid_sizes(family, num_heads):
+    state = _STATE_SIZES[num_heads]
+    shared = 70 if num_heads == 7 else 256  # the width of the expert that every token takes
+    gated_delta_net = dict(zip(_GATED_DELTA_NET_KEYS, state, strict=True))
+    if family in ("qwen3_5_moe", "qwen3_next"):
+        return gated_delta_net | {"shared_expert_intermediate_size": shared}
+    if family == "nemotron_h":
+        mamba2 = dict(zip(_MAMBA2_KEYS, state, strict=True))
+        return mamba2 | {"moe_shared_expert_intermediate_size": shared}
+    if family == "granite_hybrid":
+        mamba2 = {"mamba_n_heads": num_heads, "mamba_d_state": state[3]}
+        return mamba2 | {"shared_intermediate_size": shared}
+    return gated_delta_net if family == "qwen3_5" else {}
+
+
 def reference_model(family, num_heads=7, seed=0, **changes):
     """In fp32, with values that bf16 holds exactly. `changes` go into the config."""
     config = family_config(family, num_heads, **changes)
-    model = AutoModelForCausalLM.from_config(config, **_EAGER).eval()
+    return randomized(AutoModelForCausalLM.from_config(config, **EAGER), seed)
+
+
+def weights_of(model):
+    """Its parameters, and the routers' biases, which are not trained and so are buffers."""
+    biases = {name: each for name, each in model.named_buffers() if name.endswith("_bias")}
+    return dict(model.named_parameters()) | biases
+
+
+def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    for name, parameter in weights_of(model).items():
         owner = model.get_submodule(name.rpartition(".")[0])
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("bias"):
+        if name.endswith("dt_bias"):
+            # Some heads remember a token or two, and others hundreds.
+            values = torch.linspace(-6, 1, len(noise))[noise.argsort()]
+        elif name.endswith(("A_log", ".D")):
+            values = noise
+        elif name.endswith("_bias"):
+            values = noise * 0.15  # beside sigmoids
+        elif name.endswith("bias"):
             # Without RoPE, as in OPT, a query's bias has less effect.
             values = noise * (2 if "decoder" in name and "q_proj" in name else 0.5)
         elif parameter.ndim == 1:
-            values = neutral_norm_weight(model) + (noise / 3).clamp(-0.6, 0.6)
+            values = neutral_norm_weight(model, name) + (noise / 3).clamp(-0.6, 0.6)
         else:
             inputs = parameter.shape[0 if isinstance(owner, Conv1D) else -1]
             values = noise * _gain(name) / inputs**0.5
         parameter.data.copy_(values.bfloat16())
-    return model
+    return model.eval()
 
 
-def neutral_norm_weight(model):
-    return 0.0 if model.config.model_type.startswith("gemma") else 1.0
+def neutral_norm_weight(model, name):
+    adds_one = model.config.model_type.startswith(("gemma", "qwen3_5", "qwen3_next"))
+    return 0.0 if adds_one and "linear_attn" not in name else 1.0
 
 
 def _gain(name):
     """Logits near a deviation of 2, and attention sharp enough to show errors of position."""
-    if any(part in name for part in ("embed_tokens", "wte", "lm_head")):
+    if any(part in name for part in ("embed_tokens", "embeddings", "wte", "lm_head")):
         return 2.0
     if any(part in name for part in ("embed_positions", "wpe")):
         return 4.0
@@ -138,4 +227,4 @@ def save_family(folder, family, num_heads=7, seed=0, **changes) -> Path:
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **_EAGER)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER)

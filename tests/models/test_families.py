@@ -19,10 +19,12 @@ from tests.checkpoints import (
 from tests.families import (
     FAMILIES,
     WINDOW,
+    family_config,
     neutral_norm_weight,
     reference_model,
     save_family,
     save_model,
+    weights_of,
 )
 from tests.models.comparing import (
     PROMPT,
@@ -36,6 +38,7 @@ from tests.models.comparing import (
 from tests.models.ties import logprobs_with_our_ties
 
 LONGROPE = FAMILIES["phi3"][1]["rope_scaling"]
+LFM3_ROPE = family_config("lfm3").rope_parameters
 # Settings of each family's config, changed to what an engine that missed them would do.
 MISSED = {
     "mistral": [{"sliding_window": None}, {"sliding_window": WINDOW + 1}],
@@ -62,6 +65,29 @@ MISSED = {
         {"rope_scaling": LONGROPE | {"short_factor": LONGROPE["long_factor"]}},
     ],
     "smollm3": [{"no_rope_layers": [1, 1, 1]}, {"no_rope_layers": [0, 1, 0]}],
+    "qwen3_5": [{"partial_rotary_factor": 0.5}, {"rope_theta": 100.0}],
+    "qwen3_5_moe": [{"num_experts_per_tok": 1}],
+    "qwen3_next": [{"norm_topk_prob": False}],
+    "lfm2": [{"rope_theta": 1e4}],
+    "lfm2_moe": [{"norm_topk_prob": False}, {"routed_scaling_factor": 1.5}],
+    "lfm3": [
+        {"sliding_window": WINDOW + 1},
+        {"rope_parameters": LFM3_ROPE | {"full_attention": {"rope_theta": 1e6}}},
+        {"rope_parameters": LFM3_ROPE | {"sliding_attention": LFM3_ROPE["full_attention"]}},
+    ],
+    "nemotron_h": [
+        {"mlp_hidden_act": "relu"},
+        {"routed_scaling_factor": 1.0},
+        {"norm_topk_prob": False},
+        {"time_step_limit": (0.0, 0.1)},
+    ],
+    "granite_hybrid": [
+        {"embedding_multiplier": 1.0},
+        {"residual_multiplier": 1.0},
+        {"attention_multiplier": 0.5},
+        {"logits_scaling": 1.0},
+        {"position_embedding_type": "rope"},
+    ],
     "opt": [{"activation_function": "gelu"}],
     "gpt2": [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}],
 }
@@ -99,7 +125,7 @@ def test_prefill_and_decode_give_transformers_logprobs(saved, family, caplog):
 def test_any_missing_norm_weight_or_bias_would_fail(saved, family):
     model = copy.deepcopy(saved(family).model)
     kinds = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in weights_of(model).items():
         # Without RoPE, the keys' bias adds the same to all of a query's scores.
         has_no_effect = re.search(r"vision|projector|decoder.*k_proj\.bias", name)
         if parameter.ndim == 1 and not has_no_effect:
@@ -109,7 +135,7 @@ def test_any_missing_norm_weight_or_bias_would_fail(saved, family):
     for kind, parameters in kinds.items():
         kept = [parameter.data.clone() for parameter in parameters]
         for parameter in parameters:
-            parameter.data.fill_(0 if kind.endswith("bias") else neutral_norm_weight(model))
+            parameter.data.fill_(0 if kind.endswith("bias") else neutral_norm_weight(model, kind))
         token_ids, ours = saved(family).answer
         effects[kind] = errors(ours, their_logprobs(model, token_ids)).mean()
         for parameter, values in zip(parameters, kept, strict=True):
@@ -169,7 +195,19 @@ def test_the_older_spelling_of_a_config_gives_the_same_answer(saved, family, tmp
     assert run_in_chunks(tmp_path) == saved(family).answer
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3_multimodal"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "mixtral",
+        "qwen3_moe",
+        "gemma3_multimodal",
+        "qwen3_5_moe",
+        "lfm2_moe",
+        "lfm3",
+        "nemotron_h",
+        "granite_hybrid",
+    ],
+)
 def test_the_newer_names_of_tensors_give_the_same_answer(saved, family, tmp_path):
     save_model(saved(family).model, tmp_path, save_original_format=False)
     assert read_tensors(tmp_path).keys() != read_tensors(saved(family).folder).keys()

@@ -37,7 +37,8 @@ def described(folder, config):
 @pytest.mark.parametrize("model_type", [entry.model_type for entry in REGISTRY])
 def test_a_key_that_is_left_out_gets_transformers_default(tmp_path, model_type):
     whole = AutoConfig.for_model(model_type).to_diff_dict()
-    sparse = {"model_type": model_type} | {key: whole[key] for key in SIZES if key in whole}
+    text = whole.get("text_config", whole)
+    sparse = {"model_type": model_type} | {key: text[key] for key in SIZES if key in text}
     expected = described(tmp_path, whole)
     assert described(tmp_path, sparse) == expected
     assert expected.endswith(", [])")  # no notice

@@ -9,26 +9,37 @@ from tests.models.comparing import their_logprobs
 NEAR_TIE = 0.03  # between two router logits, whose deviation is 1
 
 
+def _scores_for_the_choice(router, hidden, bias=None):
+    """With their slopes against the logits. LFM2 hands its router the bias."""
+    logits = hidden @ router.weight.T
+    bias = getattr(router, "e_score_correction_bias", bias)
+    if bias is None:
+        return logits, logits.new_ones(logits.shape)
+    return logits.sigmoid() + bias, logits.sigmoid() * (1 - logits.sigmoid())
+
+
 def logprobs_with_our_ties(model, token_ids, errors_from):
     """`errors_from(logprobs)` is our mean error at each position. Dense models have no ties."""
-    routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     swapped = set()  # of (position, the router's index)
     ties = set()
 
     def swap_ties(router, arguments):
         index = routers.index(router)
         hidden = arguments[0].reshape(-1, router.weight.shape[1]).clone()
-        logits, experts = (hidden @ router.weight.T).sort(descending=True)
+        scores, slopes = _scores_for_the_choice(router, hidden, *arguments[1:])
+        scores, experts = scores.sort(descending=True)
         last = model.config.num_experts_per_tok - 1
-        for position, margin in enumerate(logits[:, last] - logits[:, last + 1]):
-            if margin >= NEAR_TIE:
+        for position, margin in enumerate(scores[:, last] - scores[:, last + 1]):
+            pair = experts[position, last : last + 2]
+            if margin >= NEAR_TIE * slopes[position, pair].mean():
                 continue
             ties.add((position, index))
             if (position, index) in swapped:
-                taken, left = router.weight[experts[position, last : last + 2]]
+                taken, left = router.weight[pair] * slopes[position, pair, None]
                 # The least change of the router's input, and of nothing else, that swaps them.
                 hidden[position] += (left - taken) * 1.1 * margin / (left - taken).square().sum()
-        return (hidden,)
+        return (hidden, *arguments[1:])
 
     hooks = [router.register_forward_pre_hook(swap_ties) for router in routers]
     try:

@@ -71,7 +71,7 @@ def write_byte_level(folder, model_type, **config):
 
 
 def write_with_a_merged_mark(folder, model_type):
-    """Qwen3.5's own class keeps a combining mark in its word, and the one that it names does not."""
+    """Qwen3.5's own class keeps a combining mark in its word, and the stated class does not."""
     write_byte_level(folder, model_type, tokenizer_class="Qwen2Tokenizer")
     model = json.loads((folder / "tokenizer.json").read_text())["model"]
     model["vocab"]["q\xcc"] = len(model["vocab"])  # with the first byte of U+0301

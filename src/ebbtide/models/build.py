@@ -28,10 +28,11 @@ def fetch_model(settings: ModelSettings) -> ModelFiles:
     return locate_model(settings, with_weights=True)
 
 
-def build_model(files: ModelFiles, settings: ModelSettings) -> Model:
+def build_model(files: ModelFiles, settings: ModelSettings, *, mtp: bool = False) -> Model:
     """Checks the config, `max_model_len` and every tensor's header. A backend reads the values.
 
-    A model that was located without its weights can be sized, but not loaded.
+    A model that was located without its weights can be sized, but not loaded. With `mtp`, it gets
+    the pass of its multi-token prediction head, if it has one.
     """
     spec, notices = read_spec(files, settings)
     if files.gguf is not None:
@@ -48,7 +49,7 @@ def build_model(files: ModelFiles, settings: ModelSettings) -> Model:
         checkpoint = StoredCheckpoint(files.name, files.weight_files)
     else:
         checkpoint = OutlineCheckpoint()
-    return replace(spec.trace(checkpoint), weight_files=files.weight_files)
+    return replace(spec.trace(checkpoint, mtp), weight_files=files.weight_files)
 
 
 def outline_model(files: ModelFiles, settings: ModelSettings) -> Model:

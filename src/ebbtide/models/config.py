@@ -1,7 +1,8 @@
 """What a family declares, and the reading of the settings that all families have."""
 
+import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ebbtide.types.cache import KvDtype, KvSpec, attention_spec
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.gguf.tensors import GgufTensor
-from ebbtide.weights.json_files import Fields
+from ebbtide.weights.json_files import Fields, is_whole_number
 
 # Each several times the largest that a published model has.
 MAX_VOCAB_SIZE = 2**21
@@ -22,6 +23,7 @@ MAX_WIDTH = 2**18
 MAX_LAYERS = 1024
 MAX_HEADS = 1024
 MAX_HEAD_SIZE = 1024
+MAX_CONV_SIZE = 16  # taps
 MAX_EXPERTS = 2**11  # in a layer
 MAX_EXPERTS_IN_ALL = 2**16
 
@@ -42,7 +44,9 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
+_OLDER_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
 
 class Keys(NamedTuple):
@@ -65,6 +69,7 @@ class Family:
     theta: float | None = 10_000.0  # RoPE's default; None where positions are learned
     partial_rotary: bool = False
     scaling_extends_context: bool = True  # false where the config's context already counts it
+    count_layers: Callable[["Config"], int] | None = None  # where no one key has their number
     # These undo llama.cpp's converter: the first gives config.json, the second a tensor's values.
     read_gguf: Callable[[GgufKeys], dict[str, Any]] = GgufKeys.llama_config
     restore_gguf: Callable[[GgufKeys, GgufTensor], GgufTensor] = lambda _, tensor: tensor
@@ -81,7 +86,10 @@ class Config(Fields):
         self.family = family
         self.hidden_size = self.width(family.keys.hidden_size)
         self.num_heads = self.integer(family.keys.num_heads, 1, MAX_HEADS)
-        self.num_layers = self.integer(family.keys.num_layers, 1, MAX_LAYERS)
+        if family.count_layers is None:
+            self.num_layers = self.integer(family.keys.num_layers, 1, MAX_LAYERS)
+        else:
+            self.num_layers = family.count_layers(self)
         self.head_size = self._read_head_size()
         positions = self._read_positions(settings.max_model_len)
         self.notices = [*positions.notices, *_check_max_model_len(positions, settings)]
@@ -96,6 +104,43 @@ class Config(Fields):
 
     def width(self, key: str, default: int | None = None) -> int:
         return self.integer(key, 1, MAX_WIDTH, default)
+
+    def conv_size(self, key: str, default: int | None = None) -> int:
+        return self.integer(key, 2, MAX_CONV_SIZE, default)
+
+    def divisor(self, key: str, total: int, of_what: str, default: int) -> int:
+        if total % (count := self.integer(key, 1, MAX_WIDTH, default)):
+            raise self.wrong(key, f"a divisor of the {total:,} {of_what}")
+        return count
+
+    def factor(self, key: str) -> float:
+        return self.number(key, 1e-6, 1e6, default=1)
+
+    def require(self, key: str, *allowed: object) -> None:
+        """For a key that may be left out, and that has no other value that can be run."""
+        if self.has(key) and self.get(key) not in allowed:
+            choices = " or ".join(json.dumps(each) for each in allowed)
+            raise self.wrong(key, f"{choices} in this architecture")
+
+    def layer_numbers(self, key: str, default: Sequence[int]) -> Sequence[int]:
+        numbers: Sequence[int] = self.get(key, default)
+        if not isinstance(numbers, list | tuple | range) or not all(map(is_whole_number, numbers)):
+            raise self.wrong(key, "a list of layer numbers")
+        return numbers
+
+    def layer_types(
+        self, supported: Collection[str], usual: Sequence[str], key: str = "layer_types"
+    ) -> list[str]:
+        stated = self.get(key, usual)
+        if not isinstance(stated, list | tuple) or len(stated) != self.num_layers:
+            raise self.wrong(key, f"a list with an entry for each of {self.num_layers} layers")
+        layer_types = [_OLDER_LAYER_TYPES.get(str(each), str(each)) for each in stated]
+        for each, layer_type in zip(stated, layer_types, strict=True):
+            if layer_type not in supported:
+                raise self.error(
+                    f"{key} has {shown(each)}; only {' and '.join(supported)} are supported."
+                )
+        return layer_types
 
     def softcap(self, key: str) -> float | None:
         return self.number(key, 1e-3, 1e6) if self.has(key) else None
@@ -123,15 +168,7 @@ class Config(Fields):
             "sliding_attention" if window and is_windowed(index) else "full_attention"
             for index in range(num_layers)
         ]
-        layer_types = self.get("layer_types", usual_types)
-        if not isinstance(layer_types, list | tuple) or len(layer_types) != num_layers:
-            raise self.wrong("layer_types", f"a list with an entry for each of {num_layers} layers")
-        for layer_type in layer_types:
-            if layer_type not in ("full_attention", "sliding_attention"):
-                raise self.error(
-                    f"layer_types has {shown(layer_type)}; only full_attention and "
-                    "sliding_attention are supported."
-                )
+        layer_types = self.layer_types(("full_attention", "sliding_attention"), usual_types)
         if "sliding_attention" in layer_types and not enabled:
             raise self.wrong("use_sliding_window", "true, since layer_types has sliding_attention")
         if "sliding_attention" in layer_types and window is None:
@@ -145,6 +182,8 @@ class Config(Fields):
         before_layers: Sequence[Stage] = (),
         after_layers: Sequence[Stage] = (),
     ) -> DecoderSpec:
+        if not any(layer.mixer for layer in layers):
+            raise self.error("none of its layers has attention or a recurrent state.")
         return DecoderSpec(
             names=names,
             vocab_size=self.vocab_size,

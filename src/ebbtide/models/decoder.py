@@ -7,22 +7,36 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
 from ebbtide.models.layers.attention import LayerPlace
-from ebbtide.models.layers.norms import BlockNorms
+from ebbtide.models.layers.norms import BlockNorms, NormSpec
 from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops import Model
-from ebbtide.ops.trace import Embed, LmHead, MatMul, MoE, Op, trace
-from ebbtide.ops.weights import Linear, ShardAxis
-from ebbtide.types.cache import KvSpec
-from ebbtide.weights.checkpoint import Checkpoint
+from ebbtide.ops.trace import (
+    Concat,
+    Embed,
+    HiddenInput,
+    HiddenOutput,
+    LmHead,
+    MatMul,
+    MoE,
+    Op,
+    OutputRows,
+    PostNorm,
+    PreNorm,
+    trace,
+)
+from ebbtide.ops.weights import Linear, Norm, ShardAxis
+from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
+from ebbtide.weights.checkpoint import Checkpoint, OutlineCheckpoint
 
 Stage: TypeAlias = Callable[[Tensors, Op], Op]
+FeedForward: TypeAlias = Callable[[Tensors, Op], MatMul | MoE]
 
 
 class Mixer(Protocol):
     """The block of a layer through which tokens see earlier ones."""
 
     @property
-    def cache(self) -> KvSpec:
+    def cache(self) -> CacheSpec:
         """Of this one layer. Layers with equal specs form a cache group."""
 
     @property
@@ -33,8 +47,10 @@ class Mixer(Protocol):
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: Mixer
-    feed_forward: Callable[[Tensors, Op], MatMul | MoE]
+    """In some families a layer has only one of the two blocks."""
+
+    mixer: Mixer | None
+    feed_forward: FeedForward | None
     mixer_norms: BlockNorms
     feed_forward_norms: BlockNorms
 
@@ -50,53 +66,145 @@ class DecoderNames(NamedTuple):
 
 
 @dataclass(frozen=True)
+class MtpSpec:
+    """A multi-token prediction head. It joins a token's embedding to the decoder's normed result
+    for the token before, and its layers predict the next one through the decoder's output head.
+
+    Safetensors has its tensors under `mtp.`, and GGUF as one more block.
+    """
+
+    embedding_norm: NormSpec
+    hidden_norm: NormSpec
+    projection: Name
+    layers: Sequence[LayerSpec]
+    final_norm: NormSpec
+    num_in_config: int  # but transformers keeps the key when it saves a model without the head
+
+
+class _CacheGroups:
+    """Numbers the layers within their groups. Recurrent state is the last group."""
+
+    def __init__(self, layers: Sequence[LayerSpec]) -> None:
+        caches = dict.fromkeys(layer.mixer.cache for layer in layers if layer.mixer)
+        self._groups = sorted(
+            caches,
+            key=lambda spec: (isinstance(spec, RecurrentStateSpec), spec.sliding_window or 0),
+        )
+        self._num_layers = Counter[CacheSpec]()
+
+    def place(self, cache: CacheSpec, is_last: bool) -> LayerPlace:
+        self._num_layers[cache] += 1
+        return LayerPlace(self._groups.index(cache), self._num_layers[cache] - 1, is_last)
+
+    @property
+    def specs(self) -> tuple[CacheSpec, ...]:
+        return tuple(replace(spec, num_layers=self._num_layers[spec]) for spec in self._groups)
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     names: DecoderNames
     vocab_size: int
     context: int  # tokens
     embedding_size: int
     tied_embeddings: bool
-    layers: Sequence[LayerSpec]
+    layers: Sequence[LayerSpec]  # at least one has a mixer
     before_layers: Sequence[Stage] = ()
     after_layers: Sequence[Stage] = ()
     embedding_scale: float = 1.0
+    block_scale: float = 1.0  # multiplies what each block adds to the residual stream
+    logit_scale: float = 1.0
     logit_softcap: float | None = None
+    mtp: MtpSpec | None = None
 
-    def trace(self, checkpoint: Checkpoint) -> Model:
+    def trace(self, checkpoint: Checkpoint, with_mtp: bool = False) -> Model:
         """Takes every tensor, and sees that none is left over."""
         if self.names.passed_over is not None:
             checkpoint.pass_over(self.names.passed_over)
         tensors = self._under_prefix(Tensors(checkpoint))
+        mtp_tensors = self._mtp_tensors(checkpoint) if with_mtp else None
+        mtp = self.mtp if mtp_tensors else None
         table, head = self._take_embeddings(tensors)
-        caches = (layer.mixer.cache for layer in self.layers)
-        groups = sorted(dict.fromkeys(caches), key=lambda spec: spec.sliding_window or 0)
-        num_layers = Counter[KvSpec]()
+        groups = _CacheGroups([*self.layers, *(mtp.layers if mtp else ())])
 
         x: Op = Embed(table, self.embedding_scale)
         for stage in self.before_layers:
             x = stage(tensors, x)
-        for index, layer in enumerate(self.layers):
-            own, cache = tensors.layer(self.names.layers, index), layer.mixer.cache
-            place = LayerPlace(
-                groups.index(cache), num_layers[cache], index + 1 == len(self.layers)
-            )
-            num_layers[cache] += 1
-            x = layer.mixer_norms.around(partial(layer.mixer, place=place), own, x)
-            x = layer.feed_forward_norms.around(layer.feed_forward, own, x)
-        for stage in self.after_layers:
-            x = stage(tensors, x)
+        own = [tensors.layer(self.names.layers, index) for index in range(len(self.layers))]
+        x = self._through(self.layers, own, x, groups, keeps_all_rows=mtp is not None)
+        mtp_ops: Sequence[Op] = ()
+        if mtp and mtp_tensors:
+            (final_norm,) = self.after_layers
+            assert isinstance(final_norm, NormSpec)
+            ops = self._with_hidden_output(x, final_norm.take(tensors, x.width), head)
+            mtp_ops = self._trace_mtp(mtp, mtp_tensors, table, head, groups)
+        else:
+            for stage in self.after_layers:
+                x = stage(tensors, x)
+            ops = trace(LmHead(x, head, self.logit_softcap, self.logit_scale))
+        if self.mtp is not None:  # a head that is not to draft, or those after the first
+            first = len(self.layers)
+            blocks = "|".join(map(str, range(first, first + max(self.mtp.num_in_config, 1))))
+            checkpoint.pass_over(rf"((model\.)?mtp|blk\.({blocks}))\..*")
         checkpoint.finish()
-        specs = tuple(replace(spec, num_layers=num_layers[spec]) for spec in groups)
-        return Model(
-            trace(LmHead(x, head, self.logit_softcap)), specs, self.vocab_size, self.context
+        return Model(ops, groups.specs, self.vocab_size, self.context, mtp_ops=mtp_ops)
+
+    def _through(
+        self,
+        layers: Sequence[LayerSpec],
+        tensors: Sequence[Tensors],
+        x: Op,
+        groups: _CacheGroups,
+        keeps_all_rows: bool = False,
+    ) -> Op:
+        last = max(index for index, layer in enumerate(layers) if layer.mixer)
+        for index, (layer, own) in enumerate(zip(layers, tensors, strict=True)):
+            if layer.mixer:
+                place = groups.place(layer.mixer.cache, index == last and not keeps_all_rows)
+                mixer = partial(layer.mixer, place=place)
+                x = layer.mixer_norms.around(mixer, own, x, self.block_scale)
+            if layer.feed_forward:
+                x = layer.feed_forward_norms.around(layer.feed_forward, own, x, self.block_scale)
+        return x
+
+    def _with_hidden_output(self, x: Op, norm: Norm, head: Linear) -> tuple[Op, ...]:
+        """The head has a norm op of its own, so that its logits are those of a pass without MTP."""
+        normed = PreNorm(x if x.outputs_only else OutputRows(x), norm)
+        logits = LmHead(normed, head, self.logit_softcap, self.logit_scale)
+        return trace(HiddenOutput(PostNorm(x, norm)), logits)
+
+    def _trace_mtp(
+        self, mtp: MtpSpec, tensors: Tensors, table: Linear, head: Linear, groups: _CacheGroups
+    ) -> tuple[Op, ...]:
+        width = self.embedding_size
+        joined = Concat(
+            PreNorm(Embed(table, self.embedding_scale), mtp.embedding_norm.take(tensors, width)),
+            PreNorm(HiddenInput(width), mtp.hidden_norm.take(tensors, width)),
         )
+        x: Op = MatMul(joined, tensors.linear([mtp.projection], [width], 2 * width))
+        own = [
+            tensors if tensors.is_gguf else tensors.layer(self.names.layers, index)
+            for index in range(len(mtp.layers))
+        ]
+        x = self._through(mtp.layers, own, x, groups)
+        return self._with_hidden_output(x, mtp.final_norm.take(tensors, width), head)
+
+    def _mtp_tensors(self, checkpoint: Checkpoint) -> Tensors | None:
+        """None if the checkpoint has no head."""
+        if self.mtp is None:
+            return None
+        if isinstance(checkpoint, OutlineCheckpoint):
+            return Tensors(checkpoint, "mtp.") if self.mtp.num_in_config else None
+        prefixes = ("mtp.", "model.mtp.", f"blk.{len(self.layers)}.")
+        choices = (Tensors(checkpoint, prefix) for prefix in prefixes)
+        return next((each for each in choices if each.has(self.mtp.projection)), None)
 
     def _under_prefix(self, whole: Tensors) -> Tensors:
         if whole.is_gguf:
             return whole
         choices = [replace(whole, prefix=prefix) for prefix in self.names.prefixes]
-        in_every_model = self.layers[0].mixer.output
-        return max(choices, key=lambda each: each.layer(self.names.layers, 0).has(in_every_model))
+        index, mixer = next((at, each.mixer) for at, each in enumerate(self.layers) if each.mixer)
+        return max(choices, key=lambda each: each.layer(self.names.layers, index).has(mixer.output))
 
     def _take_embeddings(self, tensors: Tensors) -> tuple[Linear, Linear]:
         """The table and the head, which are one object if they are tied."""

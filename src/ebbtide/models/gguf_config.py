@@ -7,6 +7,7 @@ from typing import Any
 
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.gguf.checkpoint import ROPE_TENSORS
+from ebbtide.weights.gguf.header import StoredArray
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.gguf.tokens import vocab_size
@@ -43,6 +44,25 @@ class GgufKeys:
     def has_tensor(self, name: str) -> bool:
         return name in self.model.tensors
 
+    def any_layer_has(self, name: str) -> bool:
+        return any(each.endswith(f".{name}") for each in self.model.tensors)
+
+    def num_mtp_layers(self) -> int:
+        """They are the last of the file's blocks."""
+        most = self.count("block_count") - 1
+        return self._fields.integer(self.prefix + "nextn_predict_layers", 0, most, default=0)
+
+    def by_layer(self, key: str) -> list[int]:
+        """From a list for all the blocks, or one number. It leaves out those of an MTP head."""
+        num_blocks = self.count("block_count")
+        if isinstance(self.get(key), StoredArray):
+            values = self.model.array(self.prefix + key, False, num_blocks).numbers().tolist()
+        else:
+            values = [self.get(key)] * num_blocks
+        if not all(isinstance(each, int) and each >= 0 for each in values):
+            raise self.wrong(key, "a whole number, or one for each block")
+        return [int(each) for each in values[: num_blocks - self.num_mtp_layers()]]
+
     def head_size(self) -> int:
         usual = self.count("embedding_length") // self.count("attention.head_count")
         return self.count("attention.key_length", usual)
@@ -52,6 +72,10 @@ class GgufKeys:
         model = self.model
         if not self.get("attention.causal", True):
             raise self.wrong("attention.causal", "true, as in a model that generates text")
+        if "prism.hadamard.version" in model.metadata:
+            raise self._fields.error(
+                "its weights are rotated (prism.hadamard), which is not supported."
+            )
         if self.count("block_count") > len(model.tensors):
             expected = f"less than its number of tensors, {len(model.tensors):,}"
             raise self.wrong("block_count", expected)
@@ -66,6 +90,27 @@ class GgufKeys:
             "num_experts_per_tok": self.count("expert_used_count"),
         }
 
+    def hybrid_config(self) -> dict[str, Any]:
+        """The keys that all hybrids have. A layer without attention may have no KV heads."""
+        return {
+            "hidden_size": self.count("embedding_length"),
+            "num_hidden_layers": self.count("block_count") - self.num_mtp_layers(),
+            "num_attention_heads": self.count("attention.head_count"),
+            "num_key_value_heads": max(self.by_layer("attention.head_count_kv")) or 1,
+            "head_dim": self.head_size(),
+            "max_position_embeddings": self.count("context_length"),
+        }
+
+    def rope_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = {"rope_theta": self.number("rope.freq_base", 10_000.0)}
+        head_size = self.head_size()
+        rotated = self.count("rope.dimension_count", head_size)
+        if rotated != head_size:
+            config["partial_rotary_factor"] = rotated / head_size
+        if scaling := _rope_scaling(self, rotated // 2):
+            config["rope_scaling"] = scaling
+        return config
+
     def llama_config(self) -> dict[str, Any]:
         """The keys that Llama has, and most families with it."""
         num_heads, head_size = self.count("attention.head_count"), self.head_size()
@@ -78,14 +123,9 @@ class GgufKeys:
             "head_dim": head_size,
             "max_position_embeddings": self.count("context_length"),
             "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon"),
-            "rope_theta": self.number("rope.freq_base", 10_000.0),
             "sliding_window": None,
+            **self.rope_config(),
         }
-        rotated = self.count("rope.dimension_count", head_size)
-        if rotated != head_size:
-            config["partial_rotary_factor"] = rotated / head_size
-        if scaling := _rope_scaling(self, rotated // 2):
-            config["rope_scaling"] = scaling
         if self.has_tensor("blk.0.attn_output.bias"):
             config["attention_bias"] = True
         return config

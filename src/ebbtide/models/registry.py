@@ -13,7 +13,7 @@ class Entry(NamedTuple):
     module: str
     architecture: str  # in config.json, as is the next
     model_type: str
-    gguf_architecture: str | None = None
+    gguf_architectures: str = ""  # with spaces between them
 
     @property
     def family(self) -> Family:
@@ -30,11 +30,21 @@ REGISTRY = (
     Entry("qwen2", "Qwen2ForCausalLM", "qwen2", "qwen2"),
     Entry("qwen3", "Qwen3ForCausalLM", "qwen3", "qwen3"),
     Entry("qwen3_moe", "Qwen3MoeForCausalLM", "qwen3_moe", "qwen3moe"),
+    Entry("qwen3_next", "Qwen3NextForCausalLM", "qwen3_next", "qwen3next"),
+    Entry("qwen3_5", "Qwen3_5ForCausalLM", "qwen3_5_text", "qwen35"),
+    Entry("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5"),
+    Entry("qwen3_5_moe", "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", "qwen35moe"),
+    Entry("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"),
     Entry("gemma2", "Gemma2ForCausalLM", "gemma2", "gemma2"),
     Entry("gemma3", "Gemma3ForCausalLM", "gemma3_text", "gemma3"),
     Entry("gemma3", "Gemma3ForConditionalGeneration", "gemma3"),
     Entry("phi3", "Phi3ForCausalLM", "phi3", "phi3"),
     Entry("smollm3", "SmolLM3ForCausalLM", "smollm3", "smollm3"),
+    Entry("lfm2", "Lfm2ForCausalLM", "lfm2", "lfm2"),
+    Entry("lfm2_moe", "Lfm2MoeForCausalLM", "lfm2_moe", "lfm2moe"),
+    Entry("lfm3", "Lfm3ForCausalLM", "lfm3", "lfm3"),
+    Entry("nemotron_h", "NemotronHForCausalLM", "nemotron_h", "nemotron_h nemotron_h_moe"),
+    Entry("granite_hybrid", "GraniteMoeHybridForCausalLM", "granitemoehybrid", "granitehybrid"),
     Entry("opt", "OPTForCausalLM", "opt"),
     Entry("gpt2", "GPT2LMHeadModel", "gpt2", "gpt2"),
 )
@@ -60,7 +70,7 @@ def entry_for_config(fields: Fields) -> Entry:
 
 
 def entry_for_gguf(model: GgufModel) -> Entry:
-    entries = {entry.gguf_architecture: entry for entry in REGISTRY if entry.gguf_architecture}
+    entries = {name: entry for entry in REGISTRY for name in entry.gguf_architectures.split()}
     if (name := model.architecture()) not in entries:
         raise model.fields().error(
             f"architecture {shown(name)} is not supported. In GGUF files these are: "

@@ -46,6 +46,14 @@ class Tensors:
             return transposed(self.checkpoint.take(self.full_name(name), *reversed(shape)))
         return self.checkpoint.take(self.full_name(name), *shape)
 
+    def take(self, whole_name: Name, *shape: int) -> TensorSource:
+        """For a name that has no `.weight`, or has its own ending."""
+        return self.checkpoint.take(self.full_name(whole_name, ""), *shape)
+
+    def distinct(self, names: Sequence[Name]) -> list[Name]:
+        """One format may stack in one tensor what the other keeps apart."""
+        return list({self.full_name(name): name for name in names}.values())
+
     def bias(self, name: Name, size: int) -> TensorSource:
         return self.checkpoint.take(self.full_name(name, ".bias"), size)
 
@@ -59,6 +67,7 @@ class Tensors:
         has_bias: bool = False,
     ) -> Linear:
         """A part for each of `outputs`, from as many tensors or from one that stacks them."""
+        names = self.distinct(names)
         stored_outputs = outputs if len(names) == len(outputs) else [sum(outputs)]
         parts, biases = [], []
         for name, width in zip(names, stored_outputs, strict=True):

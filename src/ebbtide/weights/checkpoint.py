@@ -41,6 +41,11 @@ class Checkpoint(Protocol):
         """Call when the model has taken all that it needs."""
 
 
+def unstacked(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that `take` gives a tensor."""
+    return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape
+
+
 @dataclass(frozen=True)
 class _CheckedTensor(StoredTensor):
     name: str
@@ -90,10 +95,9 @@ class StoredCheckpoint:
                 f"{self._model} has tensor {name} of shape {list(tensor.shape)}, where its "
                 f"config.json calls for {list(shape)}."
             )
-        self._claimed_types.add(tensor.dtype)
-        if len(shape) == 3:
-            shape = (shape[0] * shape[1], shape[2])
-        return _CheckedTensor(tensor.file, tensor.dtype, shape, tensor.offset, name)
+        if len(shape) > 1:  # a bf16 hybrid has some vectors in fp32, which are read as such
+            self._claimed_types.add(tensor.dtype)
+        return _CheckedTensor(tensor.file, tensor.dtype, unstacked(shape), tensor.offset, name)
 
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         # Tools that save tied weights keep the first name, the second, or both.
@@ -135,7 +139,7 @@ class OutlineCheckpoint:
         pass
 
     def take(self, name: str, *shape: int) -> TensorSource:
-        return _Outline(shape)
+        return _Outline(unstacked(shape))
 
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         tensor = self.take(name, *shape)

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.quantized import TensorSource
-from ebbtide.weights.checkpoint import OutlineCheckpoint
+from ebbtide.weights.checkpoint import OutlineCheckpoint, unstacked
 
 # A prime above the usual vocabularies, so that no two rows of a tensor are the same window.
 _NUM_WINDOWS = 262_147
@@ -27,11 +27,11 @@ class DummyCheckpoint(OutlineCheckpoint):
         self._windows_by_width: dict[int, Bf16Array] = {}
 
     def take(self, name: str, *shape: int) -> TensorSource:
-        key = self._hash(name)
+        key, shape = self._hash(name), unstacked(shape)
         if len(shape) == 2:
             stride = 1 + key // _NUM_WINDOWS % (_NUM_WINDOWS - 1)
             return _Matrix(shape, self._windows(shape[1]), key % _NUM_WINDOWS, stride)
-        if name.endswith(".bias"):
+        if name.endswith("bias"):
             return _Vector(shape, _random_bf16(key, shape[0], deviation=0.02))
         return _Vector(shape, np.full(shape, _BF16_ONE, np.uint16))
 

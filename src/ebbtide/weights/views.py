@@ -128,6 +128,10 @@ class _RowRuns:
     def read(self, start: int, stop: int) -> Bf16Array:
         return np.concatenate([self.source.read(*run) for run in self._in_source(start, stop)])
 
+    def read_floats(self, start: int, stop: int) -> Float32Array:
+        runs = self._in_source(start, stop)
+        return np.concatenate([read_floats(self.source, *run) for run in runs])
+
     def _in_source(self, start: int, stop: int) -> list[tuple[int, int]]:
         """At least one run, though it may be empty."""
         start, stop, _ = slice(start, stop).indices(self.shape[0])

@@ -7,13 +7,13 @@ import torch
 from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.interface import StepShape
 from tests.backends.cuda.rig import DEVICE, PRECISE, TOLERANCE, CountingCapturer, Rig, model_of
-from tests.families import FAMILIES, WINDOW, reference_model, save_model
+from tests.families import FAMILIES, HYBRIDS, WINDOW, reference_model, save_model
 
 pytestmark = pytest.mark.usefixtures("little_padding")
 
 LENGTH = WINDOW + 6
 TOKENS = np.random.default_rng(0).integers(3, 300, size=LENGTH)
-CASES = [(family, PRECISE) for family in FAMILIES]
+CASES = [(family, PRECISE) for family in FAMILIES if family not in HYBRIDS]
 CASES += [("qwen3", torch.bfloat16), ("gpt2", torch.float16)]
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ebbtide.models.config import Config, Family
-from ebbtide.models.decoder import DecoderNames, DecoderSpec, LayerSpec, Mixer
+from ebbtide.models.decoder import DecoderNames, DecoderSpec, FeedForward, LayerSpec, Mixer
 from ebbtide.models.gguf_config import GgufKeys
 from ebbtide.models.layers.attention import AttentionSpec
-from ebbtide.models.layers.feed_forward import MlpSpec, MoeSpec
+from ebbtide.models.layers.feed_forward import MlpSpec
 from ebbtide.models.layers.norms import BlockNorms, NormSpec
 from ebbtide.models.tensors import Name
 from ebbtide.weights.gguf.tensors import GgufTensor
@@ -52,7 +52,7 @@ def mlp(config: Config, has_bias: bool = False, activation_key: str = "hidden_ac
 
 
 def decoder(
-    config: Config, mixers: Sequence[Mixer], feed_forwards: Sequence[MlpSpec | MoeSpec]
+    config: Config, mixers: Sequence[Mixer], feed_forwards: Sequence[FeedForward]
 ) -> DecoderSpec:
     """With an RMSNorm before each block, and one before the head."""
     first = BlockNorms(norm(config, INPUT_NORM))

@@ -9,7 +9,7 @@ from ebbtide.models.tensors import Name
 ROUTER_TRAINING_KEYS = ("output_router_logits", "router_aux_loss_coef", "router_jitter_noise")
 
 
-def _spellings(block: str) -> list[tuple[Name, ExpertNames]]:
+def spellings(block: str, router: str = "gate") -> list[tuple[Name, ExpertNames]]:
     def each(matrix: str, gguf: str) -> Name:
         return Name(f"{block}.experts.{{}}.{matrix}.weight", f"{gguf}.weight")
 
@@ -24,23 +24,25 @@ def _spellings(block: str) -> list[tuple[Name, ExpertNames]]:
         (Name(f"{block}.experts.gate_up_proj", "ffn_gate_up_exps.weight"),),
         Name(f"{block}.experts.down_proj", "ffn_down_exps.weight"),
     )
-    return [(Name(f"{block}.gate", "ffn_gate_inp"), names) for names in (usual, oldest, fused)]
+    return [(Name(f"{block}.{router}", "ffn_gate_inp"), names) for names in (usual, oldest, fused)]
 
 
-def moe(config: Config, num_layers: int, usual_count: int, width: int) -> MoeSpec:
+def moe(
+    config: Config, num_layers: int, usual_count: int, width: int, key: str = "num_experts"
+) -> MoeSpec:
     """`num_layers` is how many layers have experts."""
     # transformers takes either name, and has saved both.
-    key = "num_local_experts" if config.has("num_local_experts") else "num_experts"
-    count = config.integer(key, 1, MAX_EXPERTS, usual_count)
-    if config.get("num_experts", count) != count:
-        raise config.wrong("num_experts", f"{count}, as num_local_experts is")
+    stated = "num_local_experts" if config.has("num_local_experts") else key
+    count = config.integer(stated, 1, MAX_EXPERTS, usual_count)
+    if config.get(key, count) != count:
+        raise config.wrong(key, f"{count}, as num_local_experts is")
     if count * num_layers > MAX_EXPERTS_IN_ALL:
         raise config.error(
             f"its layers have {count * num_layers:,} experts; the limit is {MAX_EXPERTS_IN_ALL:,}."
         )
     top_k = config.integer("num_experts_per_tok", 1, count)
-    spellings = _spellings("mlp") + _spellings("block_sparse_moe")
-    return MoeSpec(spellings, count, top_k, width, config.activation(), renormalize=True)
+    names = spellings("mlp") + spellings("block_sparse_moe")
+    return MoeSpec(names, count, top_k, width, config.activation(), renormalize=True)
 
 
 def read(config: Config) -> DecoderSpec:

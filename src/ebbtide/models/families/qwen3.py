@@ -9,8 +9,7 @@ from ebbtide.models.layers.attention import AttentionSpec
 
 
 def attention(config: Config, window: int | None) -> AttentionSpec:
-    if not config.boolean("use_qk_norm", True):  # Qwen3-Coder states it
-        raise config.wrong("use_qk_norm", "true in this architecture")
+    config.require("use_qk_norm", True)  # Qwen3-Coder states it
     plain = llama.attention(config, window, config.boolean("attention_bias", False))
     return replace(plain, qk_norms=llama.qk_norms(config))
 

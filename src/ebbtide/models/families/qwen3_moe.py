@@ -7,23 +7,24 @@ from ebbtide.models.config import MAX_LAYERS, Config, Family
 from ebbtide.models.decoder import DecoderSpec
 from ebbtide.models.families import llama, mixtral, qwen2, qwen3
 from ebbtide.models.gguf_config import GgufKeys
-from ebbtide.weights.json_files import is_whole_number
+
+
+def sparse_layers(config: Config) -> set[int]:
+    dense_layers = config.layer_numbers("mlp_only_layers", ())
+    step = config.integer("decoder_sparse_step", 1, MAX_LAYERS, 1)
+    return set(range(step - 1, config.num_layers, step)).difference(dense_layers)
 
 
 def read(config: Config) -> DecoderSpec:
-    dense_layers = config.get("mlp_only_layers", [])
-    if not isinstance(dense_layers, list | tuple) or not all(map(is_whole_number, dense_layers)):
-        raise config.wrong("mlp_only_layers", "a list of layer numbers")
-    step = config.integer("decoder_sparse_step", 1, MAX_LAYERS, 1)
-    sparse_layers = set(range(step - 1, config.num_layers, step)).difference(dense_layers)
-    moe = mixtral.moe(config, len(sparse_layers), 128, config.width("moe_intermediate_size", 768))
+    sparse = sparse_layers(config)
+    moe = mixtral.moe(config, len(sparse), 128, config.width("moe_intermediate_size", 768))
     moe = replace(moe, renormalize=config.boolean("norm_topk_prob", False))
     mlp = llama.mlp(config)
     windows = config.windows(enabled=config.boolean("use_sliding_window", False))
     return llama.decoder(
         config,
         [qwen3.attention(config, window) for window in windows],
-        [moe if index in sparse_layers else mlp for index in range(config.num_layers)],
+        [moe if index in sparse else mlp for index in range(config.num_layers)],
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ebbtide.models.tensors import Name, Tensors, split_rows
 from ebbtide.ops.trace import MatMul, MoE, Op
-from ebbtide.ops.weights import Activation, Linear, ShardAxis
+from ebbtide.ops.weights import Activation, Linear, Parameter, ShardAxis
 from ebbtide.types.quantized import TensorSource
 
 # Each rank has a part of every expert too, so ranks are equally busy whichever are chosen.
@@ -22,18 +22,48 @@ class MlpSpec:
     gated: bool = True
     has_bias: bool = False
 
-    def __call__(self, tensors: Tensors, x: Op) -> MatMul:
+    def take(self, tensors: Tensors, size: int) -> tuple[Linear, Linear]:
         widths = [self.width] * (2 if self.gated else 1)
-        up = tensors.linear(self.up, widths, x.width, "mlp_up", _UP, self.has_bias)
-        down = tensors.linear([self.down], [x.width], self.width, "mlp_down", _DOWN, self.has_bias)
-        return MatMul(MatMul(x, replace(up, activation=self.activation, gated=self.gated)), down)
+        up = tensors.linear(self.up, widths, size, "mlp_up", _UP, self.has_bias)
+        down = tensors.linear([self.down], [size], self.width, "mlp_down", _DOWN, self.has_bias)
+        return replace(up, activation=self.activation, gated=self.gated), down
+
+    def __call__(self, tensors: Tensors, x: Op) -> MatMul:
+        up, down = self.take(tensors, x.width)
+        return MatMul(MatMul(x, up), down)
 
 
 class ExpertNames(NamedTuple):
     """Whole names, with any `.weight`. One with `{}` is for each expert, and others stack all."""
 
-    gate_up: tuple[Name, ...]  # gate and up, or one tensor that stacks them
+    up: tuple[Name, ...]  # if gated, gate and up, or one tensor that stacks them
     down: Name
+
+
+class SigmoidRouting(NamedTuple):
+    """See `MoE` for the arithmetic."""
+
+    choice_bias: Name | None  # a whole name
+    scale: float
+    epsilon: float
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+class Latent(NamedTuple):
+    """The products that take the experts' input down to `width`, and their sum up again."""
+
+    down: Name
+    up: Name
+    width: int
+    has_bias: bool
+
+    def take(self, tensors: Tensors, size: int) -> tuple[Linear, Linear]:
+        sums = ShardAxis("sums")
+        return (
+            tensors.linear([self.down], [self.width], size, "mlp_up", None, self.has_bias),
+            tensors.linear([self.up], [size], self.width, "mlp_down", sums, self.has_bias),
+        )
 
 
 @dataclass(frozen=True)
@@ -44,32 +74,63 @@ class MoeSpec:
     width: int  # of one expert
     activation: Activation
     renormalize: bool
+    gated: bool = True
+    sigmoid: SigmoidRouting | None = None  # None: a softmax
+    shared: MlpSpec | None = None  # an expert that every token takes
+    shared_gate: Name | None = None
+    latent: Latent | None = None
 
     def __call__(self, tensors: Tensors, x: Op) -> MoE:
         def evidence(spelling: tuple[Name, ExpertNames]) -> tuple[bool, bool]:
-            first_gate = tensors.full_name(spelling[1].gate_up[0], "").format(0)
-            return tensors.has(spelling[0]), tensors.checkpoint.has(first_gate)
+            first_up = tensors.full_name(spelling[1].up[0], "").format(0)
+            return tensors.has(spelling[0]), tensors.checkpoint.has(first_up)
 
         router_name, names = max(self.spellings, key=evidence)
-        router = tensors.linear([router_name], [self.num_experts], x.width, "router")
-        gates_ups: Sequence[Sequence[TensorSource]]
-        if len(names.gate_up) == 1:
-            stacked = self._take_all(tensors, names.gate_up[0], 2 * self.width, x.width)
-            gates_ups = [split_rows(each, [self.width] * 2) for each in stacked]
+        scores = [tensors.weight(router_name, self.num_experts, x.width)]
+        if self.shared_gate:
+            scores.append(tensors.weight(self.shared_gate, 1, x.width))
+        moe = MoE(
+            x,
+            Linear(tuple(scores), role="router"),
+            self._take_experts(tensors, names, self.latent.width if self.latent else x.width),
+            self.top_k,
+            self.renormalize,
+            shared=self.shared.take(tensors, x.width) if self.shared else None,
+            has_shared_gate=self.shared_gate is not None,
+            latent=self.latent.take(tensors, x.width) if self.latent else None,
+        )
+        if (routing := self.sigmoid) is None:
+            return moe
+        bias = routing.choice_bias
+        return replace(
+            moe,
+            scoring="sigmoid",
+            choice_bias=Parameter((tensors.take(bias, self.num_experts),)) if bias else None,
+            num_groups=routing.num_groups,
+            top_groups=routing.top_groups,
+            epsilon=routing.epsilon,
+            routed_scale=routing.scale,
+        )
+
+    def _take_experts(
+        self, tensors: Tensors, names: ExpertNames, size: int
+    ) -> tuple[tuple[Linear, Linear], ...]:
+        up_names = tensors.distinct(names.up)
+        ups: Sequence[Sequence[TensorSource]]
+        if self.gated and len(up_names) == 1:
+            stacked = self._take_all(tensors, up_names[0], 2 * self.width, size)
+            ups = [split_rows(each, [self.width] * 2) for each in stacked]
         else:
-            apart = (self._take_all(tensors, name, self.width, x.width) for name in names.gate_up)
-            gates_ups = list(zip(*apart, strict=True))
-        downs = self._take_all(tensors, names.down, x.width, self.width)
-        experts = tuple(
+            apart = (self._take_all(tensors, name, self.width, size) for name in up_names)
+            ups = list(zip(*apart, strict=True))
+        downs = self._take_all(tensors, names.down, size, self.width)
+        return tuple(
             (
-                Linear(
-                    tuple(gate_up), (), self.activation, gated=True, role="mlp_up", shard_axis=_UP
-                ),
+                Linear(tuple(up), (), self.activation, self.gated, role="mlp_up", shard_axis=_UP),
                 Linear((down,), role="mlp_down", shard_axis=_DOWN),
             )
-            for gate_up, down in zip(gates_ups, downs, strict=True)
+            for up, down in zip(ups, downs, strict=True)
         )
-        return MoE(x, router, experts, self.top_k, self.renormalize)
 
     def _take_all(self, tensors: Tensors, name: Name, rows: int, inputs: int) -> list[TensorSource]:
         take, stored = tensors.checkpoint.take, tensors.full_name(name, "")

@@ -36,8 +36,12 @@ class BlockNorms:
     on_output: NormSpec | None = None
     on_sum: NormSpec | None = None
 
-    def around(self, block: Callable[[Tensors, Op], MatMul | MoE], tensors: Tensors, x: Op) -> Op:
+    def around(
+        self, block: Callable[[Tensors, Op], MatMul | MoE], tensors: Tensors, x: Op, scale: float
+    ) -> Op:
+        """`scale` multiplies the block's result."""
         output = block(tensors, x if self.on_input is None else self.on_input(tensors, x))
+        output = replace(output, scale=scale)
         if output.outputs_only and not x.outputs_only:
             x = OutputRows(x)
         if self.on_output is None:

@@ -1,6 +1,7 @@
 """Hands a GGUF file's tensors to a model, and sees that none is missing or left over."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import TensorSource
+from ebbtide.weights.checkpoint import unstacked
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor, QuantizedMatrix
 
@@ -55,7 +57,7 @@ class GgufCheckpoint:
         return name in self._model.tensors
 
     def pass_over(self, pattern: str) -> None:
-        """The converter has left out what a model would pass over."""
+        self._unclaimed = {name for name in self._unclaimed if not re.fullmatch(pattern, name)}
 
     def take(self, name: str, *shape: int) -> TensorSource:
         return self._restore(self._take(name, shape))
@@ -76,18 +78,24 @@ class GgufCheckpoint:
         file, entry = self._model.name, self._model.tensors.get(name)
         if entry is None:
             raise ModelLoadError(f"{file} is missing tensor {name}, which its metadata calls for.")
-        if entry.shape != shape:
+        if not _fits(entry.shape, shape):
             raise ModelLoadError(
                 f"{file} has tensor {name} of shape {list(entry.shape)}, where its metadata calls "
                 f"for {list(shape)}."
             )
         self._unclaimed.discard(name)
-        if len(shape) == 3:
-            shape = (shape[0] * shape[1], shape[2])
+        shape = unstacked(shape)
         if entry.type.group_format is None:
             return GgufTensor(entry, shape)
-        if len(shape) == 1:
+        if len(shape) == 1 or shape[1] != entry.shape[-1]:
             raise ModelLoadError(
                 f"{file} stores {name} as {entry.type.name}, which is for matrices."
             )
         return QuantizedMatrix(entry, shape)
+
+
+def _fits(stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """The converter adds and drops axes of size 1, and folds Mamba2's norm into rows."""
+    if len(shape) == 1:
+        return math.prod(stored) == shape[0]
+    return [size for size in stored if size != 1] == [size for size in shape if size != 1]
