@@ -56,7 +56,13 @@ void bind_layouts(nb::module_& module) {
       .value("SILU", Nonlinearity::kSilu)
       .value("GELU", Nonlinearity::kGelu)
       .value("GELU_TANH", Nonlinearity::kGeluTanh)
-      .value("RELU", Nonlinearity::kRelu);
+      .value("RELU", Nonlinearity::kRelu)
+      .value("RELU2", Nonlinearity::kRelu2);
+
+  nb::enum_<AttentionGate>(module, "AttentionGate")
+      .value("NONE", AttentionGate::kNone)
+      .value("ELEMENT", AttentionGate::kElement)
+      .value("HEAD", AttentionGate::kHead);
 
   nb::enum_<NormResult>(module, "NormResult")
       .value("ACTIVATIONS", NormResult::kActivations)
@@ -94,7 +100,8 @@ void bind_layouts(nb::module_& module) {
           },
           "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "block_size"_a, "window"_a,
           "element_bytes"_a, "scale"_a, "num_frequencies"_a, "soft_cap"_a = 0.0f,
-          "query_norm_address"_a = 0, "key_norm_address"_a = 0, "norm_epsilon"_a = 0.0f);
+          "query_norm_address"_a = 0, "key_norm_address"_a = 0, "norm_epsilon"_a = 0.0f)
+      .def_rw("gate", &AttentionLayer::gate);
 }
 
 RowRun run_within(const PackedMatrix& matrix, int first_row, size_t num_rows, size_t width,
@@ -198,21 +205,82 @@ void bind_machine(nb::module_& module) {
   module.def("sampler_scratch_bytes", &Sampler::scratch_bytes);
 }
 
-void add_experts(Program& program, PackedMatrix router,
-                 const std::vector<std::pair<PackedMatrix, PackedMatrix>>& experts,
-                 Nonlinearity nonlinearity, int top_k, bool renormalize,
-                 std::tuple<Rows, Rows, Rows> scratch, int scratch_rows, Rows input, Rows output,
-                 bool adds, bool outputs_only) {
-  require(top_k > 0 && size_t(top_k) <= experts.size(), "a row must take some of the experts");
-  MoE moe = {router, {}, nonlinearity, top_k, renormalize};
-  for (const auto& [gate_up, down] : experts) moe.experts.push_back({gate_up, down});
-  const auto [scores, grouped, inner] = scratch;
-  program.add(ExpertsOp{std::move(moe),
-                        {scores, grouped, inner, scratch_rows},
-                        input,
-                        output,
-                        adds,
-                        outputs_only});
+void bind_recurrent(nb::module_& module) {
+  module.attr("MAX_CONV_SIZE") = kMaxConvSize;
+
+  nb::enum_<Recurrence>(module, "Recurrence")
+      .value("SHORT_CONV", Recurrence::kShortConv)
+      .value("GATED_DELTA", Recurrence::kGatedDelta)
+      .value("MAMBA2", Recurrence::kMamba2);
+
+  nb::class_<RecurrentLayer>(module, "RecurrentLayer")
+      .def(
+          "__init__",
+          [](RecurrentLayer* self, Recurrence kind, int conv_size, int value_size, int num_heads,
+             int key_size, int num_key_heads) {
+            new (self)
+                RecurrentLayer{kind, conv_size, value_size, num_heads, key_size, num_key_heads};
+            const bool has_whole_groups = num_key_heads > 0 && num_heads % num_key_heads == 0;
+            require(conv_size > 0 && conv_size <= kMaxConvSize && key_size <= kMaxHeadSize &&
+                        (self->has_matrices() ? has_whole_groups : num_heads == 1),
+                    "no kernel takes a recurrent layer of this shape");
+          },
+          "kind"_a, "conv_size"_a, "value_size"_a, "num_heads"_a, "key_size"_a, "num_key_heads"_a)
+      .def_prop_ro("mixed_width", &RecurrentLayer::mixed_width)
+      .def("set_conv",
+           [](RecurrentLayer& self, uintptr_t weight, uintptr_t bias) {
+             self.conv = at<float>(weight);
+             self.conv_bias = at<float>(bias);
+           })
+      .def("set_decay",
+           [](RecurrentLayer& self, uintptr_t rates, uintptr_t step_bias) {
+             self.decay_rates = at<float>(rates);
+             self.step_bias = at<float>(step_bias);
+           })
+      .def("set_norm",
+           [](RecurrentLayer& self, uintptr_t weight, float epsilon) {
+             self.norm_weight = at<float>(weight);
+             self.epsilon = epsilon;
+           })
+      .def("set_skip", [](RecurrentLayer& self, uintptr_t skip) { self.skip = at<float>(skip); })
+      .def_rw("min_step", &RecurrentLayer::min_step)
+      .def_rw("max_step", &RecurrentLayer::max_step);
+}
+
+void bind_experts(nb::module_& module) {
+  nb::class_<MoE>(module, "MoeLayer")
+      .def(
+          "__init__",
+          [](MoE* self, PackedMatrix router,
+             const std::vector<std::pair<PackedMatrix, PackedMatrix>>& experts, Epilogue epilogue,
+             Nonlinearity nonlinearity, int top_k, bool renormalize) {
+            require(top_k > 0 && size_t(top_k) <= experts.size(),
+                    "a row must take some of the experts");
+            new (self) MoE{router, {}, {epilogue, nonlinearity}, top_k, renormalize};
+            for (const auto& [up, down] : experts) self->experts.push_back({up, down});
+          },
+          "router"_a, "experts"_a, "epilogue"_a, "nonlinearity"_a, "top_k"_a, "renormalize"_a)
+      .def("set_sigmoid",
+           [](MoE& self, uintptr_t bias, int num_groups, int top_groups, float epsilon) {
+             const int count = int(self.experts.size());
+             require(top_groups > 0 && (top_groups >= num_groups ||
+                                        (count % num_groups == 0 && count >= 2 * num_groups)),
+                     "the experts must form equal groups of two or more");
+             self.sigmoid = {at<float>(bias), num_groups, top_groups, epsilon};
+           })
+      .def("set_shared",
+           [](MoE& self, PackedMatrix up, PackedMatrix down, Epilogue epilogue,
+              Nonlinearity nonlinearity, bool has_gate) {
+             self.shared = {{up, down}, {epilogue, nonlinearity}, has_gate};
+           })
+      .def("set_latent",
+           [](MoE& self, PackedMatrix into, PackedMatrix out_of) { self.latent = {into, out_of}; })
+      .def_rw("routed_scale", &MoE::routed_scale)
+      .def_rw("scale", &MoE::scale);
+
+  nb::class_<MoeScratch>(module, "MoeScratch")
+      .def(nb::init<Rows, Rows, Rows, int, Rows, Rows, Rows>(), "scores"_a, "grouped"_a, "inner"_a,
+           "num_rows"_a, "merits"_a, "latent_inputs"_a, "latent_sums"_a);
 }
 
 void bind_recording(nb::class_<Program>& program) {
@@ -240,16 +308,36 @@ void bind_recording(nb::class_<Program>& program) {
            })
       .def("add_linear",
            [](Program& self, Rows input, PackedMatrix weight, Epilogue epilogue,
-              Nonlinearity nonlinearity, Rows output, bool outputs_only) {
-             self.add(LinearOp{{weight, epilogue, input, output, nonlinearity}, outputs_only});
+              Nonlinearity nonlinearity, float scale, Rows output, bool outputs_only) {
+             const Linear linear = {weight, epilogue, input, output, nonlinearity, scale};
+             self.add(LinearOp{linear, outputs_only});
            })
-      .def("add_experts", add_experts, "router"_a, "experts"_a, "nonlinearity"_a, "top_k"_a,
-           "renormalize"_a, "scratch"_a, "scratch_rows"_a, "input"_a, "output"_a, "adds"_a,
-           "outputs_only"_a)
+      .def("add_experts",
+           [](Program& self, const MoE& moe, MoeScratch scratch, Rows input, Rows output, bool adds,
+              bool outputs_only) {
+             self.add(ExpertsOp{moe, scratch, input, output, adds, outputs_only});
+           })
       .def("add_attention",
            [](Program& self, AttentionLayer layer, int group, int layer_index, Rows qkv,
               Rows angles, Rows output, bool outputs_only) {
              self.add(AttentionOp{{layer, group, qkv, angles, output, outputs_only}, layer_index});
+           })
+      .def("add_recurrent",
+           [](Program& self, RecurrentLayer layer, int layer_index, Rows projected, Rows mixed,
+              Rows output, int average_call, Rows mean_squares) {
+             const RecurrentRows rows = {projected, mixed, output};
+             self.add(RecurrentOp{layer, layer_index, rows, average_call, mean_squares});
+           })
+      .def("add_hidden_input",
+           [](Program& self, int width, Rows output) { self.add(HiddenInputOp{width, output}); })
+      .def("add_hidden_output",
+           [](Program& self, int width, Rows input, bool outputs_only) {
+             self.add(HiddenOutputOp{width, input, outputs_only});
+           })
+      .def("add_concat",
+           [](Program& self, Rows left, int left_width, Rows right, int right_width, Rows output,
+              bool outputs_only) {
+             self.add(ConcatOp{left, left_width, right, right_width, output, outputs_only});
            })
       .def("add_output_rows",
            [](Program& self, Rows input, Rows output) { self.add(OutputRowsOp{input, output}); })
@@ -258,8 +346,8 @@ void bind_recording(nb::class_<Program>& program) {
       .def("add_residual", [](Program& self, int width, Rows input, Rows sums,
                               bool outputs_only) { self.add(AddOp{width, input, sums, outputs_only}); })
       .def("add_head", [](Program& self, Rows input, PackedMatrix weight, Rows logits,
-                          int slice_rows, float cap, int gather_call, bool samples) {
-        self.add(HeadOp{weight, input, logits, slice_rows, cap, gather_call, samples});
+                          int slice_rows, float cap, int gather_call, bool samples, float scale) {
+        self.add(HeadOp{weight, input, logits, slice_rows, cap, gather_call, samples, scale});
       });
 }
 
@@ -285,12 +373,20 @@ SamplerSpec read_sampler(nb::handle from) {
   return spec;
 }
 
+using StateArrays = std::tuple<IntVector, IntVector, IntVector, IntVector, IntVector, IntVector>;
+
+HiddenRows hidden_rows_of(const std::optional<Array<float, 2>>& array) {
+  return array ? HiddenRows{array->data(), array->shape(0), array->shape(1)} : HiddenRows{};
+}
+
 bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, IntVector slots,
               IntVector starts, IntVector counts, IntVector output_rows, IntVector output_slots,
               IntVector output_targets, IntVector output_num_top, Array<int32_t, 1> token_ids,
               Array<float, 1> logprobs, Array<int32_t, 1> ranks, Array<int32_t, 2> top_token_ids,
               Array<float, 2> top_logprobs, std::optional<Array<float, 2>> logits,
-              std::optional<std::pair<IntVector, IntTable>> masks, const Host& host) {
+              std::optional<std::pair<IntVector, IntTable>> masks,
+              std::optional<StateArrays> states, std::optional<Array<float, 2>> hidden_input,
+              std::optional<Array<float, 2>> hidden_output, const Host& host) {
   Batch batch = {table_of(tokens),       {},
                  span_of(slots),         span_of(starts),
                  span_of(counts),        span_of(output_rows),
@@ -301,6 +397,11 @@ bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, I
     batch.output_masks = span_of(masks->first);
     batch.masks = table_of(masks->second);
   }
+  if (states) {
+    batch.states = std::apply([](auto&... each) { return StateRows{span_of(each)...}; }, *states);
+  }
+  batch.hidden_input = hidden_rows_of(hidden_input);
+  batch.hidden_output = hidden_rows_of(hidden_output);
   const Results results = {token_ids.data(),
                            logprobs.data(),
                            ranks.data(),
@@ -320,6 +421,8 @@ NB_MODULE(_kernels, module) {
   bind_layouts(module);
   bind_packing(module);
   bind_machine(module);
+  bind_recurrent(module);
+  bind_experts(module);
 
   nb::class_<Program> program(module, "Program");
   bind_recording(program);
@@ -343,6 +446,13 @@ NB_MODULE(_kernels, module) {
              self.attach_cache(group,
                                {data, memory.size(), page_bytes, block_bytes, blocks_per_page});
            })
+      .def("attach_states",
+           [](Program& self, Array<uint8_t, 1> memory, size_t page_bytes, size_t block_bytes,
+              int blocks_per_page, size_t layer_bytes, int max_drafts) {
+             char* data = reinterpret_cast<char*>(memory.data());
+             self.attach_states({data, memory.size(), page_bytes, block_bytes, blocks_per_page},
+                                layer_bytes, max_drafts);
+           })
       .def("set_sampler",
            [](Program& self, int slot, nb::handle spec) {
              self.set_sampler(slot, read_sampler(spec), nb::cast<int>(spec.attr("choice")));
@@ -355,7 +465,8 @@ NB_MODULE(_kernels, module) {
       .def("run", run_step, "tokens"_a.noconvert(), "blocks"_a.noconvert(), "slots"_a, "starts"_a,
            "counts"_a, "output_rows"_a, "output_slots"_a, "output_targets"_a, "output_num_top"_a,
            "token_ids"_a, "logprobs"_a, "ranks"_a, "top_token_ids"_a, "top_logprobs"_a,
-           "logits"_a.none(), "masks"_a.none(), "host"_a.none())
+           "logits"_a.none(), "masks"_a.none(), "states"_a.none(), "hidden_input"_a.none(),
+           "hidden_output"_a.noconvert().none(), "host"_a.none())
       .def("start_profile", &Program::start_profile)
       .def("stop_profile", [](Program& self) {
         // Few kinds and many timings: make each name once.

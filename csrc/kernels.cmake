@@ -7,12 +7,13 @@ add_library(runtime STATIC
   csrc/runtime/linear.cpp
   csrc/runtime/packing.cpp
   csrc/runtime/program.cpp
+  csrc/runtime/recurrent.cpp
   csrc/runtime/sampler.cpp
   csrc/runtime/step.cpp
   csrc/runtime/thread_pool.cpp)
 target_link_libraries(runtime PUBLIC Threads::Threads)
 
-set(float_kernels csrc/kernels/table.cpp)
+set(float_kernels csrc/kernels/table.cpp csrc/kernels/recurrent_table.cpp)
 set(integer_kernels csrc/kernels/integer_table.cpp)
 set(all_kernels ${float_kernels} ${integer_kernels})
 
@@ -81,6 +82,7 @@ add_executable(kernels_test
   csrc/tests/integer_test.cpp
   csrc/tests/linear_test.cpp
   csrc/tests/program_test.cpp
+  csrc/tests/recurrent_test.cpp
   csrc/tests/rowwise_test.cpp
   csrc/tests/sampler_test.cpp)
 target_compile_options(kernels_test PRIVATE -O1) # the references take longer to compile than to run

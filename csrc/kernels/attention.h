@@ -2,7 +2,9 @@
 #pragma once
 
 #include "kernels/attention_products.h"
+#include "kernels/epilogue.h"
 #include "kernels/kv_formats.h"
+#include "kernels/pieces.h"
 #ifdef EBBTIDE_MATRIX_UNIT
 #include "kernels/unit_attention.h"
 #endif
@@ -60,19 +62,22 @@ EBBTIDE_INLINE void for_each_query(const AttentionLayer& layer, const AttentionT
   }
 }
 
-inline void write_output(const AttentionLayer& layer, const float* whole, Activation* row,
-                         int column) {
+inline void write_output(const AttentionLayer& layer, const AttentionTask& task, const float* whole,
+                         int token, int column) {
   const int head_size = layer.cache.head_size;
-  const float scale = 1.0f / load<Totals>(whole + layer.cache.padded_head_size()).weight;
-  int element = 0;
-  for (; element + kLanes <= head_size; element += kLanes) {
-    store_activations(row + column + element, load<Floats>(whole + element) * scale);
+  Activation* row = task.output.row<Activation>(token);
+  const float* gates =
+      task.qkv.row<float>(token) + (layer.num_heads + 2 * layer.cache.num_kv_heads) * head_size;
+  float scale = 1.0f / load<Totals>(whole + layer.cache.padded_head_size()).weight;
+  if (layer.gate == AttentionGate::kHead) {
+    scale = times_sigmoid(splat(scale), splat(gates[column / head_size]))[0];
   }
-  if (element < head_size) {
-    Activation rest[kLanes];
-    store_activations(rest, load<Floats>(whole + element) * scale);
-    __builtin_memcpy(row + column + element, rest, (head_size - element) * sizeof(Activation));
-  }
+  const bool gates_elements = layer.gate == AttentionGate::kElement;
+  for_each_piece(head_size, EBBTIDE_EACH_PIECE(piece) {
+    Floats values = load<Floats>(whole + piece.start) * scale;
+    if (gates_elements) values = times_sigmoid(values, piece.read(gates + column));
+    piece.write_activations(row + column, values);
+  });
   const int width = layer.num_heads * head_size;
   if (column + head_size < width) return;
   for (int past = width; past < round_up(width, kStripWidth); ++past) row[past] = 0;
@@ -102,8 +107,7 @@ class Attending {
       }
     }
     for_each_query(layer_, task_, [&](int index, int token, int column) {
-      write_output(layer_, wholes_ + index * part_stride_, task_.output.row<Activation>(token),
-                   column);
+      write_output(layer_, task_, wholes_ + index * part_stride_, token, column);
     });
   }
 
@@ -253,7 +257,7 @@ inline void merge_spans(const AttentionLayer& layer, const AttentionTask& task) 
       const size_t part = size_t(span) * task.num_queries + index;
       merge_partial(task.partials + part * layer.partial_floats(), padded_size, whole);
     }
-    write_output(layer, whole, task.output.row<Activation>(token), column);
+    write_output(layer, task, whole, token, column);
   });
 }
 

@@ -26,6 +26,7 @@ EBBTIDE_INLINE Floats gelu(Floats x) {
 EBBTIDE_INLINE Floats activate(Nonlinearity nonlinearity, Floats x) {
   if (nonlinearity == Nonlinearity::kSilu) return times_sigmoid(x, x);
   if (nonlinearity == Nonlinearity::kRelu) return larger(Floats{}, x);
+  if (nonlinearity == Nonlinearity::kRelu2) return larger(Floats{}, x) * larger(Floats{}, x);
   if (nonlinearity == Nonlinearity::kGelu) return gelu(x);
   // (1 + tanh(u)) / 2 is sigmoid(2u), and u is sqrt(2 / pi) * (x + 0.044715 x^3).
   return times_sigmoid(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
@@ -61,9 +62,10 @@ inline void finish_row(const MatmulTask& task, int row, const float* sums) {
     }
     return;
   }
+  const float scale = task.scale;
   float* output = task.output.row<float>(row) + task.panel * kPanelWidth;
   for (int column = 0; column < kPanelWidth; column += kLanes) {
-    Floats value = sum_at(column);
+    Floats value = sum_at(column) * scale;
     if (task.epilogue == Epilogue::kAdd) value += load<Floats>(output + column);
     store(output + column, value);
   }

@@ -41,13 +41,14 @@ enum class Epilogue {
   kActivated,  // activations: nonlinearity(sum)
 };
 
-enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kRelu };
+enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
 
 struct MatmulTask {
   PackedMatrix weight;
   Epilogue epilogue;
   Nonlinearity nonlinearity;
-  Rows input;  // quantised, if the weights are integers
+  float scale;  // multiplies floats, with their bias
+  Rows input;   // quantised, if the weights are integers
   Rows output;
   int num_rows;
   int panel;
@@ -104,6 +105,9 @@ struct KvLayer {
   }
 };
 
+// What each of the gates that follow a row's values is for.
+enum class AttentionGate { kNone, kElement, kHead };
+
 struct AttentionLayer {
   KvLayer cache;
   int num_heads = 0;
@@ -114,6 +118,7 @@ struct AttentionLayer {
   const float* query_norm = nullptr;
   const float* key_norm = nullptr;
   float norm_epsilon = 0;
+  AttentionGate gate = AttentionGate::kNone;
 
   EBBTIDE_INLINE int heads_per_kv() const { return num_heads / cache.num_kv_heads; }
   // A query's result over some spans: unnormalised values, and then their totals.
@@ -168,6 +173,8 @@ struct IntegerKernels {
   double (*rate)(int64_t rounds);  // as Kernels::float_rate
 };
 
+struct RecurrentKernels;  // in recurrent_layer.h
+
 struct Kernels {
   const char* name;
   int activation_bytes;
@@ -199,6 +206,7 @@ struct Kernels {
   double (*float_rate)(int64_t rounds);
 
   const IntegerKernels* integers;
+  const RecurrentKernels* recurrent;
 
   EBBTIDE_INLINE void look_up(const PackedMatrix& table, int row, float* output) const {
     (table.format.is_integer() ? integers->embed : embed)(table, row, output);

@@ -11,6 +11,7 @@
 namespace ebbtide::EBBTIDE_ISA {
 
 extern const IntegerKernels integer_kernels;
+extern const RecurrentKernels recurrent_kernels;
 
 extern const Kernels kernels = {
     .name = EBBTIDE_ISA_NAME,
@@ -33,6 +34,7 @@ extern const Kernels kernels = {
     .read_memory = read_memory,
     .float_rate = float_rate,
     .integers = &integer_kernels,
+    .recurrent = &recurrent_kernels,
 };
 
 }  // namespace ebbtide::EBBTIDE_ISA

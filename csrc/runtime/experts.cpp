@@ -16,16 +16,23 @@ struct Choice {
   int place = 0;  // among all the choices of all rows, in order of expert
 };
 
-// Leaves the choices in order of expert. They are distinct even if scores are NaN.
-void choose(const MoE& moe, const float* scores, std::span<Choice> choices) {
-  const int num_experts = int(moe.experts.size());
-  for (int expert = 0; expert < num_experts; ++expert) {
-    int rank = std::min(expert, moe.top_k);
-    for (; rank > 0 && scores[expert] > scores[choices[rank - 1].expert]; --rank) {
-      if (rank < moe.top_k) choices[rank] = choices[rank - 1];
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// Best first. They are distinct even if merits are NaN.
+void pick_best(std::span<const float> merits, std::span<Choice> choices) {
+  const int top_k = int(choices.size());
+  for (int expert = 0; expert < int(merits.size()); ++expert) {
+    int rank = std::min(expert, top_k);
+    for (; rank > 0 && merits[expert] > merits[choices[rank - 1].expert]; --rank) {
+      if (rank < top_k) choices[rank] = choices[rank - 1];
     }
-    if (rank < moe.top_k) choices[rank].expert = expert;
+    if (rank < top_k) choices[rank].expert = expert;
   }
+}
+
+void choose_by_softmax(const MoE& moe, const float* scores, std::span<Choice> choices) {
+  const int num_experts = int(moe.experts.size());
+  pick_best({scores, moe.experts.size()}, choices);
   const float best = scores[choices[0].expert];
   const auto odds_of = [&](int expert) { return std::exp(scores[expert] - best); };
   float total = 0;
@@ -35,7 +42,47 @@ void choose(const MoE& moe, const float* scores, std::span<Choice> choices) {
     for (int expert = 0; expert < num_experts; ++expert) total += odds_of(expert);
   }
   for (Choice& choice : choices) choice.weight = odds_of(choice.expert) / total;
-  std::ranges::sort(choices, {}, &Choice::expert);
+}
+
+// A group's merit is the sum of its two best. Ties go to the lower group.
+void rule_out_groups(const SigmoidScoring& scoring, std::span<float> merits, float* of_groups) {
+  const size_t size = merits.size() / scoring.num_groups;
+  for (int group = 0; group < scoring.num_groups; ++group) {
+    const std::span<const float> own = merits.subspan(group * size, size);
+    Choice best[2];
+    pick_best(own, best);
+    of_groups[group] = own[best[0].expert] + own[best[1].expert];
+  }
+  for (int group = 0; group < scoring.num_groups; ++group) {
+    int num_ahead = 0;
+    for (int other = 0; other < scoring.num_groups; ++other) {
+      num_ahead += other < group ? of_groups[other] >= of_groups[group]
+                                 : of_groups[other] > of_groups[group];
+    }
+    if (num_ahead >= scoring.top_groups) std::fill_n(&merits[group * size], size, -kInfinity);
+  }
+}
+
+void choose_by_sigmoid(const MoE& moe, const float* scores, float* scratch,
+                       std::span<Choice> choices) {
+  const SigmoidScoring& scoring = *moe.sigmoid;
+  const std::span<float> merits(scratch, moe.experts.size());
+  for (size_t expert = 0; expert < merits.size(); ++expert) {
+    const float bias = scoring.choice_bias ? scoring.choice_bias[expert] : 0;
+    merits[expert] = sigmoid(scores[expert]) + bias;
+  }
+  if (scoring.top_groups < scoring.num_groups) {
+    rule_out_groups(scoring, merits, scratch + merits.size());
+  }
+  pick_best(merits, choices);
+  float total = 0;
+  for (Choice& choice : choices) total += choice.weight = sigmoid(scores[choice.expert]);
+  if (!moe.renormalize) return;
+  for (Choice& choice : choices) choice.weight /= total + scoring.epsilon;
+}
+
+Linear up_product(const Expert& expert, Activating activating, Rows input, Rows inner) {
+  return {expert.up, activating.epilogue, input, inner, activating.nonlinearity};
 }
 
 // The choices are worked off in order of expert, in waves of as many as the scratch has rows. So
@@ -43,7 +90,9 @@ void choose(const MoE& moe, const float* scores, std::span<Choice> choices) {
 // results are added in order of expert wherever the waves are cut.
 class Routing {
  public:
-  Routing(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input, int num_rows)
+  // The scratch holds the router's scores. `scale` multiplies every weight.
+  Routing(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input, float scale,
+          int num_rows)
       : workers_(workers),
         moe_(moe),
         scratch_(scratch),
@@ -51,9 +100,16 @@ class Routing {
         num_rows_(num_rows),
         choices_(size_t(num_rows) * moe.top_k),
         first_places_(moe.experts.size() + 1) {
-    run_linear(workers, {moe.router, Epilogue::kStore, input, scratch.scores}, num_rows);
     workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
-      choose(moe, scratch.scores.row<float>(row), choices_of(row));
+      const float* scores = scratch.scores.row<float>(row);
+      const std::span<Choice> choices = choices_of(row);
+      if (moe.sigmoid) {
+        choose_by_sigmoid(moe, scores, scratch.merits.row<float>(row), choices);
+      } else {
+        choose_by_softmax(moe, scores, choices);
+      }
+      for (Choice& choice : choices) choice.weight *= scale;
+      std::ranges::sort(choices, {}, &Choice::expert);
     });
     for (Choice& choice : choices_) choice.place = first_places_[choice.expert + 1]++;
     std::partial_sum(first_places_.begin(), first_places_.end(), first_places_.begin());
@@ -64,7 +120,7 @@ class Routing {
 
   void add_wave(int begin, int end, Rows output) {
     const Kernels& kernels = workers_.kernels;
-    const int width = moe_.router.num_inputs;
+    const int width = moe_.experts[0].up.num_inputs;
     const size_t input_bytes = size_t(round_up(width, kStripWidth)) * kernels.activation_bytes;
     for_each_choice(begin, end, [&](int row, const Choice& choice) {
       std::memcpy(scratch_.grouped.row<char>(choice.place - begin), input_.row<char>(row),
@@ -101,8 +157,7 @@ class Routing {
       const Expert& expert = moe_.experts[index];
       const Rows grouped = scratch_.grouped.from(first - begin);
       const Rows inner = scratch_.inner.from(first - begin);
-      ups.push_back(
-          {{expert.gate_up, Epilogue::kGated, grouped, inner, moe_.nonlinearity}, count});
+      ups.push_back({up_product(expert, moe_.activating, grouped, inner), count});
       downs.push_back({{expert.down, Epilogue::kStore, inner, grouped}, count});
     }
     run_products(workers_, ups);
@@ -118,18 +173,75 @@ class Routing {
   std::vector<int> first_places_;  // by expert, and then the end
 };
 
+void clear(Workers& workers, Rows rows, int width, int num_rows) {
+  workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
+    std::fill_n(rows.row<float>(row), round_up(width, kStripWidth), 0.0f);
+  });
+}
+
+// All the products that read the op's own input go between the same two barriers.
+void multiply_input(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input,
+                    int num_rows) {
+  std::vector<Product> products = {{{moe.router, Epilogue::kStore, input, scratch.scores}, num_rows}};
+  if (const auto& shared = moe.shared) {
+    products.push_back(
+        {up_product(shared->expert, shared->activating, input, scratch.inner), num_rows});
+  }
+  if (moe.latent) {
+    products.push_back({{moe.latent->into, Epilogue::kStore, input, scratch.latent_sums}, num_rows});
+  }
+  run_products(workers, products);
+}
+
+void add_shared(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows output,
+                int num_rows) {
+  run_linear(workers, {moe.shared->expert.down, Epilogue::kStore, scratch.inner, scratch.grouped},
+             num_rows);
+  workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
+    const float* scores = scratch.scores.row<float>(row);
+    const float gate = moe.shared->has_gate ? sigmoid(scores[moe.experts.size()]) : 1;
+    workers.kernels.add_scaled(scratch.grouped.row<float>(row), gate * moe.scale,
+                               moe.router.num_inputs, output.row<float>(row));
+  });
+}
+
+void add_routed(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input,
+                Rows output, float scale, int num_rows) {
+  Routing routing(workers, moe, scratch, input, scale * moe.routed_scale, num_rows);
+  for (int begin = 0; begin < routing.num_choices(); begin += scratch.num_rows) {
+    routing.add_wave(begin, std::min(begin + scratch.num_rows, routing.num_choices()), output);
+  }
+}
+
+void add_latent(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows output,
+                int num_rows) {
+  const int width = moe.latent->out_of.num_inputs;
+  const auto sums_to_inputs = [&] {
+    workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
+      workers.kernels.to_activations(scratch.latent_sums.row<float>(row), width,
+                                     scratch.latent_inputs.row<char>(row));
+    });
+  };
+  sums_to_inputs();
+  clear(workers, scratch.latent_sums, width, num_rows);
+  add_routed(workers, moe, scratch, scratch.latent_inputs, scratch.latent_sums, 1, num_rows);
+  sums_to_inputs();
+  Linear out_of = {moe.latent->out_of, Epilogue::kAdd, scratch.latent_inputs, output};
+  out_of.scale = moe.scale;
+  run_linear(workers, out_of, num_rows);
+}
+
 }  // namespace
 
 void run_experts(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input,
                  Rows output, bool adds, int num_rows) {
-  if (!adds) {
-    const int padded_width = round_up(moe.router.num_inputs, kStripWidth);
-    workers.run_rows(num_rows, kRowsPerTask,
-                     [&](int row) { std::fill_n(output.row<float>(row), padded_width, 0.0f); });
-  }
-  Routing routing(workers, moe, scratch, input, num_rows);
-  for (int begin = 0; begin < routing.num_choices(); begin += scratch.num_rows) {
-    routing.add_wave(begin, std::min(begin + scratch.num_rows, routing.num_choices()), output);
+  if (!adds) clear(workers, output, moe.router.num_inputs, num_rows);
+  multiply_input(workers, moe, scratch, input, num_rows);
+  if (moe.shared) add_shared(workers, moe, scratch, output, num_rows);
+  if (moe.latent) {
+    add_latent(workers, moe, scratch, output, num_rows);
+  } else {
+    add_routed(workers, moe, scratch, input, output, moe.scale, num_rows);
   }
 }
 

@@ -136,6 +136,7 @@ class Round {
         .weight = linear.weight,
         .epilogue = linear.epilogue,
         .nonlinearity = linear.nonlinearity,
+        .scale = linear.scale,
         .input = part.operands.from(piece.first_row),
         .output = linear.output.from(part.first_row + piece.first_row),
         .num_rows = piece.num_rows,

@@ -14,6 +14,7 @@ struct Linear {
   Rows input;
   Rows output;
   Nonlinearity nonlinearity = Nonlinearity::kSilu;  // for the epilogues that have one
+  float scale = 1;                                  // for the others
 };
 
 struct Product {

@@ -17,6 +17,12 @@ int64_t now_ns() {
   return std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
 }
 
+void check_region(const CacheRegion& region) {
+  require(region.blocks_per_page > 0 && region.block_bytes > 0 &&
+              region.blocks_per_page * region.block_bytes <= region.page_bytes,
+          "the cache's blocks do not fit its pages");
+}
+
 }  // namespace
 
 // Runs the ops of one step.
@@ -24,7 +30,9 @@ class Program::Replay {
  public:
   Replay(Program& program, Workers& workers, const Step& step, const Results& results,
          const Host& host)
-      : program_(program), workers_(workers), step_(step), results_(results), host_(host) {}
+      : program_(program), workers_(workers), step_(step), results_(results), host_(host) {
+    if (program.states_) chunks_.emplace(step, *program.states_, program.max_drafts_);
+  }
 
   bool goes_on() const { return host_ ? host_goes_on_ : !workers_.stopped(); }
 
@@ -99,6 +107,61 @@ class Program::Replay {
           [&] { run_attention(workers_, step_, op.attention, program_.scratch_.partials); });
   }
 
+  void operator()(const RecurrentOp& op) {
+    require(chunks_.has_value(), "the recurrent states are not attached");
+    timed("convolution", [&] { run_convolution(workers_, op.layer, op.rows, *chunks_); });
+    if (!op.layer.has_matrices()) return;
+    timed("recurrence", [&] { run_scan(workers_, op.layer, op.rows, *chunks_); });
+    const int num_rows = step_.num_rows(false);
+    timed("gated norm", [&] {
+      if (op.average_call >= 0) {
+        run_mean_squares(workers_, op.layer, op.rows, num_rows, op.mean_squares);
+        call_host(op.average_call, num_rows);
+      }
+      run_gated_norm(workers_, op.layer, op.rows, num_rows, op.mean_squares);
+    });
+  }
+
+  void operator()(const HiddenInputOp& op) {
+    const HiddenRows& given = step_.batch.hidden_input;
+    const int num_rows = step_.num_rows(false);
+    require(given.num_rows == size_t(num_rows) && given.width == size_t(op.width),
+            "the model needs a row of hidden input, of its own width, for each token");
+    timed("hidden input", [&] {
+      workers_.run_rows(num_rows, kRowsPerSmallTask, [&](int row) {
+        float* output = op.output.row<float>(row);
+        std::copy_n(given.data + row * given.width, op.width, output);
+        std::fill(output + op.width, output + round_up(op.width, kPanelWidth), 0.0f);
+      });
+    });
+  }
+
+  void operator()(const HiddenOutputOp& op) {
+    const HiddenRows& wanted = step_.batch.hidden_output;
+    const int num_rows = step_.num_rows(op.outputs_only);
+    if (!wanted.data) return;
+    require(wanted.num_rows >= size_t(num_rows) && wanted.width == size_t(op.width),
+            "the hidden output has too few rows, or another width than the model's");
+    timed("hidden output", [&] {
+      workers_.run_rows(num_rows, kRowsPerSmallTask, [&](int row) {
+        std::copy_n(op.input.row<float>(row), op.width, wanted.data + row * wanted.width);
+      });
+    });
+  }
+
+  void operator()(const ConcatOp& op) {
+    const size_t size = workers_.kernels.activation_bytes;
+    const int width = op.left_width + op.right_width;
+    timed("concat", [&] {
+      workers_.run_rows(step_.num_rows(op.outputs_only), kRowsPerSmallTask, [&](int row) {
+        char* end = op.output.row<char>(row);
+        end = std::copy_n(op.left.row<char>(row), op.left_width * size, end);
+        end = std::copy_n(op.right.row<char>(row), op.right_width * size, end);
+        std::fill_n(end, (round_up(width, kStripWidth) - width) * size, 0);
+      });
+    });
+  }
+
   void operator()(const OutputRowsOp& op) {
     timed("output rows", [&] {
       workers_.run_rows(step_.num_rows(true), kRowsPerSmallTask, [&](int row) {
@@ -125,7 +188,8 @@ class Program::Replay {
     int first = 0;
     for (int left = divide_up(num_outputs, op.slice_rows); left > 0; --left) {
       const int num_rows = (num_outputs - first) / left;
-      const Linear slice = {op.weight, Epilogue::kStore, op.input.from(first), op.logits};
+      Linear slice = {op.weight, Epilogue::kStore, op.input.from(first), op.logits};
+      slice.scale = op.scale;
       timed("output head", [&] { run_linear(workers_, slice, num_rows); });
       if (op.gather_call >= 0) timed("gather logits", [&] { call_host(op.gather_call, num_rows); });
       if (op.samples) timed("sampling", [&] { sample_slice(op, first, num_rows); });
@@ -188,6 +252,7 @@ class Program::Replay {
   const Results& results_;
   const Host& host_;
   bool host_goes_on_ = true;
+  std::optional<StateChunks> chunks_;
 };
 
 Program::Program(const Kernels& kernels, ThreadPool& pool, ProgramShape shape,
@@ -201,13 +266,10 @@ Program::Program(const Kernels& kernels, ThreadPool& pool, ProgramShape shape,
       choices_(shape.max_slots) {}
 
 void Program::attach_cache(int group, const CacheRegion& region) {
-  require(group >= 0 && region.blocks_per_page > 0 &&
-              region.blocks_per_page * region.block_bytes <= region.page_bytes,
-          "the cache's blocks do not fit its pages");
+  require(group >= 0, "a cache group's index is negative");
+  check_region(region);
   groups_.resize(std::max(groups_.size(), size_t(group) + 1));
-  const size_t in_last_page = region.size % region.page_bytes / region.block_bytes;
-  groups_[group].num_blocks = region.size / region.page_bytes * region.blocks_per_page +
-                              std::min(in_last_page, size_t(region.blocks_per_page));
+  groups_[group].num_blocks = region.num_blocks();
   for (Op& op : ops_) {
     AttentionOp* attention = std::get_if<AttentionOp>(&op);
     if (!attention || attention->attention.group != group) continue;
@@ -223,6 +285,21 @@ void Program::attach_cache(int group, const CacheRegion& region) {
   }
 }
 
+void Program::attach_states(const CacheRegion& region, size_t layer_bytes, int max_drafts) {
+  check_region(region);
+  for (Op& op : ops_) {
+    RecurrentOp* recurrent = std::get_if<RecurrentOp>(&op);
+    if (!recurrent) continue;
+    RecurrentLayer& layer = recurrent->layer;
+    const size_t end = (recurrent->layer_index + 1) * layer_bytes;
+    layer.offset = (end - layer_bytes) / sizeof(float);
+    require(layer.log_start(max_drafts) * sizeof(float) == end && end <= region.block_bytes,
+            "a recurrent layer's state does not match its place in a block");
+  }
+  states_ = region;
+  max_drafts_ = max_drafts;
+}
+
 void Program::set_sampler(int slot, SamplerSpec spec, int choice) {
   require(size_t(slot) < specs_.size(), "a sampler's slot is out of range");
   require(spec.fits(shape_.vocab_size), "a sampler names a token outside the vocabulary");
@@ -234,7 +311,7 @@ void Program::set_sampler(int slot, SamplerSpec spec, int choice) {
 // A wrong index here would read or write another sequence's memory without any sign of it.
 void Program::check(const Step& step, const Results& results) const {
   const Batch& batch = step.batch;
-  require(!groups_.empty() && batch.blocks.size() == groups_.size(),
+  require((states_ || !groups_.empty()) && batch.blocks.size() == groups_.size(),
           "the batch needs a block table for each attached cache group");
   for (size_t group = 0; group < groups_.size(); ++group) {
     const KvLayer& cache = groups_[group].shape;

@@ -12,6 +12,7 @@
 #include "runtime/attention.h"
 #include "runtime/experts.h"
 #include "runtime/linear.h"
+#include "runtime/recurrent.h"
 #include "runtime/sampler.h"
 #include "runtime/step.h"
 
@@ -74,6 +75,37 @@ struct AttentionOp {
   int layer_index;      // within its group
 };
 
+struct RecurrentOp {
+  RecurrentLayer layer;  // its offset comes from `attach_states`
+  int layer_index;
+  RecurrentRows rows;
+  // Where ranks share a group of heads, the `Host` call that averages their mean squares.
+  int average_call = -1;
+  Rows mean_squares = {};
+};
+
+// These two copy floats from and to the batch.
+struct HiddenInputOp {
+  int width;
+  Rows output;
+};
+
+struct HiddenOutputOp {
+  int width;
+  Rows input;
+  bool outputs_only;
+};
+
+// Of activations.
+struct ConcatOp {
+  Rows left;
+  int left_width;
+  Rows right;
+  int right_width;
+  Rows output;
+  bool outputs_only;
+};
+
 struct OutputRowsOp {
   Rows input;
   Rows output;
@@ -102,22 +134,16 @@ struct HeadOp {
   // With a split vocabulary, the `Host` call that brings each slice to the one rank that samples.
   int gather_call = -1;
   bool samples = true;
+  float scale = 1;
 };
 
 using Op = std::variant<EmbedOp, PositionsOp, AnglesOp, NormOp, ToActivationsOp, LinearOp,
-                        ExpertsOp, AttentionOp, OutputRowsOp, HostOp, AddOp, HeadOp>;
+                        ExpertsOp, AttentionOp, RecurrentOp, HiddenInputOp, HiddenOutputOp,
+                        ConcatOp, OutputRowsOp, HostOp, AddOp, HeadOp>;
 
 // Returns whether the step goes on. Other ranks wait for each call, so it is made even in a step
 // that has `stopped`, until one returns false.
 using Host = std::function<bool(int call, int num_rows, bool stopped)>;
-
-struct CacheRegion {
-  char* data;
-  size_t size;
-  size_t page_bytes;
-  size_t block_bytes;
-  int blocks_per_page;
-};
 
 // An entry, or a row, for each output row of the batch.
 struct Results {
@@ -155,6 +181,8 @@ class Program {
 
   void add(Op op) { ops_.push_back(std::move(op)); }
   void attach_cache(int group, const CacheRegion&);
+  // For the recurrent group, which has no block table.
+  void attach_states(const CacheRegion&, size_t layer_bytes, int max_drafts);
   void attach_input_scratch(std::span<char> memory) { scratch_.quantized_inputs = memory; }
   void set_sampler(int slot, SamplerSpec, int choice);
   void set_unknown_tokens(std::vector<int> ids) { sampler_.set_unknown_tokens(std::move(ids)); }
@@ -182,6 +210,8 @@ class Program {
   Sampler sampler_;
   std::vector<Op> ops_;
   std::vector<CacheGroup> groups_;
+  std::optional<CacheRegion> states_;
+  int max_drafts_ = 0;
   // By slot. A spec's lists can take a megabyte, so the slots of one request share it.
   std::vector<std::shared_ptr<const SamplerSpec>> specs_;
   std::vector<int> choices_;

@@ -1,6 +1,7 @@
 // One step's batch, and where each of its rows belongs. `StepBatch` in Python explains the fields.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -16,6 +17,42 @@ struct Table {
   const int32_t* row(int slot) const { return data + slot * width; }
 };
 
+// Where a cache group's blocks lie.
+struct CacheRegion {
+  char* data;
+  size_t size;
+  size_t page_bytes;
+  size_t block_bytes;
+  int blocks_per_page;
+
+  int64_t num_blocks() const {
+    const size_t in_last_page = std::min(size % page_bytes / block_bytes, size_t(blocks_per_page));
+    return size / page_bytes * blocks_per_page + in_last_page;
+  }
+  char* block(int id) const {
+    return data + id / blocks_per_page * page_bytes + id % blocks_per_page * block_bytes;
+  }
+};
+
+constexpr int kNoState = -1;
+
+// All empty for a model without recurrent layers.
+struct StateRows {
+  std::span<const int32_t> sources;
+  std::span<const int32_t> targets;
+  std::span<const int32_t> num_drafts;
+  std::span<const int32_t> num_replayed;
+  std::span<const int32_t> checkpoint_rows;
+  std::span<const int32_t> checkpoint_blocks;
+};
+
+// Contiguous rows that the caller owns.
+struct HiddenRows {
+  float* data = nullptr;
+  size_t num_rows = 0;
+  size_t width = 0;
+};
+
 struct Batch {
   Table tokens;
   std::vector<Table> blocks;
@@ -29,6 +66,9 @@ struct Batch {
   // `TokenMasks` in Python. Both are empty in a step that has none.
   std::span<const int32_t> output_masks = {};
   Table masks = {};
+  StateRows states = {};
+  HiddenRows hidden_input = {};
+  HiddenRows hidden_output = {};
 
   const int32_t* mask_of(int output) const {
     return output_masks.empty() || output_masks[output] < 0 ? nullptr

@@ -21,10 +21,13 @@ struct Shape {
   float soft_cap = 0;
   bool has_norms = false;
   int element_bytes = 2;
+  AttentionGate gate = AttentionGate::kNone;
 
   bool rotates_keys() const { return element_bytes == 1 && head_size > 48; }
   int query_width() const { return num_heads * head_size; }
-  int qkv_width() const { return (num_heads + 2 * num_kv_heads) * head_size; }
+  int gates_start() const { return (num_heads + 2 * num_kv_heads) * head_size; }
+  // Gates for heads leave the rest of their room unused.
+  int qkv_width() const { return gates_start() + (gate != AttentionGate::kNone) * query_width(); }
 };
 
 // The kernels count scores in units of ln 2, where this adds no rounding of its own.
@@ -62,6 +65,7 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
   cache.data = memory.data();
 
   AttentionLayer layer = {cache, shape.num_heads, kScale, int(frequencies.size()), shape.soft_cap};
+  layer.gate = shape.gate;
   const std::vector<float> query_norm = norm_weights(shape, false);
   const std::vector<float> key_norm = norm_weights(shape, true);
   if (shape.has_norms) {
@@ -149,6 +153,7 @@ std::vector<float> cached(const Shape& shape, std::vector<float> qkv) {
   for (size_t start = 0; start < qkv.size(); start += shape.head_size) {
     const int head = int(start % shape.qkv_width()) / shape.head_size;
     if (head < (shape.rotates_keys() ? first_value : shape.num_heads)) continue;
+    if (head >= first_value + shape.num_kv_heads) continue;
     const std::span<float> elements(&qkv[start], shape.head_size);
     float largest = 0;
     for (const float element : elements) largest = std::max(largest, std::abs(element));
@@ -188,6 +193,10 @@ std::vector<double> plain_attention(const Shape& shape, const std::vector<float>
     }
   }
   for (double& sum : sums) sum /= total;
+  for (int index = 0; shape.gate != AttentionGate::kNone && index < shape.head_size; ++index) {
+    const int gate = shape.gate == AttentionGate::kHead ? head : head * shape.head_size + index;
+    sums[index] /= 1 + std::exp(-element(position, 0, shape.gates_start() + gate));
+  }
   return sums;
 }
 
@@ -268,6 +277,13 @@ KERNEL_TEST(attention_takes_norms_a_soft_cap_and_little_or_no_rope) {
   check_attention(kernels, {4, 2, 22, 0, 40, /*rotated_share=*/0.5f, /*soft_cap=*/1.5f});
   check_attention(kernels, {2, 1, 96, 0, 40, /*rotated_share=*/0, /*soft_cap=*/0.02f});
   check_attention(kernels, {4, 2, 22, 0, 40, 1, 0, /*has_norms=*/true});
+}
+
+KERNEL_TEST(attention_takes_a_gate_for_each_element_or_head) {
+  for (const AttentionGate gate : {AttentionGate::kElement, AttentionGate::kHead}) {
+    check_attention(kernels, {4, 2, 22, 0, 40, 0.25f, 0, false, 2, gate});
+    check_attention(kernels, {2, 1, 16, 0, 270, 0.25f, 0, false, 2, gate});
+  }
 }
 
 KERNEL_TEST(attention_sees_its_window_and_reads_nothing_behind_it) {

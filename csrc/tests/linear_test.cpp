@@ -71,7 +71,7 @@ KERNEL_TEST(a_product_is_right_at_odd_shapes) {
 
 KERNEL_TEST(every_nonlinearity_is_right_with_and_without_a_gate) {
   using enum Nonlinearity;
-  for (const Nonlinearity nonlinearity : {kSilu, kGelu, kGeluTanh, kRelu}) {
+  for (const Nonlinearity nonlinearity : {kSilu, kGelu, kGeluTanh, kRelu, kRelu2}) {
     check_product(kernels, 7, 150, 200, Epilogue::kActivated, 2, nonlinearity);
     check_product(kernels, 7, 150, 200, Epilogue::kGated, 2, nonlinearity);
   }

@@ -13,6 +13,7 @@ inline double plain_activation(Nonlinearity nonlinearity, double x) {
   if (nonlinearity == Nonlinearity::kGeluTanh) return x * (1 + std::tanh(inner)) / 2;
   if (nonlinearity == Nonlinearity::kGelu) return x * (1 + std::erf(x / std::sqrt(2))) / 2;
   if (nonlinearity == Nonlinearity::kRelu) return std::max(x, 0.0);
+  if (nonlinearity == Nonlinearity::kRelu2) return x > 0 ? x * x : 0;
   return x / (1 + std::exp(-x));
 }
 

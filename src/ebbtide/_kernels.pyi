@@ -2,11 +2,12 @@ import enum
 from collections.abc import Callable, Sequence
 
 from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array, Int32Array
-from ebbtide.types.step import SamplerSpec
+from ebbtide.types.step import SamplerSpec, StateRows
 
 PANEL_WIDTH: int
 STRIP_WIDTH: int
 MAX_HEAD_SIZE: int
+MAX_CONV_SIZE: int
 
 class Rows:
     def __init__(self, address: int, stride: int) -> None: ...
@@ -58,6 +59,17 @@ class Nonlinearity(enum.Enum):
     GELU = ...
     GELU_TANH = ...
     RELU = ...
+    RELU2 = ...
+
+class AttentionGate(enum.Enum):
+    NONE = ...
+    ELEMENT = ...
+    HEAD = ...
+
+class Recurrence(enum.Enum):
+    SHORT_CONV = ...
+    GATED_DELTA = ...
+    MAMBA2 = ...
 
 class NormResult(enum.Enum):
     ACTIVATIONS = ...
@@ -69,6 +81,7 @@ def kv_layer_bytes(
 ) -> int: ...
 
 class AttentionLayer:
+    gate: AttentionGate
     def __init__(
         self,
         num_heads: int,
@@ -83,6 +96,63 @@ class AttentionLayer:
         query_norm_address: int = 0,
         key_norm_address: int = 0,
         norm_epsilon: float = 0.0,
+    ) -> None: ...
+
+class RecurrentLayer:
+    min_step: float
+    max_step: float
+    def __init__(
+        self,
+        kind: Recurrence,
+        conv_size: int,
+        value_size: int,
+        num_heads: int,
+        key_size: int,
+        num_key_heads: int,
+    ) -> None: ...
+    @property
+    def mixed_width(self) -> int: ...
+    def set_conv(self, weight_address: int, bias_address: int, /) -> None: ...
+    def set_decay(self, rates_address: int, step_bias_address: int, /) -> None: ...
+    def set_norm(self, weight_address: int, epsilon: float, /) -> None: ...
+    def set_skip(self, address: int, /) -> None: ...
+
+class MoeLayer:
+    routed_scale: float
+    scale: float
+    def __init__(
+        self,
+        router: PackedMatrix,
+        experts: Sequence[tuple[PackedMatrix, PackedMatrix]],
+        epilogue: Epilogue,
+        nonlinearity: Nonlinearity,
+        top_k: int,
+        renormalize: bool,
+    ) -> None: ...
+    def set_sigmoid(
+        self, bias_address: int, num_groups: int, top_groups: int, epsilon: float, /
+    ) -> None: ...
+    def set_shared(
+        self,
+        up: PackedMatrix,
+        down: PackedMatrix,
+        epilogue: Epilogue,
+        nonlinearity: Nonlinearity,
+        has_gate: bool,
+        /,
+    ) -> None: ...
+    def set_latent(self, into: PackedMatrix, out_of: PackedMatrix, /) -> None: ...
+
+class MoeScratch:
+    def __init__(
+        self,
+        scores: Rows,
+        grouped: Rows,
+        inner: Rows,
+        num_rows: int,
+        merits: Rows,
+        latent_inputs: Rows,
+        latent_sums: Rows,
     ) -> None: ...
 
 class ThreadPool:
@@ -147,23 +217,43 @@ class Program:
         weight: PackedMatrix,
         epilogue: Epilogue,
         nonlinearity: Nonlinearity,
+        scale: float,
         output: Rows,
         outputs_only: bool,
         /,
     ) -> None: ...
     def add_experts(
         self,
-        router: PackedMatrix,
-        experts: Sequence[tuple[PackedMatrix, PackedMatrix]],
-        nonlinearity: Nonlinearity,
-        top_k: int,
-        renormalize: bool,
-        scratch: tuple[Rows, Rows, Rows],
-        scratch_rows: int,
+        layer: MoeLayer,
+        scratch: MoeScratch,
         input: Rows,
         output: Rows,
         adds: bool,
         outputs_only: bool,
+        /,
+    ) -> None: ...
+    def add_recurrent(
+        self,
+        layer: RecurrentLayer,
+        layer_index: int,
+        projected: Rows,
+        mixed: Rows,
+        output: Rows,
+        average_call: int,
+        mean_squares: Rows,
+        /,
+    ) -> None: ...
+    def add_hidden_input(self, width: int, output: Rows, /) -> None: ...
+    def add_hidden_output(self, width: int, input: Rows, outputs_only: bool, /) -> None: ...
+    def add_concat(
+        self,
+        left: Rows,
+        left_width: int,
+        right: Rows,
+        right_width: int,
+        output: Rows,
+        outputs_only: bool,
+        /,
     ) -> None: ...
     def add_attention(
         self,
@@ -188,6 +278,7 @@ class Program:
         cap: float,
         gather_call: int,
         samples: bool,
+        scale: float,
         /,
     ) -> None: ...
     def attach_cache(
@@ -197,6 +288,16 @@ class Program:
         page_bytes: int,
         block_bytes: int,
         blocks_per_page: int,
+        /,
+    ) -> None: ...
+    def attach_states(
+        self,
+        memory: ByteArray,
+        page_bytes: int,
+        block_bytes: int,
+        blocks_per_page: int,
+        layer_bytes: int,
+        max_drafts: int,
         /,
     ) -> None: ...
     def attach_input_scratch(self, address: int, num_bytes: int, /) -> None: ...
@@ -220,6 +321,9 @@ class Program:
         top_logprobs: Float32Array,
         logits: Float32Array | None,
         masks: tuple[Int32Array, Int32Array] | None,
+        states: StateRows | None,
+        hidden_input: Float32Array | None,
+        hidden_output: Float32Array | None,
         host: Callable[[int, int, bool], bool] | None,
     ) -> bool: ...
     def start_profile(self) -> None: ...

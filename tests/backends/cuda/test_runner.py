@@ -20,8 +20,9 @@ from ebbtide.backends.cuda.step.inputs import Layout
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
-from ebbtide.ops.trace import Embed, LmHead, Op, trace
-from ebbtide.ops.weights import Linear
+from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, ShortConv, StateShape
+from ebbtide.ops.trace import Attention, Embed, HiddenOutput, LmHead, MatMul, MoE, Op, trace
+from ebbtide.ops.weights import Linear, Parameter
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.types.quantized import GroupFormat
@@ -210,6 +211,40 @@ def only_table(source, spec, between=lambda x: x):
 class Unknown(Op):
     name = "banana"
     x: Op
+
+
+def test_the_ops_of_hybrid_models_are_refused_by_name():
+    spec, square = attention_spec(1, 1, 32), Linear((np.zeros((32, 32)),))
+    relu2 = replace(square, activation="relu2")
+    small = Parameter((np.zeros((32, 4)),))
+    scan = {"shape": StateShape(4, 32, 1, 8, 1), "conv": small, "epsilon": 1e-6}
+    scan |= dict.fromkeys(("decay_rates", "step_bias", "norm_weight"), small)
+
+    gated = replace(square, activation="silu", gated=True)
+
+    def moe(x, up=gated, **others):
+        return MoE(x, square, ((up, square),), 1, renormalize=True, **others)
+
+    cases = {
+        "gated delta net op": lambda x: GatedDeltaNet(projected=x, **scan),
+        "mamba2 op": lambda x: Mamba2(projected=x, skip=small, **scan),
+        "short convolution op": lambda x: ShortConv(
+            projected=x, shape=StateShape(3, 32), conv=small
+        ),
+        "hidden output op": HiddenOutput,
+        "attention with an output gate": lambda x: Attention(x, 1, 1.0, spec, gate="head"),
+        "shared experts": lambda x: moe(x, shared=(square, square)),
+        "sigmoid routing": lambda x: moe(x, scoring="sigmoid"),
+        "latent experts": lambda x: moe(x, latent=(square, square)),
+        "scaled routing": lambda x: moe(x, routed_scale=2.5),
+        "experts without a gate": lambda x: moe(x, relu2),
+        "squared ReLU": lambda x: MatMul(x, relu2),
+        "multiplier on its linear op": lambda x: MatMul(x, square, scale=0.22),
+    }
+    for name, between in cases.items():
+        model = only_table(np.zeros((8, 32)), spec, between)
+        with pytest.raises(ModelLoadError, match=f"cannot run the model's {name}. Use --device"):
+            CudaRunner(model, SHAPE, device=DEVICE, dtype=torch.bfloat16)
 
 
 def test_formats_that_it_lacks_are_refused_by_name():

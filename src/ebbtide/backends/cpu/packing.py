@@ -56,7 +56,10 @@ def _rows_per_read(num_inputs: int) -> int:
 
 
 class PackedWeights:
-    """`add` every weight first. Nothing is read or touched before `load`."""
+    """`add` every weight first. Nothing is read or touched before `load`.
+
+    A matrix that `lender` has is not stored again, and can be read only while that is loaded.
+    """
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class PackedWeights:
         num_threads: int,
         quantization: Quantization | None = None,
         origin: Origin | None = None,
+        lender: "PackedWeights | None" = None,
     ) -> None:
         self._kernels = kernels
         self._max_threads = num_threads
@@ -71,6 +75,8 @@ class PackedWeights:
         self._origin = origin
         self._arena = Arena()
         self._matrices: dict[Linear, list[_Matrix]] = {}
+        self._lender = lender
+        self._borrowed: dict[Linear, PackedWeights] = {}
         self.vectors = Vectors(self._arena)
 
     @property
@@ -89,6 +95,8 @@ class PackedWeights:
     def quantized_row_bytes(self) -> int:
         """The most that one row of inputs takes as integers, or 0 if all the weights are bf16."""
         strides = [each.format.input_stride(each.num_inputs) for each in self._integer_matrices()]
+        if self._lender is not None and self._borrowed:
+            strides.append(self._lender.quantized_row_bytes)
         return max(strides, default=0)
 
     def add(self, weight: Weight) -> None:
@@ -100,6 +108,9 @@ class PackedWeights:
             return
         if weight in self._matrices:
             return
+        if self._lender is not None and weight in self._lender._matrices:
+            self._borrowed[weight] = self._lender
+            return
         self._matrices[weight] = []
         first_output = 0
         for indices in _runs_of_parts(weight):
@@ -109,11 +120,13 @@ class PackedWeights:
 
     def matrix(self, weight: Linear) -> PackedMatrix:
         """For a gated weight, or one with a single part."""
-        [matrix] = self._matrices[weight]
-        return self._packed(matrix)
+        [(_, matrix)] = self.segments(weight)
+        return matrix
 
     def segments(self, weight: Linear) -> list[tuple[int, PackedMatrix]]:
         """The matrices that make up a weight, each after the index of its first output."""
+        if weight in self._borrowed:
+            return self._borrowed[weight].segments(weight)
         return [(matrix.first_output, self._packed(matrix)) for matrix in self._matrices[weight]]
 
     def stored_bytes(self, weight: Linear) -> int:

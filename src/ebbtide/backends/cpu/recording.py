@@ -6,26 +6,29 @@ into a program.
 
 import numpy as np
 
-from ebbtide._kernels import (
-    MAX_HEAD_SIZE,
-    AttentionLayer,
-    Epilogue,
-    Kernels,
-    Nonlinearity,
-    NormResult,
-    Program,
-    Rows,
-)
+from ebbtide._kernels import Kernels, MoeScratch, NormResult, Program, Rows
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.buffers import Buffer, place_buffers
+from ebbtide.backends.cpu.native_layers import (
+    attention_layer,
+    bare_recurrent_layer,
+    check_head_size,
+    epilogue_of,
+    moe_layer,
+    recurrent_layer,
+)
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.interface import TpGroup
 from ebbtide.ops import Model
+from ebbtide.ops.recurrent import Mamba2, Recurrent
 from ebbtide.ops.trace import (
     AddPositions,
     AllReduce,
     Attention,
+    Concat,
     Embed,
+    HiddenInput,
+    HiddenOutput,
     LmHead,
     MatMul,
     MoE,
@@ -34,7 +37,7 @@ from ebbtide.ops.trace import (
     PostNorm,
     PreNorm,
 )
-from ebbtide.ops.weights import Linear, Rope
+from ebbtide.ops.weights import Rope
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.errors import ModelLoadError
 
@@ -42,7 +45,8 @@ _FLOAT_BYTES = 4
 # Rows of logits made at a time. Here the head's weights are already read far faster than they are
 # used, and the logits of a 128k vocabulary take 47 MiB.
 _HEAD_SLICE_ROWS = 96
-_NO_GATHER = -1
+_NO_CALL = -1
+_NO_ROWS = Rows(0, 0)
 
 
 class Recording:
@@ -90,6 +94,14 @@ class Recording:
         if isinstance(op, LmHead) and op.weight.vocab_shard:
             tp_group.gather(_floats(scratch, self._logits, num_rows), op.weight.vocab_shard.bounds)
             return True
+        if isinstance(op, Mamba2):
+            own = _floats(scratch, self._scratch[op][1], num_rows)[:, 0]
+            group = tp_group.rank // op.ranks_per_group
+            by_group = np.zeros((tp_group.size // op.ranks_per_group, num_rows), np.float32)
+            by_group[group] = own
+            tp_group.sum(by_group.reshape(-1))
+            own[:] = by_group[group] / np.float32(op.ranks_per_group)
+            return True
         # A stride ends with a line that no op reads. The first row's counts the ranks that have
         # given up, so that all of them leave the step at the same point.
         rows = _floats(scratch, self._results[op.inputs[0]], max(num_rows, 1))
@@ -102,8 +114,10 @@ class Recording:
 
         def new_buffer(width: int, holds_activations: bool = False) -> Buffer:
             element_bytes = self._activation_bytes if holds_activations else _FLOAT_BYTES
-            self._buffers.append(Buffer(width, holds_activations, element_bytes, index, index))
-            return self._buffers[-1]
+            buffer = Buffer(width, holds_activations, element_bytes, index, index)
+            if width:
+                self._buffers.append(buffer)
+            return buffer
 
         for weight in op.weights:
             self._weights.add(weight)
@@ -112,18 +126,17 @@ class Recording:
         # Copied even where activations are floats, so that every CPU runs the same list.
         if op.products and not op.inputs[0].only_feeds_products:
             self._rounded[op] = new_buffer(op.inputs[0].width, holds_activations=True)
+        if isinstance(op, Attention):
+            check_head_size(op.cache.head_size)
         match op:
             case AddPositions():
                 self._scratch[op] = [new_buffer(op.width)]
             case MoE():
-                scores, grouped = new_buffer(len(op.experts)), new_buffer(op.width)
-                inner = new_buffer(op.experts[0][0].num_outputs, holds_activations=True)
-                self._scratch[op] = [scores, grouped, inner]
-            case Attention() if op.cache.head_size > MAX_HEAD_SIZE:
-                raise ModelLoadError(
-                    f"the model's heads have {op.cache.head_size:,} elements; "
-                    f"the CPU kernels take at most {MAX_HEAD_SIZE}."
-                )
+                self._scratch[op] = [new_buffer(*each) for each in _moe_scratch(op)]
+            case Recurrent():
+                mixed = new_buffer(bare_recurrent_layer(op).mixed_width)
+                is_split = isinstance(op, Mamba2) and op.ranks_per_group > 1
+                self._scratch[op] = [mixed, new_buffer(1 if is_split else 0)]
             case Attention(rope=Rope() as rope):
                 if rope not in self._angles:
                     self._angles[rope] = new_buffer(2 * len(rope.frequencies))
@@ -141,7 +154,7 @@ class Recording:
     def _emit(self, program: Program, index: int, op: Op) -> None:
         matrix, out = self._weights.matrix, self._rows(self._results[op])
         scratch = [self._rows(buffer) for buffer in self._scratch.get(op, ())]
-        x = self._rows(self._results[op.inputs[0]]) if op.inputs else Rows(0, 0)
+        x = self._rows(self._results[op.inputs[0]]) if op.inputs else _NO_ROWS
         if op in self._rounded:
             floats, x = x, self._rows(self._rounded[op])
             program.add_to_activations(op.inputs[0].width, floats, x, op.outputs_only)
@@ -156,19 +169,22 @@ class Recording:
             case MatMul():
                 self._emit_matmul(program, op, x)
             case MoE():
-                program.add_experts(
-                    router=matrix(op.router),
-                    experts=[(matrix(gated), matrix(down)) for gated, down in op.experts],
-                    nonlinearity=_nonlinearity(op.experts[0][0]),
-                    top_k=op.top_k,
-                    renormalize=op.renormalize,
-                    scratch=(scratch[0], scratch[1], scratch[2]),
-                    scratch_rows=self._max_rows,
-                    input=x,
-                    output=out,
-                    adds=op.residual is not None,
-                    outputs_only=op.outputs_only,
-                )
+                scores, grouped, inner, *others = scratch
+                moe_scratch = MoeScratch(scores, grouped, inner, self._max_rows, *others)
+                layer, adds = moe_layer(op, self._weights), op.residual is not None
+                program.add_experts(layer, moe_scratch, x, out, adds, op.outputs_only)
+            case Recurrent():
+                mixed, mean_squares = scratch
+                call = _NO_CALL if mean_squares is _NO_ROWS else index
+                recurrent = recurrent_layer(op, self._weights.vectors)
+                program.add_recurrent(recurrent, op.layer, x, mixed, out, call, mean_squares)
+            case HiddenInput():
+                program.add_hidden_input(op.width, out)
+            case HiddenOutput():
+                program.add_hidden_output(op.width, x, op.outputs_only)
+            case Concat():
+                right = self._rows(self._results[op.right])
+                program.add_concat(x, op.left.width, right, op.right.width, out, op.outputs_only)
             case Attention():
                 self._emit_attention(program, index, op, x, out)
             case OutputRows():
@@ -179,8 +195,9 @@ class Recording:
                     program.add_residual(op.width, x, out, op.outputs_only)
             case LmHead(weight=weight):
                 shard, rows = weight.vocab_shard, self._slice_rows
-                gather, samples = (index, shard.rank == 0) if shard else (_NO_GATHER, True)
-                program.add_head(x, matrix(weight), out, rows, op.softcap or 0, gather, samples)
+                gather, samples = (index, shard.rank == 0) if shard else (_NO_CALL, True)
+                cap = op.softcap or 0
+                program.add_head(x, matrix(weight), out, rows, cap, gather, samples, op.scale)
             case _:
                 raise ModelLoadError(f"the CPU backend cannot run the model's {op.name} op.")
 
@@ -193,46 +210,41 @@ class Recording:
         program.add_norm(*addresses, op.width, op.norm.epsilon, result, x, out, op.outputs_only)
 
     def _emit_matmul(self, program: Program, op: MatMul, x: Rows) -> None:
-        epilogue = Epilogue.STORE if op.residual is None else Epilogue.ADD
-        if op.weight.activation is not None:
-            epilogue = Epilogue.GATED if op.weight.gated else Epilogue.ACTIVATED
+        epilogue, nonlinearity = epilogue_of(op.weight, adds=op.residual is not None)
         for column, matrix in self._weights.segments(op.weight):
             out = self._rows(self._results[op], column)
-            program.add_linear(x, matrix, epilogue, _nonlinearity(op.weight), out, op.outputs_only)
+            program.add_linear(x, matrix, epilogue, nonlinearity, op.scale, out, op.outputs_only)
 
     def _emit_attention(
         self, program: Program, index: int, op: Attention, qkv: Rows, out: Rows
     ) -> None:
-        angles = Rows(0, 0)
+        angles = _NO_ROWS
         if op.rope is not None:
             angles = self._rows(self._angles[op.rope])
             if self._angles[op.rope].first_op == index:
                 program.add_angles(op.rope.frequencies.tolist(), op.rope.scale, angles)
-        query_norm, key_norm = op.qk_norms or (None, None)
-        layer = AttentionLayer(
-            num_heads=op.num_heads,
-            num_kv_heads=op.cache.num_kv_heads,
-            head_size=op.cache.head_size,
-            block_size=self._block_size,
-            window=op.cache.sliding_window or 0,
-            element_bytes=op.cache.element_bytes,
-            scale=op.scale,
-            num_frequencies=len(op.rope.frequencies) if op.rope else 0,
-            soft_cap=op.softcap or 0,
-            query_norm_address=self._weights.vectors.weight_address(query_norm),
-            key_norm_address=self._weights.vectors.weight_address(key_norm),
-            norm_epsilon=query_norm.epsilon if query_norm else 0,
-        )
+        layer = attention_layer(op, self._weights.vectors, self._block_size)
         program.add_attention(layer, op.group, op.layer, qkv, angles, out, op.outputs_only)
 
     def _rows(self, buffer: Buffer, column: int = 0) -> Rows:
+        if not buffer.width:
+            return _NO_ROWS
         offset = buffer.offset + column * buffer.element_bytes
         return Rows(self._scratch_address + offset, buffer.stride)
 
 
-def _nonlinearity(weight: Linear) -> Nonlinearity:
-    """An epilogue without one is given any."""
-    return Nonlinearity[(weight.activation or "silu").upper()]
+def _moe_scratch(op: MoE) -> list[tuple[int, bool]]:
+    """The width of each buffer of a `MoeScratch`, and whether it holds activations."""
+    ups = [op.experts[0][0], *(op.shared or ())[:1]]
+    latent_width = op.latent[0].num_outputs if op.latent else 0
+    return [
+        (op.router.num_outputs, False),
+        (max(op.width, latent_width), False),
+        (max(up.num_outputs for up in ups), True),
+        (len(op.experts) + op.num_groups if op.scoring == "sigmoid" else 0, False),
+        (latent_width, True),
+        (latent_width, False),
+    ]
 
 
 def _floats(scratch: Arena, buffer: Buffer, num_rows: int) -> Float32Array:

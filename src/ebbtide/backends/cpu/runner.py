@@ -45,14 +45,22 @@ class CpuRunner:
         quantization: Quantization | None = None,
         origin: Origin | None = None,
         tp_group: TpGroup | None = None,
+        lender: "CpuRunner | None" = None,
     ) -> None:
+        """An MTP head reads its target's embeddings and output head where `lender` has them."""
         if shape.block_size % STRIP_WIDTH:
             raise ValueError(f"block size {shape.block_size} is no multiple of {STRIP_WIDTH}")
         self._kernels = choose_kernels()
         self._pool = pool
         self._shape = shape
         self._vocab_size = model.vocab_size
-        self._weights = PackedWeights(self._kernels, pool.num_threads, quantization, origin)
+        self._weights: PackedWeights = PackedWeights(
+            self._kernels,
+            pool.num_threads,
+            quantization,
+            origin,
+            lender._weights if lender else None,
+        )
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
         self._regions: Sequence[BlockRegion] = ()
         self._loaded = False
@@ -75,6 +83,7 @@ class CpuRunner:
 
         self.instruction_set = self._kernels.name
         self.weight_bytes = self._weights.resident_bytes
+        self.cache_specs = model.cache_specs
         self.block_bytes = [_block_bytes(spec, shape.block_size) for spec in model.cache_specs]
         # Resident bytes at their worst. Loading happens while the activations are unused.
         activation_bytes = self._scratch.resident_bytes - sampler_bytes - logits_bytes
@@ -103,10 +112,13 @@ class CpuRunner:
         return program
 
     def attach_cache(self, regions: Sequence[BlockRegion]) -> None:
-        for group, (region, size) in enumerate(zip(regions, self.block_bytes, strict=True)):
-            self._program.attach_cache(
-                group, region.memory, region.page_bytes, size, region.blocks_per_page
-            )
+        for group, (region, spec) in enumerate(zip(regions, self.cache_specs, strict=True)):
+            size = self.block_bytes[group]
+            layout = region.memory, region.page_bytes, size, region.blocks_per_page
+            if isinstance(spec, RecurrentStateSpec):
+                self._program.attach_states(*layout, spec.layer_bytes, spec.max_drafts)
+            else:
+                self._program.attach_cache(group, *layout)
         self._regions = regions  # the program holds only their addresses
 
     def load_weights(self) -> None:
@@ -183,6 +195,9 @@ class CpuRunner:
             result.top_logprobs,
             logits,
             batch.masks,
+            batch.states,
+            batch.hidden_input,
+            batch.hidden_output,
             self._exchange,
         )
         if not finished:

@@ -10,6 +10,7 @@ from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
+from ebbtide.ops.recurrent import Recurrent
 from ebbtide.ops.trace import Attention, MoE
 from ebbtide.ops.weights import Linear
 
@@ -46,11 +47,17 @@ class ModelCost:
     has_integer_weights: bool = False
     head_bytes_per_weight: float = 2.0  # the head's own; the figure above is for head and body
     tail: int = 0  # the weights of `body` that only the sampled rows meet
+    state_bytes: int = 0  # of one sequence's recurrent state, which a step reads and writes
+    state_operations: int = 0  # of one token in the recurrent layers, all in float32
 
     @property
     def weight_bytes(self) -> int:
         """What a step of one row reads, so without an embedding table that is not also the head."""
         return round((self.body + self.head) * self.bytes_per_weight)
+
+    def recurrence_seconds(self, num_rows: int, bandwidth: float, flops: float) -> float:
+        """For one sequence's rows in one step. A write goes back to memory behind its read."""
+        return max(num_rows * self.state_operations / flops, self.state_bytes / bandwidth)
 
     def step_bytes(self, rows: _Floats) -> _Floats:
         further = sum((each.further_weights(rows) for each in self.moe_layers), np.zeros_like(rows))
@@ -63,6 +70,7 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
     body = [matrix for op in body_ops for matrix in op.products]
     tail = [matrix for op in body_ops if op.outputs_only for matrix in op.products]
     head = list(head_op.products)
+    recurrent = [op for op in body_ops if isinstance(op, Recurrent)]
 
     def bytes_per_weight(matrices: list[Linear]) -> float:
         return sum(map(packed.stored_bytes, matrices)) / _count(matrices)
@@ -86,6 +94,8 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
         has_integer_weights=packed.quantized_row_bytes > 0,
         head_bytes_per_weight=bytes_per_weight(head),
         tail=_count(tail),
+        state_bytes=sum(op.cache.state_bytes for op in recurrent),
+        state_operations=sum(op.operations for op in recurrent),
     )
 
 
@@ -104,12 +114,12 @@ def roofline_seconds(
     """For requests of (prompt, output) tokens that all start together. Rates are per second.
 
     A prompt costs its arithmetic. A step costs the longer of its arithmetic and one read of the
-    weights that its rows need, and then one read of each sequence's KV. Products with integer
-    weights go at `int8_ops`, and attention always at `flops`.
+    weights that its rows need, and then one read of each sequence's KV and a pass over its
+    recurrent state. Products with integer weights go at `int8_ops`, and all else at `flops`.
     """
     prompts, outputs = np.array(lengths, np.float64).T
     rate = int8_ops if int8_ops and cost.has_integer_weights else flops
-    prefill = 2 * cost.body * prompts.sum() / rate
+    prefill = (2 * cost.body / rate + cost.state_operations / flops) * prompts.sum()
     kv_bytes = 0.0
     for layer in cost.layers:
         in_prompts = _attended(prompts, layer.window)
@@ -119,6 +129,7 @@ def roofline_seconds(
     steps = np.diff(np.sort(outputs), prepend=0)
     rows = np.arange(len(outputs), 0, -1, dtype=np.float64) * choices
     step = np.maximum(rows * 2 * (cost.body + cost.head) / rate, cost.step_bytes(rows) / bandwidth)
+    step += rows * cost.recurrence_seconds(1, bandwidth, flops)
     return float(prefill + steps @ step + choices * kv_bytes / bandwidth)
 
 
