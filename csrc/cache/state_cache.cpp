@@ -1,6 +1,7 @@
 #include "cache/state_cache.h"
 
 #include <algorithm>
+#include <ranges>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -71,6 +72,7 @@ void StateCache::fork(int32_t parent, int32_t child) {
   sequence.block = source.block;
   sequence.latest = source.latest;
   sequence.planned = source.planned;
+  sequence.passed = source.passed;
   sequence.rolls_from = source.rolls_from;
   if (sequence.block != kNone) pool().retain(sequence.block);
 }
@@ -90,6 +92,7 @@ void StateCache::close(int32_t slot, const BlockHashes* hashes, int32_t committe
     }
     settle(sequence, own, hashes, committed, now);
   }
+  if (hashes) renew_passed(sequence, *hashes, now, true);
   for (const int32_t block : sequence.spares) release(block, now);
   if (sequence.guess_block != kNone) release(sequence.guess_block, now);
   sequence = {};
@@ -122,7 +125,10 @@ std::vector<StateCache::Place> StateCache::hinted_places(const CheckpointHints& 
 void StateCache::choose_places(Sequence& sequence, const CheckpointHints& hints, int32_t known,
                                int32_t from) {
   sequence.places = hinted_places(hints);
-  std::erase_if(sequence.places, [&](const Place& place) { return place.position <= from; });
+  while (!sequence.places.empty() && sequence.places.back().position <= from) {
+    sequence.passed.push_back(sequence.places.back());
+    sequence.places.pop_back();
+  }
   const int32_t interval = options_.interval;
   for (int32_t index = from / interval + 1; index <= (hints.prompt_len - 1) / interval; ++index) {
     add_place(sequence.places, {index * interval, Worth::minor}, from);
@@ -213,10 +219,11 @@ void StateCache::plan(const StateChunk& chunk, const BlockHashes* hashes, const 
           "the state is not at the chunk");
   require(holds_alone(sequence) || !sequence.spares.empty(), "a step's state must be reserved");
   const Nanoseconds now = monotonic_now();
-  begin(sequence, hashes, now);
+  begin(sequence);
 
   // The last block boundary that the step leaves behind. The source may already stand for it.
   const int32_t boundary = aligned(chunk.end - 1);
+  if (hashes && base <= boundary) renew_passed(sequence, *hashes, now, false);
   Pending used = {source, chunk.end};
   if (hashes && base <= boundary && boundary <= chunk.start && should_roll(sequence, boundary)) {
     used.place = {boundary, Worth::plain};
@@ -243,6 +250,7 @@ void StateCache::plan(const StateChunk& chunk, const BlockHashes* hashes, const 
   while (!sequence.places.empty() && sequence.places.back().position <= chunk.end) {
     const Place place = sequence.places.back();
     sequence.places.pop_back();
+    sequence.passed.push_back(place);
     if (hashes && write_checkpoint(place, false)) sequence.latest = place.position;
   }
   if (hashes && boundary > chunk.start && should_roll(sequence, boundary)) {
@@ -254,18 +262,13 @@ void StateCache::plan(const StateChunk& chunk, const BlockHashes* hashes, const 
 }
 
 // A sequence may be opened many times while it waits, so its hit counts only once it runs.
-void StateCache::begin(Sequence& sequence, const BlockHashes* hashes, Nanoseconds now) {
+void StateCache::begin(Sequence& sequence) {
   missed_tokens_ += std::exchange(sequence.missed, 0);
   sequence.has_junction = false;
   if (!sequence.worth_of_hit) return;
   Worth& worth = info(sequence.block).worth;
   const Worth found = *std::exchange(sequence.worth_of_hit, std::nullopt);
   worth = worth == Worth::plain ? found : Worth::shared;
-  if (hashes == nullptr) return;
-  // Like the KV before the hit, a system prompt's checkpoint lives as long as any turn names it.
-  for (const Place& place : hinted_places(hashes->hints)) {
-    if (place.position < sequence.latest) renew(*hashes, place, now);
-  }
 }
 
 int32_t StateCache::obtain(Sequence& sequence, const TakeBlock& take) {
@@ -320,6 +323,17 @@ bool StateCache::renew(const BlockHashes& hashes, Place place, Nanoseconds now) 
   pool().retain(block);
   release(block, now);
   return true;
+}
+
+// Like its KV, a sequence's checkpoints are in use for as long as it runs, which can be longer than
+// they take to expire. The minor ones are kept from expiring, and otherwise left to age.
+void StateCache::renew_passed(Sequence& sequence, const BlockHashes& hashes, Nanoseconds now,
+                              bool closing) {
+  const bool with_minor = closing || now - sequence.minor_renewed > pool().options().ttl / 2;
+  if (with_minor) sequence.minor_renewed = now;
+  for (const Place& place : sequence.passed | std::views::reverse) {
+    if (with_minor || place.worth != Worth::minor) renew(hashes, place, now);
+  }
 }
 
 void StateCache::drop_rolling(Sequence& sequence) {

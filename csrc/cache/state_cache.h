@@ -118,6 +118,8 @@ class StateCache {
     std::vector<Place> places;  // for checkpoints that are still to be planned, the last first
     int32_t latest = 0;         // the last of those that has one, or the hit
     int32_t planned = 0;
+    std::vector<Place> passed;  // the other places, the first first
+    Nanoseconds minor_renewed = 0;
     // Until its first step:
     std::optional<Worth> worth_of_hit;
     int32_t missed = 0;
@@ -135,10 +137,11 @@ class StateCache {
   static bool add_place(std::vector<Place>& places, Place place, int32_t from);
   bool holds_alone(const Sequence& sequence) const;
   bool should_roll(const Sequence& sequence, int32_t position) const;
-  void begin(Sequence& sequence, const BlockHashes* hashes, Nanoseconds now);
+  void begin(Sequence& sequence);
   int32_t obtain(Sequence& sequence, const TakeBlock& take);
   int32_t choose_target(Sequence& sequence, Pending source, const TakeBlock& take);
   bool renew(const BlockHashes& hashes, Place place, Nanoseconds now);
+  void renew_passed(Sequence& sequence, const BlockHashes& hashes, Nanoseconds now, bool closing);
   void drop_rolling(Sequence& sequence);
   void settle(Sequence& sequence, const Pending& pending, const BlockHashes* hashes,
               int32_t committed, Nanoseconds now);

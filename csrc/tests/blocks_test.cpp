@@ -70,10 +70,11 @@ class MockBacking : public Backing {
   std::array<uint32_t, kPages * kTokensPerPage> values_ = {};
 };
 
-// A model with one cache group for each of `windows`.
+// A model with one cache group for each of `windows`, and perhaps one of recurrent state.
 struct Model {
   Model(const std::shared_ptr<Ledger>& ledger, std::atomic<int>& backed,
-        const std::vector<int32_t>& windows, Nanoseconds ttl = kNever, int32_t reserve_pages = 0)
+        const std::vector<int32_t>& windows, Nanoseconds ttl = kNever, int32_t reserve_pages = 0,
+        bool has_state = false)
       : tables(windows.size()) {
     const PoolOptions options = {kPageBytes, kBlocksPerPage, kPages * kBlocksPerPage, true,
                                  ttl,        reserve_pages};
@@ -84,11 +85,20 @@ struct Model {
       Ledger::Lock lock = ledger->lock();
       CHECK(pool->wake(lock));
     }
-    manager.emplace(groups, Table{tokens.data(), kSlots, kMaxTokens}, kBlockSize, true);
+    std::optional<StateOptions> state;
+    if (has_state) {
+      states = std::make_shared<MockBacking>(backed);
+      state = {std::make_shared<PagePool>(ledger, states, options), 10 * kBlockSize};
+      Ledger::Lock lock = ledger->lock();
+      CHECK(state->pool->wake(lock));
+    }
+    manager.emplace(groups, Table{tokens.data(), kSlots, kMaxTokens}, kBlockSize, true, state);
   }
 
   int32_t open(int32_t slot, int32_t num_tokens) {
-    return manager->open(slot, std::make_shared<BlockHashes>(), num_tokens, num_tokens);
+    const auto hashes = std::make_shared<BlockHashes>();
+    hashes->hints = {num_tokens, {2 * kBlockSize}};
+    return manager->open(slot, hashes, num_tokens, num_tokens);
   }
   bool reserve(int32_t slot, int32_t num_tokens) {
     return manager->reserve({&slot, 1}, {&num_tokens, 1}) == 1;
@@ -105,6 +115,7 @@ struct Model {
   std::array<int32_t, kSlots * kMaxTokens> tokens = {};
   std::vector<std::array<int32_t, kSlots * kMaxTokens>> tables;
   std::vector<std::shared_ptr<MockBacking>> backings;
+  std::shared_ptr<MockBacking> states;
   std::vector<GroupOptions> groups;
   std::optional<BlockManager> manager;
 };
@@ -181,6 +192,17 @@ void serve(Model& model, unsigned seed, int& hits) {
         model.value(group, slot, position) = expected(slot, position);
       }
     }
+    if (goes_on && model.states) {
+      const int32_t count = target - length;
+      const StateRows rows =
+          model.manager->plan_states({&slot, 1}, {&length, 1}, {&target, 1}, {&count, 1});
+      CHECK(length == 0 || model.states->value(rows.sources[0], 0) == expected(slot, length));
+      model.states->value(rows.targets[0], 0) = expected(slot, target);
+      for (size_t index = 0; index < rows.checkpoint_rows.size(); ++index) {
+        const int32_t position = length + rows.checkpoint_rows[index] + 1;
+        model.states->value(rows.checkpoint_blocks[index], 0) = expected(slot, position);
+      }
+    }
     if (goes_on) {
       length = target;
       model.manager->commit({&slot, 1}, {&length, 1});
@@ -199,8 +221,13 @@ void test_allocation_racing_with_release_never_changes_a_live_block() {
   {
     Model plain(ledger, backed, {0}, kNever, 1);
     Model mixed(ledger, backed, {0, 9}, 200'000, 1);
-    std::atomic<int> serving = 2;
-    int plain_hits = 0, mixed_hits = 0;
+    Model hybrid(ledger, backed, {0}, 2'000'000, 1, true);
+    std::atomic<int> serving = 3;
+    int plain_hits = 0, mixed_hits = 0, hybrid_hits = 0;
+    std::thread hybrid_thread([&] {
+      serve(hybrid, 4, hybrid_hits);
+      --serving;
+    });
     std::thread plain_thread([&] {
       serve(plain, 1, plain_hits);
       --serving;
@@ -225,7 +252,8 @@ void test_allocation_racing_with_release_never_changes_a_live_block() {
     }
     plain_thread.join();
     mixed_thread.join();
-    CHECK(plain_hits > 0 && mixed_hits > 0);
+    hybrid_thread.join();
+    CHECK(plain_hits > 0 && mixed_hits > 0 && hybrid_hits > 0);
     CHECK(plain.backings[0]->releases > 0 && mixed.backings[1]->releases > 0);
   }
   const Ledger::Lock lock = ledger->lock();

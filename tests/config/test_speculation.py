@@ -50,6 +50,25 @@ def test_ngram_drafts_are_on_until_turned_off(flags):
     assert chosen(flags) is None
 
 
+@pytest.mark.parametrize("method", ["mtp", "qwen3_next_mtp", "qwen3_5_mtp", "nemotron_h_mtp"])
+def test_every_spelling_of_the_mtp_head_means_the_same(method):
+    assert chosen(f"-sc.method {method} --spec-tokens 2") == Speculation("mtp", 2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [
+        ("", "mtp"),
+        ("--spec-tokens 2", "mtp"),
+        ("-sc.method ngram", "ngram"),
+        ("-sc.prompt_lookup_max 4", "ngram"),
+        ("-sc.model small", "draft_model"),
+    ],
+)
+def test_a_model_with_an_mtp_head_uses_it_unless_told_otherwise(flags, method):
+    assert engine_settings(f"m {flags}").speculation.chosen(has_mtp_head=True).method == method
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [

@@ -188,6 +188,18 @@ def test_the_checkpoint_that_a_conversation_has_left_behind_gives_way_first():
     assert cached(toy, prompt(100)) == 0
 
 
+def test_a_checkpoint_does_not_age_while_its_request_runs():
+    toy = hybrid(num_states=6)
+    toy.engine.add(request(0, prompt(100), max_tokens=300))
+    for seed in range(1, 9):
+        toy.engine.add(request(seed, prompt(20, seed), max_tokens=1))
+        for _ in range(30):
+            toy.step()
+    toy.run()
+    assert cached(toy, prompt(100)) == 96
+    assert cached(toy, prompt(20, seed=1)) == 0
+
+
 class Shared(Toy):
     """KV and states come out of one budget, in pages of 1 and of 8 bytes, which expire."""
 

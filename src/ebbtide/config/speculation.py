@@ -16,7 +16,7 @@ from ebbtide.types.errors import SettingsError
 
 MAX_DRAFT_TOKENS = 64
 MAX_NGRAM = 256
-_DEFAULT_DRAFT_TOKENS = {"ngram": 11, "draft_model": 8}
+_DEFAULT_DRAFT_TOKENS = {"ngram": 11, "draft_model": 8, "mtp": 4}
 _DEFAULT_SHORTEST, _DEFAULT_LONGEST = 2, 16
 _AS_STORED = "none"
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
@@ -52,7 +52,7 @@ def _parse_format(value: Any) -> str:
 class _Keys:
     """The keys of the JSON object."""
 
-    method: str | None = setting(None, "`ngram`, `draft_model` or `none`.")
+    method: str | None = setting(None, "`ngram`, `draft_model`, `mtp` or `none`.")
     model: str | None = setting(None, "The draft model.")
     num_speculative_tokens: int | None = setting(
         None, "The most tokens in a draft.", minimum=0, maximum=MAX_DRAFT_TOKENS
@@ -70,6 +70,7 @@ class _Keys:
 _KEYS_OF_METHOD = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
     "draft_model": ("model", "revision", "quantization", "max_model_len"),
+    "mtp": ("max_model_len",),
 }
 
 
@@ -77,7 +78,7 @@ _KEYS_OF_METHOD = {
 class Speculation:
     """What the settings come to, with every default filled in."""
 
-    method: Literal["ngram", "draft_model"]
+    method: Literal["ngram", "draft_model", "mtp"]
     max_draft: int
     adaptive: bool
     shortest_ngram: int = _DEFAULT_SHORTEST
@@ -120,9 +121,10 @@ def _parse_config(value: Any) -> dict[str, Any] | None:
 class SpeculationSettings:
     speculative_config: Mapping[str, Any] | str | None = setting(
         None,
-        "Speculative decoding, which changes no answer: a JSON object with `method` (`ngram` or "
-        "`draft_model`), `model`, `num_speculative_tokens`, `prompt_lookup_min`, "
-        "`prompt_lookup_max`, `quantization` and `adaptive`; or `off`. Default: n-gram drafts.",
+        "Speculative decoding, which changes no answer: a JSON object with `method` (`ngram`, "
+        "`draft_model` or `mtp`), `model`, `num_speculative_tokens`, `prompt_lookup_min`, "
+        "`prompt_lookup_max`, `quantization` and `adaptive`; or `off`. Default: the model's own "
+        "MTP head, or else n-gram drafts.",
         aliases=("-sc",),
         parse=_parse_config,
     )
@@ -155,10 +157,10 @@ class SpeculationSettings:
     def is_default(self) -> bool:
         return all(value is None for value in dataclasses.astuple(self))
 
-    def chosen(self) -> Speculation | None:
+    def chosen(self, *, has_mtp_head: bool = False) -> Speculation | None:
         """None if speculation is off. Raises SettingsError."""
         try:
-            return _choose(self._keys())
+            return _choose(self._keys(), has_mtp_head)
         except SettingsError as error:
             raise SettingsError(f"speculative config: {error}") from None
 
@@ -180,26 +182,29 @@ class SpeculationSettings:
         return _Keys(**{key: value for key, value in values.items() if value is not None})
 
 
-def _choose(keys: _Keys) -> Speculation | None:
+def _choose(keys: _Keys, has_mtp_head: bool) -> Speculation | None:
     if keys.model in _NGRAM_NAMES:
         keys = dataclasses.replace(keys, model=None, method=keys.method or "ngram")
-    method = (keys.method or ("draft_model" if keys.model else "ngram")).strip().lower()
+    method = (keys.method or _implied_method(keys, has_mtp_head)).strip().lower()
     method = "ngram" if method in _NGRAM_NAMES else method
+    method = "mtp" if method.endswith("_mtp") else method  # vLLM has a spelling for each family
     if method in _OFF or keys.num_speculative_tokens == 0:
         return None
     if method not in _KEYS_OF_METHOD:
         raise SettingsError(
-            f"method {reprlib.repr(method)} is not supported. Use ngram, draft_model or none."
+            f"method {reprlib.repr(method)} is not supported. Use ngram, draft_model, mtp or none."
         )
     for other, names in _KEYS_OF_METHOD.items():
         for name in names:
-            if other != method and getattr(keys, name) is not None:
+            if name not in _KEYS_OF_METHOD[method] and getattr(keys, name) is not None:
                 raise SettingsError(
                     f"{name} belongs to method {other}, not {method}. Leave it out."
                 )
     max_draft = keys.num_speculative_tokens or _DEFAULT_DRAFT_TOKENS[method]
     if method == "ngram":
         return Speculation("ngram", max_draft, keys.adaptive, *_ngram_bounds(keys))
+    if method == "mtp":
+        return Speculation("mtp", max_draft, keys.adaptive, max_model_len=keys.max_model_len)
     if not keys.model:
         raise SettingsError(
             "method draft_model needs `model`: a small one with the same tokenizer."
@@ -213,6 +218,13 @@ def _choose(keys: _Keys) -> Speculation | None:
         quantization=keys.quantization,
         max_model_len=keys.max_model_len,
     )
+
+
+def _implied_method(keys: _Keys, has_mtp_head: bool) -> str:
+    if keys.model:
+        return "draft_model"
+    asks_for_ngrams = keys.prompt_lookup_min or keys.prompt_lookup_max
+    return "mtp" if has_mtp_head and not asks_for_ngrams else "ngram"
 
 
 def _ngram_bounds(keys: _Keys) -> tuple[int, int]:

@@ -112,7 +112,7 @@ def _fit(others: MemoryPlan, candidate: Candidate) -> ModelNeeds:
     model = candidate.size(context)
     if others.elastic:
         return model
-    return replace(model, static_blocks=model.blocks_in(_room(others, model)))
+    return replace(model, static_blocks=model.static_blocks_in(_room(others, model)))
 
 
 def _room(others: MemoryPlan, model: ModelNeeds) -> int:

@@ -7,10 +7,13 @@ from typing import Self
 
 from ebbtide.config.memory import CacheSettings
 from ebbtide.memory.pages import PageLayout
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 
 # A model is loaded beside busy ones only if each is left the KV for a sequence of this length.
 _WORKING_TOKENS = 1024
+# A cache of a set size is divided between KV and recurrent state as for sequences of this length,
+# each with this many states: its own, and a checkpoint.
+_USUAL_TOKENS, _USUAL_STATES = 4096, 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class ModelNeeds:
         return self.bytes_for(self.peak_blocks(self.context))
 
     @cached_property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent state, and so of one checkpoint."""
+        groups = zip(self.specs, self.layouts, strict=True)
+        return sum(layout.block_bytes for spec, layout in groups if _is_state(spec))
+
+    @cached_property
     def working_bytes(self) -> int:
         """The least KV room in which the model is worth running."""
         if self.static_blocks:
@@ -55,10 +64,14 @@ class ModelNeeds:
         """None where only the budget bounds the cache."""
         if self.static_blocks or self.block_caps:
             return self.static_blocks or self.block_caps
-        if self.cache.num_gpu_blocks_override is not None:
-            return (self.cache.num_gpu_blocks_override,) * len(self.specs)
+        if (num_blocks := self.cache.num_gpu_blocks_override) is not None:
+            tokens = num_blocks * self.cache.block_size
+            num_states = _USUAL_STATES * (1 + tokens // min(self.context, _USUAL_TOKENS))
+            return tuple(num_states if _is_state(spec) else num_blocks for spec in self.specs)
         if self.cache.kv_cache_memory_bytes is None:
             return None
+        if self.state_bytes and self.cache.kv_cache_memory_bytes >= self.sequence_bytes:
+            return self._divide_with_states(self.cache.kv_cache_memory_bytes)
         peaks = self.peak_blocks(self.context)
         one_sequence = sum(n * at.block_bytes for n, at in zip(peaks, self.layouts, strict=True))
         return tuple(self.cache.kv_cache_memory_bytes * peak // one_sequence for peak in peaks)
@@ -98,12 +111,42 @@ class ModelNeeds:
             return self.max_blocks
         return tuple(map(min, blocks, self.max_blocks or blocks))
 
+    def static_blocks_in(self, room: int) -> tuple[int, ...]:
+        """Divides `room`, which holds one whole sequence, for good."""
+        if self.state_bytes and not self.max_blocks:
+            return self._divide_with_states(room)
+        return self.blocks_in(room)
+
     def concurrency(self, room: int) -> float:
         """How many sequences of the whole context fit in `room`."""
         pairs = zip(self.blocks_in(room), self.peak_blocks(self.context), strict=True)
         return min(blocks / peak for blocks, peak in pairs)
 
     def tokens_in(self, room: int) -> int:
-        if len(self.specs) == 1:
+        if len(self.specs) == 1 and not self.state_bytes:
             return self.blocks_in(room)[0] * self.cache.block_size
         return int(self.concurrency(room) * self.context)
+
+    def states_in(self, room: int) -> int:
+        """The most recurrent states and checkpoints that `room` holds, with no KV beside them."""
+        group = next(index for index, spec in enumerate(self.specs) if _is_state(spec))
+        most = self.layouts[group].blocks_in(room)
+        return min(most, self.max_blocks[group]) if self.max_blocks else most
+
+    def _divide_with_states(self, room: int) -> tuple[int, ...]:
+        """One sequence has the whole context. If all had, there would be far too few states."""
+        usual = self.peak_blocks(min(self.context, _USUAL_TOKENS))
+        shares = [
+            layout.block_bytes * (_USUAL_STATES if _is_state(spec) else blocks)
+            for spec, layout, blocks in zip(self.specs, self.layouts, usual, strict=True)
+        ]
+        rest = room - self.sequence_bytes
+        groups = zip(self.layouts, self.peak_blocks(self.context), shares, strict=True)
+        return tuple(
+            layout.blocks_in(layout.bytes_for(peak) + rest * share // sum(shares))
+            for layout, peak, share in groups
+        )
+
+
+def _is_state(spec: CacheSpec) -> bool:
+    return isinstance(spec, RecurrentStateSpec)

@@ -137,6 +137,11 @@ class MemoryPlan:
                 f"Maximum concurrency for {model.context:,} tokens per request: "
                 f"{model.concurrency(room):.2f}x{whose}"
             )
+            if model.state_bytes:
+                lines.append(
+                    f"Recurrent state: {format_bytes(model.state_bytes)} for each sequence and each "
+                    f"checkpoint, from the KV cache, which holds at most {model.states_in(room):,}{whose}"
+                )
         return lines
 
     def _whose_host(self) -> str:

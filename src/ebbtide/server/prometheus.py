@@ -129,6 +129,12 @@ def _add_memory(add: _Families, stats: ModelStats) -> None:
         add.gauge("ebbtide:model_memory_bytes", "Charged to a model, but for KV.", size, use=use)
     for state, size in stats.kv_pages.items():
         add.gauge("ebbtide:kv_memory_bytes", "KV pages, by their state.", size, state=state)
+    if (states := stats.engine.states) is not None:
+        add.gauge("ebbtide:state_size_bytes", "One recurrent state.", states.block_bytes)
+        add.gauge("ebbtide:states_live", "States that running sequences hold.", states.num_live)
+        add.gauge("ebbtide:state_checkpoints", "States kept for hits.", states.num_checkpoints)
+        help = "Tokens computed again for lack of a checkpoint."
+        add.counter("ebbtide:checkpoint_missed_tokens", help, states.missed_tokens)
     add.gauge("ebbtide:model_loaded", "1 while the weights are in memory.", stats.loaded)
     add.counter("ebbtide:model_loads", "Times that the weights were loaded.", stats.num_loads)
     add.gauge("ebbtide:model_load_seconds", "What the last load took.", stats.last_load_seconds)
