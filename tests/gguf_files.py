@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from tests.checkpoints import CHAT_TEMPLATE, END_TOKEN, SPECIAL_TOKENS, read_tensors
+from tests.hybrid_gguf_files import ARCHITECTURES, converted_hybrid
 
 _ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 _KEYS = {
@@ -49,7 +50,8 @@ def write_gguf(path, metadata, tensors, types=Type.F32, tensors_per_part=0) -> P
     for name, values in tensors.items():
         if values is not None:
             stored = types(name) if callable(types) else types
-            stored = Type.F32 if values.ndim == 1 or "gate_inp" in name else stored
+            if values.ndim == 1 or re.search(r"gate_inp|conv(1d)?\.weight|ssm_([ad]$|norm)", name):
+                stored = Type.F32
             writer.add_tensor(name, _encoded(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -78,7 +80,7 @@ def converted(folder):
     config = json.loads((folder / "config.json").read_text())
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     config |= rope.get("full_attention", rope)
-    name = _ARCHITECTURES.get(config["model_type"], config["model_type"])
+    name = (_ARCHITECTURES | ARCHITECTURES).get(config["model_type"], config["model_type"])
     own = {}
     for key, spellings in _KEYS.items():
         own[key] = next((config[each] for each in spellings.split() if each in config), None)
@@ -86,7 +88,10 @@ def converted(folder):
     if "layer_types" in config:
         windowed = [each == "sliding_attention" for each in config["layer_types"]]
         own["attention.sliding_window_pattern"] = windowed
-    tensors = _tensors(read_tensors(folder), name, own)
+    if config["model_type"] in ARCHITECTURES:
+        own, tensors = converted_hybrid(folder, own)
+    else:
+        tensors = _tensors(read_tensors(folder), name, own)
     if "long_factor" in config:
         own["rope.dimension_count"] = 2 * len(config["long_factor"])
         stretch = own["context_length"] / (trained := config["original_max_position_embeddings"])

@@ -1,10 +1,11 @@
-"""llama.cpp's quantiser, tokenizer and perplexity, through its C API. Runs in its environment.
+"""llama.cpp's quantiser, tokenizer, perplexity and logits, by its C API. Runs in its environment.
 
     llama_cpp_tools.py quantize SOURCE TARGET TYPE
     llama_cpp_tools.py tokenize FILE < texts.json
     llama_cpp_tools.py perplexity FILE WINDOW THREADS < text.json
+    llama_cpp_tools.py logits FILE TARGET.npy THREADS < chunks_of_ids.json
 
-The last two print JSON.
+`tokenize` and `perplexity` print JSON.
 """
 
 import ctypes
@@ -75,8 +76,29 @@ def perplexity(path: str, window_text: str, threads: str) -> None:
     print(json.dumps({"perplexity": np.exp(np.mean(losses)), "num_scored_tokens": len(losses)}))
 
 
+def save_logits(path: str, target: str, threads: str) -> None:
+    """Of every token of one text, with a step for each chunk."""
+    chunks = json.load(sys.stdin)
+    model, vocab = load(path, vocab_only=False)
+    options = llama.llama_context_default_params()
+    options.n_ctx = options.n_batch = sum(map(len, chunks))
+    options.n_threads = options.n_threads_batch = int(threads)
+    context = llama.llama_init_from_model(model, options)
+    batch = llama.llama_batch_init(options.n_batch, 0, 1)
+    rows = []
+    for chunk in chunks:
+        batch.n_tokens = len(chunk)
+        for row, token in enumerate(chunk):
+            batch.token[row], batch.pos[row], batch.logits[row] = token, len(rows) + row, True
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
+        if status := llama.llama_decode(context, batch):
+            sys.exit(f"llama_decode returned {status}")
+        shape = (len(chunk), llama.llama_vocab_n_tokens(vocab))
+        rows.extend(np.ctypeslib.as_array(llama.llama_get_logits(context), shape).copy())
+    np.save(target, rows)
+
+
 if __name__ == "__main__":
     llama.llama_backend_init()
-    {"quantize": quantize, "tokenize": tokenize, "perplexity": perplexity}[sys.argv[1]](
-        *sys.argv[2:]
-    )
+    commands = {"quantize": quantize, "tokenize": tokenize, "perplexity": perplexity}
+    (commands | {"logits": save_logits})[sys.argv[1]](*sys.argv[2:])

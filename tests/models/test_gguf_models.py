@@ -51,7 +51,7 @@ def distance(ours, theirs):
 
 @pytest.mark.parametrize(
     "family",
-    [*CHANGES, "qwen3", "phi3", "gpt2"],
+    [*CHANGES, "qwen3", "phi3", "gpt2", "qwen3_5", "lfm3", "granite_hybrid"],
 )
 def test_each_architecture_gives_the_logits_of_its_source(family, tmp_path):
     source = save_family(tmp_path / "source", family, num_heads=8, **CHANGES.get(family, {}))

@@ -157,7 +157,6 @@ def _mtp(config: Config, attention: LayerSpec, moe: LayerSpec) -> MtpSpec:
 
 
 def read_gguf(keys: GgufKeys) -> dict[str, Any]:
-    """The converter reorders the rows of Q and K alike, which without RoPE changes nothing."""
     has_experts = bool(keys.get("expert_count"))
     widths = keys.by_layer("feed_forward_length")
     letters = [
@@ -220,4 +219,5 @@ FAMILY = Family(
     scaling_extends_context=False,
     count_layers=count_layers,
     read_gguf=read_gguf,
+    restore_gguf=llama.restore_gguf,
 )
