@@ -26,7 +26,7 @@ from ebbtide.ops.trace import (
 )
 from ebbtide.ops.weights import Linear, Norm, ShardAxis
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
-from ebbtide.weights.checkpoint import Checkpoint, OutlineCheckpoint
+from ebbtide.weights.checkpoint import Checkpoint, StoredCheckpoint
 
 Stage: TypeAlias = Callable[[Tensors, Op], Op]
 FeedForward: TypeAlias = Callable[[Tensors, Op], MatMul | MoE]
@@ -193,7 +193,7 @@ class DecoderSpec:
         """None if the checkpoint has no head."""
         if self.mtp is None:
             return None
-        if isinstance(checkpoint, OutlineCheckpoint):
+        if not isinstance(checkpoint, StoredCheckpoint):
             return Tensors(checkpoint, "mtp.") if self.mtp.num_in_config else None
         prefixes = ("mtp.", "model.mtp.", f"blk.{len(self.layers)}.")
         choices = (Tensors(checkpoint, prefix) for prefix in prefixes)

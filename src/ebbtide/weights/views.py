@@ -17,7 +17,7 @@ from ebbtide.types.quantized import (
     TensorSource,
     is_grouped,
 )
-from ebbtide.weights.safetensors_file import StoredTensor
+from ebbtide.weights.safetensors_file import SafetensorsTensor
 
 # Any row of a transposed matrix takes a pass over the whole stored one. So a pass gathers this many
 # weights (8 MiB), and the thread's next reads are served from them.
@@ -31,13 +31,12 @@ _Value = TypeVar("_Value", bound=np.generic)
 
 def rows_of(source: TensorSource, start: int, stop: int) -> TensorSource:
     """Rows [start:stop]. They are a `GroupedSource` if `source` is one."""
-    view = _GroupedRange if is_grouped(source) else _Range
-    return view(source, start, (stop - start, *source.shape[1:]))
+    return row_runs(source, (start,), stop - start)
 
 
 def row_runs(source: TensorSource, starts: Sequence[int], size: int) -> TensorSource:
     """`size` rows from each of `starts`, in that order. A `GroupedSource` stays one."""
-    view = _GroupedRowRuns if is_grouped(source) else _RowRuns
+    view = _GroupedRows if is_grouped(source) else _Rows
     return view(source, starts, size, (len(starts) * size, *source.shape[1:]))
 
 
@@ -45,9 +44,8 @@ def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
     """Columns [start:stop]. They are a `GroupedSource` if they are whole groups of one."""
     if isinstance(matrix, _Transposed):
         return transposed(rows_of(matrix.source, start, stop))
-    if isinstance(matrix, _Range):
-        columns = columns_of(matrix.source, start, stop)
-        return rows_of(columns, matrix.first, matrix.first + matrix.shape[0])
+    if isinstance(matrix, _Rows):
+        return row_runs(columns_of(matrix.source, start, stop), matrix.starts, matrix.size)
     return column_runs(matrix, [start], stop - start)
 
 
@@ -75,9 +73,9 @@ def read_floats(source: TensorSource, start: int, stop: int) -> Float32Array:
 
 def reading_bytes(source: TensorSource) -> int:
     """What a thread that reads `source` holds besides the rows that it gets."""
-    if isinstance(source, _Range):
+    if isinstance(source, _Rows) and len(source.starts) == 1:
         return reading_bytes(source.source)
-    if isinstance(source, _RowRuns | _Columns):
+    if isinstance(source, _Part):
         own = 6 * max(_CUT_WEIGHTS, source.source.shape[-1])  # in float32, with a bf16 copy
         return own + reading_bytes(source.source)
     if not isinstance(source, _Transposed):
@@ -87,50 +85,41 @@ def reading_bytes(source: TensorSource) -> int:
     return 2 * min(num_rows * width, _BAND_WEIGHTS) + 6 * _ROWS_PER_READ * num_rows
 
 
-def constant(value: float, size: int) -> TensorSource:
-    """A vector. bf16 must hold `value` exactly."""
-    return _Constant(int(np.float32(value).view(np.uint32)) >> 16, (size,))
+def constant(value: float, *shape: int) -> TensorSource:
+    """bf16 must hold `value` exactly."""
+    bits = np.uint16(np.float32(value).view(np.uint32) >> 16)
+    return InMemory(shape, np.broadcast_to(bits, shape))
 
 
 @dataclass(frozen=True, eq=False)
-class _Range:
-    source: TensorSource
-    first: int
+class InMemory:
     shape: tuple[int, ...]
+    values: Bf16Array
 
     def read(self, start: int, stop: int) -> Bf16Array:
-        return self.source.read(*self._in_source(start, stop))
-
-    def read_floats(self, start: int, stop: int) -> Float32Array:
-        return read_floats(self.source, *self._in_source(start, stop))
-
-    def _in_source(self, start: int, stop: int) -> tuple[int, int]:
-        start, stop, _ = slice(start, stop).indices(self.shape[0])
-        return self.first + start, self.first + stop
+        return self.values[start:stop].copy()
 
 
-class _GroupedRange(_Range):
+@dataclass(frozen=True, eq=False)
+class _Part:
+    source: TensorSource
+    starts: Sequence[int]  # of its runs of rows or of columns
+    size: int  # of each run
+    shape: tuple[int, ...]
+
     @property
     def group_format(self) -> GroupFormat:
+        """Only of a part that has `read_groups`."""
         return cast(GroupedSource, self.source).group_format
 
-    def read_groups(self, start: int, stop: int) -> GroupedRows:
-        return cast(GroupedSource, self.source).read_groups(*self._in_source(start, stop))
 
-
-@dataclass(frozen=True, eq=False)
-class _RowRuns:
-    source: TensorSource
-    starts: Sequence[int]
-    size: int
-    shape: tuple[int, ...]
-
+class _Rows(_Part):
     def read(self, start: int, stop: int) -> Bf16Array:
-        return np.concatenate([self.source.read(*run) for run in self._in_source(start, stop)])
+        return _joined([self.source.read(*run) for run in self._in_source(start, stop)])
 
     def read_floats(self, start: int, stop: int) -> Float32Array:
         runs = self._in_source(start, stop)
-        return np.concatenate([read_floats(self.source, *run) for run in runs])
+        return _joined([read_floats(self.source, *run) for run in runs])
 
     def _in_source(self, start: int, stop: int) -> list[tuple[int, int]]:
         """At least one run, though it may be empty."""
@@ -144,40 +133,34 @@ class _RowRuns:
         return runs or [(0, 0)]
 
 
-class _GroupedRowRuns(_RowRuns):
-    @property
-    def group_format(self) -> GroupFormat:
-        return cast(GroupedSource, self.source).group_format
-
+class _GroupedRows(_Rows):
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         source = cast(GroupedSource, self.source)
         return _stacked([source.read_groups(*run) for run in self._in_source(start, stop)])
 
 
+def _joined(parts: Sequence[NDArray[_Value]]) -> NDArray[_Value]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 def _stacked(parts: Sequence[GroupedRows]) -> GroupedRows:
     offsets = [part.offsets for part in parts if part.offsets is not None]
     return GroupedRows(
-        np.concatenate([part.codes for part in parts]),
-        np.concatenate([part.scales for part in parts]),
-        np.concatenate(offsets) if offsets else None,
+        _joined([part.codes for part in parts]),
+        _joined([part.scales for part in parts]),
+        _joined(offsets) if offsets else None,
     )
 
 
-@dataclass(frozen=True, eq=False)
-class _Columns:
-    source: TensorSource
-    starts: Sequence[int]
-    size: int
-    shape: tuple[int, ...]
-
+class _Columns(_Part):
     def read(self, start: int, stop: int) -> Bf16Array:
         source, runs = self.source, self._runs(start, stop)
-        if isinstance(source, StoredTensor) and len(self.starts) == 1:
+        if isinstance(source, SafetensorsTensor) and len(self.starts) == 1:
             columns = slice(self.starts[0], self.starts[0] + self.size)
             parts = [np.ascontiguousarray(source.read_columns(*run, columns)) for run in runs]
         else:
             parts = [self._chosen(source.read(*run)) for run in runs]
-        return np.concatenate(parts)
+        return _joined(parts)
 
     def _chosen(self, rows: NDArray[_Value], group_size: int = 1) -> NDArray[_Value]:
         """Of rows that have a value for each group."""
@@ -192,10 +175,6 @@ class _Columns:
 
 
 class _GroupedColumns(_Columns):
-    @property
-    def group_format(self) -> GroupFormat:
-        return cast(GroupedSource, self.source).group_format
-
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         size = self.group_format.group_size
         parts = []
@@ -239,12 +218,3 @@ class _Band:
     start: int
     stop: int
     rows: Bf16Array
-
-
-@dataclass(frozen=True, eq=False)
-class _Constant:
-    bits: int
-    shape: tuple[int, ...]
-
-    def read(self, start: int, stop: int) -> Bf16Array:
-        return np.full(self.shape, self.bits, np.uint16)[start:stop]

@@ -110,7 +110,7 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
 
 def restore_gguf(keys: GgufKeys, tensor: GgufTensor) -> GgufTensor:
     """The order of the value heads is restored by `GatedDeltaNetSpec`."""
-    name = tensor.entry.name
+    name = tensor.name
     has_offset = name.endswith("norm.weight") and not name.endswith("ssm_norm.weight")
     return replace(tensor, added=NORM_OFFSET) if has_offset else tensor
 

@@ -1,17 +1,15 @@
 """Hands a GGUF file's tensors to a model, and sees that none is missing or left over."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable
+from typing import cast
 
 from ebbtide.config.model import ModelSettings
-from ebbtide.types.checks import shown
-from ebbtide.types.errors import ModelLoadError
-from ebbtide.types.quantized import TensorSource
-from ebbtide.weights.checkpoint import unstacked
+from ebbtide.weights.checkpoint import StoredCheckpoint
 from ebbtide.weights.gguf.model import GgufModel
-from ebbtide.weights.gguf.tensors import GgufTensor, QuantizedMatrix
+from ebbtide.weights.gguf.tensors import GgufTensor
+from ebbtide.weights.stored import StoredTensor
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
@@ -43,59 +41,23 @@ def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
     return []
 
 
-class GgufCheckpoint:
-    """A `Checkpoint`. `restore` undoes what llama.cpp's converter did to a tensor's values."""
+class GgufCheckpoint(StoredCheckpoint):
+    """`restore` undoes what llama.cpp's converter did to a tensor's values."""
 
     def __init__(
         self, model: GgufModel, restore: Callable[[GgufTensor], GgufTensor] = lambda tensor: tensor
     ) -> None:
-        self._model = model
+        super().__init__(model.name, model.tensors, "its metadata")
+        self.pass_over("|".join(ROPE_TENSORS))
         self._restore = restore
-        self._unclaimed = set(model.tensors).difference(ROPE_TENSORS)
 
-    def has(self, name: str) -> bool:
-        return name in self._model.tensors
+    def take(self, name: str, *shape: int) -> GgufTensor:
+        return self._restore(cast(GgufTensor, super().take(name, *shape)))
 
-    def pass_over(self, pattern: str) -> None:
-        self._unclaimed = {name for name in self._unclaimed if not re.fullmatch(pattern, name)}
-
-    def take(self, name: str, *shape: int) -> TensorSource:
-        return self._restore(self._take(name, shape))
-
-    def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
-        table = self.take(name, *shape)
-        return table, self.take(twin, *shape) if self.has(twin) else table
-
-    def finish(self) -> None:
-        if self._unclaimed:
-            more = f" and {len(self._unclaimed) - 1:,} more" if len(self._unclaimed) > 1 else ""
-            raise ModelLoadError(
-                f"{self._model.name} has unclaimed tensor {shown(min(self._unclaimed))}{more}: "
-                "the model that its metadata describes has no use for it."
-            )
-
-    def _take(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
-        file, entry = self._model.name, self._model.tensors.get(name)
-        if entry is None:
-            raise ModelLoadError(f"{file} is missing tensor {name}, which its metadata calls for.")
-        if not _fits(entry.shape, shape):
-            raise ModelLoadError(
-                f"{file} has tensor {name} of shape {list(entry.shape)}, where its metadata calls "
-                f"for {list(shape)}."
-            )
-        self._unclaimed.discard(name)
-        shape = unstacked(shape)
-        if entry.type.group_format is None:
-            return GgufTensor(entry, shape)
-        if len(shape) == 1 or shape[1] != entry.shape[-1]:
-            raise ModelLoadError(
-                f"{file} stores {name} as {entry.type.name}, which is for matrices."
-            )
-        return QuantizedMatrix(entry, shape)
-
-
-def _fits(stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    """The converter adds and drops axes of size 1, and folds Mamba2's norm into rows."""
-    if len(shape) == 1:
-        return math.prod(stored) == shape[0]
-    return [size for size in stored if size != 1] == [size for size in shape if size != 1]
+    def _fits(self, tensor: StoredTensor, shape: tuple[int, ...]) -> bool:
+        """The converter adds and drops axes of size 1, and folds Mamba2's norm into rows."""
+        if tensor.type.unpack and (len(shape) == 1 or tensor.shape[-1] != shape[-1]):
+            return False  # blocks of integers are read in whole rows
+        if len(shape) == 1:
+            return math.prod(tensor.shape) == shape[0]
+        return [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
