@@ -92,16 +92,16 @@ def shard_model(whole: Model, rank: int, size: int) -> Model:
             shards[value] = _shard_matrix(value, rank, size)
         return shards[value] if isinstance(value, Op | Linear) else value
 
-    for op in whole.ops:
+    for op in (*whole.ops, *whole.mtp_ops):
         values = {field.name: shard_of(getattr(op, field.name)) for field in fields(op)}
         if _gives_partial_sums(op):
             residual = values.pop("residual", None)
             shards[op] = AllReduce(type(op)(**values).sharded(size), residual)
         else:
             shards[op] = type(op)(**values).sharded(size)
-    ops = trace(*map(shard_of, whole.ops))
+    ops, mtp_ops = (trace(*map(shard_of, each)) for each in (whole.ops, whole.mtp_ops))
     specs = tuple(_shard_cache(spec, ops, size) for spec in whole.cache_specs)
-    return replace(whole, ops=ops, cache_specs=specs)
+    return replace(whole, ops=ops, mtp_ops=mtp_ops, cache_specs=specs)
 
 
 def _shard_cache(spec: CacheSpec, shard_ops: Sequence[Op], size: int) -> CacheSpec:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
 
-from ebbtide.ops.trace import Op
+from ebbtide.ops.trace import HiddenInput, Op
 from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
+from ebbtide.types.sizes import round_up
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 
 
@@ -33,10 +34,16 @@ class Model:
     def kv_specs(self) -> list[KvSpec]:
         return [spec for spec in self.cache_specs if not isinstance(spec, RecurrentStateSpec)]
 
+    @property
+    def hidden_width(self) -> int:
+        """Of the float32 rows that its MTP head takes, or 0."""
+        return next((op.width for op in self.mtp_ops if isinstance(op, HiddenInput)), 0)
+
     def with_max_drafts(self, max_drafts: int) -> Self:
         """The model whose recurrent state, if it has one, can take back that many draft tokens."""
+        sizes = {"max_drafts": max_drafts, "hidden_row_bytes": round_up(4 * self.hidden_width, 64)}
         specs = tuple(
-            replace(spec, max_drafts=max_drafts) if isinstance(spec, RecurrentStateSpec) else spec
+            replace(spec, **sizes) if isinstance(spec, RecurrentStateSpec) else spec
             for spec in self.cache_specs
         )
         return replace(self, cache_specs=specs)

@@ -233,16 +233,6 @@ def test_two_normed_inputs_go_into_one_product_whose_rows_come_out():
     assert np.isnan(rows[-1]).all()
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_head_reads_its_targets_vocabulary_and_does_not_load_it(quantization, monkeypatch):
-    head = joined_model()[0]
-    alone = logits_of(rig_of(head, quantization=quantization), hidden_input=HIDDEN)
-    target = rig_of(model_of(Mamba2), quantization=quantization)
-    monkeypatch.setattr(TABLE.parts[0], "read", None)
-    borrowing = rig_of(head, quantization=quantization, lender=target.runner)
-    assert np.array_equal(logits_of(borrowing, hidden_input=HIDDEN), alone)
-
-
 def test_a_parameter_keeps_its_float32_and_may_not_be_nan(tmp_path):
     values = np.array([7.001, 7.002, 7.003, np.nan], np.float32)  # alike in bf16
     save_file({"bias": values}, tmp_path / "model.safetensors")

@@ -56,10 +56,7 @@ def _rows_per_read(num_inputs: int) -> int:
 
 
 class PackedWeights:
-    """`add` every weight first. Nothing is read or touched before `load`.
-
-    A matrix that `lender` has is not stored again, and can be read only while that is loaded.
-    """
+    """`add` every weight first. Nothing is read or touched before `load`."""
 
     def __init__(
         self,
@@ -67,7 +64,6 @@ class PackedWeights:
         num_threads: int,
         quantization: Quantization | None = None,
         origin: Origin | None = None,
-        lender: "PackedWeights | None" = None,
     ) -> None:
         self._kernels = kernels
         self._max_threads = num_threads
@@ -75,8 +71,6 @@ class PackedWeights:
         self._origin = origin
         self._arena = Arena()
         self._matrices: dict[Linear, list[_Matrix]] = {}
-        self._lender = lender
-        self._borrowed: dict[Linear, PackedWeights] = {}
         self.vectors = Vectors(self._arena)
 
     @property
@@ -95,8 +89,6 @@ class PackedWeights:
     def quantized_row_bytes(self) -> int:
         """The most that one row of inputs takes as integers, or 0 if all the weights are bf16."""
         strides = [each.format.input_stride(each.num_inputs) for each in self._integer_matrices()]
-        if self._lender is not None and self._borrowed:
-            strides.append(self._lender.quantized_row_bytes)
         return max(strides, default=0)
 
     def add(self, weight: Weight) -> None:
@@ -107,9 +99,6 @@ class PackedWeights:
             self.vectors.add_norm(weight)
             return
         if weight in self._matrices:
-            return
-        if self._lender is not None and weight in self._lender._matrices:
-            self._borrowed[weight] = self._lender
             return
         self._matrices[weight] = []
         first_output = 0
@@ -125,8 +114,6 @@ class PackedWeights:
 
     def segments(self, weight: Linear) -> list[tuple[int, PackedMatrix]]:
         """The matrices that make up a weight, each after the index of its first output."""
-        if weight in self._borrowed:
-            return self._borrowed[weight].segments(weight)
         return [(matrix.first_output, self._packed(matrix)) for matrix in self._matrices[weight]]
 
     def stored_bytes(self, weight: Linear) -> int:

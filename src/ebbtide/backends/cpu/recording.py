@@ -1,7 +1,8 @@
 """Turns a model's ops into a flat list of native calls.
 
 Giving each op its buffers needs only shapes. Addresses come later, in `emit`, when the calls go
-into a program.
+into a program. An MTP head's ops follow the model's, and go into a program of their own: the two
+never run at once, so they share their buffers' room.
 """
 
 import numpy as np
@@ -53,7 +54,8 @@ class Recording:
     def __init__(
         self, model: Model, kernels: Kernels, weights: PackedWeights, block_size: int
     ) -> None:
-        self._ops = model.ops
+        self._ops = (*model.ops, *model.mtp_ops)
+        self._first_of_mtp = len(model.ops)
         self._activation_bytes = kernels.activation_bytes
         self._weights = weights
         self._block_size = block_size
@@ -61,12 +63,12 @@ class Recording:
         self._results: dict[Op, Buffer] = {}
         self._rounded: dict[Op, Buffer] = {}  # a product's input, where that comes as floats
         self._scratch: dict[Op, list[Buffer]] = {}
-        self._angles: dict[Rope, Buffer] = {}
+        self._angles: dict[tuple[Rope, bool], Buffer] = {}  # see `_angles_key`
         self._logits = Buffer(model.vocab_size, False, _FLOAT_BYTES, 0, 0)
         self._slice_rows = _HEAD_SLICE_ROWS
         self._max_rows = 0
         self._scratch_address = 0
-        for index, op in enumerate(model.ops):
+        for index, op in enumerate(self._ops):
             self._plan(index, op)
 
     def place_activations(self, scratch: Arena, max_rows: int) -> int:
@@ -81,10 +83,11 @@ class Recording:
         self._logits.offset = scratch.reserve(num_bytes)
         return num_bytes
 
-    def emit(self, program: Program, scratch: Arena) -> None:
+    def emit(self, program: Program, scratch: Arena, mtp: bool = False) -> None:
         self._scratch_address = scratch.address
         for index, op in enumerate(self._ops):
-            self._emit(program, index, op)
+            if (index >= self._first_of_mtp) == mtp:
+                self._emit(program, index, op)
 
     def exchange(
         self, tp_group: TpGroup, scratch: Arena, index: int, num_rows: int, stopped: bool
@@ -138,9 +141,9 @@ class Recording:
                 is_split = isinstance(op, Mamba2) and op.ranks_per_group > 1
                 self._scratch[op] = [mixed, new_buffer(1 if is_split else 0)]
             case Attention(rope=Rope() as rope):
-                if rope not in self._angles:
-                    self._angles[rope] = new_buffer(2 * len(rope.frequencies))
-                self._angles[rope].last_op = index
+                if (key := self._angles_key(rope, index)) not in self._angles:
+                    self._angles[key] = new_buffer(2 * len(rope.frequencies))
+                self._angles[key].last_op = index
             case LmHead():
                 if (shard := op.weight.vocab_shard) and shard.rank:
                     self._logits.width = len(shard.tokens)
@@ -220,11 +223,16 @@ class Recording:
     ) -> None:
         angles = _NO_ROWS
         if op.rope is not None:
-            angles = self._rows(self._angles[op.rope])
-            if self._angles[op.rope].first_op == index:
+            buffer = self._angles[self._angles_key(op.rope, index)]
+            angles = self._rows(buffer)
+            if buffer.first_op == index:
                 program.add_angles(op.rope.frequencies.tolist(), op.rope.scale, angles)
         layer = attention_layer(op, self._weights.vectors, self._block_size)
         program.add_attention(layer, op.group, op.layer, qkv, angles, out, op.outputs_only)
+
+    def _angles_key(self, rope: Rope, index: int) -> tuple[Rope, bool]:
+        """The layers of one program share their angles."""
+        return rope, index >= self._first_of_mtp
 
     def _rows(self, buffer: Buffer, column: int = 0) -> Rows:
         if not buffer.width:

@@ -1,13 +1,16 @@
 """Runs a model on the CPU: owns its weights, its scratch memory and its recorded step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 
 import numpy as np
 
 from ebbtide._kernels import STRIP_WIDTH, Program, ThreadPool, kv_layer_bytes, sampler_scratch_bytes
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.isa import choose_kernels
+from ebbtide.backends.cpu.mtp import HiddenRows
 from ebbtide.backends.cpu.packed_cache import Origin
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.recording import Recording
@@ -45,30 +48,22 @@ class CpuRunner:
         quantization: Quantization | None = None,
         origin: Origin | None = None,
         tp_group: TpGroup | None = None,
-        lender: "CpuRunner | None" = None,
     ) -> None:
-        """An MTP head reads its target's embeddings and output head where `lender` has them."""
         if shape.block_size % STRIP_WIDTH:
             raise ValueError(f"block size {shape.block_size} is no multiple of {STRIP_WIDTH}")
         self._kernels = choose_kernels()
         self._pool = pool
         self._shape = shape
         self._vocab_size = model.vocab_size
-        self._weights: PackedWeights = PackedWeights(
-            self._kernels,
-            pool.num_threads,
-            quantization,
-            origin,
-            lender._weights if lender else None,
-        )
+        self._weights = PackedWeights(self._kernels, pool.num_threads, quantization, origin)
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
         self._regions: Sequence[BlockRegion] = ()
+        self._tp_group = tp_group
+        self._ranks_go_on = False  # as they agreed at their last exchange
         self._loaded = False
         self._result: ModelRunnerOutput | None = None
 
         self._scratch = Arena()
-        exchange = self._recording.exchange
-        self._exchange = None if tp_group is None else partial(exchange, tp_group, self._scratch)
         sampler_bytes = pool.num_threads * sampler_scratch_bytes(model.vocab_size)
         self._sampler_offset = self._scratch.reserve(sampler_bytes)
         self._partials_bytes = pool.num_threads * _PARTIALS_BYTES_PER_THREAD
@@ -78,6 +73,9 @@ class CpuRunner:
         self._inputs_offset = self._scratch.reserve(self._inputs_bytes)
         logits_bytes = self._recording.place_logits(self._scratch, shape.max_outputs)
         self._recording.place_activations(self._scratch, shape.max_outputs)
+        self._hidden: HiddenRows | None = None
+        if model.mtp_ops:
+            self._hidden = HiddenRows(model.hidden_width, shape, self._scratch)
         # A token, a logprob and a rank for each row, and an id and a logprob for each of its best.
         result_bytes = shape.max_outputs * (12 + 8 * shape.max_top_logprobs)
 
@@ -94,7 +92,11 @@ class CpuRunner:
         }
 
     @cached_property
-    def _program(self) -> Program:
+    def _programs(self) -> list[Program]:
+        """The model's, and its MTP head's if it has one."""
+        return [self._record(mtp) for mtp in ((False, True) if self._hidden else (False,))]
+
+    def _record(self, mtp: bool) -> Program:
         program = Program(
             self._kernels,
             self._pool,
@@ -108,7 +110,7 @@ class CpuRunner:
         )
         inputs_address = self._scratch.address + self._inputs_offset
         program.attach_input_scratch(inputs_address, self._inputs_bytes)
-        self._recording.emit(program, self._scratch)
+        self._recording.emit(program, self._scratch, mtp)
         return program
 
     def attach_cache(self, regions: Sequence[BlockRegion]) -> None:
@@ -116,9 +118,12 @@ class CpuRunner:
             size = self.block_bytes[group]
             layout = region.memory, region.page_bytes, size, region.blocks_per_page
             if isinstance(spec, RecurrentStateSpec):
-                self._program.attach_states(*layout, spec.layer_bytes, spec.max_drafts)
+                self._programs[0].attach_states(*layout, spec.layer_bytes, spec.max_drafts)
+                if self._hidden:
+                    self._hidden.attach(region, spec)
             else:
-                self._program.attach_cache(group, *layout)
+                for program in self._programs:
+                    program.attach_cache(group, *layout)
         self._regions = regions  # the program holds only their addresses
 
     def load_weights(self) -> None:
@@ -135,13 +140,14 @@ class CpuRunner:
 
     def forget_samplers(self, slots: Sequence[int]) -> None:
         empty = SamplerSpec(prompt_len=0)
-        for slot in slots:
-            self._program.set_sampler(slot, empty)
+        for program, slot in product(self._programs, slots):
+            program.set_sampler(slot, empty)
 
     def set_known_tokens(self, known: BoolArray) -> None:
         unknown = np.ones(self._vocab_size, np.bool_)
         unknown[: len(known)] = ~known[: self._vocab_size]
-        self._program.set_unknown_tokens(np.flatnonzero(unknown).tolist())
+        for program in self._programs:
+            program.set_unknown_tokens(np.flatnonzero(unknown).tolist())
 
     def submit(self, batch: StepBatch) -> None:
         self._result = self._run(batch, logits=None)
@@ -159,26 +165,50 @@ class CpuRunner:
         return logits
 
     def start_profile(self) -> None:
-        self._program.start_profile()
+        for program in self._programs:
+            program.start_profile()
 
     def stop_profile(self) -> list[Span]:
-        return [Span(*timing) for timing in self._program.stop_profile()]
+        spans = [
+            Span(prefix + name, start, end)
+            for program, prefix in zip(self._programs, ("", "MTP "), strict=False)
+            for name, start, end in program.stop_profile()
+        ]
+        return sorted(spans, key=lambda span: span.end_ns)
 
     def _run(self, batch: StepBatch, logits: Float32Array | None) -> ModelRunnerOutput:
         if not self._loaded:
             raise RuntimeError("the model's weights are not loaded")
+        result, hidden = _empty_result(batch), self._hidden
+        if hidden is None:
+            finished = self._replay(self._programs[0], batch, result, logits)
+        elif batch.is_mtp:
+            rows = hidden.before_guess(batch)
+            guess = replace(batch, states=None, hidden_input=rows, hidden_output=hidden.output)
+            finished = self._replay(self._programs[1], guess, result, logits)
+            hidden.after_guess(batch)
+        else:
+            step = replace(batch, hidden_output=hidden.output)
+            finished = self._replay(self._programs[0], step, result, logits)
+            # Ranks leave a step together, at an exchange. If none was left, the head has the next.
+            if finished or self._ranks_go_on:
+                fill = _without_outputs(batch, hidden.after_step(batch))
+                finished &= self._replay(self._programs[1], fill, _empty_result(fill), None)
+        if not finished:
+            raise StepInterrupted
+        return result
+
+    def _replay(
+        self,
+        program: Program,
+        batch: StepBatch,
+        result: ModelRunnerOutput,
+        logits: Float32Array | None,
+    ) -> bool:
+        """Returns False if it was interrupted."""
         for slot, spec in batch.new_samplers:
-            self._program.set_sampler(slot, spec)
-        num_outputs = len(batch.output_rows)
-        top_shape = (num_outputs, int(batch.output_num_top.max(initial=0)))
-        result = ModelRunnerOutput(
-            token_ids=np.empty(num_outputs, np.int32),
-            logprobs=np.empty(num_outputs, np.float32),
-            ranks=np.empty(num_outputs, np.int32),
-            top_token_ids=np.empty(top_shape, np.int32),
-            top_logprobs=np.empty(top_shape, np.float32),
-        )
-        finished = self._program.run(
+            program.set_sampler(slot, spec)
+        return program.run(
             batch.tables.tokens,
             batch.tables.blocks,
             batch.slots,
@@ -198,8 +228,28 @@ class CpuRunner:
             batch.states,
             batch.hidden_input,
             batch.hidden_output,
-            self._exchange,
+            None if self._tp_group is None else partial(self._exchange, self._tp_group),
         )
-        if not finished:
-            raise StepInterrupted
-        return result
+
+    def _exchange(self, tp_group: TpGroup, index: int, num_rows: int, stopped: bool) -> bool:
+        exchange = self._recording.exchange
+        self._ranks_go_on = exchange(tp_group, self._scratch, index, num_rows, stopped)
+        return self._ranks_go_on
+
+
+def _empty_result(batch: StepBatch) -> ModelRunnerOutput:
+    num_outputs = len(batch.output_rows)
+    top_shape = (num_outputs, int(batch.output_num_top.max(initial=0)))
+    return ModelRunnerOutput(
+        token_ids=np.empty(num_outputs, np.int32),
+        logprobs=np.empty(num_outputs, np.float32),
+        ranks=np.empty(num_outputs, np.int32),
+        top_token_ids=np.empty(top_shape, np.int32),
+        top_logprobs=np.empty(top_shape, np.float32),
+    )
+
+
+def _without_outputs(batch: StepBatch, hidden_input: Float32Array) -> StepBatch:
+    """The pass in which an MTP head only writes its KV."""
+    chunks, none = (batch.slots, batch.starts, batch.counts), batch.output_rows[:0]
+    return StepBatch(batch.tables, *chunks, none, none, none, none, [], hidden_input=hidden_input)
