@@ -81,13 +81,30 @@ class Convolving {
     return source_ + layer_.tail_start(layer_.conv_size - 1 + draft);
   }
 
-  EBBTIDE_INLINE Floats convolved(const float* const* taps, int channel, Piece piece) const {
-    Floats sum = layer_.conv_bias ? piece.read(layer_.conv_bias + channel) : Floats{};
-    const float* weights = layer_.conv + channel;
-    for (int tap = 0; tap < layer_.conv_size; ++tap, weights += num_channels_) {
-      sum = multiply_add(piece.read(weights), piece.read(taps[tap] + channel), sum);
+  // Calls `take(piece, sums)`. The addresses are copied, or each store would have them read again.
+  template <int kTaps, class Take>
+  EBBTIDE_INLINE void convolve_taps(const float* const* taps, Segment own, const Take& take) const {
+    const int num_taps = kTaps == kMaxConvSize ? layer_.conv_size : kTaps;
+    const float* bias = layer_.conv_bias ? layer_.conv_bias + own.channel : nullptr;
+    const float *inputs[kTaps], *weights[kTaps];
+    for (int tap = 0; tap < num_taps; ++tap) {
+      inputs[tap] = taps[tap] + own.channel;
+      weights[tap] = layer_.conv + tap * num_channels_ + own.channel;
     }
-    return sum;
+    for_each_piece(own.size, EBBTIDE_EACH_PIECE(piece) {
+      Floats sums = bias ? piece.read(bias) : Floats{};
+      for (int tap = 0; tap < num_taps; ++tap) {
+        sums = multiply_add(piece.read(weights[tap]), piece.read(inputs[tap]), sums);
+      }
+      take(piece, sums);
+    });
+  }
+
+  // The loop is written out for the size that published models have.
+  template <int kUsualTaps, class Take>
+  EBBTIDE_INLINE void convolve(const float* const* taps, Segment own, const Take& take) const {
+    if (layer_.conv_size == kUsualTaps) return convolve_taps<kUsualTaps>(taps, own, take);
+    convolve_taps<kMaxConvSize>(taps, own, take);
   }
 
   // C * conv(B * x). The product takes B's place, where the next rows find it.
@@ -96,9 +113,10 @@ class Convolving {
     const float* c = b + num_channels_;
     const float* x = c + num_channels_;
     Activation* output = rows_.output.row<Activation>(row) + own.channel;
-    for_each_piece(own.size, EBBTIDE_EACH_PIECE(piece) {
-      piece.write(b, piece.read(b) * piece.read(x));
-      store_activations(output + piece.start, piece.read(c) * convolved(taps, own.channel, piece));
+    for_each_piece(own.size,
+                   EBBTIDE_EACH_PIECE(piece) { piece.write(b, piece.read(b) * piece.read(x)); });
+    convolve<3>(taps, own, [&](Piece piece, Floats sums) {
+      store_activations(output + piece.start, piece.read(c) * sums);
     });
   }
 
@@ -106,9 +124,7 @@ class Convolving {
     const Segment own = segment(index);
     float* head = rows_.mixed.row<float>(row) + own.column;
     // Apart from SiLU, whose long chain of steps then overlaps with the next vectors'.
-    for_each_piece(own.size, EBBTIDE_EACH_PIECE(piece) {
-      store(head + piece.start, convolved(taps, own.channel, piece));
-    });
+    convolve<4>(taps, own, [&](Piece piece, Floats sums) { store(head + piece.start, sums); });
     const int padded_size = round_up(own.size, kStripWidth);
     Floats squares = {};
     for (int start = 0; start < padded_size; start += kLanes) {

@@ -1,5 +1,7 @@
 """The roofline against the formula written out for SmolLM2-360M, and a step-by-step count."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -62,3 +64,20 @@ def test_a_step_reads_only_the_experts_that_its_rows_take(tmp_path):
     assert (one, many) == pytest.approx((12.9e9, 46.7e9), rel=5e-3)
     # A second row shares half an expert with the first on average, so it adds 1.5 of the other 6.
     assert two == pytest.approx(one + (many - one) * 1.5 / 6)
+
+
+def test_a_hybrid_pays_for_its_state(tmp_path):
+    """Qwen3.5-27B has 48 recurrent layers, each of 48 heads of 128 by 128 and 10,240 channels."""
+    config = {"model_type": "qwen3_5_text", "vocab_size": 1000, "hidden_size": 5120}
+    config |= {"intermediate_size": 17_408, "num_hidden_layers": 64, "num_attention_heads": 24}
+    write_json(tmp_path / "config.json", config | {"linear_num_value_heads": 48})
+    cost = model_cost(describe_model(EngineSettings.from_keywords(model=str(tmp_path))))
+    state_bytes = 48 * 4 * (48 * 128 * 128 + 3 * 10_240)
+    operations = 48 * (7 * 48 * 128 * 128 + 2 * 4 * 10_240)
+    without = replace(cost, state_bytes=0, state_operations=0)
+    for flops in (FLOPS, FLOPS / 100):
+        own, others = (
+            roofline_seconds(c, [(100, 5)] * 3, BANDWIDTH, flops) for c in (cost, without)
+        )
+        step = max(state_bytes / BANDWIDTH, operations / flops)
+        assert own - others == pytest.approx(3 * (100 * operations / flops + 5 * step))

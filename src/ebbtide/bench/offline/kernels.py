@@ -38,6 +38,7 @@ _SAMPLED = SamplerSpec(prompt_len=0, temperature=0.8, top_p=0.9, repetition_pena
 _COLUMNS = {
     "products": ("linear", "gated linear", "experts"),
     "attention": ("attention",),
+    "recurrence": ("convolution", "recurrence", "gated norm"),
     "output head": ("output head",),
     "norm": ("norm", "to activations"),
     "RoPE, cache": ("rope angles", "rope and cache write"),
@@ -101,10 +102,11 @@ def run(args: argparse.Namespace) -> int:
         name: {kind: median(run[kind] for run in runs) for kind in runs[0]}
         for name, runs in repeats.items()
     }
-    roofline = {name: _roofline_seconds(cost, step, limits) for name, step in steps.items()}
+    roofline = {name: step_roofline(cost, step, limits) for name, step in steps.items()}
     print(f"{rig.runner.instruction_set} kernels on {num_threads} threads: {describe(limits)}")
-    rows = ([name, *_cells(seconds[name], roofline[name])] for name in steps)
-    print(*table([("step", *_COLUMNS), *rows]), sep="\n")
+    titles = [title for title in _COLUMNS if title != "recurrence" or cost.state_operations]
+    rows = ([name, *_cells(titles, seconds[name], roofline[name])] for name in steps)
+    print(*table([("step", *titles), *rows]), sep="\n")
     print("Milliseconds a step, and the share of the limit.")
     result = {
         "model_id": args.model,
@@ -139,7 +141,9 @@ def _build(args: argparse.Namespace) -> Model:
 
 def back_contexts(rig: Standalone, context: int) -> None:
     """Pages that were never written are all one page of zeros, which would stay in the cache."""
-    for region, blocks in zip(rig.regions, rig.tables.blocks, strict=True):
+    for states in rig.regions[len(rig.tables.blocks) :]:
+        states.memory.fill(0)
+    for region, blocks in zip(rig.regions, rig.tables.blocks, strict=False):
         for block in blocks[:, : context // _BLOCK_SIZE + 1].ravel().tolist():
             region.memory[block * region.page_bytes : (block + 1) * region.page_bytes] = 0
 
@@ -161,7 +165,7 @@ def _time_step(
     return runs
 
 
-def _roofline_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[str, float]:
+def step_roofline(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[str, float]:
     """For the kinds of op that arithmetic or bandwidth bounds."""
 
     def bound(operations: float, rate: float, num_bytes: float) -> float:
@@ -179,14 +183,21 @@ def _roofline_seconds(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> d
             seen = np.minimum(np.arange(first, end) + 1, layer.window or end)
             operations = 4 * layer.query_width * int(seen.sum())
             roofline["attention"] += bound(operations, limits.flops, layer.kv_bytes * int(seen[-1]))
+    if cost.state_operations:
+        rates = limits.bandwidth, limits.flops
+        roofline["recurrence"] = sum(
+            cost.recurrence_seconds(each.length, *rates) for each in chunks
+        )
     step_bytes = cost.step_bytes(np.array([num_tokens], np.float64)).item()
     operations = 2 * (num_tokens * (cost.body - cost.tail) + len(chunks) * cost.tail)
     roofline["products"] = bound(operations, rate, step_bytes - head_bytes)
     return roofline
 
 
-def _cells(seconds: dict[str, float], roofline: dict[str, float]) -> Iterator[str]:
-    for title, kinds in _COLUMNS.items():
-        spent = sum(seconds.get(kind, 0) for kind in kinds)
+def _cells(
+    titles: list[str], seconds: dict[str, float], roofline: dict[str, float]
+) -> Iterator[str]:
+    for title in titles:
+        spent = sum(seconds.get(kind, 0) for kind in _COLUMNS[title])
         share = f" {roofline[title] / spent:4.0%}" if title in roofline else ""
         yield f"{1000 * spent:.2f}{share}"

@@ -28,13 +28,14 @@ class AttentionCost:
 @dataclass(frozen=True)
 class MoeCost:
     expert_weights: int  # of one
+    expert_bytes: int
     num_experts: int
     top_k: int
 
-    def further_weights(self, rows: _Floats) -> _Floats:
+    def further_bytes(self, rows: _Floats) -> _Floats:
         """What so many rows read beyond the first one's experts, if each chooses at random."""
         untaken = (1 - self.top_k / self.num_experts) ** rows
-        return (self.num_experts * (1 - untaken) - self.top_k) * self.expert_weights
+        return (self.num_experts * (1 - untaken) - self.top_k) * self.expert_bytes
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class ModelCost:
         return max(num_rows * self.state_operations / flops, self.state_bytes / bandwidth)
 
     def step_bytes(self, rows: _Floats) -> _Floats:
-        further = sum((each.further_weights(rows) for each in self.moe_layers), np.zeros_like(rows))
-        return self.weight_bytes + further * self.bytes_per_weight
+        further = sum((each.further_bytes(rows) for each in self.moe_layers), np.zeros_like(rows))
+        return self.weight_bytes + further
 
 
 def model_cost(model: Model, quantization: Quantization | None = None) -> ModelCost:
@@ -72,8 +73,8 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
     head = list(head_op.products)
     recurrent = [op for op in body_ops if isinstance(op, Recurrent)]
 
-    def bytes_per_weight(matrices: list[Linear]) -> float:
-        return sum(map(packed.stored_bytes, matrices)) / _count(matrices)
+    def stored_bytes(matrices: Sequence[Linear]) -> int:
+        return sum(map(packed.stored_bytes, matrices))
 
     for matrix in body + head:
         packed.add(matrix)
@@ -86,13 +87,13 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
             if isinstance(op, Attention)
         ),
         moe_layers=tuple(
-            MoeCost(_count(op.experts[0]), len(op.experts), op.top_k)
+            MoeCost(_count(op.experts[0]), stored_bytes(op.experts[0]), len(op.experts), op.top_k)
             for op in body_ops
             if isinstance(op, MoE)
         ),
-        bytes_per_weight=bytes_per_weight(body + head),
+        bytes_per_weight=stored_bytes(body + head) / _count(body + head),
         has_integer_weights=packed.quantized_row_bytes > 0,
-        head_bytes_per_weight=bytes_per_weight(head),
+        head_bytes_per_weight=stored_bytes(head) / _count(head),
         tail=_count(tail),
         state_bytes=sum(op.cache.state_bytes for op in recurrent),
         state_operations=sum(op.operations for op in recurrent),

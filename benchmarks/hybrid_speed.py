@@ -1,0 +1,191 @@
+"""A hybrid model's speed on GGUF files: against the roofline, and against llama.cpp on each file.
+
+    python benchmarks/real_widths.py Qwen3.5-27B Qwen3.5-35B-A3B --save DIR ...
+    python benchmarks/hybrid_speed.py DIR/*.gguf --llama-cpp DIR_OF_BINARIES
+
+The cases are a prompt of 1,500 tokens in one step, that request decoding, and 16 short requests
+decoding. The roofline leaves out the last layer's rows that neither engine computes. It also gives
+the recurrent layers' share of the prompt's time, and what logging three drafts and applying them in
+the next step add to that step. Both are shares of the time without the output head, so that they
+hold for a model with all its layers.
+
+The exit status is 1 if a figure misses its target: 75% of the roofline; 1.3 times llama.cpp,
+unless that would pass 90% of the roofline; 15% for the recurrence; and 5% for the drafts.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from ebbtide.backends.cpu.runner import StepShape
+from ebbtide.backends.cpu.standalone import Chunk, Standalone
+from ebbtide.bench.offline.kernels import step_roofline
+from ebbtide.bench.offline.limits import describe, measure_limits
+from ebbtide.bench.offline.roofline import model_cost
+from ebbtide.bench.report.results import cpu_name
+from ebbtide.config.model import ModelSettings
+from ebbtide.models.build import build_model, fetch_model
+from ebbtide.platform.system import default_num_threads
+from ebbtide.types.step import SamplerSpec
+
+PROMPT, ONE, MANY = "prompt", "one request", "16 requests"
+NUM_REQUESTS, SHORT_PROMPT, NUM_DRAFTS = 16, 4, 3
+NUM_STEPS = {ONE: 12, MANY: 4}
+RECURRENT_SPANS = ("convolution", "recurrence", "gated norm")
+HEAD_SPANS = ("output head", "sampling")
+LEAST_SHARE, LEAST_LEAD, ENOUGH_SHARE = 0.75, 1.3, 0.9
+MOST_RECURRENCE, MOST_ROLLBACK = 0.15, 0.05
+
+
+class Timer:
+    """Runs steps of random tokens, so that the experts vary."""
+
+    def __init__(self, model, num_threads, prompt_len):
+        context = prompt_len + 2 * NUM_STEPS[ONE]
+        shape = StepShape(max(prompt_len, NUM_REQUESTS * SHORT_PROMPT), NUM_REQUESTS, 16, 0)
+        self.rig = Standalone(model.with_max_drafts(NUM_DRAFTS), num_threads, shape, context)
+        tokens = self.rig.tables.tokens
+        tokens[:] = np.random.default_rng(0).integers(model.vocab_size, size=tokens.shape)
+
+    def __call__(self, chunks):
+        """The seconds of each kind of op, and under "step" those of the whole call."""
+        runner, batch = self.rig.runner, self.rig.batch(chunks, SamplerSpec(prompt_len=0))
+        runner.start_profile()
+        start = time.perf_counter()
+        runner.submit(batch)
+        runner.collect()
+        seconds = Counter(step=time.perf_counter() - start)
+        for span in runner.stop_profile():
+            seconds[span.name] += (span.end_ns - span.start_ns) / 1e9
+        return seconds
+
+    def close(self):
+        self.rig.runner.unload_weights()
+        self.rig.pool.close()
+
+
+def total(seconds, kinds):
+    return sum(seconds[kind] for kind in kinds)
+
+
+def in_layers(seconds):
+    return seconds["step"] - total(seconds, HEAD_SPANS)
+
+
+def rollback_share(timer, start):
+    """The same rows as plain tokens and as drafts, in turns. Only the recurrent ops differ."""
+    plain = Chunk(0, start, 1 + NUM_DRAFTS, num_outputs=1 + NUM_DRAFTS)
+    drafting = plain._replace(num_drafts=NUM_DRAFTS)
+    shares = []
+    for _ in range(3):
+        without = timer([plain])
+        timer([drafting])
+        replaying = timer([drafting._replace(num_replayed=NUM_DRAFTS)])
+        added = total(replaying, RECURRENT_SPANS) - total(without, RECURRENT_SPANS)
+        shares.append(added / in_layers(replaying))
+    return median(shares)
+
+
+def time_ours(model, args):
+    """For each case its middle step's chunks and seconds; and the share of a rollback."""
+    timer, slots = Timer(model, args.threads, args.prompt_len), range(NUM_REQUESTS)
+    timer([Chunk(slot, 0, SHORT_PROMPT) for slot in slots])  # also the warm-up
+    steps = {
+        MANY: [[Chunk(s, SHORT_PROMPT + at, 1) for s in slots] for at in range(NUM_STEPS[MANY])],
+        PROMPT: [[Chunk(0, 0, args.prompt_len)]],
+        ONE: [[Chunk(0, args.prompt_len + at, 1)] for at in range(NUM_STEPS[ONE])],
+    }
+    cases = {}
+    for case, all_chunks in steps.items():
+        runs = sorted(((each, timer(each)) for each in all_chunks), key=lambda run: run[1]["step"])
+        cases[case] = runs[len(runs) // 2]
+    rollback = rollback_share(timer, args.prompt_len + NUM_STEPS[ONE])
+    timer.close()
+    return cases, rollback
+
+
+def time_llama_cpp(path, args):
+    """The mean seconds of a step in each case."""
+
+    def run(prompt_len, num_steps, num_requests):
+        command = [args.llama_cpp / "llama-batched-bench", "-m", path, "-fa", "on"]
+        command += ["-t", args.threads, "-tb", args.threads, "-c", args.prompt_len + 4096]
+        command += ["-npp", prompt_len, "-ntg", num_steps, "-npl", num_requests]
+        command += ["--output-format", "jsonl"]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+        if done.returncode or not lines:
+            sys.exit(f"{done.stderr[-3000:]}\nllama-batched-bench failed on {path}.")
+        result = json.loads(lines[0])
+        return result["t_pp"], result["t_tg"] / num_steps
+
+    prompt, one = run(args.prompt_len, NUM_STEPS[ONE], 1)
+    return {PROMPT: prompt, ONE: one, MANY: run(SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS)[1]}
+
+
+def report(path, args, limits):
+    """Prints a file's rows, and returns whether it meets every target."""
+    settings = ModelSettings(str(path))
+    model = build_model(fetch_model(settings), settings)
+    cost = model_cost(model)
+    cases, rollback = time_ours(model, args)
+    theirs = time_llama_cpp(path, args) if args.llama_cpp else {}
+    verdicts = []
+
+    def judged(text, is_met):
+        verdicts.append(is_met)
+        return text if is_met else f"{text} (missed)"
+
+    for case in (ONE, MANY, PROMPT):
+        chunks, seconds = cases[case]
+        num_tokens, ours = sum(chunk.length for chunk in chunks), seconds["step"]
+        roofline = step_roofline(cost, chunks, limits)
+        share = sum(roofline.values()) / ours
+        cells = [f"{num_tokens / ours:.1f}", judged(f"{share:.0%}", share >= LEAST_SHARE), "", ""]
+        if theirs:
+            lead = theirs[case] / ours
+            is_met = lead >= LEAST_LEAD or share / lead * LEAST_LEAD > ENOUGH_SHARE
+            cells[2:] = f"{num_tokens / theirs[case]:.1f}", judged(f"{lead:.2f}", is_met)
+        recurrence = total(seconds, RECURRENT_SPANS) / in_layers(seconds)
+        cells.append(judged(f"{recurrence:.1%}", case != PROMPT or recurrence < MOST_RECURRENCE))
+        cells.append(judged(f"{rollback:.1%}", rollback < MOST_ROLLBACK) if case == ONE else "")
+        print(f"| {path.stem} | {case} | {' | '.join(cells)} |", flush=True)
+        if args.profile:
+            for title, parts in (("ms", seconds), ("roofline", Counter(roofline))):
+                listed = (f"{kind} {1000 * spent:.2f}" for kind, spent in parts.most_common())
+                print(f"    {title}: {', '.join(listed)}", file=sys.stderr)
+    return all(verdicts)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE")
+    add("--llama-cpp", type=Path, metavar="DIR", help="has llama-batched-bench, built for this CPU")
+    add("--prompt-len", type=int, default=1500, help="default: %(default)s")
+    add("--threads", type=int, default=default_num_threads())
+    add("--profile", action="store_true", help="also print the time of each kind of op")
+    args = parser.parse_args()
+    if args.llama_cpp and not (args.llama_cpp / "llama-batched-bench").is_file():
+        parser.error(f"{args.llama_cpp} has no llama-batched-bench")
+
+    limits = measure_limits(args.threads)
+    print(f"{cpu_name()}, {args.threads} threads: {describe(limits)}")
+    titles = ["file", "case", "tokens/s", "of the roofline", "llama.cpp", "lead"]
+    titles += ["recurrence", "rollback"]
+    print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
+    verdicts = [report(path, args, limits) for path in args.files]
+    return int(not all(verdicts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
