@@ -19,8 +19,11 @@ from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.models.build import build_model
 from ebbtide.request import ModelLimits
+from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
+from tests.families import save_family
+from tests.mtp_heads import WITH_HEADS, save_with_head
 from tests.scheduler import schedules
 from tests.scheduler.beam_oracle import beams_of, transformers_beams
 from tests.scheduler.drafting import Drafting, any_drafting
@@ -33,17 +36,31 @@ SHAPES = {
     "8-bit cache": {"head_dim": 80},  # wide enough for its keys to be rotated
     "8-bit windowed cache": {"sliding_window": 37},
 }
+# One family for each kind of recurrence, one with a window, and a model with no attention at all.
+HYBRIDS = {
+    "qwen3_5": functools.partial(save_with_head, family="qwen3_5"),
+    "nemotron_h": functools.partial(save_with_head, family="nemotron_h"),
+    "lfm3": functools.partial(save_family, family="lfm3"),
+    "only recurrent": functools.partial(
+        save_family, family="granite_hybrid", layer_types=3 * ["linear_attention"]
+    ),
+}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    def build(name):
-        folder = write_checkpoint(tmp_path_factory.mktemp("model"), **SHAPES[name])
+    """By name. Those that have an MTP head are also there with it, as (name, "mtp")."""
+    built = {}
+    for name in (*SHAPES, *HYBRIDS):
+        folder = tmp_path_factory.mktemp("model")
+        HYBRIDS[name](folder) if name in HYBRIDS else write_checkpoint(folder, **SHAPES[name])
         kv_cache_dtype = "int8" if name.startswith("8-bit") else "auto"
         model_settings = ModelSettings(model=str(folder), kv_cache_dtype=kv_cache_dtype)
-        return build_model(locate_model(model_settings, with_weights=True), model_settings)
-
-    return {name: build(name) for name in SHAPES}
+        files = locate_model(model_settings, with_weights=True)
+        built[name] = build_model(files, model_settings)
+        if name in WITH_HEADS:
+            built[name, "mtp"] = build_model(files, model_settings, mtp=True)
+    return built
 
 
 @contextlib.contextmanager
@@ -51,6 +68,7 @@ def cpu_engine(
     model,
     max_model_len=schedules.MAX_MODEL_LEN,
     pool_tokens=2048,
+    num_states=32,
     block_size=16,
     threads=1,
     caching=False,
@@ -67,16 +85,20 @@ def cpu_engine(
         shape = StepShape(scheduling.token_budget(max_model_len), slots, block_size, TOKENIZER_SIZE)
         ledger = Ledger(1 << 30, background=False)
 
+        def most_blocks(spec):
+            return num_states if isinstance(spec, RecurrentStateSpec) else pool_tokens // block_size
+
         def load(model, shape):
             runner = CpuRunner(model, thread_pool, shape, quantization)
             pools = [
-                PagePool(ledger, PageLayout.for_blocks(size), max_blocks=pool_tokens // block_size)
-                for size in runner.block_bytes
+                PagePool(ledger, PageLayout.for_blocks(size), max_blocks=most_blocks(spec))
+                for spec, size in zip(model.cache_specs, runner.block_bytes, strict=True)
             ]
             runner.attach_cache([pool.region for pool in pools])
             runner.load_weights()
             return runner, pools
 
+        model = model.with_max_drafts(drafting.max_draft if drafting else 0)
         runner, pools = load(model, shape)
         regions = [pool.region for pool in pools]
         manager, draft_runner = BlockManager, None
@@ -90,6 +112,8 @@ def cpu_engine(
         stack.callback(store.close)
         if overlaps:
             runner = store = DelayedRunner(runner, store)
+        if model.mtp_ops:
+            draft_runner = runner
         blocks = manager(
             pools,
             model.cache_specs,
@@ -106,9 +130,10 @@ def cpu_engine(
         yield Driver(Engine(runner, blocks, scheduling, limits, speculator=speculator), blocks)
 
 
-@settings(max_examples=80, suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize("shapes", [SHAPES, HYBRIDS], ids=["attention", "hybrids"])
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(
-    shape=st.sampled_from(list(SHAPES)),
+    data=st.data(),
     requests=schedules.requests(
         TOKENIZER_SIZE,
         top_p=st.sampled_from([1.0, 0.8]),
@@ -121,34 +146,39 @@ def cpu_engine(
     scheduling=schedules.scheduler_settings(),
     block_size=st.sampled_from([16, 32, 128]),
     pool_tokens=st.sampled_from([128, 256, 2048]),
+    num_states=st.sampled_from([32, 1, 3, 6]),
     threads=st.integers(1, 3),
     caching=st.sampled_from([True, True, False]),
     overlaps=st.booleans(),
-    drafting=any_drafting(),
-    draft_shape=st.sampled_from(list(SHAPES)),
     quantization=st.sampled_from([None, "int8", "int4"]),
     seed=st.integers(0, 1000),
 )
 def test_every_request_gets_its_solo_answer(
     models,
-    shape,
+    shapes,
+    data,
     requests,
     scheduling,
     block_size,
     pool_tokens,
+    num_states,
     threads,
     caching,
     overlaps,
-    drafting,
-    draft_shape,
     quantization,
     seed,
 ):
+    shape = data.draw(st.sampled_from(list(shapes)))
+    methods = ["draft_model", "ngram"] + ["mtp"] * (shape in WITH_HEADS)
+    drafting = data.draw(any_drafting(methods))
+    # A model that drafts for itself is always right, and most others seldom.
+    draft_shape = data.draw(st.sampled_from([shape, *shapes, "full"]))
     with cpu_engine(models[shape], quantization=quantization) as alone:
         expected = [alone.run(each)[0] for each in requests]
     with cpu_engine(
-        models[shape],
+        models[(shape, "mtp") if drafting and drafting.method == "mtp" else shape],
         pool_tokens=pool_tokens,
+        num_states=num_states,
         block_size=block_size,
         threads=threads,
         caching=caching,
@@ -163,7 +193,14 @@ def test_every_request_gets_its_solo_answer(
 
 
 @pytest.mark.parametrize(
-    ("shape", "mode"), [("full", "recompute"), ("full", "swap"), ("8-bit cache", "swap")]
+    ("shape", "mode"),
+    [
+        ("full", "recompute"),
+        ("full", "swap"),
+        ("8-bit cache", "swap"),
+        ("qwen3_5", "recompute"),
+        ("nemotron_h", "swap"),
+    ],
 )
 def test_a_small_pool_preempts_and_changes_nothing(models, shape, mode):
     requests = [
@@ -202,6 +239,63 @@ def test_drafts_are_both_accepted_and_rejected_and_change_nothing(models, method
     assert 0 < counts.num_accepted_tokens < counts.num_draft_tokens
 
 
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "mtp"])
+@pytest.mark.parametrize("shape", ["qwen3_5", "nemotron_h"])
+def test_a_recurrent_state_takes_back_the_drafts_that_are_rejected(models, shape, method):
+    """So few tokens are allowed that any guess may be right. The next turn starts amid drafts."""
+    params = {"temperature": 0.7, "seed": 1, "logprobs": 2, "allowed_token_ids": [5, 6, 7]}
+    model = models[(shape, "mtp") if method == "mtp" else shape]
+    options = {"drafting": Drafting(method), "draft_model": models["lfm3"], "caching": True}
+    history = prompt(20, 0, TOKENIZER_SIZE).tolist()
+    with cpu_engine(models[shape], 320) as plain, cpu_engine(model, 320, **options) as quick:
+        for turn in range(4):
+            asked = request(turn, history, max_tokens=70, **params)
+            (answer,) = quick.run(asked)
+            assert [answer] == plain.run(asked)
+            assert answer.num_cached_tokens >= len(history) - 17 or not turn
+            history += answer.choices[0].tokens
+        counts = quick.engine.stats().drafts
+    assert 20 < counts.num_accepted_tokens < counts.num_draft_tokens - 20
+
+
+@pytest.mark.parametrize("shape", ["qwen3_5", "nemotron_h"])
+def test_an_mtp_head_guesses_alike_after_a_hit_a_fork_a_swap_and_any_chunking(models, shape):
+    def first_guesses(driver, request_id, n=1, swaps=False):
+        """The head's logprob for its first guess at each position, which all of its KV affects."""
+        runner, guesses = driver.engine._runner, {}
+        submit, collect = runner.submit, runner.collect
+
+        def watch(batch):
+            submit(batch)
+            if batch.is_mtp and batch.states:
+                result = collect()
+                runner.collect = lambda: result
+                for start, logprob in zip(batch.starts, result.logprobs, strict=True):
+                    assert guesses.setdefault(start, logprob) == logprob
+            else:
+                runner.collect = collect
+
+        runner.submit = watch
+        params = {"max_tokens": 30, "n": n, "temperature": 1, "top_k": 1}
+        driver.engine.add(request(request_id, prompt(70, 0, TOKENIZER_SIZE), **params))
+        while driver.engine.has_work:
+            driver.step()
+            if swaps and len(guesses) % 5 == 4:
+                driver.engine.preempt_all()
+        runner.submit, runner.collect = submit, collect
+        return guesses
+
+    options = {"drafting": Drafting("mtp"), "caching": True, "preemption_mode": "swap"}
+    with cpu_engine(models[shape, "mtp"], **options) as whole:
+        expected = first_guesses(whole, 0)
+        assert first_guesses(whole, 1, n=2) == expected
+        assert whole.answers[1].num_cached_tokens == 64
+    with cpu_engine(models[shape, "mtp"], max_num_batched_tokens=9, **options) as chunked:
+        assert first_guesses(chunked, 0, swaps=True) == expected
+        assert chunked.engine.stats().num_preemptions > 0
+    assert len(expected) > 20
+
+
 def test_unseeded_copies_and_the_choices_of_one_request_all_differ(models):
     copies = [request(index, prompt(9), max_tokens=12, temperature=1, n=2) for index in range(6)]
     with cpu_engine(models["full"]) as driver:
@@ -211,7 +305,7 @@ def test_unseeded_copies_and_the_choices_of_one_request_all_differ(models):
 
 
 @pytest.mark.parametrize("length_penalty", [0.0, 1.0, 2.0])
-@pytest.mark.parametrize("shape", ["full", "mixed"])
+@pytest.mark.parametrize("shape", ["full", "mixed", "qwen3_5"])
 def test_beams_are_those_of_transformers_over_the_same_logits(models, shape, length_penalty):
     with cpu_engine(models[shape], max_model_len=320, caching=True) as driver:
 

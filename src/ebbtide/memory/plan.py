@@ -183,8 +183,8 @@ class MemoryPlan:
             )
             if model.state_bytes:
                 lines.append(
-                    f"Recurrent state: {format_bytes(model.state_bytes)} for each sequence and each "
-                    f"checkpoint, from the KV cache, which holds at most {model.states_in(room):,}{whose}"
+                    f"Recurrent state: {format_bytes(model.state_bytes)} for each sequence and "
+                    f"each checkpoint; the KV cache holds at most {model.states_in(room):,}{whose}"
                 )
         return lines
 

@@ -1,8 +1,8 @@
 """The hidden rows that go from a model to its MTP head, and from one of its guesses to the next.
 
-The head's row at a position takes the model's row for the position before. For a chunk's first, that
-was made in an earlier step, perhaps of another sequence. So it is kept at the end of the recurrent
-state's block, and goes wherever the state goes.
+The head's row at a position takes the model's row for the position before. For a chunk's first,
+that was made in an earlier step, perhaps of another sequence. So it is kept at the end of the
+recurrent state's block, and goes wherever the state goes.
 """
 
 import numpy as np
