@@ -19,6 +19,7 @@ from ebbtide.weights.files import locate_model
 from tests.checkpoints import write_checkpoint
 from tests.distributed.ranks import has_ended, new_ranks
 from tests.engine.hosting import KV_BYTES_PER_TOKEN, Driver, write_kv_heavy_model
+from tests.mtp_heads import save_with_head
 from tests.server.servers import wait_until
 from tests.weights.replacing import overwrite
 
@@ -74,6 +75,23 @@ def test_prefix_hits_forks_and_preemption_change_no_token(shared, alone, mode):
         stats = shared.model().engine
     assert stats.num_preemptions > 0
     assert stats.prefix_cache_hits > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
+def test_a_hybrid_has_its_hits_forks_swap_and_mtp_head_on_both_ranks(shared, tmp_path, family):
+    hybrid = {"model": str(save_with_head(tmp_path, family, num_heads=8)), "max_model_len": 128}
+    with hosted(shared, enable_prefix_caching=False, **hybrid):
+        alone = requests(shared, one_at_a_time=True)
+    scarce = {
+        "num_gpu_blocks_override": 12,
+        "max_num_batched_tokens": 40,
+        "preemption_mode": "swap",
+    }
+    with hosted(shared, speculative_config={"adaptive": False}, **hybrid, **scarce):
+        assert requests(shared) == alone == requests(shared)
+        stats = shared.model().engine
+    assert min(stats.num_preemptions, stats.prefix_cache_hits, stats.drafts.num_drafts) > 0
+    assert len(stats.drafts.accepted_by_position) == 4
 
 
 def test_a_swap_file_that_only_one_rank_can_write_is_given_up(shared, alone, tmp_path):

@@ -15,12 +15,22 @@ from ebbtide.weights.files import locate_model
 from tests.checkpoints import write_checkpoint
 
 KV_BYTES_PER_TOKEN = 16 * 1024  # of the model below: 128 tokens to a page of 2 MiB
+STATE_BYTES = 7 * 256 * 256 * 4  # of the hybrid below, without its convolution and its drafts
 
 
 def write_kv_heavy_model(folder, **changes):
     """Little arithmetic, and KV enough for memory to matter."""
     shape = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
     return write_checkpoint(folder, hidden_size=32, num_hidden_layers=4, **shape | changes)
+
+
+def write_state_heavy_model(folder):
+    """A hybrid with an MTP head, whose state takes most of a page."""
+    from tests.mtp_heads import save_with_head  # it is slow to import
+
+    heads = {"linear_num_value_heads": 7, "linear_num_key_heads": 1}
+    heads |= {"linear_value_head_dim": 256, "linear_key_head_dim": 256}
+    return save_with_head(folder, "qwen3_5", num_hidden_layers=2, **heads)
 
 
 class FakeMachine(HostLimits):

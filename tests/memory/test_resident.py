@@ -10,6 +10,7 @@ import pytest
 from benchmarks.memory_limit import flood
 from ebbtide.types.sizes import MIB
 from tests.checkpoints import copy_checkpoint, edit_json
+from tests.engine.hosting import write_state_heavy_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
 
@@ -95,6 +96,24 @@ def test_the_limit_holds_while_a_draft_model_fills_every_step(thin_smol):
     num_drafted, peak = in_new_process(code, thin_smol)
     assert num_drafted > 256
     assert 0.7 * 230 * MIB < peak <= 230 * MIB
+
+
+def test_a_hybrid_keeps_32_conversations_within_the_limit_and_gives_the_memory_back(tmp_path):
+    """Their checkpoints alone would take 200 MiB."""
+    code = """
+        llm = llm_of(memory_limit="160MiB", max_model_len=256, prefix_cache_ttl=5)
+        before = resident()
+        for length in (20, 60, 100):
+            prompts = [{"prompt_token_ids": [10 + i] * length} for i in range(32)]
+            llm.generate(prompts, SamplingParams(max_tokens=2), use_tqdm=False)
+        deadline = time.monotonic() + 30
+        while resident() - before > 40 << 20 and time.monotonic() < deadline:
+            time.sleep(0.2)
+        print(json.dumps([peak(), peak() - before, resident() - before]))
+    """
+    peak, during, after = in_new_process(code, str(write_state_heavy_model(tmp_path)))
+    assert 0.7 * 160 * MIB < peak <= 160 * MIB
+    assert after <= 40 * MIB < during
 
 
 def test_an_idle_llm_gives_back_expired_prefixes_scratch_samplers_and_grammars(thin_smol):

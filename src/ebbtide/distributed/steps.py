@@ -52,11 +52,11 @@ class StepWriter:
 class StepReader:
     """Its tables take memory as they are written to."""
 
-    def __init__(self, shape: StepShape, context: int, num_groups: int) -> None:
+    def __init__(self, shape: StepShape, context: int, num_tables: int) -> None:
         columns = context // shape.block_size + 1
         self._tables = SequenceTables(
             np.zeros((shape.max_slots, context + 1), np.int32),
-            tuple(np.zeros((shape.max_slots, columns), np.int32) for _ in range(num_groups)),
+            tuple(np.zeros((shape.max_slots, columns), np.int32) for _ in range(num_tables)),
         )
 
     def read(self, step: Step) -> StepBatch:

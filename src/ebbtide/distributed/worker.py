@@ -10,13 +10,13 @@ from ebbtide.backends.device import Device
 from ebbtide.backends.interface import Hardware, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import MAX_BYTES
-from ebbtide.config.model import ModelSettings
 from ebbtide.distributed.member import Member, import_collectives
 from ebbtide.distributed.messages import Meeting, Seat, Step, Usage
 from ebbtide.distributed.steps import StepReader
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
-from ebbtide.models.build import build_model, fetch_model
+from ebbtide.models.build import fetch_model
+from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import Model, ModelRunner
 from ebbtide.platform.system import HostLimits, trim_heap
 from ebbtide.types.arrays import Int32Array
@@ -69,7 +69,7 @@ class Worker:
             os.chdir(folder)
         # A trial run measures a runner only at its first load, so it lasts as long as rank 0's.
         if number not in self._made:
-            whole = _find_model(settings.model)
+            whole = _find_model(settings)
             stamps = current_stamps(whole.weight_files)
             if self._member.identity(whole) != identity:
                 raise ModelLoadError(
@@ -90,7 +90,7 @@ class Worker:
             **backend.footprint(runner, context, 0)._asdict(),
         )
         kv = backend.open_cache(runner, needs, settings, self._ledger)
-        self.runners[number] = WorkerRunner(runner, kv, shape, context)
+        self.runners[number] = WorkerRunner(runner, kv, shape, context, len(whole.kv_specs))
 
     def load_weights(self, number: int, spare_bytes: int, digests: list[str | None]) -> int:
         """Takes what the limit has to spare, and rank 0's hashes. Returns the scratch's bytes."""
@@ -114,11 +114,14 @@ class Worker:
 class WorkerRunner:
     """A runner with its KV cache. It knows its places in swap by rank 0's names for them."""
 
-    def __init__(self, runner: ModelRunner, kv: KvMemory, shape: StepShape, context: int) -> None:
+    def __init__(
+        self, runner: ModelRunner, kv: KvMemory, shape: StepShape, context: int, num_tables: int
+    ) -> None:
         self.kv = kv
         self.context = context
         self._runner = runner
         self._shape = shape
+        self._num_tables = num_tables
         self._reader = self._new_reader()
         self._num_uncollected = 0
         self._places: dict[tuple[int, int], int] = {}  # by cache group and name
@@ -177,17 +180,17 @@ class WorkerRunner:
             self._runner.collect()
 
     def _new_reader(self) -> StepReader:
-        return StepReader(self._shape, self.context, len(self.kv.pools))
+        return StepReader(self._shape, self.context, self._num_tables)
 
 
 def _keys(group: int, names: Int32Array) -> list[tuple[int, int]]:
     return [(group, name) for name in names.tolist()]
 
 
-def _find_model(settings: ModelSettings) -> Model:
+def _find_model(settings: EngineSettings) -> Model:
     logging.disable(logging.WARNING)  # rank 0 has given the same notices
     try:
-        return build_model(fetch_model(settings), settings)
+        return build_for_drafts(fetch_model(settings.model), settings)[0]
     finally:
         logging.disable(logging.NOTSET)
 

@@ -1,4 +1,4 @@
-"""Checks, sizes and builds the draft model of a model that has one."""
+"""Checks, sizes and builds what drafts for a model: a draft model, or its own MTP head."""
 
 from collections import Counter
 from contextlib import suppress
@@ -11,11 +11,14 @@ from ebbtide.backends.interface import Backend, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.speculation import Speculation
 from ebbtide.kv_cache.drafting import DraftingBlockManager
+from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import build_model, outline_model
-from ebbtide.ops import ModelRunner
+from ebbtide.ops import Model, ModelRunner
+from ebbtide.ops.trace import count_weights
 from ebbtide.scheduler.spec_decode.draft_model import ModelDrafter
+from ebbtide.scheduler.spec_decode.mtp import MtpDrafter
 from ebbtide.types.drafts import DraftModelShape
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.draft_vocabulary import check_same_vocabulary
@@ -66,7 +69,7 @@ class DraftLoader:
 
     def added_to(self, needs: ModelNeeds, block_table_bytes: int) -> ModelNeeds:
         """`block_table_bytes` is for one cache group. The table of tokens is the target's."""
-        host_tables = len(self.specs) * block_table_bytes
+        host_tables = len(self._model.kv_specs) * block_table_bytes
         own = self._backend.footprint(self.runner, needs.context, host_tables)
         return replace(
             needs,
@@ -110,3 +113,21 @@ class DraftLoader:
                     self._model, replace(self._settings, model=rounded), shape
                 )
         return self._backend.runner(self._model, self._settings, shape)
+
+
+def mtp_drafter(
+    model: Model,
+    runner: ModelRunner,
+    blocks: BlockManager,
+    speculation: Speculation,
+    needs: ModelNeeds,
+) -> MtpDrafter:
+    (_, of_head), (_, of_model) = count_weights(model.mtp_ops), count_weights(model.ops)
+    shape = DraftModelShape(
+        context=speculation.max_model_len or needs.context,
+        token_budget=needs.token_budget,
+        vocab_size=model.vocab_size,
+        lacks_ids=False,
+        relative_size=of_head / of_model,
+    )
+    return MtpDrafter(runner, blocks, shape, speculation.max_draft)

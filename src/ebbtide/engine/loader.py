@@ -12,7 +12,7 @@ from ebbtide.backends.interface import Backend, StepShape
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.parsing.checking import notice
-from ebbtide.engine.drafting import DraftLoader
+from ebbtide.engine.drafting import DraftLoader, mtp_drafter
 from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.messages import ResolvedModel
@@ -22,7 +22,8 @@ from ebbtide.memory.fitting import Candidate, Sizer
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.memory.plan import tokenizer_bytes
-from ebbtide.models.build import build_model, outline_model
+from ebbtide.models.build import outline_model
+from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import ModelRunner
 from ebbtide.request import MAX_BEAM_CANDIDATES, ModelLimits
 from ebbtide.scheduler.spec_decode.drafter import Drafter
@@ -86,10 +87,9 @@ class ModelLoader:
         self._draft_files = draft_files
         self._given_settings = settings
         self._tokenizer_stamps = stamps_of_tokenizer(files, settings.text.tokenizer)
-        self._speculation = settings.speculation.chosen()
         self.choices: dict[str, Choice] = {}
         defaults = backend.hardware.defaults(settings)
-        self.model = build_model(files, settings.model)
+        self.model, self.speculation = build_for_drafts(files, settings)
         self.choose(defaults)
 
     def choose(self, choices: Mapping[str, Choice]) -> None:
@@ -98,7 +98,7 @@ class ModelLoader:
         self.settings = settings = with_values(self._given_settings, values_of(self.choices))
         self._runners: dict[int, ModelRunner] = {}  # by token budget
         self._draft: DraftLoader | None = None
-        if (speculation := self._speculation) is not None and speculation.method == "draft_model":
+        if (speculation := self.speculation) is not None and speculation.method == "draft_model":
             files, vocab_size = self._files, self.model.vocab_size
             self._draft = DraftLoader(
                 self.backend.local, speculation, settings, files, vocab_size, self._draft_files
@@ -139,7 +139,7 @@ class ModelLoader:
         variant = copy.copy(self)
         variant.choose({setting: derived(number_format, "it might fit")})
         if setting == "kv_cache_dtype":  # the model describes its cache, and a runner its weights
-            variant.model = build_model(self._files, variant.settings.model)
+            variant.model, _ = build_for_drafts(self._files, variant.settings)
         return variant.size
 
     def size(self, context: int, token_budget: int | None = None) -> ModelNeeds:
@@ -148,8 +148,8 @@ class ModelLoader:
         if token_budget is None or not scheduler.enable_chunked_prefill:
             token_budget = scheduler.token_budget(context)
         block_table = scheduler.max_num_seqs * (context // settings.cache.block_size + 1) * 4
-        tables = table_bytes(scheduler.max_num_seqs, context) + len(model.cache_specs) * block_table
-        if self._speculation is not None and self._speculation.method == "ngram":
+        tables = table_bytes(scheduler.max_num_seqs, context) + len(model.kv_specs) * block_table
+        if self.speculation is not None and self.speculation.method == "ngram":
             tables += index_bytes(scheduler.max_num_seqs, context)
         footprint = self.backend.footprint(self.runner(token_budget), context, tables)
         has_tokenizer = not settings.text.skip_tokenizer_init
@@ -179,7 +179,7 @@ class ModelLoader:
             "enable_prefix_caching": cache.enable_prefix_caching,
             "model_id": self.name,
         }
-        runners, closers, speculation = [runner], ExitStack(), self._speculation
+        runners, closers, speculation = [runner], ExitStack(), self.speculation
         closers.callback(kv.close)
         blocks: BlockManager
         drafter: Drafter | None = None
@@ -192,7 +192,9 @@ class ModelLoader:
             runners.append(draft.runner)
         else:
             blocks = BlockManager(kv.pools, own.specs, kv.store, **options)
-            if speculation is not None:
+            if speculation is not None and speculation.method == "mtp":
+                drafter = mtp_drafter(self.model, runner, blocks, speculation, needs)
+            elif speculation is not None:
                 bounds = (speculation.shortest_ngram, speculation.longest_ngram)
                 drafter = NgramDrafter(blocks.tables.tokens, speculation.max_draft, *bounds)
         speculator = None

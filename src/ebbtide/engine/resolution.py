@@ -95,14 +95,13 @@ def _follow_plan(loader: ModelLoader, needs: ModelNeeds) -> dict[str, Choice]:
         chosen["max_num_batched_tokens"] = derived(needs.token_budget, reason)
     if not settings.model.served_model_name:
         chosen["served_model_name"] = derived(settings.names, "the model's name as it was given")
-    if settings.speculation.is_default and (speculation := settings.speculation.chosen()):
-        reason = "n-gram drafts need no second model, and shrink to nothing where they do not pay"
-        config = {
-            "method": speculation.method,
-            "num_speculative_tokens": speculation.max_draft,
-            "prompt_lookup_min": speculation.shortest_ngram,
-            "prompt_lookup_max": speculation.longest_ngram,
-            "adaptive": speculation.adaptive,
-        }
-        chosen["speculative_config"] = derived(config, reason)
+    if settings.speculation.is_default and (speculation := loader.speculation):
+        config = {"method": speculation.method, "num_speculative_tokens": speculation.max_draft}
+        kind = "drafts by the model's own MTP head"
+        if speculation.method == "ngram":
+            kind = "n-gram drafts"
+            config["prompt_lookup_min"] = speculation.shortest_ngram
+            config["prompt_lookup_max"] = speculation.longest_ngram
+        reason = f"{kind} need no second model, and shrink to nothing where they do not pay"
+        chosen["speculative_config"] = derived(config | {"adaptive": speculation.adaptive}, reason)
     return chosen

@@ -122,7 +122,11 @@ class DecoderSpec:
         if self.names.passed_over is not None:
             checkpoint.pass_over(self.names.passed_over)
         tensors = self._under_prefix(Tensors(checkpoint))
-        mtp_tensors = self._mtp_tensors(checkpoint) if with_mtp else None
+        # The head's last input is kept with the recurrent state.
+        has_state = any(
+            isinstance(each.mixer.cache, RecurrentStateSpec) for each in self.layers if each.mixer
+        )
+        mtp_tensors = self._mtp_tensors(checkpoint) if with_mtp and has_state else None
         mtp = self.mtp if mtp_tensors else None
         table, head = self._take_embeddings(tensors)
         groups = _CacheGroups([*self.layers, *(mtp.layers if mtp else ())])
@@ -147,7 +151,8 @@ class DecoderSpec:
             blocks = "|".join(map(str, range(first, first + max(self.mtp.num_in_config, 1))))
             checkpoint.pass_over(rf"((model\.)?mtp|blk\.({blocks}))\..*")
         checkpoint.finish()
-        return Model(ops, groups.specs, self.vocab_size, self.context, mtp_ops=mtp_ops)
+        model = Model(ops, groups.specs, self.vocab_size, self.context, mtp_ops=mtp_ops)
+        return model.with_max_drafts(0)
 
     def _through(
         self,

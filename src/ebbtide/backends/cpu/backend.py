@@ -26,10 +26,11 @@ from ebbtide.config.presets import Machine
 from ebbtide.config.scheduler import DEFAULT_TOKEN_BUDGET
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.needs import ModelNeeds
-from ebbtide.memory.pages import Ledger, PageLayout, PagePool
+from ebbtide.memory.pages import DEFAULT_RESERVE_BYTES, Ledger, PageLayout, PagePool
 from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.ops import Model
 from ebbtide.platform.system import HostLimits, HostMemory, default_num_threads
+from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, MIB
 
@@ -146,6 +147,7 @@ class CpuBackend(Backend[CpuRunner]):
                 max_blocks=needs.max_blocks[group] if needs.max_blocks else None,
                 elastic=needs.static_blocks is None,
                 ttl=cache.prefix_cache_ttl or None,
+                reserve_bytes=_reserve_bytes(needs.specs[group], layout),
             )
             for group, layout in enumerate(needs.layouts)
         ]
@@ -164,3 +166,9 @@ class CpuBackend(Backend[CpuRunner]):
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _reserve_bytes(spec: CacheSpec, layout: PageLayout) -> int:
+    """A page of states can be too large to keep while idle, and all the threads fault it in."""
+    is_large = isinstance(spec, RecurrentStateSpec) and layout.page_bytes > DEFAULT_RESERVE_BYTES
+    return 0 if is_large else DEFAULT_RESERVE_BYTES
