@@ -270,9 +270,8 @@ void bind_experts(nb::module_& module) {
            })
       .def("set_shared",
            [](MoE& self, PackedMatrix up, PackedMatrix down, Epilogue epilogue,
-              Nonlinearity nonlinearity, bool has_gate) {
-             self.shared = {{up, down}, {epilogue, nonlinearity}, has_gate};
-           })
+              Nonlinearity nonlinearity,
+              bool has_gate) { self.shared = {{up, down}, {epilogue, nonlinearity}, has_gate}; })
       .def("set_latent",
            [](MoE& self, PackedMatrix into, PackedMatrix out_of) { self.latent = {into, out_of}; })
       .def_rw("routed_scale", &MoE::routed_scale)
@@ -343,8 +342,10 @@ void bind_recording(nb::class_<Program>& program) {
            [](Program& self, Rows input, Rows output) { self.add(OutputRowsOp{input, output}); })
       .def("add_host_call",
            [](Program& self, int call, bool outputs_only) { self.add(HostOp{call, outputs_only}); })
-      .def("add_residual", [](Program& self, int width, Rows input, Rows sums,
-                              bool outputs_only) { self.add(AddOp{width, input, sums, outputs_only}); })
+      .def("add_residual",
+           [](Program& self, int width, Rows input, Rows sums, bool outputs_only) {
+             self.add(AddOp{width, input, sums, outputs_only});
+           })
       .def("add_head", [](Program& self, Rows input, PackedMatrix weight, Rows logits,
                           int slice_rows, float cap, int gather_call, bool samples, float scale) {
         self.add(HeadOp{weight, input, logits, slice_rows, cap, gather_call, samples, scale});

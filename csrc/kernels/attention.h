@@ -73,11 +73,12 @@ inline void write_output(const AttentionLayer& layer, const AttentionTask& task,
     scale = times_sigmoid(splat(scale), splat(gates[column / head_size]))[0];
   }
   const bool gates_elements = layer.gate == AttentionGate::kElement;
-  for_each_piece(head_size, EBBTIDE_EACH_PIECE(piece) {
-    Floats values = load<Floats>(whole + piece.start) * scale;
-    if (gates_elements) values = times_sigmoid(values, piece.read(gates + column));
-    piece.write_activations(row + column, values);
-  });
+  for_each_piece(
+      head_size, EBBTIDE_EACH_PIECE(piece) {
+        Floats values = load<Floats>(whole + piece.start) * scale;
+        if (gates_elements) values = times_sigmoid(values, piece.read(gates + column));
+        piece.write_activations(row + column, values);
+      });
   const int width = layer.num_heads * head_size;
   if (column + head_size < width) return;
   for (int past = width; past < round_up(width, kStripWidth); ++past) row[past] = 0;

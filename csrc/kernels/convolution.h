@@ -91,13 +91,14 @@ class Convolving {
       inputs[tap] = taps[tap] + own.channel;
       weights[tap] = layer_.conv + tap * num_channels_ + own.channel;
     }
-    for_each_piece(own.size, EBBTIDE_EACH_PIECE(piece) {
-      Floats sums = bias ? piece.read(bias) : Floats{};
-      for (int tap = 0; tap < num_taps; ++tap) {
-        sums = multiply_add(piece.read(weights[tap]), piece.read(inputs[tap]), sums);
-      }
-      take(piece, sums);
-    });
+    for_each_piece(
+        own.size, EBBTIDE_EACH_PIECE(piece) {
+          Floats sums = bias ? piece.read(bias) : Floats{};
+          for (int tap = 0; tap < num_taps; ++tap) {
+            sums = multiply_add(piece.read(weights[tap]), piece.read(inputs[tap]), sums);
+          }
+          take(piece, sums);
+        });
   }
 
   // The loop is written out for the size that published models have.
@@ -113,8 +114,8 @@ class Convolving {
     const float* c = b + num_channels_;
     const float* x = c + num_channels_;
     Activation* output = rows_.output.row<Activation>(row) + own.channel;
-    for_each_piece(own.size,
-                   EBBTIDE_EACH_PIECE(piece) { piece.write(b, piece.read(b) * piece.read(x)); });
+    for_each_piece(
+        own.size, EBBTIDE_EACH_PIECE(piece) { piece.write(b, piece.read(b) * piece.read(x)); });
     convolve<3>(taps, own, [&](Piece piece, Floats sums) {
       store_activations(output + piece.start, piece.read(c) * sums);
     });

@@ -20,14 +20,15 @@ class GatedNorm {
     Floats squares = {};
     for (int head = first_head; head < first_head + group_size_; ++head) {
       float* results = results_ + head * padded_size_;
-      for_each_piece(layer_.value_size, EBBTIDE_EACH_PIECE(piece) {
-        Floats values = load<Floats>(results + piece.start);
-        if (gates_first_) {
-          values *= gate(head, piece);
-          store(results + piece.start, values);
-        }
-        squares = multiply_add(values, values, squares);
-      });
+      for_each_piece(
+          layer_.value_size, EBBTIDE_EACH_PIECE(piece) {
+            Floats values = load<Floats>(results + piece.start);
+            if (gates_first_) {
+              values *= gate(head, piece);
+              store(results + piece.start, values);
+            }
+            squares = multiply_add(values, values, squares);
+          });
     }
     return sum_of_lanes(squares) / float(group_size_ * layer_.value_size);
   }
@@ -53,11 +54,12 @@ class GatedNorm {
     const int column = head * layer_.value_size;
     const float* results = results_ + head * padded_size_;
     const float* weights = layer_.norm_weight + (gates_first_ ? column : 0);
-    for_each_piece(layer_.value_size, EBBTIDE_EACH_PIECE(piece) {
-      Floats values = load<Floats>(results + piece.start) * scale * piece.read(weights);
-      if (!gates_first_) values *= gate(head, piece);
-      piece.write_activations(output_ + column, values);
-    });
+    for_each_piece(
+        layer_.value_size, EBBTIDE_EACH_PIECE(piece) {
+          Floats values = load<Floats>(results + piece.start) * scale * piece.read(weights);
+          if (!gates_first_) values *= gate(head, piece);
+          piece.write_activations(output_ + column, values);
+        });
   }
 
   const RecurrentLayer layer_;

@@ -10,6 +10,9 @@
 namespace ebbtide {
 
 constexpr int kMaxConvSize = 16;
+// All of a task's strips take this many rows before the next ones, whose queries and keys they so
+// find in L2 and in the TLB.
+constexpr int kScanRows = 32;
 
 enum class Recurrence { kShortConv, kGatedDelta, kMamba2 };
 
@@ -115,8 +118,8 @@ struct RecurrentRows {
 struct RecurrentKernels {
   // Takes a chunk's segments from `projected` to `mixed`, or without matrices to `output`. Writes
   // their part of the tails and of the log.
-  void (*convolve)(const RecurrentLayer&, const RecurrentRows&, const StateChunk&, int first_segment,
-                   int end_segment);
+  void (*convolve)(const RecurrentLayer&, const RecurrentRows&, const StateChunk&,
+                   int first_segment, int end_segment);
   // Runs the recurrence over a chunk, for some strips of the matrices. Of the log, it writes only
   // the updates: other tasks still read the keys and decays that the last step left there.
   void (*scan)(const RecurrentLayer&, const RecurrentRows&, const StateChunk&, int first_strip,

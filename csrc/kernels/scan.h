@@ -1,7 +1,7 @@
 // The recurrence of Gated DeltaNet and Mamba2, token by token in prefill and in decode alike.
 //
 // A matrix's columns are independent. So a strip of 16 of them, 8 KiB for keys of 128, goes through
-// a whole chunk while it stays in L1, and memory sees one read and one write of the state a step.
+// many rows while it stays in L1, and memory sees one read and one write of the state a step.
 #pragma once
 
 #include "kernels/recurrent_layer.h"
@@ -29,7 +29,8 @@ struct StripProduct {
     Columns result;
     unrolled<kVectorsPerStrip>(EBBTIDE_EACH(vector) {
       result.vectors[vector] = sums[0][vector];
-      unrolled<kTurns - 1>(EBBTIDE_EACH(turn) { result.vectors[vector] += sums[turn + 1][vector]; });
+      unrolled<kTurns - 1>(
+          EBBTIDE_EACH(turn) { result.vectors[vector] += sums[turn + 1][vector]; });
     });
     return result;
   }
@@ -94,8 +95,10 @@ struct Pass {
   }
 };
 
+// The rows before `first_row` have been done, and none of them is a draft.
 template <bool kIsDelta>
-void scan_strip(const RecurrentLayer layer, const Rows mixed, const StateChunk chunk, int strip) {
+void scan_strip(const RecurrentLayer layer, const Rows mixed, const StateChunk chunk, int strip,
+                int first_row, int end_row) {
   // Rows lie far apart, where the hardware does not foresee them.
   constexpr int kRowsAhead = 2;
   alignas(kLineBytes) float with_drafts[kMaxHeadSize * kStripWidth];
@@ -110,14 +113,15 @@ void scan_strip(const RecurrentLayer layer, const Rows mixed, const StateChunk c
   const int strength_at = layer.strengths_start() + head;
 
   float* const kept = chunk.target + start;
-  if (!chunk.source) __builtin_memset(kept, 0, num_bytes);
-  const float* state = chunk.source ? chunk.source + start : kept;
+  if (first_row == 0 && !chunk.source) __builtin_memset(kept, 0, num_bytes);
+  const float* state = first_row == 0 && chunk.source ? chunk.source + start : kept;
   const float* const next_strip = state + layer.strip_floats();
 
-  for (int draft = 0; draft < chunk.num_replayed; ++draft) {
+  for (int draft = 0; first_row == 0 && draft < chunk.num_replayed; ++draft) {
     const auto logged = [&](int column) { return chunk.source + layer.logged(draft, column); };
-    Pass pass = {state, kept, num_lines, *logged(decay_at), logged(key_at),
-                 load<Columns>(logged(values_at))};
+    Pass pass = {state,          kept,
+                 num_lines,      *logged(decay_at),
+                 logged(key_at), load<Columns>(logged(values_at))};
     pass.next_strip = next_strip;
     pass.run<false, false>();
     state = kept;
@@ -125,10 +129,10 @@ void scan_strip(const RecurrentLayer layer, const Rows mixed, const StateChunk c
   if (chunk.num_kept() == 0 && state != kept) __builtin_memcpy(kept, state, num_bytes);
 
   Columns recalled = {};
-  if constexpr (kIsDelta) recalled = recall(state, num_lines, mixed.row<float>(0) + key_at);
+  if constexpr (kIsDelta) recalled = recall(state, num_lines, mixed.row<float>(first_row) + key_at);
   int checkpoint = 0;
-  for (int row = 0; row < chunk.num_rows; ++row) {
-    if (row + kRowsAhead < chunk.num_rows) {
+  for (int row = first_row; row < end_row; ++row) {
+    if (row + kRowsAhead < end_row) {
       const float* later = mixed.row<float>(row + kRowsAhead);
       for (int line = 0; line < num_lines; line += kStripWidth) {
         prefetch(later + query_at + line);
@@ -149,7 +153,7 @@ void scan_strip(const RecurrentLayer layer, const Rows mixed, const StateChunk c
     });
     pass.query = own + query_at;
     Columns answer;
-    if (kIsDelta && row + 1 < chunk.num_rows) {
+    if (kIsDelta && row + 1 < end_row) {
       pass.next_key = mixed.row<float>(row + 1) + key_at;
       pass.run<true, true>(&answer, &recalled);
     } else {
@@ -163,18 +167,23 @@ void scan_strip(const RecurrentLayer layer, const Rows mixed, const StateChunk c
       store(own + values_at + vector * kLanes, result);
     });
     if (draft >= 0) store(chunk.target + layer.logged(draft, values_at), pass.update);
-    for (; checkpoint < chunk.num_checkpoints && chunk.checkpoints[checkpoint].row == row;
+    for (; checkpoint < chunk.num_checkpoints && chunk.checkpoints[checkpoint].row <= row;
          ++checkpoint) {
-      __builtin_memcpy(chunk.checkpoints[checkpoint].block + start, kept, num_bytes);
+      const StateCheckpoint& wanted = chunk.checkpoints[checkpoint];
+      if (wanted.row == row) __builtin_memcpy(wanted.block + start, kept, num_bytes);
     }
   }
 }
 
 inline void scan(const RecurrentLayer& layer, const RecurrentRows& rows, const StateChunk& chunk,
                  int first_strip, int end_strip) {
-  const auto scan_one = layer.kind == Recurrence::kGatedDelta ? scan_strip<true> : scan_strip<false>;
-  for (int strip = first_strip; strip < end_strip; ++strip) {
-    scan_one(layer, rows.mixed.from(chunk.first_row), chunk, strip);
+  const auto scan_one =
+      layer.kind == Recurrence::kGatedDelta ? scan_strip<true> : scan_strip<false>;
+  for (int first = 0, end = 0; first < chunk.num_rows; first = end) {
+    end = first + kScanRows < chunk.num_kept() ? first + kScanRows : chunk.num_rows;
+    for (int strip = first_strip; strip < end_strip; ++strip) {
+      scan_one(layer, rows.mixed.from(chunk.first_row), chunk, strip, first, end);
+    }
   }
 }
 

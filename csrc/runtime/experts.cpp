@@ -182,13 +182,15 @@ void clear(Workers& workers, Rows rows, int width, int num_rows) {
 // All the products that read the op's own input go between the same two barriers.
 void multiply_input(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input,
                     int num_rows) {
-  std::vector<Product> products = {{{moe.router, Epilogue::kStore, input, scratch.scores}, num_rows}};
+  std::vector<Product> products = {
+      {{moe.router, Epilogue::kStore, input, scratch.scores}, num_rows}};
   if (const auto& shared = moe.shared) {
     products.push_back(
         {up_product(shared->expert, shared->activating, input, scratch.inner), num_rows});
   }
   if (moe.latent) {
-    products.push_back({{moe.latent->into, Epilogue::kStore, input, scratch.latent_sums}, num_rows});
+    products.push_back(
+        {{moe.latent->into, Epilogue::kStore, input, scratch.latent_sums}, num_rows});
   }
   run_products(workers, products);
 }

@@ -304,7 +304,8 @@ void Program::set_sampler(int slot, SamplerSpec spec, int choice) {
   require(size_t(slot) < specs_.size(), "a sampler's slot is out of range");
   require(spec.fits(shape_.vocab_size), "a sampler names a token outside the vocabulary");
   const auto same = std::ranges::find_if(specs_, [&](const auto& other) { return *other == spec; });
-  specs_[slot] = same != specs_.end() ? *same : std::make_shared<const SamplerSpec>(std::move(spec));
+  specs_[slot] =
+      same != specs_.end() ? *same : std::make_shared<const SamplerSpec>(std::move(spec));
   choices_[slot] = choice;
 }
 

@@ -97,8 +97,9 @@ class Layer {
     Matrix merits(scratch_rows, 2 * design_.num_experts, 4);
     Matrix latent_inputs(scratch_rows, kLatentWidth, kernels_.activation_bytes);
     Matrix latent_sums(scratch_rows, kLatentWidth, 4);
-    const MoeScratch scratch = {scores.rows(), grouped.rows(),       inner.rows(),      scratch_rows,
-                                merits.rows(), latent_inputs.rows(), latent_sums.rows()};
+    const MoeScratch scratch = {scores.rows(),     grouped.rows(), inner.rows(),
+                                scratch_rows,      merits.rows(),  latent_inputs.rows(),
+                                latent_sums.rows()};
     ThreadPool pool(num_threads);
     Workers workers(kernels_, pool);
     run_experts(workers, moe, scratch, input.rows(), output.rows(), !residual.empty(), num_rows);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
+#include "kernels/recurrent_layer.h"
 
 #undef EBBTIDE_INLINE
 #define EBBTIDE_INLINE inline

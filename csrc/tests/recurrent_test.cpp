@@ -13,7 +13,7 @@ using enum Recurrence;
 using Doubles = std::vector<double>;
 
 constexpr int kMaxDrafts = 5;
-constexpr int kLength = 41;
+constexpr int kLength = 2 * kScanRows + 9;
 constexpr int kNumBlocks = 12;
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
@@ -74,8 +74,8 @@ class Plain {
     for (size_t at = 0; at < sums.size(); ++at) {
       sums[at] = layer_.conv_bias ? layer_.biases[at] : 0;
       for (int age = 0; age < std::min(layer_.conv_size, int(inputs_.size())); ++age) {
-        sums[at] +=
-            layer_.taps[(layer_.conv_size - 1 - age) * sums.size() + at] * inputs_.rbegin()[age][at];
+        sums[at] += layer_.taps[(layer_.conv_size - 1 - age) * sums.size() + at] *
+                    inputs_.rbegin()[age][at];
       }
       if (layer_.kind != kShortConv) sums[at] = silu(sums[at]);
     }
@@ -104,7 +104,8 @@ class Plain {
         double* state = &states_[column * size];
         for (int at = 0; at < size; ++at) state[at] *= decay;
         const double value = mixed[2 * layer_.key_width() + column];
-        const double change = sigmoid(b[head]) * (value - std::inner_product(k, k + size, state, 0.0));
+        const double change =
+            sigmoid(b[head]) * (value - std::inner_product(k, k + size, state, 0.0));
         for (int at = 0; at < size; ++at) state[at] += k[at] * change;
         result[column] = std::inner_product(q, q + size, state, 0.0) / std::sqrt(size);
       }
@@ -129,13 +130,15 @@ class Plain {
           std::clamp<double>(step_of(dt[head], head), layer_.min_step, layer_.max_step);
       const double decay = std::exp(layer_.rates[head] * step);
       double* state = &states_[column * size];
-      for (int at = 0; at < size; ++at) state[at] = state[at] * decay + b[at] * step * mixed[column];
+      for (int at = 0; at < size; ++at)
+        state[at] = state[at] * decay + b[at] * step * mixed[column];
       const double answer = std::inner_product(c, c + size, state, 0.0);
       result[column] = (answer + layer_.skips[head] * mixed[column]) * silu(row[column]);
     }
     const int together = width / layer_.num_key_heads;
     for (int first = 0; first < width; first += together) {
-      const double rms = std::sqrt(squares_of(&result[first], together) / together + layer_.epsilon);
+      const double rms =
+          std::sqrt(squares_of(&result[first], together) / together + layer_.epsilon);
       for (int at = first; at < first + together; ++at) result[at] *= layer_.gains[at] / rms;
     }
     return result;
@@ -191,7 +194,8 @@ class Rig {
     const StateChunks states(step, region, kMaxDrafts);
 
     Matrix projected(values, width, 4), mixed(num_rows, layer_.mixed_width(), 4);
-    Matrix output(num_rows, layer_.value_width(), kernels_.activation_bytes), squares(num_rows, 1, 4);
+    Matrix output(num_rows, layer_.value_width(), kernels_.activation_bytes),
+        squares(num_rows, 1, 4);
     const RecurrentRows rows = {projected.rows(), mixed.rows(), output.rows()};
     ThreadPool pool(num_threads);
     Workers workers(kernels_, pool);
@@ -233,12 +237,8 @@ std::vector<float> rows_of(const std::vector<float>& all, int first, int count) 
 
 const RecurrentLayer kShapes[] = {
     // kind, taps, value size, heads, key size, key heads
-    {kShortConv, 3, 293},
-    {kShortConv, 1, 7},
-    {kGatedDelta, 4, 21, 6, 11, 2},
-    {kGatedDelta, 2, 32, 2, 48, 2},
-    {kMamba2, 4, 7, 6, 19, 3},
-    {kMamba2, 7, 35, 3, 16, 1},
+    {kShortConv, 3, 293},           {kShortConv, 1, 7},        {kGatedDelta, 4, 21, 6, 11, 2},
+    {kGatedDelta, 2, 32, 2, 48, 2}, {kMamba2, 4, 7, 6, 19, 3}, {kMamba2, 7, 35, 3, 16, 1},
 };
 
 void check_against_plain(const Kernels& kernels, const Layer& layer, int length) {
@@ -288,7 +288,7 @@ void check_random_steps(const Kernels& kernels, const Layer& layer, unsigned see
     const std::vector<float> inputs = random_values(size_t(kLength) * width, seed + first_block);
     sequences.push_back({first_block, inputs, rig.step({{inputs, kNoState, 11}}, 1)[0]});
   }
-  for (int turn = 0; turn < 14; ++turn) {
+  for (int turn = 0; turn < 10; ++turn) {
     std::vector<Chunk> chunks;
     std::vector<int> num_right;
     for (Sequence& own : sequences) {
@@ -297,9 +297,9 @@ void check_random_steps(const Kernels& kernels, const Layer& layer, unsigned see
             std::tuple(own.saved_position, own.saved_block, 0);
       }
       if (own.position == kLength) std::tie(own.position, own.block) = std::pair(0, kNoState);
-      const int count = 1 + up_to(std::min(up_to(1) ? 3 : 12, kLength - own.position - 1));
-      Chunk chunk = {rows_of(own.inputs, own.position, count), own.block, own.first_block + up_to(1),
-                     up_to(std::min(count, kMaxDrafts)), own.accepted};
+      const int count = 1 + up_to(std::min(up_to(2) ? 5 : kLength, kLength - own.position - 1));
+      Chunk chunk = {rows_of(own.inputs, own.position, count), own.block,
+                     own.first_block + up_to(1), up_to(std::min(count, kMaxDrafts)), own.accepted};
       if (chunk.target != chunk.source) rig.free(chunk.target);
       own.accepted = up_to(chunk.num_drafts);
       const int num_kept = count - chunk.num_drafts;
