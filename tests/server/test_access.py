@@ -9,7 +9,7 @@ from ebbtide.cli.commands import run_command
 from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import serve_settings_from
 from ebbtide.server.app import build_app
-from ebbtide.server.http.peer import Peer
+from ebbtide.server.http.asgi import Peer
 from ebbtide.server.routes import OPERATIONS
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.types.errors import SettingsError
@@ -37,10 +37,10 @@ def call(flags, route="POST /v1/completions", scheme="http", **headers):
         sent.append(message)
 
     async def perform(operation, exchange):
-        await exchange.reply(exchange.scope["state"].get("tenant"))
+        await exchange.reply(exchange.tenant)
 
     method, path = route.split()
-    scope = {"type": "http", "scheme": scheme, "method": method, "path": path}
+    scope = {"type": "http", "scheme": scheme, "method": method, "path": path, "query_string": b""}
     scope["state"] = {"connection": Peer(RequestBudget.fixed())}
     headers["content_type"] = "application/json"
     scope["headers"] = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items()]
