@@ -57,3 +57,21 @@ def test_rows_keep_their_groups_and_end_where_they_were_cut():
     assert (part.shape, part.group_format) == ((10, 33), Grouped.group_format)
     np.testing.assert_array_equal(part.read(2, 99), VALUES[12:20])
     np.testing.assert_array_equal(part.read_groups(2, 99).codes, VALUES[12:20])
+
+
+@given(
+    st.lists(st.integers(0, 28), min_size=1),
+    st.integers(1, 5),
+    st.integers(0, 40),
+    st.integers(0, 40),
+)
+def test_runs_of_rows_and_of_columns_come_in_the_order_given(starts, size, start, stop):
+    indices = [first + offset for first in starts for offset in range(size)]
+    rows = views.row_runs(Grouped(), starts, size)
+    np.testing.assert_array_equal(rows.read(start, stop), VALUES[indices][start:stop])
+    np.testing.assert_array_equal(rows.read_groups(start, stop).codes, VALUES[indices][start:stop])
+    columns = views.column_runs(Plain(), starts, size)
+    np.testing.assert_array_equal(columns.read(start, stop), VALUES[start:stop, indices])
+    np.testing.assert_array_equal(
+        views.columns_of(rows, 3, 9).read(0, 99), VALUES[indices][:99, 3:9]
+    )
