@@ -6,7 +6,7 @@
 A model keeps one layer of each kind, a few experts and 4,096 tokens. Each engine prefills 1,900
 tokens in chunks and decodes 100 more. Ebbtide reads safetensors against transformers in fp32, and
 the bf16 file that llama.cpp's converter made against llama.cpp. The exit status is 1 if the median
-KL divergence of the prefill or of the decode is above 0.002.
+KL divergence of the prefill or of the decode is above 0.001.
 
 With --save, nothing is compared. The model keeps its first four layers, all experts and the whole
 vocabulary, and is left there for measuring speed: as safetensors, and as GGUF in bf16 and Q4_K_M.
@@ -35,7 +35,7 @@ from ebbtide.types.step import SamplerSpec
 
 NUM_PREFILLED, NUM_DECODED, CHUNK = 1900, 100, 380
 VOCAB_SIZE = 4096
-MOST_KL = 0.002
+MOST_KL = 0.001
 LEFT_OUT = ("auto_map", "quantization_config", "dtype", "torch_dtype")
 LEFT_OUT += ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # transformers makes no MTP head
 PEERS = Path(__file__).with_name("peers")
@@ -119,6 +119,14 @@ def random_model(values, dtype):
     return model.eval()
 
 
+def sharpen_attention(model):
+    """Or it would average over all the tokens, to nearly nothing, and its errors would not show."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "q_norm.weight", "q_layernorm.weight")):
+            is_offset = "norm" in name and model.config.model_type.startswith("qwen")
+            weight.data = (3 * weight.data + 2 * is_offset).bfloat16().float()
+
+
 def save(model, values, folder):
     """With a made-up tokenizer: an end token, the bytes, and then their pairs and triples."""
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
@@ -179,6 +187,7 @@ def compare(args, name, scratch):
     cuts = [*range(CHUNK, NUM_PREFILLED, CHUNK), *range(NUM_PREFILLED, len(token_ids))]
     chunks = [chunk.tolist() for chunk in np.split(token_ids, cuts)]
     model = random_model(values, torch.float32)
+    sharpen_attention(model)
     with torch.no_grad():
         expected = model(torch.tensor(token_ids[None]), use_cache=False).logits[0]
     save(model, values, folder)

@@ -37,6 +37,14 @@ _QWEN3_5 = {
 }
 _QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 _LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+LFM3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 5000.0},
+    "full_attention": {
+        "rope_type": "proportional",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+    },
+}
 _NEMOTRON = {"head_dim": 24, "chunk_size": 32, "n_routed_experts": 6, "routed_scaling_factor": 1.7}
 _GRANITE = _QWEN3_5 | {
     "head_dim": 16,
@@ -59,7 +67,7 @@ HYBRIDS = {
     "lfm3": (
         "lfm3",
         {"num_hidden_layers": 3, "layer_types": ["conv", "sliding_attention", "full_attention"]}
-        | {"head_dim": 32, "sliding_window": WINDOW},
+        | {"head_dim": 32, "sliding_window": WINDOW, "rope_parameters": LFM3_ROPE},
     ),
     "nemotron_h": (
         "nemotron_h",

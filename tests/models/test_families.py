@@ -18,8 +18,8 @@ from tests.checkpoints import (
 )
 from tests.families import (
     FAMILIES,
+    LFM3_ROPE,
     WINDOW,
-    family_config,
     neutral_norm_weight,
     reference_model,
     save_family,
@@ -38,7 +38,6 @@ from tests.models.comparing import (
 from tests.models.ties import logprobs_with_our_ties
 
 LONGROPE = FAMILIES["phi3"][1]["rope_scaling"]
-LFM3_ROPE = family_config("lfm3").rope_parameters
 # Settings of each family's config, changed to what an engine that missed them would do.
 MISSED = {
     "mistral": [{"sliding_window": None}, {"sliding_window": WINDOW + 1}],
@@ -72,7 +71,7 @@ MISSED = {
     "lfm2_moe": [{"norm_topk_prob": False}, {"routed_scaling_factor": 1.5}],
     "lfm3": [
         {"sliding_window": WINDOW + 1},
-        {"rope_parameters": LFM3_ROPE | {"full_attention": {"rope_theta": 1e6}}},
+        {"rope_parameters": LFM3_ROPE | {"full_attention": {"rope_theta": 100.0}}},
         {"rope_parameters": LFM3_ROPE | {"sliding_attention": LFM3_ROPE["full_attention"]}},
     ],
     "nemotron_h": [
