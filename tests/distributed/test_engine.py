@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.distributed.collectives import TorchTpGroup
 from ebbtide.sampling_params import BeamSearchParams, StructuredOutputsParams
 from ebbtide.types.errors import EngineDeadError, ModelLoadError
 from ebbtide.types.sizes import MIB
@@ -159,6 +160,27 @@ def test_a_step_that_is_interrupted_is_left_by_both_ranks(shared, alone):
         shared.host.set_interrupted(False)
         assert shared.reasons[request] == "abort"
         assert requests(shared) == alone
+
+
+def test_both_ranks_leave_a_step_that_is_interrupted_just_before_its_mtp_head(
+    shared, tmp_path, monkeypatch
+):
+    gather = TorchTpGroup.gather
+
+    def interrupt_after(*arguments):
+        gather(*arguments)  # the last exchange of the model's own pass
+        shared.host.set_interrupted(True)
+
+    folder = save_with_head(tmp_path, "qwen3_5", num_heads=8)
+    with hosted(shared, model=str(folder), max_model_len=128, speculative_config={"method": "mtp"}):
+        before = requests(shared)
+        with monkeypatch.context() as patch:
+            patch.setattr(TorchTpGroup, "gather", interrupt_after)
+            request = shared.add("a", 20, 5)
+            shared.run()
+        shared.host.set_interrupted(False)
+        assert shared.reasons[request] == "abort"
+        assert requests(shared) == before
 
 
 def test_a_model_that_differs_on_another_rank_is_refused_and_costs_nothing(

@@ -143,6 +143,15 @@ _TABLE = [
         "there is no fp8 KV cache, and --kv-cache-dtype int8 needs no calibration",
         switches="calculate_kv_scales",
     ),
+    *_harmless(
+        "checkpoints of recurrent state are placed where prompts are likely to share them",
+        values="mamba_cache_mode mamba_block_size",
+    ),
+    *_refused(
+        "recurrent state is kept in float32",
+        mamba_cache_dtype=("auto", "float32"),
+        mamba_ssm_cache_dtype=("auto", "float32"),
+    ),
     *_refused("--quantization takes no options", values="quantization_config"),
     *_refused(
         "only the built-in formats of tool calls and reasoning are read",
