@@ -19,7 +19,7 @@ NAMES = [
     *("M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-Q4_K_S.gguf", "M-IQ4_NL.gguf", "M.Q4_0.gguf"),
     *("M-Q4_0_4_4.gguf", "M-BF16.gguf", "M-f16.gguf", "mmproj-f16.gguf", "._M-f16.gguf"),
     *("m-q6_k.gguf", "m-q6_k-00001-of-00002.gguf", "m-q6_k-00002-of-00002.gguf"),
-    *("M-Q5_K_M-imat.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf", "README.md"),
+    *("M-Q5_K_M-imat.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf", "mtp-M-BF16.gguf", "README.md"),
 ]
 
 

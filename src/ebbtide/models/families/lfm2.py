@@ -27,7 +27,8 @@ HARMLESS_KEYS = (
 
 
 def norm(config: Config, name: Name) -> NormSpec:
-    return NormSpec(name, config.number("norm_eps", 0, 1, default=1e-5))
+    under_llamas_key = config.number("rms_norm_eps", 0, 1, default=1e-5)
+    return NormSpec(name, config.number("norm_eps", 0, 1, under_llamas_key))
 
 
 def short_conv(config: Config) -> ShortConvSpec:

@@ -48,9 +48,9 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
     config = lfm2.gguf_config(keys)
     windowed = keys.by_layer("attention.sliding_window_pattern")
     kinds = zip(config["layer_types"], windowed, strict=True)
-    divisors = config.pop("rope_scaling", {}).get("short_factor") or [1]
+    divisors = config.pop("rope_scaling", {}).get("short_factor") or []
     rotated = [each for each in divisors if each < _LEAST_STOPPING_DIVISOR]
-    if divisors[: len(rotated)] != [1] * len(rotated):
+    if set(divisors[: len(rotated)]) != {1}:
         raise keys.model.fields().error("rope_freqs.weight must hold ones, and then only 1e30.")
     # A little more, so that the share is not rounded down to one pair less.
     share = min((len(rotated) + 0.25) / len(divisors), 1)

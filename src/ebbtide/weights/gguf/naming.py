@@ -9,8 +9,8 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.layout import MAX_SHARDS, is_gguf_name
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII | re.DOTALL)
-# Vision towers, and the statistics that guided quantising, come in the same format.
-_NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
+# Vision towers, MTP heads and the statistics that guided quantising come in the same format.
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|^mtp-|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r".*?[._-]((?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32))\w*)", re.IGNORECASE)
 _MOST_LISTED = 40
 
