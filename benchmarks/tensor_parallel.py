@@ -23,6 +23,7 @@ from ebbtide.engine.loader import ModelLoader, open_backend
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import fetch_model
 from ebbtide.tokenizer.tokenizer import load_tokenizer
+from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.types.sizes import format_bytes
 from ebbtide.types.step import SequenceTables
 
@@ -53,18 +54,20 @@ class Ranks:
             runner.load_weights()
             blocks = np.arange(context // 16 + 1, dtype=np.int32)[None]
             tokens = np.zeros((1, context + 1), np.int32)
-            yield runner, SequenceTables(tokens, (blocks,) * len(kv.pools))
+            num_tables = sum(not isinstance(spec, RecurrentStateSpec) for spec in needs.specs)
+            tables = SequenceTables(tokens, (blocks,) * num_tables)
+            yield runner, SimpleNamespace(tables=tables, has_states=num_tables < len(kv.pools))
             runner.unload_weights()
 
     def logprobs(self, model, token_ids, chunk=None, **keywords):
         """[tokens, vocabulary], computed `chunk` tokens at a time."""
         length = len(token_ids)
-        with self.loaded(model, length, **keywords) as (runner, tables):
-            tables.tokens[0, :length] = token_ids
+        with self.loaded(model, length, **keywords) as (runner, rig):
+            rig.tables.tokens[0, :length] = token_ids
             parts = []
             for start in range(0, length, chunk or length):
                 count = min(chunk or length, length - start)
-                batch = Rig.batch(SimpleNamespace(tables=tables), [Chunk(0, start, count, count)])
+                batch = Rig.batch(rig, [Chunk(0, start, count, count)])
                 parts.append(runner.logits_of(batch))
         logits = np.concatenate(parts)
         logits -= logits.max(axis=1, keepdims=True)

@@ -59,7 +59,12 @@ HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _QWEN_EXPERTS),
     "qwen3_next": ("qwen3_next", _QWEN3_5 | _QWEN_EXPERTS | {"mlp_only_layers": [1]}),
-    "lfm2": ("lfm2", _LFM2 | {"block_multiple_of": 64, "block_ffn_dim_multiplier": 1.3}),
+    "lfm2": (
+        "lfm2",
+        _LFM2
+        | {"layer_types": ["full_attention", "conv", "conv"]}
+        | {"block_multiple_of": 64, "block_ffn_dim_multiplier": 1.3},
+    ),
     "lfm2_moe": (
         "lfm2_moe",
         _LFM2 | {"num_experts": 6, "num_experts_per_tok": 2, "num_dense_layers": 1},

@@ -43,7 +43,7 @@ class Rig:
         num_blocks = num_slots * -(-context // block_size)
         self.regions = []
         is_state = [isinstance(spec, RecurrentStateSpec) for spec in runner.cache_specs]
-        self._has_states = any(is_state)
+        self.has_states = any(is_state)
         for block_bytes, one_a_slot in zip(runner.block_bytes, is_state, strict=True):
             arena = Arena()
             arena.reserve((num_slots if one_a_slot else num_blocks) * block_bytes)
@@ -61,7 +61,7 @@ class Rig:
     ) -> StepBatch:
         slots, starts, counts, num_outputs, drafts, replayed = np.array(chunks, np.int32).T.copy()
         states = None
-        if self._has_states:
+        if self.has_states:
             sources = np.where(starts == 0, np.int32(NO_STATE), slots)
             states = StateRows(sources, slots, drafts, replayed, slots[:0], slots[:0])
         output_rows = [
