@@ -4,11 +4,14 @@ import time
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
+from tests.scheduler import schedules
 from tests.scheduler.drafting import Drafting, DraftingToy
-from tests.scheduler.toy import STATE, Toy, prompt, request, solo
+from tests.scheduler.toy import STATE, VOCAB_SIZE, Toy, prompt, request, solo
 
 HYBRID = (None, STATE)
 any_groups = pytest.mark.parametrize("groups", [HYBRID, (STATE,), (24, STATE)], ids=str)
@@ -200,22 +203,48 @@ def test_a_checkpoint_does_not_age_while_its_request_runs():
     assert cached(toy, prompt(20, seed=1)) == 0
 
 
-class Shared(Toy):
-    """KV and states come out of one budget, in pages of 1 and of 8 bytes, which expire."""
+class OneBudget(Toy):
+    """KV and states come out of `num_blocks` bytes. A KV block takes 1, and a state 8."""
+
+    def __init__(self, blocks_per_page=(1, 1), **options):
+        self.layouts = [
+            PageLayout(size, count, size * count)
+            for size, count in zip((1, 8), blocks_per_page, strict=True)
+        ]
+        super().__init__(windows=HYBRID, **options)
 
     def make_blocks(self, num_blocks, specs, store, **options):
         self.ledger = Ledger(num_blocks, background=False)
         pools = [
-            PagePool(
-                self.ledger, PageLayout(size, 1, size), ttl=600, reserve_bytes=0, simulated=True
-            )
-            for size in (1, 8)
+            PagePool(self.ledger, layout, ttl=600, reserve_bytes=0, simulated=True)
+            for layout in self.layouts
         ]
         return BlockManager(pools, specs, store, **options)
 
 
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@given(
+    requests=schedules.requests(VOCAB_SIZE),
+    scheduling=schedules.scheduler_settings(),
+    states_per_page=st.sampled_from([1, 2]),
+    spare_bytes=st.sampled_from([0, 4, 8, 12, 28]),
+    overlaps=st.booleans(),
+    seed=st.integers(0, 1000),
+)
+def test_room_for_one_whole_sequence_is_enough_for_any_load(
+    requests, scheduling, states_per_page, spare_bytes, overlaps, seed
+):
+    context = schedules.MAX_MODEL_LEN
+    budget = context // 16 + 8 * states_per_page + spare_bytes
+    options = {"num_blocks": budget, "max_model_len": context, "overlaps": overlaps}
+    toy = OneBudget((4, states_per_page), **options, **scheduling)
+    schedules.disturb(toy, requests, seed)  # which fails if the engine stalls
+    for each in requests:
+        assert each.beam or toy.answers[each.request_id] == solo(each, HYBRID)
+
+
 def test_checkpoints_give_way_to_keys_and_values_and_then_expire():
-    toy = Shared(num_blocks=64, windows=HYBRID, max_model_len=1024)
+    toy = OneBudget(num_blocks=64, max_model_len=1024)
     for seed in range(5):
         cached(toy, prompt(20, seed))
     assert num_checkpoints(toy) == 5
