@@ -93,9 +93,7 @@ def test_eight_conversations_compute_their_system_prompt_once(groups, checkpoint
     prompts = [joined(prompt(200), prompt(90, seed=1 + index)) for index in range(8)]
     asked = [request(*each, max_tokens=1, checkpoints=checkpoints) for each in enumerate(prompts)]
     assert toy.run(*asked) == [solo(each, groups) for each in asked]
-    # Unless it is told, the first goes past the place while the others still wait for a turn.
-    times = 1 if checkpoints or budget > 290 else 2
-    assert toy.tokens_computed == times * 192 + (8 - times) * 98 + times * 98
+    assert toy.tokens_computed == 192 + 8 * 98
 
 
 @any_groups

@@ -105,6 +105,18 @@ class RunningSet:
         self._enter(sequence, slot, num_tokens, computed)
         return Admission.DONE
 
+    def announce(self, sequence: Sequence) -> None:
+        """Has a running prompt leave a checkpoint where this waiting one parts from it."""
+        slots, source = self.slots, sequence.request.source
+        if not slots.free or sequence.swapped is not None:
+            return
+        slot = slots.take()
+        num_tokens = slots.fill_row(slot, source.prompt_token_ids, slots.output_of(sequence))
+        self._look_up(sequence, slot, num_tokens)
+        self.blocks.tokens_in_flight(slot)
+        self.blocks.free(slot)
+        slots.give_back(slot)
+
     def fork(self, parent: Sequence, child: Sequence, token: int) -> None:
         """Starts `child` on the parent's tokens, with `token` for the last, which is not computed.
 
@@ -190,7 +202,7 @@ class RunningSet:
         self, sequence: Sequence, slot: int, num_tokens: int, budget: int
     ) -> tuple[Admission, int]:
         """Returns the outcome and the tokens already computed. It may leave the slot open."""
-        blocks, request = self.blocks, sequence.request
+        blocks = self.blocks
         if sequence.swapped is not None:
             restored = blocks.swap_in(slot, sequence.swapped)
             if restored is None:
@@ -199,19 +211,24 @@ class RunningSet:
             sequence.swapped = None
             return Admission.DONE, restored
 
-        if sequence.hashes is None:
-            sequence.hashes = blocks.hashes_for(request.source)
-        # Positions whose logits are needed are always computed.
-        max_cached = (
-            num_tokens - 1 if request.num_scored_tokens is None else request.num_scored_tokens
-        )
-        computed = blocks.open(slot, sequence.hashes, num_tokens, max_cached)
+        computed = self._look_up(sequence, slot, num_tokens)
         if blocks.tokens_in_flight(slot):
             return Admission.PREFIX_COMING, 0
         if not self._splits_prompts and num_tokens - computed > budget:
             return Admission.NO_BUDGET, 0
         end = num_tokens if self._reserves_whole else min(num_tokens, computed + budget)
         return (Admission.DONE if blocks.reserve(slot, end) else Admission.NO_ROOM), computed
+
+    def _look_up(self, sequence: Sequence, slot: int, num_tokens: int) -> int:
+        """Opens the slot on the sequence's cached prefix, and returns its length."""
+        request = sequence.request
+        if sequence.hashes is None:
+            sequence.hashes = self.blocks.hashes_for(request.source)
+        # Positions whose logits are needed are always computed.
+        max_cached = (
+            num_tokens - 1 if request.num_scored_tokens is None else request.num_scored_tokens
+        )
+        return self.blocks.open(slot, sequence.hashes, num_tokens, max_cached)
 
     def _enter(self, sequence: Sequence, slot: int, num_tokens: int, computed: int) -> None:
         self.slots.seat(sequence, slot, num_tokens, computed)

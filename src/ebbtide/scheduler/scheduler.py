@@ -274,6 +274,9 @@ class Scheduler:
                 running.preempt(running.sequences[-1])
             else:
                 break
+        # By its turn, the prompt that takes the whole budget would be past the place.
+        if budget <= 0 and running.blocks.has_state and (sequence := waiting.first()) is not None:
+            running.announce(sequence)
         for sequence in set_aside:
             waiting.push(sequence)
         return changed
