@@ -7,11 +7,15 @@ import json
 import msgspec
 
 from ebbtide.chat.events import joined
+from ebbtide.chat.messages import plain_data
 from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
+from ebbtide.chat.tool_parsers.offer import Tool, ToolOffer
 from ebbtide.chat.tool_parsers.registry import choose_format
 from ebbtide.sampling_params import Thinking
 from ebbtide.structured.lark import to_lark
 from ebbtide.structured.schema.rewrite import JsonStyle
+from ebbtide.structured.schema.value_types import parameter_types
+from ebbtide.structured.tool_calls import tool_grammar
 from ebbtide.types.errors import InvalidRequestError
 from fuzz.target import Target, as_seeds
 
@@ -20,7 +24,14 @@ _REPLIES = (
     f"<think>Hm.</think> So <tool_call>\n{_CALL}\n</tool_call><tool_call>[{_CALL}]",
     f'{_CALL}; <|python_tag|>{{"name": "add", "parameters": "{{}}"}}',
     f'[TOOL_CALLS][{_CALL}] [TOOL_CALLS]add[CALL_ID]a1b2c3d4e[ARGS]{{"a": 2}}',
+    "<think>Hm.\n<tool_call>\n<function=add>\n<parameter=a>\n[1.5, 'é', None]\n</parameter>\n"
+    "<parameter=b>\n<i></parameter>\n</parameter>\n<parameter=c>\nnull\n</function>\n</tool_call>",
+    '<function=add><parameter=c>{"a": 07}</parameter><parameter=b>\n<tool_call>\n<function=f>'
+    "</function></parameter></function>",
+    r"<|tool_call_start|>[add(a=(1, {2: r'\d'}), b=5, c='\x41\ud83d\ude00'),]<|tool_call_end|>",
+    '[add(a="[True]", b="""so\n"""), add()]',
 )
+_PARAMETERS = {"a": {"type": "array"}, "b": {"type": "string"}, "c": {"type": ["string", "null"]}}
 _PLACE = {"type": "object", "properties": {"x": {"const": 1}}, "required": ["x"]}
 _SCHEMAS = (
     {
@@ -49,9 +60,14 @@ _GRAMMARS = (
 @contextlib.contextmanager
 def model_reply(folder):
     """In each format, a reply must read the same whole and in pieces, and be fit to send."""
-    formats = [choose_format(name, "") for name in ("hermes", "llama3_json", "mistral")]
+    names = ("hermes", "llama3_json", "mistral", "qwen3_xml", "lfm2", "pythonic")
+    formats = [choose_format(name, "") for name in names]
+    types = {"add": parameter_types({"properties": _PARAMETERS})}
     thinkings = [Thinking("<think>", "</think>", is_open) for is_open in (False, True)]
-    forms = [ReplyForm(*pair, frozenset(["add"])) for pair in itertools.product(thinkings, formats)]
+    forms = [
+        ReplyForm(*pair, frozenset(types), True, types)
+        for pair in itertools.product(thinkings, formats)
+    ]
 
     def parse(data):
         text = data.decode(errors="replace")  # as the detokeniser does
@@ -60,7 +76,7 @@ def model_reply(folder):
         for form in forms:
             assert _read(form, pieces) == _read(form, [text])
 
-    sources = ["chat/tool_parsers/*.py", "chat/reasoning.py"]
+    sources = ["chat/tool_parsers/*.py", "chat/*_reader.py", "chat/reasoning.py"]
     yield Target(parse, [reply.encode() for reply in _REPLIES], sources)
 
 
@@ -74,7 +90,11 @@ def _read(form, pieces):
 
 @contextlib.contextmanager
 def json_schema(folder):
+    """Each input is tried as a tool's parameters, in a format that is not JSON, and by itself."""
+
     def parse(data):
+        with contextlib.suppress(InvalidRequestError):
+            _rewrite_as_tool(data, choose_format(("qwen3_xml", "lfm2")[len(data) % 2], ""))
         _rewrite("json", data, JsonStyle(disable_additional_properties=len(data) % 2 == 0))
 
     yield Target(parse, as_seeds(*_SCHEMAS), ["structured/**/*.py"])
@@ -91,6 +111,16 @@ def grammar(folder):
         _rewrite("grammar", data, JsonStyle())
 
     yield Target(parse, [text.encode() for text in _GRAMMARS], ["structured/lark.py"])
+
+
+def _rewrite_as_tool(data, tool_parser):
+    try:
+        parameters = plain_data("tools", json.loads(data))
+    except (ValueError, RecursionError):
+        return
+    if isinstance(parameters, dict):
+        offer = ToolOffer("required", (Tool("f", parameters, is_strict=len(data) % 4 < 2),))
+        _rewrite("grammar", tool_grammar(tool_parser, offer, {}, None, False).encode(), JsonStyle())
 
 
 def _rewrite(kind, data, style):

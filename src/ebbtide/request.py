@@ -49,6 +49,7 @@ class ModelLimits(msgspec.Struct, frozen=True):
     vocab_size: int  # rows of the embedding, which may be more than the tokenizer has
     max_num_seqs: int
     max_logprobs: int
+    keeps_checkpoints: bool = False  # of recurrent state; see `EngineRequest.checkpoints`
 
 
 class BeamSpec(msgspec.Struct, frozen=True, gc=False):

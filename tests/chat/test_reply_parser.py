@@ -33,8 +33,8 @@ ADD = '{"name": "add", "arguments": {"a": 1}}'
 ADDED, NOW = ("add", {"a": 1}), ("now", {})
 
 
-def read(chunks, tool_parser=None, thinking=None, many=True):
-    reader = ReplyParser(ReplyForm(thinking, tool_parser, NAMES, many))
+def read(chunks, tool_parser=None, thinking=None, many=True, types=None):
+    reader = ReplyParser(ReplyForm(thinking, tool_parser, NAMES, many, types or {}))
     events = [event for chunk in chunks[:-1] for event in reader.read(chunk, False)]
     events += reader.read(chunks[-1], True)
     reasoning, content, calls = joined(events)

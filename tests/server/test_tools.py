@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -18,6 +19,7 @@ from ebbtide.serving.generation import Generation
 from ebbtide.serving.output_processor import RequestState
 from ebbtide.tokenizer.detokenizer import TokenPieces
 from tests.checkpoints import CHAT_TEMPLATE
+from tests.structured.schemas import DIGIT, FLAG, record
 
 PLACE = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": PLACE}}]
@@ -60,6 +62,18 @@ def test_calls_fit_openais_schemas_and_a_stream_joins_to_the_whole(server, valid
         {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "tools": TOOLS},
     )
     assert counted.json["count"] == whole["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("signs", ["<tool_call><function=<parameter=", "<|tool_call_start|>"])
+def test_a_named_call_in_the_templates_own_format_has_typed_arguments(guarded, signs):
+    parameters = record(zip={"type": "string", "pattern": "^[1-9]{3}$"}, days=DIGIT, metric=FLAG)
+    tools = [{"type": "function", "function": NAMED["function"] | {"parameters": parameters}}]
+    template = f"{{# {signs} #}}{{{{ tools }}}}{CHAT_TEMPLATE}"
+    fields = {"tools": tools, "tool_choice": NAMED, "chat_template": template, "max_tokens": 200}
+    [choice] = guarded.chat(**fields).json["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+    jsonschema.validate(json.loads(call["function"]["arguments"]), parameters)
 
 
 def test_a_call_that_is_cut_off_comes_back_as_text(server):

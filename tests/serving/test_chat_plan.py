@@ -1,6 +1,8 @@
 """Tools and thinking reach the prompt, and the reply is held to the model's own format."""
 
 import json
+import pickle
+import tracemalloc
 
 import pytest
 
@@ -65,6 +67,7 @@ SMOL3 = """
 {%- if '/no_think' in system or enable_thinking is false %}{{ '<think>\\n\\n</think>\\n' }}
 {%- endif %}"""
 PHI = "{% for m in messages if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+OLD_LFM = '{{ "List of tools: [" }}{{ tools | tojson }}' + CHAT_TEMPLATE
 SMOL = "{# named SmolLM #}" + CHAT_TEMPLATE
 THINKER = CHAT_TEMPLATE + "{{ '<think>\\n' }}"
 
@@ -125,6 +128,13 @@ def test_tools_and_results_render_as_in_transformers(plan, tiny_llama, template)
         (GEMMA, "auto", "Hermes"),
         (QWEN, "llama3_json", "Llama3"),
         (QWEN + "<function=", "auto", "NoneType"),
+        (QWEN + "<function= <parameter=", "auto", "QwenXml"),
+        (QWEN, "qwen3_coder", "QwenXml"),
+        (QWEN, "granite4", "Hermes"),
+        (LLAMA + "[func_name1(params_name1=params_value1)]", "auto", "Pythonic"),
+        (QWEN, "pythonic", "Pythonic"),
+        (OLD_LFM, "pythonic", "Lfm2"),
+        (OLD_LFM, "auto", "Lfm2"),
     ],
 )
 def test_the_format_follows_the_template_unless_it_is_named(plan, template, parser, expected):
@@ -171,6 +181,31 @@ def test_histories_that_a_familys_template_refuses_are_restated(plan):
     _, _, call_id, result_id = plan(MISTRAL, history("call_0123456789")).prompt.split(" #")
     assert len(result_id) == 9
     assert call_id.startswith(result_id)
+
+
+def test_an_lfm2_template_that_writes_no_calls_gets_them_as_the_model_wrote_them(plan):
+    prompt = plan(OLD_LFM, history("a"), tools=TOOLS).prompt
+    assert 'assistant\n<|tool_call_start|>[weather(city="Köln a")]<|tool_call_end|><' in prompt
+    assert "<|im_start|>tool\nrain a<" in prompt
+
+
+def test_a_reply_form_counts_its_bytes_and_keeps_nothing_else_of_the_schemas(plan):
+    def form(description):
+        texts = [str(number) for number in range(1000)]
+        listed = {f"key {n}": {"enum": [None, *texts], "title": description} for n in range(20)}
+        tools = function(parameters={"properties": listed})
+        return plan(QWEN, settings={"tool_call_parser": "qwen3_xml"}, tools=tools).form
+
+    small, large = form(""), form("long" * 1000)
+    pickled = pickle.dumps(large.parameter_types)
+    tracemalloc.start()
+    try:
+        copy = pickle.loads(pickled)
+        measured, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert copy == small.parameter_types
+    assert measured <= large.num_bytes == small.num_bytes < 20 * 8000
 
 
 def test_what_openais_client_adds_to_a_call_stays_out_of_the_prompt(plan):

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import tokenizers
 
+from ebbtide.chat.formatter import ChatOptions
 from ebbtide.config.engine import EngineSettings
 from ebbtide.request import MAX_BEAM_WIDTH, BeamSpec, ModelLimits
 from ebbtide.sampling_params import SamplingParams
+from ebbtide.serving.inputs.chat_plan import Chat
 from ebbtide.serving.inputs.processor import InputProcessor, RequestInput
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.types.errors import InvalidRequestError, ModelLoadError
@@ -16,10 +18,10 @@ from tests.checkpoints import END_TOKEN, TOKENIZER_SIZE, write_checkpoint
 LIMITS = ModelLimits(max_model_len=64, vocab_size=320, max_num_seqs=4, max_logprobs=5)
 
 
-def make_processor(folder, **keywords):
+def make_processor(folder, limits=LIMITS, **keywords):
     settings = EngineSettings.from_keywords(model=str(folder), **keywords)
     files = locate_model(settings.model, with_weights=False)
-    return InputProcessor(load_tokenizer(files, settings), files, LIMITS, settings)
+    return InputProcessor(load_tokenizer(files, settings), files, limits, settings)
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +69,36 @@ def test_token_ids_may_come_in_any_sequence(processor, prompt):
 def test_wrong_prompt_is_refused(processor, prompt, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         build(processor, prompt)
+
+
+def test_only_a_model_with_recurrent_state_is_told_where_a_chat_will_be_left(processor, tmp_path):
+    folder = write_checkpoint(tmp_path, weights=False)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.normalizer = tokenizers.normalizers.NFC()  # as Qwen's, so its bytes are not the text's
+    backend.save(str(folder / "tokenizer.json"))
+    hybrid = make_processor(folder, ModelLimits(2**14, 320, 4, 5, keeps_checkpoints=True))
+    system = {"role": "system", "content": "e\u0301 the 日本 " * 700}
+    messages = [system, {"role": "user", "content": "Is the cat red? e\u0301"}]
+    chat = Chat(messages, ChatOptions())
+    request = build(hybrid, chat)
+    start = f"<|im_start|>system\n{system['content']}<|im_end|>\n<|im_start|>user\n"
+    length = len(request.prompt_token_ids)
+    # The token before each place is left out, since it may merge with what follows.
+    assert request.checkpoints == (len(backend.encode(start).ids) - 1, length - 2)
+    cut = build(hybrid, chat, truncate_prompt_tokens=100)
+    assert cut.checkpoints == tuple(each - (length - 100) for each in request.checkpoints)
+    assert build(hybrid, chat, truncate_prompt_tokens=15).checkpoints == (13,)
+    huge = Chat([system | {"content": system["content"] * 20}, messages[1]], ChatOptions())
+    assert build(hybrid, huge, truncate_prompt_tokens=100).checkpoints == cut.checkpoints
+    assert build(processor, chat, truncate_prompt_tokens=15).checkpoints == ()
+    assert build(hybrid, start).checkpoints == ()
+
+
+def test_a_template_that_refuses_the_next_turn_costs_only_its_checkpoint(tiny_llama):
+    hybrid = make_processor(tiny_llama, ModelLimits(64, 320, 4, 5, keeps_checkpoints=True))
+    template = "0123456789{{ raise_exception('one') if messages[1] else messages[0].content }}"
+    chat = Chat([{"role": "user", "content": "Hello"}], ChatOptions(template))
+    assert build(hybrid, chat).checkpoints == (9,)
 
 
 def test_huge_text_is_refused_or_truncated_without_tokenizing_it_all(processor, monkeypatch):

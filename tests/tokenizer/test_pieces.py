@@ -64,14 +64,14 @@ def backend(request, smol_135m, gpt2):
 @settings(max_examples=40)
 @given(texts)
 def test_the_pieces_join_to_the_whole(backend, text):
-    joined = [token_id for run in encode_in_pieces(backend, text) for token_id in run]
+    joined = [token_id for run, _ in encode_in_pieces(backend, text) for token_id in run]
     assert joined == backend.encode(text, add_special_tokens=False).ids
 
 
 def test_real_text_needs_memory_for_one_piece_only(backend, shared_data):
     text = (shared_data / "wikitext2_test.txt").read_bytes()[:100_000].decode("ascii", "ignore")
     with allowed(700 * PIECE_CHARACTERS):
-        joined = [token_id for run in encode_in_pieces(backend, text) for token_id in run]
+        joined = [token_id for run, _ in encode_in_pieces(backend, text) for token_id in run]
     assert joined == backend.encode(text, add_special_tokens=False).ids
 
 

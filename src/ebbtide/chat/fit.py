@@ -9,8 +9,8 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from ebbtide.chat.formatter import ChatFormatter, ChatOptions
 from ebbtide.chat.messages import TEMPLATE_KEYS, Message
@@ -29,18 +29,30 @@ _MARKS = re.compile(_MARK.format(r"(\d{1,9})"), re.IGNORECASE)
 _QUESTION: list[Message] = [{"role": "user", "content": "Hello"}]
 
 
+class Rendered(NamedTuple):
+    prompt: str
+    # Renders another conversation with the rewrites that this one needed, and a generation prompt.
+    render_alike: Callable[[list[Message]], str]
+
+
 def render_whole(
     formatter: ChatFormatter,
     conversation: list[Message],
     options: ChatOptions,
     tool_parser: ToolParser,
-) -> str:
+) -> Rendered:
     """The prompt, with every message in it. Raises `InvalidRequestError` if there is none."""
+    needed: list[Rewrite] = []
+
+    def render_alike(other: list[Message]) -> str:
+        for rewrite in needed:
+            other = rewrite(other)
+        return formatter.render_normalized(other, _asking(options))
+
     if "messages" not in formatter.template_for(options.chat_template, has_tools=False):
         # Its author makes the prompt of other variables, and means to show no message.
-        return formatter.render_normalized(conversation, options)
+        return Rendered(formatter.render_normalized(conversation, options), render_alike)
     fitter = _Fitter(formatter, conversation, options)
-    needed: list[Rewrite] = []
     try:
         prompt = fitter.render_as_given()
     except InvalidRequestError:
@@ -49,7 +61,7 @@ def render_whole(
             raise
         needed, prompt = found
     fitter.check_template_keys(needed, prompt)
-    return prompt
+    return Rendered(prompt, render_alike)
 
 
 def fit_tools(
@@ -206,11 +218,14 @@ def _first_missing(text: str, num_marks: int) -> int | None:
 def _try_question(
     formatter: ChatFormatter, options: ChatOptions, before: Iterable[Message] = ()
 ) -> str | None:
-    asking = dataclasses.replace(options, add_generation_prompt=True, continue_final_message=False)
     try:
-        return formatter.render_normalized([*before, *_QUESTION], asking)
+        return formatter.render_normalized([*before, *_QUESTION], _asking(options))
     except InvalidRequestError:
         return None
+
+
+def _asking(options: ChatOptions) -> ChatOptions:
+    return dataclasses.replace(options, add_generation_prompt=True, continue_final_message=False)
 
 
 def _by_nearness(effort: str) -> list[str]:

@@ -60,7 +60,10 @@ def copy_json(scanner: Scanner, write: Write, depth: int = 0) -> Waiting[None]:
 
 
 def read_items(
-    scanner: Scanner, brackets: str, read_item: Callable[[int], Waiting[None]]
+    scanner: Scanner,
+    brackets: str,
+    read_item: Callable[[int], Waiting[None]],
+    may_end_in_comma: bool = False,
 ) -> Waiting[None]:
     """Passes a pair of brackets, and the commas between the items. `read_item` gets the index."""
     opening, closing = brackets[0], brackets[1]
@@ -72,6 +75,8 @@ def read_items(
         if index:
             yield from scanner.expect(",")
             yield from scanner.skip_space()
+            if may_end_in_comma and (yield from scanner.accept(closing)):
+                return
         yield from read_item(index)
 
 

@@ -39,7 +39,7 @@ _MEDIA_KEY = re.compile(
     re.IGNORECASE,
 )
 # Templates disagree on the name of an assistant's reasoning.
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def normalize_messages(messages: object) -> list[Message]:
@@ -101,12 +101,12 @@ def _normalize(name: str, given: object) -> Message:
     if calls := _take_calls(name, message):
         message["tool_calls"] = calls
 
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if not isinstance(message.get(key, ""), str):
             message[key] = _reasoning_text(message[key])
-    thoughts = [message[key] for key in _REASONING_KEYS if key in message]
+    thoughts = [message[key] for key in REASONING_KEYS if key in message]
     if thoughts:
-        message = dict.fromkeys(_REASONING_KEYS, thoughts[0]) | message
+        message = dict.fromkeys(REASONING_KEYS, thoughts[0]) | message
     return message
 
 

@@ -1,10 +1,12 @@
 """Splits the text of a chat reply into reasoning, content and tool calls, as it arrives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
-from ebbtide.chat.events import Content, Reasoning, ReplyEvent
+from ebbtide.chat.events import Content, Reasoning, ReplyEvent, joined
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
+from ebbtide.chat.tool_parsers.arguments import ParameterTypes
 from ebbtide.chat.tool_parsers.base import CallWriter, ToolParser
 from ebbtide.sampling_params import Thinking
 
@@ -17,6 +19,14 @@ class ReplyForm:
     tool_parser: ToolParser | None = None
     tool_names: frozenset[str] = frozenset()  # those that may be called
     allows_many_calls: bool = True
+    # By tool, if the parser has a `syntax`.
+    parameter_types: Mapping[str, ParameterTypes] = field(default_factory=dict)
+
+    @property
+    def num_bytes(self) -> int:
+        own = (self.tool_names, *self.tool_names, self.parameter_types)
+        of_types = sum(types.num_bytes for types in self.parameter_types.values())
+        return sum(map(sys.getsizeof, own)) + of_types
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -34,9 +44,13 @@ class ReplyParser:
         self._calls = None
         if form.tool_parser is not None:
             self._calls = CallWriter(
-                form.tool_parser, form.tool_names, form.allows_many_calls, emit
+                form.tool_parser,
+                form.tool_names,
+                form.parameter_types,
+                form.allows_many_calls,
+                emit,
             )
-        self._steps = _read_reply(self._scanner, form.thinking, self._calls, emit)
+        self._steps = _read_reply(self._scanner, form, self._calls, emit)
 
     def read(self, text: str, is_last: bool) -> list[ReplyEvent]:
         self._scanner.add(text, is_last)
@@ -75,19 +89,19 @@ class _Text:
 
 def _read_reply(
     scanner: Scanner,
-    thinking: Thinking | None,
+    form: ReplyForm,
     calls: CallWriter | None,
     emit: Callable[[ReplyEvent], None],
 ) -> Waiting[None]:
     content = _Text(Content, emit)
-    if thinking is not None:
-        yield from _read_thinking(thinking, scanner, _Text(Reasoning, emit), content)
+    if form.thinking is not None:
+        yield from _read_thinking(form.thinking, form, scanner, content, emit)
     if calls is None:
         yield from scanner.copy_until((), content.write)
         return content.release()
-    if not calls.parser.opening:  # any object at the start may be a call
+    if not calls.parser.opening:  # any object or list at the start may be a call
         content.write((yield from scanner.skip_space()))
-        if (yield from scanner.is_at("{")):
+        if (yield from scanner.is_at(calls.parser.bare_start)):
             yield from _read_calls(scanner, calls, content)
     while (yield from scanner.copy_until(calls.parser.triggers, content.write)):
         yield from _read_calls(scanner, calls, content)
@@ -96,15 +110,32 @@ def _read_reply(
 
 
 def _read_thinking(
-    thinking: Thinking, scanner: Scanner, reasoning: _Text, content: _Text
+    thinking: Thinking,
+    form: ReplyForm,
+    scanner: Scanner,
+    content: _Text,
+    emit: Callable[[ReplyEvent], None],
 ) -> Waiting[None]:
     space = yield from scanner.skip_space()
-    if (yield from scanner.accept(thinking.start)) or thinking.is_open:
-        yield from scanner.copy_until((thinking.end,), reasoning.write)
-        yield from scanner.accept(thinking.end)
-        content.keeps_leading_space = False
-    else:
-        content.write(space)
+    if not ((yield from scanner.accept(thinking.start)) or thinking.is_open):
+        return content.write(space)
+    content.keeps_leading_space = False
+    reasoning = _Text(Reasoning, emit)
+    call = form.tool_parser.call_in_thinking if form.tool_parser else ""
+    yield from scanner.copy_until(
+        (thinking.end, call) if call else (thinking.end,), reasoning.write
+    )
+    # A call is only a thought if the thinking goes on to its end, so it is held back until then.
+    held: list[str] = []
+    has_end = yield from scanner.copy_until((thinking.end,), held.append)
+    yield from scanner.accept(thinking.end)
+    text = "".join(held)
+    events = [] if has_end else ReplyParser(replace(form, thinking=None)).read(text, is_last=True)
+    _, rest, calls = joined(events)
+    if not calls or rest:
+        return reasoning.write(text)
+    for event in events:
+        emit(event)
 
 
 def _read_calls(scanner: Scanner, calls: CallWriter, content: _Text) -> Waiting[None]:

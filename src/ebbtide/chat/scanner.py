@@ -7,7 +7,7 @@ twice, but for the few characters that may begin a marker.
 
 import functools
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeAlias, TypeVar
 
 Result = TypeVar("Result")
@@ -39,6 +39,13 @@ class Scanner:
         self._read.clear()
         return text
 
+    def place(self) -> int:
+        """For `read_since`, until the next `take_read`."""
+        return len(self._read)
+
+    def read_since(self, place: int) -> str:
+        return "".join(self._read[place:])
+
     def peek(self) -> Waiting[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text) and not self.has_ended:
@@ -51,6 +58,12 @@ class Scanner:
                 return False
             yield
         return True
+
+    def is_at_any(self, words: Iterable[str]) -> Waiting[bool]:
+        for word in words:
+            if (yield from self.is_at(word)):
+                return True
+        return False
 
     def accept(self, word: str) -> Waiting[bool]:
         """Passes `word` if it comes next."""
@@ -105,11 +118,20 @@ class Scanner:
             assert match is not None
             found = match["marker"] is not None
             end = match.start() if found or not self.has_ended else len(self._text)
-            write(self._text[self._at : end])
-            self._at = end
+            passed, self._at = self._text[self._at : end], end
+            write(passed)
             if found or self.has_ended:
                 return found
             yield
+
+    def pass_until(self, markers: tuple[str, ...], write: Write) -> Waiting[bool]:
+        """Like `copy_until`, but `take_read` has the text too."""
+
+        def keep(text: str) -> None:
+            self._read.append(text)
+            write(text)
+
+        return self.copy_until(markers, keep)
 
     def _is_start_of(self, word: str) -> bool:
         return word.startswith(self._text[self._at : self._at + len(word)])

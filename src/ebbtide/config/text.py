@@ -37,11 +37,23 @@ class TextSettings:
         False, "Leave the tools out of the prompt when `tool_choice` is none."
     )
     tool_call_parser: Literal[
-        "auto", "hermes", "qwen3_json", "llama3_json", "llama4_json", "mistral", "smollm2"
+        "auto",
+        "hermes",
+        "qwen3_json",
+        "granite4",
+        "qwen3_coder",
+        "qwen3_xml",
+        "pythonic",
+        "lfm2",
+        "llama4_pythonic",
+        "llama3_json",
+        "llama4_json",
+        "mistral",
+        "smollm2",
     ] = setting("auto", "The format of the model's tool calls; auto goes by the chat template.")
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = setting(
-        "auto", "The markers of the model's thinking; auto goes by the chat template."
-    )
+    reasoning_parser: Literal[
+        "auto", "none", "qwen3", "deepseek_r1", "nemotron_v3", "granite_thinking_parser", "mistral"
+    ] = setting("auto", "The markers of the model's thinking; auto goes by the chat template.")
     structured_outputs_config: Mapping[str, Any] | None = setting(
         None,
         "Options for all structured output, as JSON: `disable_any_whitespace`, "

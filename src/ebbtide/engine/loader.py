@@ -29,6 +29,7 @@ from ebbtide.request import MAX_BEAM_CANDIDATES, ModelLimits
 from ebbtide.scheduler.spec_decode.drafter import Drafter
 from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter, index_bytes
 from ebbtide.scheduler.spec_decode.speculator import Speculator
+from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.files import ModelFiles, locate_again, stamps_of_tokenizer
 from ebbtide.weights.watch import FileWatch, have_same_content
@@ -210,6 +211,8 @@ class ModelLoader:
             vocab_size=self.model.vocab_size,
             max_num_seqs=settings.scheduler.max_num_seqs,
             max_logprobs=settings.text.most_logprobs(self.model.vocab_size),
+            keeps_checkpoints=cache.enable_prefix_caching
+            and any(isinstance(spec, RecurrentStateSpec) for spec in needs.specs),
         )
         resolved = ResolvedModel(final, limits)
         engine = Engine(

@@ -116,7 +116,7 @@ def _tokenize(context: Context, body: bytearray) -> tuple[ServedModel, Int32Arra
         add_special_tokens = bool(request.add_special_tokens)
     else:
         text, add_special_tokens = request.prompt, request.add_special_tokens is not False
-    token_ids, _ = tokenizer.encode_end(text, add_special_tokens, None)
+    token_ids = tokenizer.encode_end(text, add_special_tokens, None).token_ids
     return model, token_ids, bool(request.return_token_strs)
 
 

@@ -7,11 +7,15 @@ import re
 from typing import Any
 
 import llguidance
+import msgspec
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from ebbtide.chat.tool_parsers.arguments import ANY_PARAMETERS
+from ebbtide.structured.argument_rules import CallSyntax, Rules, arguments_rule
 from ebbtide.structured.guards.table import Guard, with_guards
 from ebbtide.structured.schema.patterns import with_counts_narrowed
 from ebbtide.structured.schema.rewrite import (
+    CALL,
     FOLLOWS,
     HINT,
     Hints,
@@ -19,6 +23,7 @@ from ebbtide.structured.schema.rewrite import (
     outline,
     prepared_schema,
 )
+from ebbtide.structured.schema.value_types import parameter_types
 
 # To force text, llguidance would need the tokenizer's merges, and the engine has only its bytes.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
@@ -100,31 +105,50 @@ def _tagged_text(description: Any) -> str:
 
 
 def _with_prepared_schemas(lark: str, style: JsonStyle, hints: Hints) -> tuple[str, list[Guard]]:
-    pieces, guards = [], []
+    pieces, guards, rules = [], [], Rules()
     copied = position = 0
     while found := _EMBEDDED_SCHEMA.search(lark, position):
         position = found.end()
         if found["keyword"]:
-            pieces.append(with_counts_narrowed(lark[copied:position], is_lark=True))
+            pieces.append(with_counts_narrowed(lark[copied : found.start()], is_lark=True))
             schema, position = json.JSONDecoder().raw_decode(lark, position)
             try:
-                text, own_guards = _embedded(schema, style, hints)
+                text, own_guards = _embedded(schema, style, hints, rules)
             except ValueError as error:  # placed as llguidance places its own
                 line = lark.count("\n", 0, found.start()) + 1
                 raise ValueError(f"at {line}(1): {error}") from None
             pieces.append(text)
             guards += own_guards
             copied = position
-    return "".join(pieces) + with_counts_narrowed(lark[copied:], is_lark=True), guards
+    pieces.append(with_counts_narrowed(lark[copied:], is_lark=True))
+    return "".join(pieces) + rules.lark(), guards
 
 
-def _embedded(schema: Any, style: JsonStyle, hints: Hints) -> tuple[str, list[Guard]]:
+def _embedded(schema: Any, style: JsonStyle, hints: Hints, rules: Rules) -> tuple[str, list[Guard]]:
+    """What takes the place of a `%json` and its schema."""
     follows = str(schema.pop(FOLLOWS)) if isinstance(schema, dict) and FOLLOWS in schema else None
+    call = None if follows is None else _take_call(schema)
+    types = ANY_PARAMETERS if call is None else parameter_types(schema)
+
+    def written(kept: Any) -> tuple[str, list[Guard]]:
+        if call is not None:
+            return arguments_rule(kept, call, types, style, rules)
+        text, guards = prepared_schema(kept, style, follows)
+        return f"%json {text}", guards
+
     if hints == Hints.ALL or follows is None or schema.get("x-guidance") != HINT:
-        return prepared_schema(schema, style, follows)
+        return written(schema)
     if hints == Hints.THOSE_THAT_COMPILE:
         with contextlib.suppress(ValueError, RecursionError):
-            prepared = prepared_schema(copy.deepcopy(schema), style, follows)
-            if not llguidance.LLMatcher.validate_grammar(f"start: %json {prepared[0]}"):
-                return prepared
-    return prepared_schema(outline({} if hints == Hints.NONE else schema), style, follows)
+            term, guards = written(copy.deepcopy(schema))
+            # The pieces of a call's arguments have been tried one by one.
+            if call is not None or not llguidance.LLMatcher.validate_grammar(f"start: {term}"):
+                return term, guards
+    return written(outline({} if hints == Hints.NONE else schema))
+
+
+def _take_call(schema: dict[str, Any]) -> CallSyntax | None:
+    try:
+        return msgspec.convert(schema.pop(CALL), CallSyntax) if CALL in schema else None
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{CALL} is malformed: {error}") from None

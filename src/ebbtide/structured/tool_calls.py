@@ -7,7 +7,7 @@ from typing import Any
 
 from ebbtide.chat.tool_parsers.base import Term, ToolParser
 from ebbtide.chat.tool_parsers.offer import Tool, ToolOffer
-from ebbtide.structured.schema.rewrite import FOLLOWS, HINT
+from ebbtide.structured.schema.rewrite import CALL, FOLLOWS, HINT
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 
@@ -29,7 +29,7 @@ def tool_grammar(
 
     opening = term(tool_parser.opening) if tool_parser.opening else ""
     if follows_thinking:
-        opening = rf'"\n\n"? {opening}'  # the gap that templates write there
+        opening = rf'("\n" | "\n\n")? {opening}'  # the gap that templates write there
     if offer.choice == "required":
         rules = [f"start: {opening} calls"]
     elif answer_schema is not None:
@@ -40,7 +40,15 @@ def tool_grammar(
     alternatives = []
     for index, tool in enumerate(offer.callable_tools):
         is_held = tool.is_strict or offer.choice == "required"
-        schema = _arguments_schema(tool) if is_held else {"type": "object"}
+        schema: dict[str, Any] = _arguments_schema(tool) if is_held else {"type": "object"}
+        if (syntax := tool_parser.syntax) is not None:
+            if not syntax.can_write(tool.name):
+                raise InvalidRequestError(
+                    f"tools has the name {shown(tool.name)}, which this model's format of calls "
+                    "cannot write. Use letters, digits, _ and -.",
+                    "tools",
+                )
+            schema[CALL] = (syntax, tool_parser.call_starts(tool.name))
         rules.append(f"// {_quoted(tool.name)}")  # for `tool_refusal`
         rules.append(f"arguments_{index}: {_json_rule(schema, tool.is_strict, tool.name)}")
         alternatives.append(tool_parser.call_rule(term, tool.name, f"arguments_{index}"))
@@ -67,16 +75,18 @@ def _text_or_calls(tool_parser: ToolParser, term: Term, opening_is_special: bool
     triggers = "|".join(map(re.escape, tool_parser.triggers))
     free_text = f"TEXT: {_ANY_TEXT} & ~/(?s:.*)({triggers})(?s:.*)/"
     if not tool_parser.opening:
-        return ["start: TEXT? | calls", rf"{free_text} & ~/\s*\{{(?s:.*)/"]
+        bare_start = re.escape(tool_parser.bare_start)
+        return ["start: TEXT? | calls", rf"{free_text} & ~/\s*{bare_start}(?s:.*)/"]
     opening = term(tool_parser.opening)
     if opening_is_special:
         return [f"start: TEXT? ({opening} calls)?", free_text]
     # A greedy lexeme would run on into the opening, and the lexer never steps back.
-    return ["start: TEXT? | lead calls", f"lead[lazy]: {_ANY_TEXT} {opening}", free_text]
+    return ["start: TEXT? | lead calls", f"lead[lazy]: TEXT {opening}", free_text]
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
     given = {key: value for key, value in (tool.parameters or {}).items() if value is not None}
+    given.pop(CALL, None)
     schema = {"type": "object", **(given or {"properties": {}})}
     if schema["type"] != "object" and not tool.is_strict:
         schema["type"] = "object"  # a call has no other kind of arguments

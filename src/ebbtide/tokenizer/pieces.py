@@ -41,8 +41,8 @@ def tokenizing_bytes(num_characters: int) -> int:
     return min(num_characters, PIECE_CHARACTERS) * (_BYTES_PER_CHARACTER + _BYTES_PER_UTF8_BYTE)
 
 
-def encode_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
-    """Runs of ids that join to those of the whole text, with no special token added."""
+def encode_in_pieces(backend: Any, text: str) -> Iterator[tuple[list[int], list[int]]]:
+    """Runs of ids that join to the whole text's, with no special token added, and their starts."""
 
     def encode(start: int, length: int) -> _EncodedPiece:
         part = text[start : start + length]
@@ -66,8 +66,8 @@ def encode_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
             next_start = piece.starts[max(piece.index_at(piece.end - _OVERLAP) - 1, 0)]
             following = encode(next_start, piece.end - next_start + PIECE_CHARACTERS - _OVERLAP)
             if following.between(low, high) == expected:
-                yield piece.between(joint, low)[0]
+                yield piece.between(joint, low)
                 start, joint, piece = next_start, low, following
                 continue
         piece = encode(start, (piece.end - start) * 3 // 2)
-    yield piece.token_ids[piece.index_at(joint) :]
+    yield piece.between(joint, len(text) + 1)

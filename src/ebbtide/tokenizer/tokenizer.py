@@ -2,10 +2,11 @@
 
 import logging
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -44,6 +45,13 @@ class Encoded(dict[str, Any]):
     @property
     def attention_mask(self) -> Any:
         return self["attention_mask"]
+
+
+class EncodedEnd(NamedTuple):
+    token_ids: Int32Array
+    length: int  # before any were dropped
+    # For each prefix that was asked for and that ends among these ids, how many lie within it.
+    prefix_lengths: tuple[int, ...]
 
 
 class Tokenizer:
@@ -143,25 +151,32 @@ class Tokenizer:
         return token_ids
 
     def encode_end(
-        self, text: str, add_special_tokens: bool, keep: int | None
-    ) -> tuple[Int32Array, int]:
-        """The last `keep` ids, still led by any BOS that is added, and how many there were."""
+        self, text: str, add_special_tokens: bool, keep: int | None, prefixes: Sequence[int] = ()
+    ) -> EncodedEnd:
+        """The last `keep` ids, still led by any BOS that is added. `prefixes` are in characters."""
         checked_text("prompt", text)
         checked_flag("add_special_tokens", add_special_tokens)
         before, after = self._added_ids if add_special_tokens else ([], [])
         gathered = array("i", before)
+        # The last token that starts by a prefix's end is not within it. The one before that is
+        # left out too, since other text after the prefix may merge with it.
+        lengths = [len(before) - 2] * len(prefixes)
         try:
-            for run in encode_in_pieces(self._backend, text):
+            for run, starts in encode_in_pieces(self._backend, text):
                 gathered.extend(run)
+                for index, prefix in enumerate(prefixes):
+                    lengths[index] += bisect_right(starts, prefix)
                 allowance.keep(_BYTES_PER_ID * len(run))
         except Exception as error:  # the library raises nothing narrower
             raise InvalidRequestError(f"The text cannot be tokenized: {error}.", "prompt") from None
         gathered.extend(after)
         length = len(gathered)
-        if keep is not None and length > keep:
+        num_dropped = 0 if keep is None else max(length - keep, 0)
+        if keep is not None and num_dropped:
             num_leading = min(len(before), keep - 1)
-            del gathered[num_leading : num_leading + length - keep]
-        return np.array(gathered, np.int32), length
+            del gathered[num_leading : num_leading + num_dropped]
+        kept = tuple(each - num_dropped for each in lengths if each - num_dropped > len(before))
+        return EncodedEnd(np.array(gathered, np.int32), length, kept)
 
     @cached_property
     def _added_ids(self) -> tuple[list[int], list[int]]:

@@ -3,7 +3,7 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from ebbtide.chat.events import ReplyEvent, ToolCallAbandoned, ToolCallArguments, ToolCallStart
@@ -17,6 +17,7 @@ from ebbtide.chat.json_reader import (
 )
 from ebbtide.chat.messages import Message
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
+from ebbtide.chat.tool_parsers.arguments import ANY_PARAMETERS, ArgumentSyntax, ParameterTypes
 from ebbtide.outputs import ToolCall
 
 # Writes a text as a term of a Lark grammar: a string, or the special token that spells it.
@@ -35,18 +36,23 @@ class CallWriter:
         self,
         parser: "ToolParser",
         names: Collection[str],
+        types: Mapping[str, ParameterTypes],
         allows_many: bool,
         emit: Callable[[ReplyEvent], None],
     ) -> None:
         self.parser = parser
         self.names = names  # of the tools that may be called
         self.num_calls = 0  # that are whole
+        self._types = types
         self._allows_many = allows_many
         self._emit = emit
         self._open: list[ToolCall] = []
         self._unsent: list[str] = []  # of the last call's arguments
         self._sent: list[str] = []
         self._is_dropping = False
+
+    def types_of(self, name: str) -> ParameterTypes:
+        return self._types.get(name, ANY_PARAMETERS)
 
     def start(self, name: object) -> None:
         if not is_tool_name(name):
@@ -87,7 +93,10 @@ class ToolParser(ABC):
     opening: str  # what the model writes before its first call; "" if calls stand bare
     triggers: tuple[str, ...]  # where `read` is tried; none may contain another
     markers: tuple[str, ...]  # all that a tokenizer may have as special tokens
+    bare_start = "{"  # without an opening, `read` is also tried at a reply that starts so
+    call_in_thinking = ""  # how a call begins that the model may write without ending its thinking
     arguments_key = "arguments"
+    syntax: ArgumentSyntax | None = None  # unless the arguments are one JSON object
 
     @abstractmethod
     def is_taught_by(self, template: str) -> bool:
@@ -108,6 +117,10 @@ class ToolParser(ABC):
     def call_rule(self, term: Term, name: str, arguments: str) -> str:
         """Lark for one call of `name`, in terms of the rule that `arguments` names."""
         return f"{term(self._before_arguments(name))} {arguments} {term('}')}"
+
+    def call_starts(self, name: str) -> tuple[str, ...]:
+        """With a `syntax`: the texts by which a guard knows that a call of `name` has begun."""
+        return ()
 
     def write_results(self, results: Sequence[str]) -> str:
         """As a turn of the user, for a template that has no place for them."""

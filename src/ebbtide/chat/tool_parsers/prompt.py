@@ -28,7 +28,7 @@ def with_calls_as_text(conversation: list[Message], tool_parser: ToolParser) -> 
             results = [message["content"] for message in messages]
             plain.append({"role": "user", "content": tool_parser.write_results(results)})
         else:
-            turns = [_with_own_calls(message, tool_parser) for message in messages]
+            turns = [with_own_calls(message, tool_parser) for message in messages]
             if plain and turns[0]["role"] == "user":
                 turns[0] = turns[0] | {
                     "content": f"{plain.pop()['content']}\n\n{turns[0]['content']}"
@@ -53,13 +53,14 @@ def with_instructions(
 
 
 def _teaches(text: str, tools: Sequence[Mapping[str, Any]], tool_parser: ToolParser) -> bool:
-    if (tool_parser.opening or f'"{tool_parser.arguments_key}"') not in text:
+    bare_sign = f'"{tool_parser.arguments_key}"' if tool_parser.syntax is None else ")]"
+    if (tool_parser.opening or bare_sign) not in text:
         return False
     names = " ".join(tool.get("function", tool)["name"] for tool in tools)
     return set(_WORD.findall(names)) <= set(_WORD.findall(text))
 
 
-def _with_own_calls(message: Message, tool_parser: ToolParser) -> Message:
+def with_own_calls(message: Message, tool_parser: ToolParser) -> Message:
     if "tool_calls" not in message:
         return message
     plain = dict(message)

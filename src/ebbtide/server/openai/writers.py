@@ -239,8 +239,8 @@ class ChatWriter(Writer[replies.ChatChoice]):
             if request.echo and last["role"] == self._role:
                 self._echo = last["content"]
         form = generation.states[0].reply_form
-        kept = (self._echo, self._role, *(form.tool_names if form else ()))
-        generation.front_bytes += sum(map(sys.getsizeof, kept))
+        generation.front_bytes += sum(map(sys.getsizeof, (self._echo, self._role)))
+        generation.front_bytes += form.num_bytes if form else 0
         self._has_sent_prompt = False
 
     def _whole(self, choices: list[replies.ChatChoice]) -> replies.ChatCompletion:

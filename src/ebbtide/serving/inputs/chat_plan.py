@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ebbtide.chat.checkpoints import shared_lengths
 from ebbtide.chat.fit import fit_tools, render_whole, with_effort
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.messages import normalize_messages, plain_objects
@@ -18,6 +19,7 @@ from ebbtide.chat.tool_parsers.prompt import with_calls_as_text, with_instructio
 from ebbtide.chat.tool_parsers.registry import COMMON_FORMAT, choose_format
 from ebbtide.config.text import TextSettings
 from ebbtide.sampling_params import SamplingParams, StructuredOutputsParams
+from ebbtide.structured.schema.value_types import parameter_types
 from ebbtide.structured.tool_calls import tool_grammar
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import refusal
@@ -41,6 +43,7 @@ class ChatPlan:
     form: ReplyForm
     offer: ToolOffer
     special_ids: Mapping[str, int]  # of those of the form's markers that are special tokens
+    checkpoints: tuple[int, ...]  # lengths of the prompt's prefixes, in characters, if asked for
 
     def sampling_params(self, given: SamplingParams) -> SamplingParams:
         """`given` itself if the chat asks for no change, so that a batch can share one check."""
@@ -83,7 +86,9 @@ class ChatPlanner:
         )
         self._has_given_notice = False
 
-    def plan(self, messages: object, options: ChatOptions) -> ChatPlan:
+    def plan(
+        self, messages: object, options: ChatOptions, finds_checkpoints: bool = False
+    ) -> ChatPlan:
         settings = self._settings
         offer = check_offer(options.tools, options.tool_choice, options.parallel_tool_calls)
         if offer.choice == "auto" and not settings.enable_auto_tool_choice:
@@ -112,20 +117,26 @@ class ChatPlanner:
             conversation = with_calls_as_text(conversation, written_format)
             if offer.choice != "none":
                 conversation = with_instructions(conversation, tools, written_format)
-        prompt = render_whole(self._formatter, conversation, options, written_format)
+        prompt, render = render_whole(self._formatter, conversation, options, written_format)
+        checkpoints = shared_lengths(prompt, conversation, render) if finds_checkpoints else ()
         if are_described and offer.choice != "none":
             self._give_notice()
 
         continued = conversation[-1]["content"] if options.continue_final_message else ""
         thinking = None if markers is None else thinking_after(prompt, continued, markers)
         names = frozenset(tool.name for tool in offer.callable_tools)
-        form = ReplyForm(thinking, tool_parser if names else None, names, offer.allows_many_calls)
+        types = {}
+        if tool_parser is not None and tool_parser.syntax is not None:
+            types = {tool.name: parameter_types(tool.parameters) for tool in offer.callable_tools}
+        form = ReplyForm(
+            thinking, tool_parser if names else None, names, offer.allows_many_calls, types
+        )
         special_ids = {
             marker: self._special_ids[marker]
             for marker in form.markers
             if marker in self._special_ids
         }
-        return ChatPlan(prompt, form, offer, special_ids)
+        return ChatPlan(prompt, form, offer, special_ids, checkpoints)
 
     def _give_notice(self) -> None:
         if not self._has_given_notice:

@@ -168,8 +168,11 @@ class InputProcessor:
         self, given: RequestInput, checked: dict[int, _Sampling], request_id: int, index: int
     ) -> RequestState:
         source, params, form = given.prompt, given.params, None
+        checkpoints: tuple[int, ...] = ()
         if is_chat := isinstance(source, Chat):
-            plan = self.chats.plan(*source)
+            plan = self.chats.plan(*source, finds_checkpoints=self.limits.keeps_checkpoints)
+            checkpoints = plan.checkpoints
+            allowance.keep(plan.form.num_bytes)
             source, params, form = plan.prompt, plan.sampling_params(params), plan.form
         if id(params) not in checked:
             checked[id(params)] = self._check_sampling(params, given.beam)
@@ -181,6 +184,7 @@ class InputProcessor:
             not is_chat if given.add_special_tokens is None else given.add_special_tokens,
             params.truncate_prompt_tokens if keep is None else keep,
             params.max_tokens if given.has_own_length else None,
+            checkpoints,
         )
         self._fit_lengths(len(prompt.token_ids), params)
         request = EngineRequest(
@@ -193,6 +197,7 @@ class InputProcessor:
             self._checked_priority(given.priority),
             _checked_salt(prompt.cache_salt if given.cache_salt is None else given.cache_salt),
             None if sampling.constraint is None else sampling.constraint.grammar,
+            checkpoints=prompt.checkpoints,
         )
         return RequestState(request, prompt.text, self.pieces, index, form, sampling.constraint)
 

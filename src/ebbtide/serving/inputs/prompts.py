@@ -1,6 +1,6 @@
 """Turns a prompt, in any form that a caller may give it, into token ids that a model can take."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from ebbtide.request import ModelLimits
 from ebbtide.sampling_params import checked_truncation
-from ebbtide.tokenizer.tokenizer import Tokenizer, required_tokenizer
+from ebbtide.tokenizer.tokenizer import EncodedEnd, Tokenizer, required_tokenizer
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.checks import checked_integers, checked_text, refusal, shown
 from ebbtide.types.errors import InvalidRequestError
@@ -29,6 +29,7 @@ class Prompt:
     token_ids: Int32Array
     text: str | None = None
     cache_salt: str | None = None
+    checkpoints: tuple[int, ...] = ()  # in tokens
 
 
 class PromptEncoder:
@@ -45,14 +46,17 @@ class PromptEncoder:
         add_special_tokens: bool = True,
         truncate_prompt_tokens: int | None = None,
         max_tokens: int | None = 0,
+        checkpoints: Sequence[int] = (),
     ) -> Prompt:
         """Takes text, token ids, or a dict with `prompt` or `prompt_token_ids`.
 
         A truncation of -1 leaves room for `max_tokens`, or for one token if that could never fit.
+        `checkpoints` are lengths of the text's prefixes, in characters.
         """
         text, given_ids, cache_salt = _unpack_prompt(prompt)
         context = self._context
         keep = None
+        lengths: tuple[int, ...] = ()
         if truncate_prompt_tokens is not None:
             keep = checked_truncation(truncate_prompt_tokens)
             if keep > context:
@@ -60,7 +64,9 @@ class PromptEncoder:
             if keep == -1:
                 keep = context - (1 if max_tokens is None or max_tokens >= context else max_tokens)
         if given_ids is None:
-            token_ids = self._encode_text(text or "", add_special_tokens, keep)
+            token_ids, _, lengths = self._encode_text(
+                text or "", add_special_tokens, keep, checkpoints
+            )
             self.check_range("prompt", token_ids.data)
         elif keep is None and isinstance(given_ids, list) and len(given_ids) > context:
             raise self._too_long(f"{len(given_ids):,} tokens")
@@ -72,7 +78,7 @@ class PromptEncoder:
             raise self._too_long(f"{len(token_ids):,} tokens")
         if not len(token_ids):
             raise InvalidRequestError("prompt is empty. Send at least one token.", "prompt")
-        return Prompt(token_ids, text, cache_salt)
+        return Prompt(token_ids, text, cache_salt, lengths)
 
     def check_token_ids(self, name: str, token_ids: object) -> Int32Array:
         """A new array of the ids, all of which the model has."""
@@ -91,20 +97,23 @@ class PromptEncoder:
                     name,
                 )
 
-    def _encode_text(self, text: str, add_special_tokens: bool, keep: int | None) -> Int32Array:
+    def _encode_text(
+        self, text: str, add_special_tokens: bool, keep: int | None, prefixes: Sequence[int]
+    ) -> EncodedEnd:
         """Does work in proportion to the context, however long the text is."""
         encode = required_tokenizer(self._tokenizer, "prompt").encode_end
         usable = keep or self._context
         window = max(_WINDOW_CHARACTERS_PER_TOKEN * usable, _SMALLEST_WINDOW)
         while window < len(text):
-            token_ids, length = encode(text[-window:], add_special_tokens, keep)
-            if length > usable + _WINDOW_MARGIN_TOKENS:
+            in_window = [prefix - (len(text) - window) for prefix in prefixes]
+            encoded = encode(text[-window:], add_special_tokens, keep, in_window)
+            if encoded.length > usable + _WINDOW_MARGIN_TOKENS:
                 if keep is None:
-                    estimate = length * len(text) // window
+                    estimate = encoded.length * len(text) // window
                     raise self._too_long(f"{len(text):,} characters, about {estimate:,} tokens")
-                return token_ids
+                return encoded
             window *= 2
-        return encode(text, add_special_tokens, keep)[0]
+        return encode(text, add_special_tokens, keep, prefixes)
 
     def _too_long(self, size: str) -> InvalidRequestError:
         return InvalidRequestError(

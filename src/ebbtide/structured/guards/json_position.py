@@ -45,11 +45,21 @@ class String(NamedTuple):
     escape: int = 0  # bytes that an escape still needs; -1 after the backslash
 
 
+class BareString(NamedTuple):
+    """A string without quotes that is open."""
+
+    room: int  # characters that it may still take; any that match the start of `end` count too
+    end: bytes
+    num_matched: int = 0  # bytes of `end`
+
+
 class Position(NamedTuple):
     places: list[Place] | None = None  # None outside a guarded value
     frames: tuple[Frame, ...] = ()
     string: String | None = None
     tail: bytes = b""  # outside a value the last of the text, and inside it the last key
+    bare_string: BareString | None = None
+    call: bytes = b""  # how the last call began, of those that a guard is within
 
     def may_repeat(self, then: bytes = b"") -> bool:
         """`then` must end no item."""
@@ -59,25 +69,46 @@ class Position(NamedTuple):
 class JsonReader:
     def __init__(self, guards: list[Guard]) -> None:
         longest_first = sorted(guards, key=lambda guard: -len(guard.follows))
-        self._openings = [(_opening(guard), guard.places) for guard in longest_first]
+        # By the call that they are within.
+        self._openings: dict[bytes, list[tuple[re.Pattern[bytes], list[Place]]]] = {}
+        self._bare_strings: dict[bytes, dict[bytes, BareString]] = {}
+        for guard in longest_first:
+            for call in [start.encode() for start in guard.within] or [b""]:
+                openings = self._openings.setdefault(call, [])
+                if guard.end:
+                    strings = self._bare_strings.setdefault(call, {})
+                    string = BareString(guard.places[0].most_characters or 0, guard.end.encode())
+                    follows = guard.follows.encode()
+                    strings[follows] = min(string, strings.get(follows, string))
+                elif guard.places:
+                    openings.append((_opening(guard), guard.places))
+        self._calls = tuple(filter(None, self._openings))
 
     def after(self, position: Position, text: bytes) -> Position | None:
         """None if the text repeats an item, or adds one too many."""
+        call = position.call
         for byte in text:
-            if position.places is None:
-                position = self._outside(position.tail, byte)
+            if position.bare_string is not None:
+                position = _in_bare_string(position.bare_string, byte)
+            elif position.places is None:
+                position = self._outside(position.tail, byte, call)
+                if position.tail.endswith(self._calls):
+                    call = next(filter(position.tail.endswith, self._calls))
             elif position.string is not None:
                 position = _in_string(position, position.string, byte)
             elif following := _between_strings(position, byte):
                 position = following
             else:
                 return None
-        return position
+        return position._replace(call=call) if call else position
 
-    def _outside(self, tail: bytes, byte: int) -> Position:
+    def _outside(self, tail: bytes, byte: int, call: bytes) -> Position:
         tail = tail[-_TAIL_BYTES:] + bytes([byte])
+        for follows, string in self._bare_strings.get(call, {}).items():
+            if tail.endswith(follows):
+                return Position(bare_string=string)
         if byte in b'{["':
-            for opening, places in self._openings:
+            for opening, places in self._openings.get(call, ()):
                 if opening.search(tail):
                     return _opened(Position(places), places[0], byte)
         return Position(tail=tail)
@@ -98,7 +129,7 @@ def _opening(guard: Guard) -> re.Pattern[bytes]:
 
 
 def _opened(position: Position, place: Place | None, byte: int) -> Position:
-    places, frames, _, _ = position
+    places, frames = position.places, position.frames
     if byte == _QUOTE:
         return Position(places, frames, String(place))
     is_array = byte == ord("[")
@@ -107,7 +138,7 @@ def _opened(position: Position, place: Place | None, byte: int) -> Position:
 
 
 def _in_string(position: Position, string: String, byte: int) -> Position:
-    places, frames, _, key = position
+    places, frames, key = position.places, position.frames, position.tail
     place, length, escape = string
     if byte < 0x20:
         return _LEFT  # free text that only looked like JSON
@@ -124,10 +155,19 @@ def _in_string(position: Position, string: String, byte: int) -> Position:
     return Position(places, frames, String(place, length, escape), key)
 
 
+def _in_bare_string(string: BareString, byte: int) -> Position:
+    room, end, num_matched = string
+    seen = end[:num_matched] + bytes([byte])
+    if seen == end:
+        return Position(tail=end)
+    num_matched = max(size for size in range(len(seen) + 1) if seen.endswith(end[:size]))
+    return Position(bare_string=BareString(room - (byte & 0xC0 != 0x80), end, num_matched))
+
+
 def _between_strings(position: Position, byte: int) -> Position | None:
     if byte in WHITESPACE:  # which ends a number
         return None if _is_repeat(position.frames[-1]) else position
-    places, frames, _, key = position
+    places, frames, key = position.places, position.frames, position.tail
     assert places is not None
     if byte in b'{["':
         number = _inner_place(frames[-1])

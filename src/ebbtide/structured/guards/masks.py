@@ -8,7 +8,13 @@ import numpy as np
 
 from ebbtide.request import Vocabulary
 from ebbtide.structured.errors import GrammarError
-from ebbtide.structured.guards.json_position import WHITESPACE, JsonReader, Position, String
+from ebbtide.structured.guards.json_position import (
+    WHITESPACE,
+    BareString,
+    JsonReader,
+    Position,
+    String,
+)
 from ebbtide.types.arrays import BoolArray, Int32Array
 
 if TYPE_CHECKING:
@@ -29,6 +35,8 @@ class TokenIndex:
         special = set(np.flatnonzero(vocabulary.special).tolist())
         tokens = [token for token, piece in enumerate(pieces) if piece and token not in special]
         self.of_byte = {pieces[token][0]: token for token in tokens if len(pieces[token]) == 1}
+        # They add a byte to a character that has begun.
+        self.continuations = [token for byte, token in self.of_byte.items() if byte & 0xC0 == 0x80]
         self.sizes = np.array([len(piece) for piece in pieces], np.int32)
         self.has_quote = np.array([b'"' in piece for piece in pieces])
         self.may_end_item = np.array([_ENDS_ITEM.search(piece) is not None for piece in pieces])
@@ -64,12 +72,16 @@ class GuardMasks:
             frame.item is not None or (frame.place and frame.place.most_items == frame.commas + 1)
             for frame in position.frames
         )
-        if not (is_near_limit or watches_items):
+        bare = position.bare_string
+        is_bare_near_limit = bare is not None and bare.room < self._index.longest
+        if not (is_near_limit or is_bare_near_limit or watches_items):
             return
         bits = np.unpackbits(mask.view(np.uint8), count=len(self._index.sizes), bitorder="little")
         allowed = bits.view(np.bool_)
         if position.string is not None and is_near_limit:
             allowed &= self._within_limits(position.string)
+        if bare is not None:
+            allowed &= self._within_room(bare)
         if watches_items:
             verdicts: dict[object, bool] = {}
             for token in self._suspects(position, matcher, allowed):
@@ -95,9 +107,19 @@ class GuardMasks:
         fits = np.ones(len(index.sizes), np.bool_)
         if most is not None:
             fits = index.runs <= most - string.length
-            fits[[token for byte, token in index.of_byte.items() if byte & 0xC0 == 0x80]] = True
+            fits[index.continuations] = True
         if string.length < string.place.least_characters:
             fits &= ~index.has_quote
+        return fits
+
+    def _within_room(self, string: BareString) -> BoolArray:
+        """Tokens that the string has room for, and those that go on with its end."""
+        index, rest = self._index, string.end[string.num_matched :]
+        fits = np.asarray(index.sizes <= string.room)
+        fits[index.continuations] = True
+        fits[[token for token in index.along(rest) if rest.startswith(index.bytes_of(token))]] = (
+            True
+        )
         return fits
 
     def _suspects(self, position: Position, matcher: "LLMatcher", allowed: BoolArray) -> list[int]:

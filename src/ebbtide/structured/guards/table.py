@@ -4,6 +4,7 @@ A grammar cannot keep items distinct, and it counts characters and items with a 
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ebbtide.structured.schema.parts import (
@@ -22,7 +23,7 @@ _MARK = "\n// guards: "
 # What is left to the grammar: lengths that add up to this, and arrays of up to this many items.
 _MOST_COUNTED_CHARACTERS = 3000
 _MOST_COUNTED_ITEMS = 500
-_LONGEST_TOKEN = 256  # a guard does not look at the token that opens a string
+LONGEST_TOKEN = 256  # a guard does not look at the token that opens a string
 
 
 class Place(NamedTuple):
@@ -44,18 +45,28 @@ class Guard(NamedTuple):
     follows: str  # the text before the value, such as a tool's name; empty at the start of the text
     is_object: bool
     places: list[Place]
+    # For one argument of a call: it holds while the last call began with one of these texts.
+    within: Sequence[str] = ()
+    end: str = ""  # what follows its value, if that is a string without quotes
+
+
+def text_guard(follows: str, end: str, most_characters: int, within: Sequence[str]) -> Guard:
+    place = Place({}, NOWHERE, [], NOWHERE, False, None, 0, most_characters)
+    return Guard(follows, False, [place], within, end)
 
 
 def with_guards(lark: str, guards: list[Guard]) -> str:
     """Always adds a last line, so that no comment of a user's is taken for it."""
+    if not any(guard.places for guard in guards):
+        guards = []
     return f"{lark}{_MARK}{json.dumps(guards, separators=(',', ':'))}"
 
 
 def guards_of(lark: str) -> list[Guard]:
     _, mark, text = lark.rpartition(_MARK)
     return [
-        Guard(follows, is_object, [Place(*each) for each in places])
-        for follows, is_object, places in (json.loads(text) if mark else [])
+        Guard(follows, is_object, [Place(*each) for each in places], *rest)
+        for follows, is_object, places, *rest in (json.loads(text) if mark else [])
     ]
 
 
@@ -121,7 +132,7 @@ def _keywords_to_take(parts: list[Part]) -> dict[int, list[str]]:
         is_possible = (count(part, "minLength") or 0) <= _counted_characters(part)
         if sum(lengths) > _MOST_COUNTED_CHARACTERS and is_free and is_possible:
             bounds = ("minLength", "maxLength")
-            keywords += [each for each in bounds if (count(part, each) or 0) > _LONGEST_TOKEN]
+            keywords += [each for each in bounds if (count(part, each) or 0) > LONGEST_TOKEN]
         if keywords:
             taken[id(part)] = keywords
     return taken

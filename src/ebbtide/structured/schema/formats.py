@@ -21,6 +21,13 @@ _IPV6_INTERFACE = rf"{_IPV6}/(12[0-8]|1[01]\d|[1-9]?\d)"
 _WORD = "[a-zA-Z0-9]+"
 _HOST = rf"({_WORD}(-{_WORD})*\.)*[a-zA-Z][a-zA-Z0-9]*"
 _AFTER_SCHEME = rf"://({_HOST}|{_IPV4})(:[1-5]?\d{{1,4}})?([/?][\w.~!$&'()*+,;=:@/?%#-]*)?"
+_IN_URI = rf"([\w.~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
+_URI = (
+    rf"[a-zA-Z][a-zA-Z0-9+.-]*:(//({_HOST}|{_IPV4})?(:\d{{1,5}})?|{_IN_URI}+)(/{_IN_URI}*)*"
+    rf"(\?({_IN_URI}|[/?])*)?(#({_IN_URI}|[/?])*)?"
+)
+_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_DURATION = rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)"
 _EMAIL = rf"[\w+-]+(\.[\w+-]+)*@({_WORD}(-{_WORD})*\.)+[a-zA-Z]{{2,}}"
 
 
@@ -73,3 +80,5 @@ PATTERNS = {
 }
 # For keys, where llguidance takes no format.
 KEY_PATTERNS = PATTERNS | {"uri": PATTERNS["url"], "hostname": _HOST, "ipv6": _IPV6}
+# For a string without quotes, which llguidance cannot write.
+BARE_PATTERNS = KEY_PATTERNS | {"uri": _URI, "duration": _DURATION}

@@ -19,11 +19,11 @@ def restate_property_names(part: Part, target: Target) -> None:
     values = part.get("additionalProperties", True)
     properties, by_pattern = named(part, "properties"), named(part, "patternProperties")
     for key in listed_keys or names(part, "required"):
-        matching = [each for pattern, each in by_pattern.items() if _is_found(pattern, key)]
+        matching = [each for pattern, each in by_pattern.items() if is_found(pattern, key)]
         properties.setdefault(key, {"allOf": matching} if matching else values)
     for key in properties:
         is_listed = listed_keys is None or key in listed_keys
-        if not (is_listed and all(_is_found(pattern, key) for pattern in patterns)):
+        if not (is_listed and all(is_found(pattern, key) for pattern in patterns)):
             properties[key] = False
     if listed_keys is not None:
         by_pattern = {}
@@ -103,7 +103,7 @@ def _all_of(patterns: list[str]) -> str:
     return "^" + "".join(rf"(?=[\s\S]*(?:{each}))" for each in patterns)
 
 
-def _is_found(pattern: str, key: str) -> bool:
+def is_found(pattern: str, key: str) -> bool:
     try:
         return re.search(pattern, key) is not None
     except re.error:  # in a syntax that Python lacks; whoever listed the key meant it to be used

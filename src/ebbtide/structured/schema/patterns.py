@@ -4,6 +4,7 @@ import re
 
 from ebbtide.structured.schema.look_around import descendants, without_look_around
 from ebbtide.structured.schema.regex_syntax import (
+    ANY_TEXT,
     END,
     START,
     Alternation,
@@ -36,6 +37,13 @@ def rust_patterns(pattern: str, may_split: bool = True) -> list[str]:
         return [_search(each) for each in (_conjuncts(node) if may_split else [node])]
     except ValueError as error:
         raise ValueError(f"the pattern {pattern[:100]!r} cannot be enforced: {error}") from None
+
+
+def whole_regex(pattern: str) -> str:
+    """Matches all of each text in which one of `rust_patterns` is found. Raises ValueError."""
+    if _ONLY_RUST.search(pattern):
+        raise ValueError(f"the pattern {pattern[:100]!r} cannot be enforced on a bare string")
+    return _text(_to_the_ends(parse(pattern), at_start=True, at_end=True))
 
 
 def with_counts_narrowed(text: str, is_lark: bool = False) -> str:
@@ -93,6 +101,24 @@ def _is_plain(node: Node, at_start: bool, at_end: bool) -> bool:
         case Look():
             return (at_start and node == START) or (at_end and node == END)
     return not any(isinstance(each, Look) for each in descendants(node))
+
+
+def _to_the_ends(node: Node, at_start: bool, at_end: bool) -> Node:
+    """For a plain node: any text takes the place of each anchor that it lacks, and none is left."""
+    match node:
+        case Concat(parts) if parts:
+            last = len(parts) - 1
+            return Concat(
+                tuple(
+                    _to_the_ends(part, at_start and index == 0, at_end and index == last)
+                    for index, part in enumerate(parts)
+                )
+            )
+        case Alternation(options, flags):
+            return Alternation(tuple(_to_the_ends(o, at_start, at_end) for o in options), flags)
+    before = (ANY_TEXT,) if at_start and node != START else ()
+    after = (ANY_TEXT,) if at_end and node != END else ()
+    return Concat((*before, *(() if isinstance(node, Look) else (node,)), *after))
 
 
 def _text(node: Node) -> str:

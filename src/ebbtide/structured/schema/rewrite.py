@@ -28,6 +28,8 @@ from ebbtide.types.checks import is_nested_deeper
 
 # In a schema that a grammar embeds: the text that comes before its value. See `Guard`.
 FOLLOWS = "x-follows"
+# Beside it, if the schema is that of arguments that are not one JSON object: a `CallSyntax`.
+CALL = "x-call"
 HINT = {"lenient": True}  # under "x-guidance": what cannot be enforced is passed over
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays
 # One space, or a new line with some indentation. With no bound, a model may write it for ever.
@@ -68,9 +70,17 @@ def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> tuple
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         raise ValueError("a schema must be a JSON object")
+    return finished_schema(schema, restate_schema(schema, style), follows)
+
+
+def restate_schema(schema: Part, style: JsonStyle, is_inline: bool = False) -> dict[str, Any]:
+    """Says its structure in the keywords that llguidance has. Returns llguidance's options.
+
+    `is_inline` allows whitespace only after a comma or a colon.
+    """
     if is_nested_deeper(schema, MAX_SCHEMA_DEPTH):
         raise ValueError(f"it is nested too deeply, over {MAX_SCHEMA_DEPTH} levels")
-    options = _options(schema.get("x-guidance", {}), style)
+    options = _options(schema.get("x-guidance", {}), style, is_inline)
     is_lenient = bool(options.get("lenient"))
     target = functools.partial(target_in, schema)
     parts = subschemas(schema, target)
@@ -87,6 +97,15 @@ def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> tuple
     for part in parts:
         restate_property_names(part, target)
         restate_property_counts(part)
+    return options
+
+
+def finished_schema(
+    schema: Part, options: dict[str, Any], follows: str | None
+) -> tuple[str, list[Guard]]:
+    """The rest of `prepared_schema`, for a restated schema or a piece of one."""
+    is_lenient = bool(options.get("lenient"))
+    target = functools.partial(target_in, schema)
     parts = subschemas(schema, target)
     paths = {step for part in parts for step in unquote(str(part.get("$ref"))).split("/")}
     guard = None if follows is None else take_guard(schema, parts, target, follows)
@@ -95,7 +114,7 @@ def prepared_schema(schema: Any, style: JsonStyle, follows: str | None) -> tuple
         _restate_bounds(part)
         _restate_patterns(part, is_lenient)
     if guard is not None and any(place.is_unique for place in guard.places):
-        options.setdefault("json_allowed_escapes", 'nrbtf"\\')  # one spelling for each string
+        options = {"json_allowed_escapes": 'nrbtf"\\'} | options  # one spelling for each string
     schema["x-guidance"] = options | {"coerce_one_of": True}
     return json.dumps(schema, allow_nan=False), [guard] if guard else []
 
@@ -173,7 +192,8 @@ def _restate_bounds(part: Part) -> None:
         part["maxLength"] = MAX_COUNTED_CHARACTERS
 
 
-def _restate_patterns(part: Part, is_lenient: bool) -> None:
+def string_patterns(part: Part, is_lenient: bool) -> list[str]:
+    """Takes out its `pattern`, and any format that llguidance lacks. Returns what they say."""
     patterns = []
     if isinstance(part.get("pattern"), str):
         try:
@@ -189,7 +209,11 @@ def _restate_patterns(part: Part, is_lenient: bool) -> None:
             patterns = [f"^(?:{whole})$"]
         if name not in formats.KNOWN_TO_LLGUIDANCE:
             part.pop("format", None)
-    if patterns:
+    return patterns
+
+
+def _restate_patterns(part: Part, is_lenient: bool) -> None:
+    if patterns := string_patterns(part, is_lenient):
         part["pattern"] = patterns.pop()
     if patterns:
         part["allOf"] = listed(part, "allOf") + [{"pattern": each} for each in patterns]
@@ -215,7 +239,7 @@ def _close(part: Part, keys_of_conditions: list[str]) -> None:
     part["additionalProperties"] = False
 
 
-def _options(own: Any, style: JsonStyle) -> dict[str, Any]:
+def _options(own: Any, style: JsonStyle, is_inline: bool) -> dict[str, Any]:
     """A schema may have options for llguidance of its own, and they come first."""
     if not isinstance(own, dict):
         raise ValueError("x-guidance must be an object")
@@ -223,7 +247,7 @@ def _options(own: Any, style: JsonStyle) -> dict[str, Any]:
     options: dict[str, Any] = {"whitespace_flexible": not is_compact} | own
     if options["whitespace_flexible"] and not options.get("whitespace_pattern"):
         options["whitespace_pattern"] = style.whitespace_pattern or DEFAULT_WHITESPACE
-    if options.get("whitespace_pattern") and _repeats_whitespace():
+    if options.get("whitespace_pattern") and (is_inline or _repeats_whitespace()):
         # Separators are matched once. Whitespace before a comma would force the comma.
         space = f"(?:{options.pop('whitespace_pattern')})?"
         separators = {"item_separator": f",{space}", "key_separator": f":{space}"}

@@ -1,0 +1,156 @@
+"""A list of calls in Python's syntax: bare at the start of a reply, or between LFM2's markers.
+
+<|tool_call_start|>[add(a=1, note='so'), now()]<|tool_call_end|>
+"""
+
+import json
+import re
+from collections.abc import Sequence
+
+from ebbtide.chat.json_reader import read_items, spell_json
+from ebbtide.chat.literal_reader import WORD, copy_literal, copy_string, is_at_string, scalar_json
+from ebbtide.chat.messages import Message
+from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write
+from ebbtide.chat.tool_parsers.arguments import ArgumentSyntax, ValueType, apparent_kind
+from ebbtide.chat.tool_parsers.base import Call, CallWriter, Term, ToolParser
+from ebbtide.chat.tool_parsers.prompt import with_own_calls
+
+_START, _END = "<|tool_call_start|>", "<|tool_call_end|>"
+_ENDS = {_START: _END, "<|python_start|>": "<|python_end|>"}  # the second is Llama 4's
+# Names are not held to Python's rules: tools have such as `get-time`, `from` and `page[size]`.
+_NOT_IN_NAMES = "(){}<=,'\"\n"
+_NAME = re.compile(f"[^{_NOT_IN_NAMES}]*")
+
+
+class Pythonic(ToolParser):
+    """Reads calls with markers and without, and writes them without."""
+
+    opening = ""
+    bare_start = "["
+    triggers = tuple(_ENDS)
+    markers = (*_ENDS, *_ENDS.values())
+    syntax = ArgumentSyntax(
+        before_key="",
+        after_key="=",
+        after_value="",
+        separator=", ",
+        not_in_names=_NOT_IN_NAMES,
+        not_in_text="",
+        has_python_words=True,
+    )
+
+    def is_taught_by(self, template: str) -> bool:
+        return "[func_name1(" in template  # the example in Llama's instructions
+
+    def read(self, scanner: Scanner, calls: CallWriter) -> Waiting[None]:
+        end = None
+        for start in _ENDS:
+            if end is None and (yield from scanner.accept(start)):
+                end = _ENDS[start]
+        yield from scanner.skip_space()
+        names: list[str] = []
+
+        def read_call(_: int) -> Waiting[None]:
+            if end is not None and (yield from scanner.is_at("{")):  # LFM2 can be told to
+                return (yield from self.read_object(scanner, calls))
+            names.append((yield from scanner.run(_NAME)).strip())
+            # Only a known name tells a bare call from any other text in brackets.
+            if not (yield from scanner.is_at("(")) or not (end or names[0] in calls.names):
+                raise MalformedError
+            yield from _read_arguments(scanner, calls, names[-1])
+
+        if end is not None and not (yield from scanner.is_at("[")):
+            yield from read_call(0)
+        else:
+            yield from read_items(scanner, "[]", read_call, True)
+        if end is not None:
+            yield from scanner.skip_space()
+            yield from scanner.accept_closing(end)
+        elif not names:
+            raise MalformedError
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return f"[{', '.join(map(_written, calls))}]"
+
+    def calls_rule(self, term: Term, allows_many: bool) -> str:
+        return '"[" call (", " call)* "]"' if allows_many else '"[" call "]"'
+
+    def call_rule(self, term: Term, name: str, arguments: str) -> str:
+        return f'{term(f"{name}(")} {arguments} ")"'
+
+    def call_starts(self, name: str) -> tuple[str, ...]:
+        return f"[{name}(", f"), {name}("
+
+
+class Lfm2(Pythonic):
+    opening = _START
+
+    def is_taught_by(self, template: str) -> bool:
+        # The first templates write no calls, and show only how they list the tools.
+        signs = (_START, "<|tool_list_start|>", '"List of tools: ["')
+        return any(sign in template for sign in signs) and "<function=" not in template
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return f"{_START}{super().write(calls)}{_END}"
+
+    def calls_rule(self, term: Term, allows_many: bool) -> str:
+        return f"{super().calls_rule(term, allows_many)} {term(_END)}"
+
+    def repair(self, conversation: list[Message]) -> list[Message]:
+        """Those templates take calls as the assistant's text, and results in their own role."""
+        return [with_own_calls(message, self) for message in conversation]
+
+
+def _read_arguments(scanner: Scanner, calls: CallWriter, name: str) -> Waiting[None]:
+    types = calls.types_of(name)
+
+    def read_argument(index: int) -> Waiting[None]:
+        key = (yield from scanner.run(_NAME)).strip()
+        yield from scanner.expect("=")
+        yield from scanner.skip_space()
+        calls.write(f"{', ' if index else ''}{spell_json(key)}: ")
+        yield from _copy_value(scanner, calls.write, types.of(key))
+
+    calls.start(name)
+    calls.write("{")
+    yield from read_items(scanner, "()", read_argument, True)
+    calls.write("}")
+
+
+def _copy_value(scanner: Scanner, write: Write, value_type: ValueType) -> Waiting[None]:
+    """Quotes are added or taken off where only that gives the value its type."""
+    kinds = value_type.kinds
+    is_string = yield from is_at_string(scanner)
+    if is_string and "string" not in kinds:
+        parts: list[str] = []
+        yield from copy_string(scanner, parts.append)
+        write(_unquoted("".join(parts), kinds))
+    elif is_string or (yield from scanner.is_at_any(("[", "{", "("))):
+        yield from copy_literal(scanner, write)
+    else:
+        word = yield from scanner.run(WORD)
+        literal = scalar_json(word)
+        is_text = "string" in kinds and apparent_kind(literal, False) not in (*kinds, "null")
+        write(spell_json(word) if is_text else literal)
+
+
+def _unquoted(text: str, kinds: frozenset[str]) -> str:
+    if apparent_kind(text, has_python_words=True) in kinds:
+        scanner = Scanner()
+        scanner.add(text, is_last=True)
+        parts: list[str] = []
+        try:
+            next(copy_literal(scanner, parts.append), None)
+            if scanner.take_read() == text:
+                return "".join(parts)
+        except MalformedError:
+            pass
+    return spell_json(text)
+
+
+def _written(call: Call) -> str:
+    arguments = []
+    for key, value in json.loads(call.arguments).items():
+        is_word = isinstance(value, bool | None)
+        arguments.append(f"{key}={value if is_word else json.dumps(value, ensure_ascii=False)}")
+    return f"{call.name}({', '.join(arguments)})"
