@@ -31,7 +31,7 @@ from ebbtide.ops.trace import (
 from ebbtide.ops.weights import Linear, Norm, Parameter, ShardAxis
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.types.quantized import GroupFormat
-from ebbtide.weights.checkpoint import StoredCheckpoint
+from ebbtide.weights.checkpoint import SafetensorsCheckpoint
 from ebbtide.weights.views import read_floats, rows_of
 
 WIDTH, VOCABULARY, LENGTH = 37, 50, 23
@@ -236,7 +236,7 @@ def test_two_normed_inputs_go_into_one_product_whose_rows_come_out():
 def test_a_parameter_keeps_its_float32_and_may_not_be_nan(tmp_path):
     values = np.array([7.001, 7.002, 7.003, np.nan], np.float32)  # alike in bf16
     save_file({"bias": values}, tmp_path / "model.safetensors")
-    source = StoredCheckpoint("it", [tmp_path / "model.safetensors"]).take("bias", 4)
+    source = SafetensorsCheckpoint("it", [tmp_path / "model.safetensors"]).take("bias", 4)
     assert np.array_equal(read_floats(rows_of(source, 1, 3), 0, 2), values[1:3])
     weights = PackedWeights(choose_kernels(), 1)
     weights.add(Parameter((source,)))
