@@ -76,6 +76,15 @@ def test_a_named_call_in_the_templates_own_format_has_typed_arguments(guarded, s
     jsonschema.validate(json.loads(call["function"]["arguments"]), parameters)
 
 
+def test_a_schema_that_crashes_the_compiler_costs_only_a_strict_tool_its_request(guarded):
+    function = {"name": "f", "parameters": record(a={"enum": [-(2**63) - 1]})}
+    template = "{# <tool_call><function=<parameter= #}{{ tools }}" + CHAT_TEMPLATE
+    for is_strict, status in ((True, 400), (False, 200)):
+        tools = [{"type": "function", "function": function | {"strict": is_strict}}]
+        reply = guarded.chat(tools=tools, tool_choice="required", chat_template=template)
+        assert reply.status == status
+
+
 def test_a_call_that_is_cut_off_comes_back_as_text(server):
     [choice] = server.chat(tools=TOOLS, tool_choice=NAMED, max_tokens=20).json["choices"]
     assert choice["finish_reason"] == "length"
