@@ -86,14 +86,15 @@ struct GroupSlab {
 template <class Packed, class Unpacked>
 __attribute__((noinline)) void unpack(Packed from, Unpacked to, const GroupSlab slab) {
   for (int left = slab.num_groups; left > 0; --left, from.next(), to.next()) {
-    for (int column = 0; column < kPanelWidth; column += kLanes) {
+    unrolled<kPanelWidth / kLanes>(EBBTIDE_EACH(vector) {
+      const int column = vector * kLanes;
       Words codes[Packed::kSize / 4];
       unrolled<Packed::kSize / 4>(EBBTIDE_EACH(quad) { codes[quad] = from.codes(column, quad); });
       unrolled<Packed::kSize / 4>(
           EBBTIDE_EACH(quad) { store(to.line(column, 2 + quad), codes[quad]); });
       store(to.line(column, 0), from.scale(column));
       if (slab.has_offsets) store(to.line(column, 1), from.offset(column));
-    }
+    });
   }
 }
 
@@ -115,38 +116,46 @@ EBBTIDE_INLINE void add_group(const Group& group, bool has_offsets,
       accumulate_codes(bytes + 4 * quad, codes, sums[row]);
     });
   });
-  const auto add = [&](int row, int at, Floats term, float factor) __attribute__((always_inline)) {
-    float* total = totals + row * kPanelWidth + at * kLanes;
-    store(total, multiply_add(term, splat(factor), load<Floats>(total)));
-  };
-  unrolled<kWeightsHeld>(EBBTIDE_EACH(at) {
-    const Ints scale = group.scale(at * kLanes);
+  Ints scales[kWeightsHeld];
+  unrolled<kWeightsHeld>(EBBTIDE_EACH(at) { scales[at] = group.scale(at * kLanes); });
+  // Row by row, so that a total is stored once and a row's factors are broadcast once. On Zen 3
+  // that is 7% faster than a pass for the scales and one for the offsets.
+  const auto add = [&](bool with_offsets) __attribute__((always_inline)) {
+    Floats offsets[kWeightsHeld];
+    unrolled<kWeightsHeld>(
+        EBBTIDE_EACH(at) { offsets[at] = with_offsets ? group.offset(at * kLanes) : Floats{}; });
     unrolled<kRows>(EBBTIDE_EACH(row) {
-      add(row, at, scaled_group_sum(sums[row][at], scale), inputs[row]->scale);
+      const Floats scale = splat(inputs[row]->scale), sum = splat(inputs[row]->sum);
+      unrolled<kWeightsHeld>(EBBTIDE_EACH(at) {
+        float* total = totals + row * kPanelWidth + at * kLanes;
+        const Floats term = scaled_group_sum(sums[row][at], scales[at]);
+        const Floats scaled = multiply_add(term, scale, load<Floats>(total));
+        store(total, with_offsets ? multiply_add(offsets[at], sum, scaled) : scaled);
+      });
     });
-  });
-  if (!has_offsets) return;
-  unrolled<kWeightsHeld>(EBBTIDE_EACH(at) {
-    const Floats offset = group.offset(at * kLanes);
-    unrolled<kRows>(EBBTIDE_EACH(row) { add(row, at, offset, inputs[row]->sum); });
-  });
+  };
+  if (Group::kSize == 32 && has_offsets) return add(true);  // no other size has any
+  add(false);
 }
 
-// `ahead.pace` is what to fetch of each strip during one group.
+// `ahead.pace` is what to fetch of each strip during one group of the whole panel.
 template <int kRows, class Group>
 __attribute__((noinline)) void multiply_groups(const Group first, const GroupSlab slab, Rows input,
                                                float* totals, const Lookahead ahead) {
   constexpr int kGroupHeaders = 1 + Group::kSize / sizeof(InputGroup);  // a group's size in those
+  // Each pass fetches a part of all four strips. With one row on Zen 3, they come in at 24 GB/s a
+  // core, and one strip at a time at 19.
+  const size_t pace = divide_up(ahead.pace, kPanelWidth / kHeldWidth);
+  const uint32_t* next = ahead.next;
+  const uint32_t* due = next;
   for (int column = 0; column < kPanelWidth; column += kHeldWidth) {
     Group group = first;
     group.block += group.at(column);
     const InputGroup* inputs[kRows];
     for (int row = 0; row < kRows; ++row) inputs[row] = input.row<InputGroup>(row);
-    const uint32_t* next = ahead.next + column / kStripWidth * slab.strip_stride;
-    for (int left = slab.num_groups; left > 0; --left, group.next(), next += ahead.pace) {
-      for (size_t at = 0; at < ahead.pace; at += kStripWidth) {
-        unrolled<kHeldWidth / kStripWidth>(
-            EBBTIDE_EACH(strip) { prefetch(next + strip * slab.strip_stride + at); });
+    for (int left = slab.num_groups; left > 0; --left, group.next()) {
+      for (due += pace; next < due; next += kStripWidth) {
+        unrolled<kPanelStrips>(EBBTIDE_EACH(strip) { prefetch(next + strip * slab.strip_stride); });
       }
       add_group(group, slab.has_offsets, inputs, totals + column);
       for (int row = 0; row < kRows; ++row) advance(inputs[row], kGroupHeaders);

@@ -41,12 +41,6 @@ class Cells {
     return {whole.panel, whole.first_row + begin, end - begin};
   }
 
-  // The panel of the same worker's next task, or this one's if there is none.
-  int next_panel(int worker, int turn) const {
-    const bool has_next = turn + 1 < tasks_per_worker_ && piece(worker, turn + 1).num_rows > 0;
-    return piece(worker, turn + has_next).panel;
-  }
-
  private:
   Piece cell(int index) const {
     const int first_row = index / num_panels_ * block_rows_;
@@ -122,11 +116,23 @@ class Round {
                                                part.linear->weight, part.operands.row<char>(row));
   }
 
+  std::pair<const Part&, Cells::Piece> piece_of(int worker, int turn) const {
+    const Part& part = last_part_up_to(turn, &Part::first_turn);
+    return {part, part.cells.piece(worker, turn - part.first_turn)};
+  }
+
+  // That of the worker's next task, which may be the next expert's, or else this task's own.
+  const uint32_t* next_panel(int worker, int turn) const {
+    const bool has_next =
+        turn + 1 < tasks_per_worker_ && piece_of(worker, turn + 1).second.num_rows > 0;
+    const auto [part, piece] = piece_of(worker, turn + has_next);
+    return part.linear->weight.panel(piece.panel);
+  }
+
   void multiply(int task) const {
     const int worker = task / tasks_per_worker_;
-    const Part& part = last_part_up_to(task % tasks_per_worker_, &Part::first_turn);
-    const int turn = task % tasks_per_worker_ - part.first_turn;
-    const Cells::Piece piece = part.cells.piece(worker, turn);
+    const int turn = task % tasks_per_worker_;
+    const auto [part, piece] = piece_of(worker, turn);
     if (piece.num_rows == 0) return;
     const Linear& linear = *part.linear;
     const Kernels& kernels = workers_.kernels;
@@ -141,7 +147,7 @@ class Round {
         .output = linear.output.from(part.first_row + piece.first_row),
         .num_rows = piece.num_rows,
         .panel = piece.panel,
-        .next_panel = linear.weight.panel(part.cells.next_panel(worker, turn)),
+        .next_panel = next_panel(worker, turn),
     });
   }
 
