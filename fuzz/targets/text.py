@@ -99,7 +99,8 @@ def json_schema(folder):
         _rewrite("json", data, JsonStyle(disable_additional_properties=len(data) % 2 == 0))
 
     # llguidance may overflow its stack, which costs a server only the fork of that one trial.
-    with mock.patch("ebbtide.structured.argument_rules._problem_of", lambda text: ""):
+    # It is no Mock, which would keep every call.
+    with mock.patch("ebbtide.structured.argument_rules._problem_of", lambda _: ""):  # noqa: PT008
         yield Target(parse, as_seeds(*_SCHEMAS), ["structured/**/*.py"])
 
 

@@ -25,7 +25,7 @@ def gate_with(room):
 
 def generation(llm, regex):
     constraint = llm._model.inputs.grammars.read(StructuredOutputsParams(regex=regex))
-    model = SimpleNamespace(name="tiny", builder=llm._model.inputs)
+    model = SimpleNamespace(name="tiny", inputs=llm._model.inputs)
     return SimpleNamespace(constraint=constraint, model=model)
 
 

@@ -14,6 +14,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.request import BeamSpec, Grammar
 from ebbtide.sampling_params import GuidedDecodingParams, StructuredOutputsParams, Thinking
 from ebbtide.scheduler import grammars, masks
+from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.structured import compiler as compiling
 from ebbtide.structured.compiler import Compiler
 from tests.checkpoints import END_TOKEN, SPECIAL_TOKENS, TOKENIZER_SIZE, write_checkpoint
@@ -293,7 +294,7 @@ def test_the_engines_options_have_vllms_names():
 def test_beams_refuse_a_grammar_by_name(llm):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a"))
     with pytest.raises(InvalidRequestError, match="structured_outputs cannot be used with beam"):
-        llm._model.inputs.check_sampling(params, BeamSpec(2, 1.0))
+        llm._model.inputs.process([RequestInput("Hi", params, BeamSpec(2, 1.0))], lambda: 1)
 
 
 def test_a_sentencepiece_vocabulary_and_the_engines_options_work(tmp_path):
