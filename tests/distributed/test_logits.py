@@ -119,3 +119,10 @@ def test_each_rank_keeps_its_own_quantized_weights(ranks, tmp_path, monkeypatch)
     first = ranks(2).logprobs(folder, TOKENS, **options)
     assert len(list((tmp_path / "kept").iterdir())) == 1  # rank 1 was not slow
     assert np.array_equal(ranks(2).logprobs(folder, TOKENS, **options), first)
+
+
+def test_heads_that_a_gguf_file_has_reordered_are_split_too(ranks, tmp_path):
+    source = save_family(tmp_path / "source", "qwen3_5", num_heads=8)
+    path = convert(source, tmp_path / "m.gguf", Type.Q5_1)
+    split, whole = (ranks(size).logprobs(path, TOKENS) for size in (2, 1))
+    assert mean_kl(whole, split) < mean_kl(ranks(1).logprobs(source, TOKENS), whole) / 10
