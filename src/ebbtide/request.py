@@ -49,6 +49,7 @@ class ModelLimits(msgspec.Struct, frozen=True):
     vocab_size: int  # rows of the embedding, which may be more than the tokenizer has
     max_num_seqs: int
     max_logprobs: int
+    keeps_checkpoints: bool = False  # of recurrent state; see `EngineRequest.checkpoints`
 
 
 class BeamSpec(msgspec.Struct, frozen=True, gc=False):
@@ -96,6 +97,9 @@ class EngineRequest(msgspec.Struct, gc=False):
     # Requests with the same group are one caller's, and count as one when slots are shared out.
     # Without a group a request may keep every slot to itself.
     group: int | None = None
+    # Lengths of the prompt's prefixes that later prompts are likely to share, such as the system
+    # prompt's. A model with recurrent state keeps a checkpoint at each. Others need none.
+    checkpoints: tuple[int, ...] = ()
 
     @property
     def end_token_ids(self) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.distributed.collectives import TorchTpGroup
 from ebbtide.sampling_params import BeamSearchParams, StructuredOutputsParams
 from ebbtide.types.errors import EngineDeadError, ModelLoadError
 from ebbtide.types.sizes import MIB
@@ -19,6 +20,7 @@ from ebbtide.weights.files import locate_model
 from tests.checkpoints import write_checkpoint
 from tests.distributed.ranks import has_ended, new_ranks
 from tests.engine.hosting import KV_BYTES_PER_TOKEN, Driver, write_kv_heavy_model
+from tests.mtp_heads import save_with_head
 from tests.server.servers import wait_until
 from tests.weights.replacing import overwrite
 
@@ -74,6 +76,23 @@ def test_prefix_hits_forks_and_preemption_change_no_token(shared, alone, mode):
         stats = shared.model().engine
     assert stats.num_preemptions > 0
     assert stats.prefix_cache_hits > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
+def test_a_hybrid_has_its_hits_forks_swap_and_mtp_head_on_both_ranks(shared, tmp_path, family):
+    hybrid = {"model": str(save_with_head(tmp_path, family, num_heads=8)), "max_model_len": 128}
+    with hosted(shared, enable_prefix_caching=False, **hybrid):
+        alone = requests(shared, one_at_a_time=True)
+    scarce = {
+        "num_gpu_blocks_override": 12,
+        "max_num_batched_tokens": 40,
+        "preemption_mode": "swap",
+    }
+    with hosted(shared, speculative_config={"adaptive": False}, **hybrid, **scarce):
+        assert requests(shared) == alone == requests(shared)
+        stats = shared.model().engine
+    assert min(stats.num_preemptions, stats.prefix_cache_hits, stats.drafts.num_drafts) > 0
+    assert len(stats.drafts.accepted_by_position) == 4
 
 
 def test_a_swap_file_that_only_one_rank_can_write_is_given_up(shared, alone, tmp_path):
@@ -141,6 +160,27 @@ def test_a_step_that_is_interrupted_is_left_by_both_ranks(shared, alone):
         shared.host.set_interrupted(False)
         assert shared.reasons[request] == "abort"
         assert requests(shared) == alone
+
+
+def test_both_ranks_leave_a_step_that_is_interrupted_just_before_its_mtp_head(
+    shared, tmp_path, monkeypatch
+):
+    gather = TorchTpGroup.gather
+
+    def interrupt_after(*arguments):
+        gather(*arguments)  # the last exchange of the model's own pass
+        shared.host.set_interrupted(True)
+
+    folder = save_with_head(tmp_path, "qwen3_5", num_heads=8)
+    with hosted(shared, model=str(folder), max_model_len=128, speculative_config={"method": "mtp"}):
+        before = requests(shared)
+        with monkeypatch.context() as patch:
+            patch.setattr(TorchTpGroup, "gather", interrupt_after)
+            request = shared.add("a", 20, 5)
+            shared.run()
+        shared.host.set_interrupted(False)
+        assert shared.reasons[request] == "abort"
+        assert requests(shared) == before
 
 
 def test_a_model_that_differs_on_another_rank_is_refused_and_costs_nothing(

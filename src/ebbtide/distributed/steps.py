@@ -10,7 +10,7 @@ from ebbtide.backends.interface import StepShape
 from ebbtide.distributed.messages import Step
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.ranges import spread
-from ebbtide.types.step import DRAW, NO_LOGPROBS, SamplerSpec, SequenceTables, StepBatch
+from ebbtide.types.step import DRAW, NO_LOGPROBS, SamplerSpec, SequenceTables, StateRows, StepBatch
 
 _UNUSED_SAMPLER = SamplerSpec(prompt_len=0)
 
@@ -44,17 +44,19 @@ class StepWriter:
             block_slots=entries[0],
             block_columns=entries[1],
             blocks=[table[entries] for table in batch.tables.blocks],
+            states=list(batch.states or ()),
+            is_mtp=batch.is_mtp,
         )
 
 
 class StepReader:
     """Its tables take memory as they are written to."""
 
-    def __init__(self, shape: StepShape, context: int, num_groups: int) -> None:
+    def __init__(self, shape: StepShape, context: int, num_tables: int) -> None:
         columns = context // shape.block_size + 1
         self._tables = SequenceTables(
             np.zeros((shape.max_slots, context + 1), np.int32),
-            tuple(np.zeros((shape.max_slots, columns), np.int32) for _ in range(num_groups)),
+            tuple(np.zeros((shape.max_slots, columns), np.int32) for _ in range(num_tables)),
         )
 
     def read(self, step: Step) -> StepBatch:
@@ -71,6 +73,8 @@ class StepReader:
             output_targets=np.full_like(step.output_rows, DRAW),
             output_num_top=np.full_like(step.output_rows, NO_LOGPROBS),
             new_samplers=[(slot, _UNUSED_SAMPLER) for slot in step.seated],
+            states=StateRows(*step.states) if step.states else None,
+            is_mtp=step.is_mtp,
         )
 
 

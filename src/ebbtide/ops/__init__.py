@@ -5,13 +5,14 @@ so a model can be sized, unloaded and loaded again without being rebuilt.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
-from ebbtide.ops.trace import Op
+from ebbtide.ops.trace import HiddenInput, Op
 from ebbtide.types.arrays import BoolArray
-from ebbtide.types.cache import CacheSpec
+from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
+from ebbtide.types.sizes import round_up
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 
 
@@ -20,10 +21,32 @@ class Model:
     """All that the engine and the backends know of an architecture."""
 
     ops: Sequence[Op]  # one forward pass, in order
-    cache_specs: Sequence[CacheSpec]  # one for each cache group
+    cache_specs: Sequence[CacheSpec]  # one for each cache group; a recurrent one comes last
     vocab_size: int
     max_position_embeddings: int  # at least `max_model_len`, where the user set that
     weight_files: Sequence[Path] = ()  # empty if the weights are random, or were not located
+    # The pass of a multi-token prediction head, if it is to draft. It shares the embeddings, the
+    # output head and the cache groups. Its row at a position takes the token there and, as its
+    # `HiddenInput`, the `HiddenOutput` of the position before, and guesses the next token.
+    mtp_ops: Sequence[Op] = ()
+
+    @property
+    def kv_specs(self) -> list[KvSpec]:
+        return [spec for spec in self.cache_specs if not isinstance(spec, RecurrentStateSpec)]
+
+    @property
+    def hidden_width(self) -> int:
+        """Of the float32 rows that its MTP head takes, or 0."""
+        return next((op.width for op in self.mtp_ops if isinstance(op, HiddenInput)), 0)
+
+    def with_max_drafts(self, max_drafts: int) -> Self:
+        """The model whose recurrent state, if it has one, can take back that many draft tokens."""
+        sizes = {"max_drafts": max_drafts, "hidden_row_bytes": round_up(4 * self.hidden_width, 64)}
+        specs = tuple(
+            replace(spec, **sizes) if isinstance(spec, RecurrentStateSpec) else spec
+            for spec in self.cache_specs
+        )
+        return replace(self, cache_specs=specs)
 
 
 class ModelRunner(Protocol):

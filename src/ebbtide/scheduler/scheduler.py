@@ -168,6 +168,8 @@ class Scheduler:
                 self._holds_lookahead, self._steps_left = True, 0
         if self.grammars.followers:
             plan.batch.masks = self.grammars.masks_for(plan, running.slots)
+        if running.blocks.has_state:
+            plan.batch.states = running.blocks.plan_states(*chunks, plan.batch.counts)
         return plan
 
     def commit(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:
@@ -272,6 +274,9 @@ class Scheduler:
                 running.preempt(running.sequences[-1])
             else:
                 break
+        # By its turn, the prompt that takes the whole budget would be past the place.
+        if budget <= 0 and running.blocks.has_state and (sequence := waiting.first()) is not None:
+            running.announce(sequence)
         for sequence in set_aside:
             waiting.push(sequence)
         return changed

@@ -20,6 +20,8 @@ DRAW = -1
 NO_LOGPROBS = -1
 # In `TokenMasks.of_output`: the row may draw any token.
 NO_MASK = -1
+# In `StateRows.sources`: the sequence starts here, from a state of zeros.
+NO_STATE = -1
 
 
 class SamplerSpec(msgspec.Struct, frozen=True, gc=False):
@@ -55,7 +57,7 @@ class SequenceTables:
     """
 
     tokens: Int32Array  # [slots, max_model_len + 1]: the prompt, then the output
-    # For each cache group [slots, blocks]: the block that holds position p is at p // block_size.
+    # For each attention group [slots, blocks]: position p lies in the block at p // block_size.
     # Entries wholly behind a sliding window are never read.
     blocks: tuple[Int32Array, ...]
 
@@ -70,6 +72,22 @@ class TokenMasks(NamedTuple):
     of_output: Int32Array  # [R] NO_MASK, or an index into `bits`; rows may share one
     # [M, ceil(vocabulary / 32)]: token t is allowed if bit t % 32 of word t // 32 is set.
     bits: Int32Array
+
+
+class StateRows(NamedTuple):
+    """Which blocks of recurrent state a step reads and writes. C checkpoints.
+
+    No block that the step writes is read by another of its chunks.
+    """
+
+    sources: Int32Array  # [S] the state before the chunk, or NO_STATE
+    targets: Int32Array  # [S] takes the state after it. It may be the source.
+    # [S] So many of the chunk's last rows are drafts. The target takes the state before them, and
+    # a log of their inputs.
+    num_drafts: Int32Array
+    num_replayed: Int32Array  # [S] rows of the source's log that were accepted, and apply first
+    checkpoint_rows: Int32Array  # [C] on the token axis, ascending, and never a draft's
+    checkpoint_blocks: Int32Array  # [C] each also takes the state after its row
 
 
 @dataclass(slots=True)
@@ -89,6 +107,14 @@ class StepBatch:
     # Slots whose sampler changed since the last step. They hold until they are replaced.
     new_samplers: list[tuple[int, SamplerSpec]]
     masks: TokenMasks | None = None
+    states: StateRows | None = None  # for a model with recurrent layers
+    # Runs the MTP head in place of the model, on one token for each slot. Its hidden rows are those
+    # of the sources in `states`, or else those that its last such pass made for the slots.
+    is_mtp: bool = False
+    # Contiguous, and the caller's own. A model with a `HiddenInput` op reads [tokens, its width].
+    hidden_input: Float32Array | None = None
+    # A `HiddenOutput` op fills its first rows: one for each token, or output row, as the op has.
+    hidden_output: Float32Array | None = None
 
 
 @dataclass(slots=True)

@@ -35,7 +35,7 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int) -> TensorSource:
         """A stack of matrices comes as one matrix, with the rows of each in turn."""
-        return _Outline(shape)
+        return _Outline(unstacked(shape))
 
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         """Takes two tensors that the config says are one. They come back as one object if so."""
@@ -45,6 +45,11 @@ class Checkpoint:
 
     def finish(self) -> None:
         """Call when the model has taken all that it needs."""
+
+
+def unstacked(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that `take` gives a tensor."""
+    return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,13 +83,17 @@ class StoredCheckpoint(Checkpoint):
                 f"{model} stores tensor {name} as {shown(tensor.type.name)}. Only bf16, fp16 and "
                 "fp32 are supported: use a checkpoint that is not quantized."
             )
-        if tensor.shape != shape:
+        if not self._fits(tensor, shape):
             raise ModelLoadError(
                 f"{model} has tensor {name} of shape {list(tensor.shape)}, where {self._config} "
                 f"calls for {list(shape)}."
             )
         self._unclaimed.discard(name)
-        return replace(tensor, shape=(shape[0] * shape[1], shape[2])) if len(shape) == 3 else tensor
+        shape = unstacked(shape)
+        return tensor if tensor.shape == shape else replace(tensor, shape=shape)
+
+    def _fits(self, tensor: StoredTensor, shape: tuple[int, ...]) -> bool:
+        return tensor.shape == shape
 
     def finish(self) -> None:
         if self._unclaimed:
@@ -104,7 +113,8 @@ class SafetensorsCheckpoint(StoredCheckpoint):
 
     def take(self, name: str, *shape: int) -> StoredTensor:
         tensor = super().take(name, *shape)
-        self._claimed_types.add(tensor.type.name)
+        if len(shape) > 1:  # a bf16 hybrid has some vectors in fp32, which are read as such
+            self._claimed_types.add(tensor.type.name)
         return tensor
 
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:

@@ -13,7 +13,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array, ByteArray
+from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import GroupFormat
@@ -114,6 +114,12 @@ class StoredTensor:
     def read(self, start: int, stop: int) -> Bf16Array:
         values = self._read_bytes(start, stop).view(self.type.block)
         return self._as_bf16(values).reshape(-1, *self.shape[1:])
+
+    def read_floats(self, start: int, stop: int) -> Float32Array:
+        stored = self._read_bytes(start, stop).view(self.type.block)
+        if self.type.name == "BF16":
+            stored = (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
 
     def _read_bytes(self, start: int, stop: int) -> ByteArray:
         """Returns [rows, bytes of a row]."""

@@ -9,6 +9,7 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.weights.checkpoint import StoredCheckpoint
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor
+from ebbtide.weights.stored import StoredTensor
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
@@ -52,3 +53,11 @@ class GgufCheckpoint(StoredCheckpoint):
 
     def take(self, name: str, *shape: int) -> GgufTensor:
         return self._restore(cast(GgufTensor, super().take(name, *shape)))
+
+    def _fits(self, tensor: StoredTensor, shape: tuple[int, ...]) -> bool:
+        """The converter adds and drops axes of size 1, and folds Mamba2's norm into rows."""
+        if tensor.type.unpack and (len(shape) == 1 or tensor.shape[-1] != shape[-1]):
+            return False  # blocks of integers are read in whole rows
+        if len(shape) == 1:
+            return math.prod(tensor.shape) == shape[0]
+        return [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]

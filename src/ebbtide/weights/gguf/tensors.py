@@ -26,12 +26,6 @@ class GgufTensor(StoredTensor):
             values -= np.float32(self.added)
         return self._as_bf16(values)
 
-    def read_floats(self, start: int, stop: int) -> Float32Array:
-        stored = self._read_bytes(start, stop).view(self.type.block)
-        if self.type.name == "BF16":
-            stored = (stored.astype(np.uint32) << 16).view(np.float32)
-        return stored.astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
-
     def _read_bytes(self, start: int, stop: int) -> ByteArray:
         wanted = range(self.shape[0])[start:stop]
         if self.paired_head_size is None or not wanted:
