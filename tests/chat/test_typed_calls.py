@@ -106,7 +106,7 @@ def test_parameters_are_found_behind_references_and_alternatives():
     [
         *("", "\n", "\n\n  a \r\n\n", "007", "null", '"a"', '{"a": [1]}', "a\\n\0😀"),
         "<b>&amp;</b> </think> <tool_call> </tool_call> <parameter=a>",
-        "a</parameter>",
+        *("a</parameter>", "<parameters>\n</parameters>", "a\n</parameter\nb</parameter"),
         "<parameter=other>\n1\n</parameter>\nand so on\n</function>\n",
         "<function>\n<parameter>\n<name>a</name>\n</parameter>\n</function>\n</tools>",
         f"Write this:\n\n{CALL}\n{CALL}\n",
@@ -190,6 +190,28 @@ def test_calls_are_found(tool_parser, text, content, calls):
 
 
 @pytest.mark.parametrize(
+    "text", ["print('hi')", "it's", "plot('r', label='')", "[f('a')]", "sed 's/a/b/' 'x'"]
+)
+def test_quotes_that_a_model_did_not_escape_stay_in_its_string(text):
+    written = f"{START}[add(s='{text}', a=1), add(s='{text}'), add(s='{text}')]{END}"
+    calls = [("add", {"s": text, "a": 1}), *[("add", {"s": text})] * 2]
+    assert read(written, LFM) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        *(("</parameter>", f"</parameter{rest}") for rest in ("", "1>", "/>", "_function>")),
+        *(("=s>", "=s"), ("=add>", "=add")),
+    ],
+)
+def test_a_slip_in_a_tag_stays_out_of_the_values(right, wrong):
+    arguments = {"a": 1, "l": [], "o": None, "s": "b"}
+    text = XML.write([Call("add", json.dumps(arguments))]).replace(right, wrong)
+    assert read(text, XML) == ("", "", [("add", arguments)])
+
+
+@pytest.mark.parametrize(
     ("tool_parser", "text"),
     [
         (XML, FUNCTION.replace("add", "other")),
@@ -202,6 +224,8 @@ def test_calls_are_found(tool_parser, text, content, calls):
         (LFM, f"{START}[add(a=1 + 1)]{END}"),
         (LFM, f"{START}[add(a=__import__('os').getpid())]{END}"),
         (LFM, f"{START}[add(a=inf)]{END}"),
+        (LFM, f"{START}[add(s='a' + 'b')]{END}"),
+        (LFM, f"{START}[add(s='a'b)]{END}{START}[add(s='c')]{END}"),
         (LFM, rf"{START}[add(s='\ud800'), add(s='\UFFFFFFFF')]{END}"),
         (LFM, "[add(a=1)]"),
         (BARE, "[see(a=1)]"),
@@ -246,7 +270,7 @@ FRAGMENTS = [
     *("</think>", "<tool_call>\n", "</tool_call>", "<function=add>\n", "</function>", "<param"),
     *(f"<parameter={key}>\n" for key in PROPERTIES),
     *("\n</parameter>\n", "</parameter>", CALL, START, END, "[add(", "s=", "a=", "l=", ")]"),
-    *("null", "True", "5", "'''", "\\u00", *"[]{}'\"\\,< \né"),
+    *("\n</parameter", "null", "True", "5", "'''", "\\u00", *"[]{}'\"\\,< \né"),
 ]
 BEGUN = ["", "<tool_call>\n<function=add>\n<parameter=x>\n", f"{START}[add(x=", "[add(s='"]
 ENDED = ["", "\n</parameter>\n</function>\n</tool_call>", f")]{END}", "')]"]

@@ -86,6 +86,13 @@ def copy_string(scanner: Scanner, write: Write, spans_lines: bool = True) -> Wai
     quote = yield from scanner.take(1)
     if (yield from scanner.accept(2 * quote)):
         quote *= 3
+    yield from copy_to_quote(scanner, write, quote, is_raw, spans_lines)
+
+
+def copy_to_quote(
+    scanner: Scanner, write: Write, quote: str, is_raw: bool = False, spans_lines: bool = True
+) -> Waiting[None]:
+    """The rest of a string that is open. It passes the quote too."""
     while True:
         yield from scanner.copy_run(_IN_STRING, write)
         if (yield from scanner.accept(quote)):

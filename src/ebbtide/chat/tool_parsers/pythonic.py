@@ -5,10 +5,18 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ebbtide.chat.json_reader import read_items, spell_json
-from ebbtide.chat.literal_reader import WORD, copy_literal, copy_string, is_at_string, scalar_json
+from ebbtide.chat.literal_reader import (
+    WORD,
+    copy_literal,
+    copy_string,
+    copy_to_quote,
+    escaped,
+    is_at_string,
+    scalar_json,
+)
 from ebbtide.chat.messages import Message
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write
 from ebbtide.chat.tool_parsers.arguments import ArgumentSyntax, ValueType, apparent_kind
@@ -20,6 +28,7 @@ _ENDS = {_START: _END, "<|python_start|>": "<|python_end|>"}  # the second is Ll
 # Names are not held to Python's rules: tools have such as `get-time`, `from` and `page[size]`.
 _NOT_IN_NAMES = "(){}<=,'\"\n"
 _NAME = re.compile(f"[^{_NOT_IN_NAMES}]*")
+_AFTER_STRING = re.compile(r"[\s,)+%*.\[]?")  # in Python, be it in an expression
 
 
 class Pythonic(ToolParser):
@@ -109,12 +118,37 @@ def _read_arguments(scanner: Scanner, calls: CallWriter, name: str) -> Waiting[N
         yield from scanner.expect("=")
         yield from scanner.skip_space()
         calls.write(f"{', ' if index else ''}{spell_json(key)}: ")
-        yield from _copy_value(scanner, calls.write, types.of(key))
+        if "string" in types.of(key).kinds and (yield from scanner.is_at_any(("'", '"'))):
+            yield from _copy_text(scanner, calls, types.listed)
+        else:
+            yield from _copy_value(scanner, calls.write, types.of(key))
 
     calls.start(name)
     calls.write("{")
     yield from read_items(scanner, "()", read_argument, True)
     calls.write("}")
+
+
+def _copy_text(scanner: Scanner, calls: CallWriter, keys: Collection[str]) -> Waiting[None]:
+    """Models forget to escape quotes, as in `code='print('hi')'`.
+
+    Past a quote that cannot have closed the string, it ends only where the call is seen to go on.
+    """
+    quote = yield from scanner.peek()
+    calls.write('"')
+    yield from copy_string(scanner, lambda text: calls.write(escaped(text)))
+    if not _AFTER_STRING.fullmatch((yield from scanner.peek())):
+        ends = [f", {key}=" for key in keys] + [f"), {name}(" for name in calls.names]
+        ends += [f")]{end}" for end in _ENDS.values()]
+        parts: list[str] = []
+        while not parts or not (yield from scanner.is_at_any(ends)):
+            parts.append(quote)
+            yield from copy_to_quote(scanner, parts.append, quote)
+        rest = "".join(parts)
+        if any(end in rest for end in _ENDS.values()):
+            raise MalformedError
+        calls.write(escaped(rest))
+    calls.write('"')
 
 
 def _copy_value(scanner: Scanner, write: Write, value_type: ValueType) -> Waiting[None]:

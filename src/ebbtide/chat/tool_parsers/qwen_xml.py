@@ -28,6 +28,8 @@ _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _CALL = f"{OPEN}\n{_FUNCTION}"
 _NAME = re.compile(r"[^<>\n]*")
+_END_STEM = _END_PARAMETER.removesuffix(">")
+_REST_OF_TAG = re.compile(r"[^<\s]*")
 _SPACE = re.compile(r"[ \t\r\n]*")
 # A grammar keeps out of a string all that `_copy_text` could take for its end.
 _NOT_IN_TEXT = "|".join(
@@ -100,7 +102,7 @@ class QwenXml(ToolParser):
         return (f"{_CALL}{name}>",)
 
     def _read_function(self, scanner: Scanner, calls: CallWriter, is_bare: bool) -> Waiting[None]:
-        name = yield from _read_name(scanner)
+        name = yield from _read_name(scanner, calls.names)
         if is_bare and name not in calls.names:
             raise MalformedError
         calls.start(name)
@@ -110,7 +112,7 @@ class QwenXml(ToolParser):
         separator = ""
         yield from scanner.skip_space()
         while (yield from scanner.accept(_PARAMETER)):
-            key = yield from _read_name(scanner)
+            key = yield from _read_name(scanner, types.listed)
             unwritten.discard(key)
             calls.write(f"{separator}{spell_json(key)}: ")
             separator = ", "
@@ -189,10 +191,12 @@ class _Value:
         self._write('"' if self._literal is None else self._literal)
 
 
-def _read_name(scanner: Scanner) -> Waiting[str]:
-    name = yield from scanner.run(_NAME)
-    yield from scanner.expect(">")
-    return name.strip()
+def _read_name(scanner: Scanner, known: Collection[str]) -> Waiting[str]:
+    """Models at times leave the `>` out, which a known name at the end of its line makes up for."""
+    name = (yield from scanner.run(_NAME)).strip()
+    if name not in known or not (yield from scanner.is_at("\n")):
+        yield from scanner.expect(">")
+    return name
 
 
 def _try_literal(scanner: Scanner, is_scalar: bool) -> Waiting[str | None]:
@@ -211,7 +215,8 @@ def _copy_text(
     scanner: Scanner, value: _Value, unwritten: Collection[str], is_bare: bool
 ) -> Waiting[bool]:
     """Stops in front of the next tag that is the call's own, or is past `</function>` and true."""
-    tags = (_END_PARAMETER, _PARAMETER, _END_FUNCTION, _CALL)
+    tags = (_END_STEM, _PARAMETER, _END_FUNCTION, _CALL)
+    next_tags = [f"{_PARAMETER}{key}>" for key in unwritten]
     while (yield from scanner.pass_until(tags, value.add)):
         start = scanner.place()
         is_closed = yield from scanner.accept(_END_PARAMETER)
@@ -219,6 +224,13 @@ def _copy_text(
             yield from scanner.run(_SPACE)
             if (yield from scanner.is_at_any((_PARAMETER, CLOSE))):
                 return False
+        elif value.is_at_line_start and (yield from scanner.accept(_END_STEM)):
+            # A closing tag that is misspelt, such as `</parameter1>`, counts as one forgotten.
+            yield from scanner.run(_REST_OF_TAG)
+            ends_line = yield from scanner.accept("\n")
+            if not ends_line or not (yield from scanner.is_at_any((_END_FUNCTION, *next_tags))):
+                value.add(scanner.read_since(start))
+                continue
         if (is_closed or value.is_at_line_start) and (yield from scanner.accept(_END_FUNCTION)):
             yield from scanner.run(_SPACE)
             is_last = not (yield from scanner.peek())
@@ -229,8 +241,7 @@ def _copy_text(
             yield from scanner.accept(_END_FUNCTION)
         elif not is_closed:
             # The model may have forgotten the closing tag.
-            next_tags = [f"{_PARAMETER}{key}>" for key in unwritten if value.is_at_line_start]
-            if (yield from scanner.is_at_any(next_tags)):
+            if value.is_at_line_start and (yield from scanner.is_at_any(next_tags)):
                 return False
             yield from scanner.take(1)
         value.add(scanner.read_since(start))
