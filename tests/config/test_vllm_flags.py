@@ -56,6 +56,23 @@ def test_a_flag_that_would_change_results_is_refused_by_name(flags, name):
         serve_settings(f"m {flags}")
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--reasoning-parser qwen3 --tool-call-parser qwen3_coder --language-model-only "
+        "--gdn-prefill-backend triton --mamba-cache-mode align",
+        "--mamba_ssm_cache_dtype float32 --reasoning-parser nano_v3 "
+        "--reasoning-parser-plugin nano_v3_reasoning_parser.py",
+        "--mamba-backend flashinfer --mamba-ssm-cache-dtype float16 --prefix-match-unit 64 "
+        "--enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds 5 "
+        "--enable-mamba-shared-prefix-checkpoint --reasoning-parser nemotron_v3",
+    ],
+)
+def test_the_command_lines_that_are_published_for_hybrids_are_taken(flags):
+    [model] = serve_settings(f"m {flags}").models
+    assert f"--reasoning-parser {model.text.reasoning_parser}" in flags
+
+
 def test_vllms_short_forms_for_compilation_get_notices(caplog):
     assert serve_settings("m -O3 -cc.mode=3") == serve_settings("m")
     assert len(caplog.messages) == 2

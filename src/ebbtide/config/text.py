@@ -52,7 +52,15 @@ class TextSettings:
         "smollm2",
     ] = setting("auto", "The format of the model's tool calls; auto goes by the chat template.")
     reasoning_parser: Literal[
-        "auto", "none", "qwen3", "deepseek_r1", "nemotron_v3", "granite_thinking_parser", "mistral"
+        "auto",
+        "none",
+        "qwen3",
+        "deepseek_r1",
+        "nemotron_v3",
+        "nano_v3",
+        "super_v3",
+        "granite_thinking_parser",
+        "mistral",
     ] = setting("auto", "The markers of the model's thinking; auto goes by the chat template.")
     structured_outputs_config: Mapping[str, Any] | None = setting(
         None,

@@ -70,7 +70,8 @@ _TABLE = [
     *_harmless(
         "the kernels are chosen for the processor",
         switches="disable_cascade_attn enable_flashinfer_autotune",
-        values="attention_backend attention_config kernel_config moe_backend linear_backend",
+        values="attention_backend attention_config kernel_config moe_backend linear_backend "
+        "gdn_prefill_backend mamba_backend mamba_ssu_algorithm",
     ),
     *_harmless(
         "code from a checkpoint is never run", switches="trust_remote_code", values="code_revision"
@@ -145,17 +146,26 @@ _TABLE = [
     ),
     *_harmless(
         "checkpoints of recurrent state are placed where prompts are likely to share them",
-        values="mamba_cache_mode mamba_block_size",
+        switches="enable_mamba_shared_prefix_checkpoint",
+        values="mamba_cache_mode mamba_block_size prefix_match_unit",
     ),
-    *_refused(
-        "recurrent state is kept in float32",
+    *_harmless(
+        "recurrent state is kept in float32, and never rounded",
+        switches="enable_mamba_cache_stochastic_rounding",
+        values="mamba_cache_philox_rounds",
         mamba_cache_dtype=("auto", "float32"),
         mamba_ssm_cache_dtype=("auto", "float32"),
     ),
     *_refused("--quantization takes no options", values="quantization_config"),
     *_refused(
         "only the built-in formats of tool calls and reasoning are read",
-        values="tool_parser_plugin reasoning_parser_plugin reasoning_config",
+        values="tool_parser_plugin reasoning_config",
+        # Nemotron 3's model cards name these files. Their formats are built in, and none is run.
+        reasoning_parser_plugin=(
+            "none",
+            "nano_v3_reasoning_parser.py",
+            "super_v3_reasoning_parser.py",
+        ),
     ),
     *_refused("a template gets the nearest effort that it takes", values="reasoning_effort_map"),
     *_refused(
