@@ -318,6 +318,17 @@ def test_weights_that_cannot_be_run_are_not_downloaded(hub, source):
     assert not {"pytorch_model.bin", "model.safetensors"} & set(hub.downloaded())
 
 
+def test_modelopts_own_file_refuses_a_model_unless_it_is_for_the_kv_cache_alone(hub, source):
+    path = source / "hf_quant_config.json"
+    path.write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    hub.publish(MODEL, source)
+    for model in (MODEL, str(source)):
+        assert "quantized (hf_quant_config.json: 'NVFP4')" in refusal(model=model)
+    assert "model.safetensors" not in hub.downloaded()
+    path.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
+    assert fetch_model(ModelSettings(model=str(source))).weight_files
+
+
 def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hub, source):
     edit_json(source / "config.json", architectures=["BananaForCausalLM"])
     hub.publish(MODEL, source)

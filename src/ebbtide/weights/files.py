@@ -54,6 +54,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
     if isinstance(found, Path):
         if not (found / layout.CONFIG).exists():
             raise layout.no_config_error(name, layout.names_in(found))
+        layout.refuse_modelopt(name, found)
         folder, gguf, origin = found, None, str(found / layout.CONFIG)
         address, tokenizer_stamps = str(found), settled_stamps(layout.tokenizer_paths(found))
         names = (layout.CONFIG, layout.GENERATION_CONFIG)

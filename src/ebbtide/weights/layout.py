@@ -12,6 +12,7 @@ from ebbtide.weights.json_files import read_json_object
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's; their config.json may not tell of quantization
 TOKENIZER = "tokenizer.json"
 BPE_FILES = ("vocab.json", "merges.txt")  # what older checkpoints have in its place
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -88,10 +89,21 @@ def refuse_quantized(model: str, config: Mapping[str, Any]) -> None:
         scheme = config.get(key)
         if scheme:
             method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-            raise ModelLoadError(
-                f"{model} is quantized ({key}: {shown(method)}), which is not supported. "
-                + _USE_SAFETENSORS
-            )
+            raise _quantized_error(model, key, method)
+
+
+def refuse_modelopt(model: str, folder: Path) -> None:
+    if os.path.exists(path := folder / MODELOPT_CONFIG):
+        match read_json_object(path):
+            case {"quantization": {"quant_algo": str(method)}} | {"quant_algo": str(method)}:
+                raise _quantized_error(model, MODELOPT_CONFIG, method)
+
+
+def _quantized_error(model: str, source: str, method: object) -> ModelLoadError:
+    return ModelLoadError(
+        f"{model} is quantized ({source}: {shown(method)}), which is not supported. "
+        + _USE_SAFETENSORS
+    )
 
 
 def choose_weights(model: str, names: Collection[str]) -> list[str]:

@@ -83,6 +83,10 @@ class Download:
         if need is not Need.TOKENIZER and layout.CONFIG not in top_level:
             raise layout.no_config_error(self._hub_id, top_level)
 
+        if need is not Need.TOKENIZER and layout.MODELOPT_CONFIG in top_level:
+            self._fetch_all([layout.MODELOPT_CONFIG])
+            layout.refuse_modelopt(self._hub_id, self.folder)
+
         # First, because nothing in the cache would show that they are still to come.
         self._fetch_all(fnmatch.filter(self.files, layout.EXTRA_TEMPLATES))
         if layout.TOKENIZER not in top_level and layout.has_tokenizer(top_level):
