@@ -2,13 +2,21 @@
 
 import itertools
 import json
+import math
 import random
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from ebbtide.request import Grammar
+from ebbtide.scheduler.masks import ChoiceOutput, RequestMasks
+from ebbtide.structured.lark import to_lark
+from ebbtide.structured.matcher import allows
+from ebbtide.structured.schema.rewrite import JsonStyle
 from tests.structured.test_schemas import accepted
-from tests.structured.walks import Walker
+from tests.structured.walks import COMPILER, PIECES, RULES, Walker
 
 WORDS = ["".join(each) for size in range(5) for each in itertools.product("ab.", repeat=size)]
 
@@ -72,3 +80,13 @@ def test_a_long_repetition_ends_before_the_lexer_is_full(kind, text):
     walker = Walker(text, kind)
     assert walker.takes("x" * 12_000)
     assert not walker.takes("x" * 12_001)
+
+
+def test_a_long_counted_string_is_followed_again_in_a_new_automaton():
+    schema = {"type": "string", "pattern": "^[^<]*$", "minLength": 4000}
+    grammar = Grammar(to_lark("json", json.dumps(schema), JsonStyle()))
+    rules = SimpleNamespace(**vars(RULES), mask_words=-(-len(PIECES) // 32))
+    for length in (3999, 4000):
+        text = ChoiceOutput(0, np.array(list(('"' + "日" * length).encode()), np.int32))
+        masks = RequestMasks(None, grammar, COMPILER, rules).make([text], math.inf, is_apart=True)
+        assert allows(masks[0], ord('"')) == (length == 4000)

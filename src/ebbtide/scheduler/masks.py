@@ -25,6 +25,8 @@ _LEAST_WAGE_SECONDS = 0.02
 _MOST_WAGES_OWED = 10
 _LEAST_CREDIT_SECONDS = 0.5
 _COST_DECAY = 0.8  # for each mask: one of 100 ms is remembered for 20 more, and one of 3 ms for 5
+# llguidance bounds its lexer's work from one mask to the next, and past that refuses any token.
+_REPLAYED_TOKENS_PER_MASK = 256
 
 
 class ChoiceOutput(NamedTuple):
@@ -116,6 +118,8 @@ class RequestMasks:
         matcher = GrammarMatcher(fresh, self.compiled.guards, self._rules)
         for token in text.output.tolist():
             matcher.advance(token, self._compiler.consume_without_gil)
+            if matcher.num_tokens % _REPLAYED_TOKENS_PER_MASK == 0:
+                self._timed_mask(matcher)
         mask = self._timed_mask(matcher)
         self.compiled.replace(fresh)
         self.compiled.matchers[self] = {text.choice: matcher}
