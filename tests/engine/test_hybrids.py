@@ -149,6 +149,15 @@ def test_the_resolved_settings_name_the_head(folder, capsys):
     assert "own MTP head" in " ".join(capsys.readouterr().out.split())
 
 
+def test_a_head_that_the_config_does_not_tell_of_is_planned_if_asked_for(folder, capsys):
+    plans = []
+    for flags in ([], ["--spec-method", "qwen3_next_mtp"]):
+        silent = ["--hf-overrides", '{"mtp_num_hidden_layers": 0}', "--memory-limit", "1GiB"]
+        assert main(["plan", str(folder), *silent, *flags]) == 0
+        plans.append(re.search(r"Recurrent state: (\S+)", capsys.readouterr().out)[1])
+    assert plans[0] != plans[1]
+
+
 @pytest.mark.parametrize("lost", ["mtp.", "mtp.norm"])
 def test_a_head_that_is_missing_or_broken_is_refused_only_if_asked_for(
     start, folder, tmp_path, caplog, lost

@@ -64,7 +64,7 @@ def test_a_key_that_is_left_out_gets_transformers_default(tmp_path, model_type):
             "'full_attention' is not a known setting",
         ),
         ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
-        ("phi3", {"partial_rotary_factor": 0.2}, "must be even"),
+        ("phi3", {"partial_rotary_factor": 0.01}, "above 0"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "a 0 or a 1 for each of 3 layers"),
         ("smollm3", {"no_rope_layers": [1, [0], 1]}, "no_rope_layers is"),
         ("llama", {"no_rope_layer_interval": 4}, "not supported in LlamaForCausalLM"),

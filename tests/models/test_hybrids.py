@@ -120,6 +120,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
             {},
         ),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 3, "linear_conv_kernel_dim": 2}, {}),
+        ("qwen3_5", {"head_dim": 20}, {}),  # of which 5 would rotate
         ("qwen3_next", {"norm_topk_prob": False, "linear_num_key_heads": 6}, {}),
         ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False}, {}),
         ("lfm2_moe", {"use_expert_bias": False, "routed_scaling_factor": 1.5}, {}),
@@ -129,6 +130,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("nemotron_h", {"mlp_bias": True, "use_bias": True, "use_conv_bias": False}, {}),
         ("nemotron_h", {"time_step_limit": (0.05, 0.3)}, {"time_step_limit": (0.0, 0.3)}),
         ("granite_hybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}, {}),
+        ("nemotron_h", {"head_dim": 7, "mtp_layers_block_type": ["full_attention", "mlp"]}, {}),
         ("granite_hybrid", {"mamba_n_groups": 7, "mamba_proj_bias": True}, {}),
     ],
     ids=str,

@@ -8,8 +8,10 @@ import torch
 
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
+from ebbtide.config.engine import EngineSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
+from ebbtide.models.speculation import build_for_drafts
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.step import SamplerSpec
 from ebbtide.weights.files import locate_model
@@ -22,9 +24,9 @@ CHUNK = 8
 ENDS = range(CHUNK, len(PROMPT) - 1, CHUNK)
 
 
-def model_of(folder, mtp=True, with_weights=True):
+def model_of(folder, mtp=True):
     settings = ModelSettings(str(folder))
-    return build_model(locate_model(settings, with_weights), settings, mtp=mtp).with_max_drafts(2)
+    return build_model(locate_model(settings, True), settings, mtp=mtp).with_max_drafts(2)
 
 
 def our_logits(model):
@@ -73,10 +75,16 @@ def test_a_head_guesses_as_the_reference_does_and_leaves_the_models_logits_alone
 
 def test_the_tensors_decide_whether_there_is_a_head_and_without_them_the_config(tmp_path):
     config = save_family(tmp_path, "qwen3_5") / "config.json"
-    assert not model_of(tmp_path, with_weights=False).mtp_ops
+
+    def has_head(with_weights):
+        settings = EngineSettings.from_keywords(str(tmp_path))
+        files = locate_model(settings.model, with_weights)
+        return bool(build_for_drafts(files, settings)[0].mtp_ops)
+
+    assert not has_head(with_weights=False)
     edit_json(config, mtp_num_hidden_layers=1)  # as when transformers has saved the model again
-    assert model_of(tmp_path, with_weights=False).mtp_ops
-    assert not model_of(tmp_path).mtp_ops
+    assert has_head(with_weights=False)
+    assert not has_head(with_weights=True)
 
 
 def test_a_head_that_is_not_to_draft_need_not_be_whole(tmp_path):

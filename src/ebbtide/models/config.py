@@ -14,6 +14,7 @@ from ebbtide.ops.weights import Activation
 from ebbtide.types.cache import KvDtype, KvSpec, attention_spec
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import round_up
 from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.json_files import Fields, is_whole_number
 
@@ -68,6 +69,7 @@ class Family:
     harmless_keys: tuple[str, ...] = ()  # beside those that any config may have
     theta: float | None = 10_000.0  # RoPE's default; None where positions are learned
     partial_rotary: bool = False
+    applies_rope: bool = True  # false where its keys are read, and mean nothing
     scaling_extends_context: bool = True  # false where the config's context already counts it
     count_layers: Callable[["Config"], int] | None = None  # where no one key has their number
     # These undo llama.cpp's converter: the first gives config.json, the second a tensor's values.
@@ -213,8 +215,9 @@ class Config(Fields):
             table_rows = self.integer(family.keys.context, 1, MAX_CONTEXT, family.context)
             return Positions(None, table_rows, table_rows)
         context = _read_context(self, family)
+        head_size = self.head_size if family.applies_rope else round_up(self.head_size, 2)
         positions = read_positions(
-            self, self.head_size, context, family.theta, family.partial_rotary, max_model_len
+            self, head_size, context, family.theta, family.partial_rotary, max_model_len
         )
         if family.scaling_extends_context:
             return positions

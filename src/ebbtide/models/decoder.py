@@ -195,11 +195,11 @@ class DecoderSpec:
         return self._with_hidden_output(x, mtp.final_norm.take(tensors, width), head)
 
     def _mtp_tensors(self, checkpoint: Checkpoint) -> Tensors | None:
-        """None if the checkpoint has no head."""
+        """None if the checkpoint has no head. One that stores nothing has whatever is asked for."""
         if self.mtp is None:
             return None
         if not isinstance(checkpoint, StoredCheckpoint):
-            return Tensors(checkpoint, "mtp.") if self.mtp.num_in_config else None
+            return Tensors(checkpoint, "mtp.")
         prefixes = ("mtp.", "model.mtp.", f"blk.{len(self.layers)}.")
         choices = (Tensors(checkpoint, prefix) for prefix in prefixes)
         return next((each for each in choices if each.has(self.mtp.projection)), None)

@@ -39,11 +39,13 @@ def _is_mtp(speculation: Speculation | None) -> bool:
 
 def _with_head_if_it_loads(files: ModelFiles, settings: EngineSettings) -> Model:
     """Nobody asked for the head, so a fault in it is no reason to refuse the model."""
+    head = read_spec(files, settings.model)[0].mtp
+    # Qwen3-Next's config does not tell of its head, so the tensors decide if they are at hand.
+    if head is None or not (files.weight_files or head.num_in_config):
+        return build_model(files, settings.model)
     try:
         return build_model(files, settings.model, mtp=True)
     except ModelLoadError as error:
-        if read_spec(files, settings.model)[0].mtp is None:
-            raise
         model = build_model(files, settings.model)
         logger.warning("Drafting with n-grams, since the MTP head cannot be used: %s", error)
         return model

@@ -17,7 +17,6 @@ NAMES = DecoderNames(
     ("backbone.", "model.", ""), Name("embeddings", "token_embd"), llama.NAMES.layers
 )
 _LETTERS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
-_MTP_LAYERS = ["full_attention", "moe"]
 _SPELLINGS = [
     (
         Name("mixer.gate", "ffn_gate_inp"),
@@ -30,16 +29,16 @@ _SPELLINGS = [
 ]
 
 
-def _pattern(config: Config, key: str, usual: str) -> list[str]:
+def _pattern(config: Config) -> list[str]:
     """The older configs give the layers' types as a text, with a letter for each."""
-    pattern = config.get(key, usual)
+    pattern = config.get(key := "hybrid_override_pattern", "ME*-")
     if not isinstance(pattern, str) or not set(pattern) <= set(_LETTERS):
         raise config.wrong(key, f"a text of the letters {' '.join(_LETTERS)}")
     return [_LETTERS[letter] for letter in pattern]
 
 
 def count_layers(config: Config) -> int:
-    kinds = config.get("layers_block_type", _pattern(config, "hybrid_override_pattern", "ME*-"))
+    kinds = config.get("layers_block_type", _pattern(config))
     if not isinstance(kinds, list | tuple) or not 1 <= len(kinds) <= MAX_LAYERS:
         raise config.wrong(
             "layers_block_type", f"a list of the types of 1 to {MAX_LAYERS:,} layers"
@@ -119,8 +118,7 @@ def _moe(config: Config, num_layers: int) -> MoeSpec:
 
 
 def read(config: Config) -> DecoderSpec:
-    usual = _pattern(config, "hybrid_override_pattern", "ME*-")
-    kinds = config.layer_types(_LETTERS.values(), usual, "layers_block_type")
+    kinds = config.layer_types(_LETTERS.values(), _pattern(config), "layers_block_type")
     attention = replace(
         llama.attention(config),
         qkv=tuple(Name(f"mixer.{part}_proj", f"attn_{part}") for part in "qkv"),
@@ -141,9 +139,6 @@ def read(config: Config) -> DecoderSpec:
 
 
 def _mtp(config: Config, attention: LayerSpec, moe: LayerSpec) -> MtpSpec:
-    if _pattern(config, "mtp_hybrid_override_pattern", "*E") != _MTP_LAYERS:
-        raise config.wrong("mtp_hybrid_override_pattern", "'*E'")
-    config.require("mtp_layers_block_type", _MTP_LAYERS, ["attention", "moe"])
     # In GGUF the two layers are one block.
     second_norm = BlockNorms(_norm(config, Name("norm", "post_attention_norm")))
     return MtpSpec(
@@ -206,6 +201,8 @@ FAMILY = Family(
     },
     harmless_keys=(
         *(*mixtral.ROUTER_TRAINING_KEYS, "auto_map", "hidden_dropout", "rescale_prenorm_residual"),
+        # A head of other layers than attention and experts lacks tensors, and so does not draft.
+        *("mtp_hybrid_override_pattern", "mtp_layers_block_type"),
         # How the weights began.
         *("time_step_min", "time_step_max", "time_step_floor", "time_step_rank"),
         *("mamba_dt_min", "mamba_dt_max", "mamba_dt_init_floor"),
@@ -216,6 +213,7 @@ FAMILY = Family(
         *("expand", "mamba_expand", "mamba_proj_bias", "n_shared_experts"),
         *("norm_eps", "rms_norm_eps", "attention_head_dim"),
     ),
+    applies_rope=False,
     scaling_extends_context=False,
     count_layers=count_layers,
     read_gguf=read_gguf,

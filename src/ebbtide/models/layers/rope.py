@@ -109,7 +109,8 @@ def _read_rotary_size(config: Fields, scaling: Fields, head_size: int, may_be_pa
     if share != 1 and not may_be_part:
         raise holder.wrong(key, "1 in this architecture")
     size = int(head_size * share)
-    if size % 2 or not size:
+    # As in transformers, an odd part of a head takes in one more element.
+    if not size or (size % 2 and size == head_size):
         name = "head_dim" if share == 1 else f"head_dim times {key}"
         raise config.error(f"{name} comes to {size}; it must be even and above 0, for RoPE.")
     return size
