@@ -237,9 +237,18 @@ void StateCache::plan(const StateChunk& chunk, const BlockHashes* hashes, const 
   rows.num_drafts.push_back(chunk.num_rows - (chunk.end - chunk.start));
   rows.num_replayed.push_back(chunk.start - base);
 
+  // Room may run out, so the minor checkpoints get only what the step's others leave.
+  const auto num_major = std::ranges::count_if(sequence.places, [&](Place place) {
+    return place.position <= chunk.end && place.worth != Worth::minor;
+  });
+  while (hashes && std::ssize(sequence.spares) < num_major) {
+    const int32_t block = take();
+    if (block == kNone) break;
+    sequence.spares.push_back(block);
+  }
   const auto write_checkpoint = [&](Place place, bool is_rolling) {
     if (renew(*hashes, place, now)) return true;
-    const int32_t block = obtain(sequence, take);
+    const int32_t block = place.worth == Worth::minor ? take() : obtain(sequence, take);
     if (block == kNone) return false;
     info(block).base = place.position;
     sequence.pending.push_back({block, chunk.end, place, is_rolling});

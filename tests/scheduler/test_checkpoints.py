@@ -110,6 +110,12 @@ def test_a_long_prompt_has_checkpoints_along_it():
     assert cached(toy, joined(prompt(600), prompt(9, seed=1))) == 512
 
 
+def test_those_along_a_prompt_leave_the_last_room_to_the_one_at_its_end():
+    toy = hybrid(num_states=3, max_num_batched_tokens=1024)
+    cached(toy, prompt(900))
+    assert cached(toy, prompt(900)) == 896
+
+
 def test_a_hit_needs_the_keys_and_values_too():
     toy = hybrid(num_blocks=8)
     cached(toy, prompt(100))
