@@ -114,6 +114,16 @@ def test_a_cache_of_a_set_size_has_room_for_several_states_and_checkpoints(start
     assert "kv_cache_memory_bytes" not in keywords or sum(pages.values()) <= 48 * MIB
 
 
+def test_a_set_number_of_blocks_has_states_for_every_checkpoint_of_an_agent(start):
+    driver = start(max_model_len=2048, num_gpu_blocks_override=128)
+    for _ in range(2):
+        asked = []
+        for seed in range(5):
+            asked.append(driver.add("a", 40, 1, seed))
+            driver.run()
+    assert [driver.cached[each] for each in asked] == 5 * [32]
+
+
 def test_the_plan_has_the_size_of_a_state(folder, start, capsys):
     assert main(["plan", str(folder), "--memory-limit", "1GiB", "-sc", "off"]) == 0
     found = re.search(r"state: ([\d.]+) MiB .* at most (\d+)", capsys.readouterr().out)

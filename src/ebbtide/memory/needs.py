@@ -14,6 +14,7 @@ _WORKING_TOKENS = 1024
 # A cache of a set size is divided between KV and recurrent state as for sequences of this length,
 # each with this many states: its own, and a checkpoint.
 _USUAL_TOKENS, _USUAL_STATES = 4096, 2
+_SPARE_STATES = 4  # so that one agent keeps a checkpoint of each kind beside its running state
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class ModelNeeds:
             return self.static_blocks or self.block_caps
         if (num_blocks := self.cache.num_gpu_blocks_override) is not None:
             tokens = num_blocks * self.cache.block_size
-            num_states = _USUAL_STATES * (1 + tokens // min(self.context, _USUAL_TOKENS))
+            num_sequences = tokens // min(self.context, _USUAL_TOKENS)
+            num_states = _SPARE_STATES + _USUAL_STATES * num_sequences
             return tuple(num_states if _is_state(spec) else num_blocks for spec in self.specs)
         if self.cache.kv_cache_memory_bytes is None:
             return None
