@@ -74,6 +74,7 @@ def test_a_private_cluster_is_told_to_reach_nothing_outside(monkeypatch, tmp_pat
 def test_a_wrong_address_is_refused_before_ray_is_imported(monkeypatch, tmp_path, address, cause):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.delitem(sys.modules, "ray", raising=False)  # another test may have imported it
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = address.format(port=deaf.getsockname()[1])

@@ -209,6 +209,20 @@ def test_reading_stops_until_the_engine_has_granted_more(run):
     run(scenario)
 
 
+def test_reading_stops_until_those_that_were_shed_have_let_go(run):
+    async def scenario(rig):
+        holders = await rig.fill(2 * MIB)
+        rig.asked = rig.most
+        holders[0].charge("heads", 60 * MIB)
+        rig.answer()
+        assert not rig.budget.is_short
+        holders[1].charge("heads", 40 * MIB)
+        assert (len(rig.shed), rig.budget.is_short) == (1, True)
+        await rig.budget.wait_while_short()
+
+    run(scenario)
+
+
 def test_requests_outlast_a_lowered_limit_and_it_can_be_raised_again(run):
     async def scenario(rig):
         first, *_ = await rig.fill(2 * MIB)

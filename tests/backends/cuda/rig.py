@@ -48,6 +48,7 @@ class Rig:
         )
         self.tables = SequenceTables(np.zeros((shape.max_slots, context + 1), np.int32), blocks)
 
+    has_states = False
     batch = Standalone.batch
 
     def step(self, batch):

@@ -21,7 +21,7 @@ _NUM_OFFSETS = 1021
 class FreeRunner:
     """Answers each step with a slice of tables of random results, and never samples token 0.
 
-    It has a row for each slot, and so none to score prompts with.
+    It has a row for each slot and each draft, and so none to score prompts with.
     """
 
     overlaps = False
@@ -77,7 +77,8 @@ def free_engine(
 ) -> Engine:
     """With `ngrams` it looks for drafts at every step, as a model does by default."""
     max_model_len = blocks.tables.tokens.shape[1] - 1
-    runner = FreeRunner(settings.max_num_seqs, min(2 * beam_width, MAX_BEAM_CANDIDATES))
+    max_rows = settings.max_num_seqs + (settings.token_budget(max_model_len) if ngrams else 0)
+    runner = FreeRunner(max_rows, min(2 * beam_width, MAX_BEAM_CANDIDATES))
     limits = ModelLimits(max_model_len, VOCAB_SIZE, settings.max_num_seqs, max_logprobs=0)
     speculator = None
     if ngrams and (default := SpeculationSettings().chosen()):

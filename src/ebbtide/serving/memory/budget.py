@@ -70,7 +70,8 @@ class RequestBudget:
         self._next_search = 0.0
         self._may_shed_soon = False  # the last search lacked only clients that had waited longer
         self._sleepers: list[asyncio.Future[None]] = []
-        # Set while nothing more may be read, until the engine has granted more.
+        # Set while nothing more may be read, until the engine has granted more or those
+        # that were shed have let go.
         self.is_short = False
         self.on_shortage_change: Callable[[], None] = lambda: None
         lease.on_settle = self._settle
@@ -264,7 +265,8 @@ class RequestBudget:
         in_use = self._in_use
         self._lease.need(in_use + self._pending_bytes)
         granted = self._lease.granted
-        is_short = granted - in_use < _HEADROOM and granted < self._lease.most
+        will_ease = granted < self._lease.most or self._leaving_bytes > 0
+        is_short = will_ease and granted - in_use - self._leaving_bytes < _HEADROOM
         if is_short != self.is_short:
             self.is_short = is_short
             if not is_short:  # it was this server that kept them waiting
