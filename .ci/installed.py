@@ -39,8 +39,8 @@ def imports() -> None:
             if not module.name.endswith("__main__"):
                 importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            is_optional = {"cuda", "cluster", "parallel"} & set(module.name.split("."))
-            if error.name not in EXTRAS or not (is_optional or module.name.endswith("_plot")):
+            is_optional = {"cuda", "cluster", "distributed", "plots"} & set(module.name.split("."))
+            if error.name not in EXTRAS or not is_optional:
                 raise
 
 

@@ -25,6 +25,18 @@ using Array = nb::ndarray<Element, nb::ndim<kDimensions>, nb::c_contig, nb::devi
 using IntVector = Array<const int32_t, 1>;
 using IntTable = Array<const int32_t, 2>;
 
+// Handed over one at a time: as Python's objects, all of them would take 100 MB.
+struct Timings {
+  std::vector<Timing> all;
+  size_t num_taken = 0;
+
+  nb::tuple next() {
+    if (num_taken == all.size()) throw nb::stop_iteration();
+    const Timing& timing = all[num_taken++];
+    return nb::make_tuple(timing.kind, timing.start_ns, timing.end_ns);
+  }
+};
+
 template <class Element>
 Element* at(uintptr_t address) {
   return reinterpret_cast<Element*>(address);
@@ -469,15 +481,9 @@ NB_MODULE(_kernels, module) {
            "logits"_a.none(), "masks"_a.none(), "states"_a.none(), "hidden_input"_a.none(),
            "hidden_output"_a.noconvert().none(), "host"_a.none())
       .def("start_profile", &Program::start_profile)
-      .def("stop_profile", [](Program& self) {
-        // Few kinds and many timings: make each name once.
-        nb::dict names;
-        nb::list spans;
-        for (const Timing& timing : self.stop_profile()) {
-          const nb::str kind(timing.kind);
-          if (!names.contains(kind)) names[kind] = kind;
-          spans.append(nb::make_tuple(names[kind], timing.start_ns, timing.end_ns));
-        }
-        return spans;
-      });
+      .def("stop_profile", [](Program& self) { return Timings{self.stop_profile()}; });
+
+  nb::class_<Timings>(module, "Timings")
+      .def("__iter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__next__", &Timings::next);
 }

@@ -1,5 +1,7 @@
 """Profiles of a real step, asked for as vLLM's scripts ask for them."""
 
+import tracemalloc
+
 import pytest
 
 from ebbtide import LLM, InvalidRequestError, SamplingParams, SettingsError
@@ -62,3 +64,18 @@ def test_a_folder_that_cannot_exist_costs_neither_the_engine_nor_the_profile(tin
     with pytest.raises(ValueError, match="null"):
         tiny.stop_profile("a\0b")
     assert tiny.stop_profile(tmp_path).exists()
+
+
+def test_writing_a_long_profile_makes_no_object_for_each_op(tiny, tmp_path):
+    tiny.start_profile()
+    for _ in range(6):
+        tiny.generate([5], SamplingParams(max_tokens=200, ignore_eos=True), use_tqdm=False)
+    tracemalloc.start()
+    try:
+        path = tiny.stop_profile(tmp_path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    num_ops = sum(len(spans) for name, spans in spans_by_track(path).items() if "ops" in name)
+    assert num_ops > 2000
+    assert peak < 64 * num_ops + 100_000

@@ -220,6 +220,15 @@ def test_one_caller_with_every_slot_lets_a_small_request_in(server, closing):
     assert server.complete(max_tokens=4).json["usage"]["completion_tokens"] == 4
 
 
+def test_callers_that_fill_the_queue_with_choices_let_a_small_request_in(server, closing):
+    many = {"prompt": "Hi", "n": 2048, "max_tokens": 30_000, "ignore_eos": True}
+    for number in (1, 2):
+        closing(server.start(**many))
+        wait_until(lambda n=number: gauge(server, "running") + gauge(server, "waiting") >= n)
+    assert "queue is full" in server.complete(**many).error["message"]
+    assert server.complete(max_tokens=4).status == 200
+
+
 def test_a_beam_search_that_outgrows_the_limit_is_ended_alone(server):
     fields = {"use_beam_search": True, "n": 128, "logprobs": 20, "ignore_eos": True}
     reply = server.complete(**fields, max_tokens=30_000)

@@ -1,6 +1,6 @@
 """Rank 0's runner, with the other ranks' following it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from ebbtide.backends.interface import StepShape
@@ -94,7 +94,7 @@ class ParallelRunner:
     def start_profile(self) -> None:
         self.own.start_profile()
 
-    def stop_profile(self) -> list[Span]:
+    def stop_profile(self) -> Iterable[Span]:
         return self.own.stop_profile()
 
     def _step(self, batch: StepBatch, run: Callable[[StepBatch], Result]) -> Result:

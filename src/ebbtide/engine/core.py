@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import struct
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -26,7 +27,7 @@ from ebbtide.platform.system import HostLimits, resident_bytes
 from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError, ModelLoadError, SettingsError
 from ebbtide.types.sizes import MIB
-from ebbtide.types.step import Span, StepInterrupted
+from ebbtide.types.step import StepInterrupted
 from ebbtide.weights import content
 from ebbtide.weights.files import ModelFiles, locate_model
 
@@ -141,6 +142,9 @@ class EngineCore:
         self._discard(self._model(name))
         self.budget.remove(name)
         del self._loaders[name]
+        gc.unfreeze()  # or its cycles would stay for good
+        gc.collect()
+        gc.freeze()
 
     def add(self, name: str, request: EngineRequest) -> None:
         if refusal := self._model(name).text_refusal:
@@ -283,17 +287,19 @@ class EngineCore:
         for name, model in self._models.items():
             model.engine.start_profile(self.profiler, name)
 
-    def stop_profile(self, directory: str, output_spans: Sequence[Span] = ()) -> tuple[str, str]:
+    def stop_profile(self, directory: str, output_times: bytes = b"") -> tuple[str, str]:
         """Returns the trace's path, and the table of where the time went.
 
-        `output_spans` are another process's. A folder that is refused leaves the profile on.
+        `output_times` are the starts and ends of another process's work on outputs, as pairs of
+        int64. A folder that is refused leaves the profile on.
         """
         if self.profiler is None:
             raise InvalidRequestError("no profile is being recorded. Start one first.")
         folder = trace_folder(directory)
         profiler, self.profiler = self.profiler, None
         profiler.close()  # or gathering the spans would count as pauses
-        profiler.add_spans(output_spans)
+        for start_ns, end_ns in struct.iter_unpack("qq", output_times):
+            profiler.add("render and send", start_ns, end_ns)
         for model in self._models.values():
             model.engine.stop_profile()
         report = profiler.finish(folder)

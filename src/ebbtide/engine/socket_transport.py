@@ -12,6 +12,7 @@ from ebbtide.engine.messages import LOAD_CALL, Command, EngineCoreOutputs, Utili
 from ebbtide.models.build import fetch_model
 from ebbtide.platform.channel import Channel, typed_arguments
 from ebbtide.platform.failure import Failure
+from ebbtide.platform.system import keep_heaps_trimmable
 from ebbtide.types.errors import EbbtideError
 
 _LAST_WORDS_SECONDS = 5.0
@@ -36,6 +37,7 @@ class SocketTransport:
             located = {name: (each, fetch_model(each.model)) for name, each in models.items()}
             loop = CoreLoop(core, self)
             loop.answer(LOAD_CALL, core.add_models(located))
+            keep_heaps_trimmable()
             self.read_progress = loop.read_progress
             loop.run()
         except EOFError:

@@ -1,7 +1,7 @@
 """Times the parts of one engine's steps for a `Profiler`. It exists only during a profile."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from ebbtide.kv_cache.manager import BlockManager
@@ -32,13 +32,14 @@ class Tracer:
         self._last_submit_ns = self._lap_start_ns
         self.lap("submit, with its ops")
 
-    def add_ops(self, spans: list[Span]) -> None:
-        track = f"{self._name} ops"
-        self._profiler.add_spans(spans, track)
-        if spans and spans[-1].end_ns < self._last_submit_ns:  # a runner keeps only so many
-            self._profiler.mark_cut(track, spans[-1].end_ns)
+    def add_ops(self, spans: Iterable[Span]) -> None:
+        track, end_ns = f"{self._name} ops", 0
+        for name, start_ns, end_ns in spans:
+            self._profiler.add(name, start_ns, end_ns, track)
+        if 0 < end_ns < self._last_submit_ns:  # a runner keeps only so many
+            self._profiler.mark_cut(track, end_ns)
 
-    def add_draft_ops(self, spans: list[Span]) -> None:
+    def add_draft_ops(self, spans: Iterable[Span]) -> None:
         """A draft model runs within the scheduling of a step."""
         self._profiler.add_spans(spans, f"{self._name} draft ops")
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 import time
 from array import array
@@ -72,7 +73,7 @@ class _Track:
         self.total_ns[name] = self.total_ns.get(name, 0) + end_ns - start_ns - nested_ns
         if len(self.names) < MAX_SPANS:
             self.times.extend((start_ns, end_ns))
-            self.names.append(name)
+            self.names.append(sys.intern(name))
 
 
 class Profiler:
@@ -94,7 +95,7 @@ class Profiler:
             self._tracks[track] = _Track()
         self._tracks[track].add(name, start_ns, end_ns, nested_ns)
 
-    def add_spans(self, spans: Iterable[Span], track: str = "output") -> None:
+    def add_spans(self, spans: Iterable[Span], track: str) -> None:
         for name, start_ns, end_ns in spans:
             self.add(name, start_ns, end_ns, track)
 

@@ -4,7 +4,7 @@ A model only describes its weights. A backend reads them in its own layout when 
 so a model can be sized, unloaded and loaded again without being rebuilt.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
@@ -76,5 +76,5 @@ class ModelRunner(Protocol):
 
     def start_profile(self) -> None: ...
 
-    def stop_profile(self) -> list[Span]:
+    def stop_profile(self) -> Iterable[Span]:
         """Returns a span for each op that ran since `start_profile`, named by its kind."""

@@ -15,6 +15,7 @@ from ebbtide.types.sizes import KIB, MIB
 _SPARE_OBJECT_ARENAS = 8  # of 1 MiB; late imports and an everyday load fit in them
 _M_TRIM_THRESHOLD = -1  # from <malloc.h>
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 
 
@@ -143,6 +144,7 @@ def keep_heaps_trimmable() -> None:
     if set_option := _c_function("mallopt"):
         set_option(_M_MMAP_THRESHOLD, 2 * MIB)
         set_option(_M_TRIM_THRESHOLD, 4 * MIB)
+        set_option(_M_ARENA_MAX, 1)  # new threads share the heaps that there are
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
 
 import msgspec
@@ -29,6 +30,7 @@ from ebbtide.types.errors import EngineDeadError, InvalidRequestError
 
 # A check of health waits this long for the step in progress, and then goes by the state before it.
 _FRESH_STATS_SECONDS = 0.25
+_PROFILE_WRITING_BYTES = 128 * MAX_SPANS  # a few tracks, and the copies of one on its way there
 
 
 class AsyncLLM:
@@ -58,7 +60,7 @@ class AsyncLLM:
         self._outputs = OutputProcessor()
         # By request id: those that count as open, sent to the engine or not yet.
         self._open: dict[int, tuple[Generation, RequestState]] = {}
-        self._spans: list[tuple[str, int, int]] | None = None  # while a profile is recorded
+        self._spans: array[int] | None = None  # while a profile is recorded: start, end, ...
 
     async def follow_files(self) -> None:
         await self._follower.catch_up(self.models.values())
@@ -169,11 +171,13 @@ class AsyncLLM:
 
     async def start_profile(self, prefix: str | None = None) -> None:
         await self.client.call("start_profile", prefix)
-        self._spans = []
+        self._spans = array("q")
 
     async def stop_profile(self, directory: str) -> tuple[str, str]:
         """Returns the trace's path, and the table of where the time went."""
-        path, table = await self.client.call("stop_profile", directory, self._spans or [])
+        async with self.budget.borrowed(_PROFILE_WRITING_BYTES):
+            times = bytes(self._spans or b"")
+            path, table = await self.client.call("stop_profile", directory, times)
         self._spans = None
         return path, table
 
@@ -290,11 +294,11 @@ class AsyncLLM:
                 generation.count_engine_growth(state, num_bytes)
 
     def _record_span(self, start_ns: int) -> None:
-        if self._spans is not None and len(self._spans) < MAX_SPANS:
+        if self._spans is not None and len(self._spans) < 2 * MAX_SPANS:
             end_ns = time.monotonic_ns()
             # Outputs that arrive together are worked on together, and count once.
-            start_ns = max(start_ns, self._spans[-1][2]) if self._spans else start_ns
-            self._spans.append(("render and send", start_ns, end_ns))
+            start_ns = max(start_ns, self._spans[-1]) if self._spans else start_ns
+            self._spans.extend((start_ns, end_ns))
 
     def _notice_death(self, reason: str) -> None:
         self.fail_all(reason)

@@ -68,9 +68,13 @@ class ServedModel:
         return new
 
     def queue_weight(self, num_sequences: int, limit: int) -> int:
-        """Raises OverloadedError if the queue is full. No request counts for over half of it."""
-        weight = min(num_sequences, (limit + 1) // 2)
-        if self.num_open_sequences + weight > limit:
+        """Raises OverloadedError if the queue is full.
+
+        Its last eighth is kept for single sequences. No request counts for over half of the rest.
+        """
+        room = limit if num_sequences == 1 else limit - limit // 8
+        weight = min(num_sequences, (room + 1) // 2)
+        if self.num_open_sequences + weight > room:
             raise OverloadedError(
                 f"the queue is full: {self.name} has {self.num_open_sequences:,} sequences open, "
                 f"and --max-num-queued-reqs is {limit:,}. Retry shortly."

@@ -1,6 +1,7 @@
 """Runs a model on the CPU: owns its weights, its scratch memory and its recorded step."""
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -168,13 +169,10 @@ class CpuRunner:
         for program in self._programs:
             program.start_profile()
 
-    def stop_profile(self) -> list[Span]:
-        spans = [
-            Span(prefix + name, start, end)
-            for program, prefix in zip(self._programs, ("", "MTP "), strict=False)
-            for name, start, end in program.stop_profile()
-        ]
-        return sorted(spans, key=lambda span: span.end_ns)
+    def stop_profile(self) -> Iterable[Span]:
+        prefixes = zip(self._programs, ("", "MTP "), strict=False)
+        spans = [_named(program.stop_profile(), prefix) for program, prefix in prefixes]
+        return heapq.merge(*spans, key=lambda span: span.end_ns)
 
     def _run(self, batch: StepBatch, logits: Float32Array | None) -> ModelRunnerOutput:
         if not self._loaded:
@@ -253,3 +251,7 @@ def _without_outputs(batch: StepBatch, hidden_input: Float32Array) -> StepBatch:
     """The pass in which an MTP head only writes its KV."""
     chunks, none = (batch.slots, batch.starts, batch.counts), batch.output_rows[:0]
     return StepBatch(batch.tables, *chunks, none, none, none, none, [], hidden_input=hidden_input)
+
+
+def _named(timings: Iterable[tuple[str, int, int]], prefix: str) -> Iterable[Span]:
+    return (Span(prefix + name, start, end) for name, start, end in timings)

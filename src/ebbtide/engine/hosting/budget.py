@@ -11,7 +11,9 @@ from ebbtide.memory.pages import Ledger
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.platform.system import HostLimits, HostMemory, trim_heap
 from ebbtide.types.errors import SettingsError
-from ebbtide.types.sizes import format_bytes, size_flag
+from ebbtide.types.sizes import MIB, format_bytes, size_flag
+
+_UNTRIMMED_BYTES = 8 * MIB  # a larger overrun is trimmed at every look, and not only as it grows
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +101,7 @@ class Budget:
         if not self.plan.serving:
             return  # the process is the user's, and so is most of its memory
         plan = self._measured()
-        if plan.overrun > self.plan.overrun:
+        if plan.overrun > min(self.plan.overrun, _UNTRIMMED_BYTES):
             self._trim()
             plan = self._measured()
         if plan.overrun != self.plan.overrun:

@@ -95,6 +95,8 @@ class Leaseholder:
                 self.uncharged = self._give_back_garbage(charged)
             if charged < MIB:
                 self._uncharged_at_rest = self.uncharged
+        elif self.uncharged > self._uncharged_at_rest + _STEP:
+            trim_heap()  # what was live at the last trim may be free by now
         if (amount := self._amount_for(wanted)) < self._asked:
             self._ask(amount)
 
