@@ -129,6 +129,13 @@ def test_the_largest_bodies_are_parsed_and_tokenised_within_the_limit(server, pr
         assert send("/v1/completions").status == send("/tokenize").status == 200
 
 
+def test_long_new_words_leave_nothing_in_the_tokenizer(server):
+    letters = random.Random(0).choices
+    for _ in range(8):
+        words = ("".join(letters("abcdefghijklmnopqrstuvwxyz", k=200)) for _ in range(1500))
+        assert server.post("/tokenize", {"prompt": " ".join(words)}).status == 200
+
+
 def test_thousands_of_unfinished_heads_keep_nobody_out(server, closing):
     head = POST + b"".join(b"x-%d: %b\r\n" % (line, b"a" * 990) for line in range(60))
     for _ in range(4000):

@@ -29,6 +29,7 @@ class Rig:
         monkeypatch.setattr("ebbtide.serving.memory.leasing.keep_heaps_trimmable", lambda: None)
         monkeypatch.setattr("ebbtide.serving.memory.leasing.gc.collect", lambda: None)
         monkeypatch.setattr(budget_module, "_PATIENCE_SECONDS", 0.01)
+        monkeypatch.setattr(budget_module, "_MOST_WAIT_SECONDS", 0.1)
         monkeypatch.setattr(budget_module, "_SEARCH_SECONDS", 0.001)
         self.budget = RequestBudget(Leaseholder(self.lease(), self.ask))
         self.shed = []
@@ -155,6 +156,18 @@ def test_holders_that_have_grown_make_way_for_a_small_request_and_only_for_that(
         await rig.claim(40 * KIB)
         assert 0 < len(rig.shed) < 4
         assert rig.shed[0][0] is holders[-1]
+
+    run(scenario)
+
+
+def test_a_small_request_waits_for_what_cannot_be_shed_and_is_about_to_go(run):
+    async def scenario(rig):
+        trial = await rig.claim(0, shared={"process": 16 * MIB})
+        trial.on_shed, rig.overrun = None, 200 * MIB
+        rig.answer()
+        asyncio.get_running_loop().call_later(0.005, trial.close)
+        await rig.claim(40 * KIB)
+        assert rig.budget.held_bytes == 40 * KIB
 
     run(scenario)
 

@@ -64,6 +64,10 @@ class Tokenizer:
         else:
             files, self.name_or_path = read_tokenizer_files(source), str(source)
         self._backend = files.backend
+        # Its cache of words saves a sixth of the time, and keeps up to 60 MiB in every thread for
+        # good. No public call turns it off in a model that was read from a file.
+        if resize_cache := getattr(files.backend.model, "_resize_cache", None):
+            resize_cache(0)
         self.vocabulary = read_vocabulary(files.backend)
         self.model_max_length = files.model_max_length
         self.special_tokens_map = named = files.named_tokens

@@ -32,6 +32,7 @@ _LEAST_SHED_BYTES = 32 * KIB  # the backstop leaves alone what a small request's
 _LETTING_GO_SECONDS = 0.05  # until a holder that was shed has freed its memory
 _MEASURE_EVERY_BYTES = 1 * MIB  # of charges that come and go
 _PATIENCE_SECONDS = 1.0  # a client that has kept the server waiting for less is never shed
+_MOST_WAIT_SECONDS = 6.0  # of a small request, for room that is about to come
 _SEARCH_SECONDS = 0.05  # between searches for such clients, when the last found too few
 _LAST_CONNECTIONS = 16  # may be open without a request however full the queue is, for /health
 _UNLIMITED = 1 << 60
@@ -68,7 +69,7 @@ class RequestBudget:
         self._large: set[Account] = set()
         self._waiting: dict[Account, float] = {}  # for their clients, and since when
         self._next_search = 0.0
-        self._may_shed_soon = False  # the last search lacked only clients that had waited longer
+        self._may_ease_soon = False  # the last search for room failed, but time would mend that
         self._sleepers: list[asyncio.Future[None]] = []
         # Set while nothing more may be read, until the engine has granted more or those
         # that were shed have let go.
@@ -109,12 +110,13 @@ class RequestBudget:
         most = self._lease.most_when_idle - _CLAIM_MARGIN - self._spare_beside(least)
         if own_bytes + least > most:
             raise too_large(own_bytes + least, most, advice)
+        is_small = own_bytes <= _SMALL_BYTES and least <= _LEAST_WORK_BYTES
+        start = time.monotonic()
         while True:
             missing = least + self._spare_beside(least) - self._left_by_accounts
-            if not self._make_room(
-                missing, own_bytes <= _SMALL_BYTES and least <= _LEAST_WORK_BYTES
-            ):
-                raise self._full()
+            if not self._make_room(missing, is_small):
+                await self._wait_or_refuse(is_small, start)
+                continue
             num_bytes = max(least, min(wanted, self.most_for_work))
             with_spare = num_bytes + self._spare_beside(num_bytes)
             if self._free - with_spare >= _CLAIM_MARGIN:
@@ -216,7 +218,15 @@ class RequestBudget:
             for account in sorted(self._large, key=_SIZE, reverse=True):
                 if self.held_bytes > target:
                     account._shed(self._full())
+        # What cannot be shed goes by itself: a trial's process, or the engine's garbage.
+        self._may_ease_soon = self._may_ease_soon or self.held_bytes > target
         return self.held_bytes <= target
+
+    async def _wait_or_refuse(self, is_small: bool, start: float) -> None:
+        has_time = time.monotonic() - start < _MOST_WAIT_SECONDS
+        if not (is_small and has_time and self._may_ease_soon):
+            raise self._full()
+        await asyncio.sleep(_SEARCH_SECONDS)
 
     def _shed_waiting(self, missing: int) -> bool:
         """Frees so much of what slow clients hold above a quarter of the room, or else nothing."""
@@ -226,7 +236,7 @@ class RequestBudget:
         if now < self._next_search:
             return False
         waiting_bytes = sum(account.num_bytes for account in self._waiting)
-        self._may_shed_soon = waiting_bytes - self.usual_room // 4 >= missing
+        self._may_ease_soon = waiting_bytes - self.usual_room // 4 >= missing
         slow = [each for each, since in self._waiting.items() if now - since >= _PATIENCE_SECONDS]
         surplus = sum(account.num_bytes for account in slow) - self.usual_room // 4
         if surplus < missing:
@@ -382,14 +392,12 @@ class Account:
         OverloadedError if there is no room now, and InvalidRequestError if there never would be.
         """
         budget, shared = self.budget, shared or {}
-        deadline = time.monotonic() + 2 * _PATIENCE_SECONDS
+        start = time.monotonic()
         while True:
             added = num_bytes - self._uses.get(use, 0)
             added += sum(size for key, size in shared.items() if key not in budget._shared)
             if not budget._has_room(self.num_bytes + added, added, spare, advice):
-                if not budget._may_shed_soon or added > _SMALL_BYTES or time.monotonic() > deadline:
-                    raise budget._full()
-                await asyncio.sleep(_SEARCH_SECONDS)
+                await budget._wait_or_refuse(added <= _SMALL_BYTES, start)
                 continue
             is_urgent = spare is Spare.NOTHING and added <= _SMALL_BYTES
             if is_urgent or budget._free - added >= _CLAIM_MARGIN:
