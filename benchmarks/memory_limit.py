@@ -66,7 +66,8 @@ def flood(model, kv_bytes, num_requests, input_len, *, settle_seconds=5.0, **set
         before = server.resident_bytes()
         with sampled(server.resident_bytes) as samples:
             with sampled(lambda: _non_kv_bytes(server)) as non_kv:
-                _run_largest_steps(server)
+                for _ in range(3):  # on a busy machine, a round may not be sampled at its peak
+                    _run_largest_steps(server)
             statuses, num_retries = uvloop.run(_send_all(server, bodies))
         time.sleep(settle_seconds)
         return Flood(
