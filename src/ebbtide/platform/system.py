@@ -106,6 +106,8 @@ def proportional_bytes(pid: int) -> int:
         parent = psutil.Process(pid)
         for process in (parent, *parent.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
+                if process is not parent and process.cmdline() == parent.cmdline():
+                    continue  # between vfork and exec, a child shows its parent's memory again
                 memory = process.memory_full_info()
                 total += getattr(memory, "pss", memory.rss)
     return total
