@@ -66,7 +66,7 @@ class RunningSet:
     def slots_needed(self, sequence: Sequence) -> int:
         """One for each choice or beam, but waiting for over half would leave too many idle."""
         request = sequence.request
-        if sequence.is_surplus:
+        if sequence.is_surplus or request.num_branches == 1:
             return 1
         most = (
             (self.slots.size + 1) // 2 if request.source.group is None else self._fair_share.share

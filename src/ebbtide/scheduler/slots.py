@@ -89,5 +89,7 @@ class SlotTable:
     def fill_row(self, slot: int, prompt: Int32Array, output: Int32Array) -> int:
         """Returns the number of tokens."""
         num_tokens = len(prompt) + len(output)
-        np.concatenate((prompt, output), out=self.tables.tokens[slot, :num_tokens])
+        self.tables.tokens[slot, : len(prompt)] = prompt
+        if len(output):
+            self.tables.tokens[slot, len(prompt) : num_tokens] = output
         return num_tokens
