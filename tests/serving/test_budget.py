@@ -13,7 +13,7 @@ from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.request import EngineRequest
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.serving.memory import budget as budget_module
-from ebbtide.serving.memory.budget import RequestBudget, Spare
+from ebbtide.serving.memory.budget import HelperProcess, RequestBudget, Spare
 from ebbtide.serving.memory.leasing import Leaseholder
 from ebbtide.serving.memory.sizes import list_bytes
 from ebbtide.serving.memory.workers import Workers
@@ -207,6 +207,16 @@ def test_memory_that_nobody_charged_is_leased_and_then_costs_the_largest_its_pla
         rig.answer()
         assert [account for account, _ in rig.shed] == [large]
         assert small.num_bytes == 40 * KIB
+
+    run(scenario)
+
+
+def test_a_helpers_charge_hides_no_memory_of_the_server(run):
+    async def scenario(rig):
+        await rig.claim(0, shared={HelperProcess("trial"): 32 * MIB})
+        rig.resident = 30 * MIB
+        rig.answer()
+        assert rig.asked > 62 * MIB
 
     run(scenario)
 

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Hashable
 
 from ebbtide.serving.generation import Generation
-from ebbtide.serving.memory.budget import Account, RequestBudget
+from ebbtide.serving.memory.budget import Account, HelperProcess, RequestBudget
 from ebbtide.serving.memory.sizes import TRIAL_PROCESS_BYTES
 from ebbtide.serving.memory.workers import Turns
 from ebbtide.serving.models import ServedModel
@@ -40,7 +39,7 @@ class GrammarGate:
             held.callback(turn.release)
             if checker.recall(constraint):  # the request ahead may have had the same one
                 return True
-            process = await self._charge_process((model.name, allowance))
+            process = await self._charge_process(HelperProcess((model.name, allowance)))
             held.callback(loop.call_later, TRIAL_IDLE_SECONDS, process.close)
             wanted = min(allowance.num_bytes, budget.most_for_work // 2)
             most = await budget.reserve(ALLOWANCES[0].num_bytes, wanted, _ADVICE)
@@ -56,7 +55,7 @@ class GrammarGate:
         trial.add_done_callback(end)
         return await asyncio.shield(trial)
 
-    async def _charge_process(self, key: Hashable) -> Account:
+    async def _charge_process(self, key: HelperProcess) -> Account:
         """It stays for a while after a trial, and so does its charge."""
         with contextlib.ExitStack() as undo:
             account = undo.enter_context(self._budget.open())

@@ -48,6 +48,13 @@ class Spare(enum.Enum):
     NOTHING = 0
 
 
+@dataclass(frozen=True)
+class HelperProcess:
+    """A key of shared memory that neither the server's nor the engine's process holds."""
+
+    name: Hashable
+
+
 @dataclass(slots=True)
 class _Shared:
     num_bytes: int
@@ -69,6 +76,7 @@ class RequestBudget:
         self._large: set[Account] = set()
         self._waiting: dict[Account, float] = {}  # for their clients, and since when
         self._next_search = 0.0
+        self._last_shortage = 0.0  # when one began or ended; what was read since may yet be refused
         self._may_ease_soon = False  # the last search for room failed, but time would mend that
         self._sleepers: list[asyncio.Future[None]] = []
         # Set while nothing more may be read, until the engine has granted more or those
@@ -224,7 +232,8 @@ class RequestBudget:
 
     async def _wait_or_refuse(self, is_small: bool, start: float) -> None:
         has_time = time.monotonic() - start < _MOST_WAIT_SECONDS
-        if not (is_small and has_time and self._may_ease_soon):
+        is_in_flux = time.monotonic() - self._last_shortage < 2 * _PATIENCE_SECONDS
+        if not (is_small and has_time and (self._may_ease_soon or is_in_flux)):
             raise self._full()
         await asyncio.sleep(_SEARCH_SECONDS)
 
@@ -278,7 +287,7 @@ class RequestBudget:
         will_ease = granted < self._lease.most or self._leaving_bytes > 0
         is_short = will_ease and granted - in_use - self._leaving_bytes < _HEADROOM
         if is_short != self.is_short:
-            self.is_short = is_short
+            self.is_short, self._last_shortage = is_short, time.monotonic()
             if not is_short:  # it was this server that kept them waiting
                 self._waiting = dict.fromkeys(self._waiting, time.monotonic())
             self.on_shortage_change()
@@ -287,8 +296,14 @@ class RequestBudget:
             if not sleeper.done():
                 sleeper.set_result(None)
 
+    @property
+    def _measurable(self) -> int:
+        """A helper's charge must not pass for memory of these two processes that nobody charged."""
+        helpers = (each for key, each in self._shared.items() if isinstance(key, HelperProcess))
+        return self._in_use + self._leaving_bytes - sum(each.num_bytes for each in helpers)
+
     def _measure(self) -> None:
-        self._lease.measure(self._in_use + self._leaving_bytes, is_partial=self._reserved_bytes > 0)
+        self._lease.measure(self._measurable, is_partial=self._reserved_bytes > 0)
         self._relieve()
 
     def _count_as_leaving(self, num_bytes: int) -> None:
@@ -311,7 +326,7 @@ class RequestBudget:
     def _settle(self) -> None:
         is_quiet = self._lease.was_quiet and not self._reserved_bytes
         self._measure()
-        self._lease.settle(self._in_use, self._in_use + self._pending_bytes, is_quiet)
+        self._lease.settle(self._measurable, self._in_use + self._pending_bytes, is_quiet)
         self._changed()
 
     @contextlib.contextmanager
