@@ -69,7 +69,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(NOT EBBTIDE_NATIVE_TESTS)
-  nanobind_add_module(_kernels csrc/bindings.cpp)
+  nanobind_add_module(_kernels
+    csrc/bindings/attention.cpp
+    csrc/bindings/experts.cpp
+    csrc/bindings/module.cpp
+    csrc/bindings/packing.cpp)
+  # Each of these files spends most of its time on the same headers.
+  set_target_properties(_kernels PROPERTIES UNITY_BUILD ON)
   target_link_libraries(_kernels PRIVATE runtime)
   install(TARGETS _kernels LIBRARY DESTINATION ebbtide)
   return()

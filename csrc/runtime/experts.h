@@ -36,7 +36,7 @@ struct Latent {
   PackedMatrix out_of;
 };
 
-// `ops.trace.MoE` in Python explains the fields. The output is as wide as the input.
+// `ops.experts.MoE` in Python explains the fields. The output is as wide as the input.
 struct MoE {
   PackedMatrix router;
   std::vector<Expert> experts;

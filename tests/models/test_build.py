@@ -3,7 +3,7 @@ import pytest
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.models.build import build_model
-from ebbtide.ops.trace import Attention
+from ebbtide.ops.attention import Attention
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import EbbtideError
 from ebbtide.weights.files import locate_model

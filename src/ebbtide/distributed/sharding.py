@@ -9,8 +9,9 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ebbtide.ops import Model
+from ebbtide.ops.attention import Attention
 from ebbtide.ops.recurrent import Recurrent, ShortConv
-from ebbtide.ops.trace import AllReduce, Attention, Embed, Op, trace
+from ebbtide.ops.trace import AllReduce, Embed, Op, trace
 from ebbtide.ops.weights import Linear, Parameter, VocabShard
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError

@@ -10,6 +10,7 @@ from ebbtide.models.layers.attention import LayerPlace
 from ebbtide.models.layers.norms import BlockNorms, NormSpec
 from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops import Model
+from ebbtide.ops.experts import MoE
 from ebbtide.ops.trace import (
     Concat,
     Embed,
@@ -17,7 +18,6 @@ from ebbtide.ops.trace import (
     HiddenOutput,
     LmHead,
     MatMul,
-    MoE,
     Op,
     OutputRows,
     PostNorm,

@@ -6,12 +6,11 @@ result to that, in place.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
-from ebbtide.ops.weights import Linear, Norm, Parameter, Rope, Weight
-from ebbtide.types.cache import KvSpec
+from ebbtide.ops.weights import Linear, Norm, Weight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -166,74 +165,6 @@ class MatMul(Op):
     @property
     def products(self) -> Iterable[Linear]:
         return (self.weight,)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class MoE(Op):
-    """Each row takes the `top_k` experts that the router scores highest, ties to the lower index.
-
-    An expert's weight is the softmax or the sigmoid of its score. The result is
-
-        scale * (routed_scale * sum(weight * expert(x)) + shared(x))
-
-    summed in a fixed order. With `latent`, the experts take its first product of x, and their sum
-    goes through its second. The router and the shared expert still take x.
-    """
-
-    name = "experts"
-    x: Op
-    router: Linear
-    experts: tuple[tuple[Linear, Linear], ...]  # up (gated or not) and down; all alike, no biases
-    top_k: int
-    renormalize: bool  # whether the chosen experts' weights are divided by their sum
-    residual: Op | None = None
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    # These four are for sigmoids. The experts form `num_groups` equal runs, and a row chooses
-    # within the `top_groups` whose two best have the highest sum.
-    choice_bias: Parameter | None = None  # [experts] added for the choice, but not to the weights
-    num_groups: int = 1
-    top_groups: int = 1
-    epsilon: float = 0.0  # added to the sum that renormalises
-    routed_scale: float = 1.0
-    shared: tuple[Linear, Linear] | None = None  # up and down of an MLP that every row takes
-    # If so, the router has one more output, its last, whose sigmoid multiplies shared(x).
-    has_shared_gate: bool = False
-    latent: tuple[Linear, Linear] | None = None  # whole, and with the shard axis "sums"
-    scale: float = 1.0
-
-    @property
-    def products(self) -> Iterable[Linear]:
-        routed = self.experts[0] * self.top_k
-        return (self.router, *routed, *(self.shared or ()), *(self.latent or ()))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Attention(Op):
-    """Norms Q and K and applies RoPE, writes K and V to the cache, and attends. Uses `qkv` up."""
-
-    name = "attention"
-    only_feeds_products = True
-    qkv: Op
-    num_heads: int
-    scale: float  # multiplies the scores
-    cache: KvSpec  # gives the KV heads, the head size and the window
-    group: int = 0  # index into the model's `cache_specs`
-    layer: int = 0  # index within that group
-    rope: Rope | None = None
-    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
-    qk_norms: tuple[Norm, Norm] | None = None  # with one epsilon; each head is normed alone
-    outputs_only: bool = False  # every row's K and V are still written
-    # Gates follow V in `qkv`, one for each element of the result or for each head of it, and their
-    # sigmoids multiply it.
-    gate: Literal["element", "head"] | None = None
-
-    @cached_property
-    def width(self) -> int:
-        return self.num_heads * self.cache.head_size
-
-    def sharded(self, num_ranks: int) -> Self:
-        cache = self.cache.sharded(num_ranks)
-        return replace(self, num_heads=self.num_heads // num_ranks, cache=cache)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

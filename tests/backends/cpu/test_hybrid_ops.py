@@ -16,6 +16,7 @@ from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.distributed.sharding import check_shardable, shard_model
 from ebbtide.ops import Model
+from ebbtide.ops.experts import MoE
 from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, ShortConv, StateShape
 from ebbtide.ops.trace import (
     Concat,
@@ -24,7 +25,6 @@ from ebbtide.ops.trace import (
     HiddenOutput,
     LmHead,
     MatMul,
-    MoE,
     PreNorm,
     trace,
 )

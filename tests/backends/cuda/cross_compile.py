@@ -18,17 +18,9 @@ from triton.backends.compiler import GPUTarget
 from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
-from ebbtide.ops.trace import (
-    Attention,
-    Embed,
-    LmHead,
-    MatMul,
-    MoE,
-    OutputRows,
-    PostNorm,
-    PreNorm,
-    trace,
-)
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
+from ebbtide.ops.trace import Embed, LmHead, MatMul, OutputRows, PostNorm, PreNorm, trace
 from ebbtide.ops.weights import Linear, Norm, Rope
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.step import PENDING_TOKEN, SamplerSpec

@@ -20,8 +20,10 @@ from ebbtide.backends.cuda.step.inputs import Layout
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
 from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, ShortConv, StateShape
-from ebbtide.ops.trace import Attention, Embed, HiddenOutput, LmHead, MatMul, MoE, Op, trace
+from ebbtide.ops.trace import Embed, HiddenOutput, LmHead, MatMul, Op, trace
 from ebbtide.ops.weights import Linear, Parameter
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import ModelLoadError, SettingsError

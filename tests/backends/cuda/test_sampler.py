@@ -13,7 +13,8 @@ from ebbtide.backends.cuda.step import sampler, tables
 from ebbtide.backends.cuda.step.sampler_settings import pack_bits
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
-from ebbtide.ops.trace import Attention, Embed, LmHead, MatMul, OutputRows, trace
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.trace import Embed, LmHead, MatMul, OutputRows, trace
 from ebbtide.ops.weights import Linear
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.step import NO_LOGPROBS, NO_MASK, PENDING_TOKEN, SamplerSpec, TokenMasks

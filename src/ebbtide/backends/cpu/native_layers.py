@@ -13,8 +13,9 @@ from ebbtide._kernels import (
 )
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.vectors import Vectors
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
 from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, Recurrent, ShortConv
-from ebbtide.ops.trace import Attention, MoE
 from ebbtide.ops.weights import Linear
 from ebbtide.types.errors import ModelLoadError
 

@@ -21,18 +21,18 @@ from ebbtide.backends.cpu.native_layers import (
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.interface import TpGroup
 from ebbtide.ops import Model
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
 from ebbtide.ops.recurrent import Mamba2, Recurrent
 from ebbtide.ops.trace import (
     AddPositions,
     AllReduce,
-    Attention,
     Concat,
     Embed,
     HiddenInput,
     HiddenOutput,
     LmHead,
     MatMul,
-    MoE,
     Op,
     OutputRows,
     PostNorm,

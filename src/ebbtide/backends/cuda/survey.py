@@ -10,7 +10,9 @@ from ebbtide.backends.cuda.kernels.experts import MAX_EXPERTS
 from ebbtide.backends.cuda.step.forward import launch_order
 from ebbtide.backends.cuda.weights import WeightPlan
 from ebbtide.ops import Model
-from ebbtide.ops.trace import AllReduce, Attention, LmHead, MatMul, MoE, Op, PostNorm
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
+from ebbtide.ops.trace import AllReduce, LmHead, MatMul, Op, PostNorm
 from ebbtide.types.errors import ModelLoadError, SettingsError
 
 

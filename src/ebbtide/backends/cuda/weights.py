@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from ebbtide.backends.cuda.kernels.experts import ExpertWeights
-from ebbtide.ops.trace import Attention, MoE, Op
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
+from ebbtide.ops.trace import Op
 from ebbtide.ops.weights import Linear, Norm, Rope
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.errors import ModelLoadError

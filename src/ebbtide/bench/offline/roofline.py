@@ -10,8 +10,9 @@ from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
 from ebbtide.ops.recurrent import Recurrent
-from ebbtide.ops.trace import Attention, MoE
 from ebbtide.ops.weights import Linear
 
 _Floats: TypeAlias = np.typing.NDArray[np.float64]

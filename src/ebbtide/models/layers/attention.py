@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ebbtide.models.layers.norms import NormSpec
 from ebbtide.models.tensors import Name, Tensors
-from ebbtide.ops.trace import Attention, MatMul, Op
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.trace import MatMul, Op
 from ebbtide.ops.weights import Linear, Rope, ShardAxis
 from ebbtide.types.cache import KvSpec
 from ebbtide.types.quantized import TensorSource

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ebbtide.models.tensors import Name, Tensors, split_rows
-from ebbtide.ops.trace import MatMul, MoE, Op
+from ebbtide.ops.experts import MoE
+from ebbtide.ops.trace import MatMul, Op
 from ebbtide.ops.weights import Activation, Linear, Parameter, ShardAxis
 from ebbtide.types.quantized import TensorSource
 

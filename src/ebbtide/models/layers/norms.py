@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ebbtide.models.tensors import Name, Tensors
-from ebbtide.ops.trace import MatMul, MoE, Op, OutputRows, PostNorm, PreNorm
+from ebbtide.ops.experts import MoE
+from ebbtide.ops.trace import MatMul, Op, OutputRows, PostNorm, PreNorm
 from ebbtide.ops.weights import Norm
 from ebbtide.weights.views import constant
 

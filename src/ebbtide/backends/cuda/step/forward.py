@@ -19,13 +19,13 @@ from ebbtide.backends.cuda.step.spans import SpanRecorder
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.cuda.weights import Matrix, Weights
 from ebbtide.backends.interface import TpGroup
+from ebbtide.ops.attention import Attention
+from ebbtide.ops.experts import MoE
 from ebbtide.ops.trace import (
     AddPositions,
     AllReduce,
-    Attention,
     Embed,
     MatMul,
-    MoE,
     Op,
     OutputRows,
     PostNorm,

@@ -1,27 +1,11 @@
 // The module ebbtide._kernels. Memory is owned in Python, and comes here as addresses.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/function.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <optional>
-
+#include "bindings/topics.h"
 #include "runtime/dispatch.h"
-#include "runtime/packing.h"
-#include "runtime/program.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
 using namespace ebbtide;
 
 namespace {
 
-template <class Element, int kDimensions>
-using Array = nb::ndarray<Element, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
 using IntVector = Array<const int32_t, 1>;
 using IntTable = Array<const int32_t, 2>;
 
@@ -36,11 +20,6 @@ struct Timings {
     return nb::make_tuple(timing.kind, timing.start_ns, timing.end_ns);
   }
 };
-
-template <class Element>
-Element* at(uintptr_t address) {
-  return reinterpret_cast<Element*>(address);
-}
 
 std::span<const int32_t> span_of(const IntVector& array) { return {array.data(), array.size()}; }
 Table table_of(const IntTable& array) { return {array.data(), array.shape(0), array.shape(1)}; }
@@ -71,108 +50,10 @@ void bind_layouts(nb::module_& module) {
       .value("RELU", Nonlinearity::kRelu)
       .value("RELU2", Nonlinearity::kRelu2);
 
-  nb::enum_<AttentionGate>(module, "AttentionGate")
-      .value("NONE", AttentionGate::kNone)
-      .value("ELEMENT", AttentionGate::kElement)
-      .value("HEAD", AttentionGate::kHead);
-
   nb::enum_<NormResult>(module, "NormResult")
       .value("ACTIVATIONS", NormResult::kActivations)
       .value("FLOATS", NormResult::kFloats)
       .value("ADDED", NormResult::kAdded);
-
-  module.def("kv_layer_bytes",
-             [](int num_kv_heads, int head_size, int block_size, int element_bytes) {
-               const KvLayer cache = {.block_size = block_size,
-                                      .num_kv_heads = num_kv_heads,
-                                      .head_size = head_size,
-                                      .element_bytes = element_bytes};
-               return cache.layer_bytes();
-             });
-
-  nb::class_<AttentionLayer>(module, "AttentionLayer")
-      .def(
-          "__init__",
-          [](AttentionLayer* self, int num_heads, int num_kv_heads, int head_size, int block_size,
-             int window, int element_bytes, float scale, int num_frequencies, float soft_cap,
-             uintptr_t query_norm, uintptr_t key_norm, float norm_epsilon) {
-            const KvLayer cache = {.block_size = block_size,
-                                   .num_kv_heads = num_kv_heads,
-                                   .head_size = head_size,
-                                   .window = window,
-                                   .element_bytes = element_bytes};
-            new (self) AttentionLayer{cache,
-                                      num_heads,
-                                      scale,
-                                      num_frequencies,
-                                      soft_cap,
-                                      at<float>(query_norm),
-                                      at<float>(key_norm),
-                                      norm_epsilon};
-          },
-          "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "block_size"_a, "window"_a,
-          "element_bytes"_a, "scale"_a, "num_frequencies"_a, "soft_cap"_a = 0.0f,
-          "query_norm_address"_a = 0, "key_norm_address"_a = 0, "norm_epsilon"_a = 0.0f)
-      .def_rw("gate", &AttentionLayer::gate);
-}
-
-RowRun run_within(const PackedMatrix& matrix, int first_row, size_t num_rows, size_t width,
-                  Placement placement) {
-  require(width == size_t(matrix.num_inputs) && first_row >= 0 &&
-              placement.output_of(first_row + num_rows - 1) < matrix.num_panels * kPanelWidth,
-          "the rows do not fit the packed matrix");
-  return {first_row, int(num_rows), placement};
-}
-
-void pack_bf16(const PackedMatrix& matrix, const Kernels& kernels, Array<const uint16_t, 2> rows,
-               int first_row, Placement placement) {
-  const RowRun run = run_within(matrix, first_row, rows.shape(0), rows.shape(1), placement);
-  nb::gil_scoped_release released;
-  pack_rows(kernels, rows.data(), run, matrix);
-}
-
-void pack_stored(const PackedMatrix& matrix, Array<const uint8_t, 2> codes,
-                 Array<const float, 2> scales, std::optional<Array<const float, 2>> offsets,
-                 int first_row, Placement placement) {
-  const RowRun run = run_within(matrix, first_row, codes.shape(0), codes.shape(1), placement);
-  const WeightFormat& format = matrix.format;
-  require(format.is_grouped() && scales.size() * format.group_size == codes.size() &&
-              (offsets ? offsets->size() : 0) == scales.size() * format.has_offsets,
-          "the groups are not in the packed matrix's format");
-  nb::gil_scoped_release released;
-  pack_groups(codes.data(), scales.data(), offsets ? offsets->data() : nullptr, run, matrix);
-}
-
-void bind_packing(nb::module_& module) {
-  nb::class_<Placement>(module, "Placement")
-      .def(nb::init<int, bool>(), "first_output"_a, "gated"_a)
-      .def("output_of", &Placement::output_of);
-
-  nb::class_<WeightFormat>(module, "WeightFormat")
-      .def(
-          "__init__",
-          [](WeightFormat* self, int bits, int group_size, bool has_offsets, bool rotated) {
-            new (self) WeightFormat{bits, group_size, has_offsets, rotated};
-            require(self->has_kernel(), "no kernel takes this format of weights");
-          },
-          "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false)
-      .def_ro("bits", &WeightFormat::bits)
-      .def_ro("rotated", &WeightFormat::rotated)
-      .def("lines_for", &WeightFormat::lines_for)
-      .def("input_stride", &WeightFormat::input_stride);
-
-  nb::class_<PackedMatrix>(module, "PackedMatrix")
-      .def(
-          "__init__",
-          [](PackedMatrix* self, uintptr_t address, uintptr_t bias, int num_panels, int num_inputs,
-             WeightFormat format) {
-            new (self) PackedMatrix{at<uint32_t>(address), at<float>(bias), num_panels, num_inputs,
-                                    format};
-          },
-          "address"_a, "bias_address"_a, "num_panels"_a, "num_inputs"_a, "format"_a)
-      .def("pack", pack_bf16)
-      .def("pack_groups", pack_stored, "codes"_a, "scales"_a, "offsets"_a.none(), "first_row"_a,
-           "placement"_a);
 }
 
 // Runs `work(worker)` once for each of the pool's threads, and adds up what they return.
@@ -259,41 +140,6 @@ void bind_recurrent(nb::module_& module) {
       .def_rw("max_step", &RecurrentLayer::max_step);
 }
 
-void bind_experts(nb::module_& module) {
-  nb::class_<MoE>(module, "MoeLayer")
-      .def(
-          "__init__",
-          [](MoE* self, PackedMatrix router,
-             const std::vector<std::pair<PackedMatrix, PackedMatrix>>& experts, Epilogue epilogue,
-             Nonlinearity nonlinearity, int top_k, bool renormalize) {
-            require(top_k > 0 && size_t(top_k) <= experts.size(),
-                    "a row must take some of the experts");
-            new (self) MoE{router, {}, {epilogue, nonlinearity}, top_k, renormalize};
-            for (const auto& [up, down] : experts) self->experts.push_back({up, down});
-          },
-          "router"_a, "experts"_a, "epilogue"_a, "nonlinearity"_a, "top_k"_a, "renormalize"_a)
-      .def("set_sigmoid",
-           [](MoE& self, uintptr_t bias, int num_groups, int top_groups, float epsilon) {
-             const int count = int(self.experts.size());
-             require(top_groups > 0 && (top_groups >= num_groups ||
-                                        (count % num_groups == 0 && count >= 2 * num_groups)),
-                     "the experts must form equal groups of two or more");
-             self.sigmoid = {at<float>(bias), num_groups, top_groups, epsilon};
-           })
-      .def("set_shared",
-           [](MoE& self, PackedMatrix up, PackedMatrix down, Epilogue epilogue,
-              Nonlinearity nonlinearity,
-              bool has_gate) { self.shared = {{up, down}, {epilogue, nonlinearity}, has_gate}; })
-      .def("set_latent",
-           [](MoE& self, PackedMatrix into, PackedMatrix out_of) { self.latent = {into, out_of}; })
-      .def_rw("routed_scale", &MoE::routed_scale)
-      .def_rw("scale", &MoE::scale);
-
-  nb::class_<MoeScratch>(module, "MoeScratch")
-      .def(nb::init<Rows, Rows, Rows, int, Rows, Rows, Rows>(), "scores"_a, "grouped"_a, "inner"_a,
-           "num_rows"_a, "merits"_a, "latent_inputs"_a, "latent_sums"_a);
-}
-
 void bind_recording(nb::class_<Program>& program) {
   program
       .def("add_embed",
@@ -322,16 +168,6 @@ void bind_recording(nb::class_<Program>& program) {
               Nonlinearity nonlinearity, float scale, Rows output, bool outputs_only) {
              const Linear linear = {weight, epilogue, input, output, nonlinearity, scale};
              self.add(LinearOp{linear, outputs_only});
-           })
-      .def("add_experts",
-           [](Program& self, const MoE& moe, MoeScratch scratch, Rows input, Rows output, bool adds,
-              bool outputs_only) {
-             self.add(ExpertsOp{moe, scratch, input, output, adds, outputs_only});
-           })
-      .def("add_attention",
-           [](Program& self, AttentionLayer layer, int group, int layer_index, Rows qkv,
-              Rows angles, Rows output, bool outputs_only) {
-             self.add(AttentionOp{{layer, group, qkv, angles, output, outputs_only}, layer_index});
            })
       .def("add_recurrent",
            [](Program& self, RecurrentLayer layer, int layer_index, Rows projected, Rows mixed,
@@ -435,9 +271,10 @@ NB_MODULE(_kernels, module) {
   bind_packing(module);
   bind_machine(module);
   bind_recurrent(module);
-  bind_experts(module);
 
   nb::class_<Program> program(module, "Program");
+  bind_attention(module, program);
+  bind_experts(module, program);
   bind_recording(program);
   program
       .def(

@@ -1,0 +1,71 @@
+// The formats of weights and their packing, for Python.
+#include "runtime/packing.h"
+
+#include "bindings/topics.h"
+
+namespace ebbtide {
+
+namespace {
+
+RowRun run_within(const PackedMatrix& matrix, int first_row, size_t num_rows, size_t width,
+                  Placement placement) {
+  require(width == size_t(matrix.num_inputs) && first_row >= 0 &&
+              placement.output_of(first_row + num_rows - 1) < matrix.num_panels * kPanelWidth,
+          "the rows do not fit the packed matrix");
+  return {first_row, int(num_rows), placement};
+}
+
+void pack_bf16(const PackedMatrix& matrix, const Kernels& kernels, Array<const uint16_t, 2> rows,
+               int first_row, Placement placement) {
+  const RowRun run = run_within(matrix, first_row, rows.shape(0), rows.shape(1), placement);
+  nb::gil_scoped_release released;
+  pack_rows(kernels, rows.data(), run, matrix);
+}
+
+void pack_stored(const PackedMatrix& matrix, Array<const uint8_t, 2> codes,
+                 Array<const float, 2> scales, std::optional<Array<const float, 2>> offsets,
+                 int first_row, Placement placement) {
+  const RowRun run = run_within(matrix, first_row, codes.shape(0), codes.shape(1), placement);
+  const WeightFormat& format = matrix.format;
+  require(format.is_grouped() && scales.size() * format.group_size == codes.size() &&
+              (offsets ? offsets->size() : 0) == scales.size() * format.has_offsets,
+          "the groups are not in the packed matrix's format");
+  nb::gil_scoped_release released;
+  pack_groups(codes.data(), scales.data(), offsets ? offsets->data() : nullptr, run, matrix);
+}
+
+}  // namespace
+
+void bind_packing(nb::module_& module) {
+  nb::class_<Placement>(module, "Placement")
+      .def(nb::init<int, bool>(), "first_output"_a, "gated"_a)
+      .def("output_of", &Placement::output_of);
+
+  nb::class_<WeightFormat>(module, "WeightFormat")
+      .def(
+          "__init__",
+          [](WeightFormat* self, int bits, int group_size, bool has_offsets, bool rotated) {
+            new (self) WeightFormat{bits, group_size, has_offsets, rotated};
+            require(self->has_kernel(), "no kernel takes this format of weights");
+          },
+          "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false)
+      .def_ro("bits", &WeightFormat::bits)
+      .def_ro("rotated", &WeightFormat::rotated)
+      .def("lines_for", &WeightFormat::lines_for)
+      .def("input_stride", &WeightFormat::input_stride);
+
+  nb::class_<PackedMatrix>(module, "PackedMatrix")
+      .def(
+          "__init__",
+          [](PackedMatrix* self, uintptr_t address, uintptr_t bias, int num_panels, int num_inputs,
+             WeightFormat format) {
+            new (self) PackedMatrix{at<uint32_t>(address), at<float>(bias), num_panels, num_inputs,
+                                    format};
+          },
+          "address"_a, "bias_address"_a, "num_panels"_a, "num_inputs"_a, "format"_a)
+      .def("pack", pack_bf16)
+      .def("pack_groups", pack_stored, "codes"_a, "scales"_a, "offsets"_a.none(), "first_row"_a,
+           "placement"_a);
+}
+
+}  // namespace ebbtide

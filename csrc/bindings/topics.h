@@ -1,0 +1,34 @@
+// What the files of the module ebbtide._kernels share. Each binds one topic.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+
+#include "runtime/program.h"
+
+namespace ebbtide {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+template <class Element, int kDimensions>
+using Array = nb::ndarray<Element, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+
+template <class Element>
+Element* at(uintptr_t address) {
+  return reinterpret_cast<Element*>(address);
+}
+
+void bind_packing(nb::module_& module);
+void bind_attention(nb::module_& module, nb::class_<Program>& program);
+void bind_experts(nb::module_& module, nb::class_<Program>& program);
+
+}  // namespace ebbtide
