@@ -1,15 +1,16 @@
-"""Hybrid models at their published widths, with random weights, against transformers and llama.cpp.
+"""Models at their published widths, with random weights, against transformers and llama.cpp.
 
     python benchmarks/real_widths.py [MODEL ...] --configs DIR --llama-cpp DIR --peer-python FILE
-    python benchmarks/real_widths.py Qwen3.5-27B --save DIR --configs DIR ...
+    python benchmarks/real_widths.py Qwen3.5-27B --save DIR --configs DIR --llama-cpp DIR ...
 
-A model keeps one layer of each kind, a few experts and 4,096 tokens. Each engine prefills 1,900
-tokens in chunks and decodes 100 more. Ebbtide reads safetensors against transformers in fp32, and
-the bf16 file that llama.cpp's converter made against llama.cpp. The exit status is 1 if the median
-KL divergence of the prefill or of the decode is above 0.001.
+A model keeps one layer of each kind, a few experts and 4,096 tokens (published_widths.py). Each
+engine prefills 1,900 tokens in chunks, or more if the model's window is longer, and decodes 100.
+Ebbtide reads safetensors against transformers in fp32, and the bf16 file that llama.cpp's converter
+made against llama.cpp. The exit status is 1 if the median KL divergence of the prefill or of the
+decode is above 0.001.
 
-With --save, nothing is compared. The model keeps its first four layers, all experts and the whole
-vocabulary, and is left there for measuring speed: as safetensors, and as GGUF in bf16 and Q4_K_M.
+With --save, nothing is compared. The model keeps a few layers, all experts and the whole
+vocabulary, and is left there for family_speed.py, as GGUF files in bf16 and in 4 bits.
 """
 
 import argparse
@@ -17,14 +18,12 @@ import json
 import subprocess
 import sys
 import tempfile
-from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
-import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-from transformers.initialization import no_init_weights
+from published_widths import MODELS, layers
+from random_checkpoints import random_model, save, save_without_matrices
 
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
@@ -41,108 +40,23 @@ LEFT_OUT += ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # transformer
 PEERS = Path(__file__).with_name("peers")
 
 
-def layers(*kinds):
-    return {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
-
-
-QWEN = layers("linear_attention", "full_attention")
-NEMOTRON = {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"}
-# A published config.json, or a model type for transformers' defaults; and what is cut.
-MODELS = {
-    "Qwen3.5-27B": ("Qwen--Qwen3.5-27B.json", QWEN),
-    "Qwen3.5-35B-A3B": ("Qwen--Qwen3.5-35B-A3B.json", QWEN | {"num_experts": 16}),
-    "Qwen3-Next": ("qwen3_next", QWEN | {"num_experts": 16}),
-    "LFM2": ("lfm2", layers("conv", "full_attention")),
-    "LFM2-MoE": (
-        "lfm2_moe",
-        layers("conv", "full_attention") | {"num_dense_layers": 1, "num_experts": 8},
-    ),
-    "LFM3": ("lfm3", layers("conv", "sliding_attention", "full_attention")),
-    "Nemotron-3-Nano": (
-        "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16.json",
-        NEMOTRON | {"n_routed_experts": 12},
-    ),
-    "Nemotron-3-Super": (
-        "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8.json",
-        NEMOTRON | {"n_routed_experts": 32},
-    ),
-    "Granite-4": (
-        "granitemoehybrid",
-        layers("mamba", "attention")
-        # By default the multipliers are 1, and each of the few experts is as wide as a dense MLP.
-        | {"embedding_multiplier": 1.5, "residual_multiplier": 0.6, "logits_scaling": 1.3}
-        | {"attention_multiplier": 0.07, "intermediate_size": 768},
-    ),
-}
-
-
 def config_values(args, name):
-    source, cuts = MODELS[name]
-    values = {"model_type": source}
-    if source.endswith(".json"):
-        values = json.loads((args.configs / source).read_text())
+    widths = MODELS[name]
+    values = widths.source
+    if isinstance(values, str):
+        values = json.loads((args.configs / values).read_text())
         values = values.get("text_config", values)
     values = {key: value for key, value in values.items() if key not in LEFT_OUT}
     values |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": 0}
     if not args.save:
-        return values | cuts | {"vocab_size": VOCAB_SIZE}
-    if "layer_types" not in values:
-        sys.exit(f"--save takes a model whose config lists its layer_types, and {name}'s does not.")
-    return values | layers(*values["layer_types"][:4])
-
-
-def random_model(values, dtype):
-    """Its values are those of bf16. A product keeps its input's variance."""
-    config = AutoConfig.for_model(**values)
-    with no_init_weights():
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, experts_implementation="eager"
-        )
-    model.tie_weights()
-    torch.manual_seed(0)
-    noise = torch.randn(2**22)  # each row is a window into this, since a copy is quicker
-    adds_one = config.model_type.startswith("qwen")
-    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("_bias")]
-    for name, weight in [*model.named_parameters(), *biases]:
-        width = weight.shape[-1]
-        if name.endswith("dt_bias"):
-            weight.data.copy_(torch.linspace(-7, 1, width)[torch.randperm(width)].bfloat16())
-            continue
-        scaled = noise * (2 if "lm_head" in name or "embed" in name else 1) / width**0.5
-        if "embed" in name and not config.tie_word_embeddings:
-            scaled = noise  # tokens must differ enough to go to different experts
-        elif weight.ndim == 1:
-            is_factor = name.endswith(".weight") and ("linear_attn" in name or not adds_one)
-            scaled = noise / 5 + is_factor if name.endswith((".weight", "bias")) else noise
-        windows, rows = scaled.bfloat16().to(dtype).unfold(0, width, 1), weight.data.view(-1, width)
-        torch.index_select(windows, 0, torch.randperm(len(windows))[: len(rows)], out=rows)
-    return model.eval()
-
-
-def sharpen_attention(model):
-    """Or it would average over all the tokens, to nearly nothing, and its errors would not show."""
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "q_norm.weight", "q_layernorm.weight")):
-            is_offset = "norm" in name and model.config.model_type.startswith("qwen")
-            weight.data = (3 * weight.data + 2 * is_offset).bfloat16().float()
-
-
-def save(model, values, folder):
-    """With a made-up tokenizer: an end token, the bytes, and then their pairs and triples."""
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
-    config = json.loads((folder / "config.json").read_text())
-    # As published, since transformers renames Granite's layer types and drops Nemotron's count.
-    config |= {key: values[key] for key in ("layer_types", "num_hidden_layers") if key in values}
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = ("".join(each) for size in (1, 2, 3) for each in product(alphabet, repeat=size))
-    tokens = ["<|endoftext|>", *islice(words, config["vocab_size"] - 1)]
-    merges = [(token[:-1], token[-1]) for token in tokens[1 + len(alphabet) :]]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tokens[0]).save_pretrained(folder)
+        values |= widths.checked | {"vocab_size": VOCAB_SIZE}
+        if values["model_type"] == "gemma4_text":
+            values["vocab_size_per_layer_input"] = VOCAB_SIZE
+    elif widths.timed or "layer_types" in values:
+        values |= widths.timed or layers(*values["layer_types"][:4])
+    else:
+        sys.exit(f"--save needs to be told which layers of {name} to keep, in published_widths.py.")
+    return widths.multimodal | {"text_config": values} if widths.multimodal else values
 
 
 def run_peer(args, script, *words, given=""):
@@ -152,11 +66,9 @@ def run_peer(args, script, *words, given=""):
         sys.exit(f"{done.stderr[-3000:]}\n{script} failed.")
 
 
-def convert(args, values, folder, target):
-    words = [args.llama_cpp, folder, "--outtype", "bf16", "--outfile", target]
-    if values["model_type"].startswith("qwen"):
-        words.append("--no-mtp")
-    run_peer(args, "convert_random.py", *words)
+def converter_arguments(values, folder):
+    has_mtp = values["model_type"].startswith(("qwen3_5", "qwen3_next"))
+    return [folder, "--outtype", "bf16", *["--no-mtp"] * has_mtp]
 
 
 def our_logits(path, chunks, num_threads):
@@ -174,7 +86,7 @@ def our_logits(path, chunks, num_threads):
 def report(name, peer, ours, theirs):
     ours, theirs = (torch.as_tensor(each).double().log_softmax(-1) for each in (ours, theirs))
     kl = (theirs.exp() * (theirs - ours)).sum(-1)
-    medians = [part.median() for part in kl.split([NUM_PREFILLED, NUM_DECODED])]
+    medians = [part.median() for part in kl.split([len(kl) - NUM_DECODED, NUM_DECODED])]
     agreement = (ours.argmax(-1) == theirs.argmax(-1)).double().mean()
     cells = [name, peer, *(f"{each:.1e}" for each in (*medians, kl.mean())), f"{agreement:.1%}"]
     print(f"| {' | '.join(cells)} |", flush=True)
@@ -183,11 +95,13 @@ def report(name, peer, ours, theirs):
 
 def compare(args, name, scratch):
     values, folder, file = config_values(args, name), scratch / "model", scratch / "model.gguf"
-    token_ids = np.random.default_rng(0).integers(VOCAB_SIZE, size=NUM_PREFILLED + NUM_DECODED)
-    cuts = [*range(CHUNK, NUM_PREFILLED, CHUNK), *range(NUM_PREFILLED, len(token_ids))]
-    chunks = [chunk.tolist() for chunk in np.split(token_ids, cuts)]
     model = random_model(values, torch.float32)
-    sharpen_attention(model)
+    MODELS[name].adjust(model)
+    window = getattr(model.config.get_text_config(), "sliding_window", None) or 0
+    num_prefilled = max(NUM_PREFILLED, window + NUM_DECODED)
+    token_ids = np.random.default_rng(0).integers(VOCAB_SIZE, size=num_prefilled + NUM_DECODED)
+    cuts = [*range(CHUNK, num_prefilled, CHUNK), *range(num_prefilled, len(token_ids))]
+    chunks = [chunk.tolist() for chunk in np.split(token_ids, cuts)]
     with torch.no_grad():
         expected = model(torch.tensor(token_ids[None]), use_cache=False).logits[0]
     save(model, values, folder)
@@ -195,7 +109,8 @@ def compare(args, name, scratch):
     passed = report(name, "transformers", our_logits(folder, chunks, args.threads), expected)
     if not args.llama_cpp:
         return passed
-    convert(args, values, folder, file)
+    words = converter_arguments(values, folder)
+    run_peer(args, "convert_random.py", args.llama_cpp, *words, "--outfile", file)
     saved = scratch / "logits.npy"
     run_peer(args, "llama_cpp_tools.py", "logits", file, saved, args.threads, given=str(chunks))
     return (
@@ -203,13 +118,13 @@ def compare(args, name, scratch):
     )
 
 
-def save_for_speed(args, name):
-    values, folder = config_values(args, name), args.save / name
-    save(random_model(values, torch.bfloat16), values, folder)
-    if args.llama_cpp:
-        exact, small = (args.save / f"{name}-{kind}.gguf" for kind in ("BF16", "Q4_K_M"))
-        convert(args, values, folder, exact)
-        run_peer(args, "llama_cpp_tools.py", "quantize", exact, small, "Q4_K_M")
+def save_for_speed(args, name, scratch):
+    values = config_values(args, name)
+    save_without_matrices(values, scratch)
+    args.save.mkdir(parents=True, exist_ok=True)
+    types = args.types or f"BF16,{MODELS[name].quant}"
+    words = converter_arguments(values, scratch)
+    run_peer(args, "random_gguf.py", args.llama_cpp, args.save / name, types, *words)
 
 
 def main():
@@ -222,14 +137,18 @@ def main():
     add("--llama-cpp", type=Path, metavar="DIR", help="its source; without it, no GGUF is made")
     add("--peer-python", default=sys.executable, help="with llama_cpp and what the converter needs")
     add("--save", type=Path, metavar="DIR")
+    add("--types", metavar="TYPE,TYPE", help="for --save; default: BF16, and Q4_K_M for most")
     add("--threads", type=int, default=default_num_threads())
     args = parser.parse_args()
     if unknown := set(args.models).difference(MODELS):
         parser.error(f"{min(unknown)} is not one of {', '.join(MODELS)}")
+    if args.save and not args.llama_cpp:
+        parser.error("--save needs --llama-cpp")
     torch.set_num_threads(args.threads)
     if args.save:
         for name in args.models:
-            save_for_speed(args, name)
+            with tempfile.TemporaryDirectory() as scratch:
+                save_for_speed(args, name, Path(scratch))
         return 0
     titles = ["model", "against", "median KL, prefill", "decode", "mean KL", "same best token"]
     print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")

@@ -1,13 +1,15 @@
-"""A hybrid model's speed on GGUF files: against the roofline, and against llama.cpp on each file.
+"""A model's speed on GGUF files: against the roofline, and against llama.cpp on each file.
 
     python benchmarks/real_widths.py Qwen3.5-27B Qwen3.5-35B-A3B --save DIR ...
-    python benchmarks/hybrid_speed.py DIR/*.gguf --llama-cpp DIR_OF_BINARIES
+    python benchmarks/family_speed.py DIR/*.gguf --llama-cpp DIR_OF_BINARIES
 
 The cases are a prompt of 1,500 tokens in one step, that request decoding, and 16 short requests
-decoding. The roofline leaves out the last layer's rows that neither engine computes. It also gives
-the recurrent layers' share of the prompt's time, and what logging three drafts and applying them in
-the next step add to that step. Both are shares of the time without the output head, so that they
-hold for a model with all its layers.
+decoding. The roofline leaves out the rows that no logit and no cache needs. The two engines take
+turns, and each figure is the median of the rounds.
+
+For a hybrid it also gives the recurrent layers' share of the prompt's time, and what logging three
+drafts and applying them in the next step add to that step. Both are shares of the time without the
+output head, so that they hold for a model with all its layers.
 
 The exit status is 1 if a figure misses its target: 75% of the roofline; 1.3 times llama.cpp,
 unless that would pass 90% of the roofline; 15% for the recurrence; and 5% for the drafts.
@@ -93,6 +95,11 @@ def rollback_share(timer, start):
     return median(shares)
 
 
+def middle_run(runs):
+    """Of pairs of chunks and their seconds."""
+    return sorted(runs, key=lambda run: run[1]["step"])[len(runs) // 2]
+
+
 def time_ours(model, args):
     """For each case its middle step's chunks and seconds; and the share of a rollback."""
     timer, slots = Timer(model, args.threads, args.prompt_len), range(NUM_REQUESTS)
@@ -104,9 +111,9 @@ def time_ours(model, args):
     }
     cases = {}
     for case, all_chunks in steps.items():
-        runs = sorted(((each, timer(each)) for each in all_chunks), key=lambda run: run[1]["step"])
-        cases[case] = runs[len(runs) // 2]
-    rollback = rollback_share(timer, args.prompt_len + NUM_STEPS[ONE])
+        cases[case] = middle_run([(each, timer(each)) for each in all_chunks])
+    after = args.prompt_len + NUM_STEPS[ONE]
+    rollback = rollback_share(timer, after) if timer.rig.has_states else 0.0
     timer.close()
     return cases, rollback
 
@@ -130,13 +137,23 @@ def time_llama_cpp(path, args):
     return {PROMPT: prompt, ONE: one, MANY: run(SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS)[1]}
 
 
+def time_both(path, model, args):
+    rounds, theirs = [], []
+    for _ in range(args.rounds):
+        rounds.append(time_ours(model, args))
+        if args.llama_cpp:
+            theirs.append(time_llama_cpp(path, args))
+    cases = {case: middle_run([each[case] for each, _ in rounds]) for case in rounds[0][0]}
+    their_cases = {case: median(each[case] for each in theirs) for case in cases if theirs}
+    return cases, median(rollback for _, rollback in rounds), their_cases
+
+
 def report(path, args, limits):
     """Prints a file's rows, and returns whether it meets every target."""
     settings = ModelSettings(str(path))
     model = build_model(fetch_model(settings), settings)
     cost = model_cost(model)
-    cases, rollback = time_ours(model, args)
-    theirs = time_llama_cpp(path, args) if args.llama_cpp else {}
+    cases, rollback, theirs = time_both(path, model, args)
     verdicts = []
 
     def judged(text, is_met):
@@ -153,9 +170,10 @@ def report(path, args, limits):
             lead = theirs[case] / ours
             is_met = lead >= LEAST_LEAD or share / lead * LEAST_LEAD > ENOUGH_SHARE
             cells[2:] = f"{num_tokens / theirs[case]:.1f}", judged(f"{lead:.2f}", is_met)
-        recurrence = total(seconds, RECURRENT_SPANS) / in_layers(seconds)
-        cells.append(judged(f"{recurrence:.1%}", case != PROMPT or recurrence < MOST_RECURRENCE))
-        cells.append(judged(f"{rollback:.1%}", rollback < MOST_ROLLBACK) if case == ONE else "")
+        cells += ["", ""]
+        if recurrence := total(seconds, RECURRENT_SPANS) / in_layers(seconds):
+            cells[4] = judged(f"{recurrence:.1%}", case != PROMPT or recurrence < MOST_RECURRENCE)
+            cells[5] = judged(f"{rollback:.1%}", rollback < MOST_ROLLBACK) if case == ONE else ""
         print(f"| {path.stem} | {case} | {' | '.join(cells)} |", flush=True)
         if args.profile:
             for title, parts in (("ms", seconds), ("roofline", Counter(roofline))):
@@ -172,6 +190,7 @@ def main():
     add("files", nargs="+", type=Path, metavar="FILE")
     add("--llama-cpp", type=Path, metavar="DIR", help="has llama-batched-bench, built for this CPU")
     add("--prompt-len", type=int, default=1500, help="default: %(default)s")
+    add("--rounds", type=int, default=1, help="default: %(default)s")
     add("--threads", type=int, default=default_num_threads())
     add("--profile", action="store_true", help="also print the time of each kind of op")
     args = parser.parse_args()
