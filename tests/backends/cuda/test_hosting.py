@@ -43,6 +43,8 @@ def hosting(gpu, folder, request, monkeypatch):
     with ExitStack() as hosts:
 
         def start(names="a", **keywords):
+            # An earlier host would map spare pages in the background, during this one's trial.
+            hosts.close()
             driver = Driver(
                 folder, names, device="cuda", **{"num_threads": None} | SMALL | keywords
             )
