@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import random
+import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ import uvloop
 from ebbtide.bench.data.words import Words
 from ebbtide.bench.serve.http_client import HttpClient
 from ebbtide.bench.serve.local_server import LocalServer, local_server, sampled
+from ebbtide.memory.lease import LEAST_REQUEST_BYTES
 from ebbtide.types.sizes import MIB, format_bytes
 
 EVERY_SAMPLER_FEATURE = {
@@ -46,7 +48,7 @@ class Flood:
     num_retries: int  # after status 429
     peak: int
     planned_non_kv: int
-    measured_non_kv: int  # at the plan's worst case: the largest steps, and hardly any queue
+    measured_non_kv: int  # at the plan's worst: the largest steps, and the queue that it sets aside
     before: int
     after: int
     preemptions: int
@@ -65,9 +67,7 @@ def flood(model, kv_bytes, num_requests, input_len, *, settle_seconds=5.0, **set
     with local_server(models, memory_limit=limit, enable_sleep_mode=True, **settings) as server:
         before = server.resident_bytes()
         with sampled(server.resident_bytes) as samples:
-            with sampled(lambda: _non_kv_bytes(server)) as non_kv:
-                for _ in range(3):  # on a busy machine, a round may not be sampled at its peak
-                    _run_largest_steps(server)
+            measured_non_kv = _worst_non_kv_bytes(server)
             statuses, num_retries = uvloop.run(_send_all(server, bodies))
         time.sleep(settle_seconds)
         return Flood(
@@ -76,13 +76,24 @@ def flood(model, kv_bytes, num_requests, input_len, *, settle_seconds=5.0, **set
             num_retries=num_retries,
             peak=max(size for _, size in samples),
             planned_non_kv=planned_non_kv,
-            measured_non_kv=max(size for _, size in non_kv),
+            measured_non_kv=measured_non_kv,
             before=before,
             after=server.resident_bytes(),
             preemptions=int(server.metrics().total("vllm:num_preemptions_total")),
             loads=int(server.metrics().total("ebbtide:model_loads_total")),
             draft_tokens=int(server.metrics().total("vllm:spec_decode_num_draft_tokens_total")),
         )
+
+
+@contextlib.contextmanager
+def _upload_held(server: LocalServer):
+    """An unfinished body in half of the plan's line for requests. The rest of it is margins."""
+    sent = LEAST_REQUEST_BYTES // 2
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: {server.address.authority}\r\n"
+    head += f"content-type: application/json\r\ncontent-length: {sent + 1}\r\n\r\n"
+    with socket.create_connection((server.address.host, server.address.port)) as connection:
+        connection.sendall(head.encode() + b" " * sent)
+        yield
 
 
 def _run_largest_steps(server: LocalServer):
@@ -146,10 +157,16 @@ def _resident_if_alone(pid) -> int:
     return anonymous + files.total()
 
 
-def _non_kv_bytes(server: LocalServer) -> int:
-    """KV pages are counted before and after, so that new ones are not taken for anything else."""
-    before, resident = server.backed_kv_bytes(), _resident_if_alone(server.pid)
-    return resident - max(before, server.backed_kv_bytes())
+def _worst_non_kv_bytes(server: LocalServer) -> int:
+    """Both peaks come together and last. Within one sample, growing KV would pass for the rest."""
+    with (
+        _upload_held(server),
+        sampled(server.backed_kv_bytes) as kv,
+        sampled(lambda: _resident_if_alone(server.pid)) as resident,
+    ):
+        for _ in range(2):  # on a busy machine, a round may not be sampled at its peak
+            _run_largest_steps(server)
+    return max(size for _, size in resident) - max(size for _, size in kv)
 
 
 def main():

@@ -17,7 +17,10 @@ _THREAD_BYTES = 256 * KIB
 _TORCH_BYTES = 200 * MIB  # in each of several ranks: its CPU build, and room for an exchange
 _HTTP_BYTES = 46 * MIB
 _TOKENIZER_BYTES = 2 * MIB
-_TOKENIZER_BYTES_PER_ID = 420
+# By id. Large vocabularies, such as Llama 3's, have over two merges an id, and small ones about one.
+_SMALL_TOKENIZER_BYTES_PER_ID = 240
+_LARGE_TOKENIZER_BYTES_PER_ID = 420
+_MOST_IDS_OF_SMALL_TOKENIZER = 1 << 16
 _OVERRUN_STEP = 2 * MIB
 # Of the memory that is left beside one whole sequence, which a preset's steps may take as scratch.
 SHARE_FOR_STEPS = 1 / 8
@@ -26,7 +29,9 @@ Row: TypeAlias = tuple[str, int, str]  # a label, bytes and a note
 
 
 def tokenizer_bytes(vocab_size: int) -> int:
-    return _TOKENIZER_BYTES + vocab_size * _TOKENIZER_BYTES_PER_ID
+    is_small = vocab_size <= _MOST_IDS_OF_SMALL_TOKENIZER
+    per_id = _SMALL_TOKENIZER_BYTES_PER_ID if is_small else _LARGE_TOKENIZER_BYTES_PER_ID
+    return _TOKENIZER_BYTES + vocab_size * per_id
 
 
 def tokenizer_loading_bytes(vocab_size: int) -> int:
