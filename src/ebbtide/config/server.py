@@ -76,8 +76,8 @@ class ServerSettings:
 
     max_num_queued_reqs: int = setting(
         4096,
-        "Sequences that one model may have waiting or running; more get status 429. One request "
-        "counts for at most half.",
+        "Sequences that one model may have waiting or running; more get status 429. The last "
+        "eighth is kept for requests of one sequence.",
         minimum=1,
     )
     max_body_bytes: int = setting(
