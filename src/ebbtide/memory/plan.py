@@ -17,7 +17,7 @@ _THREAD_BYTES = 256 * KIB
 _TORCH_BYTES = 200 * MIB  # in each of several ranks: its CPU build, and room for an exchange
 _HTTP_BYTES = 46 * MIB
 _TOKENIZER_BYTES = 2 * MIB
-# By id. Large vocabularies, such as Llama 3's, have over two merges an id, and small ones about one.
+# Large vocabularies, such as Llama 3's, have over two merges an id, and small ones about one.
 _SMALL_TOKENIZER_BYTES_PER_ID = 240
 _LARGE_TOKENIZER_BYTES_PER_ID = 420
 _MOST_IDS_OF_SMALL_TOKENIZER = 1 << 16
