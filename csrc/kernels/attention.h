@@ -62,13 +62,22 @@ EBBTIDE_INLINE void for_each_query(const AttentionLayer& layer, const AttentionT
   }
 }
 
+// What turns a query's sums into its result.
+EBBTIDE_INLINE float normalizer_of(const AttentionLayer& layer, Totals totals, int head) {
+  if (!layer.sinks) return 1.0f / totals.weight;
+  const float sink = layer.sinks[head] * kLog2E;
+  const float ceiling = larger(__builtin_ceilf(sink), totals.ceiling);
+  const float kept = power_of_two(splat(totals.ceiling - ceiling))[0];
+  return kept / (totals.weight * kept + power_of_two(splat(sink - ceiling))[0]);
+}
+
 inline void write_output(const AttentionLayer& layer, const AttentionTask& task, const float* whole,
                          int token, int column) {
   const int head_size = layer.cache.head_size;
   Activation* row = task.output.row<Activation>(token);
-  const float* gates =
-      task.qkv.row<float>(token) + (layer.num_heads + 2 * layer.cache.num_kv_heads) * head_size;
-  float scale = 1.0f / load<Totals>(whole + layer.cache.padded_head_size()).weight;
+  const float* gates = task.qkv.row<float>(token) + layer.gates_start();
+  const Totals totals = load<Totals>(whole + layer.cache.padded_head_size());
+  float scale = normalizer_of(layer, totals, column / head_size);
   if (layer.gate == AttentionGate::kHead) {
     scale = times_sigmoid(splat(scale), splat(gates[column / head_size]))[0];
   }

@@ -5,27 +5,50 @@
 
 namespace ebbtide::EBBTIDE_ISA {
 
+inline void prepare_queries(const AttentionLayer& layer, const CacheWriteTask& task, int kv_head) {
+  const int head_size = layer.cache.head_size;
+  const int width = layer.heads_per_kv() * head_size;
+  float* queries = task.qkv + kv_head * width;
+  for (int start = 0; start < width; start += head_size) {
+    prepare_head(layer, layer.query_norm, task.angles, queries + start);
+  }
+  if (task.query_scale == 1) return;
+  for (int index = 0; index < width; ++index) queries[index] *= task.query_scale;
+}
+
+// Returns a head's values. If they are normed or the key is about to change, they go to `spare`.
+inline const float* prepare_values(const AttentionLayer& layer, const float* key, float* spare) {
+  const int head_size = layer.cache.head_size;
+  const bool are_keys = layer.kv_in_row == KvInRow::kKeys;
+  const bool has_norm = layer.value_norm_epsilon >= 0;
+  const float* values = are_keys ? key : key + layer.cache.num_kv_heads * head_size;
+  if (!are_keys && !has_norm) return values;
+  const float scale = has_norm ? inverse_rms(values, head_size, layer.value_norm_epsilon) : 1;
+  for (int index = 0; index < head_size; ++index) spare[index] = values[index] * scale;
+  return spare;
+}
+
 inline void write_cache(const AttentionLayer& layer, const CacheWriteTask& task) {
   const KvLayer& cache = layer.cache;
-  const int head_size = cache.head_size;
+  if (layer.kv_in_row == KvInRow::kNone) {
+    for (int head = 0; head < cache.num_kv_heads; ++head) prepare_queries(layer, task, head);
+    return;
+  }
   uint32_t* first_tile = cache.tile(task.blocks, 0, task.position);
-  float* query = task.qkv;
-  float* keys = task.qkv + layer.num_heads * head_size;
-  const float* values = keys + cache.num_kv_heads * head_size;
-  const int group = layer.heads_per_kv();
   for (int head = 0; head < cache.num_kv_heads; ++head) {
     // A key goes into every line of its tile's keys, and while decoding none of them is cached.
     const uint32_t* tile = first_tile + head * cache.head_words();
     for (int word = 0; word < cache.half_tile(); word += kStripWidth) prefetch(tile + word);
-    for (int index = 0; index < group; ++index, query += head_size) {
-      prepare_head(layer, layer.query_norm, task.angles, query);
-    }
-    prepare_head(layer, layer.key_norm, task.angles, keys + head * head_size);
+    prepare_queries(layer, task, head);
   }
   const auto write = cache.has_scales() ? Int8Cache::write : Bf16Cache::write;
   for (int head = 0; head < cache.num_kv_heads; ++head) {
-    write(cache, keys + head * head_size, values + head * head_size,
-          first_tile + head * cache.head_words(), task.position % kTileTokens, task.is_last);
+    float* key = task.qkv + (layer.num_heads + head) * cache.head_size;
+    alignas(kLineBytes) float spare[kMaxHeadSize];
+    const float* values = prepare_values(layer, key, spare);
+    prepare_head(layer, layer.key_norm, task.angles, key);
+    write(cache, key, values, first_tile + head * cache.head_words(), task.position % kTileTokens,
+          task.is_last);
   }
 }
 

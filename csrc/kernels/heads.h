@@ -11,13 +11,17 @@ EBBTIDE_INLINE Floats load_head(const float* head, int start, int head_size) {
   return values;
 }
 
-inline void normalize_head(float* head, const float* weight, int head_size, float epsilon) {
+inline float inverse_rms(const float* head, int head_size, float epsilon) {
   Floats squares = {};
   for (int start = 0; start < head_size; start += kLanes) {
     const Floats values = load_head(head, start, head_size);
     squares = multiply_add(values, values, squares);
   }
-  const float scale = 1.0f / __builtin_sqrtf(sum_of_lanes(squares) / float(head_size) + epsilon);
+  return 1.0f / __builtin_sqrtf(sum_of_lanes(squares) / float(head_size) + epsilon);
+}
+
+inline void normalize_head(float* head, const float* weight, int head_size, float epsilon) {
+  const float scale = inverse_rms(head, head_size, epsilon);
   for (int index = 0; index < head_size; ++index) head[index] = head[index] * scale * weight[index];
 }
 

@@ -108,6 +108,13 @@ struct KvLayer {
 // What each of the gates that follow a row's values is for.
 enum class AttentionGate { kNone, kElement, kHead };
 
+// What follows the queries in a row. The value of each is the number of parts.
+enum class KvInRow {
+  kNone = 0,  // another layer has written the cache
+  kKeys = 1,  // which are also the values
+  kKeysAndValues = 2,
+};
+
 struct AttentionLayer {
   KvLayer cache;
   int num_heads = 0;
@@ -119,7 +126,16 @@ struct AttentionLayer {
   const float* key_norm = nullptr;
   float norm_epsilon = 0;
   AttentionGate gate = AttentionGate::kNone;
+  KvInRow kv_in_row = KvInRow::kKeysAndValues;
+  float value_norm_epsilon = -1;  // from 0 up, each head of values has an RMS norm without weights
+  const float* sinks = nullptr;   // by head: one more score in its softmax, which has no value
+  // A query at position p is multiplied by 1 + beta * ln(1 + floor(p / period)).
+  float query_scale_beta = 0;
+  int query_scale_period = 1;
 
+  EBBTIDE_INLINE int gates_start() const {
+    return (num_heads + int(kv_in_row) * cache.num_kv_heads) * cache.head_size;
+  }
   EBBTIDE_INLINE int heads_per_kv() const { return num_heads / cache.num_kv_heads; }
   // A query's result over some spans: unnormalised values, and then their totals.
   EBBTIDE_INLINE int partial_floats() const { return cache.padded_head_size() + kStripWidth; }
@@ -131,6 +147,7 @@ struct CacheWriteTask {
   const int32_t* blocks;
   int position;
   bool is_last;  // no later position of the sequence is in the cache or in this step
+  float query_scale;
 };
 
 // Queries that share a KV head. Query q is head q % heads_per_kv of token q / heads_per_kv.

@@ -14,13 +14,14 @@ std::vector<AttentionTask> plan_tasks(const Step& step, const Attention& attenti
   std::vector<AttentionTask> tasks;
   for (const QueryRun& run : attention.outputs_only ? step.output_runs : step.all_runs) {
     const int num_queries = run.num_rows * group_size;
+    const int first_row = attention.qkv_outputs_only ? run.first_result_row : run.first_row;
     for (int head = 0; head < layer.cache.num_kv_heads; ++head) {
       for (int first = 0; first < num_queries; first += kMaxAttentionRows) {
         const int count = std::min(kMaxAttentionRows, num_queries - first);
         const int first_position = run.first_position + first / group_size;
         const int last_position = run.first_position + (first + count - 1) / group_size;
         tasks.push_back({
-            .qkv = attention.qkv.from(run.first_row),
+            .qkv = attention.qkv.from(first_row),
             .output = attention.output.from(run.first_result_row),
             .blocks = step.batch.blocks[attention.group].row(run.slot),
             .first_position = run.first_position,
@@ -64,6 +65,11 @@ std::vector<AttentionTask> split_by_span(const AttentionLayer& layer, std::span<
   return were_split;
 }
 
+float query_scale_at(const AttentionLayer& layer, int position) {
+  const int periods = position / layer.query_scale_period;
+  return layer.query_scale_beta == 0 ? 1 : 1 + layer.query_scale_beta * std::log(1.0f + periods);
+}
+
 }  // namespace
 
 void compute_angles(Workers& workers, const Step& step, std::span<const float> frequencies,
@@ -81,14 +87,16 @@ void compute_angles(Workers& workers, const Step& step, std::span<const float> f
 }
 
 void run_cache_write(Workers& workers, const Step& step, const Attention& attention) {
-  workers.run_rows(step.num_rows(false), 4, [&](int row) {
+  workers.run_rows(step.num_rows(attention.qkv_outputs_only), 4, [&](int index) {
+    const int row = attention.qkv_outputs_only ? step.batch.output_rows[index] : index;
     const TokenRow& token = step.rows[row];
     const CacheWriteTask task = {
-        .qkv = attention.qkv.row<float>(row),
+        .qkv = attention.qkv.row<float>(index),
         .angles = attention.angles.row<float>(row),
         .blocks = step.batch.blocks[attention.group].row(token.slot),
         .position = token.position,
         .is_last = token.is_last,
+        .query_scale = query_scale_at(attention.layer, token.position),
     };
     workers.kernels.write_cache(attention.layer, task);
   });

@@ -15,6 +15,7 @@ struct Attention {
   Rows angles;
   Rows output;
   bool outputs_only;
+  bool qkv_outputs_only = false;  // which only a layer that writes no cache can be
 };
 
 // Fills a row of `angles` for each row of the step: the cosines, then the sines.

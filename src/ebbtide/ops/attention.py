@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from ebbtide.ops.trace import Op
-from ebbtide.ops.weights import Norm, Rope
+from ebbtide.ops.weights import Norm, Parameter, Rope
 from ebbtide.types.cache import KvSpec
+
+KvInRow: TypeAlias = Literal["keys_and_values", "keys", "none"]
+
+
+class QueryScale(NamedTuple):
+    """A query at position p is multiplied by 1 + beta * ln(1 + floor(p / period))."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,11 +32,18 @@ class Attention(Op):
     layer: int = 0  # index within that group
     rope: Rope | None = None
     softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
-    qk_norms: tuple[Norm, Norm] | None = None  # with one epsilon; each head is normed alone
+    # Of Q, and of K if `qkv` has it. They have one epsilon, and each head is normed alone.
+    qk_norms: tuple[Norm, ...] | None = None
     outputs_only: bool = False  # every row's K and V are still written
     # Gates follow V in `qkv`, one for each element of the result or for each head of it, and their
     # sigmoids multiply it.
     gate: Literal["element", "head"] | None = None
+    # What follows Q in `qkv`. Keys alone are also the values, as they are before their norm and
+    # RoPE. With none, an earlier op has written this `layer`, and `qkv` may have only output rows.
+    kv_in_row: KvInRow = "keys_and_values"
+    value_norm_epsilon: float | None = None  # of an RMS norm without weights on each head of V
+    sinks: Parameter | None = None  # [heads] one more score in each softmax, which has no value
+    query_scale: QueryScale | None = None
 
     @cached_property
     def width(self) -> int:

@@ -6,6 +6,7 @@ from ebbtide._kernels import (
     AttentionGate,
     AttentionLayer,
     Epilogue,
+    KvInRow,
     MoeLayer,
     Nonlinearity,
     Recurrence,
@@ -42,7 +43,8 @@ def epilogue_of(weight: Linear, adds: bool = False) -> tuple[Epilogue, Nonlinear
 
 
 def attention_layer(op: Attention, vectors: Vectors, block_size: int) -> AttentionLayer:
-    query_norm, key_norm = op.qk_norms or (None, None)
+    query_norm = op.qk_norms[0] if op.qk_norms else None
+    key_norm = op.qk_norms[1] if op.qk_norms and op.kv_in_row != "none" else None
     layer = AttentionLayer(
         num_heads=op.num_heads,
         num_kv_heads=op.cache.num_kv_heads,
@@ -58,6 +60,12 @@ def attention_layer(op: Attention, vectors: Vectors, block_size: int) -> Attenti
         norm_epsilon=query_norm.epsilon if query_norm else 0,
     )
     layer.gate = AttentionGate[(op.gate or "none").upper()]
+    layer.kv_in_row = KvInRow[op.kv_in_row.upper()]
+    layer.set_sinks(vectors.address(op.sinks))
+    if op.value_norm_epsilon is not None:
+        layer.value_norm_epsilon = op.value_norm_epsilon
+    if op.query_scale is not None:
+        layer.set_query_scale(*op.query_scale)
     return layer
 
 

@@ -228,7 +228,8 @@ class Recording:
             if buffer.first_op == index:
                 program.add_angles(op.rope.frequencies.tolist(), op.rope.scale, angles)
         layer = attention_layer(op, self._weights.vectors, self._block_size)
-        program.add_attention(layer, op.group, op.layer, qkv, angles, out, op.outputs_only)
+        which_rows = op.outputs_only, op.qkv.outputs_only
+        program.add_attention(layer, op.group, op.layer, qkv, angles, out, *which_rows)
 
     def _angles_key(self, rope: Rope, index: int) -> tuple[Rope, bool]:
         """The layers of one program share their angles."""

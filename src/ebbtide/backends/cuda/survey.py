@@ -52,6 +52,16 @@ def _missing_feature(op: Op) -> str | None:
     match op:
         case Attention(gate=str()):
             return "attention with an output gate"
+        case Attention(kv_in_row="none"):
+            return "layers that share a KV cache"
+        case Attention(kv_in_row="keys"):
+            return "attention whose keys are also its values"
+        case Attention() if op.value_norm_epsilon is not None:
+            return "attention with a norm on its values"
+        case Attention() if op.sinks is not None:
+            return "attention sinks"
+        case Attention() if op.query_scale is not None:
+            return "query scale by position"
         case MoE(shared=tuple()):
             return "shared experts"
         case MoE(scoring="sigmoid"):
