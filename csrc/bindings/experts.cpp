@@ -30,6 +30,16 @@ void bind_experts(nb::module_& module, nb::class_<Program>& program) {
               bool has_gate) { self.shared = {{up, down}, {epilogue, nonlinearity}, has_gate}; })
       .def("set_latent",
            [](MoE& self, PackedMatrix into, PackedMatrix out_of) { self.latent = {into, out_of}; })
+      .def("set_clamp",
+           [](MoE& self, float limit, float gain) {
+             require(limit > 0 && self.activating.epilogue == Epilogue::kGated,
+                     "a clamp needs gated experts and a positive limit");
+             self.activating.clamp = {limit, gain};
+           })
+      .def("set_expert_scales",
+           [](MoE& self, uintptr_t address) { self.expert_scales = at<float>(address); })
+      .def_rw("router_input", &MoE::router_input)
+      .def_rw("score_scale", &MoE::score_scale)
       .def_rw("routed_scale", &MoE::routed_scale)
       .def_rw("scale", &MoE::scale);
 
@@ -37,11 +47,10 @@ void bind_experts(nb::module_& module, nb::class_<Program>& program) {
       .def(nb::init<Rows, Rows, Rows, int, Rows, Rows, Rows>(), "scores"_a, "grouped"_a, "inner"_a,
            "num_rows"_a, "merits"_a, "latent_inputs"_a, "latent_sums"_a);
 
-  program      .def("add_experts",
-           [](Program& self, const MoE& moe, MoeScratch scratch, Rows input, Rows output, bool adds,
-              bool outputs_only) {
-             self.add(ExpertsOp{moe, scratch, input, output, adds, outputs_only});
-           });
+  program.def("add_experts", [](Program& self, const MoE& moe, MoeScratch scratch, Rows input,
+                                Rows output, bool adds, bool outputs_only) {
+    self.add(ExpertsOp{moe, scratch, input, output, adds, outputs_only});
+  });
 }
 
 }  // namespace ebbtide

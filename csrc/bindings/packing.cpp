@@ -27,11 +27,23 @@ void pack_stored(const PackedMatrix& matrix, Array<const uint8_t, 2> codes,
                  int first_row, Placement placement) {
   const RowRun run = run_within(matrix, first_row, codes.shape(0), codes.shape(1), placement);
   const WeightFormat& format = matrix.format;
-  require(format.is_grouped() && scales.size() * format.group_size == codes.size() &&
+  require(format.is_grouped() && !format.has_table &&
+              scales.size() * format.group_size == codes.size() &&
               (offsets ? offsets->size() : 0) == scales.size() * format.has_offsets,
           "the groups are not in the packed matrix's format");
   nb::gil_scoped_release released;
   pack_groups(codes.data(), scales.data(), offsets ? offsets->data() : nullptr, run, matrix);
+}
+
+void pack_with_table(const PackedMatrix& matrix, Array<const uint8_t, 2> codes, bool are_neighbours,
+                     Array<const float, 2> scales, int first_row, Placement placement) {
+  const RowRun run = run_within(matrix, first_row, codes.shape(0), 2 * codes.shape(1), placement);
+  const WeightFormat& format = matrix.format;
+  require(format.has_table && scales.shape(0) == codes.shape(0) &&
+              scales.shape(1) * format.group_size == 2 * codes.shape(1),
+          "the groups are not in the packed matrix's format");
+  nb::gil_scoped_release released;
+  pack_table_groups(codes.data(), are_neighbours, scales.data(), run, matrix);
 }
 
 }  // namespace
@@ -44,13 +56,19 @@ void bind_packing(nb::module_& module) {
   nb::class_<WeightFormat>(module, "WeightFormat")
       .def(
           "__init__",
-          [](WeightFormat* self, int bits, int group_size, bool has_offsets, bool rotated) {
-            new (self) WeightFormat{bits, group_size, has_offsets, rotated};
+          [](WeightFormat* self, int bits, int group_size, bool has_offsets, bool rotated,
+             const std::vector<int8_t>& levels) {
+            new (self) WeightFormat{bits, group_size, has_offsets, rotated, !levels.empty()};
+            require(levels.empty() || levels.size() == std::size(self->levels),
+                    "a table has 16 levels");
+            std::ranges::copy(levels, self->levels);
             require(self->has_kernel(), "no kernel takes this format of weights");
           },
-          "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false)
+          "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false,
+          "levels"_a = nb::tuple())
       .def_ro("bits", &WeightFormat::bits)
       .def_ro("rotated", &WeightFormat::rotated)
+      .def_ro("has_table", &WeightFormat::has_table)
       .def("lines_for", &WeightFormat::lines_for)
       .def("input_stride", &WeightFormat::input_stride);
 
@@ -64,6 +82,7 @@ void bind_packing(nb::module_& module) {
           },
           "address"_a, "bias_address"_a, "num_panels"_a, "num_inputs"_a, "format"_a)
       .def("pack", pack_bf16)
+      .def("pack_table_groups", pack_with_table)
       .def("pack_groups", pack_stored, "codes"_a, "scales"_a, "offsets"_a.none(), "first_row"_a,
            "placement"_a);
 }

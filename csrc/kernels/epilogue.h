@@ -32,6 +32,13 @@ EBBTIDE_INLINE Floats activate(Nonlinearity nonlinearity, Floats x) {
   return times_sigmoid(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
 }
 
+// A NaN passes both limits.
+EBBTIDE_INLINE Floats clamped_swiglu(Clamp clamp, Floats gate, Floats up) {
+  const Floats limit = splat(clamp.limit);
+  gate = smaller(limit, gate);
+  return times_sigmoid(gate, gate * clamp.gain) * (larger(-limit, smaller(limit, up)) + 1.0f);
+}
+
 EBBTIDE_INLINE bool gives_activations(Epilogue epilogue) {
   return epilogue == Epilogue::kGated || epilogue == Epilogue::kActivated;
 }
@@ -57,8 +64,14 @@ inline void finish_row(const MatmulTask& task, int row, const float* sums) {
     const int width = is_gated ? kPanelWidth / 2 : kPanelWidth;
     Activation* output = task.output.row<Activation>(row) + task.panel * width;
     for (int column = 0; column < width; column += kLanes) {
-      const Floats value = activate(task.nonlinearity, sum_at(column));
-      store_activations(output + column, is_gated ? value * sum_at(width + column) : value);
+      Floats value = sum_at(column);
+      if (task.clamp.limit > 0) {
+        value = clamped_swiglu(task.clamp, value, sum_at(width + column));
+      } else {
+        value = activate(task.nonlinearity, value);
+        if (is_gated) value *= sum_at(width + column);
+      }
+      store_activations(output + column, value);
     }
     return;
   }

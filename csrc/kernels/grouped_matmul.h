@@ -16,6 +16,11 @@ template <int kBits>
 struct PackedGroup {
   static constexpr WeightFormat kFormat = {kBits, kBits == 6 ? 16 : 32};
   static constexpr int kSize = kFormat.group_size;
+  static constexpr bool kMayHaveOffsets = kSize == 32;
+
+  static EBBTIDE_INLINE PackedGroup first_of(const uint32_t* block, const PackedMatrix& matrix) {
+    return {block, matrix.strip_stride(), matrix.format.block_lines() * kStripWidth, 0};
+  }
 
   EBBTIDE_INLINE Words codes(int column, int quad) const {
     const uint32_t* from = block + at(column) + index * kFormat.group_lines() * kStripWidth;
@@ -51,10 +56,56 @@ struct PackedGroup {
   unsigned index;  // within the block
 };
 
-// The same as a line of scales, a line of offsets, and a line for each quad.
+// The same for a format with a table. Once looked up, its codes are like any others.
+template <int kGroupSize>
+struct TableGroup {
+  static constexpr WeightFormat kFormat = {4, kGroupSize};
+  static constexpr int kSize = kGroupSize;
+  static constexpr bool kMayHaveOffsets = false;
+  static_assert(kSlabBlocks * kFormat.block_groups() % kScalesPerWord == 0);
+
+  static EBBTIDE_INLINE TableGroup first_of(const uint32_t* block, const PackedMatrix& matrix) {
+    typedef uint8_t Bytes __attribute__((vector_size(16)));
+    const Bytes levels = load<Bytes>(matrix.format.levels) + uint8_t(matrix.format.middle());
+    Bytes copies[sizeof(Words) / sizeof(Bytes)];
+    for (Bytes& copy : copies) copy = levels;
+    return {load<Words>(copies), block, matrix.strip_stride(), 0};
+  }
+
+  EBBTIDE_INLINE Words codes(int column, int quad) const {
+    const uint32_t* from = block + at(column) + (1 + index * kFormat.group_lines()) * kStripWidth;
+    const Words both = load<Words>(from + quad % kFormat.group_lines() * kStripWidth);
+    return look_up_bytes(table, (quad < kFormat.group_lines() ? both : both >> 4) & 0x0f0f0f0fu);
+  }
+
+  EBBTIDE_INLINE Ints scale(int column) const {
+    const Words byte = load<Words>(block + at(column)) >> 8 * index & 0xffu;
+    const Floats multiple = (Floats)((byte << kScaleShift) + kScaleBias);
+    return as_group_scale(__builtin_convertvector(multiple, Ints));
+  }
+  EBBTIDE_INLINE Floats offset(int /*column*/) const { return Floats{}; }
+
+  EBBTIDE_INLINE void next() {
+    if (++index < kScalesPerWord) return;
+    index = 0;
+    block += kFormat.frame_lines() * kStripWidth;
+  }
+
+  EBBTIDE_INLINE size_t at(int column) const {
+    return column / kStripWidth * strip_stride + column % kStripWidth;
+  }
+
+  Words table;
+  const uint32_t* block;  // at a line of scales
+  size_t strip_stride;
+  unsigned index;  // among the groups of that line
+};
+
+// Either, as a line of scales, a line of offsets, and a line for each quad.
 template <int kGroupSize>
 struct UnpackedGroup {
   static constexpr int kSize = kGroupSize;
+  static constexpr bool kMayHaveOffsets = kSize == 32;
   static constexpr int kLines = 2 + kSize / 4;
   // An odd number of lines, so that the strips fall in different cache sets.
   static constexpr int kStripStride =
@@ -134,7 +185,7 @@ EBBTIDE_INLINE void add_group(const Group& group, bool has_offsets,
       });
     });
   };
-  if (Group::kSize == 32 && has_offsets) return add(true);  // no other size has any
+  if (Group::kMayHaveOffsets && has_offsets) return add(true);
   add(false);
 }
 
@@ -163,28 +214,28 @@ __attribute__((noinline)) void multiply_groups(const Group first, const GroupSla
   }
 }
 
-template <int kBits>
+template <class Packed>
 void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]) {
-  using Packed = PackedGroup<kBits>;
   using Unpacked = UnpackedGroup<Packed::kSize>;
   alignas(kLineBytes) uint32_t bytes[kPanelStrips * Unpacked::kStripStride];
   const WeightFormat& format = task.weight.format;
   const size_t strip_stride = task.weight.strip_stride();
-  const int block_words = format.block_lines() * kStripWidth;
   const int num_blocks = task.weight.num_blocks();
   const int num_tiles = divide_up(task.num_rows, kTileRows);
-  const size_t pace = divide_up(block_words, Packed::kFormat.block_groups() * num_tiles);
+  const int slab_groups = kSlabBlocks * Packed::kFormat.block_groups();
+  const int slab_words = format.lines_of(kSlabBlocks) * kStripWidth;
+  const size_t pace = divide_up(slab_words, slab_groups * num_tiles);
   const uint32_t* blocks = task.weight.panel(task.panel) + kStripWidth;
 
   for (int first = 0; first < num_blocks; first += kSlabBlocks) {
     const int num_groups =
         smaller(kSlabBlocks, num_blocks - first) * Packed::kFormat.block_groups();
     const GroupSlab slab = {num_groups, format.has_offsets, strip_stride};
-    const Packed packed = {blocks + first * block_words, strip_stride, block_words, 0};
+    const Packed packed = Packed::first_of(blocks + first / kSlabBlocks * slab_words, task.weight);
     const Rows inputs = {task.input.data + first * format.input_block_bytes(), task.input.stride};
     const int wanted = first + kSlabBlocks;
     const uint32_t* next = wanted < num_blocks ? blocks : task.next_panel + kStripWidth;
-    Lookahead ahead = {next + wanted % num_blocks * block_words, pace};
+    Lookahead ahead = {next + format.lines_of(wanted % num_blocks) * kStripWidth, pace};
     if (num_tiles == 1) {
       with_row_count(task.num_rows, [&]<int kRows>() {
         multiply_groups<kRows>(packed, slab, inputs, totals[0], ahead);
@@ -205,10 +256,16 @@ inline void matmul_groups(const MatmulTask& task) {
   alignas(kLineBytes) float totals[kMaxMatmulRows][kPanelWidth];
   __builtin_memset(totals, 0, task.num_rows * sizeof totals[0]);
   prefetch_next_header(task);
-  const int bits = task.weight.format.bits;
-  if (bits == 4) multiply_grouped_panel<4>(task, totals);
-  if (bits == 5) multiply_grouped_panel<5>(task, totals);
-  if (bits == 6) multiply_grouped_panel<6>(task, totals);
+  const WeightFormat& format = task.weight.format;
+  if (format.has_table) {
+    multiply_grouped_panel<TableGroup<32>>(task, totals);
+  } else if (format.bits == 4) {
+    multiply_grouped_panel<PackedGroup<4>>(task, totals);
+  } else if (format.bits == 5) {
+    multiply_grouped_panel<PackedGroup<5>>(task, totals);
+  } else {
+    multiply_grouped_panel<PackedGroup<6>>(task, totals);
+  }
   const HeaderLine<float> units(task, 0);
   for (int row = 0; row < task.num_rows; ++row) {
     for (int at = 0; at < kPanelWidth; ++at) totals[row][at] *= units.values[at];

@@ -46,13 +46,31 @@ Block decode_block(const uint32_t* words, const WeightFormat& format) {
   return block;
 }
 
+// `words` follow the header.
+Block decode_table_block(const uint32_t* words, const WeightFormat& format, int index) {
+  const int half = format.group_size / 2;
+  Block block;
+  for (int at = 0; at < kBlockInputs; ++at) {
+    const int group = (index * kBlockInputs + at) / format.group_size;
+    const int place = group % kScalesPerWord;
+    const uint32_t* frame = words + group / kScalesPerWord * format.frame_lines() * kStripWidth;
+    const uint32_t scale = (uint8_t(frame[0] >> 8 * place) << kScaleShift) + kScaleBias;
+    const int line = 1 + place * format.group_lines() + at % half / 4;
+    const int code = frame[line * kStripWidth] >> (at % 4 * 8 + at / half % 2 * 4) & 15;
+    block.values[at] = float(int(__builtin_bit_cast(float, scale)) * format.levels[code]);
+  }
+  return block;
+}
+
 void integer_embed(const PackedMatrix& table, int token, float* output) {
   const WeightFormat& format = table.format;
   const uint32_t* words = table.output(token);
   const float unit = load<float>(words);
+  const uint32_t* blocks = words + format.header_lines() * kStripWidth;
   for (int index = 0; index < table.num_blocks(); ++index) {
-    const int line = format.header_lines() + index * format.block_lines();
-    Block block = decode_block(words + line * kStripWidth, format);
+    Block block = format.has_table
+                      ? decode_table_block(blocks, format, index)
+                      : decode_block(blocks + format.lines_of(index) * kStripWidth, format);
     if (format.rotated) block.rotate_back();
     for (int at = 0; at < kBlockInputs; ++at) {
       const int column = index * kBlockInputs + at;

@@ -43,10 +43,17 @@ enum class Epilogue {
 
 enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
 
+// With a limit, it takes the place of a gated product's nonlinearity. See `ops.experts.Clamp`.
+struct Clamp {
+  float limit = 0;
+  float gain = 1;
+};
+
 struct MatmulTask {
   PackedMatrix weight;
   Epilogue epilogue;
   Nonlinearity nonlinearity;
+  Clamp clamp;
   float scale;  // multiplies floats, with their bias
   Rows input;   // quantised, if the weights are integers
   Rows output;

@@ -20,6 +20,12 @@ constexpr int kBlockQuads = kBlockInputs / 4;
 EBBTIDE_INLINE constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 EBBTIDE_INLINE constexpr int round_up(int value, int unit) { return divide_up(value, unit) * unit; }
 
+constexpr int kScalesPerWord = 4;  // in a format with a table
+// Such a scale's byte, moved up by so many bits, and with this added, is a float32 of 0.5 to
+// 30,720.
+constexpr int kScaleShift = 20;
+constexpr uint32_t kScaleBias = 126u << 23;
+
 // What goes with the bytes of each group in a row of quantised inputs.
 struct InputGroup {
   float scale;
@@ -37,6 +43,9 @@ struct InputGroup {
 //   4 to 6 bits  A float unit; then for each block its groups' codes, and as 16-bit multiples of
 //                the unit their scales and then their offsets. A weight is
 //                scale * (code - 2^(bits - 1)) + offset.
+//   a table      A float unit; then for each four groups a word of their scales, and their 4-bit
+//                codes. A weight is scale * levels[code]. A scale is a multiple of the unit, as a
+//                float of 4 bits of exponent and 3 of fraction, rounded down to a whole number.
 struct WeightFormat {
   int bits = 16;
   int group_size = 0;  // inputs: 32 for 4 and 5 bits, 16 for 6
@@ -44,10 +53,19 @@ struct WeightFormat {
   // Each block of weights, and of inputs, goes through one orthogonal matrix. That cancels in the
   // product, and spreads an outlier over the block, so that its neighbours keep their precision.
   bool rotated = false;
+  bool has_table = false;
+  // From -16 to 15, as 5-bit codes are, so that x86's 16-bit sums of a group cannot overflow.
+  int8_t levels[16] = {};
 
   EBBTIDE_INLINE constexpr bool is_integer() const { return bits < 16; }
   EBBTIDE_INLINE constexpr bool is_grouped() const { return bits < 8; }
+  // The kernels multiply unsigned bytes, in which this stands for zero.
+  EBBTIDE_INLINE constexpr int middle() const { return has_table ? 16 : 1 << (bits - 1); }
   EBBTIDE_INLINE constexpr bool has_kernel() const {
+    for (const int level : levels) {
+      if (level < -middle() || level >= middle()) return false;
+    }
+    if (has_table && (bits != 4 || has_offsets || rotated)) return false;
     if (bits == 4 || bits == 5) return group_size == 32;
     return !has_offsets && (bits == 6 ? group_size == 16 : bits == 8 || bits == 16);
   }
@@ -58,11 +76,18 @@ struct WeightFormat {
   EBBTIDE_INLINE constexpr int group_lines() const { return group_size * bits / 32; }
   EBBTIDE_INLINE constexpr int block_groups() const { return kBlockInputs / group_size; }
   EBBTIDE_INLINE constexpr int block_lines() const {
-    return code_lines() + (is_grouped() ? block_groups() * (1 + has_offsets) / 2 : 0);
+    return code_lines() + (is_grouped() && !has_table ? block_groups() * (1 + has_offsets) / 2 : 0);
   }
+  // That so many blocks take, after the header.
+  EBBTIDE_INLINE constexpr int lines_of(int num_blocks) const {
+    const int shared = has_table ? divide_up(num_blocks * block_groups(), kScalesPerWord) : 0;
+    return num_blocks * block_lines() + shared;
+  }
+  // With a table: from one word of scales to the next.
+  EBBTIDE_INLINE constexpr int frame_lines() const { return 1 + kScalesPerWord * group_lines(); }
   EBBTIDE_INLINE constexpr int lines_for(int num_inputs) const {
     if (!is_integer()) return round_up(divide_up(num_inputs, 2), kPairsMultiple);
-    return header_lines() + divide_up(num_inputs, kBlockInputs) * block_lines();
+    return header_lines() + lines_of(divide_up(num_inputs, kBlockInputs));
   }
 
   // A row of quantised inputs is its groups, or for 8 bits one group that spans it.

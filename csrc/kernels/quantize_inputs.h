@@ -77,7 +77,7 @@ EBBTIDE_INLINE PairSums sum_pairs(const int8_t (&bytes)[kCount]) {
 template <int kGroupSize>
 void quantize_groups(const Activation* input, const PackedMatrix& weight, char* output) {
   constexpr int kGroupVectors = kGroupSize / kLanes;
-  const int middle_code = 1 << (weight.format.bits - 1);
+  const int middle_code = weight.format.middle();
   for (int index = 0; index < weight.num_blocks(); ++index) {
     const Block block = read_block(input, weight.num_inputs, index, weight.format.rotated);
     for (int first = 0; first < kBlockInputs; first += kGroupSize) {

@@ -82,7 +82,8 @@ void choose_by_sigmoid(const MoE& moe, const float* scores, float* scratch,
 }
 
 Linear up_product(const Expert& expert, Activating activating, Rows input, Rows inner) {
-  return {expert.up, activating.epilogue, input, inner, activating.nonlinearity};
+  return {expert.up, activating.epilogue, input, inner, activating.nonlinearity,
+          1,         activating.clamp};
 }
 
 // The choices are worked off in order of expert, in waves of as many as the scratch has rows. So
@@ -108,7 +109,9 @@ class Routing {
       } else {
         choose_by_softmax(moe, scores, choices);
       }
-      for (Choice& choice : choices) choice.weight *= scale;
+      for (Choice& choice : choices) {
+        choice.weight *= moe.expert_scales ? scale * moe.expert_scales[choice.expert] : scale;
+      }
       std::ranges::sort(choices, {}, &Choice::expert);
     });
     for (Choice& choice : choices_) choice.place = first_places_[choice.expert + 1]++;
@@ -182,8 +185,10 @@ void clear(Workers& workers, Rows rows, int width, int num_rows) {
 // All the products that read the op's own input go between the same two barriers.
 void multiply_input(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input,
                     int num_rows) {
-  std::vector<Product> products = {
-      {{moe.router, Epilogue::kStore, input, scratch.scores}, num_rows}};
+  const Rows router_input = moe.router_input.data ? moe.router_input : input;
+  Linear router = {moe.router, Epilogue::kStore, router_input, scratch.scores};
+  router.scale = moe.score_scale;
+  std::vector<Product> products = {{router, num_rows}};
   if (const auto& shared = moe.shared) {
     products.push_back(
         {up_product(shared->expert, shared->activating, input, scratch.inner), num_rows});

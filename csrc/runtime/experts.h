@@ -16,6 +16,7 @@ struct Expert {
 struct Activating {
   Epilogue epilogue = Epilogue::kGated;  // or kActivated
   Nonlinearity nonlinearity = Nonlinearity::kSilu;
+  Clamp clamp = {};
 };
 
 struct SigmoidScoring {
@@ -48,6 +49,9 @@ struct MoE {
   std::optional<Latent> latent = {};
   float routed_scale = 1;
   float scale = 1;
+  Rows router_input = {};  // activations; without them, the router reads the op's input
+  float score_scale = 1;
+  const float* expert_scales = nullptr;
 };
 
 // Each has `num_rows` rows, which must be at least as many as the op has.

@@ -142,6 +142,7 @@ class Round {
         .weight = linear.weight,
         .epilogue = linear.epilogue,
         .nonlinearity = linear.nonlinearity,
+        .clamp = linear.clamp,
         .scale = linear.scale,
         .input = part.operands.from(piece.first_row),
         .output = linear.output.from(part.first_row + piece.first_row),

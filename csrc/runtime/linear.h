@@ -15,6 +15,7 @@ struct Linear {
   Rows output;
   Nonlinearity nonlinearity = Nonlinearity::kSilu;  // for the epilogues that have one
   float scale = 1;                                  // for the others
+  Clamp clamp = {};
 };
 
 struct Product {

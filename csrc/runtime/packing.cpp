@@ -98,6 +98,37 @@ void encode_groups(const uint8_t* codes, const float* scales, const float* offse
   }
 }
 
+// The unit is a power of two, so that the scales' own bits serve.
+void encode_table_scales(const float* scales, int num_groups, const WeightFormat& format,
+                         uint32_t* words) {
+  constexpr int kOctave = 1 << 23;   // in a float's bits
+  constexpr int kLargestPower = 14;  // of a multiple
+  int largest = 0;
+  for (int group = 0; group < num_groups; ++group) {
+    largest = std::max(largest, std::bit_cast<int>(scales[group]));
+  }
+  const int unit = std::max(largest / kOctave - kLargestPower, 0) * kOctave;
+  words[0] = unit;
+  uint32_t* frames = words + format.header_lines();
+  for (int group = 0; group < num_groups; ++group) {
+    const int above_half = std::max(std::bit_cast<int>(scales[group]) - unit + kOctave, 0);
+    frames[group / kScalesPerWord * format.frame_lines()] |= uint32_t(above_half >> kScaleShift)
+                                                             << group % kScalesPerWord * 8;
+  }
+}
+
+// Gives a group of 32 the order that the kernels read, where a byte's codes are 16 inputs apart.
+void part_neighbours(const uint8_t* codes, uint32_t* words) {
+  using Bytes = uint8_t __attribute__((vector_size(8)));
+  using Pairs = uint16_t __attribute__((vector_size(16)));
+  Bytes halves[2];
+  std::memcpy(halves, codes, sizeof halves);
+  const Pairs first = __builtin_convertvector(halves[0], Pairs);
+  const Pairs second = __builtin_convertvector(halves[1], Pairs);
+  const Pairs parted = ((first | first << 4) & 0x0f0f) | ((second << 4 | second << 8) & 0xf0f0);
+  std::memcpy(words, &parted, sizeof parted);
+}
+
 }  // namespace
 
 void pack_rows(const Kernels& kernels, const uint16_t* rows, RowRun run,
@@ -131,6 +162,28 @@ void pack_groups(const uint8_t* codes, const float* scales, const float* offsets
   pack_encoded(run, matrix, [&](int row, uint32_t* words) {
     encode_groups(codes + row * width, scales + row * num_groups,
                   offsets ? offsets + row * num_groups : nullptr, num_groups, matrix.format, words);
+  });
+}
+
+void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* scales, RowRun run,
+                       const PackedMatrix& matrix) {
+  constexpr int kGroupBytes = 16;
+  const WeightFormat& format = matrix.format;
+  const int num_groups = matrix.num_inputs / format.group_size;
+  const int frame_lines = format.frame_lines(), group_lines = format.group_lines();
+  pack_encoded(run, matrix, [&](size_t row, uint32_t* words) {
+    encode_table_scales(scales + row * num_groups, num_groups, format, words);
+    const uint8_t* from = codes + row * num_groups * kGroupBytes;
+    uint32_t* first = words + format.header_lines() + 1;
+    for (int group = 0; group < num_groups; ++group, from += kGroupBytes) {
+      uint32_t* to =
+          first + group / kScalesPerWord * frame_lines + group % kScalesPerWord * group_lines;
+      if (are_neighbours) {
+        part_neighbours(from, to);
+      } else {
+        std::memcpy(to, from, kGroupBytes);
+      }
+    }
   });
 }
 

@@ -32,4 +32,10 @@ void pack_rows(const Kernels&, const uint16_t* rows, RowRun, const PackedMatrix&
 void pack_groups(const uint8_t* codes, const float* scales, const float* offsets, RowRun,
                  const PackedMatrix&);
 
+// The same for a format with a table, with two codes to a byte, the earlier in its low half. They
+// are those of neighbouring inputs, or else half a group apart. Scales may not be negative, and
+// keep 3 bits of fraction.
+void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* scales, RowRun,
+                       const PackedMatrix&);
+
 }  // namespace ebbtide

@@ -83,6 +83,11 @@ EBBTIDE_INLINE void accumulate_halves(const int16_t* pair, const Ints (&weights)
                      *reinterpret_cast<const int16_t (*)[2]>(pair), "xmm14", "xmm15");
 }
 
+// Each byte of `indices`, which is below 16, picks one of the table's, which repeat after 16.
+EBBTIDE_INLINE Words look_up_bytes(Words table, Words indices) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
 // The first factor of a product of bytes is unsigned, so signed inputs get this added.
 constexpr int kInputBias = 128;
 

@@ -73,6 +73,11 @@ EBBTIDE_INLINE void accumulate_halves(const int16_t* pair, const Ints (&weights)
   });
 }
 
+// Each byte of `indices`, which is below 16, picks one of the table's, which repeat after 16.
+EBBTIDE_INLINE Words look_up_bytes(Words table, Words indices) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
 // The first factor of a product of bytes is unsigned, so signed inputs get this added.
 constexpr int kInputBias = 128;
 

@@ -16,6 +16,10 @@ EBBTIDE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return (Floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
 }
 
+EBBTIDE_INLINE Words look_up_bytes(Words table, Words indices) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+
 constexpr int kInputBias = 0;
 
 EBBTIDE_INLINE Ints dot_bytes(Ints a, Ints b, Ints sum) {

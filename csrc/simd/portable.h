@@ -12,6 +12,15 @@ constexpr int tile_strips(int /*rows*/) { return 1; }
 
 EBBTIDE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
+// Out of line, since a baseline without such an instruction takes it a byte at a time.
+__attribute__((noinline)) inline Words look_up_bytes(Words table, Words indices) {
+  uint8_t entries[sizeof(Words)], bytes[sizeof(Words)];
+  store(entries, table);
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return load<Words>(bytes);
+}
+
 constexpr int kInputBias = 0;
 
 EBBTIDE_INLINE Ints multiply_bytes(Ints a, Ints b) {

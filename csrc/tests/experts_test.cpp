@@ -26,6 +26,10 @@ struct Design {
   bool has_latent = false;
   float routed_scale = 1;
   float scale = 1;
+  Clamp clamp = {};  // of the routed experts
+  float score_scale = 1;
+  bool has_expert_scales = false;
+  bool router_reads_negated = false;  // the input, as one of its own
 
   Activating activating() const {
     return gated ? Activating{} : Activating{Epilogue::kActivated, Nonlinearity::kRelu2};
@@ -54,9 +58,15 @@ struct Mlp {
         up(kernels, inner, width, gated, seed),
         down(kernels, width, inner, false, seed + 200) {}
 
-  std::vector<float> of(const float* input) const {
+  std::vector<float> of(const float* input, Clamp clamp = {}) const {
     std::vector<float> inner = product(up, input, down.num_inputs);
     for (int at = 0; at < down.num_inputs; ++at) {
+      if (const double limit = clamp.limit; limit > 0) {
+        const double gate = std::min(double(inner[at]), limit);
+        const double linear = std::clamp(up.product(input, down.num_inputs + at), -limit, limit);
+        inner[at] = gate * sigmoid(clamp.gain * gate) * (linear + 1);
+        continue;
+      }
       inner[at] = gated ? inner[at] * sigmoid(inner[at]) * up.product(input, down.num_inputs + at)
                         : std::pow(std::max(inner[at], 0.0f), 2);
     }
@@ -84,6 +94,9 @@ class Layer {
     if (design.has_latent) moe.latent = {into_.packed, out_of_.packed};
     moe.routed_scale = design.routed_scale;
     moe.scale = design.scale;
+    moe.activating.clamp = design.clamp;
+    moe.score_scale = design.score_scale;
+    if (design.has_expert_scales) moe.expert_scales = expert_scales_.data();
   }
 
   // Without a residual the output starts as NaN.
@@ -102,7 +115,12 @@ class Layer {
                                 latent_sums.rows()};
     ThreadPool pool(num_threads);
     Workers workers(kernels_, pool);
-    run_experts(workers, moe, scratch, input.rows(), output.rows(), !residual.empty(), num_rows);
+    std::vector<float> negated = inputs;
+    for (float& value : negated) value = -value;
+    Matrix router_input(negated, kWidth, kernels_.activation_bytes);
+    MoE op = moe;
+    if (design_.router_reads_negated) op.router_input = router_input.rows();
+    run_experts(workers, op, scratch, input.rows(), output.rows(), !residual.empty(), num_rows);
     return output;
   }
 
@@ -135,8 +153,10 @@ class Layer {
     const std::vector<float> latent = product(into_, input, kLatentWidth);
     std::vector<float> sums(routed_width_);
     for (int rank = 0; rank < moe.top_k; ++rank) {
-      const double weight = design_.routed_scale * odds(input, ranked[rank]) / total;
-      const auto own = experts_[ranked[rank]].of(design_.has_latent ? latent.data() : input);
+      double weight = design_.routed_scale * odds(input, ranked[rank]) / total;
+      if (design_.has_expert_scales) weight *= expert_scales_[ranked[rank]];
+      const auto own =
+          experts_[ranked[rank]].of(design_.has_latent ? latent.data() : input, design_.clamp);
       for (int at = 0; at < routed_width_; ++at) sums[at] += weight * own[at];
     }
     if (design_.has_latent) sums = product(out_of_, sums.data(), kWidth);
@@ -151,7 +171,9 @@ class Layer {
 
  private:
   double odds(const float* input, int expert) const {
-    const double score = router_.product(input, expert);
+    double score = router_.product(input, expert);
+    if (design_.router_reads_negated) score = 2 * router_.plain_bias[expert] - score;
+    score *= design_.score_scale;
     return design_.sigmoid ? sigmoid(score) : std::exp(score);
   }
 
@@ -159,6 +181,7 @@ class Layer {
   const Design design_;
   const int routed_width_ = design_.has_latent ? kLatentWidth : kWidth;
   const std::vector<float> choice_bias_ = random_values(design_.num_experts, 99, 0.3f);
+  const std::vector<float> expert_scales_ = random_values(design_.num_experts, 98);
   Weights router_ = {kernels_, design_.num_experts + design_.has_shared_gate, kWidth, false, 100};
   Weights into_ = {kernels_, kLatentWidth, kWidth, false, 102};
   Weights out_of_ = {kernels_, kWidth, kLatentWidth, false, 104};
@@ -217,6 +240,13 @@ KERNEL_TEST(a_mixture_takes_a_shared_expert_a_latent_space_and_experts_without_a
   design.has_latent = true;
   design.routed_scale = 0.7f;
   check_mixture(kernels, design, true, 9);
+}
+
+KERNEL_TEST(a_mixture_takes_a_clamp_and_a_router_with_its_own_input_and_scales) {
+  check_mixture(kernels, {.num_experts = 5, .top_k = 2, .clamp = {1.25f, 1.702f}}, true, 9);
+  Design design = {.num_experts = 7, .top_k = 3, .score_scale = 0.4f, .has_expert_scales = true};
+  design.router_reads_negated = true;
+  check_mixture(kernels, design, false, 9);
 }
 
 KERNEL_TEST(an_expert_that_no_row_takes_is_not_read) {

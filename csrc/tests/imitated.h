@@ -48,6 +48,19 @@ __attribute__((noinline)) Vector add_products(Vector sum, Vector a, Vector b) {
   return (Vector)((Lanes)sum + (Lanes)sum_products<int32_t, First, Second>(a, b));
 }
 
+// Within each 16 bytes. An index with its top bit set gives zero.
+template <class Vector>
+__attribute__((noinline)) Vector shuffle_bytes(Vector table, Vector indices) {
+  uint8_t entries[sizeof(Vector)], bytes[sizeof(Vector)];
+  __builtin_memcpy(entries, &table, sizeof table);
+  __builtin_memcpy(bytes, &indices, sizeof indices);
+  for (size_t at = 0; at < sizeof(Vector); ++at) {
+    bytes[at] = bytes[at] & 0x80 ? 0 : entries[at / 16 * 16 + bytes[at] % 16];
+  }
+  __builtin_memcpy(&table, bytes, sizeof table);
+  return table;
+}
+
 // To nearest, ties to even. Denormals become zero.
 __attribute__((noinline)) inline auto cvtneps(Floats values) {
   typedef uint16_t Halves __attribute__((vector_size(32)));
@@ -120,6 +133,7 @@ inline Words add_bf16(Words sum, Words a, Words b) { return (Words)dpbf16((Float
 #define _mm512_dpbusd_epi32 imitation::add_products<uint8_t, int8_t>
 #define _mm512_dpwssd_epi32 imitation::add_products<int16_t, int16_t>
 #define _mm512_cvtneps_pbh imitation::cvtneps
+#define _mm512_shuffle_epi8 imitation::shuffle_bytes
 #define _mm512_fmadd_ps imitation::fmadd
 #define _mm512_dpbf16_ps(sum, a, b) imitation::dpbf16(sum, (Words)(a), (Words)(b))
 #define _mm512_maddubs_epi16 imitation::sum_products<int16_t, uint8_t, int8_t>

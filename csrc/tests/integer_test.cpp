@@ -47,6 +47,24 @@ struct Weights {
                 {0, num_outputs, {}}, packed);
   }
 
+  // Random codes, but the first two rows hold only codes 7 and 15. Scales span 11 octaves, and one
+  // in each row is too small to count.
+  void fill_through_table(bool are_neighbours) {
+    const size_t width = packed.num_inputs;
+    std::mt19937 random(5);
+    std::vector<float> scales(num_outputs * width / 32);
+    for (float& scale : scales) scale = std::ldexp(8.0f + random() % 8, -10 - int(random() % 11));
+    for (int row = 0; row < num_outputs; ++row) scales[row * width / 32 + row % 3] = 1e-20f;
+    std::vector<uint8_t> bytes(num_outputs * width / 2);
+    for (size_t at = 0; at < num_outputs * width; ++at) {
+      const int code = at < width ? 7 : at < 2 * width ? 15 : random() % 16;
+      plain.push_back(scales[at / 32] * packed.format.levels[code]);
+      const size_t byte = are_neighbours ? at / 2 : at / 32 * 16 + at % 16;
+      bytes[byte] |= code << (are_neighbours ? at % 2 : at / 16 % 2) * 4;
+    }
+    pack_table_groups(bytes.data(), are_neighbours, scales.data(), {0, num_outputs, {}}, packed);
+  }
+
   int num_outputs;
   std::vector<float> plain;
   std::vector<uint32_t> words;
@@ -134,6 +152,22 @@ KERNEL_TEST(stored_codes_give_exact_products_and_embeddings) {
     for (const int rows : {++num_rows, 13}) {
       check_product(kernels, weights, exact_inputs(rows, 352), 1e-4);
     }
+  }
+}
+
+// FP4's levels, and the widest that a table may have. The widths end at each place of a word of
+// scales.
+KERNEL_TEST(codes_with_a_table_give_exact_products_and_embeddings) {
+  constexpr WeightFormat kFormats[] = {
+      {4, 32, false, false, true, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}},
+      {4, 32, false, false, true, {9, -3, 5, 0, -7, 2, 11, 15, 1, -1, 4, -9, 13, -13, 7, -16}}};
+  for (const int num_rows : {1, 2, 3, 4, 5, 6, 7, 17}) {
+    const int width = 320 + num_rows % 4 * 32;
+    Weights weights(kFormats[num_rows / 2 % 2], 70, width);
+    CHECK(weights.packed.format.has_kernel());
+    weights.fill_through_table(/*are_neighbours=*/num_rows % 2);
+    CHECK(embedding_error(kernels, weights) < 1e-9);
+    check_product(kernels, weights, exact_inputs(num_rows, width), 1e-6);
   }
 }
 

@@ -18,12 +18,19 @@ class Placement:
 
 class WeightFormat:
     def __init__(
-        self, bits: int, group_size: int = 0, has_offsets: bool = False, rotated: bool = False
+        self,
+        bits: int,
+        group_size: int = 0,
+        has_offsets: bool = False,
+        rotated: bool = False,
+        levels: Sequence[int] = (),
     ) -> None: ...
     @property
     def bits(self) -> int: ...
     @property
     def rotated(self) -> bool: ...
+    @property
+    def has_table(self) -> bool: ...
     def lines_for(self, num_inputs: int, /) -> int: ...
     def input_stride(self, num_inputs: int, /) -> int: ...
 
@@ -38,6 +45,15 @@ class PackedMatrix:
     ) -> None: ...
     def pack(
         self, kernels: Kernels, rows: Bf16Array, first_row: int, placement: Placement, /
+    ) -> None: ...
+    def pack_table_groups(
+        self,
+        codes: ByteArray,
+        are_neighbours: bool,
+        scales: Float32Array,
+        first_row: int,
+        placement: Placement,
+        /,
     ) -> None: ...
     def pack_groups(
         self,
@@ -127,6 +143,8 @@ class RecurrentLayer:
     def set_skip(self, address: int, /) -> None: ...
 
 class MoeLayer:
+    router_input: Rows
+    score_scale: float
     routed_scale: float
     scale: float
     def __init__(
@@ -150,6 +168,8 @@ class MoeLayer:
         has_gate: bool,
         /,
     ) -> None: ...
+    def set_clamp(self, limit: float, gain: float, /) -> None: ...
+    def set_expert_scales(self, address: int, /) -> None: ...
     def set_latent(self, into: PackedMatrix, out_of: PackedMatrix, /) -> None: ...
 
 class MoeScratch:

@@ -55,8 +55,8 @@ def test_each_type_reads_as_the_gguf_package_does(stored, tmp_path):
     slack = 1e-6 * np.abs(expected).max()
     np.testing.assert_allclose(read, expected, rtol=2**-8, atol=slack)
     assert tensor.read(9, 9).shape == (0, 512)
-    assert is_grouped(tensor) == stored.name.startswith("Q")
-    if is_grouped(tensor):
+    assert is_grouped(tensor) == stored.name.startswith(("Q", "MX"))
+    if stored.name.startswith("Q"):
         form, rows = tensor.group_format, tensor.read_groups(2, 9)
         assert rows.codes.max() == 2**form.bits - 1
         assert (rows.offsets is not None) == form.has_offsets

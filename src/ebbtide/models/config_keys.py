@@ -36,6 +36,7 @@ UNSUPPORTED_KEYS: dict[str, object] = {
     "per_layer_config": {},
     "pruned_heads": {},
     "qk_layernorm": False,
+    "quantization_config": {},
     "query_pre_attn_scalar": None,
     "residual_multiplier": 1,
     "rope_interleaved": False,

@@ -4,8 +4,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from ebbtide.ops.trace import Op
+from ebbtide.ops.trace import Op, PreNorm
 from ebbtide.ops.weights import Linear, Parameter
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's SwiGLU: g * sigmoid(gain * g) * (u + 1).
+
+    g is the gate, or `limit` if that is less. u is the up, kept within plus and minus `limit`.
+    """
+
+    limit: float
+    gain: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,7 +34,7 @@ class MoE(Op):
     name = "experts"
     x: Op
     router: Linear
-    experts: tuple[tuple[Linear, Linear], ...]  # up (gated or not) and down; all alike, no biases
+    experts: tuple[tuple[Linear, Linear], ...]  # up (gated or not) and down; all alike
     top_k: int
     renormalize: bool  # whether the chosen experts' weights are divided by their sum
     residual: Op | None = None
@@ -40,6 +51,10 @@ class MoE(Op):
     has_shared_gate: bool = False
     latent: tuple[Linear, Linear] | None = None  # whole, and with the shard axis "sums"
     scale: float = 1.0
+    clamp: Clamp | None = None  # takes the place of the routed experts' gated activation
+    router_input: PreNorm | None = None  # what the router takes in place of x
+    score_scale: float = 1.0  # multiplies all the router's outputs
+    expert_scales: Parameter | None = None  # [experts] multiply the weights, after renormalising
 
     @property
     def products(self) -> Iterable[Linear]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeGuard
 
+import numpy as np
+
 from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
 
 
@@ -18,20 +20,46 @@ class TensorSource(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class GroupFormat:
-    """A weight is scale * (code - 2 ** (bits - 1)) + offset. A group of inputs shares those two."""
+    """A weight is scale * (code - 2 ** (bits - 1)) + offset. A group of inputs shares those two.
+
+    With `levels`, it is scale * levels[code], and a byte holds two codes, the earlier in its low
+    half. Such scales are not negative, and have at most 3 bits of fraction.
+    """
 
     bits: Literal[4, 5, 6, 8]
     group_size: Literal[16, 32]
     has_offsets: bool  # only with groups of 32
+    levels: tuple[int, ...] = ()  # one for each 4-bit code
+    pairs_neighbours: bool = False  # in a byte; otherwise its codes are half a group apart
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 2 if self.levels else 1
 
 
 @dataclass(frozen=True, slots=True)
 class GroupedRows:
     """Contiguous arrays."""
 
-    codes: ByteArray  # [rows, inputs], each below 2 ** bits
+    codes: ByteArray  # [rows, inputs / codes_per_byte]
     scales: Float32Array  # [rows, groups]
     offsets: Float32Array | None  # [rows, groups]
+
+    def values(self, group_format: GroupFormat) -> Float32Array:
+        """[rows, inputs]."""
+        size = group_format.group_size
+        if group_format.levels:
+            run = 1 if group_format.pairs_neighbours else size // 2
+            both = self.codes.reshape(-1, run)
+            values = np.array(group_format.levels, np.float32)[np.hstack([both & 15, both >> 4])]
+        else:
+            centred = (self.codes - np.uint8(2 ** (group_format.bits - 1))).view(np.int8)
+            values = centred.astype(np.float32)
+        values = values.reshape(-1, size)
+        values *= self.scales.reshape(-1, 1)
+        if self.offsets is not None:
+            values += self.offsets.reshape(-1, 1)
+        return values.reshape(len(self.scales), self.scales.shape[1] * size)
 
 
 class GroupedSource(TensorSource, Protocol):

@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import TensorSource
+from ebbtide.weights.mxfp4 import GROUP_SIZE, Mxfp4Matrix
 from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.stored import FLOAT_TYPES, StoredTensor, by_name
 
@@ -37,6 +38,10 @@ class Checkpoint:
         """A stack of matrices comes as one matrix, with the rows of each in turn."""
         return _Outline(unstacked(shape))
 
+    def take_mxfp4(self, name: str, *shape: int) -> TensorSource:
+        """As `take`, for a matrix that is stored as NAME_blocks and NAME_scales."""
+        return Mxfp4Matrix(unstacked(shape), _unreadable, _unreadable)
+
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         """Takes two tensors that the config says are one. They come back as one object if so."""
         # Tools that save tied weights keep the first name, the second, or both.
@@ -52,12 +57,14 @@ def unstacked(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape
 
 
+def _unreadable(start: int, stop: int) -> NoReturn:
+    raise RuntimeError("this model was located without its weights")
+
+
 @dataclass(frozen=True, eq=False)
 class _Outline:
     shape: tuple[int, ...]
-
-    def read(self, start: int, stop: int) -> Bf16Array:
-        raise RuntimeError("this model was located without its weights")
+    read = staticmethod(_unreadable)
 
 
 class StoredCheckpoint(Checkpoint):
@@ -73,24 +80,48 @@ class StoredCheckpoint(Checkpoint):
         self._unclaimed -= {name for name in self._unclaimed if re.fullmatch(pattern, name)}
 
     def take(self, name: str, *shape: int) -> StoredTensor:
-        model, tensor = self._model, self._tensors.get(name)
-        if tensor is None:
-            raise ModelLoadError(
-                f"{model} is missing tensor {name}, which {self._config} calls for."
-            )
+        tensor = self._find(name)
         if tensor.type.name not in FLOAT_TYPES and tensor.type.unpack is None:
             raise ModelLoadError(
-                f"{model} stores tensor {name} as {shown(tensor.type.name)}. Only bf16, fp16 and "
-                "fp32 are supported: use a checkpoint that is not quantized."
+                f"{self._model} stores tensor {name} as {shown(tensor.type.name)}. Only bf16, fp16 "
+                "and fp32 are supported: use a checkpoint that is not quantized."
             )
-        if not self._fits(tensor, shape):
-            raise ModelLoadError(
-                f"{model} has tensor {name} of shape {list(tensor.shape)}, where {self._config} "
-                f"calls for {list(shape)}."
-            )
-        self._unclaimed.discard(name)
+        self._claim(tensor, shape)
         shape = unstacked(shape)
         return tensor if tensor.shape == shape else replace(tensor, shape=shape)
+
+    def take_mxfp4(self, name: str, *shape: int) -> TensorSource:
+        (num_rows, width), groups = unstacked(shape), (*shape[:-1], shape[-1] // GROUP_SIZE)
+
+        def take_bytes(ending: str, *stored_shape: int) -> StoredTensor:
+            tensor = self._find(name + ending)
+            if tensor.type.name != "U8":
+                raise ModelLoadError(
+                    f"{self._model} stores tensor {tensor.name} as {shown(tensor.type.name)}, "
+                    "where MXFP4 calls for U8."
+                )
+            self._claim(tensor, stored_shape)
+            return replace(tensor, shape=(num_rows, tensor.num_bytes // num_rows))
+
+        codes = take_bytes("_blocks", *groups, GROUP_SIZE // 2)
+        scales = take_bytes("_scales", *groups)
+        origin = scales.source.name, scales.name
+        return Mxfp4Matrix((num_rows, width), codes.read_bytes, scales.read_bytes, *origin)
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
+            raise ModelLoadError(
+                f"{self._model} is missing tensor {name}, which {self._config} calls for."
+            )
+        return self._tensors[name]
+
+    def _claim(self, tensor: StoredTensor, shape: tuple[int, ...]) -> None:
+        if not self._fits(tensor, shape):
+            raise ModelLoadError(
+                f"{self._model} has tensor {tensor.name} of shape {list(tensor.shape)}, where "
+                f"{self._config} calls for {list(shape)}."
+            )
+        self._unclaimed.discard(tensor.name)
 
     def _fits(self, tensor: StoredTensor, shape: tuple[int, ...]) -> bool:
         return tensor.shape == shape

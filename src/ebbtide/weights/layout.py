@@ -89,7 +89,11 @@ def refuse_quantized(model: str, config: Mapping[str, Any]) -> None:
         scheme = config.get(key)
         if scheme:
             method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-            raise _quantized_error(model, key, method)
+            if (key, method) != (
+                "quantization_config",
+                "mxfp4",
+            ):  # which is up to the family
+                raise _quantized_error(model, key, method)
 
 
 def refuse_modelopt(model: str, folder: Path) -> None:

@@ -16,6 +16,7 @@ from ebbtide.weights.stored import FLOAT_TYPES, StoredFile, StoredTensor, Tensor
 _LENGTH_BYTES = 8
 # Skipping less of each row costs more in calls than it saves in copying.
 _LEAST_SKIPPED_BYTES = 2048
+_SIZED_TYPES = FLOAT_TYPES | {"U8": TensorType("U8", np.dtype("u1"))}
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -51,8 +52,8 @@ def open_safetensors(path: Path) -> dict[str, StoredTensor]:
         first, last = entry.data_offsets
         if data_start + first != end or last < first:
             raise damaged(file.name, f"tensor {shown(name)} overlaps another or leaves a gap")
-        stored = FLOAT_TYPES.get(entry.dtype) or TensorType(entry.dtype, np.dtype("V"))
-        if entry.dtype in FLOAT_TYPES and last - first != stored.num_bytes(math.prod(entry.shape)):
+        stored = _SIZED_TYPES.get(entry.dtype) or TensorType(entry.dtype, np.dtype("V"))
+        if entry.dtype in _SIZED_TYPES and last - first != stored.num_bytes(math.prod(entry.shape)):
             raise damaged(
                 file.name,
                 f"tensor {shown(name)} has {last - first:,} bytes, which is not the size of "

@@ -112,16 +112,16 @@ class StoredTensor:
         return self.type.num_bytes(math.prod(self.shape))
 
     def read(self, start: int, stop: int) -> Bf16Array:
-        values = self._read_bytes(start, stop).view(self.type.block)
+        values = self.read_bytes(start, stop).view(self.type.block)
         return self._as_bf16(values).reshape(-1, *self.shape[1:])
 
     def read_floats(self, start: int, stop: int) -> Float32Array:
-        stored = self._read_bytes(start, stop).view(self.type.block)
+        stored = self.read_bytes(start, stop).view(self.type.block)
         if self.type.name == "BF16":
             stored = (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
 
-    def _read_bytes(self, start: int, stop: int) -> ByteArray:
+    def read_bytes(self, start: int, stop: int) -> ByteArray:
         """Returns [rows, bytes of a row]."""
         rows, row_bytes = range(self.shape[0])[start:stop], self.num_bytes // self.shape[0]
         data = self.source.read(self.offset + rows.start * row_bytes, len(rows) * row_bytes)

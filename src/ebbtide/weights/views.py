@@ -40,6 +40,17 @@ def row_runs(source: TensorSource, starts: Sequence[int], size: int) -> TensorSo
     return view(source, starts, size, (len(starts) * size, *source.shape[1:]))
 
 
+def alternate_rows(source: TensorSource) -> tuple[TensorSource, TensorSource]:
+    """The even rows, and the odd ones. A `GroupedSource` gives two."""
+    view = _GroupedAlternateRows if is_grouped(source) else _AlternateRows
+    shape = (source.shape[0] // 2, *source.shape[1:])
+    return view(source, (0,), 1, shape), view(source, (1,), 1, shape)
+
+
+def rows_as_vectors(matrix: TensorSource) -> list[TensorSource]:
+    return [_Vector(matrix, row, matrix.shape[1:]) for row in range(matrix.shape[0])]
+
+
 def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
     """Columns [start:stop]. They are a `GroupedSource` if they are whole groups of one."""
     if isinstance(matrix, _Transposed):
@@ -139,6 +150,33 @@ class _GroupedRows(_Rows):
         return _stacked([source.read_groups(*run) for run in self._in_source(start, stop)])
 
 
+class _AlternateRows(_Part):
+    """Its one start is 0 or 1. It reads the rows between its own too, to make a single read."""
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        return self._chosen(self.source.read(2 * start, 2 * stop))
+
+    def _chosen(self, rows: NDArray[_Value]) -> NDArray[_Value]:
+        return np.ascontiguousarray(rows[self.starts[0] :: 2])
+
+
+class _GroupedAlternateRows(_AlternateRows):
+    def read_groups(self, start: int, stop: int) -> GroupedRows:
+        rows = cast(GroupedSource, self.source).read_groups(2 * start, 2 * stop)
+        offsets = None if rows.offsets is None else self._chosen(rows.offsets)
+        return GroupedRows(self._chosen(rows.codes), self._chosen(rows.scales), offsets)
+
+
+@dataclass(frozen=True, eq=False)
+class _Vector:
+    matrix: TensorSource
+    row: int
+    shape: tuple[int, ...]
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        return self.matrix.read(self.row, self.row + 1)[0, start:stop]
+
+
 def _joined(parts: Sequence[NDArray[_Value]]) -> NDArray[_Value]:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -180,7 +218,8 @@ class _GroupedColumns(_Columns):
         parts = []
         for run in self._runs(start, stop):
             rows = cast(GroupedSource, self.source).read_groups(*run)
-            codes, scales = self._chosen(rows.codes), self._chosen(rows.scales, size)
+            codes = self._chosen(rows.codes, self.group_format.codes_per_byte)
+            scales = self._chosen(rows.scales, size)
             offsets = None if rows.offsets is None else self._chosen(rows.offsets, size)
             parts.append(GroupedRows(codes, scales, offsets))
         return _stacked(parts)

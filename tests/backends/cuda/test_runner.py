@@ -21,7 +21,7 @@ from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
 from ebbtide.ops.attention import Attention
-from ebbtide.ops.experts import MoE
+from ebbtide.ops.experts import Clamp, MoE
 from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, ShortConv, StateShape
 from ebbtide.ops.trace import Embed, HiddenOutput, LmHead, MatMul, Op, trace
 from ebbtide.ops.weights import Linear, Parameter
@@ -239,6 +239,11 @@ def test_the_ops_of_hybrid_models_are_refused_by_name():
         "sigmoid routing": lambda x: moe(x, scoring="sigmoid"),
         "latent experts": lambda x: moe(x, latent=(square, square)),
         "scaled routing": lambda x: moe(x, routed_scale=2.5),
+        "clamped experts": lambda x: moe(x, clamp=Clamp(7, 1.702)),
+        "experts with biases": lambda x: moe(x, replace(gated, biases=(np.zeros(32),))),
+        "router with an input of its own": lambda x: moe(x, router_input=x),
+        "scaled scores": lambda x: moe(x, score_scale=0.5),
+        "scale for each expert": lambda x: moe(x, expert_scales=small),
         "experts without a gate": lambda x: moe(x, relu2),
         "squared ReLU": lambda x: MatMul(x, relu2),
         "multiplier on its linear op": lambda x: MatMul(x, square, scale=0.22),

@@ -32,7 +32,8 @@ def format_of(
         return INT8
     group_format = stored.pop()
     if group_format is not None and group_format.bits < 8:
-        return WeightFormat(group_format.bits, group_format.group_size, group_format.has_offsets)
+        bits, size = group_format.bits, group_format.group_size
+        return WeightFormat(bits, size, group_format.has_offsets, levels=group_format.levels)
     if quantization == "int4":
         return _FIVE_BITS if weight.role in _SENSITIVE_ROLES else _FOUR_BITS
     return INT8 if quantization == "int8" or group_format is not None else BF16

@@ -11,6 +11,7 @@ from ebbtide._kernels import (
     Nonlinearity,
     Recurrence,
     RecurrentLayer,
+    Rows,
 )
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.vectors import Vectors
@@ -69,12 +70,16 @@ def attention_layer(op: Attention, vectors: Vectors, block_size: int) -> Attenti
     return layer
 
 
-def moe_layer(op: MoE, weights: PackedWeights) -> MoeLayer:
+def moe_layer(op: MoE, weights: PackedWeights, router_input: Rows) -> MoeLayer:
     matrix = weights.matrix
     experts = [(matrix(up), matrix(down)) for up, down in op.experts]
     epilogue, nonlinearity = epilogue_of(op.experts[0][0])
     layer = MoeLayer(matrix(op.router), experts, epilogue, nonlinearity, op.top_k, op.renormalize)
     layer.routed_scale, layer.scale = op.routed_scale, op.scale
+    layer.router_input, layer.score_scale = router_input, op.score_scale
+    layer.set_expert_scales(weights.vectors.address(op.expert_scales))
+    if op.clamp is not None:
+        layer.set_clamp(op.clamp.limit, op.clamp.gain)
     if op.scoring == "sigmoid":
         bias = weights.vectors.address(op.choice_bias)
         layer.set_sigmoid(bias, op.num_groups, op.top_groups, op.epsilon)

@@ -1,6 +1,7 @@
 """Where each weight of a model lies in memory, and how it gets there in the kernels' layout."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -49,10 +50,11 @@ class _Matrix:
     def num_bytes(self) -> int:
         return 4 * self.num_outputs * self.format.lines_for(self.num_inputs)
 
-
-def _rows_per_read(num_inputs: int) -> int:
-    """Whole runs of a gated matrix, so that each cache line of the result is written once."""
-    return round_up(max(_READ_BYTES // (2 * num_inputs), 1), PANEL_WIDTH // 2)
+    @property
+    def rows_per_read(self) -> int:
+        """Whole runs of a gated matrix, so that each cache line of the result is written once."""
+        bits = self.format.bits if self.format.has_table else 16  # such codes are read packed
+        return round_up(max(8 * _READ_BYTES // (bits * self.num_inputs), 1), PANEL_WIDTH // 2)
 
 
 class PackedWeights:
@@ -80,8 +82,7 @@ class PackedWeights:
     @property
     def loading_bytes(self) -> int:
         """What `load` needs besides, while it runs."""
-        widths = {matrix.num_inputs for matrix in self._all_matrices()}
-        largest_read = max(_rows_per_read(width) * width for width in widths)
+        largest_read = max(each.rows_per_read * each.num_inputs for each in self._all_matrices())
         held = max(reading_bytes(part) for each in self._all_matrices() for part in each.parts)
         return self._num_threads * (largest_read * _SOURCE_BYTES_PER_WEIGHT + held)
 
@@ -118,6 +119,10 @@ class PackedWeights:
 
     def stored_bytes(self, weight: Linear) -> int:
         return sum(matrix.num_bytes for matrix in self._matrices[weight])
+
+    def num_integer_weights(self, weight: Linear) -> int:
+        kept = (matrix for matrix in self._matrices[weight] if matrix.format.bits < 16)
+        return sum(math.prod(part.shape) for matrix in kept for part in matrix.parts)
 
     def load(self) -> None:
         """Reads and packs a few rows at a time, so no tensor is ever held twice."""
@@ -224,13 +229,17 @@ class PackedWeights:
         # What is rounded here is also rotated.
         is_kept = matrix.format.bits < 8 and not matrix.format.rotated
         grouped = source if is_kept and is_grouped(source) else None
-        step = _rows_per_read(matrix.num_inputs)
+        step = matrix.rows_per_read
         for first in range(start, stop, step):
             end = min(first + step, stop)
             if grouped is None:
                 packed.pack(self._kernels, source.read(first, end), first, placement)
+                continue
+            rows = grouped.read_groups(first, end)
+            if matrix.format.has_table:
+                are_neighbours = grouped.group_format.pairs_neighbours
+                packed.pack_table_groups(rows.codes, are_neighbours, rows.scales, first, placement)
             else:
-                rows = grouped.read_groups(first, end)
                 packed.pack_groups(rows.codes, rows.scales, rows.offsets, first, placement)
 
 

@@ -174,7 +174,8 @@ class Recording:
             case MoE():
                 scores, grouped, inner, *others = scratch
                 moe_scratch = MoeScratch(scores, grouped, inner, self._max_rows, *others)
-                layer, adds = moe_layer(op, self._weights), op.residual is not None
+                scored = self._rows(self._results[op.router_input]) if op.router_input else x
+                layer, adds = moe_layer(op, self._weights, scored), op.residual is not None
                 program.add_experts(layer, moe_scratch, x, out, adds, op.outputs_only)
             case Recurrent():
                 mixed, mean_squares = scratch

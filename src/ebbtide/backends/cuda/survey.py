@@ -70,6 +70,16 @@ def _missing_feature(op: Op) -> str | None:
             return "latent experts"
         case MoE() if not op.experts[0][0].gated:
             return "experts without a gate"
+        case MoE() if op.clamp:
+            return "clamped experts"
+        case MoE() if any(matrix.biases for matrix in op.experts[0]):
+            return "experts with biases"
+        case MoE(router_input=Op()):
+            return "router with an input of its own"
+        case MoE() if op.score_scale != 1:
+            return "scaled scores"
+        case MoE() if op.expert_scales:
+            return "scale for each expert"
         case MoE() if op.routed_scale != 1:
             return "scaled routing"
         case MatMul() | MoE() | LmHead() if op.scale != 1:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ebbtide.models.tensors import Name, Tensors, split_rows
-from ebbtide.ops.experts import MoE
-from ebbtide.ops.trace import MatMul, Op
+from ebbtide.ops.experts import Clamp, MoE
+from ebbtide.ops.trace import MatMul, Op, PreNorm
 from ebbtide.ops.weights import Activation, Linear, Parameter, ShardAxis
 from ebbtide.types.quantized import TensorSource
 
@@ -80,8 +80,12 @@ class MoeSpec:
     shared: MlpSpec | None = None  # an expert that every token takes
     shared_gate: Name | None = None
     latent: Latent | None = None
+    has_router_bias: bool = False
+    score_scale: float = 1.0
+    expert_scales: Name | None = None  # a whole name
+    clamp: Clamp | None = None
 
-    def __call__(self, tensors: Tensors, x: Op) -> MoE:
+    def __call__(self, tensors: Tensors, x: Op, router_input: PreNorm | None = None) -> MoE:
         def evidence(spelling: tuple[Name, ExpertNames]) -> tuple[bool, bool]:
             first_up = tensors.full_name(spelling[1].up[0], "").format(0)
             return tensors.has(spelling[0]), tensors.checkpoint.has(first_up)
@@ -90,30 +94,34 @@ class MoeSpec:
         scores = [tensors.weight(router_name, self.num_experts, x.width)]
         if self.shared_gate:
             scores.append(tensors.weight(self.shared_gate, 1, x.width))
+        biases = (tensors.bias(router_name, self.num_experts),) if self.has_router_bias else ()
         moe = MoE(
             x,
-            Linear(tuple(scores), role="router"),
-            self._take_experts(tensors, names, self.latent.width if self.latent else x.width),
+            Linear(tuple(scores), biases, role="router"),
+            self.take_experts(tensors, names, self.latent.width if self.latent else x.width),
             self.top_k,
             self.renormalize,
             shared=self.shared.take(tensors, x.width) if self.shared else None,
             has_shared_gate=self.shared_gate is not None,
             latent=self.latent.take(tensors, x.width) if self.latent else None,
+            clamp=self.clamp,
+            router_input=router_input,
+            score_scale=self.score_scale,
+            expert_scales=self._for_each_expert(tensors, self.expert_scales),
         )
         if (routing := self.sigmoid) is None:
             return moe
-        bias = routing.choice_bias
         return replace(
             moe,
             scoring="sigmoid",
-            choice_bias=Parameter((tensors.take(bias, self.num_experts),)) if bias else None,
+            choice_bias=self._for_each_expert(tensors, routing.choice_bias),
             num_groups=routing.num_groups,
             top_groups=routing.top_groups,
             epsilon=routing.epsilon,
             routed_scale=routing.scale,
         )
 
-    def _take_experts(
+    def take_experts(
         self, tensors: Tensors, names: ExpertNames, size: int
     ) -> tuple[tuple[Linear, Linear], ...]:
         up_names = tensors.distinct(names.up)
@@ -125,13 +133,22 @@ class MoeSpec:
             apart = (self._take_all(tensors, name, self.width, size) for name in up_names)
             ups = list(zip(*apart, strict=True))
         downs = self._take_all(tensors, names.down, size, self.width)
-        return tuple(
-            (
-                Linear(tuple(up), (), self.activation, self.gated, role="mlp_up", shard_axis=_UP),
-                Linear((down,), role="mlp_down", shard_axis=_DOWN),
-            )
-            for up, down in zip(ups, downs, strict=True)
+        return tuple(self.expert(up, down) for up, down in zip(ups, downs, strict=True))
+
+    def expert(
+        self,
+        up: Sequence[TensorSource],
+        down: TensorSource,
+        up_biases: tuple[TensorSource, ...] = (),
+        down_biases: tuple[TensorSource, ...] = (),
+    ) -> tuple[Linear, Linear]:
+        return (
+            Linear(tuple(up), up_biases, self.activation, self.gated, "mlp_up", _UP),
+            Linear((down,), down_biases, role="mlp_down", shard_axis=_DOWN),
         )
+
+    def _for_each_expert(self, tensors: Tensors, name: Name | None) -> Parameter | None:
+        return Parameter((tensors.take(name, self.num_experts),)) if name else None
 
     def _take_all(self, tensors: Tensors, name: Name, rows: int, inputs: int) -> list[TensorSource]:
         take, stored = tensors.checkpoint.take, tensors.full_name(name, "")

@@ -11,6 +11,7 @@ import numpy as np
 
 from ebbtide.types.arrays import ByteArray, Float32Array
 from ebbtide.types.quantized import GroupFormat
+from ebbtide.weights import mxfp4
 from ebbtide.weights.stored import FLOAT_TYPES, TensorType
 
 _Blocks = np.typing.NDArray[np.void]
@@ -89,6 +90,10 @@ def _q6_k(blocks: _Blocks) -> _Groups:
     return codes, multiples * _floats(blocks, "scale").repeat(16), None
 
 
+def _mxfp4(blocks: _Blocks) -> _Groups:
+    return _bytes(blocks, "codes"), mxfp4.scales_of(blocks["exponent"]), None
+
+
 def _quantised(
     name: str, size: int, groups: GroupFormat, unpack: Callable[[_Blocks], _Groups], **fields: str
 ) -> TensorType:
@@ -127,11 +132,14 @@ TYPES = {
         multiples="V16",
         scale=_HALF,
     ),
+    39: _quantised(
+        "MXFP4", 32, GroupFormat(4, 32, False, mxfp4.LEVELS), _mxfp4, exponent="u1", codes="V16"
+    ),
 }
 UNSUPPORTED_TYPES = {
     **{4: "Q4_2", 5: "Q4_3", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 15: "Q8_K"},
     **{16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S"},
     **{22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"},
     **{29: "IQ1_M", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0"},
-    **{39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"},
+    **{40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"},
 }

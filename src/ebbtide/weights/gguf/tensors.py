@@ -26,15 +26,15 @@ class GgufTensor(StoredTensor):
             values -= np.float32(self.added)
         return self._as_bf16(values)
 
-    def _read_bytes(self, start: int, stop: int) -> ByteArray:
+    def read_bytes(self, start: int, stop: int) -> ByteArray:
         wanted = range(self.shape[0])[start:stop]
         if self.paired_head_size is None or not wanted:
-            return super()._read_bytes(start, stop)
+            return super().read_bytes(start, stop)
         head, within = np.divmod(np.arange(wanted.start, wanted.stop), self.paired_head_size)
         half, pair = np.divmod(within, self.paired_head_size // 2)
         rows = head * self.paired_head_size + 2 * pair + half
         first = int(rows.min())
-        chosen: ByteArray = super()._read_bytes(first, int(rows.max()) + 1)[rows - first]
+        chosen: ByteArray = super().read_bytes(first, int(rows.max()) + 1)[rows - first]
         return chosen
 
 
@@ -45,7 +45,7 @@ class QuantizedMatrix(GgufTensor):
 
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         assert self.type.unpack is not None
-        blocks = self._read_bytes(start, stop).reshape(-1).view(self.type.block)
+        blocks = self.read_bytes(start, stop).reshape(-1).view(self.type.block)
         with np.errstate(invalid="ignore"):
             codes, scales, offsets = self.type.unpack(blocks)
         if not np.isfinite(scales if offsets is None else offsets).all():
@@ -53,16 +53,10 @@ class QuantizedMatrix(GgufTensor):
             raise damaged(self.source.name, problem)
         num_groups = self.shape[1] // self.group_format.group_size
         return GroupedRows(
-            codes.reshape(-1, self.shape[1]),
+            codes.reshape(-1, self.shape[1] // self.group_format.codes_per_byte),
             scales.reshape(-1, num_groups),
             None if offsets is None else offsets.reshape(-1, num_groups),
         )
 
     def read_floats(self, start: int, stop: int) -> Float32Array:
-        rows, group_format = self.read_groups(start, stop), self.group_format
-        centred = (rows.codes - np.uint8(2 ** (group_format.bits - 1))).view(np.int8)
-        values = centred.astype(np.float32).reshape(-1, group_format.group_size)
-        values *= rows.scales.reshape(-1, 1)
-        if rows.offsets is not None:
-            values += rows.offsets.reshape(-1, 1)
-        return values.reshape(rows.codes.shape)
+        return self.read_groups(start, stop).values(self.group_format)

@@ -16,6 +16,7 @@ _END_TEXTS = frozenset(
     )
 )
 _END_TEXTS_IF_MARKED = frozenset(("</s>", "<eos>"))  # other vocabularies have them as plain text
+_HARMONY_TEXTS = frozenset(("<|end|>", "<|return|>", "<|call|>"))
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -71,6 +72,9 @@ def end_token_ids(model: GgufModel) -> tuple[int, ...]:
             token_id = tokens.index(text)
             if text in _END_TEXTS or kinds[token_id] != TokenKind.NORMAL:
                 ids.add(token_id)
+        if _HARMONY_TEXTS.issubset(tokens):  # there, <|end|> ends only one message of a reply
+            ids |= {tokens.index("<|return|>"), tokens.index("<|call|>")}
+            ids.discard(tokens.index("<|end|>"))
     return tuple(sorted(token_id for token_id in ids if token_id is not None))
 
 
