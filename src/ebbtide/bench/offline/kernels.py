@@ -168,13 +168,13 @@ def _time_step(
 def step_roofline(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[str, float]:
     """For the kinds of op that arithmetic or bandwidth bounds."""
 
-    def bound(operations: float, rate: float, num_bytes: float) -> float:
-        return max(operations / rate, num_bytes / limits.bandwidth)
+    def bound(arithmetic_seconds: float, num_bytes: float) -> float:
+        return max(arithmetic_seconds, num_bytes / limits.bandwidth)
 
-    rate = limits.int8_ops if cost.has_integer_weights else limits.flops
+    in_body, in_head = cost.seconds_per_weight(limits.flops, limits.int8_ops)
     num_tokens = sum(chunk.length for chunk in chunks)
     head_bytes = cost.head * cost.head_bytes_per_weight
-    roofline = {"output head": bound(2 * len(chunks) * cost.head, rate, head_bytes)}
+    roofline = {"output head": bound(len(chunks) * cost.head * in_head, head_bytes)}
     roofline["attention"] = 0.0
     for layer in cost.layers:
         for chunk in chunks:
@@ -182,15 +182,17 @@ def step_roofline(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[
             first = end - 1 if layer.outputs_only else chunk.start
             seen = np.minimum(np.arange(first, end) + 1, layer.window or end)
             operations = 4 * layer.query_width * int(seen.sum())
-            roofline["attention"] += bound(operations, limits.flops, layer.kv_bytes * int(seen[-1]))
+            roofline["attention"] += bound(
+                operations / limits.flops, layer.kv_bytes * int(seen[-1])
+            )
     if cost.state_operations:
         rates = limits.bandwidth, limits.flops
         roofline["recurrence"] = sum(
             cost.recurrence_seconds(each.length, *rates) for each in chunks
         )
     step_bytes = cost.step_bytes(np.array([num_tokens], np.float64)).item()
-    operations = 2 * (num_tokens * (cost.body - cost.tail) + len(chunks) * cost.tail)
-    roofline["products"] = bound(operations, rate, step_bytes - head_bytes)
+    weights_met = num_tokens * (cost.body - cost.tail) + len(chunks) * cost.tail
+    roofline["products"] = bound(weights_met * in_body, step_bytes - head_bytes)
     return roofline
 
 

@@ -46,7 +46,8 @@ class ModelCost:
     layers: tuple[AttentionCost, ...]
     moe_layers: tuple[MoeCost, ...] = ()
     bytes_per_weight: float = 2.0  # as they are stored, with their scales
-    has_integer_weights: bool = False
+    integer_share: float = 0.0  # of `body`, the weights that are kept as integers
+    head_integer_share: float = 0.0
     head_bytes_per_weight: float = 2.0  # the head's own; the figure above is for head and body
     tail: int = 0  # the weights of `body` that only the sampled rows meet
     state_bytes: int = 0  # of one sequence's recurrent state, which a step reads and writes
@@ -56,6 +57,18 @@ class ModelCost:
     def weight_bytes(self) -> int:
         """What a step of one row reads, so without an embedding table that is not also the head."""
         return round((self.body + self.head) * self.bytes_per_weight)
+
+    @property
+    def has_integer_weights(self) -> bool:
+        return self.integer_share + self.head_integer_share > 0
+
+    def seconds_per_weight(self, flops: float, int8_ops: float) -> tuple[float, float]:
+        """One row's arithmetic, in the body and in the head."""
+        body, head = (
+            2 * (share / int8_ops + (1 - share) / flops)
+            for share in (self.integer_share, self.head_integer_share)
+        )
+        return body, head
 
     def recurrence_seconds(self, num_rows: int, bandwidth: float, flops: float) -> float:
         """For one sequence's rows in one step. A write goes back to memory behind its read."""
@@ -77,6 +90,9 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
     def stored_bytes(matrices: Sequence[Linear]) -> int:
         return sum(map(packed.stored_bytes, matrices))
 
+    def integer_share(matrices: Sequence[Linear]) -> float:
+        return sum(map(packed.num_integer_weights, matrices)) / _count(matrices)
+
     for matrix in body + head:
         packed.add(matrix)
     return ModelCost(
@@ -93,7 +109,8 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
             if isinstance(op, MoE)
         ),
         bytes_per_weight=stored_bytes(body + head) / _count(body + head),
-        has_integer_weights=packed.quantized_row_bytes > 0,
+        integer_share=integer_share(body),
+        head_integer_share=integer_share(head),
         head_bytes_per_weight=stored_bytes(head) / _count(head),
         tail=_count(tail),
         state_bytes=sum(op.cache.state_bytes for op in recurrent),
@@ -120,8 +137,8 @@ def roofline_seconds(
     recurrent state. Products with integer weights go at `int8_ops`, and all else at `flops`.
     """
     prompts, outputs = np.array(lengths, np.float64).T
-    rate = int8_ops if int8_ops and cost.has_integer_weights else flops
-    prefill = (2 * cost.body / rate + cost.state_operations / flops) * prompts.sum()
+    in_body, in_head = cost.seconds_per_weight(flops, int8_ops or flops)
+    prefill = (cost.body * in_body + cost.state_operations / flops) * prompts.sum()
     kv_bytes = 0.0
     for layer in cost.layers:
         in_prompts = _attended(prompts, layer.window)
@@ -130,7 +147,8 @@ def roofline_seconds(
     # Between the ends of two requests, in order of length, the batch stays the same size.
     steps = np.diff(np.sort(outputs), prepend=0)
     rows = np.arange(len(outputs), 0, -1, dtype=np.float64) * choices
-    step = np.maximum(rows * 2 * (cost.body + cost.head) / rate, cost.step_bytes(rows) / bandwidth)
+    row_seconds = cost.body * in_body + cost.head * in_head
+    step = np.maximum(rows * row_seconds, cost.step_bytes(rows) / bandwidth)
     step += rows * cost.recurrence_seconds(1, bandwidth, flops)
     return float(prefill + steps @ step + choices * kv_bytes / bandwidth)
 
