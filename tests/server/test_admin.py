@@ -47,6 +47,22 @@ def test_a_model_that_cannot_be_added_changes_nothing(server, tiny_llama, tmp_pa
     assert server.get("/v1/models").json == before
 
 
+def test_a_change_that_fails_after_its_caller_has_left_is_logged_in_a_line(server, tiny_llama):
+    body = {"model": str(tiny_llama), "max_model_len": 1024, "num_gpu_blocks_override": 1}
+    body["served_model_name"] = "other"
+
+    def is_logged():
+        with server.paused():
+            with contextlib.closing(server.send("POST", "/v1/models", body)):
+                server.get("/v1/models")  # by now the change has begun, or it is tried again
+            server.get("/v1/models")
+        server.complete()
+        return "failed after its caller had left" in server.log
+
+    wait_until(is_logged)
+    assert "never retrieved" not in server.log
+
+
 def test_the_memory_limit_can_be_changed(server):
     for given, size in (("1500MiB", 1500 * 2**20), (2**31, 2**31)):
         assert server.post("/memory_limit", {"memory_limit": given}).json == {"memory_limit": size}

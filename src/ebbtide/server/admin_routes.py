@@ -19,7 +19,7 @@ from ebbtide.server.openai.decoding import decode_object, decode_request
 from ebbtide.server.openai.requests import MemoryLimitRequest
 from ebbtide.serving.memory.budget import Spare
 from ebbtide.types.checks import refusal, shown
-from ebbtide.types.errors import InvalidRequestError
+from ebbtide.types.errors import EbbtideError, InvalidRequestError
 
 Result = TypeVar("Result")
 
@@ -114,4 +114,15 @@ async def _in_turn(context: Context, change: Callable[[], Awaitable[Result]]) ->
         async with context.admin_lock:
             return await change()
 
-    return await asyncio.shield(locked())
+    task = asyncio.create_task(locked())
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.add_done_callback(_log_failure)
+        raise
+
+
+def _log_failure(task: asyncio.Task[Result]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        trace = None if isinstance(error, EbbtideError) else error
+        logger.warning("A change failed after its caller had left: %s", error, exc_info=trace)
