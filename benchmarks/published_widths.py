@@ -132,6 +132,11 @@ MODELS = {
         multimodal={"model_type": "muse_glimmer", "vision_config": MUSE_VISION}
         | {"out_hidden_size": 64, "projector_hidden_size": 16},
     ),
+    "gpt-oss-20b": Widths(
+        "openai--gpt-oss-20b.json",
+        layers(SLIDING, FULL) | {"num_local_experts": 6},
+        quant="MXFP4_MOE",
+    ),
     "Ministral-3-8B": Widths(
         {"model_type": "ministral3"},
         count(2) | {"rope_parameters": MINISTRAL_ROPE, "max_position_embeddings": 8192},

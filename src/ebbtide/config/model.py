@@ -16,7 +16,9 @@ def parse_quantization(value: Any) -> Quantization | None:
     word = str(value).strip().lower()
     if word == "gguf":
         notice("quantization gguf", "a GGUF file is recognised, and says what it holds")
-    if word in ("", "none", "gguf"):
+    if word == "mxfp4":
+        notice("quantization mxfp4", "a checkpoint says if it has that format; none is rounded")
+    if word in ("", "none", "gguf", "mxfp4"):
         return None
     if word == "int8":
         return "int8"
@@ -24,7 +26,7 @@ def parse_quantization(value: Any) -> Quantization | None:
         return "int4"
     raise ValueError(
         "must be none, int8 or int4, which are made from an ordinary checkpoint as it loads "
-        "(of those that come quantized, only GGUF files can be read)"
+        "(of those that come quantized, only MXFP4 and GGUF can be read)"
     )
 
 

@@ -45,6 +45,7 @@ REGISTRY = (
     Entry("lfm3", "Lfm3ForCausalLM", "lfm3", "lfm3"),
     Entry("nemotron_h", "NemotronHForCausalLM", "nemotron_h", "nemotron_h nemotron_h_moe"),
     Entry("granite_hybrid", "GraniteMoeHybridForCausalLM", "granitemoehybrid", "granitehybrid"),
+    Entry("gpt_oss", "GptOssForCausalLM", "gpt_oss", "gpt-oss"),
     Entry("opt", "OPTForCausalLM", "opt"),
     Entry("gpt2", "GPT2LMHeadModel", "gpt2", "gpt2"),
 )
