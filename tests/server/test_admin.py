@@ -52,11 +52,9 @@ def test_a_change_that_fails_after_its_caller_has_left_is_logged_in_a_line(serve
     body["served_model_name"] = "other"
 
     def is_logged():
-        with server.paused():
-            with contextlib.closing(server.send("POST", "/v1/models", body)):
-                server.get("/v1/models")  # by now the change has begun, or it is tried again
-            server.get("/v1/models")
-        server.complete()
+        with contextlib.closing(server.send("POST", "/v1/models", body)):
+            server.get("/v1/models")  # by now the change is under way, or it is tried again
+        server.post("/v1/models", body)  # this one waits for its turn behind it
         return "failed after its caller had left" in server.log
 
     wait_until(is_logged)
