@@ -9,7 +9,16 @@
 namespace ebbtide::EBBTIDE_ISA {
 
 constexpr int kSlabBlocks = 4;
-constexpr int kHeldWidth = kWeightsHeld * kLanes;  // the outputs of a tile
+// The registers hold one group's integer sums. With AVX-512 they hold the totals too, in tiles of
+// half the size, which on Zen 5 is 13% faster than leaving those in memory.
+constexpr bool kHoldsTotals = kLanes == 16;
+// A sum is shifted in place of a multiplication by a power of two. That gives the same bits, and on
+// Zen 5 it is 7% faster, since shifts have ports of their own.
+#ifdef EBBTIDE_VNNI
+constexpr bool kShiftsSums = kHoldsTotals;
+#else
+constexpr bool kShiftsSums = false;
+#endif
 
 // A group's codes as they are stored. `column` counts from the outputs that the pointers are at.
 template <int kBits>
@@ -59,7 +68,7 @@ struct PackedGroup {
 // The same for a format with a table. Once looked up, its codes are like any others.
 template <int kGroupSize>
 struct TableGroup {
-  static constexpr WeightFormat kFormat = {4, kGroupSize};
+  static constexpr WeightFormat kFormat = {.bits = 4, .group_size = kGroupSize, .has_table = true};
   static constexpr int kSize = kGroupSize;
   static constexpr bool kMayHaveOffsets = false;
   static_assert(kSlabBlocks * kFormat.block_groups() % kScalesPerWord == 0);
@@ -83,7 +92,6 @@ struct TableGroup {
     const Floats multiple = (Floats)((byte << kScaleShift) + kScaleBias);
     return as_group_scale(__builtin_convertvector(multiple, Ints));
   }
-  EBBTIDE_INLINE Floats offset(int /*column*/) const { return Floats{}; }
 
   EBBTIDE_INLINE void next() {
     if (++index < kScalesPerWord) return;
@@ -101,7 +109,7 @@ struct TableGroup {
   unsigned index;  // among the groups of that line
 };
 
-// Either, as a line of scales, a line of offsets, and a line for each quad.
+// Either, as a line of scales, a line of offsets or of shifts, and a line for each quad.
 template <int kGroupSize>
 struct UnpackedGroup {
   static constexpr int kSize = kGroupSize;
@@ -116,6 +124,7 @@ struct UnpackedGroup {
   }
   EBBTIDE_INLINE Ints scale(int column) const { return load<Ints>(line(column, 0)); }
   EBBTIDE_INLINE Floats offset(int column) const { return load<Floats>(line(column, 1)); }
+  EBBTIDE_INLINE Ints shift(int column) const { return load<Ints>(line(column, 1)); }
   EBBTIDE_INLINE void next() { advance(block, kLines * kStripWidth); }
 
   EBBTIDE_INLINE size_t at(int column) const {
@@ -132,10 +141,14 @@ struct GroupSlab {
   int num_groups;
   bool has_offsets;
   size_t strip_stride;  // of the stored weights
+  bool has_shifts;      // its scales are all powers of two, and `unpack` has left their exponents
 };
 
+// Returns the slab's `has_shifts`.
 template <class Packed, class Unpacked>
-__attribute__((noinline)) void unpack(Packed from, Unpacked to, const GroupSlab slab) {
+__attribute__((noinline)) bool unpack(Packed from, Unpacked to, const GroupSlab slab) {
+  constexpr bool kTriesShifts = kShiftsSums && Packed::kFormat.has_table;
+  Words flaws = {};
   for (int left = slab.num_groups; left > 0; --left, from.next(), to.next()) {
     unrolled<kPanelWidth / kLanes>(EBBTIDE_EACH(vector) {
       const int column = vector * kLanes;
@@ -143,50 +156,69 @@ __attribute__((noinline)) void unpack(Packed from, Unpacked to, const GroupSlab 
       unrolled<Packed::kSize / 4>(EBBTIDE_EACH(quad) { codes[quad] = from.codes(column, quad); });
       unrolled<Packed::kSize / 4>(
           EBBTIDE_EACH(quad) { store(to.line(column, 2 + quad), codes[quad]); });
-      store(to.line(column, 0), from.scale(column));
-      if (slab.has_offsets) store(to.line(column, 1), from.offset(column));
+      const Ints scale = from.scale(column);
+      store(to.line(column, 0), scale);
+      if constexpr (Packed::kMayHaveOffsets) {
+        if (slab.has_offsets) store(to.line(column, 1), from.offset(column));
+      } else if constexpr (kTriesShifts) {
+        const Words above_one = (Words)scale - (Words)splat(1);
+        flaws |= above_one & 0x807fffffu;  // a fraction, or a scale of zero
+        store(to.line(column, 1), above_one >> 23);
+      }
     });
   }
+  return kTriesShifts && sum_of_lanes(to_floats(flaws != 0)) == 0;
 }
 
-// The registers hold one group's integer sums, and the totals stay in memory.
-template <int kRows, class Group>
-EBBTIDE_INLINE void add_group(const Group& group, bool has_offsets,
-                              const InputGroup* const (&inputs)[kRows], float* totals) {
-  Ints sums[kRows][kWeightsHeld];
+// Adds one group's products to a tile of totals, whose rows are `stride` apart.
+template <int kRows, int kVectors, class Group>
+EBBTIDE_INLINE void add_group(const Group& group, const GroupSlab& slab,
+                              const InputGroup* const (&inputs)[kRows], float* totals, int stride) {
+  Ints sums[kRows][kVectors];
   unrolled<kRows>(EBBTIDE_EACH(row) {
-    unrolled<kWeightsHeld>(EBBTIDE_EACH(at) { sums[row][at] = Ints{} + inputs[row]->start; });
+    unrolled<kVectors>(EBBTIDE_EACH(at) { sums[row][at] = Ints{} + inputs[row]->start; });
   });
   unrolled<Group::kSize / 4>(EBBTIDE_EACH(quad) {
     // Makes the compiler load a word again for each piece of it. Keeping it would spill sums.
     asm volatile("" ::: "memory");
-    Ints codes[kWeightsHeld];
-    unrolled<kWeightsHeld>(EBBTIDE_EACH(at) { codes[at] = (Ints)group.codes(at * kLanes, quad); });
+    Ints codes[kVectors];
+    unrolled<kVectors>(EBBTIDE_EACH(at) { codes[at] = (Ints)group.codes(at * kLanes, quad); });
     unrolled<kRows>(EBBTIDE_EACH(row) {
       const int8_t* bytes = reinterpret_cast<const int8_t*>(inputs[row] + 1);
       accumulate_codes(bytes + 4 * quad, codes, sums[row]);
     });
   });
-  Ints scales[kWeightsHeld];
-  unrolled<kWeightsHeld>(EBBTIDE_EACH(at) { scales[at] = group.scale(at * kLanes); });
   // Row by row, so that a total is stored once and a row's factors are broadcast once. On Zen 3
   // that is 7% faster than a pass for the scales and one for the offsets.
-  const auto add = [&](bool with_offsets) __attribute__((always_inline)) {
-    Floats offsets[kWeightsHeld];
-    unrolled<kWeightsHeld>(
-        EBBTIDE_EACH(at) { offsets[at] = with_offsets ? group.offset(at * kLanes) : Floats{}; });
+  const auto add = [&]<bool kWithOffsets, bool kByShifts>() __attribute__((always_inline)) {
+    Ints scales[kVectors];
+    Floats offsets[kVectors] = {};
+    unrolled<kVectors>(EBBTIDE_EACH(at) {
+      if constexpr (kByShifts) {
+        scales[at] = group.shift(at * kLanes);
+      } else {
+        scales[at] = group.scale(at * kLanes);
+      }
+      if constexpr (kWithOffsets) offsets[at] = group.offset(at * kLanes);
+    });
     unrolled<kRows>(EBBTIDE_EACH(row) {
       const Floats scale = splat(inputs[row]->scale), sum = splat(inputs[row]->sum);
-      unrolled<kWeightsHeld>(EBBTIDE_EACH(at) {
-        float* total = totals + row * kPanelWidth + at * kLanes;
-        const Floats term = scaled_group_sum(sums[row][at], scales[at]);
+      unrolled<kVectors>(EBBTIDE_EACH(at) {
+        float* total = totals + row * stride + at * kLanes;
+        const Floats term = kByShifts ? to_floats(sums[row][at] << scales[at])
+                                      : scaled_group_sum(sums[row][at], scales[at]);
         const Floats scaled = multiply_add(term, scale, load<Floats>(total));
-        store(total, with_offsets ? multiply_add(offsets[at], sum, scaled) : scaled);
+        store(total, kWithOffsets ? multiply_add(offsets[at], sum, scaled) : scaled);
       });
     });
   };
-  if (Group::kMayHaveOffsets && has_offsets) return add(true);
-  add(false);
+  if constexpr (Group::kMayHaveOffsets) {
+    if (slab.has_offsets) return add.template operator()<true, false>();
+  }
+  if constexpr (kShiftsSums && std::is_same_v<Group, UnpackedGroup<32>>) {
+    if (slab.has_shifts) return add.template operator()<false, true>();
+  }
+  add.template operator()<false, false>();
 }
 
 // `ahead.pace` is what to fetch of each strip during one group of the whole panel.
@@ -194,22 +226,35 @@ template <int kRows, class Group>
 __attribute__((noinline)) void multiply_groups(const Group first, const GroupSlab slab, Rows input,
                                                float* totals, const Lookahead ahead) {
   constexpr int kGroupHeaders = 1 + Group::kSize / sizeof(InputGroup);  // a group's size in those
+  constexpr int kVectors = kHoldsTotals && 2 * kRows > kTileRows ? kWeightsHeld / 2 : kWeightsHeld;
+  constexpr int kWidth = kVectors * kLanes;
   // Each pass fetches a part of all four strips. With one row on Zen 3, they come in at 24 GB/s a
   // core, and one strip at a time at 19.
-  const size_t pace = divide_up(ahead.pace, kPanelWidth / kHeldWidth);
+  const size_t pace = divide_up(ahead.pace, kPanelWidth / kWidth);
   const uint32_t* next = ahead.next;
   const uint32_t* due = next;
-  for (int column = 0; column < kPanelWidth; column += kHeldWidth) {
+  for (int column = 0; column < kPanelWidth; column += kWidth) {
     Group group = first;
     group.block += group.at(column);
     const InputGroup* inputs[kRows];
     for (int row = 0; row < kRows; ++row) inputs[row] = input.row<InputGroup>(row);
-    for (int left = slab.num_groups; left > 0; --left, group.next()) {
-      for (due += pace; next < due; next += kStripWidth) {
-        unrolled<kPanelStrips>(EBBTIDE_EACH(strip) { prefetch(next + strip * slab.strip_stride); });
+    const auto add_groups = [&](float* to, int stride) __attribute__((always_inline)) {
+      for (int left = slab.num_groups; left > 0; --left, group.next()) {
+        for (due += pace; next < due; next += kStripWidth) {
+          unrolled<kPanelStrips>(
+              EBBTIDE_EACH(strip) { prefetch(next + strip * slab.strip_stride); });
+        }
+        add_group<kRows, kVectors>(group, slab, inputs, to, stride);
+        for (int row = 0; row < kRows; ++row) advance(inputs[row], kGroupHeaders);
       }
-      add_group(group, slab.has_offsets, inputs, totals + column);
-      for (int row = 0; row < kRows; ++row) advance(inputs[row], kGroupHeaders);
+    };
+    if constexpr (kHoldsTotals) {
+      Tile<kRows, Bf16Products, kVectors / kVectorsPerStrip> held;
+      held.read(totals + column, kPanelWidth);
+      add_groups(reinterpret_cast<float*>(held.sums), kWidth);
+      held.write(totals + column, kPanelWidth);
+    } else {
+      add_groups(totals + column, kPanelWidth);
     }
   }
 }
@@ -230,7 +275,7 @@ void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]
   for (int first = 0; first < num_blocks; first += kSlabBlocks) {
     const int num_groups =
         smaller(kSlabBlocks, num_blocks - first) * Packed::kFormat.block_groups();
-    const GroupSlab slab = {num_groups, format.has_offsets, strip_stride};
+    GroupSlab slab = {num_groups, format.has_offsets, strip_stride, false};
     const Packed packed = Packed::first_of(blocks + first / kSlabBlocks * slab_words, task.weight);
     const Rows inputs = {task.input.data + first * format.input_block_bytes(), task.input.stride};
     const int wanted = first + kSlabBlocks;
@@ -242,7 +287,7 @@ void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]
       });
       continue;
     }
-    unpack(packed, Unpacked{bytes}, slab);
+    slab.has_shifts = unpack(packed, Unpacked{bytes}, slab);
     for_each_tile(task.num_rows, [&]<int kRows>(int row) {
       if constexpr (2 * kRows >= kTileRows) {  // no tile among several is lower
         multiply_groups<kRows>(Unpacked{bytes}, slab, inputs.from(row), totals[row], ahead);

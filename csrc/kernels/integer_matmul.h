@@ -13,10 +13,10 @@ EBBTIDE_INLINE void accumulate_bytes(const int8_t* quad, const Ints (&weights)[k
   unrolled<kWeightsHeld>(EBBTIDE_EACH(at) { sums[at] = dot_bytes(inputs, weights[at], sums[at]); });
 }
 
-EBBTIDE_INLINE void accumulate_codes(const int8_t* quad, const Ints (&codes)[kWeightsHeld],
-                                     Ints* sums) {
+template <int kCount>
+EBBTIDE_INLINE void accumulate_codes(const int8_t* quad, const Ints (&codes)[kCount], Ints* sums) {
   const Ints inputs = Ints{} + load<int32_t>(quad);
-  unrolled<kWeightsHeld>(EBBTIDE_EACH(at) { sums[at] = dot_codes(codes[at], inputs, sums[at]); });
+  unrolled<kCount>(EBBTIDE_EACH(at) { sums[at] = dot_codes(codes[at], inputs, sums[at]); });
 }
 
 #endif

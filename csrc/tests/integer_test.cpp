@@ -49,11 +49,14 @@ struct Weights {
 
   // Random codes, but the first two rows hold only codes 7 and 15. Scales span 11 octaves, and one
   // in each row is too small to count.
-  void fill_through_table(bool are_neighbours) {
+  void fill_through_table(bool are_neighbours, int num_fractions) {
     const size_t width = packed.num_inputs;
     std::mt19937 random(5);
     std::vector<float> scales(num_outputs * width / 32);
-    for (float& scale : scales) scale = std::ldexp(8.0f + random() % 8, -10 - int(random() % 11));
+    for (float& scale : scales) {
+      scale = 8.0f + random() % num_fractions;
+      scale = std::ldexp(scale, -10 - int(random() % 11));
+    }
     for (int row = 0; row < num_outputs; ++row) scales[row * width / 32 + row % 3] = 1e-20f;
     std::vector<uint8_t> bytes(num_outputs * width / 2);
     for (size_t at = 0; at < num_outputs * width; ++at) {
@@ -156,16 +159,16 @@ KERNEL_TEST(stored_codes_give_exact_products_and_embeddings) {
 }
 
 // FP4's levels, and the widest that a table may have. The widths end at each place of a word of
-// scales.
+// scales. Most have only powers of two, which may take another path among many rows.
 KERNEL_TEST(codes_with_a_table_give_exact_products_and_embeddings) {
   constexpr WeightFormat kFormats[] = {
       {4, 32, false, false, true, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}},
       {4, 32, false, false, true, {9, -3, 5, 0, -7, 2, 11, 15, 1, -1, 4, -9, 13, -13, 7, -16}}};
-  for (const int num_rows : {1, 2, 3, 4, 5, 6, 7, 17}) {
+  for (const int num_rows : {1, 2, 3, 4, 5, 6, 7, 9, 17}) {
     const int width = 320 + num_rows % 4 * 32;
     Weights weights(kFormats[num_rows / 2 % 2], 70, width);
     CHECK(weights.packed.format.has_kernel());
-    weights.fill_through_table(/*are_neighbours=*/num_rows % 2);
+    weights.fill_through_table(/*are_neighbours=*/num_rows % 2, num_rows % 4 == 3 ? 8 : 1);
     CHECK(embedding_error(kernels, weights) < 1e-9);
     check_product(kernels, weights, exact_inputs(num_rows, width), 1e-6);
   }
