@@ -13,7 +13,7 @@ from ebbtide.types.errors import EbbtideError
 _MODULES = {
     "checkpoints": ("gguf_file", "gguf_metadata", "safetensors", "model_config", "tokenizer_files"),
     "settings": ("config_file", "flags", "sizes"),
-    "text": ("model_reply", "json_schema", "grammar"),
+    "text": ("model_reply", "response_template", "json_schema", "grammar"),
     "server": ("request_body",),
     "batch": ("batch_input",),
     "benchmarks": ("json_data", "csv_trace", "event_stream"),

@@ -7,9 +7,14 @@ from unittest import mock
 
 import msgspec
 
-from ebbtide.chat.events import joined
+from ebbtide.chat.channels.base import Channels
+from ebbtide.chat.events import ToolCallArguments, joined
 from ebbtide.chat.messages import plain_data
+from ebbtide.chat.reasoning import layout_of, thinking_markers
 from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
+from ebbtide.chat.response_templates.declared import Declared
+from ebbtide.chat.response_templates.layout import Regions
+from ebbtide.chat.tool_parsers.base import Call
 from ebbtide.chat.tool_parsers.offer import Tool, ToolOffer
 from ebbtide.chat.tool_parsers.registry import choose_format
 from ebbtide.sampling_params import Thinking
@@ -18,7 +23,7 @@ from ebbtide.structured.schema.rewrite import JsonStyle
 from ebbtide.structured.schema.value_types import parameter_types
 from ebbtide.structured.tool_calls import tool_grammar
 from ebbtide.types.errors import InvalidRequestError
-from fuzz.target import Target, as_seeds
+from fuzz.target import Target, as_object, as_seeds
 
 _CALL = '{"name": "add", "arguments": {"a": [1.5, "\\"é", null]}}'
 _REPLIES = (
@@ -31,6 +36,19 @@ _REPLIES = (
     "</function></parameter></function>",
     r"<|tool_call_start|>[add(a=(1, {2: r'\d'}), b=5, c='\x41\ud83d\ude00'),]<|tool_call_end|>",
     '[add(a="[True]", b="""so\n"""), add()]',
+    '<|channel>thought\nHm.<channel|><|tool_call>call:add{a:[{"k":so}],x:y:<|"|>é<|"|>}<tool_call|>',
+    "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>So<|end|>",
+    " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>So<|eot|>",
+)
+_WRITTEN = [Call("add", '{"a": [1.5, "é"], "b": "so", "c": null}')] * 2
+_MORE_FORMATS = ("gemma4", "glm45", "deepseek_v3", "deepseek_v31", "granite")
+_CHANNELS = ("openai", "muse_glimmer")
+_CALL_OF = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+_TAG = {"tag_pattern": r"<(?P<key>\w+)>\s*(?P<value>.*?)</>", "value_parser": {"name": "text"}}
+_REGIONS = (
+    ("json", {"string_delims": [["«", "»"]]}, "{a:[1],b:«so»}"),
+    ("xml-inline", _TAG, "<a>[1]</><b>so</>"),
+    ("kv-lines", {"value_parser": {"name": "json", "args": {"allow_non_json": True}}}, "a: [1]"),
 )
 _PARAMETERS = {"a": {"type": "array"}, "b": {"type": "string"}, "c": {"type": ["string", "null"]}}
 _PLACE = {"type": "object", "properties": {"x": {"const": 1}}, "required": ["x"]}
@@ -69,24 +87,68 @@ def model_reply(folder):
         ReplyForm(*pair, frozenset(types), True, types)
         for pair in itertools.product(thinkings, formats)
     ]
+    gemma = thinking_markers("gemma4", "")
+    for name in (*_MORE_FORMATS, *_CHANNELS):
+        tool_parser = choose_format(name, "")
+        layout = Channels(tool_parser) if name in _CHANNELS else layout_of(gemma, "")
+        forms.append(
+            ReplyForm(Thinking(*gemma), tool_parser, frozenset(types), True, types, layout)
+        )
 
     def parse(data):
-        text = data.decode(errors="replace")  # as the detokeniser does
-        size = max(1 + len(text) % 3, len(text) // 200)
-        pieces = [text[start : start + size] for start in range(0, len(text), size)]
         for form in forms:
-            assert _read(form, pieces) == _read(form, [text])
+            _compare(form, data.decode(errors="replace"))  # as the detokeniser does
 
-    sources = ["chat/tool_parsers/*.py", "chat/*_reader.py", "chat/reasoning.py"]
-    yield Target(parse, [reply.encode() for reply in _REPLIES], sources)
+    written = [choose_format(name, "").write(_WRITTEN) for name in (*_MORE_FORMATS, *_CHANNELS)]
+    sources = [f"chat/{folder}/*.py" for folder in ("tool_parsers", "readers", "channels")]
+    seeds = [reply.encode() for reply in (*_REPLIES, *written)]
+    yield Target(parse, seeds, [*sources, "chat/reasoning.py"])
+
+
+@contextlib.contextmanager
+def response_template(folder):
+    """An input has a template, and a text that is tried as a prompt and as a reply."""
+    types = {"add": parameter_types({"properties": _PARAMETERS})}
+
+    def parse(data):
+        given = as_object(data)
+        try:
+            declared = Declared(given.get("template"))
+        except ValueError as problem:
+            raise InvalidRequestError(f"passed over: {problem!r}") from None
+        text = str(given.get("text")).encode(errors="replace").decode()
+        for prompt in ("", text):
+            layout = Regions.after(prompt, declared.template)
+            _compare(
+                ReplyForm(layout.thinking, declared.format, {"add"}, True, types, layout), text
+            )
+
+    def seed(content, arguments, body):
+        calls = {"open_pattern": r"\s*<run (?P<name>\w+)>", "close": "</run>", "content": content}
+        calls |= {"content_args": arguments, "transform": _CALL_OF}
+        fields = {"thinking": {"open": ["<t>", "<t> "], "close_pattern": "</t>|$"}}
+        template = {"start_anchor": "A:", "fields": fields | {"tool_calls": calls}}
+        return {"template": template, "text": f"A:<t>Hm.</t>So <run add>{body}</run>"}
+
+    seeds = as_seeds(*itertools.starmap(seed, _REGIONS))
+    yield Target(parse, seeds, ["chat/response_templates/*.py"])
+
+
+def _compare(form, text):
+    size = max(1 + len(text) % 3, len(text) // 200)
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    assert _read(form, pieces) == _read(form, [text])
 
 
 def _read(form, pieces):
+    """With what a stream sends of the calls that are not whole."""
     reader = ReplyParser(form)
     events = [event for piece in pieces for event in reader.read(piece, is_last=False)]
-    reasoning, content, calls = joined(events + reader.read("", True))
+    events += reader.read("", True)
+    reasoning, content, calls = joined(events)
     calls = [(call.name, json.loads(call.arguments)) for call in calls]
-    return msgspec.json.encode([reasoning, content, calls])
+    sent = "".join(event.text for event in events if isinstance(event, ToolCallArguments))
+    return msgspec.json.encode([reasoning, content, calls, sent])
 
 
 @contextlib.contextmanager
@@ -95,7 +157,9 @@ def json_schema(folder):
 
     def parse(data):
         with contextlib.suppress(InvalidRequestError):
-            _rewrite_as_tool(data, choose_format(("qwen3_xml", "lfm2")[len(data) % 2], ""))
+            _rewrite_as_tool(
+                data, choose_format(("qwen3_xml", "lfm2", "gemma4")[len(data) % 3], "")
+            )
         _rewrite("json", data, JsonStyle(disable_additional_properties=len(data) % 2 == 0))
 
     # llguidance may overflow its stack, which costs a server only the fork of that one trial.

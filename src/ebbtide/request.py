@@ -62,6 +62,7 @@ class ThinkingMarkers(msgspec.Struct, frozen=True, gc=False):
 
     start_token_ids: tuple[int, ...]
     end: bytes
+    resume_token_ids: tuple[int, ...] = ()  # they must follow `end`
 
 
 class Grammar(msgspec.Struct, gc=False):
@@ -71,6 +72,7 @@ class Grammar(msgspec.Struct, gc=False):
     compiled_bytes: int = 0
     thinking: ThinkingMarkers | None = None
     is_slow_to_compile: bool = False
+    header_token_ids: tuple[int, ...] = ()  # they must come before its text, after any thinking
 
     @property
     def most_lexer_states(self) -> int:

@@ -113,6 +113,7 @@ class Thinking(msgspec.Struct, frozen=True, gc=False):
     end: str
     # The prompt has written `start`. If it has not, the output may begin with it, or do without.
     is_open: bool = False
+    resume: str = ""  # what the model must write after `end`, such as the start of a new message
 
 
 class StructuredOutputsParams(msgspec.Struct, omit_defaults=True):
@@ -129,6 +130,7 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True):
     structural_tag: _Text = None
     thinking: Annotated[Thinking | None, _checked_instance, Thinking] = None
     asked_in: str = "structured_outputs"  # the request's field, which a refusal names
+    header: str = ""  # what the model must write before the constrained text, after any thinking
 
     def __post_init__(self) -> None:
         if self.json_object is not None:

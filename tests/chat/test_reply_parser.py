@@ -18,6 +18,8 @@ from ebbtide.chat.events import (
 )
 from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.chat.tool_parsers.base import Call
+from ebbtide.chat.tool_parsers.deepseek import DeepSeekV3, DeepSeekV31
+from ebbtide.chat.tool_parsers.granite import Granite
 from ebbtide.chat.tool_parsers.hermes import Hermes
 from ebbtide.chat.tool_parsers.llama3 import Llama3
 from ebbtide.chat.tool_parsers.mistral import MistralArray, MistralNamed
@@ -27,6 +29,7 @@ from ebbtide.sampling_params import Thinking
 
 HERMES, LLAMA, MISTRAL = Hermes(), Llama3(), MistralArray()
 FORMATS = [HERMES, SmolLM2(), LLAMA, MISTRAL, MistralNamed()]
+FORMATS += [Granite(), DeepSeekV3(), DeepSeekV31()]
 NAMES = frozenset({"add", "now"})
 CLOSED, OPEN = Thinking("<think>", "</think>"), Thinking("<think>", "</think>", is_open=True)
 ADD = '{"name": "add", "arguments": {"a": 1}}'
@@ -34,7 +37,11 @@ ADDED, NOW = ("add", {"a": 1}), ("now", {})
 
 
 def read(chunks, tool_parser=None, thinking=None, many=True, types=None):
-    reader = ReplyParser(ReplyForm(thinking, tool_parser, NAMES, many, types or {}))
+    return read_as(ReplyForm(thinking, tool_parser, NAMES, many, types or {}), chunks)
+
+
+def read_as(form, chunks):
+    reader = ReplyParser(form)
     events = [event for chunk in chunks[:-1] for event in reader.read(chunk, False)]
     events += reader.read(chunks[-1], True)
     reasoning, content, calls = joined(events)
@@ -57,7 +64,10 @@ def streamed_calls(events):
         elif isinstance(event, ToolCallArguments):
             calls[event.id].arguments += event.text
         elif isinstance(event, ToolCallAbandoned):
-            del calls[event.id]
+            unfinished = calls.pop(event.id).arguments
+            assert unfinished.startswith("{")
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(unfinished)
     return list(calls.values())
 
 
@@ -164,11 +174,25 @@ def test_arguments_are_handed_out_as_they_are_written(tool_parser):
     assert reader.read(tail, True)[-1] == ToolCall(start.id, "add", '{"file": "one\\n😀"}')
 
 
-def test_a_call_that_breaks_off_is_abandoned_and_becomes_content():
+def test_a_call_that_is_cut_off_is_abandoned_with_its_text():
     reader = ReplyParser(ReplyForm(None, HERMES, NAMES))
-    text = f"<tool_call>{ADD[:-2]}"
-    start, _ = reader.read(text, False)
-    assert reader.read("", True)[-2:] == [ToolCallAbandoned(start.id), Content(text)]
+    text = f"<tool_call>{ADD[:-1]}"
+    start, arguments = reader.read(text, False)
+    assert arguments.text == '{"a": 1'
+    assert reader.read("", True) == [ToolCallAbandoned(start.id, text)]
+
+
+def test_a_call_that_is_broken_is_abandoned_and_its_text_is_content():
+    reader = ReplyParser(ReplyForm(None, HERMES, NAMES))
+    text = '<tool_call>{"name": "add"'
+    [start] = reader.read(text, False)
+    abandoned = [ToolCallArguments(start.id, "{"), ToolCallAbandoned(start.id)]
+    assert reader.read("]", False) == [*abandoned, Content(text), Content("]")]
+
+
+def test_a_call_is_whole_although_the_next_in_its_list_is_cut_off():
+    text = f"[TOOL_CALLS][{ADD}, {ADD[:-3]}"
+    assert read_both_ways(text, MISTRAL) == ("", ADD[:-3], [ADDED])
 
 
 FRAGMENTS = [

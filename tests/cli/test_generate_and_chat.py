@@ -9,7 +9,7 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.cli import main
 from ebbtide.cli.replies import print_reply
 from ebbtide.outputs import CompletionOutput, RequestOutput
-from tests.checkpoints import copy_checkpoint, edit_json
+from tests.checkpoints import CHAT_TEMPLATE, copy_checkpoint, edit_json
 from tests.cli.program import start
 
 COUNT = "red green blue " * 8 + "red"
@@ -69,6 +69,14 @@ def test_generate_gives_what_the_python_api_gives(ebbtide, model, tiny_llama, ar
     flags = "--max-tokens 12 --top_k 50 --frequency-penalty 1 --seed 5 --ignore-eos"
     status, output, _ = ebbtide(f"generate {arguments.format(model)} {flags}", stdin.encode())
     assert (status, output) == (0, expected + "\n")
+
+
+def test_chat_keeps_thinking_apart_from_the_answer_and_the_history(ebbtide, model, conversations):
+    template = shlex.quote(CHAT_TEMPLATE + "<think>")
+    line = f"chat {model} --chat-template {template} --max-tokens 8 --temperature 0 --ignore-eos"
+    status, output, remarks = ebbtide(line, b"One\nTwo\n")
+    assert (status, output, remarks.count("[thinking: ")) == (0, "\n\n", 2)
+    assert conversations[-1][1] == ("assistant", "")
 
 
 def test_generate_says_when_its_own_limit_cut_the_text(ebbtide, model):

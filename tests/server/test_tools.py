@@ -53,9 +53,12 @@ def test_calls_fit_openais_schemas_and_a_stream_joins_to_the_whole(server, valid
         validate(chunk, "CreateChatCompletionStreamResponse")
     for choice in whole["choices"]:
         parts = [c["choices"][0] for c in chunks if c["choices"][0]["index"] == choice["index"]]
-        [streamed] = [call for part in parts for call in part["delta"].get("tool_calls", [])]
+        pieces = [call for part in parts for call in part["delta"].get("tool_calls", [])]
         [call] = choice["message"]["tool_calls"]
-        assert (streamed["index"], streamed["function"]) == (0, call["function"])
+        assert {piece["index"] for piece in pieces} == {0}
+        assert [piece["function"].get("name") for piece in pieces][:2] == ["get_weather", None]
+        arguments = "".join(piece["function"]["arguments"] for piece in pieces)
+        assert arguments == call["function"]["arguments"]
         assert parts[-1]["finish_reason"] == choice["finish_reason"] == "tool_calls"
     counted = server.post(
         "/tokenize",
@@ -85,7 +88,7 @@ def test_a_schema_that_crashes_the_compiler_costs_only_a_strict_tool_its_request
         assert reply.status == status
 
 
-def test_a_call_that_is_cut_off_comes_back_as_text(server):
+def test_a_call_that_is_cut_off_before_its_name_comes_back_as_text(server):
     [choice] = server.chat(tools=TOOLS, tool_choice=NAMED, max_tokens=20).json["choices"]
     assert choice["finish_reason"] == "length"
     assert "tool_calls" not in choice["message"]
@@ -136,10 +139,14 @@ def test_scripted_calls_stream_with_their_own_indices_and_ids():
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     choices = scripted_stream(form, f"<think>Twice.</think>\n\n{call}\n{call}")
     deltas = [choice["delta"] for choice in choices]
-    first, second = [call for delta in deltas for call in delta.get("tool_calls", [])]
+    pieces = [call for delta in deltas for call in delta.get("tool_calls", [])]
+    first, second = [piece for piece in pieces if "id" in piece]
     assert (first["index"], second["index"]) == (0, 1)
     assert first["id"] != second["id"]
-    assert first["function"] == second["function"] == {"name": "add", "arguments": '{"a": 1}'}
+    assert first["function"] == second["function"] == {"name": "add", "arguments": ""}
+    for index in (0, 1):
+        texts = [piece["function"]["arguments"] for piece in pieces if piece["index"] == index]
+        assert "".join(texts) == '{"a": 1}'
     assert "".join(delta.get("reasoning", "") for delta in deltas) == "Twice."
     assert not any("content" in delta for delta in deltas)
     assert choices[-1]["finish_reason"] == "tool_calls"

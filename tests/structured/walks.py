@@ -24,7 +24,7 @@ VOCABULARY = Vocabulary(
     np.ones(len(PIECES), np.bool_),
 )
 COMPILER = Compiler(VOCABULARY, len(PIECES), END)
-RULES = SimpleNamespace(thinking=None, adjust_ends=lambda mask: None)
+RULES = SimpleNamespace(thinking=None, header=(), adjust_ends=lambda mask: None)
 
 
 class Walker:

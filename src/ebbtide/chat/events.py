@@ -1,8 +1,8 @@
 """What a chat's reply is made of, in the order in which the model writes it.
 
-A tool call begins with `ToolCallStart`, and its `ToolCallArguments` join to a JSON object. It ends
-with the whole `ToolCall`; or, if it is broken or cut off, with `ToolCallAbandoned` and then its
-text as `Content`. Calls that share one pair of markers end together.
+A tool call begins with `ToolCallStart`, and ends before the next begins. If it ends with the whole
+`ToolCall`, its `ToolCallArguments` join to a JSON object. If it ends with `ToolCallAbandoned`, they
+join to the start of one, which lacks at least its last brace.
 """
 
 from collections.abc import Iterable
@@ -33,6 +33,8 @@ class ToolCallArguments(Struct, frozen=True):
 
 class ToolCallAbandoned(Struct, frozen=True):
     id: str
+    # What the model wrote, if it was cut off. The text of a broken call follows as `Content`.
+    text: str = ""
 
 
 ReplyEvent: TypeAlias = (
@@ -41,10 +43,10 @@ ReplyEvent: TypeAlias = (
 
 
 def joined(events: Iterable[ReplyEvent]) -> tuple[str, str, list[ToolCall]]:
-    """The reasoning, the content and the calls that are whole."""
+    """The reasoning, the content and the calls that are whole. The text of others is content."""
     reasoning, content, calls = "", "", []
     for event in events:
-        if isinstance(event, Content):
+        if isinstance(event, Content | ToolCallAbandoned):
             content += event.text
         elif isinstance(event, Reasoning):
             reasoning += event.text

@@ -7,11 +7,13 @@ prompt that transformers would give it.
 
 import contextlib
 import dataclasses
+import json
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from ebbtide.chat.channels.base import ChannelFormat
 from ebbtide.chat.formatter import ChatFormatter, ChatOptions
 from ebbtide.chat.messages import TEMPLATE_KEYS, Message, plain_objects
 from ebbtide.chat.rewrites import Rewrite, rewrites, with_documents
@@ -26,6 +28,7 @@ Tool: TypeAlias = dict[str, Any]
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MARK = "ebbtide{}mark"
 _MARKS = re.compile(_MARK.format(r"(\d{1,9})"), re.IGNORECASE)
+_THINKING_SWITCH = re.compile(r"if (not )?thinking\b")  # DeepSeek-V3.1's and Granite 3's
 _QUESTION: list[Message] = [{"role": "user", "content": "Hello"}]
 
 
@@ -75,7 +78,7 @@ def fit_tools(
         return None
     # A system message can replace the list of tools, as SmolLM3's /system_override does.
     system = [message for message in conversation[:1] if message["role"] == "system"]
-    for form in (_without_nulls, _with_optional_keys):
+    for form in (_without_nulls, _with_optional_keys, _with_defaults_as_text):
         candidates = list(map(form, tools))
         marked = [_renamed(tool, _MARK.format(number)) for number, tool in enumerate(candidates)]
         trial = dataclasses.replace(options, tools=marked)
@@ -86,7 +89,9 @@ def fit_tools(
     return None
 
 
-def with_effort(formatter: ChatFormatter, options: ChatOptions) -> ChatOptions:
+def with_effort(
+    formatter: ChatFormatter, options: ChatOptions, channels: ChannelFormat | None = None
+) -> ChatOptions:
     """An effort is a hint: the template gets the nearest that it takes, which it may pass over."""
     effort = options.reasoning_effort
     if effort not in (None, *_EFFORTS):
@@ -94,9 +99,16 @@ def with_effort(formatter: ChatFormatter, options: ChatOptions) -> ChatOptions:
     variables = options.chat_template_kwargs or {}
     if not isinstance(variables, Mapping):
         raise refusal("chat_template_kwargs", "an object", variables)
+    template = formatter.template_for(options.chat_template, has_tools=False)
     if effort is not None:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
-    is_read = "reasoning_effort" in formatter.template_for(options.chat_template, has_tools=False)
+        hints = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if "enable_thinking" not in template and _THINKING_SWITCH.search(template):
+            hints["thinking"] = variables.get("enable_thinking", effort != "none")
+        if channels is not None:
+            known = (level for level in _by_nearness(effort) if level in channels.efforts)
+            hints[channels.effort_variable] = next(known)
+        variables = {**hints, **variables}
+    is_read = "reasoning_effort" in template
     if not is_read or variables.get("reasoning_effort") not in _EFFORTS:
         return dataclasses.replace(options, chat_template_kwargs=variables)
     for level in _by_nearness(variables["reasoning_effort"]):
@@ -261,6 +273,17 @@ def _with_optional_keys(tool: Tool) -> Tool:
         }
     function = {"name": "", "description": "", **function, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _with_defaults_as_text(tool: Tool) -> Tool:
+    """gpt-oss's template joins the default of an `enum` or a `oneOf` to a string."""
+    tool = _with_optional_keys(tool)
+    properties = tool["function"]["parameters"]["properties"]
+    for schema in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(schema, dict) and ("enum" in schema or "oneOf" in schema)
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return tool
 
 
 def _given(fields: dict[str, Any]) -> dict[str, Any]:

@@ -50,7 +50,11 @@ class ChatFormatter:
         self._variables = {**self._variables, "strftime_now": moment.strftime}
 
     def render(self, messages: object, options: ChatOptions) -> str:
-        return self.render_normalized(normalize_messages(messages), options)
+        return self.render_normalized(self.normalize(messages, options), options)
+
+    def normalize(self, messages: object, options: ChatOptions) -> list[Message]:
+        name = options.chat_template if isinstance(options.chat_template, str) else "default"
+        return normalize_messages(messages, self.templates.get(name, name))
 
     def render_normalized(self, messages: list[Message], options: ChatOptions) -> str:
         conversation = [dict(message) for message in messages]

@@ -38,16 +38,21 @@ _MEDIA_KEY = re.compile(
     r"(^|_)(image|img|audio|video|media|file|attachment)s?(_?(url|data|base64|id|path|embed)s?)?$",
     re.IGNORECASE,
 )
+# What Mistral's templates write around a part whose type is "thinking".
+_AROUND_THOUGHTS = ("[THINK]", "[/THINK]")
 # Templates disagree on the name of an assistant's reasoning.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-def normalize_messages(messages: object) -> list[Message]:
+def normalize_messages(messages: object, template: str = "") -> list[Message]:
     """New messages whose `content` is a string and whose tool calls have parsed arguments."""
     items = checked_list("messages", messages, MAX_MESSAGES)
     if not items:
         raise InvalidRequestError("messages is empty. Send at least one.", "messages")
-    return [_normalize(f"messages[{index}]", item) for index, item in enumerate(items)]
+    marks_thoughts = _AROUND_THOUGHTS[0] in template and "thinking" in template
+    return [
+        _normalize(f"messages[{index}]", item, marks_thoughts) for index, item in enumerate(items)
+    ]
 
 
 def is_batch_of_conversations(messages: object) -> bool:
@@ -83,7 +88,7 @@ def plain_objects(name: str, value: object) -> list[dict[str, Any]]:
     return items
 
 
-def _normalize(name: str, given: object) -> Message:
+def _normalize(name: str, given: object, marks_thoughts: bool) -> Message:
     fields = plain_data(name, given)
     if not isinstance(fields, dict):
         raise refusal(name, "an object with a role and content", given)
@@ -95,6 +100,8 @@ def _normalize(name: str, given: object) -> Message:
     _refuse_media(name, message)
     if "content" not in fields and role != "assistant":
         _refuse_misplaced_content(name, message)
+    if marks_thoughts and role in ("system", "assistant"):
+        message["content"] = _with_thoughts_marked(f"{name}.content", message.get("content", ""))
     message["content"] = _take_text(name, message)
     if "tool_call_id" in message:
         message["tool_call_id"] = str(message["tool_call_id"])
@@ -139,6 +146,19 @@ def _take_text(name: str, message: Message) -> str:
         if more not in text:
             text = f"{text}\n{more}" if text else more
     return text
+
+
+def _with_thoughts_marked(name: str, content: object) -> object:
+    def is_thought(part: object) -> bool:
+        return isinstance(part, dict) and part.get("type") == "thinking"
+
+    if not isinstance(content, list) or not any(map(is_thought, content)):
+        return content
+    texts = []
+    for index, part in enumerate(checked_list(name, content, MAX_ITEMS)):
+        text = _part_text(f"{name}[{index}]", part)
+        texts.append(text.join(_AROUND_THOUGHTS) if is_thought(part) else text)
+    return "".join(texts)
 
 
 def _is_text_or_parts(content: object) -> bool:

@@ -8,7 +8,7 @@ twice, but for the few characters that may begin a marker.
 import functools
 import re
 from collections.abc import Callable, Generator, Iterable
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 Result = TypeVar("Result")
 Waiting: TypeAlias = Generator[None, None, Result]
@@ -24,6 +24,7 @@ class MalformedError(Exception):
 class Scanner:
     def __init__(self) -> None:
         self.has_ended = False
+        self.has_run_out = False  # more text could have changed an answer, and there was none
         self._text = ""
         self._at = 0
         self._read: list[str] = []
@@ -32,6 +33,7 @@ class Scanner:
         self._text = self._text[self._at :] + text
         self._at = 0
         self.has_ended = is_last
+        self.has_run_out = False
 
     def take_read(self) -> str:
         """What has been passed since the last call, apart from what `copy_until` handed out."""
@@ -46,15 +48,24 @@ class Scanner:
     def read_since(self, place: int) -> str:
         return "".join(self._read[place:])
 
+    def take_all(self) -> str:
+        """The text that has come and is not passed yet."""
+        text, self._at = self._text[self._at :], len(self._text)
+        return text
+
     def peek(self) -> Waiting[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text) and not self.has_ended:
             yield
+        self.has_run_out |= self._at == len(self._text)
         return self._text[self._at : self._at + 1]
 
     def is_at(self, word: str) -> Waiting[bool]:
         while not self._text.startswith(word, self._at):
-            if self.has_ended or not self._is_start_of(word):
+            if not self._is_start_of(word):
+                return False
+            if self.has_ended:
+                self.has_run_out = True
                 return False
             yield
         return True
@@ -72,6 +83,13 @@ class Scanner:
             self._pass(len(word))
         return found
 
+    def accept_any(self, words: Iterable[str]) -> Waiting[str]:
+        """The first of them that comes next, if any does."""
+        for word in words:
+            if (yield from self.accept(word)):
+                return word
+        return ""
+
     def accept_closing(self, word: str) -> Waiting[bool]:
         """Like `accept`, but the text may end before `word` does, or begins."""
         if (yield from self.accept(word)):
@@ -88,6 +106,7 @@ class Scanner:
     def take(self, length: int) -> Waiting[str]:
         while len(self._text) - self._at < length:
             if self.has_ended:
+                self.has_run_out = True
                 raise MalformedError
             yield
         return self._pass(length)
@@ -99,6 +118,7 @@ class Scanner:
             assert match is not None
             write(self._pass(match.end() - self._at))
             if self._at < len(self._text) or self.has_ended:
+                self.has_run_out |= self._at == len(self._text)
                 return
             yield
 
@@ -121,6 +141,7 @@ class Scanner:
             passed, self._at = self._text[self._at : end], end
             write(passed)
             if found or self.has_ended:
+                self.has_run_out |= not found
                 return found
             yield
 
@@ -143,7 +164,16 @@ class Scanner:
         return passed
 
 
-@functools.cache
+def finished(steps: Waiting[Result]) -> Result:
+    """What a reader returns whose text is all there."""
+    try:
+        next(steps)
+    except StopIteration as stop:
+        return cast(Result, stop.value)
+    raise AssertionError("it waits for more text")
+
+
+@functools.lru_cache(maxsize=256)
 def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
     """Always matches, at worst the empty start at the end of the text."""
     whole = "|".join(map(re.escape, markers)) or "(?!)"

@@ -5,7 +5,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.io.user_text import read_user_lines, read_user_stream
@@ -76,19 +76,34 @@ def read_piped_lines() -> Iterator[str]:
 
 
 def print_reply(stream: Generator["RequestOutput", None, None]) -> PrintedReply:
+    """A chat's thinking goes to standard error, and is no part of the text."""
+    from ebbtide.outputs import ChatOutput
+
     pieces = []
     finish_reason = None
-    to_terminal = sys.stdout.isatty()
+    is_thinking = False
     with contextlib.closing(stream):
         for output in stream:
-            piece = output.outputs[0].text
-            finish_reason = output.outputs[0].finish_reason
+            [choice] = output.outputs
+            piece, finish_reason = choice.text, choice.finish_reason
+            if isinstance(choice, ChatOutput):
+                piece = choice.content
+                if choice.reasoning:
+                    _show(("" if is_thinking else "[thinking: ") + choice.reasoning, sys.stderr)
+                    is_thinking = True
+            if is_thinking and (piece or finish_reason):
+                _show("]\n", sys.stderr)
+                is_thinking = False
             pieces.append(piece)
-            # A model can be led to write escape sequences, which a terminal would obey.
-            shown = _CONTROL_CHARACTERS.sub("\ufffd", piece) if to_terminal else piece
-            print(shown, end="", flush=True)
+            _show(piece, sys.stdout)
     print(flush=True)
     return PrintedReply("".join(pieces), finish_reason)
+
+
+def _show(text: str, file: TextIO) -> None:
+    # A model can be led to write escape sequences, which a terminal would obey.
+    shown = _CONTROL_CHARACTERS.sub("\ufffd", text) if file.isatty() else text
+    print(shown, end="", file=file, flush=True)
 
 
 def remark(text: str) -> None:

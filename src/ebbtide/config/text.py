@@ -50,6 +50,14 @@ class TextSettings:
         "llama4_json",
         "mistral",
         "smollm2",
+        "gemma4",
+        "openai",
+        "glm45",
+        "glm47",
+        "deepseek_v3",
+        "deepseek_v31",
+        "muse_glimmer",
+        "granite",
     ] = setting("auto", "The format of the model's tool calls; auto goes by the chat template.")
     reasoning_parser: Literal[
         "auto",
@@ -61,6 +69,13 @@ class TextSettings:
         "super_v3",
         "granite_thinking_parser",
         "mistral",
+        "gemma4",
+        "openai_gptoss",
+        "glm45",
+        "glm47",
+        "deepseek_v3",
+        "muse_glimmer",
+        "granite",
     ] = setting("auto", "The markers of the model's thinking; auto goes by the chat template.")
     structured_outputs_config: Mapping[str, Any] | None = setting(
         None,

@@ -201,8 +201,10 @@ class RequestState:
         else:
             text = choice.detokenizer.finish(end.trim_bytes)
             del self._choices[index]
-        parser, is_last = choice.parser, end is not None
-        events: list[ReplyEvent] = [Content(text)] if parser is None else parser.read(text, is_last)
+        events: list[ReplyEvent] = [Content(text)]
+        if choice.parser is not None:
+            ends_turn = end is not None and end.reason == "stop" and end.stop_reason is None
+            events = choice.parser.read(text, end is not None, ends_turn)
         return ChoiceDelta(index, is_first, text, events, token_ids, scores, end)
 
     def take_texts(self) -> list[tuple[int, str | list[ReplyEvent]]]:

@@ -39,7 +39,7 @@ class OutputCollector:
         if not self._has_begun and state.has_started and state.prompt_scores is not None:
             prompt_logprobs = [None, *self._positions(state.prompt_scores)]
         self._has_begun = True
-        if kind is RequestOutputKind.FINAL_ONLY and state.is_parsed:
+        if kind is not RequestOutputKind.CUMULATIVE and state.is_parsed:
             outputs = list(map(_as_chat, outputs, deltas))
         elif kind is RequestOutputKind.CUMULATIVE:
             for output in outputs:

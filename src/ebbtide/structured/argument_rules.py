@@ -1,18 +1,19 @@
 """Writes Lark for a tool's arguments where they are not one JSON object. It runs in the trial.
 
-The keys and bare strings are written here, and every other value by `%json`. A text is allowed only
+What is not spelt as JSON is written here, and every other value by `%json`. A text is allowed only
 if the format's parser reads it back as the value that was meant.
 """
 
 import copy
 import functools
-import json
 import re
 from typing import Any, NamedTuple
 
 import llguidance
 
 from ebbtide.chat.tool_parsers.arguments import (
+    ANY_PARAMETERS,
+    ANY_VALUE,
     INTEGER,
     JSON_WORDS,
     NUMBER,
@@ -26,7 +27,7 @@ from ebbtide.chat.tool_parsers.arguments import (
 from ebbtide.structured.guards.table import LONGEST_TOKEN, Guard, text_guard
 from ebbtide.structured.schema import formats
 from ebbtide.structured.schema.alternatives import Alternative, Members, alternatives, standalone
-from ebbtide.structured.schema.parts import Part, target_in
+from ebbtide.structured.schema.parts import Part, constants, item_schemas, subschemas, target_in
 from ebbtide.structured.schema.patterns import rust_patterns, whole_regex
 from ebbtide.structured.schema.rewrite import (
     JsonStyle,
@@ -35,6 +36,7 @@ from ebbtide.structured.schema.rewrite import (
     restate_schema,
     string_patterns,
 )
+from ebbtide.structured.terms import Terms, literal
 
 _ANY = "(?s:.*)"
 # Of a bare string. At 4,000, llguidance gives up on finding whether any text fits.
@@ -44,6 +46,7 @@ _OTHER_KEY = r"/[\p{L}\p{N}_$][\p{L}\p{N}_$.-]*/"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\[\\'"nrt])*'/"""
 _NOTES = frozenset(("title", "description", "default", "examples"))
 _OF_STRINGS = ("pattern", "format", "contentEncoding", "minLength", "maxLength", "enum", "const")
+_A_STRING = ValueType(frozenset(["string"]))
 
 
 class CallSyntax(NamedTuple):
@@ -51,6 +54,7 @@ class CallSyntax(NamedTuple):
 
     syntax: ArgumentSyntax
     starts: list[str]  # see `Guard.within`
+    special_ids: dict[str, int]  # of the format's markers
 
 
 class Rules:
@@ -58,6 +62,7 @@ class Rules:
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
+        self._declared: dict[str, str] = {}
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(("rule", body), f"of_tools_{len(self._names)}")
@@ -65,8 +70,18 @@ class Rules:
     def terminal(self, body: str) -> str:
         return self._names.setdefault(("terminal", body), f"OF_TOOLS_{len(self._names)}")
 
+    def declare(self) -> str:
+        """A name for a rule that may lead back to itself."""
+        name = f"nested_of_tools_{len(self._declared)}"
+        self._declared[name] = '""'  # stays so only if its tool is given up
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._declared[name] = body
+
     def lark(self) -> str:
-        return "".join(f"\n{name}: {body}" for (_, body), name in self._names.items())
+        named = [(name, body) for (_, body), name in self._names.items()]
+        return "".join(f"\n{name}: {body}" for name, body in (*named, *self._declared.items()))
 
 
 def arguments_rule(
@@ -75,7 +90,8 @@ def arguments_rule(
     """Changes the schema. `types` are those that the parser has. Raises ValueError."""
     if not schema.get("x-guidance"):  # it is no mere hint, so it is refused wherever JSON would be
         _check(prepared_schema(copy.deepcopy(schema), style, follows="")[0])
-    writer = _Writer(schema, call, types, restate_schema(schema, style, is_inline=True), rules)
+    kind = _QuotingWriter if call.syntax.quote else _Writer
+    writer = kind(schema, call, types, restate_schema(schema, style, is_inline=True), rules)
     ways = alternatives([schema], writer.target)
     options = [option for way in ways for option in writer.objects(way)]
     if not options:
@@ -97,7 +113,9 @@ class _Writer:
         self.target = functools.partial(target_in, root)
         self.guards = [Guard("", False, [], call.starts)]  # it ends those of the call before
         self._draft = {"$schema": root["$schema"]} if "$schema" in root else {}
-        self._syntax, self._starts = call
+        self._syntax, self._starts = call.syntax, call.starts
+        self._term = Terms(call.special_ids)
+        self._after_text = call.syntax.quote or call.syntax.after_value
         self._types = types
         self._options = options
         self._rules = rules
@@ -108,6 +126,8 @@ class _Writer:
         if way.constants() is not None:
             raise ValueError("enum and const cannot be enforced on all the arguments at once")
         keys = way.keys()
+        if self._syntax.quote:
+            keys = {key: keys[key] for key in sorted(keys, key=str.lower)}
         arguments = {key: self._argument(key, way.schemas_under(key)) for key in keys}
         if any(keys[key] and not arguments[key] for key in keys):
             return []
@@ -120,7 +140,7 @@ class _Writer:
         ]
 
     def _sequence(self, members: Members, arguments: dict[str, str], other: str) -> str:
-        separator = _literal(self._syntax.separator) if self._syntax.separator else ""
+        separator = self._term(self._syntax.separator)
         items = [(arguments[key], is_required) for key, is_required in members.keys.items()]
         if other and members.most_others != 0:
             least = max(members.least_others - 1, 0)
@@ -144,22 +164,21 @@ class _Writer:
             return ""
         start = self._syntax.before_key + key + self._syntax.after_key
         value = self._value(schemas, self._types.of(key), start)
-        return value and f"{_literal(start)} {value}"
+        return value and f"{self._term(start)} {value}"
 
     def _other_arguments(self, way: Alternative) -> str:
         """Any one whose key is not listed. Empty if there is none."""
         syntax, patterns = self._syntax, way.key_patterns()
         regexes = {each: _regex(rust_patterns(each, may_split=False)[0]) for each in patterns}
-        taken = [_literal(key) for key in (*way.keys(), *self._types.listed)]
+        taken = [literal(key) for key in (*way.keys(), *self._types.listed)]
         options = []
         for pattern in (*patterns, None):
             if value := self._value(way.schemas_under_others(pattern), self._types.others, None):
                 terms = [_OTHER_KEY, *([] if pattern is None else [regexes[pattern]])]
                 if unfit := taken + [regexes[each] for each in patterns if each != pattern]:
                     terms.append(f"~({' | '.join(unfit)})")
-                before = _literal(syntax.before_key) if syntax.before_key else ""
-                key = f"{before} ({' & '.join(terms)}) {_literal(syntax.after_key)}"
-                options.append(f"{self._rules.terminal(key)} {value}")
+                key = self._between(syntax.before_key, " & ".join(terms), syntax.after_key)
+                options.append(f"{key} {value}")
         return self._rules.rule(" | ".join(options)) if options else ""
 
     def _value(self, schemas: list[Any], value_type: ValueType, follows: str | None) -> str:
@@ -179,9 +198,8 @@ class _Writer:
         literals = [self._json(schemas, kinds, follows)] if kinds else []
         for word, value in PYTHON_WORDS.items() if syntax.has_python_words else ():
             if kind_of(value) in kinds and any(_allows(way, value) for way in ways):
-                literals.append(_literal(word))
-        after = _literal(syntax.after_value) if syntax.after_value else ""
-        options += [f"{literal} {after}" for literal in literals if literal]
+                literals.append(literal(word))
+        options += [f"{each} {self._term(syntax.after_value)}" for each in literals if each]
         body = " | ".join(dict.fromkeys(filter(None, options)))
         return body and self._rules.rule(body)
 
@@ -201,7 +219,7 @@ class _Writer:
         if (values := way.constants()) is None:
             return self._rules.terminal(_SINGLE_QUOTED)
         texts = [repr(value) for value in values if isinstance(value, str)]
-        quoted = [_literal(text) for text in texts if text.startswith("'")]
+        quoted = [literal(text) for text in texts if text.startswith("'")]
         return self._rules.terminal(" | ".join(quoted)) if quoted else ""
 
     def _bare_string(self, way: Alternative, value_type: ValueType, follows: str | None) -> str:
@@ -219,17 +237,21 @@ class _Writer:
             texts = [each for each in values if self._reads_as_itself(each, value_type)]
             if not texts:
                 return ""
-            terms.append(f"({' | '.join(map(_literal, texts))})")
+            terms.append(f"({' | '.join(map(literal, texts))})")
         # The lexer takes states for each character that it counts, and a guard takes none.
         is_free = not terms and value_type.kinds.isdisjoint(("array", "object"))
         if is_free and follows is not None and most is not None and most > LONGEST_TOKEN:
-            self.guards.append(text_guard(follows, self._syntax.after_value, most, self._starts))
+            self._guard_text(follows, most)
             most = None
         longest = "" if most is None else min(most, _LONGEST_COUNTED)
         terms.append(f"/(?s:.{{{least},{longest}}})/")
         if values is None and (literals := self._literal_starts(value_type.kinds)):
             terms.append(f"~/{literals}/")
         return self._text(" & ".join(terms))
+
+    def _guard_text(self, follows: str, most: int) -> None:
+        end = self._term.first_part(self._after_text)
+        self.guards.append(text_guard(follows, end, most, self._starts))
 
     def _patterns(self, part: Part) -> list[str]:
         patterns = string_patterns(part, bool(self._options.get("lenient")))
@@ -246,21 +268,111 @@ class _Writer:
     def _literal_starts(self, kinds: frozenset[str]) -> str:
         """A regex for the texts that begin as a value of another kind.
 
-        The lexer never steps back, so a string may not even go on from such a value's line.
+        The lexer never steps back, so a string may not even go on as such a value's end begins.
         """
         words = JSON_WORDS | PYTHON_WORDS if self._syntax.has_python_words else JSON_WORDS
         lines = [word for word, value in words.items() if kind_of(value) in kinds]
         if "integer" in kinds:
             lines.append(NUMBER if "number" in kinds else INTEGER)
-        starts = [rf"{line}(\n{_ANY})?" for line in lines]
+        starts = [rf"{line}(\x{{{ord(self._after_text[0]):x}}}{_ANY})?" for line in lines]
         starts += [rf"\{c}{_ANY}" for c, kind in (("[", "array"), ("{", "object")) if kind in kinds]
         return "|".join(starts)
 
     def _text(self, terms: str) -> str:
         """One lexeme with its end, since any other would run on into the closing tag."""
         unfit = llguidance.regex_to_lark(self._syntax.not_in_text, "")
-        end = _literal(self._syntax.after_value)
-        return self._rules.terminal(f"({terms} & ~/({unfit}){_ANY}/) {end}")
+        return self._between(self._syntax.quote, f"{terms} & ~/({unfit}){_ANY}/", self._after_text)
+
+    def _between(self, before: str, terms: str, after: str) -> str:
+        """One lexeme, but for special tokens, which no regex matches."""
+        term = self._term
+        start, end = term.plain_end(before), term.plain_start(after)
+        lexeme = self._rules.terminal(f"{term(start)} ({terms}) {term(end)}".strip())
+        around = term(before.removesuffix(start)), term(after.removeprefix(end))
+        return f"{around[0]} {lexeme} {around[1]}".strip()
+
+
+class _QuotingWriter(_Writer):
+    """For a syntax with a `quote`, in which arrays and objects are not JSON either."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._is_nested = False
+        self._nested: dict[frozenset[int], str] = {}  # rules, by the ids of their schemas
+        self._reached_again: set[str] = set()
+
+    def _value(self, schemas: list[Any], value_type: ValueType, follows: str | None) -> str:
+        if self._is_nested:
+            return self._nested_value(schemas)
+        if any(map(_needs_json, subschemas(schemas, self.target))):
+            return self._json(schemas, value_type.kinds, follows) if value_type.kinds else ""
+        types, self._types, self._is_nested = self._types, ANY_PARAMETERS, True
+        body = self._any_of(schemas, value_type, follows)
+        self._types, self._is_nested = types, False
+        return body and self._rules.rule(body)
+
+    def _nested_value(self, schemas: list[Any]) -> str:
+        key = frozenset(id(schema) for schema in schemas if schema is not True)
+        if key in self._nested:
+            self._reached_again.add(self._nested[key])
+            return self._nested[key]
+        name = self._nested[key] = self._rules.declare()
+        if body := self._any_of(schemas, ANY_VALUE, None):
+            self._rules.define(name, body)
+        elif name in self._reached_again:
+            raise ValueError("no value fits a part of it that refers to itself")
+        else:
+            self._nested[key] = ""
+        return self._nested[key]
+
+    def _any_of(self, schemas: list[Any], value_type: ValueType, follows: str | None) -> str:
+        options = []
+        scalars = frozenset[str]()
+        for way in alternatives(schemas, self.target):
+            kinds = way.kinds & value_type.kinds
+            scalars |= kinds - {"string", "array", "object"}
+            if "string" in kinds:
+                options.append(self._bare_string(way, _A_STRING, follows))
+            if "array" in kinds:
+                options.append(self._array(way))
+            if "object" in kinds:
+                options += [f'"{{" {members} "}}"' for members in self.objects(way)]
+        if scalars:
+            options.append(self._json(schemas, scalars, None))
+        return " | ".join(dict.fromkeys(filter(None, options)))
+
+    def _array(self, way: Alternative) -> str:
+        arrays = list(map(item_schemas, way.parts))
+        num_first = max((len(first) for first, _ in arrays), default=0)
+        least, most = way.bounds("Items")
+        items = []  # a rule for each of the first, and then one for all others
+        for index in range(num_first + 1):
+            schemas = [[*first, rest][min(index, len(first))] for first, rest in arrays]
+            item = "" if index == most else self._nested_value(schemas)
+            if not item:
+                most = index
+                break
+            items.append(item)
+        if most is not None and most < least:
+            return ""
+        rest = ""  # from the last item backwards
+        for index, item in reversed(list(enumerate(items))):
+            if index == num_first and most != index + 1:
+                longest = "" if most is None else most - index - 1
+                rest = f'("," {item}){{{max(least - index - 1, 0)},{longest}}}'
+            rest = self._rules.rule(f"{literal(',') if index else ''} {item} {rest}")
+            rest += "" if index < least else "?"
+        return f'"[" {rest} "]"'
+
+    def _guard_text(self, follows: str, most: int) -> None:
+        for before in "{,":  # or it would hold for every key that ends as this one does
+            super()._guard_text(before + follows + self._syntax.quote, most)
+
+
+def _needs_json(part: Part) -> bool:
+    """Guards follow only JSON, which the parser reads too."""
+    has_containers = any(isinstance(value, list | dict) for value in constants(part))
+    return has_containers or part.get("uniqueItems") is True
 
 
 def _allows(way: Alternative, word: bool | None) -> bool:
@@ -290,7 +402,3 @@ def _problem_of(text: str) -> str:
 def _regex(pattern: str) -> str:
     """A term for the texts in which the pattern is found."""
     return f"/{llguidance.regex_to_lark(whole_regex(pattern), 'dw')}/"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -18,6 +18,7 @@ from ebbtide.structured.schema.rewrite import HINT, MAX_SCHEMA_DEPTH, Hints, Jso
 from ebbtide.structured.tool_calls import tool_refusal
 from ebbtide.structured.trial_process import TrialProcess
 from ebbtide.tokenizer.tokenizer import Tokenizer
+from ebbtide.types.checks import shown
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_GRAMMAR_CHARACTERS = 2**20
@@ -95,6 +96,7 @@ class GrammarChecker:
         # A call inside the thinking would not be read as one.
         starts_at_once = config.enable_in_reasoning and asked.asked_in != "tools"
         grammar = Grammar(thinking=None if starts_at_once else self._markers(asked.thinking))
+        grammar.header_token_ids = self._token_ids(asked.header)
         return Constraint(kind, text, style, key, grammar, asked.asked_in)
 
     def recall(self, constraint: Constraint) -> bool:
@@ -157,7 +159,16 @@ class GrammarChecker:
         start = () if thinking.is_open else tuple(self._tokenizer.encode(thinking.start, False))
         if max(start, default=0) >= self._vocab_size or not (start or thinking.is_open):
             return None  # the model has no way to begin thinking
-        return ThinkingMarkers(start, thinking.end.encode())
+        return ThinkingMarkers(start, thinking.end.encode(), self._token_ids(thinking.resume))
+
+    def _token_ids(self, text: str) -> tuple[int, ...]:
+        token_ids = tuple(self._tokenizer.encode(text, False)) if text else ()
+        if max(token_ids, default=0) >= self._vocab_size:
+            raise InvalidRequestError(
+                f"An answer must begin with {shown(text)}, which the model cannot write.",
+                "structured_outputs",
+            )
+        return token_ids
 
     @cached_property
     def _introduction(self) -> dict[str, Any]:

@@ -34,11 +34,12 @@ def _put(mask: Int32Array, token: int, allowed: bool) -> None:
 
 
 class TokenRules:
-    """What one request adds to its grammar's masks: its end tokens, and its thinking."""
+    """What one request adds to its grammar's masks: its end tokens, thinking and header."""
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary, vocab_size: int) -> None:
         assert request.grammar is not None
         self.thinking: ThinkingMarkers | None = request.grammar.thinking
+        self.header = request.grammar.header_token_ids
         self.end_tokens = request.end_token_ids
         self._own_end = request.eos_token_ids[0]  # the one that matchers know
         self._puts_off_ending = request.params.ignore_eos
@@ -100,6 +101,7 @@ class GrammarMatcher:
     """It depends on the output's tokens alone, so preemption and forks have nothing to repair."""
 
     __slots__ = (
+        "_due",
         "_guards",
         "_matcher",
         "_num_opened",
@@ -116,6 +118,7 @@ class GrammarMatcher:
         self._guards = guards
         self._position = Position()  # in the text that the matcher has taken
         self.rules = rules
+        self._due = rules.header  # tokens that must come before the matcher's text
         thinking = rules.thinking
         is_thinking = thinking is not None and not thinking.start_token_ids
         # None while the output is thinking, or can be nothing but the start of it.
@@ -137,6 +140,8 @@ class GrammarMatcher:
             self._think(self._tail + self.rules.vocabulary.bytes_of(token))
         elif self._num_opened is not None and token == self._next_opening_token():
             self._open(token, self._num_opened + 1)
+        elif self._due:
+            self._num_opened, self._due = None, self._due[1:]
         else:
             self._num_opened = None
             assert self._matcher is not None
@@ -151,6 +156,9 @@ class GrammarMatcher:
             return
         if self._matcher is None:
             mask.fill(0)
+        elif self._due:
+            mask.fill(0)
+            _put(mask, self._due[0], True)
         else:
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
             if self._matcher.is_error():
@@ -175,7 +183,11 @@ class GrammarMatcher:
             self._matcher, self._num_opened, self._tail = None, None, b""
             return
         self._num_opened = num_opened
-        # The grammar's own text may begin as the marker does.
+        # The header, or the grammar's own text, may begin as the marker does.
+        if self._due:
+            self._matcher = self._matcher if token == self._due[0] else None
+            self._due = self._due[1:]
+            return
         if self._matcher is not None and not self._matcher.try_consume_tokens([token]):
             self._matcher = None
         self._move(token)
@@ -186,5 +198,6 @@ class GrammarMatcher:
         if marker in text:
             self._matcher, self._tail = self._start.deep_copy(), None
             self._position = Position()
+            self._due = self.rules.thinking.resume_token_ids + self.rules.header
         else:
             self._tail = text[-len(marker) :]

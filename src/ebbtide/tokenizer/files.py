@@ -30,6 +30,7 @@ class TokenizerFiles:
     named_tokens: dict[str, str]  # "eos_token": "</s>", ...
     templates: dict[str, str]  # by name; "default" is the usual one
     model_max_length: int
+    response_template: object = None  # unchecked
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
@@ -59,7 +60,8 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         ) from None
     stated = config.get("model_max_length", 0)
     model_max_length = int(stated) if is_whole_number(stated) and stated > 0 else NO_LENGTH_LIMIT
-    return TokenizerFiles(backend, named_tokens, _read_templates(folder, config), model_max_length)
+    templates, declared = _read_templates(folder, config), config.get("response_template")
+    return TokenizerFiles(backend, named_tokens, templates, model_max_length, declared)
 
 
 def _read_text(path: Path, max_bytes: int) -> str:

@@ -70,6 +70,7 @@ class Tokenizer:
             resize_cache(0)
         self.vocabulary = read_vocabulary(files.backend)
         self.model_max_length = files.model_max_length
+        self.response_template = files.response_template
         self.special_tokens_map = named = files.named_tokens
         self.bos_token, self.bos_token_id = self._named("bos_token")
         self.eos_token, self.eos_token_id = self._named("eos_token")

@@ -59,7 +59,7 @@ ANY_PARAMETERS = ParameterTypes({}, ANY_VALUE)
 
 
 class ArgumentSyntax(NamedTuple):
-    """How a format writes its arguments. Arrays and objects within them are JSON."""
+    """How a format writes its arguments. Without a `quote`, arrays and objects are JSON."""
 
     before_key: str
     after_key: str
@@ -69,6 +69,9 @@ class ArgumentSyntax(NamedTuple):
     # If strings stand bare, a regex for the starts of those that would be cut short. Else empty.
     not_in_text: str
     has_python_words: bool  # the model writes True, False and None
+    # What stands around a string, at any depth. Objects are then written as the arguments are,
+    # and keys are sorted.
+    quote: str = ""
 
     def can_write(self, name: str) -> bool:
         return bool(name) and name == name.strip() and set(name).isdisjoint(self.not_in_names)

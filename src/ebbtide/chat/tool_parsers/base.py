@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from ebbtide.chat.events import ReplyEvent, ToolCallAbandoned, ToolCallArguments, ToolCallStart
-from ebbtide.chat.json_reader import (
+from ebbtide.chat.messages import Message
+from ebbtide.chat.readers.json_values import (
     copy_json,
     parse_json,
     read_items,
@@ -15,13 +16,14 @@ from ebbtide.chat.json_reader import (
     read_key,
     spell_json,
 )
-from ebbtide.chat.messages import Message
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
 from ebbtide.chat.tool_parsers.arguments import ANY_PARAMETERS, ArgumentSyntax, ParameterTypes
 from ebbtide.outputs import ToolCall
 
-# Writes a text as a term of a Lark grammar: a string, or the special token that spells it.
+# Writes a text as terms of a Lark grammar: strings, and the special tokens in it.
 Term: TypeAlias = Callable[[str], str]
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 class Call(NamedTuple):
@@ -43,68 +45,97 @@ class CallWriter:
         self.parser = parser
         self.names = names  # of the tools that may be called
         self.num_calls = 0  # that are whole
+        self.is_open = False
+        self.on_close: Callable[[], object] = lambda: None
         self._types = types
+        self._allows_more = True
         self._allows_many = allows_many
         self._emit = emit
-        self._open: list[ToolCall] = []
-        self._unsent: list[str] = []  # of the last call's arguments
+        self._call: ToolCall | None = None  # the open one, unless it is one too many
+        self._unsent: list[str] = []  # of its arguments
         self._sent: list[str] = []
-        self._is_dropping = False
 
     def types_of(self, name: str) -> ParameterTypes:
         return self._types.get(name, ANY_PARAMETERS)
 
     def start(self, name: object) -> None:
+        """From here on a client may know of the call, so it cannot be taken back."""
         if not is_tool_name(name):
             raise MalformedError
-        self._close_arguments()
-        self._is_dropping = not self._allows_many and bool(self.num_calls or self._open)
-        if not self._is_dropping:
-            self._open.append(ToolCall(self.parser.new_id(), name, ""))
-            self._emit(ToolCallStart(self._open[-1].id, name))
+        self.close()
+        self.is_open = True
+        if self._allows_more:
+            self._call = ToolCall(self.parser.new_id(), name, "")
+            self._emit(ToolCallStart(self._call.id, name))
+        self._allows_more = self._allows_many
 
     def write(self, text: str) -> None:
-        """Adds to the JSON of the last call's arguments."""
-        if text and not self._is_dropping:
+        """Adds to the JSON of the open call's arguments."""
+        if text and self._call is not None:
             self._unsent.append(text)
 
     def flush(self) -> None:
-        if self._unsent:
-            self._sent.append("".join(self._unsent))
-            self._unsent.clear()
-            self._emit(ToolCallArguments(self._open[-1].id, self._sent[-1]))
+        """A last brace waits, so that arguments are valid JSON only once their call is whole."""
+        text = "".join(self._unsent)
+        self._unsent = ["}"] if text.endswith("}") else []
+        self._send(text.removesuffix("}"))
 
-    def end(self, is_whole: bool) -> None:
-        """Ends the calls that have begun since it was last called."""
-        self._close_arguments()
-        for call in self._open:
-            self._emit(call if is_whole else ToolCallAbandoned(call.id))
-            self.num_calls += is_whole
-        self._open.clear()
+    def close(self) -> None:
+        """The open call, if there is one, is whole."""
+        if self._call is not None:
+            self._send("".join(self._unsent))
+            self._call.arguments = "".join(self._sent)
+            self._emit(self._call)
+            self.num_calls += 1
+        if self.is_open:
+            self.on_close()
+        self._forget()
 
-    def _close_arguments(self) -> None:
-        self.flush()
-        if self._sent:
-            self._open[-1].arguments = "".join(self._sent)
-            self._sent.clear()
+    def abandon(self, text: str = "") -> None:
+        if self._call is not None:
+            self.flush()
+            if not self._sent:  # clients take empty arguments for a call that has none
+                self._send("{")
+            self._emit(ToolCallAbandoned(self._call.id, text))
+        self._forget()
+
+    def _send(self, text: str) -> None:
+        if text and self._call is not None:
+            self._sent.append(text)
+            self._emit(ToolCallArguments(self._call.id, text))
+
+    def _forget(self) -> None:
+        self.is_open, self._call = False, None
+        self._unsent, self._sent = [], []
 
 
 class ToolParser(ABC):
     opening: str  # what the model writes before its first call; "" if calls stand bare
-    triggers: tuple[str, ...]  # where `read` is tried; none may contain another
+    triggers: tuple[str, ...]  # where `read` is tried, unless a layout finds the calls
     markers: tuple[str, ...]  # all that a tokenizer may have as special tokens
     bare_start = "{"  # without an opening, `read` is also tried at a reply that starts so
     call_in_thinking = ""  # how a call begins that the model may write without ending its thinking
     arguments_key = "arguments"
     syntax: ArgumentSyntax | None = None  # unless the arguments are one JSON object
+    turn_ends: tuple[str, ...] = ()  # tokens that end a reply, which checkpoints at times omit
+    message_ends: tuple[str, ...] = ()  # tokens that do not, whatever a checkpoint says
+    can_write = True  # or else calls can only be read
+    leaves_history_to_template = False  # even to one that has no place for the list of tools
+    # Where text that is no call has markers of its own: before the answer, around any text that
+    # comes before a call, and those that neither may hold.
+    answer_header = ""
+    around_preamble = ("", "")
+    not_in_answers: tuple[str, ...] = ()
 
     @abstractmethod
     def is_taught_by(self, template: str) -> bool:
         """Whether a model with this chat template writes this format."""
 
-    @abstractmethod
     def read(self, scanner: Scanner, calls: CallWriter) -> Waiting[None]:
         """Starts at a trigger and passes at least a character. Raises `MalformedError`."""
+        yield from scanner.accept_any(self.triggers)
+        yield from scanner.skip_space()
+        yield from self.read_objects(scanner, calls)
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
@@ -117,6 +148,13 @@ class ToolParser(ABC):
     def call_rule(self, term: Term, name: str, arguments: str) -> str:
         """Lark for one call of `name`, in terms of the rule that `arguments` names."""
         return f"{term(self._before_arguments(name))} {arguments} {term('}')}"
+
+    def can_name(self, name: str) -> bool:
+        """Whether a call of this tool would be read back as one."""
+        return self.syntax is None or self.syntax.can_write(name)
+
+    def written_name(self, name: str) -> str:
+        return name
 
     def call_starts(self, name: str) -> tuple[str, ...]:
         """With a `syntax`: the texts by which a guard knows that a call of `name` has begun."""
@@ -147,32 +185,41 @@ class ToolParser(ABC):
         self, scanner: Scanner, calls: CallWriter, is_bare: bool = False
     ) -> Waiting[None]:
         """Only its arguments and a known name tell a bare call from an answer in JSON."""
+        calls.close()
         fields: dict[str, Any] = {}
-        has_started = False
+        has_arguments = False
 
         def is_name(name: object) -> bool:
             return is_tool_name(name) and (not is_bare or name in calls.names)
 
-        def read_member(_: int) -> Waiting[None]:
-            nonlocal has_started
-            key = yield from read_key(scanner)
-            is_due = key == self.arguments_key and not has_started and is_name(fields.get("name"))
-            if is_due and (yield from scanner.is_at("{")):
-                has_started = True
+        def start() -> None:
+            if not is_name(fields.get("name")):
+                raise MalformedError
+            if not calls.is_open:
                 calls.start(fields["name"])
+
+        def read_member(_: int) -> Waiting[None]:
+            nonlocal has_arguments
+            key = yield from read_key(scanner)
+            is_due = key in _ARGUMENT_KEYS and not has_arguments and is_name(fields.get("name"))
+            if is_due and (yield from scanner.is_at("{")):
+                has_arguments = True
+                start()
                 yield from copy_json(scanner, calls.write)
-            else:
-                fields[key] = yield from read_json(scanner)
+                return
+            fields.setdefault(key, (yield from read_json(scanner)))
+            if key == "name" and not is_bare:
+                start()
 
         yield from read_items(scanner, "{}", read_member)
-        if has_started:
+        if has_arguments:
             return
         arguments = fields.get("arguments", fields.get("parameters", ... if is_bare else None))
         if isinstance(arguments, str):  # as the protocol has them, which some models have learnt
             arguments = parse_json(arguments or "{}")
-        if not (is_name(fields.get("name")) and isinstance(arguments, dict | None)):
+        if not isinstance(arguments, dict | None):
             raise MalformedError
-        calls.start(fields["name"])
+        start()
         calls.write(spell_json(arguments or {}))
 
     def _before_arguments(self, name: str) -> str:

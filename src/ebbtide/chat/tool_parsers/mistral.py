@@ -10,8 +10,8 @@ import secrets
 import string
 from collections.abc import Sequence
 
-from ebbtide.chat.json_reader import copy_json
 from ebbtide.chat.messages import Message
+from ebbtide.chat.readers.json_values import copy_json
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
 from ebbtide.chat.tool_parsers.base import Call, CallWriter, Term, ToolParser
 
@@ -41,11 +41,12 @@ class MistralArray(ToolParser):
             return (yield from self.read_objects(scanner, calls))
         if (yield from scanner.accept(_ID)):
             yield from scanner.run(_NAME)  # a model repeats its ids, so the call gets a new one
-        yield from scanner.accept(_ARGUMENTS)
+        yield from scanner.skip_space()
+        if (yield from scanner.accept(_ARGUMENTS)) or (yield from scanner.is_at("{")):
+            calls.start(name)
         yield from scanner.skip_space()
         if not (yield from scanner.is_at("{")):
             raise MalformedError
-        calls.start(name)
         yield from copy_json(scanner, calls.write)
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -76,6 +77,9 @@ class MistralNamed(MistralArray):
 
     def is_taught_by(self, template: str) -> bool:
         return _CALLS in template and _ARGUMENTS in template
+
+    def can_name(self, name: str) -> bool:
+        return bool(_NAME.fullmatch(name))
 
     def write(self, calls: Sequence[Call]) -> str:
         return "".join(f"{_CALLS}{call.name}{_ARGUMENTS}{call.arguments}" for call in calls)

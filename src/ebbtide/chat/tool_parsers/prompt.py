@@ -15,9 +15,8 @@ _INSTRUCTIONS = """\
 You can call functions to do what the user asks. You have these tools:
 <tools>{tools}</tools>
 
-If none is needed, answer in plain words. To call functions, your output MUST have this format, \
-with no other text:
-{example}"""
+If none is needed, answer in plain words."""
+_FORMAT = " To call functions, your output MUST have this format, with no other text:\n"
 
 
 def with_calls_as_text(conversation: list[Message], tool_parser: ToolParser) -> list[Message]:
@@ -44,9 +43,9 @@ def with_instructions(
     is_system = first["role"] in ("system", "developer")
     if is_system and _teaches(first["content"], tools, tool_parser):
         return conversation  # the caller has written its own, as such a model's card advises
-    text = _INSTRUCTIONS.format(
-        tools=json.dumps(tools, ensure_ascii=False), example=tool_parser.write([_EXAMPLE])
-    )
+    text = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False))
+    if tool_parser.can_write:
+        text += _FORMAT + tool_parser.write([_EXAMPLE])
     if is_system:
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     return [{"role": "system", "content": text}, *conversation]

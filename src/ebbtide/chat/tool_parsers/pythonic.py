@@ -7,19 +7,20 @@ import json
 import re
 from collections.abc import Collection, Sequence
 
-from ebbtide.chat.json_reader import read_items, spell_json
-from ebbtide.chat.literal_reader import (
+from ebbtide.chat.messages import Message
+from ebbtide.chat.readers.json_values import read_items, spell_json
+from ebbtide.chat.readers.literals import (
     WORD,
     copy_literal,
     copy_string,
     copy_to_quote,
     escaped,
     is_at_string,
-    scalar_json,
+    typed_word,
+    unquoted,
 )
-from ebbtide.chat.messages import Message
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write
-from ebbtide.chat.tool_parsers.arguments import ArgumentSyntax, ValueType, apparent_kind
+from ebbtide.chat.tool_parsers.arguments import ArgumentSyntax, ValueType
 from ebbtide.chat.tool_parsers.base import Call, CallWriter, Term, ToolParser
 from ebbtide.chat.tool_parsers.prompt import with_own_calls
 
@@ -57,25 +58,23 @@ class Pythonic(ToolParser):
             if end is None and (yield from scanner.accept(start)):
                 end = _ENDS[start]
         yield from scanner.skip_space()
-        names: list[str] = []
+        has_calls = False
 
-        def read_call(_: int) -> Waiting[None]:
+        def read_item(_: int) -> Waiting[None]:
+            nonlocal has_calls
             if end is not None and (yield from scanner.is_at("{")):  # LFM2 can be told to
                 return (yield from self.read_object(scanner, calls))
-            names.append((yield from scanner.run(_NAME)).strip())
-            # Only a known name tells a bare call from any other text in brackets.
-            if not (yield from scanner.is_at("(")) or not (end or names[0] in calls.names):
-                raise MalformedError
-            yield from _read_arguments(scanner, calls, names[-1])
+            yield from read_call(scanner, calls, is_bare=not (end or has_calls))
+            has_calls = True
 
         if end is not None and not (yield from scanner.is_at("[")):
-            yield from read_call(0)
+            yield from read_item(0)
         else:
-            yield from read_items(scanner, "[]", read_call, True)
+            yield from read_items(scanner, "[]", read_item, True)
         if end is not None:
             yield from scanner.skip_space()
             yield from scanner.accept_closing(end)
-        elif not names:
+        elif not has_calls:
             raise MalformedError
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -110,7 +109,12 @@ class Lfm2(Pythonic):
         return [with_own_calls(message, self) for message in conversation]
 
 
-def _read_arguments(scanner: Scanner, calls: CallWriter, name: str) -> Waiting[None]:
+def read_call(scanner: Scanner, calls: CallWriter, is_bare: bool = False) -> Waiting[None]:
+    """Only a known name tells a bare call from any other text in brackets."""
+    calls.close()
+    name = (yield from scanner.run(_NAME)).strip()
+    if not (yield from scanner.is_at("(")) or (is_bare and name not in calls.names):
+        raise MalformedError
     types = calls.types_of(name)
 
     def read_argument(index: int) -> Waiting[None]:
@@ -158,28 +162,11 @@ def _copy_value(scanner: Scanner, write: Write, value_type: ValueType) -> Waitin
     if is_string and "string" not in kinds:
         parts: list[str] = []
         yield from copy_string(scanner, parts.append)
-        write(_unquoted("".join(parts), kinds))
+        write(unquoted("".join(parts), kinds))
     elif is_string or (yield from scanner.is_at_any(("[", "{", "("))):
         yield from copy_literal(scanner, write)
     else:
-        word = yield from scanner.run(WORD)
-        literal = scalar_json(word)
-        is_text = "string" in kinds and apparent_kind(literal, False) not in (*kinds, "null")
-        write(spell_json(word) if is_text else literal)
-
-
-def _unquoted(text: str, kinds: frozenset[str]) -> str:
-    if apparent_kind(text, has_python_words=True) in kinds:
-        scanner = Scanner()
-        scanner.add(text, is_last=True)
-        parts: list[str] = []
-        try:
-            next(copy_literal(scanner, parts.append), None)
-            if scanner.take_read() == text:
-                return "".join(parts)
-        except MalformedError:
-            pass
-    return spell_json(text)
+        write(typed_word((yield from scanner.run(WORD)), kinds))
 
 
 def _written(call: Call) -> str:

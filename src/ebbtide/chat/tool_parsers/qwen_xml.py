@@ -12,12 +12,12 @@ Nothing is escaped. So a closing tag ends a value only if the call's next tag fo
 """
 
 import functools
-import json
 import re
 from collections.abc import Collection, Sequence
 
-from ebbtide.chat.json_reader import spell_json
-from ebbtide.chat.literal_reader import WORD, copy_literal, escaped, scalar_json
+from ebbtide.chat.readers.json_values import spell_json
+from ebbtide.chat.readers.literals import WORD, copy_literal, escaped, scalar_json
+from ebbtide.chat.readers.tagged import written_arguments
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write
 from ebbtide.chat.tool_parsers.arguments import ArgumentSyntax, ValueType, apparent_kind
 from ebbtide.chat.tool_parsers.base import Call, CallWriter, Term, ToolParser
@@ -68,7 +68,9 @@ class QwenXml(ToolParser):
         is_bare = not (yield from scanner.accept(OPEN))  # Qwen3-Coder at times leaves it out
         while True:
             yield from scanner.skip_space()
-            if (yield from scanner.accept(_FUNCTION)):
+            if (yield from scanner.is_at(_FUNCTION)):
+                calls.close()
+                yield from scanner.accept(_FUNCTION)
                 yield from self._read_function(scanner, calls, is_bare)
             else:  # as the family's earlier models wrote it
                 yield from self.read_objects(scanner, calls)
@@ -79,14 +81,10 @@ class QwenXml(ToolParser):
                 return
 
     def write(self, calls: Sequence[Call]) -> str:
-        lines = []
-        for call in calls:
-            lines += [OPEN, f"{_FUNCTION}{call.name}>"]
-            for key, value in json.loads(call.arguments).items():
-                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                lines += [f"{_PARAMETER}{key}>", text, _END_PARAMETER]
-            lines += [_END_FUNCTION, CLOSE]
-        return "\n".join(lines)
+        return "\n".join(
+            f"{_CALL}{name}>\n{written_arguments(arguments, self.syntax)}{_END_FUNCTION}\n{CLOSE}"
+            for name, arguments in calls
+        )
 
     def calls_rule(self, term: Term, allows_many: bool) -> str:
         # LFM3 leaves a blank line between calls, and Nemotron ends the last one's line too.

@@ -1,6 +1,6 @@
 """The shapes of replies: OpenAI's, with vLLM's additions. A field left UNSET is not written."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -89,7 +89,20 @@ class FunctionCall(Struct, gc=False):
 class MessageToolCall(Struct, gc=False, tag_field="type", tag="function"):
     id: str
     function: FunctionCall
-    index: int | UnsetType = UNSET  # in a stream
+
+
+class FunctionDelta(Struct, gc=False, kw_only=True):
+    name: str | UnsetType = UNSET
+    arguments: str = ""
+
+
+class ToolCallDelta(Struct, gc=False, kw_only=True):
+    """Only a call's first has its id, type and name."""
+
+    index: int
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    function: FunctionDelta
 
 
 class ChatMessage(Struct, gc=False):
@@ -126,7 +139,7 @@ class ChatDelta(Struct, gc=False, kw_only=True):
     role: str | UnsetType = UNSET
     content: str | UnsetType = UNSET
     reasoning: str | UnsetType = UNSET
-    tool_calls: list[MessageToolCall] | UnsetType = UNSET
+    tool_calls: list[ToolCallDelta] | UnsetType = UNSET
 
 
 class ChatChunkChoice(Struct, gc=False):

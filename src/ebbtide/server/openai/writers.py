@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import UNSET, UnsetType
 from msgspec.json import encode
 
-from ebbtide.chat.events import ReplyEvent, joined
+from ebbtide.chat.events import ReplyEvent
 from ebbtide.chat.messages import normalize_messages
 from ebbtide.config.server import ServerSettings
 from ebbtide.request import GRAMMAR_FAILURE
@@ -21,6 +21,7 @@ from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import event_parts
 from ebbtide.server.json_pieces import lazy_list, lazy_text
 from ebbtide.server.openai import replies
+from ebbtide.server.openai.deltas import DeltaMaker, message_call
 from ebbtide.server.openai.logprobs import (
     NO_ECHO,
     NUMBERS_PER_BATCH,
@@ -244,16 +245,13 @@ class CompletionWriter(Writer[replies.CompletionChoice]):
 
 
 class ChatWriter(Writer[replies.ChatChoice]):
-    """It sends a tool call once that is whole."""
-
     _chunk_shape = replies.ChatChunk
 
     def __init__(
         self, name: str, request: ChatRequest, generation: Generation, settings: ServerSettings
     ) -> None:
         super().__init__(name, request, generation, settings)
-        self._includes_reasoning = request.include_reasoning is not False
-        self._num_calls: dict[int, int] = {}  # of each choice that has made any
+        self._deltas = DeltaMaker(includes_reasoning=request.include_reasoning is not False)
         self._listed = request.top_logprobs or 0
         self._role = settings.response_role
         self._echo = ""
@@ -276,9 +274,7 @@ class ChatWriter(Writer[replies.ChatChoice]):
 
     def _whole_choice(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChoice:
         part = self._chunk_choice(state, delta)
-        calls = part.delta.tool_calls
-        for call in calls or ():
-            call.index = UNSET
+        calls = list(map(message_call, part.delta.tool_calls or ())) or UNSET
         content = None if part.delta.content is UNSET else part.delta.content
         message = replies.ChatMessage(self._role, content, None, part.delta.reasoning, calls)
         stop_reason = None if delta.end is None else delta.end.stop_reason
@@ -294,19 +290,21 @@ class ChatWriter(Writer[replies.ChatChoice]):
         return chunk
 
     def _text_chunk(self, state: RequestState, index: int, text: str | list[ReplyEvent]) -> object:
-        part = replies.ChatDelta()
-        part.content = text if isinstance(text, str) else self._split(index, text, part) or UNSET
+        if isinstance(text, str):
+            part = replies.ChatDelta(content=text)
+        else:
+            part = self._deltas.delta(index, text)
         return replies.ChatChunk(
             *self._envelope, [replies.ChatChunkChoice(index, part, None, None)]
         )
 
     def _chunk_choice(self, state: RequestState, delta: ChoiceDelta) -> replies.ChatChunkChoice:
         index, end = delta.index, delta.end
-        part = replies.ChatDelta()
-        content = self._split(index, delta.events, part) if state.is_parsed else delta.text
+        part = self._deltas.delta(index, delta.events)
+        content = part.content or ""
         echoed = self._echo if delta.is_first else ""
         # Clients that join deltas arrive at a null content only if no delta had any.
-        if content or echoed or not state.is_parsed or (end and index not in self._num_calls):
+        if content or echoed or not state.is_parsed or (end and not self._deltas.has_calls(index)):
             part.content = lazy_text(content, echoed)
         if delta.is_first:
             part.role = self._role  # with the first token: a chunk ahead of it would look like one
@@ -316,26 +314,9 @@ class ChatWriter(Writer[replies.ChatChoice]):
         if self._returns_ids:
             choice.token_ids = self._token_ids(delta)
         if end is not None:
-            has_called = self._num_calls.pop(index, 0) and end.reason == "stop"
-            choice.finish_reason = "tool_calls" if has_called else end.reason
+            choice.finish_reason = self._deltas.finish(index, end.reason)
             choice.stop_reason = end.stop_reason
         return choice
-
-    def _split(self, index: int, events: list[ReplyEvent], part: replies.ChatDelta) -> str:
-        """Puts the reasoning and the calls in `part`, and returns the content."""
-        reasoning, content, calls = joined(events)
-        if reasoning and self._includes_reasoning:
-            part.reasoning = reasoning
-        if calls:
-            first = self._num_calls.get(index, 0)
-            self._num_calls[index] = first + len(calls)
-            part.tool_calls = [
-                replies.MessageToolCall(
-                    call.id, replies.FunctionCall(call.name, call.arguments), place
-                )
-                for place, call in enumerate(calls, first)
-            ]
-        return content
 
 
 AnyWriter = CompletionWriter | ChatWriter

@@ -1,7 +1,9 @@
 """Works out all that a chat needs: its prompt, its grammar, and how its reply is to be read."""
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Mapping
@@ -11,12 +13,13 @@ from typing import Any, NamedTuple
 from ebbtide.chat.checkpoints import shared_lengths
 from ebbtide.chat.fit import fit_tools, render_whole, with_effort
 from ebbtide.chat.formatter import ChatOptions
-from ebbtide.chat.messages import normalize_messages, plain_objects
-from ebbtide.chat.reasoning import thinking_after, thinking_markers
+from ebbtide.chat.messages import plain_data, plain_objects
+from ebbtide.chat.reply_format import choose_reply_format
 from ebbtide.chat.reply_parser import ReplyForm
+from ebbtide.chat.response_templates.declared import declared_by
 from ebbtide.chat.tool_parsers.offer import ToolOffer, check_offer
 from ebbtide.chat.tool_parsers.prompt import with_calls_as_text, with_instructions
-from ebbtide.chat.tool_parsers.registry import COMMON_FORMAT, choose_format
+from ebbtide.chat.tool_parsers.registry import COMMON_FORMAT, format_with_ends
 from ebbtide.config.text import TextSettings
 from ebbtide.sampling_params import SamplingParams, StructuredOutputsParams
 from ebbtide.structured.schema.value_types import parameter_types
@@ -42,7 +45,7 @@ class ChatPlan:
     prompt: str  # to encode without special tokens: the template has written them
     form: ReplyForm
     offer: ToolOffer
-    special_ids: Mapping[str, int]  # of those of the form's markers that are special tokens
+    special_ids: Mapping[str, int]  # of the special tokens in the form's markers
     checkpoints: tuple[int, ...]  # lengths of the prompt's prefixes, in characters, if asked for
 
     def sampling_params(self, given: SamplingParams) -> SamplingParams:
@@ -60,18 +63,23 @@ class ChatPlan:
 
     def _structure(self, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
         tool_parser, thinking, offer = self.form.tool_parser, self.form.thinking, self.offer
+        header = self.form.layout.answer_header
         if tool_parser is not None and (offer.needs_grammar or asked is not None):
             # A required call leaves no room for an answer, so there is none to give a form to.
             answer = None if asked is None or offer.choice == "required" else _schema_of(asked)
             lark = tool_grammar(tool_parser, offer, self.special_ids, answer, thinking is not None)
             style = {} if asked is None else {name: getattr(asked, name) for name in _JSON_STYLE}
             return StructuredOutputsParams(
-                grammar=lark, thinking=thinking, asked_in="tools", **style
+                grammar=lark,
+                thinking=thinking,
+                asked_in="tools",
+                header="" if tool_parser.answer_header else header,  # or its grammar has them
+                **style,
             )
-        if asked is None or thinking is None:
+        if asked is None or (thinking is None and not header):
             return asked
         structure = asked.clone()
-        structure.thinking = thinking
+        structure.thinking, structure.header = thinking, header
         return structure
 
 
@@ -81,13 +89,18 @@ class ChatPlanner:
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
         self._formatter = tokenizer.chat
         self._settings = settings
-        self._special_ids = dict(
-            zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
-        )
+        special = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
+        self._special_ids_in = functools.lru_cache(16)(functools.partial(_special_ids_in, special))
+        given = tokenizer.response_template
+        self._declared = None if given is None else declared_by(tokenizer.name_or_path, given)
         self._has_given_notice = False
 
     def plan(
-        self, messages: object, options: ChatOptions, finds_checkpoints: bool = False
+        self,
+        messages: object,
+        options: ChatOptions,
+        finds_checkpoints: bool = False,
+        asked: StructuredOutputsParams | None = None,
     ) -> ChatPlan:
         settings = self._settings
         offer = check_offer(options.tools, options.tool_choice, options.parallel_tool_calls)
@@ -99,44 +112,42 @@ class ChatPlanner:
             )
         if offer.choice == "none" and settings.exclude_tools_when_tool_choice_none:
             options = dataclasses.replace(options, tools=None)
-        conversation = normalize_messages(messages)
+        conversation = self._formatter.normalize(messages, options)
         tools = [] if options.tools is None else plain_objects("tools", options.tools)
         template = self._formatter.template_for(options.chat_template, has_tools=bool(tools))
-        markers = thinking_markers(settings.reasoning_parser, template)
+        reply = choose_reply_format(settings, template, self._declared, offer)
         options = dataclasses.replace(options, chat_template=template)
-        options = with_effort(self._formatter, options)
+        options = with_effort(self._formatter, options, reply.channels)
+        if asked is not None and "response_format" in template and offer.choice != "required":
+            options = _with_response_format(options, asked)
 
         shown_tools = fit_tools(self._formatter, tools, conversation, options)
         options = dataclasses.replace(options, tools=shown_tools)
-        tool_parser = choose_format(settings.tool_call_parser, template)
         are_described = bool(tools) and shown_tools is None
+        tool_parser = reply.tool_parser
         if are_described or offer.choice == "required":
             tool_parser = tool_parser or COMMON_FORMAT
-        written_format = tool_parser or COMMON_FORMAT
+        written_format = tool_parser if tool_parser and tool_parser.can_write else COMMON_FORMAT
         if are_described:
-            conversation = with_calls_as_text(conversation, written_format)
+            if not (written_format.leaves_history_to_template and "tool_calls" in template):
+                conversation = with_calls_as_text(conversation, written_format)
             if offer.choice != "none":
-                conversation = with_instructions(conversation, tools, written_format)
+                conversation = with_instructions(conversation, tools, tool_parser or COMMON_FORMAT)
         prompt, render = render_whole(self._formatter, conversation, options, written_format)
         checkpoints = shared_lengths(prompt, conversation, render) if finds_checkpoints else ()
         if are_described and offer.choice != "none":
             self._give_notice()
 
         continued = conversation[-1]["content"] if options.continue_final_message else ""
-        thinking = None if markers is None else thinking_after(prompt, continued, markers)
+        layout, thinking = reply.after(prompt, continued, offer.needs_grammar or asked is not None)
         names = frozenset(tool.name for tool in offer.callable_tools)
         types = {}
-        if tool_parser is not None and tool_parser.syntax is not None:
+        if tool_parser is not None and (tool_parser.syntax or reply.declared):
             types = {tool.name: parameter_types(tool.parameters) for tool in offer.callable_tools}
         form = ReplyForm(
-            thinking, tool_parser if names else None, names, offer.allows_many_calls, types
+            thinking, tool_parser if names else None, names, offer.allows_many_calls, types, layout
         )
-        special_ids = {
-            marker: self._special_ids[marker]
-            for marker in form.markers
-            if marker in self._special_ids
-        }
-        return ChatPlan(prompt, form, offer, special_ids, checkpoints)
+        return ChatPlan(prompt, form, offer, self._special_ids_in(form.markers), checkpoints)
 
     def _give_notice(self) -> None:
         if not self._has_given_notice:
@@ -145,6 +156,35 @@ class ChatPlanner:
                 "The chat template has no place for tools, so they are described in the first "
                 "message. Give --chat-template to word that yourself."
             )
+
+
+def with_turn_ends(end_token_ids: set[int], tokenizer: Tokenizer, vocab_size: int) -> set[int]:
+    """Checkpoints, and GGUF files above all, leave out such as the token that ends a call."""
+    tool_parser = format_with_ends(tokenizer.chat_template or "")
+    if tool_parser is None:
+        return end_token_ids
+    added = tokenizer.get_added_vocab()
+
+    def ids_of(tokens: tuple[str, ...]) -> set[int]:
+        return {added[token] for token in tokens if added.get(token, vocab_size) < vocab_size}
+
+    ends = end_token_ids | ids_of(tool_parser.turn_ends)
+    return ends - ids_of(tool_parser.message_ends) or ends
+
+
+def _special_ids_in(special_ids: Mapping[str, int], markers: tuple[str, ...]) -> dict[str, int]:
+    text = "\0".join(markers)
+    return {token: token_id for token, token_id in special_ids.items() if token in text}
+
+
+def _with_response_format(options: ChatOptions, asked: StructuredOutputsParams) -> ChatOptions:
+    """For a template that tells the model which schema its answer is held to."""
+    variables = dict(options.chat_template_kwargs or {})
+    if asked.json is not None:
+        with contextlib.suppress(InvalidRequestError):  # its grammar is refused in better words
+            described = {"type": "json_schema", "json_schema": {"schema": _schema_of(asked)}}
+            variables.setdefault("response_format", plain_data("response_format", described))
+    return dataclasses.replace(options, chat_template_kwargs=variables)
 
 
 def _schema_of(asked: StructuredOutputsParams) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from ebbtide.config.engine import EngineSettings
 from ebbtide.request import MAX_BEAM_WIDTH, BeamSpec, EngineRequest, ModelLimits
 from ebbtide.sampling_params import SamplingParams, checked_length_penalty
-from ebbtide.serving.inputs.chat_plan import Chat, ChatPlanner
+from ebbtide.serving.inputs.chat_plan import Chat, ChatPlanner, with_turn_ends
 from ebbtide.serving.inputs.prompts import PromptEncoder
 from ebbtide.serving.memory import sizes
 from ebbtide.serving.output_processor import RequestState
@@ -108,6 +108,8 @@ class InputProcessor:
         own_end = None if tokenizer is None else tokenizer.eos_token_id
         if own_end is not None and own_end < limits.vocab_size:
             end_token_ids.add(own_end)
+        if tokenizer is not None:
+            end_token_ids = with_turn_ends(end_token_ids, tokenizer, limits.vocab_size)
         self._end_token_ids = tuple(sorted(end_token_ids))
         self._priority_is_idle = settings.scheduler.scheduling_policy != "priority"
 
@@ -170,7 +172,12 @@ class InputProcessor:
         source, params, form = given.prompt, given.params, None
         checkpoints: tuple[int, ...] = ()
         if is_chat := isinstance(source, Chat):
-            plan = self.chats.plan(*source, finds_checkpoints=self.limits.keeps_checkpoints)
+            plan = self.chats.plan(
+                source.messages,
+                source.options,
+                self.limits.keeps_checkpoints,
+                params.structured_outputs,
+            )
             checkpoints = plan.checkpoints
             allowance.keep(plan.form.num_bytes)
             source, params, form = plan.prompt, plan.sampling_params(params), plan.form

@@ -34,6 +34,7 @@ class TokenIndex:
         pieces = vocabulary.pieces(vocab_size)[:vocab_size]
         special = set(np.flatnonzero(vocabulary.special).tolist())
         tokens = [token for token, piece in enumerate(pieces) if piece and token not in special]
+        self.special = {pieces[token]: token for token in special if token < vocab_size}
         self.of_byte = {pieces[token][0]: token for token in tokens if len(pieces[token]) == 1}
         # They add a byte to a character that has begun.
         self.continuations = [token for byte, token in self.of_byte.items() if byte & 0xC0 == 0x80]
@@ -117,9 +118,12 @@ class GuardMasks:
         index, rest = self._index, string.end[string.num_matched :]
         fits = np.asarray(index.sizes <= string.room)
         fits[index.continuations] = True
-        fits[[token for token in index.along(rest) if rest.startswith(index.bytes_of(token))]] = (
-            True
-        )
+        if string.end in index.special:  # the grammar takes no other spelling of it
+            fits[index.special[string.end]] = True
+            return fits
+        # What looked like the start of the end may have been text, if there was room for it.
+        for text in {rest, string.end} if string.room >= 0 else {rest}:
+            fits[[each for each in index.along(text) if text.startswith(index.bytes_of(each))]] = 1
         return fits
 
     def _suspects(self, position: Position, matcher: "LLMatcher", allowed: BoolArray) -> list[int]:

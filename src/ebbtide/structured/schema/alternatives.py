@@ -49,7 +49,7 @@ class Alternative:
         return [value for value in lists[0] if json.dumps(value) in common]
 
     def bounds(self, size: str) -> tuple[int, int | None]:
-        """`size` is "Length" or "Properties"."""
+        """`size` is "Length", "Items" or "Properties"."""
         least = max((count(part, f"min{size}") or 0 for part in self.parts), default=0)
         mosts = (count(part, f"max{size}") for part in self.parts)
         return least, min((most for most in mosts if most is not None), default=None)

@@ -7,10 +7,12 @@ import itertools
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from ebbtide.chat.messages import MAX_NESTING
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write
+
+ReadItem: TypeAlias = Callable[[int], Waiting[None]]  # it gets the item's index
 
 _IN_STRING = re.compile(r'[^"\\]*')  # line breaks too, which models write in code
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -62,10 +64,10 @@ def copy_json(scanner: Scanner, write: Write, depth: int = 0) -> Waiting[None]:
 def read_items(
     scanner: Scanner,
     brackets: str,
-    read_item: Callable[[int], Waiting[None]],
+    read_item: ReadItem,
     may_end_in_comma: bool = False,
 ) -> Waiting[None]:
-    """Passes a pair of brackets, and the commas between the items. `read_item` gets the index."""
+    """Passes a pair of brackets, and the commas between the items."""
     opening, closing = brackets[0], brackets[1]
     yield from scanner.expect(opening)
     for index in itertools.count():

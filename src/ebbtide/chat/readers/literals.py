@@ -5,10 +5,10 @@ Nothing is evaluated. Each function raises `MalformedError` where no literal can
 
 import re
 
-from ebbtide.chat.json_reader import parse_json, read_items, spell_json
 from ebbtide.chat.messages import MAX_NESTING
-from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write
-from ebbtide.chat.tool_parsers.arguments import NUMBER
+from ebbtide.chat.readers.json_values import parse_json, read_items, spell_json
+from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write, finished
+from ebbtide.chat.tool_parsers.arguments import NUMBER, apparent_kind
 
 WORD = re.compile(r"[\w.+-]*")  # a number, or a word such as None
 
@@ -74,6 +74,31 @@ def scalar_json(word: str) -> str:
         return spell_json(int(word) if re.fullmatch(r"[+-]?[\d_]+", word) else float(word))
     except ValueError:
         raise MalformedError from None
+
+
+def whole_literal(text: str) -> str | None:
+    """Its JSON, if all of the text is one literal."""
+    scanner = Scanner()
+    scanner.add(text, is_last=True)
+    parts: list[str] = []
+    try:
+        finished(copy_literal(scanner, parts.append))
+    except MalformedError:
+        return None
+    return "".join(parts) if scanner.take_read() == text else None
+
+
+def unquoted(text: str, kinds: frozenset[str]) -> str:
+    """The JSON of a string that stands where only these other kinds may."""
+    is_other = apparent_kind(text, has_python_words=True) in kinds
+    return (whole_literal(text) if is_other else None) or spell_json(text)
+
+
+def typed_word(word: str, kinds: frozenset[str]) -> str:
+    """The JSON of a number or a word, which is a string if only that gives it one of the kinds."""
+    literal = scalar_json(word)
+    is_text = "string" in kinds and apparent_kind(literal, False) not in (*kinds, "null")
+    return spell_json(word) if is_text else literal
 
 
 def is_at_string(scanner: Scanner) -> Waiting[bool]:

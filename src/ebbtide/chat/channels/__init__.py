@@ -1,0 +1,1 @@
+"""Formats in which a reply is several messages, each with a header that says what it is for."""
