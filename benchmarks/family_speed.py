@@ -1,7 +1,7 @@
 """A model's speed on GGUF files: against the roofline, and against llama.cpp on each file.
 
     python benchmarks/real_widths.py Qwen3.5-27B Qwen3.5-35B-A3B --save DIR ...
-    python benchmarks/family_speed.py DIR/*.gguf --llama-cpp DIR_OF_BINARIES
+    python benchmarks/family_speed.py DIR/*.gguf --peer-python FILE
 
 The cases are a prompt of 1,500 tokens in one step, that request decoding, and 16 short requests
 decoding. The roofline leaves out the rows that no logit and no cache needs. The two engines take
@@ -22,7 +22,7 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from statistics import median
+from statistics import median, median_high
 
 import numpy as np
 
@@ -44,6 +44,7 @@ RECURRENT_SPANS = ("convolution", "recurrence", "gated norm")
 HEAD_SPANS = ("output head", "sampling")
 LEAST_SHARE, LEAST_LEAD, ENOUGH_SHARE = 0.75, 1.3, 0.9
 MOST_RECURRENCE, MOST_ROLLBACK = 0.15, 0.05
+LLAMA_CPP_TOOLS = Path(__file__).with_name("peers") / "llama_cpp_tools.py"
 
 
 class Timer:
@@ -119,29 +120,21 @@ def time_ours(model, args):
 
 
 def time_llama_cpp(path, args):
-    """The mean seconds of a step in each case."""
-
-    def run(prompt_len, num_steps, num_requests):
-        command = [args.llama_cpp / "llama-batched-bench", "-m", path, "-fa", "on"]
-        command += ["-t", args.threads, "-tb", args.threads, "-c", args.prompt_len + 4096]
-        command += ["-npp", prompt_len, "-ntg", num_steps, "-npl", num_requests]
-        command += ["--output-format", "jsonl"]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-        lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
-        if done.returncode or not lines:
-            sys.exit(f"{done.stderr[-3000:]}\nllama-batched-bench failed on {path}.")
-        result = json.loads(lines[0])
-        return result["t_pp"], result["t_tg"] / num_steps
-
-    prompt, one = run(args.prompt_len, NUM_STEPS[ONE], 1)
-    return {PROMPT: prompt, ONE: one, MANY: run(SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS)[1]}
+    """The median seconds of a step in each case."""
+    cases = [(SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS), (args.prompt_len, NUM_STEPS[ONE], 1)]
+    command = [args.peer_python, LLAMA_CPP_TOOLS, "speed", path, str(args.threads)]
+    done = subprocess.run(command, input=json.dumps(cases), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stderr[-3000:]}\nllama.cpp failed on {path}.")
+    (_, many), (prompt, one) = json.loads(done.stdout)
+    return {PROMPT: prompt, ONE: median_high(one), MANY: median_high(many)}
 
 
 def time_both(path, model, args):
     rounds, theirs = [], []
     for _ in range(args.rounds):
         rounds.append(time_ours(model, args))
-        if args.llama_cpp:
+        if args.peer_python:
             theirs.append(time_llama_cpp(path, args))
     cases = {case: middle_run([each[case] for each, _ in rounds]) for case in rounds[0][0]}
     their_cases = {case: median(each[case] for each in theirs) for case in cases if theirs}
@@ -188,14 +181,12 @@ def main():
     )
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE")
-    add("--llama-cpp", type=Path, metavar="DIR", help="has llama-batched-bench, built for this CPU")
+    add("--peer-python", metavar="FILE", help="with llama_cpp, built for this CPU")
     add("--prompt-len", type=int, default=1500, help="default: %(default)s")
     add("--rounds", type=int, default=1, help="default: %(default)s")
     add("--threads", type=int, default=default_num_threads())
     add("--profile", action="store_true", help="also print the time of each kind of op")
     args = parser.parse_args()
-    if args.llama_cpp and not (args.llama_cpp / "llama-batched-bench").is_file():
-        parser.error(f"{args.llama_cpp} has no llama-batched-bench")
 
     limits = measure_limits(args.threads)
     print(f"{cpu_name()}, {args.threads} threads: {describe(limits)}")

@@ -1,16 +1,20 @@
-"""llama.cpp's quantiser, tokenizer, perplexity and logits, by its C API. Runs in its environment.
+"""llama.cpp's quantiser, tokenizer, perplexity, logits and speed, by its C API.
+
+Runs in its environment.
 
     llama_cpp_tools.py quantize SOURCE TARGET TYPE
     llama_cpp_tools.py tokenize FILE < texts.json
     llama_cpp_tools.py perplexity FILE WINDOW THREADS < text.json
     llama_cpp_tools.py logits FILE TARGET.npy THREADS < chunks_of_ids.json
+    llama_cpp_tools.py speed FILE THREADS < cases.json
 
-`tokenize` and `perplexity` print JSON.
+`tokenize`, `perplexity` and `speed` print JSON.
 """
 
 import ctypes
 import json
 import sys
+import time
 
 import llama_cpp as llama
 import numpy as np
@@ -98,7 +102,51 @@ def save_logits(path: str, target: str, threads: str) -> None:
     np.save(target, rows)
 
 
+def time_cases(path: str, threads: str) -> None:
+    """The method and defaults of `llama-batched-bench -fa on`, which the package does not build.
+
+    A case is a prompt's length, the steps to decode and the number of requests. Its result is the
+    seconds of the prompts, and those of each step.
+    """
+    model, vocab = load(path, vocab_only=False)
+    cases = json.load(sys.stdin)
+    size = llama.llama_vocab_n_tokens(vocab)
+    print(json.dumps([time_case(model, size, int(threads), *case) for case in cases]))
+
+
+def time_case(model, vocab_size, threads, prompt_len, num_steps, num_requests):
+    options = llama.llama_context_default_params()
+    options.n_ctx, options.n_seq_max = prompt_len + 4096, num_requests
+    options.n_batch = max(options.n_batch, prompt_len * num_requests)
+    options.n_threads = options.n_threads_batch = threads
+    options.flash_attn_type, options.swa_full = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, False
+    context = llama.llama_init_from_model(model, options)
+    batch, random = llama.llama_batch_init(options.n_batch, 0, 1), np.random.default_rng(0)
+
+    def seconds(positions, requests):
+        rows = [(request, position) for request in requests for position in positions]
+        batch.n_tokens = len(rows)
+        for row, (request, position) in enumerate(rows):
+            batch.token[row], batch.pos[row] = int(random.integers(vocab_size)), position
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, request
+            batch.logits[row] = position == positions[-1]
+        start = time.perf_counter()
+        if status := llama.llama_decode(context, batch):
+            sys.exit(f"llama_decode returned {status}")
+        llama.llama_synchronize(context)
+        return time.perf_counter() - start
+
+    seconds(range(16), [0])  # the warm-up
+    llama.llama_memory_clear(llama.llama_get_memory(context), False)
+    requests = range(num_requests)
+    prompts = seconds(range(prompt_len), requests)
+    steps = [seconds([prompt_len + step], requests) for step in range(num_steps)]
+    llama.llama_batch_free(batch)
+    llama.llama_free(context)
+    return prompts, steps
+
+
 if __name__ == "__main__":
     llama.llama_backend_init()
     commands = {"quantize": quantize, "tokenize": tokenize, "perplexity": perplexity}
-    (commands | {"logits": save_logits})[sys.argv[1]](*sys.argv[2:])
+    (commands | {"logits": save_logits, "speed": time_cases})[sys.argv[1]](*sys.argv[2:])
