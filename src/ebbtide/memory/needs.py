@@ -1,5 +1,6 @@
 """What one model needs of the memory budget, and what a given room holds of its KV cache."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -46,6 +47,16 @@ class ModelNeeds:
     def sequence_bytes(self) -> int:
         """The pages of one sequence as long as the context."""
         return self.bytes_for(self.peak_blocks(self.context))
+
+    @property
+    def token_bytes(self) -> dict[int | None, int]:
+        """One token's KV on all ranks, by the window within which it is kept. None is for good."""
+        by_window = Counter[int | None]()
+        for spec, layout in zip(self.specs, self.layouts, strict=True):
+            if not isinstance(spec, RecurrentStateSpec):
+                copies = spec.num_layers * layout.num_ranks
+                by_window[spec.sliding_window] += copies * spec.token_bytes
+        return by_window
 
     @cached_property
     def state_bytes(self) -> int:

@@ -186,6 +186,13 @@ class MemoryPlan:
                 f"Maximum concurrency for {model.context:,} tokens per request: "
                 f"{model.concurrency(room):.2f}x{whose}"
             )
+            if sizes := model.token_bytes:
+                windowed = "".join(
+                    f", and {size:,} more within a window of {window:,} tokens"
+                    for window, size in sizes.items()
+                    if window
+                )
+                lines.append(f"KV cache per token: {sizes.get(None, 0):,} bytes{windowed}{whose}")
             if model.state_bytes:
                 lines.append(
                     f"Recurrent state: {format_bytes(model.state_bytes)} for each sequence and "
