@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
 from tests.checkpoints import END_TOKEN, TOKENIZER_SIZE, write_tokenizer
@@ -46,13 +46,38 @@ LFM3_ROPE = {
     },
 }
 _NEMOTRON = {"head_dim": 24, "chunk_size": 32, "n_routed_experts": 6, "routed_scaling_factor": 1.7}
-_GRANITE = _QWEN3_5 | {
-    "head_dim": 16,
-    "mamba_chunk_size": 32,
+_MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.6,
     "attention_multiplier": 0.18,
     "logits_scaling": 1.3,
+}
+_GRANITE = _QWEN3_5 | _MULTIPLIERS | {"head_dim": 16, "mamba_chunk_size": 32}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": WINDOW,
+    "rope_parameters": LFM3_ROPE,
+    "final_logit_softcapping": 6.0,
+}
+MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 64.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+# They are not hybrids, but the CUDA backend lacks one of their parts, which is named here.
+CPU_ONLY = {
+    "gemma4_e": "per-layer embeddings|multiplier",
+    "gemma4_moe": "layer scalar",
+    "muse_glimmer": "output gate",
+    "mistral3": "position",
+    "granite": "multiplier",
+    "granite_moe": "multiplier",
 }
 # A model type, and what its config has besides the sizes.
 HYBRIDS = {
@@ -113,6 +138,26 @@ FAMILIES = {
         "smollm3",
         {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "rope_theta": 1e4},
     ),
+    "gemma4_e": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL]}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (
+        "gemma4",
+        _GEMMA4
+        | {"layer_types": [_SLIDING, _FULL], "attention_k_eq_v": True}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3},
+    ),
+    "muse_glimmer": (
+        "muse_glimmer",
+        {"head_dim": 32, "num_hidden_layers": 3, "sliding_window": WINDOW}
+        | {"qk_scale_factor": 1.6, "output_multiplier": 0.8, "final_logit_softcapping": 6.0},
+    ),
+    "mistral3": ("mistral3", {"head_dim": 32, "rope_parameters": MINISTRAL3_ROPE}),
+    "granite": ("granite", _MULTIPLIERS),
+    "granite_moe": ("granitemoeshared", _MULTIPLIERS | _EXPERTS),
     "opt": ("opt", {}),
     "opt_350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     "gpt2": ("gpt2", {}),
@@ -131,11 +176,20 @@ _VISION = {
     **dict.fromkeys(("hidden_size", "intermediate_size", "image_size", "patch_size"), 4),
     **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 1),
 }
+_VISION_HEADS = {"num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 4}
+# By model type, what a multimodal config has beside its text model's.
+_MULTIMODAL = {
+    "gemma3": {"vision_config": _VISION, "mm_tokens_per_image": 1},
+    "gemma4": {"vision_config": _VISION | _VISION_HEADS},
+    "mistral3": {"vision_config": _VISION | {"head_dim": 4}, "tie_word_embeddings": False},
+    "muse_glimmer": {"vision_config": _VISION, "out_hidden_size": 16, "projector_hidden_size": 4},
+}
 
 
 def family_config(family, num_heads=7, **changes):
     """7 heads come with odd sizes. With 8, every size divides by 4 and every width by 64."""
     model_type, particular = FAMILIES[family]
+    model_type = changes.pop("model_type", model_type)
     hidden, num_kv_heads, inner, expert_inner = _SIZES[num_heads]
     values = {
         "vocab_size": TOKENIZER_SIZE,
@@ -153,14 +207,37 @@ def family_config(family, num_heads=7, **changes):
         values |= {"intermediate_size": inner, "num_key_value_heads": num_kv_heads}
     if family in ("qwen3_moe", "qwen3_5_moe", "qwen3_next", "lfm2_moe", "nemotron_h"):
         values["moe_intermediate_size"] = expert_inner
+    if family.startswith("gemma4"):
+        values |= _gemma4_sizes(family, num_heads)
+    if family == "granite_moe":
+        values["shared_intermediate_size"] = expert_inner
     if family in HYBRIDS:
         values |= {"max_position_embeddings": 2048, **_hybrid_sizes(family, num_heads)}
     values = copy.deepcopy(values | particular | changes)  # transformers edits what it is given
     for key in {"layer_types", "layers_block_type"}.intersection(values).difference(changes):
         values[key] = list(islice(cycle(values[key]), values["num_hidden_layers"]))
-    if model_type == "gemma3":
-        values = {"text_config": values, "vision_config": dict(_VISION), "mm_tokens_per_image": 1}
+    if model_type in _MULTIMODAL:
+        text = values | ({"model_type": "ministral3"} if model_type == "mistral3" else {})
+        values = {"text_config": text, **copy.deepcopy(_MULTIMODAL[model_type])}
     return AutoConfig.for_model(model_type, **values)
+
+
+def _gemma4_sizes(family, num_heads):
+    is_odd = num_heads == 7
+    if family == "gemma4_e":
+        width = 12 if is_odd else 32
+        return {"hidden_size_per_layer_input": width, "vocab_size_per_layer_input": TOKENIZER_SIZE}
+    return {
+        "hidden_size_per_layer_input": 0,
+        "num_key_value_heads": 7 if is_odd else 4,
+        "num_global_key_value_heads": 1 if is_odd else 2,
+        "moe_intermediate_size": _SIZES[num_heads][3],
+    }
+
+
+def _auto_class(config):
+    has_images = config.model_type in _MULTIMODAL
+    return AutoModelForImageTextToText if has_images else AutoModelForCausalLM
 
 
 def _hybrid_sizes(family, num_heads):
@@ -181,13 +258,14 @@ def _hybrid_sizes(family, num_heads):
 def reference_model(family, num_heads=7, seed=0, **changes):
     """In fp32, with values that bf16 holds exactly. `changes` go into the config."""
     config = family_config(family, num_heads, **changes)
-    return randomized(AutoModelForCausalLM.from_config(config, **EAGER), seed)
+    return randomized(_auto_class(config).from_config(config, **EAGER), seed)
 
 
 def weights_of(model):
-    """Its parameters, and the routers' biases, which are not trained and so are buffers."""
-    biases = {name: each for name, each in model.named_buffers() if name.endswith("_bias")}
-    return dict(model.named_parameters()) | biases
+    """Its parameters, and the routers' biases and layers' scalars, which are buffers."""
+    buffers = dict(model.named_buffers())
+    kept = {name: each for name, each in buffers.items() if name.endswith(("_bias", "_scalar"))}
+    return dict(model.named_parameters()) | kept
 
 
 def randomized(model, seed=0):
@@ -205,6 +283,10 @@ def randomized(model, seed=0):
         elif name.endswith("bias"):
             # Without RoPE, as in OPT, a query's bias has less effect.
             values = noise * (2 if "decoder" in name and "q_proj" in name else 0.5)
+        elif name.endswith("layer_scalar"):
+            values = 0.5 + noise.sigmoid() / 4
+        elif name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+            values = (1 + (noise / 3).clamp(-0.6, 0.6)) / 4  # the scores have no other scale
         elif parameter.ndim == 1:
             values = neutral_norm_weight(model, name) + (noise / 3).clamp(-0.6, 0.6)
         else:
@@ -215,7 +297,8 @@ def randomized(model, seed=0):
 
 
 def neutral_norm_weight(model, name):
-    adds_one = model.config.model_type.startswith(("gemma", "qwen3_5", "qwen3_next"))
+    adds_one = model.config.model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    adds_one |= model.config.model_type == "muse_glimmer" and "layernorm" in name
     return 0.0 if adds_one and "linear_attn" not in name else 1.0
 
 
@@ -240,4 +323,5 @@ def save_family(folder, family, num_heads=7, seed=0, **changes) -> Path:
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **EAGER)
+    auto_class = _auto_class(AutoConfig.from_pretrained(folder))
+    return auto_class.from_pretrained(folder, dtype=torch.float32, **EAGER)

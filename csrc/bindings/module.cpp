@@ -159,6 +159,18 @@ void bind_recording(nb::class_<Program>& program) {
              const Norm norm = {at<float>(weight), at<float>(bias), width, epsilon};
              self.add(NormOp{norm, result, input, output, outputs_only});
            })
+      .def("add_scale",
+           [](Program& self, int width, uintptr_t factor, Rows rows, bool outputs_only) {
+             self.add(ScaleOp{width, at<float>(factor), rows, outputs_only});
+           })
+      .def("add_layer_input",
+           [](Program& self, uintptr_t norm_weight, int width, float epsilon,
+              Nonlinearity nonlinearity, float table_scale, float scale, Rows gate, Rows projected,
+              Rows looked_up, Rows output, bool outputs_only) {
+             const Norm norm = {at<float>(norm_weight), nullptr, width, epsilon};
+             const LayerInput input = {norm, nonlinearity, table_scale, scale};
+             self.add(LayerInputOp{input, gate, projected, looked_up, output, outputs_only});
+           })
       .def("add_to_activations",
            [](Program& self, int width, Rows input, Rows output, bool outputs_only) {
              self.add(ToActivationsOp{width, input, output, outputs_only});

@@ -72,6 +72,14 @@ struct Norm {
 
 enum class NormResult { kActivations, kFloats, kAdded };
 
+// See `ops.layer_inputs.GatedLayerInput`. The norm has no bias, and its width is the result's.
+struct LayerInput {
+  Norm norm;
+  Nonlinearity nonlinearity;
+  float table_scale;
+  float scale;
+};
+
 // One layer of the KV cache. A block is [layer][KV head][tile of 16 tokens], and a tile is its keys
 // as [pair of elements][token][2] and then its values as [pair of tokens][element][2]: both are
 // strips of a packed matrix, so attention uses the matrix product's inner loop. With 8-bit codes a
@@ -209,6 +217,9 @@ struct Kernels {
   void (*normalize)(const Norm&, const float* input, NormResult, void* output);
   void (*to_activations)(const float* input, int width, void* output);
   void (*add_scaled)(const float* input, float scale, int width, float* output);
+  // `projected` and `looked_up` are runs within rows: up to a strip past them is read, and ignored.
+  void (*gate_layer_input)(const LayerInput&, const float* gate, const float* projected,
+                           const float* looked_up, void* output);
   void (*write_cache)(const AttentionLayer&, const CacheWriteTask&);
   // `next` is what this thread will probably do next, or null.
   void (*attend)(const AttentionLayer&, const AttentionTask&, const AttentionTask* next);

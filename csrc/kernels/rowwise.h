@@ -1,6 +1,8 @@
 // The small ops that work on one token: its embedding, norms, and sums of rows.
 #pragma once
 
+#include "kernels/epilogue.h"
+
 namespace ebbtide::EBBTIDE_ISA {
 
 inline void embed(const PackedMatrix& table, int token, float* output) {
@@ -63,6 +65,28 @@ inline void add_scaled(const float* input, float scale, int width, float* output
   for (int column = 0; column < width; column += kLanes) {
     const Floats sum = load<Floats>(output + column);
     store(output + column, multiply_add(load<Floats>(input + column), splat(scale), sum));
+  }
+}
+
+inline void gate_layer_input(const LayerInput& input, const float* gate, const float* projected,
+                             const float* looked_up, void* output) {
+  const Norm& norm = input.norm;
+  const int padded_width = round_up(norm.width, kStripWidth);
+  const auto own = [&](const float* run, int column) {
+    return lane_numbers() + column < norm.width ? load<Floats>(run + column) : Floats{};
+  };
+  Floats squares = {};
+  for (int column = 0; column < padded_width; column += kLanes) {
+    const Floats values = own(projected, column);
+    squares = multiply_add(values, values, squares);
+  }
+  const float variance = sum_of_lanes(squares) / float(norm.width);
+  const float scale = 1.0f / __builtin_sqrtf(variance + norm.epsilon);
+  for (int column = 0; column < padded_width; column += kLanes) {
+    const Floats normed = own(projected, column) * scale * load<Floats>(norm.weight + column);
+    const Floats sum = multiply_add(own(looked_up, column), splat(input.table_scale), normed);
+    const Floats opening = activate(input.nonlinearity, own(gate, column));
+    store_activations(static_cast<Activation*>(output) + column, opening * sum * input.scale);
   }
 }
 

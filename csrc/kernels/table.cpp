@@ -22,6 +22,7 @@ extern const Kernels kernels = {
     .normalize = normalize,
     .to_activations = to_activations,
     .add_scaled = add_scaled,
+    .gate_layer_input = gate_layer_input,
     .write_cache = write_cache,
     .attend = attend,
     .merge_spans = merge_spans,

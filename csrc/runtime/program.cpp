@@ -80,6 +80,27 @@ class Program::Replay {
     });
   }
 
+  void operator()(const ScaleOp& op) {
+    timed("layer scalar", [&] {
+      workers_.run_rows(step_.num_rows(op.outputs_only), kRowsPerSmallTask, [&](int row) {
+        float* values = op.rows.row<float>(row);
+        const float factor = *op.factor;
+        for (int column = 0; column < op.width; ++column) values[column] *= factor;
+      });
+    });
+  }
+
+  void operator()(const LayerInputOp& op) {
+    timed("per-layer input", [&] {
+      workers_.run_rows(step_.num_rows(op.outputs_only), kRowsPerSmallTask, [&](int row) {
+        const int token = op.outputs_only ? step_.batch.output_rows[row] : row;
+        workers_.kernels.gate_layer_input(op.input, op.gate.row<float>(row),
+                                          op.projected.row<float>(token),
+                                          op.looked_up.row<float>(token), op.output.row<char>(row));
+      });
+    });
+  }
+
   void operator()(const ToActivationsOp& op) {
     timed("to activations", [&] {
       workers_.run_rows(step_.num_rows(op.outputs_only), kRowsPerSmallTask, [&](int row) {

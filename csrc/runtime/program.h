@@ -49,6 +49,22 @@ struct NormOp {
   bool outputs_only;
 };
 
+struct ScaleOp {
+  int width;
+  const float* factor;
+  Rows rows;
+  bool outputs_only;
+};
+
+struct LayerInputOp {
+  LayerInput input;
+  Rows gate;
+  Rows projected;  // these two start at the layer's columns, and have a row for every token
+  Rows looked_up;
+  Rows output;
+  bool outputs_only;
+};
+
 struct ToActivationsOp {
   int width;
   Rows input;
@@ -139,7 +155,7 @@ struct HeadOp {
 
 using Op = std::variant<EmbedOp, PositionsOp, AnglesOp, NormOp, ToActivationsOp, LinearOp,
                         ExpertsOp, AttentionOp, RecurrentOp, HiddenInputOp, HiddenOutputOp,
-                        ConcatOp, OutputRowsOp, HostOp, AddOp, HeadOp>;
+                        ConcatOp, OutputRowsOp, HostOp, AddOp, ScaleOp, LayerInputOp, HeadOp>;
 
 // Returns whether the step goes on. Other ranks wait for each call, so it is made even in a step
 // that has `stopped`, until one returns false.

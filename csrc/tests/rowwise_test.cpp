@@ -57,6 +57,30 @@ KERNEL_TEST(a_row_is_added_and_made_into_activations) {
   }
 }
 
+KERNEL_TEST(a_layers_input_uses_only_its_own_columns) {
+  for (const int width : kWidths) {
+    Matrix projected(random_values(3 * width + kStripWidth, 1), 3 * width + kStripWidth, 4);
+    Matrix looked_up(random_values(3 * width + kStripWidth, 2), 3 * width + kStripWidth, 4);
+    Matrix gate(random_values(width, 3), width, 4), weight(random_values(width, 4), width, 4);
+    Matrix output(1, width, kernels.activation_bytes);
+    const Norm norm = {weight.rows().row<float>(0), nullptr, width, 0.01f};
+    kernels.gate_layer_input({norm, Nonlinearity::kSilu, 3, 0.7f}, gate.rows().row<float>(0),
+                             projected.rows().row<float>(0) + width,
+                             looked_up.rows().row<float>(0) + width, output.rows().data);
+    double squares = 0;
+    for (int at = 0; at < width; ++at) squares += std::pow(projected.at(0, width + at), 2);
+    for (int at = 0; at < width; ++at) {
+      const double normed =
+          projected.at(0, width + at) * weight.at(0, at) / std::sqrt(squares / width + 0.01);
+      const double opening = gate.at(0, at) / (1 + std::exp(-gate.at(0, at)));
+      const double expected = opening * (normed + 3 * looked_up.at(0, width + at)) * 0.7;
+      CHECK(std::abs(output.at(0, at) - expected) <= 5e-5 + std::abs(expected) * output.rounding(),
+            "%d of %d: %g for %g", at, width, output.at(0, at), expected);
+    }
+    for (int at = width; at < round_up(width, kStripWidth); ++at) CHECK(output.at(0, at) == 0);
+  }
+}
+
 KERNEL_TEST(capped_logits_follow_tanh) {
   std::vector<float> logits = random_values(2 * kPanelWidth, 3, 40);
   logits[0] = 1e30f;

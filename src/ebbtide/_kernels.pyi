@@ -298,6 +298,22 @@ class Program:
     ) -> None: ...
     def add_output_rows(self, input: Rows, output: Rows, /) -> None: ...
     def add_host_call(self, call: int, outputs_only: bool, /) -> None: ...
+    def add_scale(self, width: int, factor: int, rows: Rows, outputs_only: bool, /) -> None: ...
+    def add_layer_input(
+        self,
+        norm_weight: int,
+        width: int,
+        epsilon: float,
+        nonlinearity: Nonlinearity,
+        table_scale: float,
+        scale: float,
+        gate: Rows,
+        projected: Rows,
+        looked_up: Rows,
+        output: Rows,
+        outputs_only: bool,
+        /,
+    ) -> None: ...
     def add_residual(self, width: int, input: Rows, sums: Rows, outputs_only: bool, /) -> None: ...
     def add_head(
         self,

@@ -1,6 +1,7 @@
 """What goes into an engine and what comes out: token ids and bytes, never text."""
 
 import functools
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
@@ -28,6 +29,14 @@ class Vocabulary(msgspec.Struct, frozen=True):
     offsets: Int32Array  # [ids + 1] token i is data[offsets[i]:offsets[i + 1]]
     special: BoolArray  # [ids] adds nothing under `skip_special_tokens`
     known: BoolArray  # [ids] false at ids that the tokenizer skips; these are never drawn
+
+    def without(self, token_ids: Collection[int]) -> "Vocabulary":
+        """These keep their text, for a prompt that has them, but are never drawn."""
+        if not token_ids:
+            return self
+        known = self.known.copy()
+        known[[each for each in token_ids if 0 <= each < len(known)]] = False
+        return msgspec.structs.replace(self, known=known)
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for an id past the tokenizer's, which a padded embedding has."""

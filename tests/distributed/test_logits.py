@@ -40,6 +40,11 @@ def test_two_ranks_give_the_logprobs_of_one_and_of_transformers(ranks, family, t
     # LongRoPE's frequencies follow the engine's context here, and the text's length there.
     changes = {"original_max_position_embeddings": 16} if family == "phi3" else {}
     changes |= {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
+    if family == "gemma4_e":  # as few layers as share both kinds of KV: each adds to the rounding
+        changes = {
+            "num_hidden_layers": 4,
+            "layer_types": 2 * FAMILIES[family][1]["layer_types"][1:3],
+        }
     theirs = reference_model(family, num_heads=8, **changes)
     folder = save_model(theirs, tmp_path)
     split = ranks(2).logprobs(folder, TOKENS, chunk=149)

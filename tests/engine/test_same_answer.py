@@ -45,15 +45,21 @@ HYBRIDS = {
         save_family, family="granite_hybrid", layer_types=3 * ["linear_attention"]
     ),
 }
+# Those with a kind of op, or a use of the cache, that the shapes above lack.
+FAMILIES = {
+    name: functools.partial(save_family, family=name)
+    for name in ("gemma4_e", "gemma4_moe", "muse_glimmer", "mistral3", "granite", "granite_moe")
+}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """By name. Those that have an MTP head are also there with it, as (name, "mtp")."""
     built = {}
-    for name in (*SHAPES, *HYBRIDS):
+    savers = HYBRIDS | FAMILIES
+    for name in (*SHAPES, *savers):
         folder = tmp_path_factory.mktemp("model")
-        HYBRIDS[name](folder) if name in HYBRIDS else write_checkpoint(folder, **SHAPES[name])
+        savers[name](folder) if name in savers else write_checkpoint(folder, **SHAPES[name])
         kv_cache_dtype = "int8" if name.startswith("8-bit") else "auto"
         model_settings = ModelSettings(model=str(folder), kv_cache_dtype=kv_cache_dtype)
         files = locate_model(model_settings, with_weights=True)
@@ -130,7 +136,9 @@ def cpu_engine(
         yield Driver(Engine(runner, blocks, scheduling, limits, speculator=speculator), blocks)
 
 
-@pytest.mark.parametrize("shapes", [SHAPES, HYBRIDS], ids=["attention", "hybrids"])
+@pytest.mark.parametrize(
+    "shapes", [SHAPES, HYBRIDS, FAMILIES], ids=["attention", "hybrids", "families"]
+)
 @settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(
     data=st.data(),

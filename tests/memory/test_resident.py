@@ -5,12 +5,14 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 from benchmarks.memory_limit import flood
 from ebbtide.types.sizes import MIB
-from tests.checkpoints import copy_checkpoint, edit_json
+from tests.checkpoints import copy_checkpoint, edit_json, read_tensors, write_tensors
 from tests.engine.hosting import write_state_heavy_model
+from tests.families import save_family
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
 
@@ -30,7 +32,7 @@ def flooded(thin_smol):
     return flood(thin_smol, 160 * MIB, 36, 500, load_format="dummy", num_threads=1)
 
 
-def in_new_process(code, model):
+def in_new_process(code, model, load_format="dummy"):
     """Runs code that has `llm_of`, `resident` and `peak`, and returns the JSON that it prints."""
     prelude = f"""
         import json, os, re, time
@@ -38,7 +40,7 @@ def in_new_process(code, model):
         from ebbtide.platform.system import proportional_bytes
         from ebbtide.sampling_params import StructuredOutputsParams
         def llm_of(**keywords):
-            return LLM({model!r}, load_format="dummy", num_threads=1, **keywords)
+            return LLM({model!r}, load_format={load_format!r}, num_threads=1, **keywords)
         def resident():
             return proportional_bytes(os.getpid())
         def peak():
@@ -114,6 +116,24 @@ def test_a_hybrid_keeps_32_conversations_within_the_limit_and_gives_the_memory_b
     peak, during, after = in_new_process(code, str(write_state_heavy_model(tmp_path)))
     assert 0.7 * 160 * MIB < peak <= 160 * MIB
     assert after <= 40 * MIB < during
+
+
+def test_a_table_of_per_layer_embeddings_that_is_larger_than_the_limit_is_read_within_it(tmp_path):
+    """All its 160 MiB are read, and the prompts' KV is more than the cache holds."""
+    save_family(tmp_path, "gemma4_e", hidden_size_per_layer_input=512, num_key_value_heads=7)
+    tensors, vocab_size = read_tensors(tmp_path), 32_768
+    for name in ("model.embed_tokens.weight", "model.embed_tokens_per_layer.weight"):
+        tensors[name] = tensors[name][np.arange(vocab_size) % len(tensors[name])]
+    write_tensors(tmp_path, tensors)
+    sizes = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), vocab_size)
+    edit_json(tmp_path / "config.json", **sizes)
+    code = """
+        llm = llm_of(memory_limit="140MiB", max_num_batched_tokens=512)
+        prompts = [{"prompt_token_ids": [*range(at, at + 512)]} for at in range(0, 32_768, 512)]
+        llm.generate(prompts, SamplingParams(max_tokens=2), use_tqdm=False)
+        print(json.dumps(peak()))
+    """
+    assert 0.7 * 140 * MIB < in_new_process(code, str(tmp_path), "auto") <= 140 * MIB
 
 
 def test_an_idle_llm_gives_back_expired_prefixes_scratch_samplers_and_grammars(thin_smol):

@@ -19,6 +19,7 @@ from tests.checkpoints import (
 from tests.families import (
     FAMILIES,
     LFM3_ROPE,
+    MINISTRAL3_ROPE,
     WINDOW,
     neutral_norm_weight,
     reference_model,
@@ -38,6 +39,7 @@ from tests.models.comparing import (
 from tests.models.ties import logprobs_with_our_ties
 
 LONGROPE = FAMILIES["phi3"][1]["rope_scaling"]
+WHOLE_ROPE = {"rope_type": "default", "rope_theta": 100.0}
 # Settings of each family's config, changed to what an engine that missed them would do.
 MISSED = {
     "mistral": [{"sliding_window": None}, {"sliding_window": WINDOW + 1}],
@@ -87,6 +89,33 @@ MISSED = {
         {"logits_scaling": 1.0},
         {"position_embedding_type": "rope"},
     ],
+    "gemma4_e": [
+        {"sliding_window": WINDOW + 1},
+        {"final_logit_softcapping": None},
+        {"rope_parameters": LFM3_ROPE | {"full_attention": WHOLE_ROPE}},
+        {"rope_parameters": LFM3_ROPE | {"sliding_attention": WHOLE_ROPE}},
+        {"hidden_activation": "silu"},
+    ],
+    "gemma4_moe": [{"top_k_experts": 2}],
+    "muse_glimmer": [
+        {"sliding_window": WINDOW + 1},
+        {"layer_rope_theta": [1e4] * 3},
+        {"qk_scale_factor": 1.0},
+        {"output_multiplier": 1.0},
+        {"final_logit_softcapping": 1e4},
+        {"post_norm_eps": 0.1},
+    ],
+    "mistral3": [
+        {"rope_parameters": MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0.0}},
+        {"rope_parameters": MINISTRAL3_ROPE | {"mscale_all_dim": 0.0}},
+    ],
+    "granite": [
+        {"embedding_multiplier": 1.0},
+        {"residual_multiplier": 1.0},
+        {"attention_multiplier": 0.5},
+        {"logits_scaling": 1.0},
+    ],
+    "granite_moe": [{"num_experts_per_tok": 1}, {"residual_multiplier": 1.0}],
     "opt": [{"activation_function": "gelu"}],
     "gpt2": [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}],
 }

@@ -21,6 +21,9 @@ def _scores_for_the_choice(router, hidden, bias=None):
 def logprobs_with_our_ties(model, token_ids, errors_from):
     """`errors_from(logprobs)` is our mean error at each position. Dense models have no ties."""
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    routers = [getattr(each, "proj", each) for each in routers]  # Gemma 4's norms its input first
+    config = model.config.get_text_config()
+    top_k = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", 0)
     swapped = set()  # of (position, the router's index)
     ties = set()
 
@@ -29,7 +32,7 @@ def logprobs_with_our_ties(model, token_ids, errors_from):
         hidden = arguments[0].reshape(-1, router.weight.shape[1]).clone()
         scores, slopes = _scores_for_the_choice(router, hidden, *arguments[1:])
         scores, experts = scores.sort(descending=True)
-        last = model.config.num_experts_per_tok - 1
+        last = top_k - 1
         for position, margin in enumerate(scores[:, last] - scores[:, last + 1]):
             pair = experts[position, last : last + 2]
             if margin >= NEAR_TIE * slopes[position, pair].mean():

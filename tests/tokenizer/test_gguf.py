@@ -97,3 +97,24 @@ def test_sentencepiece_joins_the_best_pair_first(tmp_path, space_prefix):
     assert tokenizer.chat.templates.keys() == {"default", "tool_use"}
     messages = [{"role": "user", "content": "a"}]
     assert tokenizer.apply_chat_template(messages, tokenize=False) == "<s>a"
+
+
+def test_gemma_4s_vocabulary_follows_its_merges_and_knows_its_ends(tmp_path):
+    marks = ["<eos>", "<bos>", "<unk>", "<turn|>", "<|tool_response>", "<|channel>"]
+    tokens = [*marks, "</s>", "a", "b", "▁", "\n", "ab", "▁a", "\n\n", *BYTES]
+    metadata = {
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [3, 3, 3, 3, 4, 4] + [1] * 8 + [6] * 256,
+        "tokenizer.ggml.merges": ["\n \n", "▁ a", "a b"],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.ggml.add_bos_token": False,  # llama.cpp adds it all the same
+    }
+    model = open_gguf(write_gguf(tmp_path / "v.gguf", metadata, {}))
+    tokenizer, text = Tokenizer(model), "ab ab\n\n\n<|channel>é"
+    ids = tokenizer.encode(text)
+    expected = ["<bos>", "ab", "▁a", "b", "\n\n", "\n", "<|channel>", "<0xC3>", "<0xA9>"]
+    assert [tokens[each] for each in ids] == expected
+    assert tokenizer.decode(ids[1:]) == text
+    assert end_token_ids(model) == (0, 3, 4)

@@ -12,7 +12,7 @@ from msgspec import structs
 from ebbtide.distributed.messages import Command, RankCall, Reply
 from ebbtide.distributed.processes import RankProcesses
 from ebbtide.platform.channel import Channel
-from ebbtide.types.errors import EbbtideError, EngineDeadError
+from ebbtide.types.errors import EbbtideError, EngineDeadError, WeightsReadError
 from ebbtide.types.step import StepInterrupted
 
 # A failed exchange is mostly the echo of a rank's end, which is the better thing to report.
@@ -84,8 +84,8 @@ class RankGroup:
         try:
             yield
         except BaseException as error:
-            if type(error) is StepInterrupted:
-                raise  # they have agreed on it
+            if type(error) in (StepInterrupted, WeightsReadError):
+                raise  # they have agreed on it, or have all finished the step
             if not isinstance(error, Exception):
                 self.end("the ranks were interrupted")
                 raise

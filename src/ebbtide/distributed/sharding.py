@@ -10,6 +10,7 @@ from typing import Any
 
 from ebbtide.ops import Model
 from ebbtide.ops.attention import Attention
+from ebbtide.ops.layer_inputs import TableRows
 from ebbtide.ops.recurrent import Recurrent, ShortConv
 from ebbtide.ops.trace import AllReduce, Embed, Op, trace
 from ebbtide.ops.weights import Linear, Parameter, VocabShard
@@ -115,7 +116,9 @@ def _shard_cache(spec: CacheSpec, shard_ops: Sequence[Op], size: int) -> CacheSp
 
 def _gives_partial_sums(op: Op) -> bool:
     axes = (matrix.shard_axis for matrix in op.products)
-    return isinstance(op, Embed) or any(axis and axis.along == "inputs" for axis in axes)
+    return isinstance(op, Embed | TableRows) or any(
+        axis and axis.along == "inputs" for axis in axes
+    )
 
 
 def _shard_matrix(matrix: Linear, rank: int, size: int) -> Linear:

@@ -10,7 +10,7 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.models.decoder import DecoderNames, DecoderSpec, LayerSpec, Stage
 from ebbtide.models.gguf_config import GgufKeys
 from ebbtide.models.layers.rope import MAX_CONTEXT, Positions, read_positions
-from ebbtide.ops.weights import Activation
+from ebbtide.ops.weights import Activation, Rope
 from ebbtide.types.cache import KvDtype, KvSpec, attention_spec
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
@@ -69,6 +69,7 @@ class Family:
     harmless_keys: tuple[str, ...] = ()  # beside those that any config may have
     theta: float | None = 10_000.0  # RoPE's default; None where positions are learned
     partial_rotary: bool = False
+    own_rope_keys: tuple[str, ...] = ()  # in `rope_parameters`, that are not about RoPE
     applies_rope: bool = True  # false where its keys are read, and mean nothing
     scaling_extends_context: bool = True  # false where the config's context already counts it
     count_layers: Callable[["Config"], int] | None = None  # where no one key has their number
@@ -83,7 +84,13 @@ class Config(Fields):
     def __init__(
         self, stated: Fields, architecture: str, family: Family, settings: ModelSettings
     ) -> None:
-        super().__init__({**family.defaults, **stated.values}, stated.origin)
+        values = {**family.defaults, **stated.values}
+        self.rope_parameters = Fields({}, stated.origin)  # with the family's own keys
+        for key in ("rope_parameters", "rope_scaling"):  # the second wins
+            if values.get(key) and isinstance(whole := values[key], dict):
+                self.rope_parameters = Fields(whole, f"{key} in {stated.origin}")
+                values[key] = {k: v for k, v in whole.items() if k not in family.own_rope_keys}
+        super().__init__(values, stated.origin)
         self.architecture = architecture
         self.family = family
         self.hidden_size = self.width(family.keys.hidden_size)
@@ -93,7 +100,8 @@ class Config(Fields):
         else:
             self.num_layers = family.count_layers(self)
         self.head_size = self._read_head_size()
-        positions = self._read_positions(settings.max_model_len)
+        self._max_model_len = settings.max_model_len
+        positions = self._read_positions(self.head_size)
         self.notices = [*positions.notices, *_check_max_model_len(positions, settings)]
         self.rope = positions.rope
         self.context = max(positions.context, settings.max_model_len or 0)
@@ -153,11 +161,20 @@ class Config(Fields):
             raise self.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
         return _ACTIVATIONS[name]
 
-    def cache_spec(self, window: int | None = None) -> KvSpec:
-        """Of one layer. A window that spans the context is none."""
+    def rope_for(self, head_size: int) -> Rope:
+        """`rope`, for heads of another size."""
+        rope = self._read_positions(head_size).rope
+        assert rope is not None
+        return rope
+
+    def cache_spec(
+        self, window: int | None = None, num_kv_heads: int = 0, head_size: int = 0
+    ) -> KvSpec:
+        """Of one layer, by default with the config's heads. A window over the context is none."""
         if window is not None and window >= self.context:
             window = None
-        return attention_spec(1, self.num_kv_heads, self.head_size, window, self._kv_dtype)
+        heads = num_kv_heads or self.num_kv_heads, head_size or self.head_size
+        return attention_spec(1, *heads, window, self._kv_dtype)
 
     def windows(
         self, is_windowed: Callable[[int], bool] = lambda _: True, enabled: bool = True
@@ -209,15 +226,15 @@ class Config(Fields):
             raise self.error(f"head_dim comes to {head_size:,}; the limit is {MAX_HEAD_SIZE:,}.")
         return head_size
 
-    def _read_positions(self, max_model_len: int | None) -> Positions:
+    def _read_positions(self, head_size: int) -> Positions:
         family = self.family
         if family.theta is None:
             table_rows = self.integer(family.keys.context, 1, MAX_CONTEXT, family.context)
             return Positions(None, table_rows, table_rows)
         context = _read_context(self, family)
-        head_size = self.head_size if family.applies_rope else round_up(self.head_size, 2)
+        head_size = head_size if family.applies_rope else round_up(head_size, 2)
         positions = read_positions(
-            self, head_size, context, family.theta, family.partial_rotary, max_model_len
+            self, head_size, context, family.theta, family.partial_rotary, self._max_model_len
         )
         if family.scaling_extends_context:
             return positions

@@ -7,10 +7,10 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
 from ebbtide.models.layers.attention import LayerPlace
-from ebbtide.models.layers.norms import BlockNorms, NormSpec
+from ebbtide.models.layers.layer_inputs import LayerInputs, LayerInputsSpec
+from ebbtide.models.layers.norms import Block, BlockNorms, NormSpec
 from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops import Model
-from ebbtide.ops.experts import MoE
 from ebbtide.ops.trace import (
     Concat,
     Embed,
@@ -22,14 +22,15 @@ from ebbtide.ops.trace import (
     OutputRows,
     PostNorm,
     PreNorm,
+    Scale,
     trace,
 )
-from ebbtide.ops.weights import Linear, Norm, ShardAxis
+from ebbtide.ops.weights import Linear, Norm, Parameter, ShardAxis
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.weights.checkpoint import Checkpoint, StoredCheckpoint
 
 Stage: TypeAlias = Callable[[Tensors, Op], Op]
-FeedForward: TypeAlias = Callable[[Tensors, Op], MatMul | MoE]
+FeedForward: TypeAlias = Block
 
 
 class Mixer(Protocol):
@@ -53,6 +54,8 @@ class LayerSpec:
     feed_forward: FeedForward | None
     mixer_norms: BlockNorms
     feed_forward_norms: BlockNorms
+    kv_source: int | None = None  # the earlier layer whose KV the mixer reads, having none itself
+    scalar: Name | None = None  # the whole name of one number, which multiplies the layer's result
 
 
 class DecoderNames(NamedTuple):
@@ -116,6 +119,7 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     mtp: MtpSpec | None = None
+    layer_inputs: LayerInputsSpec | None = None
 
     def trace(self, checkpoint: Checkpoint, with_mtp: bool = False) -> Model:
         """Takes every tensor, and sees that none is left over."""
@@ -135,7 +139,8 @@ class DecoderSpec:
         for stage in self.before_layers:
             x = stage(tensors, x)
         own = [tensors.layer(self.names.layers, index) for index in range(len(self.layers))]
-        x = self._through(self.layers, own, x, groups, keeps_all_rows=mtp is not None)
+        inputs = self.layer_inputs.take(tensors, x, len(own)) if self.layer_inputs else None
+        x = self._through(self.layers, own, x, groups, mtp is not None, inputs)
         mtp_ops: Sequence[Op] = ()
         if mtp and mtp_tensors:
             (final_norm,) = self.after_layers
@@ -146,6 +151,8 @@ class DecoderSpec:
             for stage in self.after_layers:
                 x = stage(tensors, x)
             ops = trace(LmHead(x, head, self.logit_softcap, self.logit_scale))
+        if inputs:
+            ops = trace(inputs.projected, *ops)
         if self.mtp is not None:  # a head that is not to draft, or those after the first
             first = len(self.layers)
             blocks = "|".join(map(str, range(first, first + max(self.mtp.num_in_config, 1))))
@@ -161,15 +168,25 @@ class DecoderSpec:
         x: Op,
         groups: _CacheGroups,
         keeps_all_rows: bool = False,
+        inputs: LayerInputs | None = None,
     ) -> Op:
-        last = max(index for index, layer in enumerate(layers) if layer.mixer)
+        last = max(at for at, layer in enumerate(layers) if layer.mixer and layer.kv_source is None)
+        places: dict[int, LayerPlace] = {}
         for index, (layer, own) in enumerate(zip(layers, tensors, strict=True)):
             if layer.mixer:
-                place = groups.place(layer.mixer.cache, index == last and not keeps_all_rows)
+                is_last = index >= last and not keeps_all_rows
+                if layer.kv_source is None:
+                    place = places[index] = groups.place(layer.mixer.cache, is_last)
+                else:
+                    place = places[layer.kv_source]._replace(is_last=is_last)
                 mixer = partial(layer.mixer, place=place)
                 x = layer.mixer_norms.around(mixer, own, x, self.block_scale)
             if layer.feed_forward:
                 x = layer.feed_forward_norms.around(layer.feed_forward, own, x, self.block_scale)
+            if inputs:
+                x = inputs.finish_layer(own, x, index)
+            if layer.scalar:
+                x = Scale(x, Parameter((own.take(layer.scalar, 1),)))
         return x
 
     def _with_hidden_output(self, x: Op, norm: Norm, head: Linear) -> tuple[Op, ...]:

@@ -62,6 +62,32 @@ class GgufKeys:
             raise self.wrong(key, "a whole number, or one for each block")
         return [int(each) for each in values[: num_blocks - self.num_mtp_layers()]]
 
+    def layer_types(self, period: int) -> list[str]:
+        """From a list of the windowed layers, or the number of layers from one full to the next."""
+        key, num_layers = "attention.sliding_window_pattern", self.count("block_count")
+        if isinstance(self.get(key), StoredArray):
+            windowed = self.model.array(self.prefix + key, False, num_layers).numbers().tolist()
+        else:
+            period = self.count(key, period)
+            windowed = [(index + 1) % period for index in range(num_layers)]
+        return ["sliding_attention" if each else "full_attention" for each in windowed]
+
+    def floats(self, name: str, size: int) -> list[float]:
+        """Of a small tensor. Empty if it is missing, or if the model is only sized."""
+        entry = self.model.tensors.get(name)
+        if entry is None:
+            return []
+        if entry.shape != (size,) or entry.type.group_format is not None or size > 2**16:
+            raise ModelLoadError(f"{self.model.name}: {name} must hold {size:,} floats.")
+        values: list[float] = entry.read_floats(0, size).tolist() if self.model.paths else []
+        return values
+
+    def rope_divisors(self, num_pairs: int, name: str = ROPE_TENSORS[0]) -> list[float] | None:
+        """One for each frequency."""
+        if not self.has_tensor(name):
+            return None
+        return self.floats(name, num_pairs) or [1.0] * num_pairs
+
     def head_size(self) -> int:
         usual = self.count("embedding_length") // self.count("attention.head_count")
         return self.count("attention.key_length", usual)
@@ -90,7 +116,7 @@ class GgufKeys:
         }
 
     def hybrid_config(self) -> dict[str, Any]:
-        """The keys that all hybrids have. A layer without attention may have no KV heads."""
+        """The keys of any model whose layers differ. One without attention may have no KV heads."""
         return {
             "hidden_size": self.count("embedding_length"),
             "num_hidden_layers": self.count("block_count") - self.num_mtp_layers(),
@@ -136,7 +162,7 @@ def _rope_scaling(keys: GgufKeys, num_pairs: int) -> dict[str, Any] | None:
     kind = keys.get("rope.scaling.type", "linear")
     factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1)) or 1
     is_scaled = kind != "none" and factor != 1
-    divisors, short, long = (_read_divisors(keys.model, name, num_pairs) for name in ROPE_TENSORS)
+    divisors, short, long = (keys.rope_divisors(num_pairs, name) for name in ROPE_TENSORS)
     if divisors or short or long:
         if is_scaled:
             raise keys.wrong("rope.scaling.factor", "1, since a tensor gives RoPE's factors")
@@ -155,17 +181,3 @@ def _rope_scaling(keys: GgufKeys, num_pairs: int) -> dict[str, Any] | None:
         scaling["original_max_position_embeddings"] = trained_context
         scaling |= {name: keys.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
     return scaling
-
-
-def _read_divisors(model: GgufModel, name: str, num_pairs: int) -> list[float] | None:
-    entry = model.tensors.get(name)
-    if entry is None:
-        return None
-    if entry.shape != (num_pairs,) or entry.type.group_format is not None or num_pairs > 2**16:
-        raise ModelLoadError(
-            f"{model.name}: {name} must hold {num_pairs:,} floats, one a frequency."
-        )
-    if not model.paths:
-        return [1.0] * num_pairs  # such a model is only sized
-    divisors: list[float] = entry.read_floats(0, num_pairs).tolist()
-    return divisors

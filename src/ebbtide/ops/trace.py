@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import ClassVar, Self
 
-from ebbtide.ops.weights import Linear, Norm, Weight
+from ebbtide.ops.weights import Linear, Norm, Parameter, Weight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,6 +130,15 @@ class PostNorm(Op):
     x: Op
     norm: Norm
     residual: Op | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Op):
+    """Multiplies the residual stream by one number, in place."""
+
+    name = "layer scalar"
+    residual: Op
+    factor: Parameter
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -34,7 +34,8 @@ _DEFAULT_TOKENS = {
 _FORCED_CLASSES = {
     "qwen2": "Qwen2Tokenizer",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
-    **dict.fromkeys(("mistral", "ministral", "mixtral", "phi3", "granitemoehybrid"), ""),
+    **dict.fromkeys(("mistral", "ministral", "mixtral", "phi3", "ministral3", "mistral3"), ""),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoeshared", "granitemoehybrid"), ""),
 }
 _USUAL_CLASSES = {
     **dict.fromkeys(("gpt2", "opt"), "GPT2Tokenizer"),

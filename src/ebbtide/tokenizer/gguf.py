@@ -1,6 +1,7 @@
 """Builds the tokenizer that a GGUF file describes, so that it gives the same ids as llama.cpp."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -34,7 +35,7 @@ _ADVICE = "Name the source model's tokenizer with --tokenizer."
 def read_gguf_tokenizer(model: GgufModel) -> TokenizerFiles:
     fields = model.fields()
     style = fields.get("tokenizer.ggml.model")
-    if style not in ("gpt2", "llama"):
+    if style not in ("gpt2", "llama", "gemma4"):
         raise fields.error(f"its tokenizer is {shown(style)}, which is not supported. {_ADVICE}")
     tokens, kinds = model.array(TOKENS, of_strings=True).strings(), token_kinds(model)
     for token_id in end_token_ids(model):
@@ -49,12 +50,16 @@ def read_gguf_tokenizer(model: GgufModel) -> TokenizerFiles:
         splitting = _splitting(model)
         backend, adds_bos = _byte_level(model, vocab, splitting), splitting.adds_bos
     else:
-        backend, adds_bos = _sentencepiece(model, vocab, len(tokens), named.get("unk_token")), True
+        is_scored = style == "llama"
+        merges = _merges_by_score(model, vocab) if is_scored else _listed_merges(model, vocab)
+        backend, adds_bos = _sentencepiece(model, vocab, merges, named.get("unk_token")), True
     whole = [at for at, kind in enumerate(kinds) if kind in _MATCHED_WHOLE and tokens[at]]
     backend.add_tokens([_added_token(model, tokens[at], kinds[at]) for at in whole])
 
     usual = {"bos": adds_bos, "eos": False}
     asked = [end for end in usual if fields.boolean(f"tokenizer.ggml.add_{end}_token", usual[end])]
+    if style == "gemma4" and "bos" not in asked:  # its first files said no, by mistake
+        asked.insert(0, "bos")
     add_ends(backend, {end: ids[end] for end in asked})
     return TokenizerFiles(backend, named, _templates(model), NO_LENGTH_LIMIT)
 
@@ -71,21 +76,31 @@ def _splitting(model: GgufModel) -> Splitting:
     return SPLITTINGS[name]
 
 
-def _byte_level(
-    model: GgufModel, vocab: dict[str, int], splitting: Splitting
-) -> tokenizers.Tokenizer:
+def _listed_merges(model: GgufModel, vocab: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for merge in model.array("tokenizer.ggml.merges", of_strings=True).strings():
         left, _, right = merge.partition(" ")
         if left + right in vocab:
             merges.append((left, right))
+    return merges
+
+
+def _bpe(
+    model: GgufModel, vocab: dict[str, int], merges: list[tuple[str, str]], **options: Any
+) -> tokenizers.Tokenizer:
     try:
-        bpe = models.BPE(vocab, merges, ignore_merges=splitting.keeps_whole_words)
+        return tokenizers.Tokenizer(models.BPE(vocab, merges, **options))
     except Exception as error:  # the library raises nothing narrower
         raise ModelLoadError(
             f"{model.name} has merges that do not fit its tokens: {shown(str(error))}. {_ADVICE}"
         ) from None
-    backend = tokenizers.Tokenizer(bpe)
+
+
+def _byte_level(
+    model: GgufModel, vocab: dict[str, int], splitting: Splitting
+) -> tokenizers.Tokenizer:
+    merges = _listed_merges(model, vocab)
+    backend = _bpe(model, vocab, merges, ignore_merges=splitting.keeps_whole_words)
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
@@ -94,15 +109,14 @@ def _byte_level(
 
 
 def _sentencepiece(
-    model: GgufModel, vocab: dict[str, int], num_tokens: int, unknown: str | None
+    model: GgufModel, vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str | None
 ) -> tokenizers.Tokenizer:
-    scores = model.array("tokenizer.ggml.scores", of_strings=False, count=num_tokens).numbers()
-    merges = _merges_by_score(vocab, scores)
     unknown = unknown if unknown in vocab else None
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token=unknown, byte_fallback=True))
+    backend = _bpe(model, vocab, merges, unk_token=unknown, byte_fallback=True)
     spelling: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if model.fields().boolean("tokenizer.ggml.add_space_prefix", True):
+    is_usual = model.metadata.get("tokenizer.ggml.model") == "llama"
+    if model.fields().boolean("tokenizer.ggml.add_space_prefix", is_usual):
         spelling.append(normalizers.Prepend(_SPACE))  # also after each special token
         reading.append(decoders.Strip(content=" ", left=1))
     backend.normalizer = normalizers.Sequence(spelling)
@@ -110,13 +124,13 @@ def _sentencepiece(
     return backend
 
 
-def _merges_by_score(
-    vocab: dict[str, int], scores: np.typing.NDArray[np.generic]
-) -> list[tuple[str, str]]:
+def _merges_by_score(model: GgufModel, vocab: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the best token, and the leftmost among equals.
 
     Equals are runs of one character. There the leftmost pair is the one with the longest left part.
     """
+    num_tokens = model.array(TOKENS, of_strings=True).count
+    scores = model.array("tokenizer.ggml.scores", of_strings=False, count=num_tokens).numbers()
     merges, made, cuts = [], [], []
     for token, token_id in vocab.items():
         for cut in range(1, len(token) if len(token) <= MAX_MERGED_CHARACTERS else 0):

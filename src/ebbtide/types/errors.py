@@ -13,6 +13,10 @@ class ModelLoadError(EbbtideError, ValueError):
     """A model that cannot be found, read or run."""
 
 
+class WeightsReadError(ModelLoadError):
+    """A loaded model could not read the rows that a step needs from a table in its file."""
+
+
 class InvalidRequestError(EbbtideError, ValueError):
     """A request that is refused before it is queued. `param` names the field at fault."""
 

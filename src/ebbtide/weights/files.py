@@ -12,7 +12,7 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.config_file import merged_config
 from ebbtide.weights.content import Stamps, settled_stamps
-from ebbtide.weights.generation import generation_file, read_generation_config
+from ebbtide.weights.generation import generation_file, read_generation_config, token_ids_of
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tokens import read_generation_fields, vocab_size
 from ebbtide.weights.hub.cache import Need
@@ -35,6 +35,8 @@ class ModelFiles:
     end_token_ids: frozenset[int]
     weight_files: tuple[Path, ...]  # empty if they were not asked for, or with dummy weights
     gguf: GgufModel | None = None  # where there is one, `folder` means nothing
+    # Never drawn. Gemma 4 12B would otherwise now and then end an image that it never began.
+    suppressed_token_ids: frozenset[int] = frozenset()
     # Leads to the same place from any working directory, and without the hub.
     address: str = field(default="", compare=False)
     # From before they were read: of the tokenizer's files, and of all, with the tokenizer's.
@@ -86,6 +88,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
         end_token_ids=end_token_ids,
         weight_files=weight_files,
         gguf=gguf,
+        suppressed_token_ids=frozenset(token_ids_of(generation, "suppress_tokens")),
         address=address,
         tokenizer_stamps=tokenizer_stamps,
         stamps=stamps,

@@ -1,4 +1,4 @@
-"""Reads generation_config.json: the sampling defaults and the end tokens."""
+"""Reads generation_config.json: the sampling defaults, and the end and suppressed tokens."""
 
 import difflib
 import os
@@ -11,6 +11,7 @@ from ebbtide.types.errors import SettingsError
 from ebbtide.weights import layout
 from ebbtide.weights.json_files import Fields, is_whole_number, read_json_object
 
+_END = "eos_token_id"
 _LARGEST_INTEGER = 2**31 - 1
 _TINY = 1e-30  # stands for "above zero"
 _NUMBER_RANGES = {
@@ -42,7 +43,7 @@ def read_generation_config(
     kept = {key: value for key, value in chosen.values.items() if key not in overrides.values}
     defaults = _sampling_defaults(Fields(kept, chosen.origin)) | _sampling_defaults(overrides)
     sources = (config, own, chosen, overrides)
-    end_token_ids = {token_id for source in sources for token_id in _end_token_ids(source)}
+    end_token_ids = {token_id for source in sources for token_id in token_ids_of(source, _END)}
     _refuse_unknown(overrides)
 
     vocab_size = config.get("vocab_size")
@@ -77,11 +78,11 @@ def _sampling_defaults(fields: Fields) -> dict[str, Any]:
     return defaults
 
 
-def _end_token_ids(fields: Fields) -> list[int]:
-    value = fields.get("eos_token_id", [])
+def token_ids_of(fields: Fields, key: str) -> list[int]:
+    value = fields.get(key, [])
     token_ids = list(value) if isinstance(value, list | tuple) else [value]
     if not all(is_whole_number(token_id) for token_id in token_ids):
-        raise fields.wrong("eos_token_id", "a token id or a list of them")
+        raise fields.wrong(key, "a token id or a list of them")
     return [int(token_id) for token_id in token_ids]
 
 

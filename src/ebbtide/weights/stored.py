@@ -64,18 +64,24 @@ class StoredFile:
 
     def read_runs(self, offsets: Sequence[int], size: int) -> ByteArray:
         """Returns [offsets, size]."""
-        data = np.empty((len(offsets), size), np.uint8)
         with reading(self.path), open(self.path, "rb", buffering=0) as file:
-            for run, offset in zip(data, offsets, strict=True):
-                unread = run.data
-                while unread and (count := os.preadv(file.fileno(), [unread], offset)):
-                    unread, offset = unread[count:], offset + count
-                if unread:
-                    raise changed(self.path)
+            data = read_runs(file.fileno(), offsets, size)
             # After the read, so that a write in the middle of it is noticed too.
-            if not is_known_to_match(self.stamp, Stamp.of(os.fstat(file.fileno()))):
+            if data is None or not is_known_to_match(self.stamp, Stamp.of(os.fstat(file.fileno()))):
                 raise changed(self.path)
         return data
+
+
+def read_runs(descriptor: int, offsets: Sequence[int], size: int) -> ByteArray | None:
+    """Returns [offsets, size], or None if the file ends before one of them does."""
+    data = np.empty((len(offsets), size), np.uint8)
+    for run, offset in zip(data, offsets, strict=True):
+        unread = run.data
+        while unread and (count := os.preadv(descriptor, [unread], offset)):
+            unread, offset = unread[count:], offset + count
+        if unread:
+            return None
+    return data
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ never run at once, so they share their buffers' room.
 
 import numpy as np
 
-from ebbtide._kernels import Kernels, MoeScratch, NormResult, Program, Rows
+from ebbtide._kernels import Kernels, MoeScratch, Nonlinearity, NormResult, Program, Rows
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.buffers import Buffer, place_buffers
 from ebbtide.backends.cpu.native_layers import (
@@ -23,6 +23,7 @@ from ebbtide.backends.interface import TpGroup
 from ebbtide.ops import Model
 from ebbtide.ops.attention import Attention
 from ebbtide.ops.experts import MoE
+from ebbtide.ops.layer_inputs import GatedLayerInput, TableRows
 from ebbtide.ops.recurrent import Mamba2, Recurrent
 from ebbtide.ops.trace import (
     AddPositions,
@@ -37,6 +38,7 @@ from ebbtide.ops.trace import (
     OutputRows,
     PostNorm,
     PreNorm,
+    Scale,
 )
 from ebbtide.ops.weights import Rope
 from ebbtide.types.arrays import Float32Array
@@ -88,6 +90,10 @@ class Recording:
         for index, op in enumerate(self._ops):
             if (index >= self._first_of_mtp) == mtp:
                 self._emit(program, index, op)
+
+    def result_of(self, op: TableRows, scratch: Arena, num_rows: int) -> Float32Array:
+        """With their padding. The runner fills them before the program runs."""
+        return _floats(scratch, self._results[op], num_rows)
 
     def exchange(
         self, tp_group: TpGroup, scratch: Arena, index: int, num_rows: int, stopped: bool
@@ -144,6 +150,10 @@ class Recording:
                 if (key := self._angles_key(rope, index)) not in self._angles:
                     self._angles[key] = new_buffer(2 * len(rope.frequencies))
                 self._angles[key].last_op = index
+            case TableRows():
+                self._results[op] = new_buffer(op.width)
+                self._results[op].first_op = 0
+                return
             case LmHead():
                 if (shard := op.weight.vocab_shard) and shard.rank:
                     self._logits.width = len(shard.tokens)
@@ -182,6 +192,13 @@ class Recording:
                 call = _NO_CALL if mean_squares is _NO_ROWS else index
                 recurrent = recurrent_layer(op, self._weights.vectors)
                 program.add_recurrent(recurrent, op.layer, x, mixed, out, call, mean_squares)
+            case TableRows():
+                pass  # see `result_of`
+            case GatedLayerInput():
+                self._emit_layer_input(program, op, x, out)
+            case Scale():
+                factor = self._weights.vectors.address(op.factor)
+                program.add_scale(op.width, factor, out, op.outputs_only)
             case HiddenInput():
                 program.add_hidden_input(op.width, out)
             case HiddenOutput():
@@ -212,6 +229,24 @@ class Recording:
         vectors = self._weights.vectors
         addresses = vectors.weight_address(op.norm), vectors.bias_address(op.norm)
         program.add_norm(*addresses, op.width, op.norm.epsilon, result, x, out, op.outputs_only)
+
+    def _emit_layer_input(
+        self, program: Program, op: GatedLayerInput, gate: Rows, out: Rows
+    ) -> None:
+        column = op.layer * op.width
+        program.add_layer_input(
+            self._weights.vectors.weight_address(op.norm),
+            op.width,
+            op.norm.epsilon,
+            Nonlinearity[op.activation.upper()],
+            op.table_scale,
+            op.scale,
+            gate,
+            self._rows(self._results[op.projected], column),
+            self._rows(self._results[op.looked_up], column),
+            out,
+            op.outputs_only,
+        )
 
     def _emit_matmul(self, program: Program, op: MatMul, x: Rows) -> None:
         epilogue, nonlinearity = epilogue_of(op.weight, adds=op.residual is not None)

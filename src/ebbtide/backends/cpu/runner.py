@@ -15,12 +15,14 @@ from ebbtide.backends.cpu.mtp import HiddenRows
 from ebbtide.backends.cpu.packed_cache import Origin
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.recording import Recording
+from ebbtide.backends.cpu.table_rows import UnloadedTables
 from ebbtide.backends.interface import StepShape as StepShape
 from ebbtide.backends.interface import TpGroup
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.cache import BlockRegion, CacheSpec, RecurrentStateSpec
+from ebbtide.types.errors import WeightsReadError
 from ebbtide.types.step import ModelRunnerOutput, SamplerSpec, Span, StepBatch, StepInterrupted
 
 # For each thread: room to split the attention of a few long sequences along their contexts.
@@ -58,6 +60,7 @@ class CpuRunner:
         self._vocab_size = model.vocab_size
         self._weights = PackedWeights(self._kernels, pool.num_threads, quantization, origin)
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
+        self._tables = UnloadedTables(model.ops, tp_group is None or tp_group.rank == 0)
         self._regions: Sequence[BlockRegion] = ()
         self._tp_group = tp_group
         self._ranks_go_on = False  # as they agreed at their last exchange
@@ -86,6 +89,7 @@ class CpuRunner:
         self.block_bytes = [_block_bytes(spec, shape.block_size) for spec in model.cache_specs]
         # Resident bytes at their worst. Loading happens while the activations are unused.
         activation_bytes = self._scratch.resident_bytes - sampler_bytes - logits_bytes
+        activation_bytes += self._tables.held_bytes
         self.scratch_bytes = {
             "activations": max(activation_bytes, self._weights.loading_bytes),
             "logits": logits_bytes,
@@ -129,10 +133,12 @@ class CpuRunner:
 
     def load_weights(self) -> None:
         self._weights.load()
+        self._tables.open()
         self._loaded = True
 
     def unload_weights(self) -> None:
         self._loaded = False
+        self._tables.close()
         self._weights.unload()
         self.release_scratch()
 
@@ -178,6 +184,7 @@ class CpuRunner:
         if not self._loaded:
             raise RuntimeError("the model's weights are not loaded")
         result, hidden = _empty_result(batch), self._hidden
+        unread = self._fill_table_rows(batch)
         if hidden is None:
             finished = self._replay(self._programs[0], batch, result, logits)
         elif batch.is_mtp:
@@ -194,7 +201,22 @@ class CpuRunner:
                 finished &= self._replay(self._programs[1], fill, _empty_result(fill), None)
         if not finished:
             raise StepInterrupted
+        if unread:
+            raise unread
         return result
+
+    def _fill_table_rows(self, batch: StepBatch) -> WeightsReadError | None:
+        """Other ranks wait for this one, so with them the error is for after the step."""
+        for op in self._tables.ops:
+            rows = self._recording.result_of(op, self._scratch, int(batch.counts.sum()))
+            try:
+                self._tables.fill(op, batch, rows)
+            except WeightsReadError as error:
+                if self._tp_group is None:
+                    raise
+                rows[:] = 0
+                return error
+        return None
 
     def _replay(
         self,

@@ -8,6 +8,7 @@ from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.kv_sharing import KvSharing
 from ebbtide.engine.hosting.residency import Residency
 from ebbtide.request import EngineRequest, StepOutputs
+from ebbtide.types.errors import WeightsReadError
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +96,12 @@ class Dispatcher:
         self._sharing.before_step(model, running)
         model.is_tidy = model.has_expired = False
         start = time.monotonic()
-        outputs = model.step()
+        try:
+            outputs = model.step()
+        except WeightsReadError as error:  # which has ended its open requests
+            logger.error("%s cannot go on: %s", model.name, error)
+            model.unload("its next request loads it again")
+            outputs = model.step()
         now = model.last_used = time.monotonic()
         if not model.engine.stalled:
             self._compute_floor = max(self._compute_floor, model.compute_seconds)

@@ -73,8 +73,7 @@ def gguf_config(keys: GgufKeys, layers_of_27b: int, window: int | None) -> dict[
     config["sliding_window"] = keys.get("attention.sliding_window", window) or None
     key = "attention.sliding_window_pattern"
     if isinstance(keys.get(key), StoredArray):
-        windowed = keys.model.array(keys.prefix + key, False, config["num_hidden_layers"]).numbers()
-        config["layer_types"] = [f"{'sliding' if each else 'full'}_attention" for each in windowed]
+        config["layer_types"] = keys.layer_types(period=2)
     elif keys.get(key) is not None:
         config["sliding_window_pattern"] = keys.count(key)
     return config

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from ebbtide.models.layers.norms import NormSpec
 from ebbtide.models.tensors import Name, Tensors
-from ebbtide.ops.trace import AddPositions, MatMul, Op
+from ebbtide.ops.trace import AddPositions, MatMul, Op, PostNorm
 from ebbtide.ops.weights import Linear
 from ebbtide.weights.views import rows_of
 
@@ -27,3 +28,11 @@ class Projection:
 
     def __call__(self, tensors: Tensors, x: Op) -> Op:
         return MatMul(x, tensors.linear([self.name], [self.width], x.width))
+
+
+@dataclass(frozen=True)
+class NormedEmbeddings:
+    norm: NormSpec
+
+    def __call__(self, tensors: Tensors, x: Op) -> Op:
+        return PostNorm(x, self.norm.take(tensors, x.width))

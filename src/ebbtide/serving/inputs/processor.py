@@ -87,7 +87,7 @@ class InputProcessor:
         self._text_settings = settings.text
         self.vocabulary = (
             blank_vocabulary(limits.vocab_size) if tokenizer is None else tokenizer.vocabulary
-        )
+        ).without(files.suppressed_token_ids)
         self.pieces = TokenPieces(self.vocabulary, limits.vocab_size)
         self._num_known_tokens = int(self.vocabulary.known[: limits.vocab_size].sum())
         self.default_fields = files.sampling_defaults

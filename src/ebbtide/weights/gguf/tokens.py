@@ -8,11 +8,13 @@ from ebbtide.weights.json_files import Fields
 
 TOKENS = "tokenizer.ggml.tokens"
 _KINDS = "tokenizer.ggml.token_type"
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 # A file names one end token where its source had several, so the others are known by their text.
 _END_TEXTS = frozenset(
     (
         *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
         *("<end_of_turn>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+        *("<turn|>", "<|tool_response>", "<|eot|>"),
     )
 )
 _END_TEXTS_IF_MARKED = frozenset(("</s>", "<eos>"))  # other vocabularies have them as plain text
@@ -83,4 +85,6 @@ def read_generation_fields(model: GgufModel) -> Fields:
     values = {
         name: model.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()
     }
+    if _SUPPRESSED in model.metadata:
+        values["suppress_tokens"] = model.array(_SUPPRESSED, of_strings=False).numbers().tolist()
     return Fields(values | {"eos_token_id": end_token_ids(model)}, model.name)
