@@ -9,7 +9,9 @@ import torch
 def sharpen_attention(model):
     """Or it would average over all the tokens, to nearly nothing, and its errors would not show."""
     for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "q_norm.weight", "q_layernorm.weight")):
+        if name.endswith(
+            ("q_proj.weight", "q_b_proj.weight", "q_norm.weight", "q_layernorm.weight")
+        ):
             is_offset = "norm" in name and model.config.model_type.startswith("qwen")
             weight.data = (3 * weight.data + 2 * is_offset).bfloat16().float()
 
@@ -112,6 +114,20 @@ MODELS = {
         {"model_type": "granitemoehybrid"},
         # By default each of the few experts is as wide as a dense MLP.
         layers("mamba", "attention") | MULTIPLIERS | {"intermediate_size": 768},
+    ),
+    # transformers' defaults, with what the published config says of its router and its RoPE.
+    "GLM-4.7-Flash": Widths(
+        {"model_type": "glm4_moe_lite", "scoring_func": "sigmoid", "first_k_dense_replace": 1}
+        | {"rope_theta": 1e6},
+        count(2) | {"n_routed_experts": 8},
+        count(4),
+    ),
+    "DeepSeek-V3": Widths(
+        "deepseek_v3.json",
+        count(2)
+        | {"first_k_dense_replace": 1, "n_routed_experts": 8, "n_group": 4}
+        | {"topk_group": 2, "num_experts_per_tok": 3},
+        count(2) | {"first_k_dense_replace": 1, "n_routed_experts": 32},
     ),
     "Granite": Widths({"model_type": "granite"} | MULTIPLIERS, count(2), count(4)),
     "Granite-MoE": Widths(

@@ -4,6 +4,7 @@ add_library(runtime STATIC
   csrc/runtime/attention.cpp
   csrc/runtime/dispatch.cpp
   csrc/runtime/experts.cpp
+  csrc/runtime/latent_attention.cpp
   csrc/runtime/linear.cpp
   csrc/runtime/packing.cpp
   csrc/runtime/program.cpp
@@ -86,6 +87,7 @@ add_executable(kernels_test
   csrc/tests/attention_test.cpp
   csrc/tests/experts_test.cpp
   csrc/tests/integer_test.cpp
+  csrc/tests/latent_attention_test.cpp
   csrc/tests/linear_test.cpp
   csrc/tests/program_test.cpp
   csrc/tests/recurrent_test.cpp

@@ -78,7 +78,14 @@ CPU_ONLY = {
     "mistral3": "position",
     "granite": "multiplier",
     "granite_moe": "multiplier",
+    "deepseek_v3": "latent attention",
+    "glm4_moe_lite": "latent attention",
 }
+DEEPSEEK_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0}
+DEEPSEEK_YARN |= {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
+_DEEPSEEK = {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2}
+_DEEPSEEK |= {"routed_scaling_factor": 1.4, "rope_parameters": DEEPSEEK_YARN}
+_LATENT_KEYS = ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 # A model type, and what its config has besides the sizes.
 HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
@@ -158,6 +165,8 @@ FAMILIES = {
     "mistral3": ("mistral3", {"head_dim": 32, "rope_parameters": MINISTRAL3_ROPE}),
     "granite": ("granite", _MULTIPLIERS),
     "granite_moe": ("granitemoeshared", _MULTIPLIERS | _EXPERTS),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
+    "glm4_moe_lite": ("glm4_moe_lite", {"n_shared_experts": 2}),
     "opt": ("opt", {}),
     "opt_350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     "gpt2": ("gpt2", {}),
@@ -211,6 +220,8 @@ def family_config(family, num_heads=7, **changes):
         values |= _gemma4_sizes(family, num_heads)
     if family == "granite_moe":
         values["shared_intermediate_size"] = expert_inner
+    if family in ("deepseek_v3", "glm4_moe_lite"):
+        values |= _latent_sizes(num_heads)
     if family in HYBRIDS:
         values |= {"max_position_embeddings": 2048, **_hybrid_sizes(family, num_heads)}
     values = copy.deepcopy(values | particular | changes)  # transformers edits what it is given
@@ -238,6 +249,16 @@ def _gemma4_sizes(family, num_heads):
 def _auto_class(config):
     has_images = config.model_type in _MULTIMODAL
     return AutoModelForImageTextToText if has_images else AutoModelForCausalLM
+
+
+def _latent_sizes(num_heads):
+    sizes = (70, 28, 14, 10, 18) if num_heads == 7 else (64, 64, 32, 16, 32)
+    return dict(zip(_LATENT_KEYS, sizes, strict=True)) | {
+        "num_key_value_heads": num_heads,
+        "moe_intermediate_size": _SIZES[num_heads][3],
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 3,
+    }
 
 
 def _hybrid_sizes(family, num_heads):

@@ -14,6 +14,7 @@ from conversion.gemma import Gemma4Model
 
 # It knows tokenizers by a hash, and refuses any other.
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
 Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
 # It reads config.json through transformers, whose newer releases rename Granite's layer types.
 ModelBase.load_hparams = staticmethod(

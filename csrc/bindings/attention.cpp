@@ -15,12 +15,12 @@ void bind_attention(nb::module_& module, nb::class_<Program>& program) {
       .value("KEYS_AND_VALUES", KvInRow::kKeysAndValues);
 
   module.def("kv_layer_bytes",
-             [](int num_kv_heads, int head_size, int block_size, int element_bytes) {
+             [](int num_kv_heads, int head_size, int rope_size, int block_size, int element_bytes) {
                const KvLayer cache = {.block_size = block_size,
                                       .num_kv_heads = num_kv_heads,
                                       .head_size = head_size,
                                       .element_bytes = element_bytes};
-               return cache.layer_bytes();
+               return (rope_size ? cache.as_latent(rope_size) : cache).layer_bytes();
              });
 
   nb::class_<AttentionLayer>(module, "AttentionLayer")
@@ -65,6 +65,50 @@ void bind_attention(nb::module_& module, nb::class_<Program>& program) {
     const Attention attention = {layer, group, qkv, angles, output, outputs_only, qkv_outputs_only};
     self.add(AttentionOp{attention, layer_index});
   });
+}
+
+void bind_latent_attention(nb::module_& module, nb::class_<Program>& program) {
+  module.attr("MAX_ROPE_SIZE") = kMaxRopeSize;
+
+  nb::class_<LatentLayer>(module, "LatentLayer")
+      .def(
+          "__init__",
+          [](LatentLayer* self, int num_heads, int latent_size, int rope_size, int key_size,
+             int value_size, bool interleaved) {
+            new (self)
+                LatentLayer{num_heads, latent_size, rope_size, key_size, value_size, interleaved};
+            require(std::max(latent_size, key_size) <= kMaxHeadSize && rope_size > 0 &&
+                        rope_size <= kMaxRopeSize && rope_size % 2 == 0,
+                    "no kernel takes latent attention of this shape");
+          },
+          "num_heads"_a, "latent_size"_a, "rope_size"_a, "key_size"_a, "value_size"_a,
+          "interleaved"_a)
+      .def_prop_ro("floats_width", &LatentLayer::floats_width)
+      .def_prop_ro("activations_width", &LatentLayer::activations_width)
+      .def("attention_layer", &LatentLayer::attention_layer)
+      .def("set_weights",
+           [](LatentLayer& self, uintptr_t norm, float epsilon, PackedMatrix key_up,
+              PackedMatrix value_up) {
+             self.norm_weight = at<float>(norm);
+             self.epsilon = epsilon;
+             self.key_up = key_up;
+             self.value_up = value_up;
+           })
+      .def("set_rows",
+           [](LatentLayer& self, Rows latents, Rows floats, Rows activations, int num_rows) {
+             self.latents = latents;
+             self.floats = floats;
+             self.activations = activations;
+             self.wave_rows = num_rows;
+           });
+
+  program.def("add_latent_attention",
+              [](Program& self, AttentionLayer layer, LatentLayer latent, int group,
+                 int layer_index, Rows queries, Rows angles, Rows output, bool outputs_only) {
+                require(latent.wave_rows > 0, "latent attention has no scratch");
+                const Attention attention = {layer, group, queries, angles, output, outputs_only};
+                self.add(AttentionOp{attention, layer_index, latent});
+              });
 }
 
 }  // namespace ebbtide

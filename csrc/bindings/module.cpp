@@ -286,6 +286,7 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<Program> program(module, "Program");
   bind_attention(module, program);
+  bind_latent_attention(module, program);
   bind_experts(module, program);
   bind_recording(program);
   program

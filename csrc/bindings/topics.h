@@ -29,6 +29,7 @@ Element* at(uintptr_t address) {
 
 void bind_packing(nb::module_& module);
 void bind_attention(nb::module_& module, nb::class_<Program>& program);
+void bind_latent_attention(nb::module_& module, nb::class_<Program>& program);
 void bind_experts(nb::module_& module, nb::class_<Program>& program);
 
 }  // namespace ebbtide

@@ -4,6 +4,7 @@
 #include "kernels/attention_products.h"
 #include "kernels/epilogue.h"
 #include "kernels/kv_formats.h"
+#include "kernels/latent_products.h"
 #include "kernels/pieces.h"
 #ifdef EBBTIDE_MATRIX_UNIT
 #include "kernels/unit_attention.h"
@@ -17,6 +18,12 @@ constexpr int kMaxPartialFloats = kMaxHeadSize + kStripWidth;
 // the first-level cache.
 constexpr int kLeadBytes = 8192;
 constexpr int kMostLeadHalves = kSpanTiles;
+
+EBBTIDE_INLINE int lead_halves(const KvLayer& cache) {
+  if (cache.is_latent()) return kSpanTiles;  // its span is read twice, and the next comes meanwhile
+  const int in_bytes = kLeadBytes / int(cache.half_tile() * sizeof(uint32_t));
+  return smaller(larger(in_bytes, kRunTiles), kMostLeadHalves);
+}
 
 // The part of a span that some query of a task sees, from the start of a tile.
 struct Extent {
@@ -62,6 +69,13 @@ EBBTIDE_INLINE void for_each_query(const AttentionLayer& layer, const AttentionT
   }
 }
 
+EBBTIDE_INLINE const float* query_of(const AttentionLayer& layer, const AttentionTask& task,
+                                     int token, int column) {
+  const float* row = task.qkv.row<float>(token);
+  if (!layer.cache.is_latent()) return row + column;
+  return row + column / layer.cache.head_size * layer.latent_query_stride;
+}
+
 // What turns a query's sums into its result.
 EBBTIDE_INLINE float normalizer_of(const AttentionLayer& layer, Totals totals, int head) {
   if (!layer.sinks) return 1.0f / totals.weight;
@@ -71,9 +85,10 @@ EBBTIDE_INLINE float normalizer_of(const AttentionLayer& layer, Totals totals, i
   return kept / (totals.weight * kept + power_of_two(splat(sink - ceiling))[0]);
 }
 
-inline void write_output(const AttentionLayer& layer, const AttentionTask& task, const float* whole,
+inline void write_output(const AttentionLayer& layer, const AttentionTask& task, float* whole,
                          int token, int column) {
   const int head_size = layer.cache.head_size;
+  if (layer.cache.is_latent() && layer.cache.has_scales()) Int8Cache::rotate_back(whole, head_size);
   Activation* row = task.output.row<Activation>(token);
   const float* gates = task.qkv.row<float>(token) + layer.gates_start();
   const Totals totals = load<Totals>(whole + layer.cache.padded_head_size());
@@ -103,8 +118,12 @@ class Attending {
   void run() {
     for_each_query(layer_, task_, [&](int index, int token, int column) {
       positions_[index] = task_.first_position + token;
-      const float* query = task_.qkv.row<float>(token) + column;
-      scales_[index] = Format::read_query(cache_, query, layer_.scale * kLog2E, queries_[index]);
+      const float* query = query_of(layer_, task_, token, column);
+      const float factor = layer_.scale * kLog2E;
+      scales_[index] = Format::read_query(cache_, query, factor, queries_[index]);
+      if (!cache_.is_latent()) return;
+      rope_scales_[index] = Format::read_query(cache_.rope_part(), query + cache_.head_size, factor,
+                                               queries_[index] + cache_.head_size);
     });
     if (task_.partials) return leave_partials();
 
@@ -144,11 +163,16 @@ class Attending {
     list_halves(cache_, task_, extent, 2 * num_tiles, halves_);
     list_upcoming(span, halves_ + 2 * num_tiles);
 
-    score(extent);
+    if (cache_.is_latent()) {
+      score_latents(extent, parts);
+    } else {
+      score(extent);
+    }
     // Two loops, so that a row's weights do not wait for its reduction.
     float ceilings[kMaxAttentionRows];
     for (int row = 0; row < task_.num_queries; ++row) {
-      Format::scale_scores(cache_, halves_, count, scales_[row], scores_[row]);
+      if (!cache_.is_latent())
+        Format::scale_scores(cache_, halves_, count, scales_[row], scores_[row]);
       if (layer_.soft_cap > 0) cap_scores(scores_[row], count, layer_.soft_cap * kLog2E);
       mask_scores(scores_[row], count, cache_.first_visible(positions_[row]) - extent.start,
                   positions_[row] + 1 - extent.start);
@@ -175,7 +199,28 @@ class Attending {
     });
   }
 
+  EBBTIDE_INLINE LatentSpan<Format> latents_in(Extent extent) const {
+    return {cache_, extent.num_tokens, task_.num_queries};
+  }
+
+  // With their scales. `spare` has room for as many scores again.
+  void score_latents(Extent extent, float* spare) {
+    static_assert(kScoreStride <= kMaxPartialFloats);
+    const LatentSpan<Format> span = latents_in(extent);
+    const int num_tiles = extent.num_tiles();
+    span.score(halves_, cache_.head_size, queries_[0], scores_[0]);
+    span.score(halves_ + num_tiles, cache_.rope_size, queries_[0] + cache_.head_size, spare);
+    for (int row = 0; row < task_.num_queries; ++row) {
+      Format::join_scores(cache_, halves_, num_tiles * kTileTokens, scales_[row], rope_scales_[row],
+                          spare + row * kScoreStride, scores_[row]);
+    }
+  }
+
   EBBTIDE_INLINE void sum(Extent extent, float* parts) {
+    if (cache_.is_latent()) {
+      const uint32_t* const* upcoming = halves_ + 2 * extent.num_tiles();
+      return latents_in(extent).sum(halves_, upcoming, scores_[0], parts, part_stride_);
+    }
     const uint32_t* const* values = halves_ + extent.num_tiles();
 #ifdef EBBTIDE_MATRIX_UNIT
     if (UnitSpan::suits(cache_))
@@ -203,7 +248,7 @@ class Attending {
       task = next_;
       span = next_->first_span;
       for_each_query(layer_, *next_, [&](int, int token, int column) {
-        const float* query = next_->qkv.row<float>(token) + column;
+        const float* query = query_of(layer_, *next_, token, column);
         for (int at = 0; at < cache_.head_size; at += kStripWidth) prefetch(query + at);
       });
     }
@@ -222,7 +267,7 @@ class Attending {
       // The scales follow a tile's values, and are needed once the keys are done.
       if (cache_.has_scales() && halves < halves_ + extent.num_tiles()) {
         for (int index = 0; index * kTileTokens < num_tokens; ++index) {
-          prefetch(halves[index] + 2 * cache_.half_tile());
+          prefetch(halves[index] + cache_.scales_start());
         }
       }
       for_each_tile(task_.num_queries, [&]<int kRows>(int row) {
@@ -236,13 +281,13 @@ class Attending {
   const KvLayer cache_;
   const AttentionTask& task_;
   const AttentionTask* next_;
-  const int lead_ = smaller(
-      larger(kLeadBytes / int(cache_.half_tile() * sizeof(uint32_t)), kRunTiles), kMostLeadHalves);
+  const int lead_ = lead_halves(cache_);
   const int part_stride_ = round_up(cache_.padded_head_size(), kPanelWidth) + kStripWidth;
 
   const uint32_t* halves_[2 * kSpanTiles + kMostLeadHalves];
   int positions_[kMaxAttentionRows];
   float scales_[kMaxAttentionRows];  // of the queries
+  float rope_scales_[kMaxAttentionRows];
   alignas(kLineBytes) Input queries_[kMaxAttentionRows][kQueryStride];
   alignas(kLineBytes) float scores_[kMaxAttentionRows][kScoreStride];  // and then the weights
   alignas(kLineBytes) float parts_[kMaxAttentionRows * kMaxPartialFloats];
@@ -267,7 +312,9 @@ inline void merge_spans(const AttentionLayer& layer, const AttentionTask& task) 
       const size_t part = size_t(span) * task.num_queries + index;
       merge_partial(task.partials + part * layer.partial_floats(), padded_size, whole);
     }
-    write_output(layer, task, whole, token, column);
+    if (!task.keeps_partial) return write_output(layer, task, whole, token, column);
+    __builtin_memcpy(task.partials + index * layer.partial_floats(), whole,
+                     padded_size * sizeof(float) + sizeof(Totals));
   });
 }
 

@@ -13,7 +13,7 @@ constexpr int kRunTokens = kRunTiles * kTileTokens;
 
 // Rows of scratch are kept off powers of two, so that they do not compete for sets of the cache.
 constexpr int kScoreStride = kSpanTokens + kStripWidth;
-constexpr int kQueryStride = kMaxHeadSize + 2 * kStripWidth;
+constexpr int kQueryStride = kMaxHeadSize + kMaxRopeSize + 2 * kStripWidth;
 
 // Rows of scratch at a stride that is known when compiling, so that they take one register.
 template <class Input, int kStride>

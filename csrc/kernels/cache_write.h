@@ -35,6 +35,10 @@ inline void write_cache(const AttentionLayer& layer, const CacheWriteTask& task)
     return;
   }
   uint32_t* first_tile = cache.tile(task.blocks, 0, task.position);
+  if (cache.is_latent()) {
+    const auto write = cache.has_scales() ? Int8Cache::write_latent : Bf16Cache::write_latent;
+    return write(cache, task.qkv, first_tile, task.position % kTileTokens, task.is_last);
+  }
   for (int head = 0; head < cache.num_kv_heads; ++head) {
     // A key goes into every line of its tile's keys, and while decoding none of them is cached.
     const uint32_t* tile = first_tile + head * cache.head_words();

@@ -18,6 +18,7 @@ constexpr int kTileTokens = kStripWidth;
 constexpr int kSpanTokens = 256;
 constexpr int kMaxAttentionRows = 48;  // of one task
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxRopeSize = 64;  // of the key that goes with a latent
 constexpr float kInfinity = __builtin_inff();
 
 // Rows of floats, or of activations: what a matrix product reads, bf16 or float32 by instruction
@@ -85,6 +86,9 @@ struct LayerInput {
 // strips of a packed matrix, so attention uses the matrix product's inner loop. With 8-bit codes a
 // word holds four in place of a pair, and a line of scales follows: for each token, its key's and
 // its value's in bf16.
+//
+// A latent cache has one head, which is both key and value. Its tile has the latents laid out as
+// keys, and then in the same way the rest of the keys: the part that has RoPE.
 struct KvLayer {
   char* data = nullptr;  // this layer's part of block 0
   size_t page_bytes = 0;
@@ -95,14 +99,30 @@ struct KvLayer {
   int head_size = 0;
   int window = 0;         // 0 is full attention
   int element_bytes = 2;  // bf16, or 1 for int8
+  int rope_size = 0;      // of a latent cache alone
 
+  // Pads a latent to whole panels, and the rest to what the matrix unit takes at once.
+  EBBTIDE_INLINE KvLayer as_latent(int unpadded_rope_size) const {
+    KvLayer padded = *this;
+    padded.head_size = round_up(head_size, kPanelWidth);
+    padded.rope_size = round_up(unpadded_rope_size, 2 * kStripWidth);
+    return padded;
+  }
+  // Describes the second half of a latent cache's tile as keys.
+  EBBTIDE_INLINE KvLayer rope_part() const {
+    return {.head_size = rope_size, .element_bytes = element_bytes};
+  }
+  EBBTIDE_INLINE bool is_latent() const { return rope_size > 0; }
   EBBTIDE_INLINE int padded_head_size() const { return round_up(head_size, kStripWidth); }
   EBBTIDE_INLINE bool has_scales() const { return element_bytes == 1; }
   // The keys of a tile, and also its values, in 32-bit words.
   EBBTIDE_INLINE int half_tile() const {
     return padded_head_size() * (kTileTokens / 4) * element_bytes;
   }
-  EBBTIDE_INLINE int tile_words() const { return 2 * half_tile() + has_scales() * kTileTokens; }
+  EBBTIDE_INLINE int scales_start() const {
+    return half_tile() + (is_latent() ? rope_part().half_tile() : half_tile());
+  }
+  EBBTIDE_INLINE int tile_words() const { return scales_start() + has_scales() * kTileTokens; }
   EBBTIDE_INLINE int head_words() const { return block_size / kTileTokens * tile_words(); }
   // This layer's part of a block.
   EBBTIDE_INLINE size_t layer_bytes() const {
@@ -147,6 +167,7 @@ struct AttentionLayer {
   // A query at position p is multiplied by 1 + beta * ln(1 + floor(p / period)).
   float query_scale_beta = 0;
   int query_scale_period = 1;
+  int latent_query_stride = 0;  // floats from one head's query to the next, with a latent cache
 
   EBBTIDE_INLINE int gates_start() const {
     return (num_heads + int(kv_in_row) * cache.num_kv_heads) * cache.head_size;
@@ -157,7 +178,7 @@ struct AttentionLayer {
 };
 
 struct CacheWriteTask {
-  float* qkv;           // one token's queries, keys and values; rotated in place
+  float* qkv;           // one token's queries, keys and values, rotated in place; or its latent
   const float* angles;  // its cosines, then its sines
   const int32_t* blocks;
   int position;
@@ -178,6 +199,8 @@ struct AttentionTask {
   int end_span;
   // With this, `attend` stops at [span - first_span][query] partial results, for `merge_spans`.
   float* partials;
+  // With this, `merge_spans` leaves its result in the first span's place, for more to be added.
+  bool keeps_partial = false;
 };
 
 // Tokens are ranked by logit, ties to the lower id. A cut keeps those that rank ahead of this

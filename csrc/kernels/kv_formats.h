@@ -19,15 +19,13 @@ struct Weighing {
 struct Bf16Cache {
   using Products = Bf16Products;
   using Input = Activation;
+  using Element = uint16_t;
 
   static void write(const KvLayer& cache, const float* key, const float* value, uint32_t* tile,
                     int token, bool is_last) {
     const int padded_size = cache.padded_head_size();
+    write_key(cache, key, tile, token);
     uint16_t rounded[kMaxHeadSize];
-    round_head(key, cache, rounded);
-    for (int pair = 0; pair < padded_size / 2; ++pair) {
-      tile[pair * kTileTokens + token] = load<uint32_t>(rounded + 2 * pair);
-    }
     round_head(value, cache, rounded);
     uint32_t* pairs = tile + cache.half_tile() + token / 2 * padded_size;
     // Values are multiplied two tokens at a time, and zero times a stale NaN would be NaN.
@@ -42,6 +40,14 @@ struct Bf16Cache {
     }
   }
 
+  static void write_latent(const KvLayer& cache, const float* latent, uint32_t* tile, int token,
+                           bool is_last) {
+    write_key(cache, latent, tile, token);
+    write_key(cache.rope_part(), latent + cache.head_size, tile + cache.half_tile(), token);
+    if (!is_last || token % 2 != 0) return;
+    for (int word = token + 1; word < cache.half_tile(); word += kTileTokens) tile[word] = 0;
+  }
+
   static EBBTIDE_INLINE float read_query(const KvLayer& cache, const float* query, float factor,
                                          Input* inputs) {
     for (int element = 0; element < cache.padded_head_size(); element += kLanes) {
@@ -52,6 +58,14 @@ struct Bf16Cache {
 
   static EBBTIDE_INLINE void scale_scores(const KvLayer&, const uint32_t* const* /*tiles*/,
                                           int /*count*/, float /*scale*/, float* /*scores*/) {}
+
+  static EBBTIDE_INLINE void join_scores(const KvLayer&, const uint32_t* const* /*tiles*/,
+                                         int count, float /*scale*/, float /*rope_scale*/,
+                                         const float* rope_scores, float* scores) {
+    for (int token = 0; token < count; token += kLanes) {
+      store(scores + token, load<Floats>(scores + token) + load<Floats>(rope_scores + token));
+    }
+  }
 
   // Overwrites the scores with their weights, as inputs.
   static EBBTIDE_INLINE Weighing weigh(const KvLayer&, const uint32_t* const* /*tiles*/, int count,
@@ -68,6 +82,14 @@ struct Bf16Cache {
   static EBBTIDE_INLINE void scale_sums(int /*count*/, float /*scale*/, float* /*sums*/) {}
 
  private:
+  static void write_key(const KvLayer& cache, const float* key, uint32_t* tile, int token) {
+    uint16_t rounded[kMaxHeadSize];
+    round_head(key, cache, rounded);
+    for (int pair = 0; pair < cache.padded_head_size() / 2; ++pair) {
+      tile[pair * kTileTokens + token] = load<uint32_t>(rounded + 2 * pair);
+    }
+  }
+
   static void round_head(const float* head, const KvLayer& cache, uint16_t* rounded) {
     for (int start = 0; start < cache.padded_head_size(); start += kLanes) {
       const Words bits = round_to_bf16(load_head(head, start, cache.head_size));
@@ -138,28 +160,41 @@ struct CodeProducts {
 struct Int8Cache {
   using Products = CodeProducts;
   using Input = Products::Input;
+  using Element = uint8_t;
 
   static void write(const KvLayer& cache, const float* key, const float* value, uint32_t* tile,
                     int token, bool /*is_last*/) {
     const int padded_size = cache.padded_head_size();
     alignas(kLineBytes) float head[kMaxHeadSize];
     alignas(kLineBytes) uint32_t codes[kMaxHeadSize];
-    copy_head(key, cache, head);
-    spread_outliers(head, padded_size);
-    const uint32_t key_scale = quantize(head, padded_size, codes);
-    uint8_t* bytes = reinterpret_cast<uint8_t*>(tile + token);
-    for (int first = 0; first < padded_size; first += 4, bytes += kLineBytes) {
-      unrolled<4>(EBBTIDE_EACH(at) { bytes[byte_of_code(at)] = uint8_t(codes[first + at]); });
-    }
+    const uint32_t key_scale = write_key(cache, key, tile, token);
     copy_head(value, cache, head);
     const uint32_t value_scale = quantize(head, padded_size, codes);
     // Other threads may be writing the other bytes of each word.
-    bytes = reinterpret_cast<uint8_t*>(tile + cache.half_tile() + token / 4 * padded_size);
+    uint8_t* bytes = reinterpret_cast<uint8_t*>(tile + cache.half_tile() + token / 4 * padded_size);
     bytes += byte_of_code(token);
     for (int first = 0; first < padded_size; first += 4, bytes += 4 * sizeof(uint32_t)) {
       unrolled<4>(EBBTIDE_EACH(at) { bytes[at * sizeof(uint32_t)] = uint8_t(codes[first + at]); });
     }
-    tile[2 * cache.half_tile() + token] = value_scale | key_scale >> 16;
+    tile[cache.scales_start() + token] = value_scale | key_scale >> 16;
+  }
+
+  // The latent's scale stands where a value's does. Being a key too, it is stored rotated.
+  static void write_latent(const KvLayer& cache, const float* latent, uint32_t* tile, int token,
+                           bool /*is_last*/) {
+    const uint32_t scale = write_key(cache, latent, tile, token);
+    const uint32_t rope_scale =
+        write_key(cache.rope_part(), latent + cache.head_size, tile + cache.half_tile(), token);
+    tile[cache.scales_start() + token] = scale | rope_scale >> 16;
+  }
+
+  // For a sum of latents, which are whole blocks.
+  static void rotate_back(float* sums, int size) {
+    for (int start = 0; start < size; start += kBlockInputs) {
+      Block block = read_block(sums + start, kBlockInputs, 0, false);
+      block.rotate_back();
+      __builtin_memcpy(sums + start, block.values, sizeof block.values);
+    }
   }
 
   static float read_query(const KvLayer& cache, const float* query, float factor, Input* inputs) {
@@ -174,6 +209,18 @@ struct Int8Cache {
                                           int count, float scale, float* scores) {
     for_each_scale(cache, tiles, count, [&](int token, Words scales) {
       store(scores + token, Products::load_sums(scores + token) * ((Floats)(scales << 16) * scale));
+    });
+  }
+
+  // As `scale_scores`, for the two parts of a latent cache's keys.
+  static EBBTIDE_INLINE void join_scores(const KvLayer& cache, const uint32_t* const* tiles,
+                                         int count, float scale, float rope_scale,
+                                         const float* rope_scores, float* scores) {
+    for_each_scale(cache, tiles, count, [&](int token, Words scales) {
+      const Floats of_latent = (Floats)(scales & 0xffff0000u) * scale;
+      const Floats of_rope = (Floats)(scales << 16) * rope_scale;
+      store(scores + token, Products::load_sums(scores + token) * of_latent +
+                                Products::load_sums(rope_scores + token) * of_rope);
     });
   }
 
@@ -205,6 +252,21 @@ struct Int8Cache {
   // A stale code can be -128, but it meets a zero weight or makes a score that is masked.
   static_assert(int64_t(kLargestCode* kLargestInput) * kMaxHeadSize <= INT32_MAX &&
                 kSpanTokens <= kMaxHeadSize);
+
+  // Returns the bits of its scale.
+  static uint32_t write_key(const KvLayer& cache, const float* key, uint32_t* tile, int token) {
+    const int padded_size = cache.padded_head_size();
+    alignas(kLineBytes) float head[kMaxHeadSize];
+    alignas(kLineBytes) uint32_t codes[kMaxHeadSize];
+    copy_head(key, cache, head);
+    spread_outliers(head, padded_size);
+    const uint32_t scale = quantize(head, padded_size, codes);
+    uint8_t* bytes = reinterpret_cast<uint8_t*>(tile + token);
+    for (int first = 0; first < padded_size; first += 4, bytes += kLineBytes) {
+      unrolled<4>(EBBTIDE_EACH(at) { bytes[byte_of_code(at)] = uint8_t(codes[first + at]); });
+    }
+    return scale;
+  }
 
   static EBBTIDE_INLINE void copy_head(const float* from, const KvLayer& cache, float* to) {
     for (int start = 0; start < cache.padded_head_size(); start += kLanes) {
@@ -262,7 +324,7 @@ struct Int8Cache {
   template <class Work>
   static EBBTIDE_INLINE void for_each_scale(const KvLayer& cache, const uint32_t* const* tiles,
                                             int count, Work&& work) {
-    const int offset = 2 * cache.half_tile();
+    const int offset = cache.scales_start();
     for (int token = 0; token < count; token += kTileTokens, ++tiles) {
       const uint32_t* scales = *tiles + offset;
       unrolled<kVectorsPerStrip>(EBBTIDE_EACH(vector) {

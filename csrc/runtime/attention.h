@@ -26,5 +26,8 @@ void run_cache_write(Workers&, const Step&, const Attention&);
 
 // `partials` is scratch for splitting long contexts among threads. Any size gives the same result.
 void run_attention(Workers&, const Step&, const Attention&, std::span<float> partials);
+// The same for some of the step's rows.
+void run_attention(Workers&, const Step&, const Attention&, std::span<const QueryRun>,
+                   std::span<float> partials);
 
 }  // namespace ebbtide

@@ -18,10 +18,13 @@ class Cells {
     int num_rows;  // 0 for a task with nothing to do
   };
 
-  Cells(int num_panels, int num_rows, int tile_rows, int num_workers)
-      : num_panels_(num_panels), num_rows_(num_rows), num_workers_(num_workers) {
+  Cells(const Product& product, int num_rows, int tile_rows, int num_workers)
+      : first_panel_(product.first_panel),
+        num_panels_(product.end_panel - product.first_panel),
+        num_rows_(num_rows),
+        num_workers_(num_workers) {
     block_rows_ = round_up(divide_up(num_rows, divide_up(num_rows, kMaxMatmulRows)), tile_rows);
-    const int num_cells = num_panels * divide_up(num_rows, block_rows_);
+    const int num_cells = num_panels_ * divide_up(num_rows, block_rows_);
     whole_cells_ = num_cells / num_workers;
     const int left_over = num_cells % num_workers;
     cuts_ = std::min(block_rows_ / tile_rows, num_workers / std::gcd(num_workers, left_over));
@@ -44,9 +47,11 @@ class Cells {
  private:
   Piece cell(int index) const {
     const int first_row = index / num_panels_ * block_rows_;
-    return {index % num_panels_, first_row, std::min(block_rows_, num_rows_ - first_row)};
+    const int panel = first_panel_ + index % num_panels_;
+    return {panel, first_row, std::min(block_rows_, num_rows_ - first_row)};
   }
 
+  int first_panel_;
   int num_panels_;
   int num_rows_;
   int num_workers_;
@@ -63,7 +68,9 @@ class Round {
   explicit Round(Workers& workers) : workers_(workers) {}
 
   // Takes as many of the rows as the scratch has room for, and returns their number.
-  int add(const Linear& linear, int first_row, int num_rows) {
+  int add(const Product& product, int first_row) {
+    const Linear& linear = product.linear;
+    int num_rows = product.num_rows - first_row;
     const PackedMatrix& weight = linear.weight;
     Rows operands = linear.input.from(first_row);
     if (weight.format.is_integer()) {
@@ -74,7 +81,7 @@ class Round {
       num_rows = divide_up(num_rows, divide_up(num_rows, room));
       scratch_used_ += num_rows * operands.stride;
     }
-    const Cells cells(weight.num_panels, num_rows, workers_.kernels.tile_rows, workers_.size());
+    const Cells cells(product, num_rows, workers_.kernels.tile_rows, workers_.size());
     parts_.push_back({&linear, first_row, operands, cells, rows_to_quantize_, tasks_per_worker_});
     if (weight.format.is_integer()) rows_to_quantize_ += num_rows;
     tasks_per_worker_ += cells.tasks_per_worker();
@@ -165,7 +172,7 @@ void run_products(Workers& workers, std::span<const Product> products) {
   Round round(workers);
   for (const Product& product : products) {
     for (int row = 0; row < product.num_rows;) {
-      row += round.add(product.linear, row, product.num_rows - row);
+      row += round.add(product, row);
       if (row == product.num_rows) break;
       if (round.empty()) throw std::invalid_argument("the scratch cannot hold a row of inputs");
       round.run();

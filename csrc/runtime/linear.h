@@ -21,6 +21,9 @@ struct Linear {
 struct Product {
   Linear linear;
   int num_rows;
+  // For a part of the outputs. They go where they would among all of them.
+  int first_panel = 0;
+  int end_panel = linear.weight.num_panels;
 };
 
 // Runs products that do not depend on one another, with as few barriers as the scratch allows.

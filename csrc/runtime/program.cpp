@@ -123,6 +123,7 @@ class Program::Replay {
   }
 
   void operator()(const AttentionOp& op) {
+    if (op.latent) return attend_to_latents(op.attention, *op.latent);
     timed("rope and cache write", [&] { run_cache_write(workers_, step_, op.attention); });
     timed("attention",
           [&] { run_attention(workers_, step_, op.attention, program_.scratch_.partials); });
@@ -219,6 +220,20 @@ class Program::Replay {
   }
 
  private:
+  void attend_to_latents(const Attention& attention, const LatentLayer& latent) {
+    timed("rope and cache write", [&] { run_latent_write(workers_, step_, attention, latent); });
+    const int num_rows = step_.num_rows(attention.outputs_only);
+    int first = 0;
+    for (int left = divide_up(num_rows, latent.wave_rows); left > 0; --left) {
+      const int count = (num_rows - first) / left;
+      LatentWave wave(workers_, step_, attention, latent, first, count);
+      timed("latent projections", [&] { wave.project_queries(); });
+      timed("attention", [&] { wave.attend(program_.scratch_.partials); });
+      timed("latent projections", [&] { wave.project_results(); });
+      first += count;
+    }
+  }
+
   void call_host(int call, int num_rows) {
     require(bool(host_), "a split model cannot run without its other ranks");
     host_goes_on_ = host_(call, num_rows, workers_.stopped());

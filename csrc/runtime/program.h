@@ -11,6 +11,7 @@
 
 #include "runtime/attention.h"
 #include "runtime/experts.h"
+#include "runtime/latent_attention.h"
 #include "runtime/linear.h"
 #include "runtime/recurrent.h"
 #include "runtime/sampler.h"
@@ -89,6 +90,7 @@ struct ExpertsOp {
 struct AttentionOp {
   Attention attention;  // its cache's address comes from `attach_cache`
   int layer_index;      // within its group
+  std::optional<LatentLayer> latent = {};
 };
 
 struct RecurrentOp {

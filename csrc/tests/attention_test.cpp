@@ -22,6 +22,10 @@ struct Shape {
   bool has_norms = false;
   int element_bytes = 2;
   AttentionGate gate = AttentionGate::kNone;
+  KvInRow kv_in_row = KvInRow::kKeysAndValues;  // the others leave room unused, and have no gates
+  bool norms_values = false;
+  bool has_sinks = false;
+  float query_scale_beta = 0;
 
   bool rotates_keys() const { return element_bytes == 1 && head_size > 48; }
   int query_width() const { return num_heads * head_size; }
@@ -34,6 +38,9 @@ struct Shape {
 constexpr float kScale = 0.25f * std::numbers::ln2_v<float>;
 constexpr float kRopeScale = 1.1f;
 constexpr float kEpsilon = 0.01f;
+constexpr int kQueryScalePeriod = 9;
+// From one that takes no weight to one that takes it all.
+constexpr float kSinks[] = {-200, 0.5f, 4, 200};
 
 std::vector<float> norm_weights(const Shape& shape, bool of_keys) {
   return random_values(shape.head_size, 20 + of_keys);
@@ -66,6 +73,11 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
 
   AttentionLayer layer = {cache, shape.num_heads, kScale, int(frequencies.size()), shape.soft_cap};
   layer.gate = shape.gate;
+  layer.kv_in_row = shape.kv_in_row;
+  if (shape.norms_values) layer.value_norm_epsilon = kEpsilon;
+  if (shape.has_sinks) layer.sinks = kSinks;
+  layer.query_scale_beta = shape.query_scale_beta;
+  layer.query_scale_period = kQueryScalePeriod;
   const std::vector<float> query_norm = norm_weights(shape, false);
   const std::vector<float> key_norm = norm_weights(shape, true);
   if (shape.has_norms) {
@@ -77,6 +89,7 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
   ThreadPool pool(num_threads);
   Workers workers(kernels, pool);
   Matrix rows(qkv, shape.qkv_width(), 4);
+  Matrix writer_rows(qkv, shape.qkv_width(), 4);
   Matrix angles(shape.length, shape.head_size, 4);
   Matrix output(shape.length, shape.query_width(), kernels.activation_bytes);
   const std::vector<int32_t> tokens(shape.length, 0);
@@ -97,6 +110,16 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
     const Attention attention = {
         layer, 0, rows.rows().from(start), angles.rows(), output.rows().from(start), false};
     compute_angles(workers, step, frequencies, kRopeScale, angles.rows());
+    if (shape.kv_in_row == KvInRow::kNone) {
+      Attention writer = attention;
+      writer.layer.kv_in_row = KvInRow::kKeysAndValues;
+      writer.qkv = writer_rows.rows().from(start);
+      run_cache_write(workers, step, writer);
+      for (int row = start; row < start + count; ++row) {
+        float* floats = rows.rows().row<float>(row);
+        std::fill(floats + shape.query_width(), floats + shape.qkv_width(), NAN);
+      }
+    }
     run_cache_write(workers, step, attention);
     run_attention(workers, step, attention, partials);
     start += count;
@@ -129,7 +152,23 @@ void normalize_heads(const Shape& shape, std::vector<float>& qkv) {
   }
 }
 
+void make_values(const Shape& shape, std::vector<float>& qkv) {
+  const int kv_width = shape.num_kv_heads * shape.head_size;
+  for (size_t row = 0; row < qkv.size(); row += shape.qkv_width()) {
+    for (int start = 0; start < kv_width; start += shape.head_size) {
+      const float* key = &qkv[row + shape.query_width() + start];
+      const std::span<float> value(&qkv[row + shape.query_width() + kv_width + start],
+                                   shape.head_size);
+      if (shape.kv_in_row == KvInRow::kKeys) std::copy_n(key, shape.head_size, value.begin());
+      if (!shape.norms_values) continue;
+      const double squares = std::inner_product(value.begin(), value.end(), value.begin(), 0.0);
+      for (float& element : value) element /= std::sqrt(squares / shape.head_size + kEpsilon);
+    }
+  }
+}
+
 std::vector<float> rotated(const Shape& shape, std::vector<float> qkv) {
+  make_values(shape, qkv);
   if (shape.has_norms) normalize_heads(shape, qkv);
   const std::vector<float> frequencies = frequencies_of(shape);
   const size_t half = frequencies.size();
@@ -175,11 +214,12 @@ std::vector<double> plain_attention(const Shape& shape, const std::vector<float>
   const int key_head = shape.num_heads + head / (shape.num_heads / shape.num_kv_heads);
   std::vector<double> query;
   for (int index = 0; index < shape.head_size; ++index) {
-    const float value = element(position, head, index);
+    const float growth = shape.query_scale_beta * std::log(1.0f + position / kQueryScalePeriod);
+    const float value = element(position, head, index) * (1 + growth);
     query.push_back(kScale * (rounds_queries ? rounded(value) : value));
   }
   std::vector<double> sums(shape.head_size);
-  double total = 0;
+  double total = shape.has_sinks ? std::exp(double(kSinks[head])) : 0;
   for (int token = position; token >= 0 && (!shape.window || position - token < shape.window);
        --token) {
     double score = 0;
@@ -204,7 +244,7 @@ double tolerance_of(const Kernels& kernels, const Shape& shape) {
   // Here the reference does not round its keys, and a score adds up their errors.
   if (shape.rotates_keys()) return 0.008 * std::sqrt(shape.head_size);
   // A norm's last bit can tip a key to the next number that the cache holds.
-  if (kernels.activation_bytes == 2 || shape.has_norms) return 0.02;
+  if (kernels.activation_bytes == 2 || shape.has_norms || shape.norms_values) return 0.02;
   return shape.element_bytes == 1 ? 1e-3 : 1e-4;
 }
 
@@ -283,6 +323,24 @@ KERNEL_TEST(attention_takes_a_gate_for_each_element_or_head) {
   for (const AttentionGate gate : {AttentionGate::kElement, AttentionGate::kHead}) {
     check_attention(kernels, {4, 2, 22, 0, 40, 0.25f, 0, false, 2, gate});
     check_attention(kernels, {2, 1, 16, 0, 270, 0.25f, 0, false, 2, gate});
+  }
+}
+
+KERNEL_TEST(attention_takes_sinks_and_a_query_scale) {
+  Shape shape = {4, 2, 22, 37, 270};
+  shape.has_sinks = true;
+  check_attention(kernels, shape);
+  shape = {2, 1, 32, 0, 40};
+  shape.query_scale_beta = 0.3f;
+  check_attention(kernels, shape);
+}
+
+KERNEL_TEST(attention_takes_normed_values_keys_as_values_and_another_layers_cache) {
+  for (const KvInRow kv_in_row : {KvInRow::kKeysAndValues, KvInRow::kKeys, KvInRow::kNone}) {
+    Shape shape = {4, 2, 22, 0, 40, 1, 0, /*has_norms=*/true};
+    shape.kv_in_row = kv_in_row;
+    shape.norms_values = true;
+    check_attention(kernels, shape);
   }
 }
 

@@ -7,6 +7,7 @@ from ebbtide.types.step import SamplerSpec, StateRows
 PANEL_WIDTH: int
 STRIP_WIDTH: int
 MAX_HEAD_SIZE: int
+MAX_ROPE_SIZE: int
 MAX_CONV_SIZE: int
 
 class Rows:
@@ -98,7 +99,7 @@ class NormResult(enum.Enum):
     ADDED = ...
 
 def kv_layer_bytes(
-    num_kv_heads: int, head_size: int, block_size: int, element_bytes: int, /
+    num_kv_heads: int, head_size: int, rope_size: int, block_size: int, element_bytes: int, /
 ) -> int: ...
 
 class AttentionLayer:
@@ -122,6 +123,30 @@ class AttentionLayer:
     ) -> None: ...
     def set_sinks(self, address: int, /) -> None: ...
     def set_query_scale(self, beta: float, period: int, /) -> None: ...
+
+class LatentLayer:
+    def __init__(
+        self,
+        num_heads: int,
+        latent_size: int,
+        rope_size: int,
+        key_size: int,
+        value_size: int,
+        interleaved: bool,
+    ) -> None: ...
+    @property
+    def floats_width(self) -> int: ...
+    @property
+    def activations_width(self) -> int: ...
+    def attention_layer(
+        self, block_size: int, element_bytes: int, scale: float, /
+    ) -> AttentionLayer: ...
+    def set_weights(
+        self, norm_address: int, epsilon: float, key_up: PackedMatrix, value_up: PackedMatrix, /
+    ) -> None: ...
+    def set_rows(
+        self, latents: Rows, floats: Rows, activations: Rows, wave_rows: int, /
+    ) -> None: ...
 
 class RecurrentLayer:
     min_step: float
@@ -294,6 +319,18 @@ class Program:
         output: Rows,
         outputs_only: bool,
         qkv_outputs_only: bool,
+        /,
+    ) -> None: ...
+    def add_latent_attention(
+        self,
+        layer: AttentionLayer,
+        latent: LatentLayer,
+        group: int,
+        layer_index: int,
+        queries: Rows,
+        angles: Rows,
+        output: Rows,
+        outputs_only: bool,
         /,
     ) -> None: ...
     def add_output_rows(self, input: Rows, output: Rows, /) -> None: ...

@@ -50,13 +50,17 @@ FAMILIES = {
     name: functools.partial(save_family, family=name)
     for name in ("gemma4_e", "gemma4_moe", "muse_glimmer", "mistral3", "granite", "granite_moe")
 }
+LATENT = {
+    "latent cache": functools.partial(save_family, family="deepseek_v3"),
+    "8-bit latent cache": functools.partial(save_family, family="glm4_moe_lite"),
+}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """By name. Those that have an MTP head are also there with it, as (name, "mtp")."""
     built = {}
-    savers = HYBRIDS | FAMILIES
+    savers = HYBRIDS | FAMILIES | LATENT
     for name in (*SHAPES, *savers):
         folder = tmp_path_factory.mktemp("model")
         savers[name](folder) if name in savers else write_checkpoint(folder, **SHAPES[name])
@@ -137,7 +141,7 @@ def cpu_engine(
 
 
 @pytest.mark.parametrize(
-    "shapes", [SHAPES, HYBRIDS, FAMILIES], ids=["attention", "hybrids", "families"]
+    "shapes", [SHAPES, HYBRIDS, FAMILIES | LATENT], ids=["attention", "hybrids", "families"]
 )
 @settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(

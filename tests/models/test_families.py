@@ -17,6 +17,7 @@ from tests.checkpoints import (
     write_tensors,
 )
 from tests.families import (
+    DEEPSEEK_YARN,
     FAMILIES,
     LFM3_ROPE,
     MINISTRAL3_ROPE,
@@ -116,6 +117,15 @@ MISSED = {
         {"logits_scaling": 1.0},
     ],
     "granite_moe": [{"num_experts_per_tok": 1}, {"residual_multiplier": 1.0}],
+    "deepseek_v3": [
+        {"rope_interleave": False},
+        {"rope_parameters": DEEPSEEK_YARN | {"mscale": None, "mscale_all_dim": None}},
+        {"rope_parameters": DEEPSEEK_YARN | {"original_max_position_embeddings": 512}},
+        {"topk_group": 3},
+        {"routed_scaling_factor": 1.0},
+        {"norm_topk_prob": False},
+    ],
+    "glm4_moe_lite": [{"rope_interleave": False}, {"routed_scaling_factor": 1.0}],
     "opt": [{"activation_function": "gelu"}],
     "gpt2": [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}],
 }
@@ -188,6 +198,10 @@ def test_a_missed_window_cap_or_other_setting_would_fail(saved, family, change):
         ("gemma3", {"final_logit_softcapping": 5.0, "tie_word_embeddings": False}),
         ("smollm3", {"no_rope_layers": [0, 1, 1], "attention_bias": True}
          | {"use_sliding_window": True, "sliding_window": WINDOW, "mlp_bias": True}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 2}
+         | {"rope_parameters": DEEPSEEK_YARN | {"mscale_all_dim": 0.5}}),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"], "num_experts_per_tok": 6}
+         | {"attention_bias": True}),
         ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
         ("opt", {"_remove_final_layer_norm": True, "activation_function": "gelu"}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": None, "hidden_size": 105}),

@@ -38,6 +38,7 @@ def test_a_real_vocabulary_gives_the_ids_of_its_tokenizer_json(smol_135m, tmp_pa
         "llama-bpe": "It|'S| McCoy|'s| |123|45|!\n\n|x",
         "qwen2": "It|'S| McCoy|'s| |1|2|3|4|5|!\n\n|x",
         "qwen35": "It|'S| Mq\u0301Coy|'s| |1|2|3|4|5|!\n\n|x",
+        "deepseek-v3": "It|'S| McCoy|'s| |123|45|!\n\n|x|你好|y",
         "tekken": "It|'S| Mc|Coy|'s| |1|2|3|4|5|!\n\n|x",
         "gpt-4o": "It'S| Mc|Coy's| |123|45|!\n\n|x",
     }.items(),

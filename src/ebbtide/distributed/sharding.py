@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ebbtide.ops import Model
-from ebbtide.ops.attention import Attention
+from ebbtide.ops.attention import AnyAttention
 from ebbtide.ops.layer_inputs import TableRows
 from ebbtide.ops.recurrent import Recurrent, ShortConv
 from ebbtide.ops.trace import AllReduce, Embed, Op, trace
@@ -26,7 +26,8 @@ _MOST_IMBALANCE = 1.06  # that is worth whole blocks
 
 
 def check_shardable(name: str, model: Model, size: int) -> None:
-    heads = [(op.num_heads, op.cache.num_kv_heads) for op in model.ops if isinstance(op, Attention)]
+    layers = [op for op in model.ops if isinstance(op, AnyAttention)]
+    heads = [(op.num_heads, op.cache.num_kv_heads) for op in layers]
     for num_heads, num_kv_heads in dict.fromkeys(heads):
         check_heads(name, num_heads, num_kv_heads, size)
     for op in model.ops:

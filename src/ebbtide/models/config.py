@@ -57,6 +57,7 @@ class Keys(NamedTuple):
     num_layers: str = "num_hidden_layers"
     num_heads: str = "num_attention_heads"
     context: str = "max_position_embeddings"
+    head_size: str = "head_dim"
 
 
 @dataclass(frozen=True)
@@ -215,15 +216,17 @@ class Config(Fields):
         )
 
     def _read_head_size(self) -> int:
-        if not self.has("head_dim") and self.hidden_size % self.num_heads:
-            keys = self.family.keys
+        keys = self.family.keys
+        if not self.has(keys.head_size) and self.hidden_size % self.num_heads:
             raise self.error(
                 f"{keys.hidden_size} {self.hidden_size} is not a multiple of "
-                f"{keys.num_heads} {self.num_heads}, and there is no head_dim."
+                f"{keys.num_heads} {self.num_heads}, and there is no {keys.head_size}."
             )
-        head_size = self.width("head_dim", self.hidden_size // self.num_heads)
+        head_size = self.width(keys.head_size, self.hidden_size // self.num_heads)
         if head_size > MAX_HEAD_SIZE:
-            raise self.error(f"head_dim comes to {head_size:,}; the limit is {MAX_HEAD_SIZE:,}.")
+            raise self.error(
+                f"{keys.head_size} comes to {head_size:,}; the limit is {MAX_HEAD_SIZE:,}."
+            )
         return head_size
 
     def _read_positions(self, head_size: int) -> Positions:

@@ -56,6 +56,8 @@ REGISTRY = (
     Entry("granite_moe", "GraniteMoeSharedForCausalLM", "granitemoeshared", "granitemoe"),
     Entry("granite_hybrid", "GraniteMoeHybridForCausalLM", "granitemoehybrid", "granitehybrid"),
     Entry("gpt_oss", "GptOssForCausalLM", "gpt_oss", "gpt-oss"),
+    Entry("deepseek_v3", "DeepseekV3ForCausalLM", "deepseek_v3", "deepseek2"),
+    Entry("glm4_moe_lite", "Glm4MoeLiteForCausalLM", "glm4_moe_lite"),
     Entry("opt", "OPTForCausalLM", "opt"),
     Entry("gpt2", "GPT2LMHeadModel", "gpt2", "gpt2"),
 )

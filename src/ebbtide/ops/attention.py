@@ -1,12 +1,13 @@
 """The ops that read and write the KV cache."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 from ebbtide.ops.trace import Op
-from ebbtide.ops.weights import Norm, Parameter, Rope
-from ebbtide.types.cache import KvSpec
+from ebbtide.ops.weights import Linear, Norm, Parameter, Rope
+from ebbtide.types.cache import KvSpec, LatentAttentionSpec
 
 KvInRow: TypeAlias = Literal["keys_and_values", "keys", "none"]
 
@@ -49,6 +50,54 @@ class Attention(Op):
     def width(self) -> int:
         return self.num_heads * self.cache.head_size
 
+    @property
+    def products_per_position(self) -> int:
+        """The multiply-adds of one row with one cached position, for the roofline."""
+        return 2 * self.width
+
     def sharded(self, num_ranks: int) -> Self:
         cache = self.cache.sharded(num_ranks)
         return replace(self, num_heads=self.num_heads // num_ranks, cache=cache)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LatentAttention(Op):
+    """Multi-head latent attention (MLA). The cache holds a token's normed latent `c` and one key
+    with RoPE, `r`. Head h has the key [key_up[h].T @ c, r] and the value value_up[h] @ c.
+
+    Those are never made. Queries go through `key_up` and results through `value_up` instead (the
+    absorbed form), in prefill as in decode.
+    """
+
+    name = "latent attention"
+    only_feeds_products = True
+    queries: Op  # for each head, its elements without RoPE and then those with; any rows
+    latents: Op  # for every row, `c` before its norm and `r` before RoPE
+    norm: Norm
+    key_up: Linear  # [heads * latent size, a key's elements without RoPE]
+    value_up: Linear  # [heads * value size, latent size]
+    num_heads: int
+    scale: float  # multiplies the scores
+    cache: LatentAttentionSpec
+    rope: Rope
+    interleaved: bool  # whether RoPE pairs neighbours
+    group: int = 0  # these two are as in `Attention`
+    layer: int = 0
+
+    @cached_property
+    def width(self) -> int:
+        return self.value_up.num_outputs
+
+    @property
+    def products(self) -> Iterable[Linear]:
+        return self.key_up, self.value_up
+
+    @property
+    def products_per_position(self) -> int:
+        return self.num_heads * (2 * self.cache.head_size + self.cache.rope_size)
+
+    def sharded(self, num_ranks: int) -> Self:
+        return replace(self, num_heads=self.num_heads // num_ranks)
+
+
+AnyAttention: TypeAlias = Attention | LatentAttention

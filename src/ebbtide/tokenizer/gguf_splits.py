@@ -17,6 +17,14 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = rf"'[stmd]|'[rv]e|'ll| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
 _BETWEEN_STOPS = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_DEEPSEEK_V3 = "|".join(
+    [
+        r"[!-/:-@\[-`{-~][A-Za-z]+",  # ASCII punctuation leads a word
+        r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+        r" ?[\p{P}\p{S}]+[\r\n]*",
+        _SPACES,
+    ]
+)
 
 
 def _by_letters(number: str, symbols: str = rf"{_SYMBOLS}[\r\n]*", letter: str = r"\p{L}") -> str:
@@ -52,6 +60,7 @@ _BY_NAMES = {
     "deepseek-coder": Splitting(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
     ),
+    "deepseek-v3": Splitting((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3)),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "bloom poro-chat gpt3-finnish": Splitting((_BETWEEN_STOPS,)),
     "viking": Splitting((_BETWEEN_STOPS, _DIGIT)),

@@ -44,6 +44,22 @@ class FullAttentionSpec(_AttentionSpec):
 
 
 @dataclass(frozen=True)
+class LatentAttentionSpec(FullAttentionSpec):
+    """Its one KV head is a latent of `head_size`, which serves as both key and value.
+
+    Every rank of a split model stores all of it.
+    """
+
+    rope_size: int  # elements that the key has besides
+
+    @property
+    def token_bytes(self) -> int:
+        """In one layer. With int8, each of the two parts also has a 16-bit scale."""
+        scale_bytes = 4 if self.dtype == "int8" else 0
+        return (self.head_size + self.rope_size) * self.element_bytes + scale_bytes
+
+
+@dataclass(frozen=True)
 class SlidingWindowSpec(_AttentionSpec):
     """Position p attends to (p - sliding_window, p]. Earlier blocks are given back."""
 

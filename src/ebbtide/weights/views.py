@@ -75,6 +75,12 @@ def transposed(matrix: TensorSource) -> TensorSource:
     return _Transposed(matrix, matrix.shape[::-1])
 
 
+def each_transposed(stack: TensorSource, count: int) -> TensorSource:
+    """Of `count` small matrices that lie one above the other, as do their transposes."""
+    num_rows, width = stack.shape
+    return _EachTransposed(stack, (count * width, num_rows // count))
+
+
 def read_floats(source: TensorSource, start: int, stop: int) -> Float32Array:
     """Rows [start:stop], with all the precision that the file has, if `source` can give it."""
     if hasattr(source, "read_floats"):
@@ -89,6 +95,9 @@ def reading_bytes(source: TensorSource) -> int:
     if isinstance(source, _Part):
         own = 6 * max(_CUT_WEIGHTS, source.source.shape[-1])  # in float32, with a bf16 copy
         return own + reading_bytes(source.source)
+    if isinstance(source, _EachTransposed):
+        # One matrix in float32, with its bf16 copy.
+        return 6 * source.shape[1] * source.source.shape[1] + reading_bytes(source.source)
     if not isinstance(source, _Transposed):
         return 0
     num_rows, width = source.shape
@@ -249,6 +258,23 @@ class _Transposed:
             last = min(first + _ROWS_PER_READ, width)
             rows[:, first:last] = self.source.read(first, last)[:, start:stop].T
         return _Band(self, start, stop, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class _EachTransposed:
+    source: TensorSource
+    shape: tuple[int, ...]
+
+    def read(self, start: int, stop: int) -> Bf16Array:
+        start, stop, _ = slice(start, stop).indices(self.shape[0])
+        height, width = self.source.shape[1], self.shape[1]  # of one transpose
+        rows = np.empty((max(stop - start, 0), width), np.uint16)
+        for index in range(start // height, -(-stop // height)):
+            top = index * height
+            first, end = max(start, top), min(stop, top + height)
+            matrix = self.source.read(index * width, (index + 1) * width)
+            rows[first - start : end - start] = matrix.T[first - top : end - top]
+        return rows
 
 
 @dataclass(frozen=True)

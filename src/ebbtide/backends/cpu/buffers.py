@@ -20,6 +20,10 @@ class Buffer:
     first_op: int
     last_op: int
     offset: int = -1  # in the scratch arena
+    row_limit: int | None = None  # of one that takes a step's rows in waves
+
+    def num_rows(self, step_rows: int) -> int:
+        return min(step_rows, self.row_limit or step_rows)
 
     @property
     def stride(self) -> int:
@@ -30,16 +34,20 @@ class Buffer:
 
 def place_buffers(buffers: Iterable[Buffer], scratch: Arena, max_rows: int) -> int:
     """Gives buffers whose lives do not overlap the same room. Returns the bytes taken."""
+
+    def size_of(buffer: Buffer) -> int:
+        return buffer.num_rows(max_rows) * buffer.stride
+
     rooms: list[list[Buffer]] = []
     for buffer in buffers:
         free = [room for room in rooms if room[-1].last_op < buffer.first_op]
-        fitting = [room for room in free if room[0].stride >= buffer.stride]
+        fitting = [room for room in free if size_of(room[0]) >= size_of(buffer)]
         if fitting:
-            min(fitting, key=lambda room: room[0].stride).append(buffer)
+            min(fitting, key=lambda room: size_of(room[0])).append(buffer)
         else:
             rooms.append([buffer])
     for room in rooms:
-        offset = scratch.reserve(max_rows * room[0].stride)
+        offset = scratch.reserve(size_of(room[0]))
         for buffer in room:
             buffer.offset = offset
-    return max_rows * sum(room[0].stride for room in rooms)
+    return sum(size_of(room[0]) for room in rooms)

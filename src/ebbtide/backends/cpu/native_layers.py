@@ -3,10 +3,12 @@
 from ebbtide._kernels import (
     MAX_CONV_SIZE,
     MAX_HEAD_SIZE,
+    MAX_ROPE_SIZE,
     AttentionGate,
     AttentionLayer,
     Epilogue,
     KvInRow,
+    LatentLayer,
     MoeLayer,
     Nonlinearity,
     Recurrence,
@@ -15,7 +17,7 @@ from ebbtide._kernels import (
 )
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.vectors import Vectors
-from ebbtide.ops.attention import Attention
+from ebbtide.ops.attention import Attention, LatentAttention
 from ebbtide.ops.experts import MoE
 from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, Recurrent, ShortConv
 from ebbtide.ops.weights import Linear
@@ -67,6 +69,30 @@ def attention_layer(op: Attention, vectors: Vectors, block_size: int) -> Attenti
         layer.value_norm_epsilon = op.value_norm_epsilon
     if op.query_scale is not None:
         layer.set_query_scale(*op.query_scale)
+    return layer
+
+
+def bare_latent_layer(op: LatentAttention) -> LatentLayer:
+    """Its sizes alone, which need no addresses."""
+    check_head_size(max(op.cache.head_size, op.key_up.num_inputs))
+    if op.cache.rope_size > MAX_ROPE_SIZE:
+        raise ModelLoadError(
+            f"the model's latent attention has RoPE on {op.cache.rope_size:,} elements; "
+            f"the CPU kernels take at most {MAX_ROPE_SIZE}."
+        )
+    return LatentLayer(
+        num_heads=op.num_heads,
+        latent_size=op.cache.head_size,
+        rope_size=op.cache.rope_size,
+        key_size=op.key_up.num_inputs,
+        value_size=op.width // op.num_heads,
+        interleaved=op.interleaved,
+    )
+
+
+def latent_layer(op: LatentAttention, weights: PackedWeights) -> LatentLayer:
+    layer, norm = bare_latent_layer(op), weights.vectors.weight_address(op.norm)
+    layer.set_weights(norm, op.norm.epsilon, weights.matrix(op.key_up), weights.matrix(op.value_up))
     return layer
 
 

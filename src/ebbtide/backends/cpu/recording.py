@@ -12,16 +12,18 @@ from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.buffers import Buffer, place_buffers
 from ebbtide.backends.cpu.native_layers import (
     attention_layer,
+    bare_latent_layer,
     bare_recurrent_layer,
     check_head_size,
     epilogue_of,
+    latent_layer,
     moe_layer,
     recurrent_layer,
 )
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.interface import TpGroup
 from ebbtide.ops import Model
-from ebbtide.ops.attention import Attention
+from ebbtide.ops.attention import AnyAttention, Attention, LatentAttention
 from ebbtide.ops.experts import MoE
 from ebbtide.ops.layer_inputs import GatedLayerInput, TableRows
 from ebbtide.ops.recurrent import Mamba2, Recurrent
@@ -48,6 +50,8 @@ _FLOAT_BYTES = 4
 # Rows of logits made at a time. Here the head's weights are already read far faster than they are
 # used, and the logits of a 128k vocabulary take 47 MiB.
 _HEAD_SLICE_ROWS = 96
+# Rows that latent attention takes at a time: as many as a product does for one read of its weights.
+_LATENT_WAVE_ROWS = 192
 _NO_CALL = -1
 _NO_ROWS = Rows(0, 0)
 
@@ -133,10 +137,15 @@ class Recording:
         for each in op.inputs:
             self._results[each].last_op = index
         # Copied even where activations are floats, so that every CPU runs the same list.
-        if op.products and not op.inputs[0].only_feeds_products:
+        multiplies_input = op.products and not isinstance(op, LatentAttention)
+        if multiplies_input and not op.inputs[0].only_feeds_products:
             self._rounded[op] = new_buffer(op.inputs[0].width, holds_activations=True)
         if isinstance(op, Attention):
             check_head_size(op.cache.head_size)
+        if isinstance(op, AnyAttention) and op.rope is not None:
+            if (key := self._angles_key(op.rope, index)) not in self._angles:
+                self._angles[key] = new_buffer(2 * len(op.rope.frequencies))
+            self._angles[key].last_op = index
         match op:
             case AddPositions():
                 self._scratch[op] = [new_buffer(op.width)]
@@ -146,10 +155,12 @@ class Recording:
                 mixed = new_buffer(bare_recurrent_layer(op).mixed_width)
                 is_split = isinstance(op, Mamba2) and op.ranks_per_group > 1
                 self._scratch[op] = [mixed, new_buffer(1 if is_split else 0)]
-            case Attention(rope=Rope() as rope):
-                if (key := self._angles_key(rope, index)) not in self._angles:
-                    self._angles[key] = new_buffer(2 * len(rope.frequencies))
-                self._angles[key].last_op = index
+            case LatentAttention():
+                layer = bare_latent_layer(op)
+                floats = new_buffer(layer.floats_width)
+                activations = new_buffer(layer.activations_width, holds_activations=True)
+                floats.row_limit = activations.row_limit = _LATENT_WAVE_ROWS
+                self._scratch[op] = [floats, activations]
             case TableRows():
                 self._results[op] = new_buffer(op.width)
                 self._results[op].first_op = 0
@@ -208,6 +219,8 @@ class Recording:
                 program.add_concat(x, op.left.width, right, op.right.width, out, op.outputs_only)
             case Attention():
                 self._emit_attention(program, index, op, x, out)
+            case LatentAttention():
+                self._emit_latent_attention(program, index, op, x, out)
             case OutputRows():
                 program.add_output_rows(x, out)
             case AllReduce():
@@ -257,15 +270,31 @@ class Recording:
     def _emit_attention(
         self, program: Program, index: int, op: Attention, qkv: Rows, out: Rows
     ) -> None:
-        angles = _NO_ROWS
-        if op.rope is not None:
-            buffer = self._angles[self._angles_key(op.rope, index)]
-            angles = self._rows(buffer)
-            if buffer.first_op == index:
-                program.add_angles(op.rope.frequencies.tolist(), op.rope.scale, angles)
+        angles = self._emit_angles(program, index, op.rope)
         layer = attention_layer(op, self._weights.vectors, self._block_size)
         which_rows = op.outputs_only, op.qkv.outputs_only
         program.add_attention(layer, op.group, op.layer, qkv, angles, out, *which_rows)
+
+    def _emit_latent_attention(
+        self, program: Program, index: int, op: LatentAttention, queries: Rows, out: Rows
+    ) -> None:
+        angles = self._emit_angles(program, index, op.rope)
+        latent = latent_layer(op, self._weights)
+        floats, activations = self._scratch[op]
+        latents, wave_rows = self._rows(self._results[op.latents]), floats.num_rows(self._max_rows)
+        latent.set_rows(latents, self._rows(floats), self._rows(activations), wave_rows)
+        layer = latent.attention_layer(self._block_size, op.cache.element_bytes, op.scale)
+        place = op.group, op.layer
+        program.add_latent_attention(layer, latent, *place, queries, angles, out, op.outputs_only)
+
+    def _emit_angles(self, program: Program, index: int, rope: Rope | None) -> Rows:
+        """The first layer that needs them has them made."""
+        if rope is None:
+            return _NO_ROWS
+        buffer = self._angles[self._angles_key(rope, index)]
+        if buffer.first_op == index:
+            program.add_angles(rope.frequencies.tolist(), rope.scale, self._rows(buffer))
+        return self._rows(buffer)
 
     def _angles_key(self, rope: Rope, index: int) -> tuple[Rope, bool]:
         """The layers of one program share their angles."""

@@ -21,7 +21,7 @@ from ebbtide.backends.interface import TpGroup
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
-from ebbtide.types.cache import BlockRegion, CacheSpec, RecurrentStateSpec
+from ebbtide.types.cache import BlockRegion, CacheSpec, LatentAttentionSpec, RecurrentStateSpec
 from ebbtide.types.errors import WeightsReadError
 from ebbtide.types.step import ModelRunnerOutput, SamplerSpec, Span, StepBatch, StepInterrupted
 
@@ -34,8 +34,9 @@ _MAX_QUANTIZED_ROWS = 768
 def _block_bytes(spec: CacheSpec, block_size: int) -> int:
     if isinstance(spec, RecurrentStateSpec):
         return spec.block_bytes
-    layer_bytes = kv_layer_bytes(spec.num_kv_heads, spec.head_size, block_size, spec.element_bytes)
-    return spec.num_layers * layer_bytes
+    rope_size = spec.rope_size if isinstance(spec, LatentAttentionSpec) else 0
+    sizes = spec.num_kv_heads, spec.head_size, rope_size
+    return spec.num_layers * kv_layer_bytes(*sizes, block_size, spec.element_bytes)
 
 
 class CpuRunner:

@@ -36,7 +36,7 @@ _PREFILLS = [128, 2048]
 _GREEDY = SamplerSpec(prompt_len=0)
 _SAMPLED = SamplerSpec(prompt_len=0, temperature=0.8, top_p=0.9, repetition_penalty=1.1)
 _COLUMNS = {
-    "products": ("linear", "gated linear", "experts"),
+    "products": ("linear", "gated linear", "experts", "latent projections"),
     "attention": ("attention",),
     "recurrence": ("convolution", "recurrence", "gated norm"),
     "output head": ("output head",),
@@ -181,7 +181,7 @@ def step_roofline(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[
             end = chunk.start + chunk.length
             first = end - 1 if layer.outputs_only else chunk.start
             seen = np.minimum(np.arange(first, end) + 1, layer.window or end)
-            operations = 4 * layer.query_width * int(seen.sum())
+            operations = layer.operations * int(seen.sum())
             roofline["attention"] += bound(
                 operations / limits.flops, layer.kv_bytes * int(seen[-1])
             )

@@ -10,7 +10,7 @@ from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
-from ebbtide.ops.attention import Attention
+from ebbtide.ops.attention import AnyAttention
 from ebbtide.ops.experts import MoE
 from ebbtide.ops.recurrent import Recurrent
 from ebbtide.ops.weights import Linear
@@ -20,7 +20,7 @@ _Floats: TypeAlias = np.typing.NDArray[np.float64]
 
 @dataclass(frozen=True)
 class AttentionCost:
-    query_width: int  # heads x head size
+    operations: int  # of one row with one position
     kv_bytes: int  # a token
     window: int | None
     outputs_only: bool = False  # only the rows that are sampled attend
@@ -99,9 +99,14 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
         _count(body),
         _count(head),
         layers=tuple(
-            AttentionCost(op.width, op.cache.token_bytes, op.cache.sliding_window, op.outputs_only)
+            AttentionCost(
+                2 * op.products_per_position,
+                op.cache.token_bytes,
+                op.cache.sliding_window,
+                op.outputs_only,
+            )
             for op in body_ops
-            if isinstance(op, Attention)
+            if isinstance(op, AnyAttention)
         ),
         moe_layers=tuple(
             MoeCost(_count(op.experts[0]), stored_bytes(op.experts[0]), len(op.experts), op.top_k)
@@ -142,7 +147,7 @@ def roofline_seconds(
     kv_bytes = 0.0
     for layer in cost.layers:
         in_prompts = _attended(prompts, layer.window)
-        prefill += 4 * layer.query_width * in_prompts.sum() / flops
+        prefill += layer.operations * in_prompts.sum() / flops
         kv_bytes += layer.kv_bytes * (_attended(prompts + outputs, layer.window) - in_prompts).sum()
     # Between the ends of two requests, in order of length, the batch stays the same size.
     steps = np.diff(np.sort(outputs), prepend=0)
