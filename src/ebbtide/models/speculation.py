@@ -23,7 +23,7 @@ def build_for_drafts(
         if not model.mtp_ops:
             raise SettingsError(
                 f"speculative config: method mtp needs a multi-token prediction head, and "
-                f"{files.name} has none. Use method ngram, or leave it out."
+                f"{files.name} has none that can draft. Use method ngram, or leave it out."
             )
     elif _is_mtp(with_head):
         model = _with_head_if_it_loads(files, settings)
