@@ -96,8 +96,12 @@ def model_reply(folder):
         )
 
     def parse(data):
+        text = data.decode(errors="replace")  # as the detokeniser does
         for form in forms:
-            _compare(form, data.decode(errors="replace"))  # as the detokeniser does
+            tool_parser = form.tool_parser
+            is_bare = not tool_parser.opening and tool_parser.bare_start
+            if is_bare or any(marker in text for marker in tool_parser.markers):
+                _compare(form, text)
 
     written = [choose_format(name, "").write(_WRITTEN) for name in (*_MORE_FORMATS, *_CHANNELS)]
     sources = [f"chat/{folder}/*.py" for folder in ("tool_parsers", "readers", "channels")]

@@ -13,6 +13,7 @@ from ebbtide.chat.events import ToolCallArguments, ToolCallStart
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.reply_parser import ReplyParser
 from ebbtide.chat.tool_parsers.base import Call
+from ebbtide.chat.tool_parsers.registry import choose_format
 from ebbtide.config.structured import StructuredOutputsConfig
 from ebbtide.config.text import TextSettings
 from ebbtide.request import EngineRequest
@@ -152,6 +153,7 @@ def read(form, text):
         ("glm47", GLM.replace("><", ">\n<").replace("add", "add\n"), ("", "", [ADDED])),
         ("glm47", GLM.replace(">a<", ">s<"), ("", "", [("add", {"s": "1"})])),
         ("glm47", GLM.replace(">a<", ">x<").replace("1", "[1"), ("", "", [("add", {"x": "[1"})])),
+        ("glm47", GLM.replace(">a<", ">x<").replace("1", '["'), ("", "", [("add", {"x": '["'})])),
         ("glm47", "Write <tool_call> first.", ("", "Write <tool_call> first.", [])),
         ("deepseek v3", f'{DEEPSEEK[2]}add{DEEPSEEK[4]}{{"a": 1}}{DEEPSEEK[3]}', ("", "", [ADDED])),
         ("granite", '<tool_call>[{"name": "add", "arguments": {"a": 1}}]', ("", "", [ADDED])),
@@ -354,6 +356,12 @@ def test_a_format_knows_which_tokens_end_its_turn(tmp_path, family, given, expec
     tokenizer = Tokenizer(write_marked_checkpoint(tmp_path, chat_template=template_of(family)))
     ends = with_turn_ends(set(map(IDS.get, given)), tokenizer, len(tokenizer))
     assert ends == set(map(IDS.get, expected))
+
+
+def test_a_model_that_only_has_deepseeks_template_is_not_taught_its_calls():
+    turns = ["<\uff5cUser\uff5c>"]
+    assert choose_format("auto", template_of("deepseek v3"), turns) is None
+    assert choose_format("auto", template_of("deepseek v3"), turns + DEEPSEEK) is not None
 
 
 def test_deepseeks_template_keeps_its_own_history_and_its_switch_for_thinking(model):

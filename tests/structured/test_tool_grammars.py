@@ -10,6 +10,8 @@ import pytest
 from ebbtide.chat.events import joined
 from ebbtide.chat.reply_parser import ReplyForm, ReplyParser
 from ebbtide.chat.tool_parsers.base import Call
+from ebbtide.chat.tool_parsers.gemma4 import Gemma4
+from ebbtide.chat.tool_parsers.glm import Glm
 from ebbtide.chat.tool_parsers.offer import Tool, ToolOffer
 from ebbtide.chat.tool_parsers.pythonic import Lfm2, Pythonic
 from ebbtide.chat.tool_parsers.qwen_xml import QwenXml
@@ -23,6 +25,7 @@ from tests.structured.test_generated_schemas import AB, ABC, OPTIONAL, A, Crate
 from tests.structured.walks import Walker
 
 XML, PYTHON_XML, BARE, LFM = QwenXml(), QwenXml(has_python_words=True), Pythonic(), Lfm2()
+GEMMA, GLM = Gemma4(), Glm()
 CRATE = {"kind": "crate", "holds": {"kind": "cat"}}
 STRING = {"type": "string"}
 both_formats = pytest.mark.parametrize("tool_parser", [XML, LFM], ids=["xml", "pythonic"])
@@ -66,7 +69,7 @@ def as_parameter(schema):
     return record(v=schema) | {"$defs": definitions}
 
 
-@pytest.mark.parametrize("tool_parser", [PYTHON_XML, LFM], ids=["xml", "pythonic"])
+@pytest.mark.parametrize("tool_parser", [PYTHON_XML, LFM, GEMMA], ids=["xml", "pythonic", "gemma"])
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_random_walks_give_valid_arguments(tool_parser, schema):
     assert check_walks(tool_parser, as_parameter(schema))
@@ -82,7 +85,7 @@ class Order(pydantic.BaseModel):
     size: int | str = 0
 
 
-@both_formats
+@pytest.mark.parametrize("tool_parser", [XML, LFM, GEMMA], ids=["xml", "pythonic", "gemma"])
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
@@ -135,11 +138,16 @@ def test_natural_calls_are_allowed_and_invalid_ones_are_not(tool_parser, schema,
     is_valid = jsonschema.Draft202012Validator(schema or {}, format_checker=checker).is_valid
     assert list(filter(is_valid, good + bad)) == good
     held = Held(tool_parser, f=schema)
+    if tool_parser is GEMMA and "uniqueItems" in json.dumps(schema):  # which it must write as JSON
+        assert held.walker.takes('<|tool_call>call:f{tags:["a", "b"]}<tool_call|>')
+        good = [each for each in good if not each["tags"]]
     assert list(filter(held.takes, good + bad)) == good
     assert [held.read(held.written(each))[0] for each in good] == good
 
 
-@pytest.mark.parametrize("tool_parser", [XML, PYTHON_XML, LFM], ids=["xml", "words", "pythonic"])
+@pytest.mark.parametrize(
+    "tool_parser", [XML, PYTHON_XML, LFM, GLM], ids=["xml", "words", "pythonic", "glm"]
+)
 def test_no_text_is_allowed_that_would_be_read_as_an_invalid_value(tool_parser):
     rng = random.Random(0)
     leaves = [FLAG, DIGIT, WORD, STRING, array(WORD), {"type": "null"}, {"type": "number"}, {}]
@@ -163,6 +171,7 @@ def test_no_text_is_allowed_that_would_be_read_as_an_invalid_value(tool_parser):
     texts += ["a", "5\n", "5\n7", " 5", "'77'", '"5"', "'None'", "['a',]", '["</parameter>"]']
     texts += ["a</parameter>", "a\n</parameter>", "a</parameter><parameter=w>\n", "\n<parameter=w>"]
     texts += ["a\n</function><function=", "<tool_call>\n<function=", "[\n</parameter>", "[1e999]"]
+    texts += ["5<", "a</arg_value>", '["</arg_value></tool_call>"]']
     num_taken = 0
     for _ in range(60):
         one, two = rng.sample(leaves, 2)

@@ -1,5 +1,6 @@
 """Picks how a chat's replies are read: by the settings, the chat template and the checkpoint."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ebbtide.chat.channels.base import ChannelFormat, Channels
@@ -41,11 +42,15 @@ class ReplyFormat:
 
 
 def choose_reply_format(
-    settings: TextSettings, template: str, declared: Declared | None, offer: ToolOffer
+    settings: TextSettings,
+    template: str,
+    added_tokens: Collection[str],
+    declared: Declared | None,
+    offer: ToolOffer,
 ) -> ReplyFormat:
     """A setting that names a parser comes first, for its own part of the reply."""
     parser = settings.reasoning_parser
-    tool_parser = choose_format(settings.tool_call_parser, template)
+    tool_parser = choose_format(settings.tool_call_parser, template, added_tokens)
     markers = thinking_markers(parser, template)
     channels = choose_channels(parser, tool_parser, template)
     own = ReplyFormat(template, parser != "none", tool_parser, markers, channels)

@@ -2,7 +2,7 @@
 
 A method that may need more text is a generator, which yields until it has enough. So a parser is
 written once, top down with `yield from`, and cannot tell how the text was cut. Nothing is read
-twice, but for the few characters that may begin a marker.
+twice, but for the few characters that may begin a marker, and what `go_back` gives back.
 """
 
 import functools
@@ -47,6 +47,12 @@ class Scanner:
 
     def read_since(self, place: int) -> str:
         return "".join(self._read[place:])
+
+    def go_back(self, place: int) -> None:
+        """What has been passed since then is to be read again."""
+        self.add("", self.has_ended)
+        self._text = self.read_since(place) + self._text
+        del self._read[place:]
 
     def take_all(self) -> str:
         """The text that has come and is not passed yet."""

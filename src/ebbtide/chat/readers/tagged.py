@@ -3,6 +3,7 @@
 Nothing is escaped. So a closing tag ends a value only if the call's next tag follows it.
 """
 
+import contextlib
 import itertools
 import json
 import re
@@ -115,14 +116,32 @@ def written_arguments(arguments: str, syntax: ArgumentSyntax) -> str:
     return syntax.separator.join(parts)
 
 
+def _try_container(scanner: Scanner, tags: Tags) -> Waiting[str]:
+    """Its JSON. If the value turns out to be a string, that is empty, and nothing is passed."""
+    start = scanner.place()
+    parts: list[str] = []
+    with contextlib.suppress(MalformedError):
+        yield from copy_literal(scanner, parts.append)
+        yield from scanner.expect(tags.after_value)
+        yield from scanner.skip_space()
+        if (yield from scanner.is_at_any((tags.before_key, tags.end))):
+            return "".join(parts)
+    scanner.go_back(start)
+    return ""
+
+
 def _copy_value(scanner: Scanner, write: Write, tags: Tags, value_type: ValueType) -> Waiting[None]:
     value = BareValue(write, value_type)
+    containers = value_type.kinds & {"array", "object"}
     if "string" not in value_type.kinds:
         yield from scanner.skip_space()
         if (yield from scanner.is_at_any(("[", "{"))):  # within its quotes, a tag is only text
             yield from copy_literal(scanner, write)
             yield from scanner.skip_space()
             return (yield from scanner.expect(tags.after_value))
+    may_be_container = apparent_kind((yield from scanner.peek()), False) in containers
+    if may_be_container and (literal := (yield from _try_container(scanner, tags))):
+        return write(literal)
     while (yield from scanner.pass_until((tags.after_value,), value.add)):
         yield from scanner.accept(tags.after_value)
         space = yield from scanner.skip_space()

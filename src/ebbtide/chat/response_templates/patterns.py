@@ -15,12 +15,15 @@ from typing import Any, TypeAlias, TypeVar
 
 MAX_PATTERN_CHARACTERS = 1024
 MAX_PATTERN_ITEMS = 10_000  # once its counted repetitions are written out, as `regex` does
-MAX_MATCHING_SECONDS = 0.1  # of the CPU for one reply, and `_SECONDS_PER_SEARCH` for each search
+MAX_MATCHING_MILLISECONDS = (
+    100  # of the CPU for one reply, and `_SECONDS_PER_SEARCH` for each search
+)
 HOLE = "\ufffe"  # no character; it stands for a name in an example
 
 Match: TypeAlias = re.Match[str]  # `regex` has its own, with the same methods
 Result = TypeVar("Result")
 
+_SECONDS = MAX_MATCHING_MILLISECONDS / 1000
 _SECONDS_PER_SEARCH = 1e-4
 _BOUNDARY = "\uffff"  # no character; it stands for `\b` until its neighbours are known
 # What `regex` has beyond `re`, and `re`'s nearest spelling.
@@ -32,16 +35,16 @@ class MatchingTime:
     """What one reply may spend on patterns. A search past it raises `TimeoutError`."""
 
     def __init__(self) -> None:
-        self._left = MAX_MATCHING_SECONDS
+        self._left = _SECONDS
 
     def run(self, search: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-        self._left = min(self._left + _SECONDS_PER_SEARCH, MAX_MATCHING_SECONDS)
+        self._left = min(self._left + _SECONDS_PER_SEARCH, _SECONDS)
         if self._left <= 0:
             raise TimeoutError
         start = time.thread_time()
         try:
             # Its clock is the process's, so it must keep the GIL, and gets room for other threads.
-            return search(*arguments, **options, concurrent=False, timeout=2 * MAX_MATCHING_SECONDS)
+            return search(*arguments, **options, concurrent=False, timeout=2 * _SECONDS)
         finally:
             self._left -= time.thread_time() - start
 

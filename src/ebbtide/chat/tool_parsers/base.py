@@ -149,6 +149,10 @@ class ToolParser(ABC):
         """Lark for one call of `name`, in terms of the rule that `arguments` names."""
         return f"{term(self._before_arguments(name))} {arguments} {term('}')}"
 
+    def is_known_to(self, added_tokens: Collection[str]) -> bool:
+        """False if these show that a model has only inherited the template that teaches it."""
+        return True
+
     def can_name(self, name: str) -> bool:
         """Whether a call of this tool would be read back as one."""
         return self.syntax is None or self.syntax.can_write(name)

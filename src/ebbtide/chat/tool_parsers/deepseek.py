@@ -5,7 +5,7 @@ name, and the object as a block of Markdown.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ebbtide.chat.readers.json_values import copy_json
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
@@ -37,6 +37,10 @@ class DeepSeekV31(ToolParser):
 
     def is_taught_by(self, template: str) -> bool:
         return _OPEN in template and f"{_FENCE}json" not in template
+
+    def is_known_to(self, added_tokens: Collection[str]) -> bool:
+        """The Qwens and Llamas that were distilled from R1 got its tokens for turns alone."""
+        return _OPEN in added_tokens or _marker("User") not in added_tokens
 
     def can_name(self, name: str) -> bool:
         return name == name.strip() and bool(_NAME.fullmatch(name))

@@ -1,5 +1,7 @@
 """Picks the format of a model's tool calls."""
 
+from collections.abc import Collection
+
 from ebbtide.chat.channels.base import ChannelFormat
 from ebbtide.chat.channels.harmony import Harmony
 from ebbtide.chat.channels.muse import MuseGlimmer
@@ -47,10 +49,13 @@ _FORMATS: dict[str, tuple[ToolParser, ...]] = {
 }
 
 
-def choose_format(parser: str, template: str) -> ToolParser | None:
+def choose_format(
+    parser: str, template: str, added_tokens: Collection[str] = ()
+) -> ToolParser | None:
     """`parser` is the setting. None if it is "auto" and the template shows no known format."""
     if parser == "auto":
-        candidates, fallback = sum(_FORMATS.values(), ()), None
+        known = (each for each in sum(_FORMATS.values(), ()) if each.is_known_to(added_tokens))
+        candidates, fallback = tuple(known), None
     else:
         candidates, fallback = _FORMATS[parser], _FORMATS[parser][-1]
     return next((each for each in candidates if each.is_taught_by(template)), fallback)

@@ -91,6 +91,7 @@ class ChatPlanner:
         self._settings = settings
         special = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
         self._special_ids_in = functools.lru_cache(16)(functools.partial(_special_ids_in, special))
+        self._added_tokens = frozenset(tokenizer.get_added_vocab())
         given = tokenizer.response_template
         self._declared = None if given is None else declared_by(tokenizer.name_or_path, given)
         self._has_given_notice = False
@@ -115,7 +116,7 @@ class ChatPlanner:
         conversation = self._formatter.normalize(messages, options)
         tools = [] if options.tools is None else plain_objects("tools", options.tools)
         template = self._formatter.template_for(options.chat_template, has_tools=bool(tools))
-        reply = choose_reply_format(settings, template, self._declared, offer)
+        reply = choose_reply_format(settings, template, self._added_tokens, self._declared, offer)
         options = dataclasses.replace(options, chat_template=template)
         options = with_effort(self._formatter, options, reply.channels)
         if asked is not None and "response_format" in template and offer.choice != "required":
