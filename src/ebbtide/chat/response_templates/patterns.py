@@ -15,9 +15,8 @@ from typing import Any, TypeAlias, TypeVar
 
 MAX_PATTERN_CHARACTERS = 1024
 MAX_PATTERN_ITEMS = 10_000  # once its counted repetitions are written out, as `regex` does
-MAX_MATCHING_MILLISECONDS = (
-    100  # of the CPU for one reply, and `_SECONDS_PER_SEARCH` for each search
-)
+MAX_MATCHING_MILLISECONDS = 100  # of the CPU for one reply, beyond `_SECONDS_PER_SEARCH`
+
 HOLE = "\ufffe"  # no character; it stands for a name in an example
 
 Match: TypeAlias = re.Match[str]  # `regex` has its own, with the same methods
