@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -27,6 +28,7 @@ def read(config, head_size=64):
         {"rope_parameters": {"rope_type": "linear", "type": "linear", "factor": 4.0}},
         {"rope_theta": 5e5, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 8192}},
         {"rope_scaling": LLAMA3},
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
         {"rope_theta": 1e6, "rope_scaling": YARN},
         {"rope_scaling": {"type": "yarn", "factor": 2.0}},
         {"rope_scaling": {**YARN, "factor": None}},
@@ -50,11 +52,25 @@ def test_frequencies_and_scale_are_those_of_transformers(config, head_size):
     assert rope.scale == pytest.approx(theirs.attention_scaling, rel=1e-12)
 
 
+@pytest.mark.parametrize("length", [1024, 1500, 4096])
+def test_dynamic_scaling_is_that_of_transformers_for_the_longest_text(length):
+    scaling = {"rope_type": "dynamic", "factor": 4.0}
+    config = Fields({"rope_scaling": scaling}, "config.json")
+    positions = read_positions(config, 64, 1024, max_model_len=length)
+    theirs = LlamaRotaryEmbedding(
+        LlamaConfig(head_dim=64, max_position_embeddings=1024, rope_scaling=dict(scaling))
+    )
+    theirs(torch.zeros(1), torch.arange(length)[None])
+    np.testing.assert_allclose(positions.rope.frequencies, theirs.inv_freq.numpy(), rtol=1e-6)
+    assert (positions.context, positions.longest_context) == (1024, 4096)
+    assert bool(positions.notices) == (length > 1024)
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
         ({"rope_scaling": {"type": "banana", "factor": 2}}, "RoPE type 'banana' is not supported"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2, "alpha": 9}}, "'alpha' is not"),
         ({"rope_scaling": {"type": ["linear"]}}, "is not supported"),
         ({"rope_scaling": "linear"}, "must be an object"),
         ({"rope_scaling": {"factor": 2}}, "no rope_type"),

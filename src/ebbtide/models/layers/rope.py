@@ -1,4 +1,4 @@
-"""RoPE frequencies from a config: plain, linear, llama3, YaRN, LongRoPE and proportional.
+"""RoPE frequencies from a config: plain, linear, dynamic, llama3, YaRN, LongRoPE, proportional.
 
 The arithmetic is float32, as in transformers: models were tuned and scored with those roundings.
 """
@@ -128,6 +128,23 @@ def _linear(scaling: Fields, base: _Unscaled) -> Positions:
     return Positions(Rope(base.frequencies / np.float32(factor)), context, context)
 
 
+def _dynamic(scaling: Fields, base: _Unscaled) -> Positions:
+    """Dynamic NTK, with the one theta that suits the longest text, for LongRoPE's reason."""
+    factor = scaling.number("factor", 1, _MAX_FACTOR)
+    longest = _scaled_context(base.context, factor)
+    length = base.max_model_len or base.context
+    if length <= base.context:
+        return Positions(Rope(base.frequencies), base.context, longest)
+    size = 2 * len(base.frequencies)
+    growth = (factor * length / base.context - (factor - 1)) ** (size / max(size - 2, 1))
+    notice = (
+        f"max_model_len is above {base.context:,}, so dynamic RoPE scales every text as one of "
+        f"{length:,} tokens. Short texts get better answers without that."
+    )
+    rope = Rope(_frequencies(min(base.theta * growth, _THETAS[1]), size))
+    return Positions(rope, base.context, longest, (notice,))
+
+
 def _proportional(scaling: Fields, base: _Unscaled) -> Positions:
     factor = scaling.number("factor", _MIN_FACTOR, _MAX_FACTOR, default=1)
     return Positions(Rope(base.frequencies / np.float32(factor)), base.context, base.context)
@@ -225,6 +242,7 @@ def _scaled_context(context: int, factor: float) -> int:
 _SCALINGS: dict[str, Callable[[Fields, _Unscaled], Positions]] = {
     "default": _plain,
     "linear": _linear,
+    "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
