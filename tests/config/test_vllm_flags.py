@@ -48,7 +48,7 @@ def test_a_flag_that_asks_for_what_happens_anyway_is_accepted(caplog):
         ("-pp 2", "--pipeline-parallel-size '2'"),
         ("-q awq", "--quantization .*'awq'"),
         ("--pooler-config.normalize true", "--pooler-config"),
-        ("--kv_cache_dtype=fp8", "--kv-cache-dtype .*use int8.*'fp8'"),
+        ("--kv_cache_dtype=nvfp4", "--kv-cache-dtype .*int8 or fp8.*'nvfp4'"),
     ],
 )
 def test_a_flag_that_would_change_results_is_refused_by_name(flags, name):

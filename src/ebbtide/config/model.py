@@ -1,5 +1,6 @@
 """Settings that say which model to load, from where, and how to read it."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -10,6 +11,10 @@ from ebbtide.config.parsing.values import parse_int, parse_text
 from ebbtide.types.errors import SettingsError
 
 Quantization: TypeAlias = Literal["int8", "int4"]
+
+logger = logging.getLogger(__name__)
+
+_FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla", "fp8_per_token_head")
 
 
 def parse_quantization(value: Any) -> Quantization | None:
@@ -36,8 +41,14 @@ def _parse_kv_cache_dtype(value: Any) -> str:
         return word
     if word == "int8_per_token_head":  # vLLM's name for it
         return "int8"
-    hint = " (in place of fp8 use int8, which also halves the cache)" if "fp8" in word else ""
-    raise ValueError(f"must be auto, bfloat16 or int8{hint}")
+    if word in _FP8_CACHES:
+        logger.warning(
+            "The KV cache is int8 in place of %s: 8 bits too, with a scale for each token and "
+            "head, which is more exact and needs no calibration.",
+            word,
+        )
+        return "int8"
+    raise ValueError("must be auto, bfloat16, int8 or fp8")
 
 
 def _parse_max_model_len(value: Any) -> int | None:
@@ -104,7 +115,7 @@ class ModelSettings:
     kv_cache_dtype: Literal["auto", "bfloat16", "int8"] = setting(
         "auto",
         "`int8` keeps the KV cache in 8 bits, with a scale for each token and head: nearly twice "
-        "the tokens fit, and nearly exactly. Otherwise it has 16 bits.",
+        "the tokens fit, and nearly exactly. vLLM's `fp8` gives it too. Otherwise it has 16 bits.",
         parse=_parse_kv_cache_dtype,
         why="16 bits, since rounding to 8 changes answers",
     )

@@ -140,8 +140,8 @@ _TABLE = [
         values="data_parallel_address data_parallel_rpc_port data_parallel_rank "
         "data_parallel_start_rank",
     ),
-    *_refused(
-        "there is no fp8 KV cache, and --kv-cache-dtype int8 needs no calibration",
+    *_harmless(
+        "the 8-bit KV cache makes a scale for each token and head",
         switches="calculate_kv_scales",
     ),
     *_harmless(
