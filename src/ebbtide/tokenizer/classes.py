@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
+from ebbtide.tokenizer.sentencepiece import space_restorers
 from ebbtide.tokenizer.vocabulary import decoder_steps
 
 # These can be built from vocab.json and merges.txt.
@@ -60,7 +61,7 @@ def follow_class(
     if name not in _DEFAULT_TOKENS or is_byte_level != (name in BYTE_LEVEL_CLASSES):
         return config
     prefix_space = config.get("add_prefix_space")
-    restore_spaces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    restore_spaces = space_restorers()
     backend.normalizer = None
     if name == "GPT2Tokenizer":
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))

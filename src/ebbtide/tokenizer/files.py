@@ -11,6 +11,7 @@ from tokenizers import AddedToken, decoders, models, processors
 from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
 from ebbtide.io.user_text import read_user_text
 from ebbtide.tokenizer.classes import BYTE_LEVEL_CLASSES, class_name, follow_class
+from ebbtide.tokenizer.sentencepiece import read_sentencepiece
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.weights import layout
@@ -43,8 +44,9 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         if has_backend:
             backend = _read_backend(folder / layout.TOKENIZER)
         else:
-            backend = _build_backend(folder, name)
-            config = {"added_tokens_decoder": _read_added_tokens(folder, config)} | config
+            backend, implied = _build_backend(folder, name)
+            implied["added_tokens_decoder"] = _read_added_tokens(folder, config)
+            config = implied | {key: each for key, each in config.items() if each is not None}
         config = follow_class(backend, name, config)
         named_tokens = _add_tokens(backend, config)
         if not has_backend:  # as in transformers, tokenizer.json's post-processor comes first
@@ -90,7 +92,14 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _build_backend(folder: Path, name: str) -> tokenizers.Tokenizer:
+def _build_backend(folder: Path, name: str) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """Also returns defaults for the config."""
+    if name not in BYTE_LEVEL_CLASSES and (folder / layout.SENTENCEPIECE).exists():
+        return read_sentencepiece(folder / layout.SENTENCEPIECE)
+    return _byte_level_backend(folder, name), {}
+
+
+def _byte_level_backend(folder: Path, name: str) -> tokenizers.Tokenizer:
     """From vocab.json and merges.txt, which leave the splitting of text to the class."""
     if name not in BYTE_LEVEL_CLASSES:
         raise ModelLoadError(

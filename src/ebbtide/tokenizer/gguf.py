@@ -3,13 +3,13 @@
 import logging
 from typing import Any
 
-import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
 from ebbtide.tokenizer.files import NO_LENGTH_LIMIT, TokenizerFiles, add_ends
 from ebbtide.tokenizer.gguf_splits import SPLITTINGS, Splitting
+from ebbtide.tokenizer.sentencepiece import SPACE, merges_by_score, space_restorers
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.gguf.model import GgufModel
@@ -23,9 +23,6 @@ from ebbtide.weights.gguf.tokens import (
 
 logger = logging.getLogger(__name__)
 
-# Finding a SentencePiece token's merges takes time with the square of its length.
-MAX_MERGED_CHARACTERS = 256
-_SPACE = "\u2581"
 _TEMPLATE = "tokenizer.chat_template"
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _MATCHED_WHOLE = frozenset((TokenKind.UNKNOWN, TokenKind.CONTROL, TokenKind.USER_DEFINED))
@@ -51,7 +48,7 @@ def read_gguf_tokenizer(model: GgufModel) -> TokenizerFiles:
         backend, adds_bos = _byte_level(model, vocab, splitting), splitting.adds_bos
     else:
         is_scored = style == "llama"
-        merges = _merges_by_score(model, vocab) if is_scored else _listed_merges(model, vocab)
+        merges = _scored_merges(model, vocab) if is_scored else _listed_merges(model, vocab)
         backend, adds_bos = _sentencepiece(model, vocab, merges, named.get("unk_token")), True
     whole = [at for at, kind in enumerate(kinds) if kind in _MATCHED_WHOLE and tokens[at]]
     backend.add_tokens([_added_token(model, tokens[at], kinds[at]) for at in whole])
@@ -113,34 +110,21 @@ def _sentencepiece(
 ) -> tokenizers.Tokenizer:
     unknown = unknown if unknown in vocab else None
     backend = _bpe(model, vocab, merges, unk_token=unknown, byte_fallback=True)
-    spelling: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
-    reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    spelling: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+    reading = space_restorers()
     is_usual = model.metadata.get("tokenizer.ggml.model") == "llama"
     if model.fields().boolean("tokenizer.ggml.add_space_prefix", is_usual):
-        spelling.append(normalizers.Prepend(_SPACE))  # also after each special token
+        spelling.append(normalizers.Prepend(SPACE))  # also after each special token
         reading.append(decoders.Strip(content=" ", left=1))
     backend.normalizer = normalizers.Sequence(spelling)
     backend.decoder = decoders.Sequence(reading)
     return backend
 
 
-def _merges_by_score(model: GgufModel, vocab: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the best token, and the leftmost among equals.
-
-    Equals are runs of one character. There the leftmost pair is the one with the longest left part.
-    """
+def _scored_merges(model: GgufModel, vocab: dict[str, int]) -> list[tuple[str, str]]:
     num_tokens = model.array(TOKENS, of_strings=True).count
-    scores = model.array("tokenizer.ggml.scores", of_strings=False, count=num_tokens).numbers()
-    merges, made, cuts = [], [], []
-    for token, token_id in vocab.items():
-        for cut in range(1, len(token) if len(token) <= MAX_MERGED_CHARACTERS else 0):
-            if (left := token[:cut]) in vocab and (right := token[cut:]) in vocab:
-                merges.append((left, right))
-                made.append(token_id)
-                cuts.append(-cut)
-    merge_scores = scores.astype(np.float64)[np.array(made, np.intp)]
-    order = np.lexsort((np.array(cuts), -merge_scores))
-    return [merges[index] for index in order.tolist()]
+    scores = model.array("tokenizer.ggml.scores", of_strings=False, count=num_tokens)
+    return merges_by_score(vocab, scores.numbers())
 
 
 def _added_token(model: GgufModel, text: str, kind: int) -> AddedToken:

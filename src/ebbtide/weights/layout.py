@@ -14,7 +14,9 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's; their config.json may not tell of quantization
 TOKENIZER = "tokenizer.json"
-BPE_FILES = ("vocab.json", "merges.txt")  # what older checkpoints have in its place
+BPE_FILES = ("vocab.json", "merges.txt")
+SENTENCEPIECE = "tokenizer.model"
+OLDER_TOKENIZER_FILES = (*BPE_FILES, SENTENCEPIECE)  # read where there is no tokenizer.json
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -62,12 +64,13 @@ def names_under(folder: Path, depth: int) -> list[str]:
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
-    return TOKENIZER in names or all(name in names for name in BPE_FILES)
+    return TOKENIZER in names or SENTENCEPIECE in names or all(name in names for name in BPE_FILES)
 
 
 def tokenizer_paths(folder: Path) -> list[Path]:
     """What a tokenizer in this folder is read from. Some of them need not exist."""
-    names = TOKENIZER_FILES if os.path.exists(folder / TOKENIZER) else TOKENIZER_FILES + BPE_FILES
+    older = () if os.path.exists(folder / TOKENIZER) else OLDER_TOKENIZER_FILES
+    names = TOKENIZER_FILES + older
     return [folder / name for name in names] + sorted(folder.glob(EXTRA_TEMPLATES))
 
 

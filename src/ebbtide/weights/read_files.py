@@ -11,7 +11,7 @@ from ebbtide.weights.hub.cache import CachedRepository, is_hub_id
 _PATTERNS = (
     *(layout.CONFIG, layout.GENERATION_CONFIG, layout.INDEX, layout.EXTRA_TEMPLATES),
     *layout.TOKENIZER_FILES,
-    *layout.BPE_FILES,
+    *layout.OLDER_TOKENIZER_FILES,
     *("*.safetensors", "*.gguf", "*/*.gguf"),
 )
 

@@ -90,7 +90,7 @@ class Download:
         # First, because nothing in the cache would show that they are still to come.
         self._fetch_all(fnmatch.filter(self.files, layout.EXTRA_TEMPLATES))
         if layout.TOKENIZER not in top_level and layout.has_tokenizer(top_level):
-            self._fetch_all(list(layout.BPE_FILES))
+            self._fetch_all([name for name in layout.OLDER_TOKENIZER_FILES if name in top_level])
         self._fetch_all([name for name in need.small_files if name in self.files])
         for name in set(need.small_files).difference(self.files):
             self.repository.mark_absent(self.commit, name)
