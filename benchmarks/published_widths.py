@@ -87,6 +87,9 @@ MUSE_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads"
 MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0}
 MINISTRAL_ROPE |= {"original_max_position_embeddings": 512, "llama_4_scaling_beta": 0.1}
 MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+# The published config has `truncate` false, which llama.cpp does not read.
+GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+GPT_OSS_ROPE |= {"truncate": True}
 # By default Granite's multipliers are 1.
 MULTIPLIERS = {"embedding_multiplier": 1.5, "residual_multiplier": 0.6, "logits_scaling": 1.3}
 MULTIPLIERS |= {"attention_multiplier": 0.07}
@@ -150,7 +153,7 @@ MODELS = {
     ),
     "gpt-oss-20b": Widths(
         "openai--gpt-oss-20b.json",
-        layers(SLIDING, FULL) | {"num_local_experts": 6},
+        layers(SLIDING, FULL) | {"num_local_experts": 6, "rope_scaling": GPT_OSS_ROPE},
         quant="MXFP4_MOE",
     ),
     "Ministral-3-8B": Widths(

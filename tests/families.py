@@ -45,6 +45,14 @@ LFM3_ROPE = {
         "partial_rotary_factor": 0.5,
     },
 }
+GPT_OSS_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "beta_fast": 4.0,
+    "factor": 16.0,
+    "truncate": False,
+    "original_max_position_embeddings": 64,
+}
 _NEMOTRON = {"head_dim": 24, "chunk_size": 32, "n_routed_experts": 6, "routed_scaling_factor": 1.7}
 _MULTIPLIERS = {
     "embedding_multiplier": 3.0,
@@ -78,6 +86,7 @@ CPU_ONLY = {
     "mistral3": "position",
     "granite": "multiplier",
     "granite_moe": "multiplier",
+    "gpt_oss": "sinks",
     "deepseek_v3": "latent attention",
     "glm4_moe_lite": "latent attention",
 }
@@ -167,6 +176,11 @@ FAMILIES = {
     "granite_moe": ("granitemoeshared", _MULTIPLIERS | _EXPERTS),
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
     "glm4_moe_lite": ("glm4_moe_lite", {"n_shared_experts": 2}),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 32, "sliding_window": WINDOW, "swiglu_limit": 1.5, **_EXPERTS}
+        | {"rope_parameters": GPT_OSS_ROPE},
+    ),
     "opt": ("opt", {}),
     "opt_350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     "gpt2": ("gpt2", {}),
@@ -299,7 +313,9 @@ def randomized(model, seed=0):
             values = torch.linspace(-6, 1, len(noise))[noise.argsort()]
         elif name.endswith(("A_log", ".D")):
             values = noise
-        elif name.endswith("_bias"):
+        elif name.endswith("sinks"):
+            values = 2 * noise + 5  # beside the sum over some dozens of scores
+        elif name.endswith("_bias") and "proj" not in name:
             values = noise * 0.15  # beside sigmoids
         elif name.endswith("bias"):
             # Without RoPE, as in OPT, a query's bias has less effect.
@@ -311,7 +327,8 @@ def randomized(model, seed=0):
         elif parameter.ndim == 1:
             values = neutral_norm_weight(model, name) + (noise / 3).clamp(-0.6, 0.6)
         else:
-            inputs = parameter.shape[0 if isinstance(owner, Conv1D) else -1]
+            is_transposed = isinstance(owner, Conv1D) or getattr(owner, "is_transposed", False)
+            inputs = parameter.shape[-2 if is_transposed else -1]
             values = noise * _gain(name) / inputs**0.5
         parameter.data.copy_(values.bfloat16())
     return model.eval()

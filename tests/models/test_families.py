@@ -19,6 +19,7 @@ from tests.checkpoints import (
 from tests.families import (
     DEEPSEEK_YARN,
     FAMILIES,
+    GPT_OSS_ROPE,
     LFM3_ROPE,
     MINISTRAL3_ROPE,
     WINDOW,
@@ -126,6 +127,13 @@ MISSED = {
         {"norm_topk_prob": False},
     ],
     "glm4_moe_lite": [{"rope_interleave": False}, {"routed_scaling_factor": 1.0}],
+    "gpt_oss": [
+        {"swiglu_limit": 100.0},
+        {"swiglu_alpha": 1.0},
+        {"sliding_window": WINDOW + 1},
+        {"layer_types": ["full_attention", "sliding_attention"]},
+        {"rope_parameters": GPT_OSS_ROPE | {"truncate": True}},
+    ],
     "opt": [{"activation_function": "gelu"}],
     "gpt2": [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}],
 }
@@ -166,7 +174,7 @@ def test_any_missing_norm_weight_or_bias_would_fail(saved, family):
     for name, parameter in weights_of(model).items():
         # Without RoPE, the keys' bias adds the same to all of a query's scores.
         has_no_effect = re.search(r"vision|projector|decoder.*k_proj\.bias", name)
-        if parameter.ndim == 1 and not has_no_effect:
+        if (parameter.ndim == 1 or name.endswith("bias")) and not has_no_effect:
             kinds.setdefault(re.sub(r"\.\d+\.", ".", name), []).append(parameter)
     assert len(kinds) >= 3
     effects = {}

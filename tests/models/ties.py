@@ -12,6 +12,8 @@ NEAR_TIE = 0.03  # between two router logits, whose deviation is 1
 def _scores_for_the_choice(router, hidden, bias=None):
     """With their slopes against the logits. LFM2 hands its router the bias."""
     logits = hidden @ router.weight.T
+    if getattr(router, "bias", None) is not None:
+        logits = logits + router.bias
     bias = getattr(router, "e_score_correction_bias", bias)
     if bias is None:
         return logits, logits.new_ones(logits.shape)

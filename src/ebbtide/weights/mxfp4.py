@@ -19,7 +19,7 @@ LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 UNIT_EXPONENT = 128  # the stored byte of a scale of 1
 _SCALES = np.ldexp(np.float32(1), np.arange(256) - UNIT_EXPONENT)
 _SCALES[253:] = np.nan  # 255 means that, and with the others a weight can pass float32's range
-_MAX_SKIPPED_MODULES = 4096
+MAX_SKIPPED_MODULES = 4096
 
 _ByteRows: TypeAlias = Callable[[int, int], ByteArray]  # gives rows [start:stop]
 
@@ -61,10 +61,10 @@ def is_in_mxfp4(config: Fields, module: str) -> bool:
     skipped = scheme.get("modules_to_not_convert", [])
     if not (
         isinstance(skipped, list)
-        and len(skipped) <= _MAX_SKIPPED_MODULES
+        and len(skipped) <= MAX_SKIPPED_MODULES
         and all(isinstance(each, str) for each in skipped)
     ):
-        raise scheme.wrong("modules_to_not_convert", f"at most {_MAX_SKIPPED_MODULES:,} names")
+        raise scheme.wrong("modules_to_not_convert", f"at most {MAX_SKIPPED_MODULES:,} names")
     # A name may be that of a parent, or the end of the module's own.
     return scheme.get("quant_method") == "mxfp4" and not any(
         module.endswith(each) or fnmatch.fnmatchcase(f"{module}.", f"{each.rstrip('.')}.*")
