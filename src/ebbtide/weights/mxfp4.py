@@ -3,7 +3,7 @@
 import fnmatch
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ebbtide.types.quantized import GroupedRows, GroupFormat
 from ebbtide.weights.damage import damaged
 from ebbtide.weights.json_files import Fields
 
-GROUP_SIZE = 32
+GROUP_SIZE: Final = 32
 # Twice the floats, which makes them whole numbers. The scales are halved for it.
 LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 UNIT_EXPONENT = 128  # the stored byte of a scale of 1

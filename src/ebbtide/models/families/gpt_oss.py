@@ -72,8 +72,16 @@ def _read_experts(config: Config) -> list[Experts]:
     plain = mixtral.moe(config, config.num_layers, 128, config.width("intermediate_size"))
     config.require("experts_per_token", plain.top_k)
     clamp = Clamp(config.factor("swiglu_limit"), config.factor("swiglu_alpha"))
-    own = {"spellings": [(_ROUTER, _NAMES)], "has_router_bias": True, "clamp": clamp}
-    usual = Experts(**vars(plain) | own)
+    usual = Experts(
+        [(_ROUTER, _NAMES)],
+        plain.num_experts,
+        plain.top_k,
+        plain.width,
+        plain.activation,
+        renormalize=True,
+        has_router_bias=True,
+        clamp=clamp,
+    )
     modules = (f"model.layers.{index}.mlp.experts" for index in range(config.num_layers))
     layers = [replace(usual, is_mxfp4=mxfp4.is_in_mxfp4(config, each)) for each in modules]
     for key in ("hidden_size", "intermediate_size"):
