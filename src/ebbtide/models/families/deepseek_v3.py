@@ -8,7 +8,7 @@ from ebbtide.models.config import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Config
 from ebbtide.models.decoder import DecoderSpec
 from ebbtide.models.families import llama, mixtral
 from ebbtide.models.gguf_config import GgufKeys
-from ebbtide.models.layers.feed_forward import MlpSpec, MoeSpec, SigmoidRouting
+from ebbtide.models.layers.feed_forward import MlpSpec, MoeSpec
 from ebbtide.models.layers.latent_attention import LatentMixerSpec
 from ebbtide.models.tensors import Name
 from ebbtide.types.cache import LatentAttentionSpec
@@ -50,17 +50,6 @@ def _moe(config: Config, num_layers: int, usual_count: int) -> MoeSpec:
     config.require("moe_layer_freq", 1)
     width = config.width("moe_intermediate_size")
     moe = mixtral.moe(config, num_layers, usual_count, width, key="n_routed_experts")
-    num_groups = config.divisor("n_group", moe.num_experts, "experts", 1)
-    group_size = moe.num_experts // num_groups
-    if group_size == 1 < num_groups:
-        raise config.wrong("n_group", "few enough to leave two experts in each group")
-    routing = SigmoidRouting(
-        choice_bias=Name("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
-        scale=config.factor("routed_scaling_factor"),
-        epsilon=1e-20,
-        num_groups=num_groups,
-        top_groups=config.integer("topk_group", -(-moe.top_k // group_size), num_groups, 1),
-    )
     gate, up, down = (
         Name(f"mlp.shared_experts.{part}_proj", f"ffn_{part}_shexp")
         for part in ("gate", "up", "down")
@@ -69,7 +58,7 @@ def _moe(config: Config, num_layers: int, usual_count: int) -> MoeSpec:
     return replace(
         moe,
         renormalize=config.boolean("norm_topk_prob", False),
-        sigmoid=routing,
+        sigmoid=mixtral.grouped_routing(config, moe, "mlp"),
         shared=MlpSpec((gate, up), down, shared_width, moe.activation) if shared_width else None,
     )
 

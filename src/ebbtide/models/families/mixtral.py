@@ -3,7 +3,7 @@
 from ebbtide.models.config import MAX_EXPERTS, MAX_EXPERTS_IN_ALL, Config, Family
 from ebbtide.models.decoder import DecoderSpec
 from ebbtide.models.families import llama
-from ebbtide.models.layers.feed_forward import ExpertNames, MoeSpec
+from ebbtide.models.layers.feed_forward import ExpertNames, MoeSpec, SigmoidRouting
 from ebbtide.models.tensors import Name
 
 ROUTER_TRAINING_KEYS = ("output_router_logits", "router_aux_loss_coef", "router_jitter_noise")
@@ -43,6 +43,21 @@ def moe(
     top_k = config.integer("num_experts_per_tok", 1, count)
     names = spellings("mlp") + spellings("block_sparse_moe")
     return MoeSpec(names, count, top_k, width, config.activation(), renormalize=True)
+
+
+def grouped_routing(config: Config, experts: MoeSpec, block: str) -> SigmoidRouting:
+    """DeepSeek-V3's way of choosing experts, which others have taken with its keys."""
+    num_groups = config.divisor("n_group", experts.num_experts, "experts", 1)
+    group_size = experts.num_experts // num_groups
+    if group_size == 1 < num_groups:
+        raise config.wrong("n_group", "few enough to leave two experts in each group")
+    return SigmoidRouting(
+        choice_bias=Name(f"{block}.gate.e_score_correction_bias", "exp_probs_b.bias"),
+        scale=config.factor("routed_scaling_factor"),
+        epsilon=1e-20,
+        num_groups=num_groups,
+        top_groups=config.integer("topk_group", -(-experts.top_k // group_size), num_groups, 1),
+    )
 
 
 def read(config: Config) -> DecoderSpec:

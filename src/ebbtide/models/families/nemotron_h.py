@@ -7,7 +7,7 @@ from ebbtide.models.config import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, Config, 
 from ebbtide.models.decoder import DecoderNames, DecoderSpec, LayerSpec, MtpSpec
 from ebbtide.models.families import granite_hybrid, llama, mixtral
 from ebbtide.models.gguf_config import GgufKeys
-from ebbtide.models.layers.feed_forward import ExpertNames, Latent, MlpSpec, MoeSpec, SigmoidRouting
+from ebbtide.models.layers.feed_forward import ExpertNames, Latent, MlpSpec, MoeSpec
 from ebbtide.models.layers.norms import BlockNorms, NormSpec
 from ebbtide.models.layers.recurrent import Mamba2Spec
 from ebbtide.models.tensors import Name
@@ -87,17 +87,6 @@ def _mlp(config: Config, module: str, gguf_suffix: str, width: int) -> MlpSpec:
 def _moe(config: Config, num_layers: int) -> MoeSpec:
     width = config.width("moe_intermediate_size", 7688)
     moe = mixtral.moe(config, num_layers, 8, width, key="n_routed_experts")
-    num_groups = config.divisor("n_group", moe.num_experts, "experts", 1)
-    group_size = moe.num_experts // num_groups
-    if group_size == 1 < num_groups:
-        raise config.wrong("n_group", "few enough to leave two experts in each group")
-    routing = SigmoidRouting(
-        choice_bias=Name("mixer.gate.e_score_correction_bias", "exp_probs_b.bias"),
-        scale=config.factor("routed_scaling_factor"),
-        epsilon=1e-20,
-        num_groups=num_groups,
-        top_groups=config.integer("topk_group", -(-moe.top_k // group_size), num_groups, 1),
-    )
     shared_width = config.width("moe_shared_expert_intermediate_size", 7688)
     shared = _mlp(config, "mixer.shared_experts", "_shexp", shared_width)
     latent = None
@@ -111,7 +100,7 @@ def _moe(config: Config, num_layers: int) -> MoeSpec:
         activation=shared.activation,
         gated=False,
         renormalize=config.boolean("norm_topk_prob", True),
-        sigmoid=routing,
+        sigmoid=mixtral.grouped_routing(config, moe, "mixer"),
         shared=shared,
         latent=latent,
     )
