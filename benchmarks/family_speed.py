@@ -4,8 +4,9 @@
     python benchmarks/family_speed.py DIR/*.gguf --peer-python FILE
 
 The cases are a prompt of 1,500 tokens in one step, that request decoding, and 16 short requests
-decoding. The roofline leaves out the rows that no logit and no cache needs. The two engines take
-turns, and each figure is the median of the rounds.
+decoding. The roofline leaves out the rows that no logit and no cache needs. Each round measures the
+machine's limits, and then each file in both engines. Noise only ever slows a run down, so each
+figure is the best of the rounds.
 
 For a hybrid it also gives the recurrent layers' share of the prompt's time, and what logging three
 drafts and applying them in the next step add to that step. Both are shares of the time without the
@@ -20,7 +21,7 @@ import json
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median, median_high
 
@@ -29,7 +30,7 @@ import numpy as np
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench.offline.kernels import step_roofline
-from ebbtide.bench.offline.limits import describe, measure_limits
+from ebbtide.bench.offline.limits import Limits, describe, measure_limits
 from ebbtide.bench.offline.roofline import model_cost
 from ebbtide.bench.report.results import cpu_name
 from ebbtide.config.model import ModelSettings
@@ -96,15 +97,20 @@ def rollback_share(timer, start):
     return median(shares)
 
 
+def step_time(run):
+    """Of a pair of chunks and their seconds."""
+    return run[1]["step"]
+
+
 def middle_run(runs):
-    """Of pairs of chunks and their seconds."""
-    return sorted(runs, key=lambda run: run[1]["step"])[len(runs) // 2]
+    return sorted(runs, key=step_time)[len(runs) // 2]
 
 
 def time_ours(model, args):
     """For each case its middle step's chunks and seconds; and the share of a rollback."""
     timer, slots = Timer(model, args.threads, args.prompt_len), range(NUM_REQUESTS)
-    timer([Chunk(slot, 0, SHORT_PROMPT) for slot in slots])  # also the warm-up
+    timer([Chunk(0, 0, args.prompt_len)])  # a warm-up, which faults in the scratch and the cache
+    timer([Chunk(slot, 0, SHORT_PROMPT) for slot in slots])
     steps = {
         MANY: [[Chunk(s, SHORT_PROMPT + at, 1) for s in slots] for at in range(NUM_STEPS[MANY])],
         PROMPT: [[Chunk(0, 0, args.prompt_len)]],
@@ -130,23 +136,17 @@ def time_llama_cpp(path, args):
     return {PROMPT: prompt, ONE: median_high(one), MANY: median_high(many)}
 
 
-def time_both(path, model, args):
-    rounds, theirs = [], []
-    for _ in range(args.rounds):
-        rounds.append(time_ours(model, args))
-        if args.peer_python:
-            theirs.append(time_llama_cpp(path, args))
-    cases = {case: middle_run([each[case] for each, _ in rounds]) for case in rounds[0][0]}
-    their_cases = {case: median(each[case] for each in theirs) for case in cases if theirs}
-    return cases, median(rollback for _, rollback in rounds), their_cases
-
-
-def report(path, args, limits):
-    """Prints a file's rows, and returns whether it meets every target."""
+def load(path):
     settings = ModelSettings(str(path))
-    model = build_model(fetch_model(settings), settings)
-    cost = model_cost(model)
-    cases, rollback, theirs = time_both(path, model, args)
+    return build_model(fetch_model(settings), settings)
+
+
+def report(path, rounds, their_rounds, limits, args):
+    """Prints a file's rows, and returns whether it meets every target."""
+    cost = model_cost(load(path))
+    cases = {case: min((each[case] for each, _ in rounds), key=step_time) for case in rounds[0][0]}
+    rollback = median(each for _, each in rounds)
+    theirs = {case: min(each[case] for each in their_rounds) for case in cases if their_rounds}
     verdicts = []
 
     def judged(text, is_met):
@@ -188,12 +188,20 @@ def main():
     add("--profile", action="store_true", help="also print the time of each kind of op")
     args = parser.parse_args()
 
-    limits = measure_limits(args.threads)
+    all_limits, ours, theirs = [], defaultdict(list), defaultdict(list)
+    for _ in range(args.rounds):
+        all_limits.append(measure_limits(args.threads))
+        print(describe(all_limits[-1]), file=sys.stderr)
+        for path in args.files:
+            ours[path].append(time_ours(load(path), args))
+            if args.peer_python:
+                theirs[path].append(time_llama_cpp(path, args))
+    limits = Limits.best_of(all_limits)
     print(f"{cpu_name()}, {args.threads} threads: {describe(limits)}")
     titles = ["file", "case", "tokens/s", "of the roofline", "llama.cpp", "lead"]
     titles += ["recurrence", "rollback"]
     print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
-    verdicts = [report(path, args, limits) for path in args.files]
+    verdicts = [report(path, ours[path], theirs[path], limits, args) for path in args.files]
     return int(not all(verdicts))
 
 

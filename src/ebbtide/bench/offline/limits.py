@@ -2,9 +2,10 @@
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, astuple, dataclass
 from functools import partial
+from typing import Self
 
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.isa import allowed_kernels, choose_kernels
@@ -25,6 +26,10 @@ class Limits:
     bandwidth: float  # bytes read a second
     flops: float  # with 16-bit weights: the best of FMA, bf16 dot products and the matrix unit
     int8_ops: float
+
+    @classmethod
+    def best_of(cls, repeats: Iterable[Self]) -> Self:
+        return cls(*map(max, zip(*map(astuple, repeats), strict=True)))
 
 
 def _best_rate(work: Callable[[], float], repeats: int) -> float:
@@ -80,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     num_threads = args.num_threads or default_num_threads()
     instruction_set = choose_kernels().name
     repeats = [measure_limits(num_threads) for _ in range(args.repeats)]
-    limits = Limits(*map(max, zip(*map(astuple, repeats), strict=True)))
+    limits = Limits.best_of(repeats)
     print(f"{cpu_name()}, {num_threads} threads, {instruction_set} kernels")
     print(describe(limits))
     result = {"num_threads": num_threads, "instruction_set": instruction_set, **asdict(limits)}
