@@ -19,6 +19,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from ebbtide.types import allowance
@@ -37,6 +38,8 @@ _MAX_WIDTH = 2**16
 _SHORT_VALUE = 4096
 _LIVE_COPIES = 4  # a template joins a message to its markers in several steps
 _PART_BYTES = 64
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_TYPES = frozenset({str, int, bool, list, dict, type(None)})
 
 
 class _Deadline:
@@ -174,9 +177,27 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         for name in _TAKE_A_WIDTH.intersection(self.filters):
             self.filters[name] = _with_bounded_width(self.filters[name])
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Plain data skips the checks, which are most of the time that a long chat takes.
+
+        Some templates go through all messages for each one.
+        """
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is dict and attribute == "get":
+            return obj.get
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, ...)
+            if type(value) in _PLAIN_TYPES:
+                return value
+        return super().getattr(obj, attribute)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _deadline.get().check()
-        if getattr(function, "__name__", None) in _TAKE_A_WIDTH:
+        name = getattr(function, "__name__", None)
+        if name == "get" and type(getattr(function, "__self__", None)) is dict and args:
+            return _bounded(function(*args))  # as in `getattr`
+        if name in _TAKE_A_WIDTH:
             _check_widths([*args, *kwargs.values()])
         return _bounded(super().call(context, function, *args, **kwargs))
 
