@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from ebbtide.chat.events import ToolCallArguments, ToolCallStart
+from ebbtide.chat.events import ToolCallArguments, ToolCallStart, joined
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.reply_parser import ReplyParser
 from ebbtide.chat.tool_parsers.base import Call
@@ -125,6 +125,20 @@ def read(form, text):
         ),
         ("harmony", ' to=functions.add<|channel|>analysis<|message|>{"a":1}', ("", "", [ADDED])),
         ("harmony", "<|channel|>analysis to=python code<|message|>1 + 1", ("1 + 1", "", [])),
+        ("harmony", "<|channel|>commentary to=python<|message|>1 + 1", ("1 + 1", "", [])),
+        ("harmony", "<|channel|>analysis to=repo.ls<|message|> {}", ("", "", [("repo.ls", {})])),
+        ("harmony", "<|channel|>final to=you<|message|>{}", ("", "{}", [])),
+        ("harmony", "<|channel|>commentary to=functions.now<|message|><|call|>", ("", "", [NOW])),
+        ("harmony", "<|channel|>commentary to=functions.nowjson<|message|>{}", ("", "", [NOW])),
+        ("harmony", f'<|channel|>commentary to=assistant{TO_ADD}{{"a":1}}', ("", "", [ADDED])),
+        ("harmony", f"<|channel|>commentary to=assistant{THOUGHT}Hm.", ("Hm.", "", [])),
+        ("harmony", f"<|channel|>analysis{FINAL}Yes.", ("", "Yes.", [])),
+        ("harmony", f"{THOUGHT}Hm.{FINAL}Yes.", ("Hm.", "Yes.", [])),
+        ("harmony", f'{THOUGHT}Hm.{NEXT}{TO_ADD}{{"a":1}}', ("Hm.", "", [ADDED])),
+        ("muse", f" to=self<|message|>Hm.{NEXT} to=add<|message|>{ATEM}", ("Hm.", "", [ADDED])),
+        ("gemma4", "<|channel><|channel>thought\n<channel|>A<|channel>tho", ("", "A", [])),
+        ("gemma4", "<|tool_call>call:now<tool_call|>", ("", "", [NOW])),
+        ("gemma4", "<|tool_call>call:add{'s':'a, b'}", ("", "", [("add", {"s": "a, b"})])),
         ("harmony", f"{TO_ADD}{{'a': 1}}", ("", "{'a': 1}", [])),
         ("harmony", f'{TO_ADD}{{"a": 1}}, "s": 2}}', ("", '{"a": 1}, "s": 2}', [])),
         ("muse", f" to=self<|message|>Hm.<|eom|>{NEXT} to=user<|message|>Yes", ("Hm.", "Yes", [])),
@@ -206,6 +220,23 @@ def test_the_prompt_and_settings_say_where_a_reply_begins(
 def test_vllms_name_gives_what_the_template_would(model, name, family):
     named = model.plan(template_of("llama"), settings={"tool_call_parser": name})
     assert named.form.tool_parser is model.plan(template_of(family)).form.tool_parser
+
+
+@pytest.mark.parametrize("ends_turn", [False, True])
+def test_a_call_with_no_body_is_whole_only_if_the_model_ended_it(model, ends_turn):
+    reader = ReplyParser(model.plan(template_of("harmony")).form)
+    _, _, calls = joined(reader.read(TO_ADD, True, ends_turn))
+    assert [call.arguments for call in calls] == ["{}"] * ends_turn
+
+
+def test_what_a_grammar_took_for_thinking_is_no_part_of_the_answer(model):
+    form = model.plan(template_of("harmony"), asked=StructuredOutputsParams(json_object=True)).form
+    assert read(form, f"{THOUGHT}A{FINAL}B<|end|>{NEXT}{FINAL}{{}}")[1] == "{}"
+
+
+def test_ministral_may_call_without_ending_its_thinking(model):
+    form = model.plan(template_of("new mistral"), ending="{# [THINK] #}").form
+    assert read(form, "[THINK]Hm.[TOOL_CALLS]now[ARGS]{}") == ("Hm.", "", [NOW])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,6 +1,7 @@
 """In every format, a call streams as it is written and joins to the reply that comes whole."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -88,6 +89,39 @@ def test_streamed_arguments_join_to_the_whole_also_when_they_are_cut_off(client,
     assert call.function.arguments.startswith(begun.function.arguments)
     with pytest.raises(json.JSONDecodeError):
         json.loads(begun.function.arguments)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gpt-oss", "gemma-4-31B-it", "Muse-Glimmer-30B", "GLM-4.7-Flash"),
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+    ],
+)
+def test_an_agent_sends_back_what_it_got_even_if_that_was_cut_off(client, shared_data, name):
+    template = (shared_data / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    messages = [{"role": "user", "content": "Hello"}]
+    fields = {"messages": messages, "tools": tools_of(write=WRITE, now=None)}
+    fields["extra_body"] = {"chat_template": template, "reasoning_effort": "none"}
+    fields["logit_bias"] = HASTE | {IDS["[THINK]"]: -100}
+    steps = [
+        ("write", "return", "stop"),
+        ("now", None, "tool_calls"),
+        ("write", None, "tool_calls"),
+    ]
+    for number, (tool, stop, reason) in enumerate(steps):
+        named = {"type": "function", "function": {"name": tool}}
+        [choice] = both_ways(client, "hermes", **fields, tool_choice=named, stop=stop)
+        [call] = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content) == (reason, None)
+        result = {"role": "tool", "tool_call_id": call.id, "content": f"Result {number}"}
+        messages += (choice.message, result)
+    fields["extra_body"]["return_token_ids"] = True
+    reply = client.chat.completions.create(model="own", max_tokens=1, tool_choice="none", **fields)
+    body = {"model": "own", "tokens": reply.prompt_token_ids}
+    url = str(client.base_url.join("/detokenize"))
+    prompt = client.post(url, body=body, cast_to=object)["prompt"]
+    assert re.search("Hello.*def f.*Result 0.*now.*Result 1.*def f.*Result 2", prompt, re.DOTALL)
 
 
 def test_each_choice_counts_its_own_calls(client):

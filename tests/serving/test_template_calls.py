@@ -1,5 +1,6 @@
 """Every published template renders as in transformers, and the calls that it writes are read."""
 
+import itertools
 import json
 import re
 from typing import NamedTuple
@@ -211,10 +212,60 @@ def test_gpt_oss_gets_all_of_a_history_that_its_template_would_refuse(load):
     messages[1]["content"] = "One moment."
     level = {"enum": [1, 2], "default": 1}
     prompt = load("gpt-oss").plan(messages, tools_of(write=record(level=level))).prompt
-    parts = ["default: 1", "One moment.", "analysis<|message|>Think a1.", "to=functions.write"]
+    parts = ["default: 1", "analysis<|message|>Think a1.", "commentary<|message|>One moment."]
+    parts += ["to=functions.write"]
     parts += ["functions.write to=assistant", "Did a10", "to=functions.now", "Did a11"]
     places = [prompt.index(part) for part in parts]
     assert places == sorted(places)
+
+
+def agent_loop(text):
+    """Two rounds, each as the server returned it."""
+    messages = [QUESTION]
+    for number in range(2):
+        call = {"id": f"call_{number}", "function": {"name": "now", "arguments": "{}"}}
+        thought = {"role": "assistant", "content": text, "reasoning": f"Think {number}."}
+        messages.append(thought | {"tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": f"Did {number}."})
+    return messages
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "Muse-Glimmer-30B"])
+def test_text_beside_a_call_goes_back_as_the_model_wrote_it(load, name):
+    template, messages = load(name), agent_loop("Wait.")
+    prompts = [template.plan(messages[:length]).prompt for length in (1, 3, 5)]
+    form = template.plan([QUESTION]).form
+    for number, (before, after) in enumerate(itertools.pairwise(prompts)):
+        assert after.startswith(before)
+        reply = after.removeprefix(before).partition(template.family.end)[0]
+        assert read_as(form, [reply]) == (f"Think {number}.", "Wait.", [("now", {})])
+        assert reply.index("Think") < reply.index("Wait.")
+    assert template.plan(agent_loop("\n")).prompt == template.plan(agent_loop(None)).prompt
+
+
+def test_gpt_oss_keeps_the_text_of_earlier_turns_and_the_thinking_of_this_one(load):
+    earlier = [*agent_loop("Earlier."), {"role": "assistant", "content": "Done."}]
+    prompt = load("gpt-oss").plan(earlier + agent_loop("Wait.")).prompt
+    assert [prompt.count(text) for text in ("Earlier.", "Wait.", "Think")] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["gemma-4-31B-it", "gemma-4-E2B-it"])
+@pytest.mark.parametrize("thinks", [False, True])
+def test_gemma_has_the_turn_after_a_result(load, name, thinks):
+    thought = "<|channel>thought\n" if thinks else ""
+    for text, end in ((None, "<tool_response|>"), ("Wait.", "Wait.<turn|>\n<|turn>model\n")):
+        chat = load(name).plan(agent_loop(text), chat_template_kwargs={"enable_thinking": thinks})
+        assert chat.prompt.endswith(end + thought)
+        reply = "Hm.<channel|>Yes." if thinks else "Yes."
+        assert read_as(chat.form, [reply]) == ("Hm." if thinks else "", "Yes.", [])
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma-4-31B-it"])
+def test_tools_that_a_template_fails_on_leave_it_the_history(load, name):
+    tools = tools_of(now=record(at={"type": "object", "properties": {"a": {}}, "required": True}))
+    prompt, usual = (load(name).plan(agent_loop(None), each).prompt for each in (tools, TOOLS))
+    assert '"required": true' in prompt
+    assert prompt.partition("Hello")[2] == usual.partition("Hello")[2]
 
 
 @pytest.mark.parametrize(
@@ -229,6 +280,21 @@ def test_gpt_oss_gets_all_of_a_history_that_its_template_would_refuse(load):
 )
 def test_an_effort_becomes_one_that_the_model_knows(load, name, effort, expected):
     assert expected in load(name).plan([QUESTION], reasoning_effort=effort).prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [("Qwen3.5-4B", "qwen3_5"), ("Qwen3-Coder-Next", "qwen3_5"), ("gemma-4-31B-it", "gemma4")],
+)
+def test_a_published_response_template_changes_no_call(load, model, monkeypatch, name, model_type):
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as PUBLISHED
+
+    [declared] = [each for types, each in PUBLISHED.items() if model_type in types]
+    monkeypatch.setattr(model.tokenizer, "response_template", declared)
+    template = load(name)
+    chat = template.plan([QUESTION], chat_template_kwargs=THINKS)
+    reply = template.reply_with(CALLS, TOOLS, chat.prompt)
+    assert read_as(chat.form, [*reply, ""])[1:] == ("", CALLS)
 
 
 def test_muse_is_told_the_schema_of_its_answer(load):

@@ -7,7 +7,8 @@ from ebbtide.chat.scanner import Waiting
 from ebbtide.sampling_params import Thinking
 
 _TAGS = ("<think>", "</think>")
-_GEMMA = ("<|channel>thought", "<channel|>")
+_CHANNEL = "<|channel>"
+_GEMMA = (f"{_CHANNEL}thought", "<channel|>")
 # By the values of `reasoning_parser`. The others mean `_TAGS`.
 _MARKERS = {
     "gemma4": _GEMMA,
@@ -54,7 +55,10 @@ def layout_of(markers: tuple[str, str] | None, template: str) -> Layout:
 
 @dataclass(frozen=True)
 class _ThoughtChannel(Layout):
-    """Gemma 4 may open it after some text, or again when the prompt has closed it."""
+    """Gemma 4 may open it after some text, or again when the prompt has closed it.
+
+    A marker that stands alone is dropped.
+    """
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -63,10 +67,12 @@ class _ThoughtChannel(Layout):
     def read(self, reply: Reply) -> Waiting[None]:
         start, end = _GEMMA
         yield from reply.read_start()
-        while (yield from reply.read_text((start, end))):
-            if not (yield from reply.scanner.accept(end)):
+        while (yield from reply.read_text((_CHANNEL, end))):
+            if (yield from reply.scanner.is_at(start)):
                 reply.reasoning.begin_part()
                 yield from reply.read_thinking(Thinking(start, end))
+            elif not (yield from reply.scanner.accept_closing(start)):
+                yield from reply.scanner.accept_any((_CHANNEL, end))
 
 
 @dataclass(frozen=True)

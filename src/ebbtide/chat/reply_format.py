@@ -29,7 +29,7 @@ class ReplyFormat:
     def after(self, prompt: str, continued: str, is_held: bool) -> tuple[Layout, Thinking | None]:
         """`continued` is the text that the reply goes on from. A grammar may hold its calls."""
         if self.channels is not None:
-            channels = Channels.after(prompt, self.channels, self.has_reasoning)
+            channels = Channels.after(prompt, self.channels, self.has_reasoning, is_held)
             return channels, channels.thinking
         thinking = self.markers and thinking_after(prompt, continued, self.markers)
         if self.declared is None:
@@ -54,8 +54,12 @@ def choose_reply_format(
     markers = thinking_markers(parser, template)
     channels = choose_channels(parser, tool_parser, template)
     own = ReplyFormat(template, parser != "none", tool_parser, markers, channels)
-    if channels is not None or declared is None or declared.says_no_more_than(tool_parser, markers):
+    if channels is not None or declared is None:
         return own
+    # A family's models share one declaration, even those whose chat template has no thinking.
+    known = markers or thinking_markers(parser, "".join(declared.thinking_markers or ()))
+    if declared.says_no_more_than(tool_parser, known):
+        return replace(own, markers=known)
     calls = declared.format if settings.tool_call_parser == "auto" else None
     reads_calls = calls is not None and (calls.can_write or offer.choice != "required")
     if offer.callable_tools and not reads_calls:

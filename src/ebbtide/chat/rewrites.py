@@ -185,12 +185,13 @@ def _with_one_call_a_turn(conversation: list[Message]) -> list[Message]:
 
 
 def _with_text_before_calls(conversation: list[Message]) -> list[Message]:
-    """Some templates write a turn's calls or its text, but not both."""
-    result = []
+    """Some templates write a turn's calls or its text, but not both. Thinking stays first."""
+    result: list[Message] = []
     for message in conversation:
         if "tool_calls" in message and message["content"].strip():
-            result.append({"role": message["role"], "content": message["content"]})
-            result.append(message | {"content": ""})
+            text = message | {"end_turn": False}  # Muse's template would end the turn here
+            calls = text.pop("tool_calls")
+            result += (text, {"role": message["role"], "content": "", "tool_calls": calls})
         else:
             result.append(message)
     return result

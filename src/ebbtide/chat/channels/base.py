@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ebbtide.chat.readers.json_values import copy_json
 from ebbtide.chat.reply_parser import Layout, Reply
-from ebbtide.chat.scanner import MalformedError, Scanner, Waiting
+from ebbtide.chat.scanner import MalformedError, Waiting
 from ebbtide.chat.tool_parsers.base import CallWriter, ToolParser
 from ebbtide.sampling_params import Thinking
 
@@ -30,16 +30,24 @@ class ChannelFormat(ToolParser):
     thought_header: str
     effort_variable: str  # the template's
     efforts: tuple[str, ...]  # that the model knows; its template takes any word
+    opening = ""
+    bare_start = ""
+    leaves_history_to_template = True
 
     @property
     def body_ends(self) -> tuple[str, ...]:
         return (*self.message_ends, *self.turn_ends)
 
+    @property
+    def whole_headers(self) -> tuple[str, ...]:
+        """They begin a message even if the model has forgotten to end its thoughts."""
+        return (ASSISTANT + CHANNEL, f"{ASSISTANT} to=", self.answer_header)
+
     @abstractmethod
     def is_thought(self, header: str) -> bool: ...
 
     def called_in(self, header: str, names: Collection[str]) -> str | None:
-        """The tool whose arguments, as JSON, are all of the body."""
+        """The tool whose arguments, as JSON, are all of the body. It need not be among `names`."""
         return None
 
 
@@ -48,14 +56,18 @@ class Channels(Layout):
     format: ChannelFormat
     begun: str = ""  # as much of the first header as the prompt has written
     has_reasoning: bool = True  # or else thoughts are content
+    is_held: bool = False  # by a grammar, which begins only where the thoughts are properly ended
 
     @classmethod
-    def after(cls, prompt: str, format: ChannelFormat, has_reasoning: bool) -> "Channels":
+    def after(
+        cls, prompt: str, format: ChannelFormat, has_reasoning: bool, is_held: bool
+    ) -> "Channels":
         _, start, last = prompt.rpartition(ASSISTANT)
         header, message, _ = last.partition(MESSAGE)
         is_open = start and not last.rstrip().endswith(format.body_ends) and START not in last
         is_begun = is_open and len(header) <= _LONGEST_HEADER
-        return cls(format, (header + message).rstrip() if is_begun else "", has_reasoning)
+        begun = (header + message).rstrip() if is_begun else ""
+        return cls(format, begun, has_reasoning, is_held)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -107,12 +119,17 @@ class Channels(Layout):
     def _read_body(self, reply: Reply, header: str) -> Waiting[None]:
         """Passes its end too."""
         scanner, calls, ends = reply.scanner, reply.calls, self.format.body_ends
-        if calls is not None and (name := self.format.called_in(header, calls.names)):
-            yield from reply.read_calls(_copy_call(scanner, calls, name, ends))
+        name = None if calls is None else self.format.called_in(header, calls.names)
+        if calls is not None and name and name not in calls.names:
+            yield from scanner.skip_space()
+            name = name if (yield from scanner.is_at("{")) else None  # such as Python's code
+        if calls is not None and name:
+            yield from reply.read_calls(_copy_call(reply, calls, name, ends))
         elif self.format.is_thought(header):
             thoughts = reply.reasoning if self.has_reasoning else reply.content
             thoughts.begin_part()
-            yield from scanner.copy_until(ends, thoughts.write)
+            headers = () if self.is_held else self.format.whole_headers
+            yield from scanner.copy_until(ends + headers, thoughts.write)
             yield from scanner.accept_any(ends)
             return
         elif header:
@@ -126,11 +143,13 @@ class Channels(Layout):
             reply.content.write(end + space)  # the text only speaks of the marker
 
 
-def _copy_call(
-    scanner: Scanner, calls: CallWriter, name: str, ends: tuple[str, ...]
-) -> Waiting[None]:
+def _copy_call(reply: Reply, calls: CallWriter, name: str, ends: tuple[str, ...]) -> Waiting[None]:
+    scanner = reply.scanner
     calls.start(name)
     yield from scanner.skip_space()
+    is_over = not (yield from scanner.peek()) and reply.has_ended_turn
+    if is_over or (yield from scanner.is_at_any(ends)):
+        return calls.write("{}")
     if not (yield from scanner.is_at("{")):
         raise MalformedError
     yield from copy_json(scanner, calls.write)

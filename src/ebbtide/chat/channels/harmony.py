@@ -6,7 +6,6 @@
 The recipient may also stand before the channel. A call ends with `<|call|>`, and so does the turn.
 """
 
-import re
 from collections.abc import Collection, Sequence
 
 from ebbtide.chat.channels.base import (
@@ -18,17 +17,16 @@ from ebbtide.chat.channels.base import (
     START,
     ChannelFormat,
 )
+from ebbtide.chat.messages import Message
 from ebbtide.chat.tool_parsers.base import Call, Term
 
 _END, _CALL = "<|end|>", "<|call|>"
 _COMMENTARY = f"{CHANNEL}commentary"
 _NAMESPACE = "functions."
-_ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
+_ROLES = ("assistant", "user", "all")  # recipients that are no tools
 
 
 class Harmony(ChannelFormat):
-    opening = ""
-    bare_start = ""
     triggers = ()
     markers = (START, CHANNEL, CONSTRAIN, MESSAGE, _END)
     turn_ends = ("<|return|>", _CALL)
@@ -50,14 +48,39 @@ class Harmony(ChannelFormat):
         return _NAMESPACE + name
 
     def is_thought(self, header: str) -> bool:
-        return _ANALYSIS.search(header) is not None
+        """So is the use of a tool that the model was trained with, such as `python`."""
+        is_own_tool = any(not each.startswith(_NAMESPACE) for each in _tools_in(header))
+        return is_own_tool or _channel_of(header).startswith("analysis")
 
     def called_in(self, header: str, names: Collection[str]) -> str | None:
-        """Other recipients are tools that the model was trained with, such as `python`."""
-        found = RECIPIENT.search(header)
-        if found is None or not (found[1].startswith(_NAMESPACE) or found[1] in names):
-            return None
-        return found[1].removeprefix(_NAMESPACE)
+        tools = [each.removeprefix(_NAMESPACE) for each in _tools_in(header)]
+        # The model may leave out the space before the type of the body.
+        spellings = (name for each in tools for name in (each, each.removesuffix("json")))
+        return next((name for name in spellings if name in names), tools[0] if tools else None)
+
+    def repair(self, conversation: list[Message]) -> list[Message]:
+        """The template takes thinking or text before a call, and writes either as `analysis`.
+
+        So in the turn that is under way, the text joins the thinking as a message of its own. As an
+        answer, it would make the template drop all the thinking before it. In earlier turns, where
+        the template drops both, it does become an answer.
+        """
+        repaired = []
+        is_answered = False
+        for given in reversed(conversation):
+            message, text, thinking = dict(given), given["content"], given.get("thinking")
+            if "tool_calls" not in message:
+                is_answered |= message["role"] == "assistant"
+            elif not text.strip():
+                message["content"] = ""
+            elif not is_answered:
+                start = f"{thinking}{_END}{ASSISTANT}{_COMMENTARY}{MESSAGE}" if thinking else ""
+                message |= {"content": "", "thinking": start + text}
+            else:
+                repaired.append(message | {"content": ""})
+                message = {"role": "assistant", "content": text}
+            repaired.append(message)
+        return repaired[::-1]
 
     def write(self, calls: Sequence[Call]) -> str:
         return (_CALL + ASSISTANT).join(
@@ -77,3 +100,15 @@ class Harmony(ChannelFormat):
             for kind in ("", " json", f" {CONSTRAIN}json", f"{CONSTRAIN}json")
         ]
         return f"({' | '.join(headers)}) {arguments}"
+
+
+def _channel_of(header: str) -> str:
+    """With what follows it. Of several, the last counts: the model has corrected itself."""
+    _, marker, rest = header.rpartition(CHANNEL)
+    return rest.lstrip() if marker else ""
+
+
+def _tools_in(header: str) -> list[str]:
+    is_answer = _channel_of(header).startswith("final")
+    recipients = (each for each in RECIPIENT.findall(header) if each not in _ROLES)
+    return [each for each in recipients if each.startswith(_NAMESPACE) or not is_answer]

@@ -25,8 +25,6 @@ _NAME = re.compile(r'[^"<\n]*')
 
 
 class MuseGlimmer(ChannelFormat):
-    opening = ""
-    bare_start = ""
     triggers = (_OPEN, _INVOKE)
     markers = (START, MESSAGE, _END, _OPEN, _CLOSE, _INVOKE, *_TAGS)
     turn_ends = ("<|eot|>",)

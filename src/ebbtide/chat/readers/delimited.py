@@ -17,7 +17,7 @@ from ebbtide.chat.readers.json_values import (
     read_key,
     spell_json,
 )
-from ebbtide.chat.readers.literals import escaped, typed_word, unquoted, whole_literal
+from ebbtide.chat.readers.literals import copy_literal, escaped, typed_word, unquoted, whole_literal
 from ebbtide.chat.scanner import MalformedError, Scanner, Waiting, Write
 from ebbtide.chat.tool_parsers.arguments import ALL_KINDS, ANY_PARAMETERS, ParameterTypes
 
@@ -28,7 +28,7 @@ _WORD = re.compile(r"[\w.+:\s-]*")
 
 
 class DelimitedReader:
-    """`ends` are markers that no key holds. `is_lax` takes a string that lacks its markers."""
+    """`ends` are markers that no key holds. `is_lax` takes a bare string, or Python's."""
 
     def __init__(
         self, scanner: Scanner, quotes: Quotes, ends: tuple[str, ...] = (), is_lax: bool = False
@@ -36,6 +36,7 @@ class DelimitedReader:
         self._scanner = scanner
         self._quotes = quotes
         self._openings = tuple(opening for opening, _ in quotes)
+        self._string_starts = (*self._openings, '"', "'") if is_lax else (*self._openings, '"')
         self._ends = ends
         self._is_lax = is_lax
 
@@ -68,14 +69,16 @@ class DelimitedReader:
             return (yield from read_key(scanner))
         else:
             yield from scanner.pass_until((":", *self._ends), parts.append)
-            parts = ["".join(parts).rstrip()]
+            key = "".join(parts).rstrip()
+            is_quoted = self._is_lax and len(key) > 1 and key[0] == key[-1] == "'"
+            parts = [key[1:-1] if is_quoted else key]
         yield from scanner.expect(":")
         return "".join(parts)
 
     def _read_word(self) -> Waiting[str]:
         """Empty in front of a string, an array or an object."""
         yield from self._scanner.skip_space()
-        if (yield from self._scanner.is_at_any(self._openings)):
+        if (yield from self._scanner.is_at_any(self._string_starts)):
             return ""
         return (yield from self._scanner.run(_BARE if self._is_lax else _WORD)).rstrip()
 
@@ -92,7 +95,7 @@ class DelimitedReader:
         if word:
             is_text = self._is_lax and whole_literal(word) is None
             write(spell_json(word) if is_text else typed_word(word, kinds))
-        elif (yield from scanner.is_at_any((*self._openings, '"'))):
+        elif (yield from scanner.is_at_any(self._string_starts)):
             parts: list[str] = []
             yield from self._copy_string(write if "string" in kinds else parts.append, closing)
             if parts:
@@ -113,7 +116,8 @@ class DelimitedReader:
 
     def _copy_string(self, write: Write, closing: str) -> Waiting[None]:
         if not (yield from self._scanner.is_at_any(self._openings)):
-            return (yield from copy_json(self._scanner, write))
+            copy = copy_literal if self._is_lax else copy_json
+            return (yield from copy(self._scanner, write))
         write('"')
         yield from self._copy_delimited(lambda text: write(escaped(text)), (",", closing))
         write('"')

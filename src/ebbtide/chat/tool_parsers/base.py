@@ -175,6 +175,10 @@ class ToolParser(ABC):
         """Restates what OpenAI's protocol allows and this family's templates refuse."""
         return conversation
 
+    def with_open_turn(self, prompt: str) -> str:
+        """For templates that can leave out the generation prompt that they were asked for."""
+        return prompt
+
     def write_object(self, call: Call) -> str:
         return f"{self._before_arguments(call.name)}{call.arguments}}}"
 

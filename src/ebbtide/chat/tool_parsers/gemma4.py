@@ -15,6 +15,7 @@ from ebbtide.chat.tool_parsers.base import Call, CallWriter, Term, ToolParser
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _CALL = "call:"
+_TURN_END, _MODELS_TURN, _THOUGHT = "<turn|>\n", "<|turn>model\n", "<|channel>thought\n"
 _NAME = re.compile(r"[^{<\n]*")
 
 
@@ -24,6 +25,7 @@ class Gemma4(ToolParser):
     markers = (_OPEN, _CLOSE, _QUOTE)
     call_in_thinking = _OPEN
     turn_ends = ("<turn|>", "<|tool_response>")
+    leaves_history_to_template = True
     syntax = ArgumentSyntax(
         before_key="",
         after_key=":",
@@ -46,9 +48,11 @@ class Gemma4(ToolParser):
         yield from scanner.skip_space()
         yield from scanner.expect(_CALL)
         name = (yield from scanner.run(_NAME)).strip()
-        if not (yield from scanner.is_at("{")):
+        if not (yield from scanner.is_at_any(("{", _CLOSE))):
             raise MalformedError
         calls.start(name)
+        if (yield from scanner.accept(_CLOSE)):
+            return calls.write("{}")
         reader = DelimitedReader(scanner, ((_QUOTE, _QUOTE),), (_CLOSE,), is_lax=True)
         yield from reader.copy_object(calls.write, calls.types_of(name))
         yield from scanner.skip_space()
@@ -69,6 +73,13 @@ class Gemma4(ToolParser):
 
     def call_starts(self, name: str) -> tuple[str, ...]:
         return (f"{_OPEN}{_CALL}{name}{{",)
+
+    def with_open_turn(self, prompt: str) -> str:
+        """After the results of calls that had text beside them, its templates end the turn."""
+        closed = prompt.removesuffix(_THOUGHT)
+        if not closed.endswith(_TURN_END):
+            return prompt
+        return closed + _MODELS_TURN + prompt[len(closed) :]
 
 
 def _written(value: Any) -> str:

@@ -27,6 +27,7 @@ class MistralArray(ToolParser):
     opening = _CALLS
     triggers = (_CALLS,)
     markers = (_CALLS, _ID, _ARGUMENTS)
+    call_in_thinking = _CALLS
 
     def is_taught_by(self, template: str) -> bool:
         return _CALLS in template

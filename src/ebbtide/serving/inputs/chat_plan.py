@@ -135,6 +135,8 @@ class ChatPlanner:
             if offer.choice != "none":
                 conversation = with_instructions(conversation, tools, tool_parser or COMMON_FORMAT)
         prompt, render = render_whole(self._formatter, conversation, options, written_format)
+        if options.add_generation_prompt and conversation[-1]["role"] == "tool":
+            prompt = written_format.with_open_turn(prompt)
         checkpoints = shared_lengths(prompt, conversation, render) if finds_checkpoints else ()
         if are_described and offer.choice != "none":
             self._give_notice()
