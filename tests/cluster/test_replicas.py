@@ -56,6 +56,16 @@ def test_replies_and_streams_are_those_of_one_engine(server, model):
         assert text_of(server.complete(stream=True, **fields).chunks) == expected.outputs[0].text
 
 
+def test_a_call_streams_through_the_front(server):
+    city = {"properties": {"city": {"const": "Oslo " * 40}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": city}}]
+    fields = {"tools": tools, "tool_choice": tools[0], "max_tokens": 400}
+    choices = [chunk["choices"][0] for chunk in server.chat(stream=True, **fields).chunks]
+    parts = [call["function"] for each in choices for call in each["delta"].get("tool_calls", ())]
+    assert (parts[0]["name"], choices[-1]["finish_reason"]) == ("go", "tool_calls")
+    assert json.loads("".join(part["arguments"] for part in parts)) == {"city": "Oslo " * 40}
+
+
 def test_requests_with_no_seed_differ_from_replica_to_replica(server):
     replies = [server.complete(model="other", temperature=1, max_tokens=20) for _ in range(2)]
     assert replies[0].json["choices"][0]["text"] != replies[1].json["choices"][0]["text"]
