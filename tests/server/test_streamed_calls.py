@@ -124,6 +124,19 @@ def test_an_agent_sends_back_what_it_got_even_if_that_was_cut_off(client, shared
     assert re.search("Hello.*def f.*Result 0.*now.*Result 1.*def f.*Result 2", prompt, re.DOTALL)
 
 
+def test_tokenize_counts_the_schema_that_a_template_is_given(client):
+    asked = {"type": "json_schema", "json_schema": {"name": "answer", "schema": record(a=DIGIT)}}
+    body = {"model": "own", "messages": [{"role": "user", "content": "Hello"}]}
+    body["chat_template"] = "{{ response_format }}" + CHAT_TEMPLATE
+    url = str(client.base_url.join("/tokenize"))
+    plain = client.post(url, body=body, cast_to=object)
+    body["response_format"] = asked
+    told = client.post(url, body=body, cast_to=object)
+    body |= {"max_tokens": 1, "return_token_ids": True}
+    reply = client.post("/chat/completions", body=body, cast_to=object)
+    assert reply["prompt_token_ids"] == told["tokens"] != plain["tokens"]
+
+
 def test_each_choice_counts_its_own_calls(client):
     tools = tools_of(go=record(a=DIGIT))
     eager = {"logit_bias": {IDS["<|tool_call>"]: 50}, "max_tokens": 60}

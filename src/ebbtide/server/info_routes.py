@@ -15,6 +15,7 @@ from ebbtide.server.openai import replies
 from ebbtide.server.openai.decoding import decode_request
 from ebbtide.server.openai.logprobs import NUMBERS_PER_BATCH
 from ebbtide.server.openai.requests import DetokenizeRequest, TokenizeRequest
+from ebbtide.server.openai.response_format import structured_outputs_of
 from ebbtide.server.openai.translation import chat_of
 from ebbtide.serving.models import ServedModel
 from ebbtide.tokenizer.tokenizer import Tokenizer
@@ -112,7 +113,8 @@ def _tokenize(context: Context, body: bytearray) -> tuple[ServedModel, Int32Arra
     if (request.prompt is None) == (request.messages is None):
         raise InvalidRequestError("give either prompt or messages.", "prompt")
     if request.prompt is None:
-        text = model.inputs.chats.plan(*chat_of(request, context.settings)).prompt
+        chat = chat_of(request, context.settings)
+        text = model.inputs.chats.plan(*chat, asked=structured_outputs_of(request)).prompt
         add_special_tokens = bool(request.add_special_tokens)
     else:
         text, add_special_tokens = request.prompt, request.add_special_tokens is not False

@@ -164,6 +164,10 @@ class TokenizeRequest(Struct, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    # Some templates tell the model the schema of its answer.
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
 
 
 class DetokenizeRequest(Struct, kw_only=True):

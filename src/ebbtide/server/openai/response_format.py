@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ebbtide.sampling_params import KINDS, StructuredOutputsParams
-from ebbtide.server.openai.requests import GenerationRequest, ResponseFormat
+from ebbtide.server.openai.requests import GenerationRequest, ResponseFormat, TokenizeRequest
 from ebbtide.types.errors import InvalidRequestError
 
 _GUIDED = {
@@ -18,9 +18,12 @@ _GUIDED = {
 }
 
 
-def structured_outputs_of(request: GenerationRequest) -> StructuredOutputsParams | None:
+def structured_outputs_of(
+    request: GenerationRequest | TokenizeRequest,
+) -> StructuredOutputsParams | None:
     """The options in `structured_outputs` hold for a constraint in any of the fields."""
-    options: dict[str, Any] = {"whitespace_pattern": request.guided_whitespace_pattern}
+    whitespace = getattr(request, "guided_whitespace_pattern", None)
+    options: dict[str, Any] = {"whitespace_pattern": whitespace}
     asked: dict[str, tuple[str, Any]] = {}  # the kind and the constraint, by the field's name
     if request.structured_outputs is not None:
         for name, value in msgspec.structs.asdict(request.structured_outputs).items():
@@ -31,7 +34,7 @@ def structured_outputs_of(request: GenerationRequest) -> StructuredOutputsParams
             else:
                 options[name] = value
     for name, kind in _GUIDED.items():
-        if (value := getattr(request, name)) is not None:
+        if (value := getattr(request, name, None)) is not None:
             asked[name] = (kind, value)
     if request.response_format is not None and request.response_format.type != "text":
         # Clients send json_object as a matter of course, beside a schema that says more.
