@@ -11,7 +11,13 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from tests.checkpoints import CHAT_TEMPLATE, END_TOKEN, SPECIAL_TOKENS, read_tensors
+from tests.checkpoints import (
+    CHAT_TEMPLATE,
+    END_TOKEN,
+    SPECIAL_TOKENS,
+    read_tensors,
+    write_checkpoint,
+)
 from tests.hybrid_gguf_files import ARCHITECTURES, converted_hybrid
 
 _ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
@@ -38,6 +44,8 @@ _KEYS = {
 }
 # Where the scales lie in a block of each K type, which the package cannot make.
 _SCALE_BYTES = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210)}
+# Likewise for the other types that it cannot make: the first byte of a 16-bit scale.
+_SCALE_AT = {Type.Q2_K: 80, Type.Q3_K: 108} | {each: 0 for each in Type if each.name[:2] == "IQ"}
 
 
 def write_gguf(path, metadata, tensors, types=Type.F32, tensors_per_part=0) -> Path:
@@ -72,7 +80,22 @@ def _encoded(values, stored):
         scales = blocks[:, _SCALE_BYTES[stored]].view(np.float16)
         scales[:, 0] = random.uniform(0.5, 1, len(blocks)) * values.std() / 1000
         scales[:, 1:] = 8 * scales[:, :1]
+    elif stored == Type.NVFP4:
+        blocks[:, :4] = random.integers(1, 24, size=(len(blocks), 4))
+    elif stored in _SCALE_AT:
+        scales = random.uniform(0.5, 1, len(blocks))
+        _set_scales(blocks, stored, scales)
+        _set_scales(blocks, stored, scales * values.std() / gguf.dequantize(blocks, stored).std())
     return blocks.reshape(*values.shape[:-1], -1)
+
+
+def _set_scales(blocks, stored, scales):
+    halves, at = scales.astype(np.float16).view(np.uint16), _SCALE_AT[stored]
+    if stored == Type.IQ1_M:  # a quarter of it tops each of the last four words
+        words = blocks[:, -8:].view(np.uint16)
+        words[:] = words & 0xFFF | (halves[:, None] >> np.uint16([0, 4, 8, 12])) << 12
+    else:  # Q2_K's depth follows its scale
+        blocks[:, at : at + (4 if stored == Type.Q2_K else 2)].view(np.uint16)[:] = halves[:, None]
 
 
 def converted(folder):
@@ -143,6 +166,17 @@ def vocabulary(folder):
         "tokenizer.ggml.eos_token_id": END_TOKEN,
         "tokenizer.chat_template": CHAT_TEMPLATE,
     }
+
+
+def save_in_small_types(folder):
+    """A folder with one GGUF file, whose matrices are in Q3_K, IQ3_S and IQ4_XS."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    source = write_checkpoint(folder / "source", **sizes)
+
+    def type_of(name):
+        return Type.IQ4_XS if "attn_v" in name else Type.IQ3_S if "ffn" in name else Type.Q3_K
+
+    return convert(source, folder / "m.gguf", type_of)
 
 
 def convert(folder, path, types=Type.F32, **options) -> Path:

@@ -13,6 +13,8 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.loader import ModelLoader, open_backend
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.weights.files import locate_model
+from ebbtide.weights.gguf.blocks import TYPES
+from ebbtide.weights.gguf.model import open_gguf
 from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.stored import FLOAT_TYPES
 from fuzz.target import NotAnInputError, Target, as_object, as_seeds
@@ -64,6 +66,11 @@ _GGUF_MODELS = (
     ("qwen3", {"attention.key_length": 16}, _BYTE_LEVEL | {"tokenizer.ggml.pre": "qwen2"}),
     ("gemma2", {"attention.sliding_window_pattern": [True]}, _SENTENCEPIECE),
     ("gemma3", {"attention.sliding_window": 5}, _SENTENCEPIECE | {"general.sampling.temp": 0.5}),
+    (
+        "gemma3",
+        {"rope.global.freq_base": 1e6, "mm.tokens_per_image": 4},
+        _SENTENCEPIECE,
+    ),  # Ollama's
     ("phi3", {"rope.dimension_count": 8}, _SENTENCEPIECE | {"general.name": "Phi-3"}),
     ("gpt2", {"attention.layer_norm_epsilon": 1e-5}, _BYTE_LEVEL),
 )
@@ -81,11 +88,20 @@ _clock = itertools.count(1)
 
 @contextlib.contextmanager
 def gguf_file(folder):
-    seed = _gguf_bytes(_gguf_metadata(*_GGUF_MODELS[0]))
+    """A model whose rows hold every type is too large to mutate, so some seeds are one tensor."""
+
+    def parse(data):
+        _write(path := folder / "model.gguf", data)
+        if len(tensors := open_gguf(path).tensors) != 1:
+            return load(data)
+        (tensor,) = tensors.values()
+        return tensor.read(0, tensor.shape[0])
+
+    seeds = [_gguf_bytes(_gguf_metadata(*_GGUF_MODELS[0]))]
+    for number, stored in TYPES.items():
+        seeds.append(_gguf_bytes({}, {"w": (number, stored.num_bytes(256) / 8, 2, 256)}))
     with _loader(folder / "model.gguf") as load:
-        yield Target(
-            lambda data: load(_write(folder / "model.gguf", data)), [seed], ["weights/gguf/*.py"]
-        )
+        yield Target(parse, seeds, ["weights/gguf/*.py"])
 
 
 @contextlib.contextmanager
@@ -223,16 +239,16 @@ def _gguf_metadata(architecture, keys, tokenizer):
     return {"general.architecture": architecture} | own | _GGUF_TOKENS | tokenizer
 
 
-def _gguf_bytes(metadata):
-    header = struct.pack("<4sIQQ", b"GGUF", 3, len(_GGUF_TENSORS), len(metadata))
+def _gguf_bytes(metadata, tensors=_GGUF_TENSORS):
+    header = struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(metadata))
     for key, value in metadata.items():
         kind, content = _gguf_value(value)
         header += _gguf_value(key)[1] + struct.pack("<I", kind) + content
     offset = 0
-    for name, (kind, block_bytes, *shape) in _GGUF_TENSORS.items():
+    for name, (kind, block_bytes, *shape) in tensors.items():
         header += _gguf_value(name)[1]
         header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, offset)
-        offset += -(-math.prod(shape) // 32 * block_bytes // 32) * 32
+        offset += math.ceil(math.prod(shape) // 32 * block_bytes / 32) * 32
     return header + bytes(-len(header) % 32 + offset)
 
 

@@ -23,6 +23,7 @@ from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
 from tests.families import save_family
+from tests.gguf_files import save_in_small_types
 from tests.gpt_oss_files import save_in_mxfp4
 from tests.mtp_heads import WITH_HEADS, save_with_head
 from tests.scheduler import schedules
@@ -50,7 +51,7 @@ HYBRIDS = {
 FAMILIES = {
     name: functools.partial(save_family, family=name)
     for name in ("gemma4_e", "gemma4_moe", "muse_glimmer", "mistral3", "granite", "granite_moe")
-} | {"gpt_oss": save_in_mxfp4}
+} | {"small GGUF types": save_in_small_types, "gpt_oss": save_in_mxfp4}
 LATENT = {
     "latent cache": functools.partial(save_family, family="deepseek_v3"),
     "8-bit latent cache": functools.partial(save_family, family="glm4_moe_lite"),

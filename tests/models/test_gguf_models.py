@@ -75,7 +75,13 @@ def test_llama_3s_scaling_comes_from_its_tensor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "types", ["Q4_0", "Q4_1 Q5_1 Q5_0", "Q4_K Q6_K Q5_K", "Q8_0 Q4_K F16 Q6_K"], ids=str
+    "types",
+    [
+        *("Q4_0", "Q4_1 Q5_1 Q5_0", "Q4_K Q6_K Q5_K", "Q8_0 Q4_K F16 Q6_K", "Q2_K", "Q3_K IQ1_M"),
+        *("IQ3_S IQ1_S Q4_K", "IQ2_XXS IQ2_XS IQ2_S IQ3_XXS", "IQ4_XS IQ4_NL Q5_K"),
+        *("TQ1_0 TQ2_0", "NVFP4"),
+    ],
+    ids=str,
 )
 def test_mixed_types_keep_their_values_and_the_same_answer(types, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -119,6 +125,10 @@ def test_llm_takes_all_that_it_needs_from_the_file(tiny_llama, tmp_path):
         (Type.F16, {}, "F16 weights, which are rounded to bf16"),
         (Type.Q8_0, {"quantization": "int4"}, ""),
         (Type.Q4_0, {}, ""),
+        (Type.Q4_1, {}, ""),
+        (Type.IQ4_NL, {}, "weights in IQ4_NL that are widened as they load"),
+        (Type.IQ4_NL, {"quantization": "int4"}, ""),
+        (lambda name: Type.Q4_1 if "ffn_up" in name else Type.Q4_0, {}, "in Q4_0, Q4_1 that"),
     ],
 )
 def test_a_format_that_is_not_kept_gets_a_notice(
@@ -128,6 +138,28 @@ def test_a_format_that_is_not_kept_gets_a_notice(
     build_model(locate_model(settings, with_weights=True), settings)
     assert notice in caplog.text
     assert len(caplog.records) == bool(notice)
+
+
+def test_smollm3s_layers_without_rope_are_those_that_the_file_lists(tmp_path):
+    has_rope = [False, True, True]
+    changes = {"num_hidden_layers": 3, "no_rope_layers": list(map(int, has_rope))}
+    source = save_family(tmp_path / "source", "smollm3", num_heads=8, **changes)
+    metadata, tensors = converted(source)
+    metadata["smollm3.attention.rope_pattern"] = has_rope
+    path = write_gguf(tmp_path / "m.gguf", metadata, tensors)
+    assert distance(logits(path), logits(source)) < 0.005
+
+
+@pytest.mark.parametrize("stored", [Type.Q3_K, Type.IQ2_XS, Type.IQ3_S], ids=str)
+def test_experts_in_a_small_type_keep_their_values(stored, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    source = save_family(tmp_path / "source", "qwen3_moe", mlp_only_layers=[], **sizes)
+    metadata, tensors = converted(source)
+    path = write_gguf(
+        tmp_path / "m.gguf", metadata, tensors, lambda name: stored if "exps" in name else Type.F32
+    )
+    plain = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    assert distance(logits(path), logits(write_gguf(tmp_path / "p.gguf", metadata, plain))) < 0.05
 
 
 def test_a_draft_must_have_the_files_tokens(tiny_llama, tmp_path):

@@ -134,7 +134,10 @@ def test_reordered_heads_keep_the_files_integers(tmp_path):
         ({"lfm2.attention.head_count_kv": [0.5, 4.0, 0.0]}, "a whole number, or one for each"),
         ({"lfm2.nextn_predict_layers": 3}, "from 0 to 2"),
         ({"lfm2.shortconv.l_cache": 4}, r"shortconv.conv.weight of shape \[128, 3\]"),
-        ({"lfm2.attention.sliding_window": 30}, "sliding_window is 30"),
+        (
+            {"lfm2.attention.sliding_window": 30, "lfm2.attention.sliding_window_pattern": None},
+            "sliding_window is 30",
+        ),
         ({"prism.hadamard.version": 1}, "its weights are rotated"),
     ],
     ids=str,

@@ -26,7 +26,7 @@ def test_each_architecture_gives_the_logits_of_its_source(family, tmp_path, capl
     assert [each.message for each in caplog.records if each.name.startswith("ebbtide")] == []
 
 
-@pytest.mark.parametrize("stored", [Type.Q4_0, Type.Q5_K, Type.Q6_K], ids=str)
+@pytest.mark.parametrize("stored", [Type.Q4_0, Type.Q5_K, Type.Q6_K, Type.IQ2_S], ids=str)
 def test_a_quantized_table_of_per_layer_embeddings_gives_its_exact_values(stored, tmp_path):
     sizes = {"hidden_size_per_layer_input": 256}
     metadata, tensors = converted_by_list(save_family(tmp_path / "source", "gemma4_e", **sizes))

@@ -12,7 +12,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ebbtide.config.model import ModelSettings
-from ebbtide.models.build import build_model
+from ebbtide.models.build import build_model, stated_config
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.types.quantized import is_grouped
@@ -20,6 +20,8 @@ from ebbtide.weights.files import locate_model
 from ebbtide.weights.gguf.blocks import TYPES, UNSUPPORTED_TYPES
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
 from ebbtide.weights.gguf.model import open_gguf
+from ebbtide.weights.gguf.tensors import QuantizedMatrix
+from ebbtide.weights.stored import StoredFile
 from tests.gguf_files import convert, converted, write_gguf
 
 TOKENS = "tokenizer.ggml.tokens"
@@ -44,7 +46,12 @@ def content(tiny_llama, tmp_path_factory):
     return convert(tiny_llama, tmp_path_factory.mktemp("gguf") / "m.gguf", Type.Q4_0).read_bytes()
 
 
-@pytest.mark.parametrize("stored", list(map(Type, TYPES)), ids=lambda stored: stored.name)
+# The package cannot read these two. By name: the type's number, and the levels of its codes.
+PLAIN_TYPES = {"Q1_0": (41, [-1, 1]), "Q2_0": (42, [-1, 0, 1, 2])}
+PACKAGE_TYPES = [Type(number) for number, each in TYPES.items() if each.name not in PLAIN_TYPES]
+
+
+@pytest.mark.parametrize("stored", PACKAGE_TYPES, ids=lambda stored: stored.name)
 def test_each_type_reads_as_the_gguf_package_does(stored, tmp_path):
     values = np.random.default_rng(0).standard_normal((9, 512), np.float32)
     path = write_gguf(tmp_path / "m.gguf", {}, {"output.weight": values}, stored)
@@ -55,21 +62,53 @@ def test_each_type_reads_as_the_gguf_package_does(stored, tmp_path):
     slack = 1e-6 * np.abs(expected).max()
     np.testing.assert_allclose(read, expected, rtol=2**-8, atol=slack)
     assert tensor.read(9, 9).shape == (0, 512)
-    assert is_grouped(tensor) == stored.name.startswith(("Q", "MX"))
-    if stored.name.startswith("Q"):
+    assert is_grouped(tensor) == (stored.name not in ("F32", "F16", "BF16"))
+    if is_grouped(tensor) and stored != Type.MXFP4:
         form, rows = tensor.group_format, tensor.read_groups(2, 9)
-        assert rows.codes.max() == 2**form.bits - 1
+        assert rows.codes.max() < 2**form.bits
         assert (rows.offsets is not None) == form.has_offsets
         weights = (rows.codes - 2.0 ** (form.bits - 1)) * rows.scales.repeat(form.group_size, 1)
         weights += rows.offsets.repeat(form.group_size, 1) if form.has_offsets else 0
         np.testing.assert_allclose(weights, expected, atol=slack)
 
 
+@pytest.mark.parametrize("name", PLAIN_TYPES)
+def test_a_type_of_one_or_two_bits_is_its_scale_times_its_levels(name, tmp_path):
+    number, levels = PLAIN_TYPES[name]
+    bits, draw = len(levels) // 2, random.Random(0)
+    blocks = [(scale, draw.randbytes(16)) for scale in (0.5, -3, 0.125, 7)]
+    (tmp_path / "raw").write_bytes(b"".join(struct.pack("<e16s", *block) for block in blocks))
+    expected = [
+        scale * levels[(int.from_bytes(codes, "little") >> at) % len(levels)]
+        for scale, codes in blocks
+        for at in range(0, 128, bits)
+    ]
+    source = StoredFile.at(tmp_path / "raw")
+    tensor = QuantizedMatrix(source, name, TYPES[number], (2, len(expected) // 2), 0)
+    assert tensor.read_floats(0, 2).ravel().tolist() == expected
+
+
+def test_a_scale_beside_a_matrix_multiplies_it_or_each_of_its_experts(tmp_path):
+    values = np.random.default_rng(0).standard_normal((3, 5, 128), np.float32)
+    tensors = {"up.weight": values[0], "up.scale": np.float32([0.3])}
+    tensors |= {"exps.weight": values, "exps.scale": np.float32([2, 0.1, 7])}
+    tensors |= {"up.input_scale": np.float32([9])}
+    path = write_gguf(tmp_path / "m.gguf", {}, tensors, Type.NVFP4)
+    plain = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    checkpoint = GgufCheckpoint(open_gguf(path))
+    found = checkpoint.take("up.weight", 5, 128).read_floats(0, 5)
+    np.testing.assert_allclose(found, 0.3 * plain["up.weight"], rtol=1e-6)
+    found = checkpoint.take("exps.weight", 3, 5, 128).read_floats(4, 99)
+    scaled = plain["exps.weight"] * tensors["exps.scale"][:, None, None]
+    np.testing.assert_allclose(found, scaled.reshape(15, 128)[4:], rtol=1e-6)
+    checkpoint.finish()
+
+
 def test_every_other_type_is_refused_by_name(tmp_path):
     for stored in set(Type) - set(TYPES):
         assert UNSUPPORTED_TYPES[stored] == stored.name
     tensors = {"output.weight": np.ones((2, 256), np.float32)}
-    assert "as Q3_K, which" in refusal(write_gguf(tmp_path / "m.gguf", {}, tensors, Type.Q3_K))
+    assert "as Q8_K, which" in refusal(write_gguf(tmp_path / "m.gguf", {}, tensors, Type.Q8_K))
 
 
 def test_a_file_cut_anywhere_is_called_truncated(content, tmp_path):
@@ -131,6 +170,12 @@ def test_other_files_are_told_apart(content, tmp_path, start, message):
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count is 2 numbers"),
         ({"llama.feed_forward_length": 2**17}, {}, "of shape [96, 64], where"),
         ({"llama.attention.causal": False}, {}, "generates text"),
+        ({"llama.attention.new_trick": 1}, {}, "'llama.attention.new_trick' is 1, which is not"),
+        ({"llama.final_logit_softcapping": 30.0}, {}, "final_logit_softcapping' is 30.0"),
+        ({"llama.attention.sliding_window": 8}, {}, "sliding_window' is 8"),
+        ({"llama.attention.rope_pattern": [True, False]}, {}, "rope_pattern' is 2 numbers"),
+        ({"llama.rope.freq_base_swa": 5.0}, {}, "freq_base_swa' is 5.0"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor' is 1.2"),
         ({TOKENS: ["a", "b"]}, {}, "a list of 300 strings"),
         ({"tokenizer.ggml.pre": "kimi-k2"}, {}, "pre-tokenizer 'kimi-k2' is not supported"),
         ({"tokenizer.ggml.model": "t5"}, {}, "--tokenizer"),
@@ -142,6 +187,19 @@ def test_other_files_are_told_apart(content, tmp_path, start, message):
 def test_an_inconsistent_file_is_refused(tiny_llama, tmp_path, keys, changed, message):
     metadata, tensors = converted(tiny_llama)
     assert message in refusal(write_gguf(tmp_path / "m.gguf", metadata | keys, tensors | changed))
+
+
+def test_keys_that_change_nothing_are_passed_over(tiny_llama, tmp_path):
+    metadata, tensors = converted(tiny_llama)
+    keys = {"vocab_size": 300, "attention.value_length": 16, "vision.block_count": 2}
+    keys |= {"logit_scale": 1.0, "attention.sliding_window": 2**20, "expert_used_count": 0}
+    keys |= {"rope.scaling.yarn_beta_fast": 0.0, "rope.dimension_sections": [4, 2, 2, 0]}
+    more = {f"llama.{key}": value for key, value in keys.items()} | {"quantize.imatrix.file": "x"}
+    specs = []
+    for name, stated in (("plain", metadata), ("more", metadata | more)):
+        settings = ModelSettings(str(write_gguf(tmp_path / f"{name}.gguf", stated, tensors)))
+        specs.append(stated_config(locate_model(settings, with_weights=False), settings))
+    assert specs[0] == specs[1]
 
 
 def test_a_quantised_vector_and_a_repeated_tensor_are_named(content, tmp_path):

@@ -10,13 +10,15 @@ from ebbtide.models.config import Config
 from ebbtide.models.config_keys import account_for_other_keys
 from ebbtide.models.decoder import DecoderSpec
 from ebbtide.models.gguf_config import GgufKeys
+from ebbtide.models.gguf_other_keys import refuse_other_keys
 from ebbtide.models.registry import entry_for_config, entry_for_gguf
 from ebbtide.ops import Model
 from ebbtide.weights.checkpoint import Checkpoint, SafetensorsCheckpoint
 from ebbtide.weights.config_file import merged_config
 from ebbtide.weights.dummy import DummyCheckpoint
 from ebbtide.weights.files import ModelFiles, locate_model
-from ebbtide.weights.gguf.checkpoint import GgufCheckpoint, format_notices
+from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
+from ebbtide.weights.gguf.notices import format_notices
 from ebbtide.weights.json_files import Fields
 
 logger = logging.getLogger(__name__)
@@ -75,4 +77,5 @@ def stated_config(files: ModelFiles, settings: ModelSettings) -> Mapping[str, An
     entry = entry_for_gguf(files.gguf)
     keys = GgufKeys(files.gguf)
     stated = keys.common_config() | {"model_type": entry.model_type} | entry.family.read_gguf(keys)
+    refuse_other_keys(keys, entry.family.applies_rope)
     return merged_config(stated, settings.hf_overrides or {})

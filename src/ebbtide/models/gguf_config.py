@@ -12,6 +12,7 @@ from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tokens import vocab_size
 
 _LARGEST = 2**32 - 1
+_SIGMOID = 2
 _YARN_KEYS = {
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
@@ -27,15 +28,25 @@ class GgufKeys:
         self.model = model
         self.prefix = model.architecture() + "."
         self._fields = model.fields()
+        self._asked: set[str] = set()
+
+    def _ask(self, key: str) -> str:
+        """Returns its whole name."""
+        self._asked.add(key)
+        return self.prefix + key
+
+    def unasked(self) -> list[str]:
+        own = (key for key in self.model.metadata if key.startswith(self.prefix))
+        return sorted({key.removeprefix(self.prefix) for key in own} - self._asked)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._fields.get(self.prefix + key, default)
+        return self._fields.get(self._ask(key), default)
 
     def count(self, key: str, default: int | None = None) -> int:
-        return self._fields.integer(self.prefix + key, 1, _LARGEST, default)
+        return self._fields.integer(self._ask(key), 1, _LARGEST, default)
 
     def number(self, key: str, default: float | None = None) -> float:
-        return self._fields.number(self.prefix + key, 0, 1e30, default)
+        return self._fields.number(self._ask(key), 0, 1e30, default)
 
     def wrong(self, key: str, expected: str) -> ModelLoadError:
         return self._fields.wrong(self.prefix + key, expected)
@@ -49,7 +60,7 @@ class GgufKeys:
     def num_mtp_layers(self) -> int:
         """They are the last of the file's blocks."""
         most = self.count("block_count") - 1
-        return self._fields.integer(self.prefix + "nextn_predict_layers", 0, most, default=0)
+        return self._fields.integer(self._ask("nextn_predict_layers"), 0, most, default=0)
 
     def by_layer(self, key: str) -> list[int]:
         """From a list for all the blocks, or one number. It leaves out those of an MTP head."""
@@ -115,6 +126,11 @@ class GgufKeys:
             "num_experts_per_tok": self.count("expert_used_count"),
         }
 
+    def require_sigmoid_routing(self, is_usual: bool = True) -> None:
+        """`is_usual` tells whether a file that does not say has it."""
+        if self.get("expert_gating_func", _SIGMOID if is_usual else None) != _SIGMOID:
+            raise self.wrong("expert_gating_func", f"{_SIGMOID}, for sigmoids")
+
     def hybrid_config(self) -> dict[str, Any]:
         """The keys of any model whose layers differ. One without attention may have no KV heads."""
         return {
@@ -162,6 +178,7 @@ def _rope_scaling(keys: GgufKeys, num_pairs: int) -> dict[str, Any] | None:
     kind = keys.get("rope.scaling.type", "linear")
     factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1)) or 1
     is_scaled = kind != "none" and factor != 1
+    yarn = {name: keys.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
     divisors, short, long = (keys.rope_divisors(num_pairs, name) for name in ROPE_TENSORS)
     if divisors or short or long:
         if is_scaled:
@@ -179,5 +196,5 @@ def _rope_scaling(keys: GgufKeys, num_pairs: int) -> dict[str, Any] | None:
     scaling = {"rope_type": kind, "factor": factor}
     if kind == "yarn":
         scaling["original_max_position_embeddings"] = trained_context
-        scaling |= {name: keys.get(f"rope.scaling.{key}") for key, name in _YARN_KEYS.items()}
+        scaling |= yarn
     return scaling

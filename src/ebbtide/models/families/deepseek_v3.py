@@ -13,7 +13,6 @@ from ebbtide.models.layers.latent_attention import LatentMixerSpec
 from ebbtide.models.tensors import Name
 from ebbtide.types.cache import LatentAttentionSpec
 
-_SIGMOID_IN_GGUF = 2
 # Of a GGUF file that has a layer's kv_b both whole and in its two parts.
 _SPLIT_UP_PROJECTIONS = r"blk\.\d+\.attn_[kv]_b\.weight"
 
@@ -87,10 +86,7 @@ def read(config: Config) -> DecoderSpec:
 def read_gguf(keys: GgufKeys) -> dict[str, Any]:
     """GLM-4.7-Flash goes by this name too, and so do DeepSeek-V2 and Mistral Large 3."""
     # The first files of GLM-4.7-Flash do not say how they route. Only sigmoids have this bias.
-    usual = _SIGMOID_IN_GGUF if keys.any_layer_has("exp_probs_b.bias") else None
-    if keys.get("expert_gating_func", usual) != _SIGMOID_IN_GGUF:
-        expected = f"{_SIGMOID_IN_GGUF}, for sigmoids, as in DeepSeek-V3 and GLM-4.7-Flash"
-        raise keys.wrong("expert_gating_func", expected)
+    keys.require_sigmoid_routing(is_usual=keys.any_layer_has("exp_probs_b.bias"))
     if keys.get("attention.temperature_scale"):
         raise keys.wrong("attention.temperature_scale", "0 in this architecture")
     rope_size = keys.count("rope.dimension_count")

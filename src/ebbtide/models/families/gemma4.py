@@ -31,6 +31,7 @@ from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops.trace import Op, PostNorm, PreNorm
 from ebbtide.ops.weights import Norm
 from ebbtide.types.checks import shown
+from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.gguf.tokens import vocab_size
 from ebbtide.weights.json_files import Fields
 
@@ -271,6 +272,11 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
     }
 
 
+def restore_gguf(keys: GgufKeys, tensor: GgufTensor) -> GgufTensor:
+    """The router applies the scale beside the experts' last matrices, with NVFP4's own in it."""
+    return replace(tensor, factors=None) if ".ffn_down_exps." in tensor.name else tensor
+
+
 FAMILY = Family(
     read,
     context=131_072,
@@ -289,4 +295,5 @@ FAMILY = Family(
     partial_rotary=True,
     scaling_extends_context=False,
     read_gguf=read_gguf,
+    restore_gguf=restore_gguf,
 )

@@ -31,6 +31,7 @@ def read(config: Config) -> DecoderSpec:
 
 
 def read_gguf(keys: GgufKeys) -> dict[str, Any]:
+    keys.require_sigmoid_routing()
     num_dense = keys.get("leading_dense_block_count", 0)
     own = {
         "num_dense_layers": num_dense,

@@ -166,6 +166,7 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
     }
     if not has_experts:
         return config
+    keys.require_sigmoid_routing()
     return config | {
         "n_routed_experts": keys.count("expert_count"),
         "num_experts_per_tok": keys.count("expert_used_count"),

@@ -1,14 +1,16 @@
 """SmolLM3: Llama with no RoPE in some layers (NoPE). Only those may have a window."""
 
 from dataclasses import replace
+from typing import Any
 
 from ebbtide.models.config import MAX_LAYERS, Config, Family
 from ebbtide.models.decoder import DecoderSpec
 from ebbtide.models.families import llama
+from ebbtide.models.gguf_config import GgufKeys
 
 
 def read(config: Config) -> DecoderSpec:
-    # GGUF states neither key, and llama.cpp assumes this default.
+    # Older GGUF files state neither key, and llama.cpp assumes this default.
     interval = config.integer("no_rope_layer_interval", 1, MAX_LAYERS, 4)
     usual = [(index + 1) % interval > 0 for index in range(config.num_layers)]
     has_rope = config.get("no_rope_layers", usual)  # despite the name, 1 is a layer with RoPE
@@ -29,11 +31,18 @@ def read(config: Config) -> DecoderSpec:
     return llama.decoder(config, mixers, [mlp] * config.num_layers)
 
 
+def read_gguf(keys: GgufKeys) -> dict[str, Any]:
+    if keys.get(key := "attention.rope_pattern") is None:
+        return keys.llama_config()
+    return keys.llama_config() | {"no_rope_layers": keys.by_layer(key)}
+
+
 FAMILY = Family(
     read,
     context=32_768,
     defaults={"num_key_value_heads": 4, "tie_word_embeddings": True},
     harmless_keys=("max_window_layers",),
     theta=2e6,
+    read_gguf=read_gguf,
     restore_gguf=llama.restore_gguf,
 )

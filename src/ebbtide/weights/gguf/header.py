@@ -46,8 +46,12 @@ class StoredArray:
     def holds_strings(self) -> bool:
         return self.kind == _STRING
 
+    def first(self, count: int) -> "StoredArray":
+        return replace(self, count=min(count, self.count))
+
     def numbers(self) -> np.typing.NDArray[Any]:
-        return self.source.read(self.offset, self.size).view(f"<{_NUMBERS[self.kind]}")
+        data = self.source.read(self.offset, self.size)
+        return data.view(f"<{_NUMBERS[self.kind]}")[: self.count]
 
     def strings(self) -> list[str]:
         data = self.source.read(self.offset, self.size).tobytes()
@@ -137,9 +141,8 @@ class _HeaderParser:
         if number not in TYPES:
             raise ModelLoadError(
                 f"{file} stores tensor {shown(name)} as "
-                f"{UNSUPPORTED_TYPES.get(number, f'type {number}')}, which is not supported. These "
-                f"are: {', '.join(each.name for each in TYPES.values())}. Use a file such as "
-                "Q4_K_M or Q8_0."
+                f"{UNSUPPORTED_TYPES.get(number, f'type {number}')}, which is not supported. "
+                "Use a file such as Q4_K_M or Q8_0."
             )
         stored = TYPES[number]
         if 0 in shape or shape[-1] % stored.block_size:

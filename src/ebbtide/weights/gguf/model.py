@@ -11,6 +11,7 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.content import Stamps
 from ebbtide.weights.gguf.header import StoredArray, read_header
 from ebbtide.weights.gguf.naming import all_parts
+from ebbtide.weights.gguf.ollama import in_llama_cpp_form
 from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.json_files import Fields
 from ebbtide.weights.stored import Source, StoredFile, by_name
@@ -33,6 +34,7 @@ class GgufModel:
                 f"{self.name} announces {shown(stated)} tensors, and its parts have "
                 f"{len(self.tensors):,}. Check that they belong together."
             )
+        self.metadata, self.tensors = in_llama_cpp_form(self.metadata, self.tensors)
 
     def fields(self) -> Fields:
         return Fields(self.metadata, self.name)

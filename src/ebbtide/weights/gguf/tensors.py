@@ -17,6 +17,8 @@ class GgufTensor(StoredTensor):
     # Set where the file has rows i and i + size / 2 of each head side by side.
     paired_head_size: int | None = None
     added: float = 0.0  # what the file has added to every value
+    # What a quantised matrix is still to be multiplied by: one float, or one for each expert.
+    factors: StoredTensor | None = None
 
     def read(self, start: int, stop: int) -> Bf16Array:
         if not (self.added or self.type.unpack):
@@ -46,17 +48,25 @@ class QuantizedMatrix(GgufTensor):
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         assert self.type.unpack is not None
         blocks = self.read_bytes(start, stop).reshape(-1).view(self.type.block)
-        with np.errstate(invalid="ignore"):
-            codes, scales, offsets = self.type.unpack(blocks)
-        if not np.isfinite(scales if offsets is None else offsets).all():
-            problem = f"tensor {shown(self.name)} has a scale that is not a number"
-            raise damaged(self.source.name, problem)
         num_groups = self.shape[1] // self.group_format.group_size
-        return GroupedRows(
-            codes.reshape(-1, self.shape[1] // self.group_format.codes_per_byte),
-            scales.reshape(-1, num_groups),
-            None if offsets is None else offsets.reshape(-1, num_groups),
-        )
+        with np.errstate(invalid="ignore", over="ignore"):
+            codes, scales, offsets = self.type.unpack(blocks)
+            scales = scales.reshape(-1, num_groups)
+            offsets = None if offsets is None else offsets.reshape(-1, num_groups)
+            for values in (scales,) if offsets is None else (scales, offsets):
+                if self.factors is not None:
+                    values *= self._row_factors(self.factors, start, stop)
+                if not np.isfinite(values).all():
+                    problem = f"tensor {shown(self.name)} has a scale that is not a number"
+                    raise damaged(self.source.name, problem)
+        code_bytes = self.shape[1] // self.group_format.codes_per_byte
+        return GroupedRows(codes.reshape(-1, code_bytes), scales, offsets)
+
+    def _row_factors(self, factors: StoredTensor, start: int, stop: int) -> Float32Array:
+        """[rows, 1]."""
+        rows, count = range(self.shape[0])[start:stop], factors.shape[0]
+        experts = np.arange(rows.start, rows.stop) // (self.shape[0] // count)
+        return factors.read_floats(0, count)[experts, None]
 
     def read_floats(self, start: int, stop: int) -> Float32Array:
         return self.read_groups(start, stop).values(self.group_format)

@@ -8,6 +8,7 @@ from ebbtide.weights.json_files import Fields
 
 TOKENS = "tokenizer.ggml.tokens"
 _KINDS = "tokenizer.ggml.token_type"
+_END_IDS = "tokenizer.ggml.eos_token_ids"  # Ollama's
 _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 # A file names one end token where its source had several, so the others are known by their text.
 _END_TEXTS = frozenset(
@@ -70,6 +71,9 @@ def end_token_ids(model: GgufModel) -> tuple[int, ...]:
     ids = {named_token_id(model, name) for name in ("eos", "eot", "eom")}
     if TOKENS in model.metadata:
         tokens, kinds = model.array(TOKENS, of_strings=True).strings(), token_kinds(model)
+        if _END_IDS in model.metadata:
+            listed = model.array(_END_IDS, of_strings=False).numbers().tolist()
+            ids.update(each for each in listed if type(each) is int and 0 <= each < len(tokens))
         for text in (_END_TEXTS | _END_TEXTS_IF_MARKED).intersection(tokens):
             token_id = tokens.index(text)
             if text in _END_TEXTS or kinds[token_id] != TokenKind.NORMAL:

@@ -1,0 +1,79 @@
+"""Says where a GGUF model's weights in memory will not be what the user may expect."""
+
+import math
+from collections import Counter
+
+from ebbtide.config.model import ModelSettings
+from ebbtide.types.quantized import GroupFormat
+from ebbtide.types.sizes import format_bytes
+from ebbtide.weights.gguf.model import GgufModel
+from ebbtide.weights.gguf.tensors import GgufTensor
+
+_QUIET_GROWTH = 1.15
+_INT4_BITS = 5  # with the scales, and some matrices in 5 bits
+_NEVER_LOADED = "per_layer_token_embd.weight"
+
+
+def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
+    """Says where the weights in memory will be neither the file's nor those that were asked for."""
+    weights = Counter[str]()
+    num_narrow = 0
+    for tensor in model.tensors.values():
+        weights[tensor.type.name] += math.prod(tensor.shape)
+        if tensor.type.group_format is not None and tensor.type.group_format.bits < 8:
+            num_narrow += math.prod(tensor.shape)
+    if not weights:
+        return []
+    usual_type = weights.most_common(1)[0][0]
+    is_float = usual_type in ("F16", "F32")
+    if settings.load_format == "dummy":
+        if is_float or usual_type == "BF16":
+            return []
+        made = settings.quantization or "bf16"
+        return [f"{model.name} has {usual_type} weights, but dummy weights are {made}."]
+    notices = _growth_notices(model, settings)
+    if settings.quantization is not None and num_narrow:
+        notices.append(
+            f"{model.name} has {num_narrow / weights.total():.0%} of its weights in 4 to 6 bits. "
+            f"Quantization {settings.quantization} has no effect on those."
+        )
+    if is_float and settings.quantization is None:
+        notices.append(f"{model.name} has {usual_type} weights, which are rounded to bf16.")
+    return notices
+
+
+def _growth_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
+    types, file_bytes, memory_bytes = set(), 0, 0.0
+    for tensor in model.tensors.values():
+        if (kept := tensor.type.group_format) is None or tensor.name == _NEVER_LOADED:
+            continue
+        if _partner(model, tensor).type.group_format != kept:
+            bits = 8.0
+        else:
+            bits = _bits_in_memory(kept, settings)
+        if (num_bytes := math.prod(tensor.shape) * bits / 8) > _QUIET_GROWTH * tensor.num_bytes:
+            types.add(tensor.type.name)
+            file_bytes += tensor.num_bytes
+            memory_bytes += num_bytes
+    if not types:
+        return []
+    return [
+        f"{model.name} has weights in {', '.join(sorted(types))} that are widened as they load: "
+        f"{format_bytes(file_bytes)} in the file take about {format_bytes(memory_bytes)} in memory."
+    ]
+
+
+def _partner(model: GgufModel, tensor: GgufTensor) -> GgufTensor:
+    """A gate and its up projection share one matrix, which is int8 if their formats differ."""
+    for own, other in ((".ffn_gate", ".ffn_up"), (".ffn_up", ".ffn_gate")):
+        if own in tensor.name:
+            return model.tensors.get(tensor.name.replace(own, other), tensor)
+    return tensor
+
+
+def _bits_in_memory(kept: GroupFormat, settings: ModelSettings) -> float:
+    """Of a weight, with its share of the scales."""
+    if kept.bits == 8:
+        return _INT4_BITS if settings.quantization == "int4" else 8
+    group_bits = 8 if kept.levels else 16 * (1 + kept.has_offsets)
+    return kept.bits + group_bits / kept.group_size
