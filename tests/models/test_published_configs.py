@@ -1,4 +1,4 @@
-"""The published configs of Gemma 4 and Muse Glimmer, as `ebbtide plan` sizes them."""
+"""The published configs of Gemma 4, Muse Glimmer and Ministral 3, as `ebbtide plan` sizes them."""
 
 import json
 import re
@@ -20,12 +20,31 @@ E2B = {
     "num_kv_shared_layers": 20,
     "use_double_wide_mlp": True,
 }
+E4B = E2B | {
+    "hidden_size": 2560,
+    "intermediate_size": 10_240,
+    "num_hidden_layers": 42,
+    "layer_types": 7 * [*5 * ["sliding_attention"], "full_attention"],
+    "num_key_value_heads": 2,
+    "num_kv_shared_layers": 18,
+    "use_double_wide_mlp": False,
+}
+GEMMA_12B = {
+    "model_type": "gemma4_unified_text",
+    "hidden_size": 3840,
+    "intermediate_size": 15_360,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+}
 MINISTRAL_8B = {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}
 
 
-def plan(folder, config, capsys, caplog):
+def plan(folder, config, capsys, caplog, *flags):
     write_json(folder / "config.json", config)
-    assert main(["plan", str(folder), "--memory-limit", "200GiB"]) == 0
+    assert main(["plan", str(folder), "--memory-limit", "200GiB", *flags]) == 0
     assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
     printed = capsys.readouterr()
     assert "does not read" not in printed.err
@@ -71,10 +90,21 @@ def test_a_published_config_has_no_unknown_key_and_the_right_sizes(
 def test_layers_that_share_kv_store_it_once_and_their_table_is_not_loaded(tmp_path, capsys, caplog):
     printed = plan(tmp_path, E2B, capsys, caplog)
     assert kv_line((3, 1, 512), (12, 1, 256), 512) in printed  # of the first 15 layers
-    assert weight_bytes(printed) == pytest.approx(
-        BF16 * 2.28e9, rel=0.02
-    )  # and 2.35e9 in the table
+    # The table has 2.35e9 weights more.
+    assert weight_bytes(printed) == pytest.approx(BF16 * 2.28e9, rel=0.02)
 
 
-def test_ministral_3_keeps_every_layers_kv(tmp_path, capsys, caplog):
-    assert kv_line((34, 8, 128)) in plan(tmp_path, MINISTRAL_8B, capsys, caplog)
+@pytest.mark.parametrize(
+    ("config", "num_ranks", "kv"),
+    [
+        (MINISTRAL_8B, 1, [(34, 8, 128)]),
+        (MINISTRAL_8B, 2, [(34, 8, 128)]),
+        (E4B, 1, [(4, 2, 512), (20, 2, 256), 512]),
+        (GEMMA_12B, 1, [(8, 1, 512), (40, 8, 256), 1024]),
+        (GEMMA_12B, 2, [(8, 2, 512), (40, 8, 256), 1024]),  # both ranks hold the one head
+    ],
+)
+def test_a_kv_head_is_counted_once_for_each_rank_that_holds_it(
+    tmp_path, capsys, caplog, config, num_ranks, kv
+):
+    assert kv_line(*kv) in plan(tmp_path, config, capsys, caplog, "-tp", str(num_ranks))

@@ -50,12 +50,11 @@ class ModelNeeds:
 
     @property
     def token_bytes(self) -> dict[int | None, int]:
-        """One token's KV on all ranks, by the window within which it is kept. None is for good."""
+        """What a token's KV is charged, by the window within which it is kept. None is for good."""
         by_window = Counter[int | None]()
         for spec, layout in zip(self.specs, self.layouts, strict=True):
             if not isinstance(spec, RecurrentStateSpec):
-                copies = spec.num_layers * layout.num_ranks
-                by_window[spec.sliding_window] += copies * spec.token_bytes
+                by_window[spec.sliding_window] += layout.block_bytes // self.cache.block_size
         return by_window
 
     @cached_property
