@@ -63,6 +63,7 @@ def test_a_key_that_is_left_out_gets_transformers_default(tmp_path, model_type):
             {"rope_parameters": {"full_attention": {}, "sliding_attention": {"factor": 2}}},
             "'full_attention' is not a known setting",
         ),
+        ("mistral3", {"llama_4_scaling": {"beta": 0.5}}, "llama_4_scaling is"),
         ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
         ("phi3", {"partial_rotary_factor": 0.01}, "above 0"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "a 0 or a 1 for each of 3 layers"),
@@ -92,6 +93,14 @@ def test_a_tensor_that_a_family_has_no_use_for_is_named(tmp_path, family, extra)
     tensors = read_tensors(save_family(tmp_path, family))
     write_tensors(tmp_path, tensors | {extra: np.ones(1, np.float32)})
     assert f"unclaimed tensor '{extra}':" in refusal(tmp_path)
+
+
+def test_the_keys_that_ministral_3_is_given_for_vllm_change_nothing(tmp_path):
+    config = family_config("mistral3").to_diff_dict()
+    expected, text = described(tmp_path, config), config["text_config"]
+    text["rope_parameters"]["apply_yarn_scaling"] = False
+    text["llama_4_scaling"] = {"original_max_position_embeddings": 16, "beta": 0.3}
+    assert described(tmp_path, config) == expected
 
 
 def test_a_multimodal_config_with_few_keys_is_gemma_3_4b(tmp_path, caplog):

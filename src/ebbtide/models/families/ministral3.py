@@ -10,7 +10,7 @@ from ebbtide.models.gguf_config import GgufKeys
 from ebbtide.models.layers.rope import MAX_CONTEXT
 from ebbtide.ops.attention import QueryScale
 
-_BETA = "llama_4_scaling_beta"
+_BETA, _PERIOD = "llama_4_scaling_beta", "original_max_position_embeddings"
 SIZES = {
     "vocab_size": 131_072,
     "hidden_size": 4096,
@@ -27,7 +27,9 @@ def _query_scale(config: Config) -> QueryScale | None:
     stated = config.rope_parameters
     if not (beta := stated.number(_BETA, 0, 1e3, default=0)):
         return None
-    return QueryScale(beta, stated.integer("original_max_position_embeddings", 1, MAX_CONTEXT))
+    period = stated.integer(_PERIOD, 1, MAX_CONTEXT)
+    config.require("llama_4_scaling", {"beta": beta, _PERIOD: period})  # where vLLM reads them
+    return QueryScale(beta, period)
 
 
 def read(config: Config) -> DecoderSpec:
@@ -47,7 +49,7 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
         rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
     if beta := keys.number("attention.temperature_scale", 0):
         period = keys.count("rope.scaling.original_context_length")
-        rope |= {_BETA: beta, "original_max_position_embeddings": period}
+        rope |= {_BETA: beta, _PERIOD: period}
     return config | {"rope_parameters": rope}
 
 
@@ -59,7 +61,7 @@ FAMILY = Family(
         "rope_parameters": {
             "rope_type": "yarn",
             "factor": 16.0,
-            "original_max_position_embeddings": 16_384,
+            _PERIOD: 16_384,
             "mscale": 1.0,
             "mscale_all_dim": 1.0,
             _BETA: 0.1,

@@ -190,7 +190,14 @@ def _yarn_scale(scaling: Fields, factor: float) -> float:
     above = scaling.number("mscale", 0, _MAX_FACTOR, 0)
     below = scaling.number("mscale_all_dim", 0, _MAX_FACTOR, 0)
     suggested = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
-    return scaling.number("attention_factor", _MIN_FACTOR, _MAX_FACTOR, suggested)
+    scale = scaling.number("attention_factor", _MIN_FACTOR, _MAX_FACTOR, suggested)
+    # Fine-tunes of Ministral 3 have it, to make vLLM agree with transformers.
+    if not scaling.boolean("apply_yarn_scaling", True) and scale != 1:
+        raise scaling.error(
+            "apply_yarn_scaling is false, which vLLM follows and transformers does not. With "
+            f"--hf-overrides, set attention_factor to 1 or {scale:.6g} in its place."
+        )
+    return scale
 
 
 def _longrope(scaling: Fields, base: _Unscaled) -> Positions:
