@@ -1,6 +1,5 @@
 """gpt-oss: attention with sinks, a window in every other layer, and biased, clamped experts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -15,9 +14,9 @@ from ebbtide.ops.experts import Clamp
 from ebbtide.ops.weights import Linear
 from ebbtide.types.quantized import TensorSource
 from ebbtide.weights import mxfp4
-from ebbtide.weights.gguf.header import StoredArray
 from ebbtide.weights.views import alternate_rows, rows_as_vectors, transposed
 
+_SINKS = Name("self_attn.sinks", "attn_sinks.weight")
 _ROUTER = Name("mlp.router", "ffn_gate_inp")
 _NAMES = ExpertNames(
     tuple(Name("mlp.experts.gate_up_proj", f"ffn_{part}_exps") for part in ("gate", "up")),
@@ -91,24 +90,14 @@ def _read_experts(config: Config) -> list[Experts]:
 
 
 def read(config: Config) -> DecoderSpec:
-    has_bias, sinks = (
-        config.boolean("attention_bias", True),
-        Name("self_attn.sinks", "attn_sinks.weight"),
-    )
+    has_bias = config.boolean("attention_bias", True)
     mixers = [
-        replace(llama.attention(config, window, has_bias), sinks=sinks)
+        replace(llama.attention(config, window, has_bias), sinks=_SINKS)
         for window in config.windows(lambda index: index % 2 == 0)
     ]
     spec = llama.decoder(config, mixers, _read_experts(config))
     norms = BlockNorms(llama.norm(config, Name("post_attention_layernorm", "post_attention_norm")))
     return replace(spec, layers=[replace(each, feed_forward_norms=norms) for each in spec.layers])
-
-
-def _windowed(keys: GgufKeys) -> Sequence[int]:
-    key = "attention.sliding_window_pattern"
-    if isinstance(keys.get(key), StoredArray):
-        return keys.by_layer(key)
-    return [(index + 1) % keys.count(key, 2) for index in range(keys.count("block_count"))]
 
 
 def read_gguf(keys: GgufKeys) -> dict[str, Any]:
@@ -119,7 +108,7 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
     return config | {
         "intermediate_size": keys.count("expert_feed_forward_length"),
         "sliding_window": keys.count("attention.sliding_window"),
-        "layer_types": [f"{'sliding' if each else 'full'}_attention" for each in _windowed(keys)],
+        "layer_types": keys.layer_types(period=2),
         "attention_bias": keys.has_tensor("blk.0.attn_output.bias"),
         "rope_parameters": None,
     }
