@@ -12,6 +12,7 @@ from ebbtide.types.errors import EbbtideError
 # By module in `targets/`. Each name is a context manager there that takes an empty folder.
 _MODULES = {
     "checkpoints": ("gguf_file", "gguf_metadata", "safetensors", "model_config", "tokenizer_files"),
+    "quantized": ("quantization_config", "quantized_weights"),
     "settings": ("config_file", "flags", "sizes"),
     "text": ("model_reply", "response_template", "json_schema", "grammar"),
     "server": ("request_body",),

@@ -36,14 +36,17 @@ void pack_stored(const PackedMatrix& matrix, Array<const uint8_t, 2> codes,
 }
 
 void pack_with_table(const PackedMatrix& matrix, Array<const uint8_t, 2> codes, bool are_neighbours,
-                     Array<const float, 2> scales, int first_row, Placement placement) {
+                     Array<const float, 2> scales, std::optional<Array<const float, 2>> factors,
+                     int first_row, Placement placement) {
   const RowRun run = run_within(matrix, first_row, codes.shape(0), 2 * codes.shape(1), placement);
   const WeightFormat& format = matrix.format;
   require(format.has_table && scales.shape(0) == codes.shape(0) &&
-              scales.shape(1) * format.group_size == 2 * codes.shape(1),
+              scales.shape(1) * format.group_size == 2 * codes.shape(1) &&
+              (!factors || factors->size() == codes.shape(0)),
           "the groups are not in the packed matrix's format");
   nb::gil_scoped_release released;
-  pack_table_groups(codes.data(), are_neighbours, scales.data(), run, matrix);
+  pack_table_groups(codes.data(), are_neighbours, scales.data(),
+                    factors ? factors->data() : nullptr, run, matrix);
 }
 
 }  // namespace
@@ -57,15 +60,16 @@ void bind_packing(nb::module_& module) {
       .def(
           "__init__",
           [](WeightFormat* self, int bits, int group_size, bool has_offsets, bool rotated,
-             const std::vector<int8_t>& levels) {
+             const std::vector<int8_t>& levels, bool spans_blocks) {
             new (self) WeightFormat{bits, group_size, has_offsets, rotated, !levels.empty()};
             require(levels.empty() || levels.size() == std::size(self->levels),
                     "a table has 16 levels");
             std::ranges::copy(levels, self->levels);
+            self->spans_blocks = spans_blocks;
             require(self->has_kernel(), "no kernel takes this format of weights");
           },
           "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false,
-          "levels"_a = nb::tuple())
+          "levels"_a = nb::tuple(), "spans_blocks"_a = false)
       .def_ro("bits", &WeightFormat::bits)
       .def_ro("rotated", &WeightFormat::rotated)
       .def_ro("has_table", &WeightFormat::has_table)
@@ -76,13 +80,18 @@ void bind_packing(nb::module_& module) {
       .def(
           "__init__",
           [](PackedMatrix* self, uintptr_t address, uintptr_t bias, int num_panels, int num_inputs,
-             WeightFormat format) {
-            new (self) PackedMatrix{at<uint32_t>(address), at<float>(bias), num_panels, num_inputs,
-                                    format};
+             WeightFormat format, uintptr_t input_order) {
+            require(!input_order || (format.is_grouped() && !format.rotated),
+                    "only stored groups can have an order of inputs");
+            new (self) PackedMatrix{
+                at<uint32_t>(address),   at<float>(bias), num_panels, num_inputs, format,
+                at<int32_t>(input_order)};
           },
-          "address"_a, "bias_address"_a, "num_panels"_a, "num_inputs"_a, "format"_a)
+          "address"_a, "bias_address"_a, "num_panels"_a, "num_inputs"_a, "format"_a,
+          "input_order_address"_a = 0)
       .def("pack", pack_bf16)
-      .def("pack_table_groups", pack_with_table)
+      .def("pack_table_groups", pack_with_table, "codes"_a, "are_neighbours"_a, "scales"_a,
+           "factors"_a.none(), "first_row"_a, "placement"_a)
       .def("pack_groups", pack_stored, "codes"_a, "scales"_a, "offsets"_a.none(), "first_row"_a,
            "placement"_a);
 }

@@ -28,7 +28,9 @@ struct PackedGroup {
   static constexpr bool kMayHaveOffsets = kSize == 32;
 
   static EBBTIDE_INLINE PackedGroup first_of(const uint32_t* block, const PackedMatrix& matrix) {
-    return {block, matrix.strip_stride(), matrix.format.block_lines() * kStripWidth, 0};
+    const WeightFormat& format = matrix.format;
+    return {block, matrix.strip_stride(), format.block_lines() * kStripWidth, 0,
+            format.spans_blocks};
   }
 
   EBBTIDE_INLINE Words codes(int column, int quad) const {
@@ -40,9 +42,11 @@ struct PackedGroup {
     return codes;
   }
 
-  EBBTIDE_INLINE Ints scale(int column) const { return as_group_scale(multiple(column, index)); }
+  EBBTIDE_INLINE Ints scale(int column) const {
+    return as_group_scale(multiple(column, stored_number(index)));
+  }
   EBBTIDE_INLINE Floats offset(int column) const {
-    return to_floats(multiple(column, kFormat.block_groups() + index));
+    return to_floats(multiple(column, stored_number(kFormat.block_groups() + index)));
   }
 
   EBBTIDE_INLINE void next() {
@@ -54,6 +58,9 @@ struct PackedGroup {
   EBBTIDE_INLINE size_t at(int column) const {
     return column / kStripWidth * strip_stride + column % kStripWidth;
   }
+  EBBTIDE_INLINE unsigned stored_number(unsigned number) const {
+    return kBits == 4 ? number >> spans_blocks : number;
+  }
   EBBTIDE_INLINE Ints multiple(int column, unsigned number) const {
     const size_t line = kFormat.code_lines() + number / 2;
     return (Ints)(load<Words>(block + at(column) + line * kStripWidth) << (~number % 2 * 16)) >> 16;
@@ -63,6 +70,7 @@ struct PackedGroup {
   size_t strip_stride;
   int block_words;
   unsigned index;  // within the block
+  bool spans_blocks = false;
 };
 
 // The same for a format with a table. Once looked up, its codes are like any others.
@@ -147,7 +155,7 @@ struct GroupSlab {
 // Returns the slab's `has_shifts`.
 template <class Packed, class Unpacked>
 __attribute__((noinline)) bool unpack(Packed from, Unpacked to, const GroupSlab slab) {
-  constexpr bool kTriesShifts = kShiftsSums && Packed::kFormat.has_table;
+  constexpr bool kTriesShifts = kShiftsSums && Packed::kFormat.has_table && Packed::kSize == 32;
   Words flaws = {};
   for (int left = slab.num_groups; left > 0; --left, from.next(), to.next()) {
     unrolled<kPanelWidth / kLanes>(EBBTIDE_EACH(vector) {
@@ -302,7 +310,9 @@ inline void matmul_groups(const MatmulTask& task) {
   __builtin_memset(totals, 0, task.num_rows * sizeof totals[0]);
   prefetch_next_header(task);
   const WeightFormat& format = task.weight.format;
-  if (format.has_table) {
+  if (format.has_table && format.group_size == 16) {
+    multiply_grouped_panel<TableGroup<16>>(task, totals);
+  } else if (format.has_table) {
     multiply_grouped_panel<TableGroup<32>>(task, totals);
   } else if (format.bits == 4) {
     multiply_grouped_panel<PackedGroup<4>>(task, totals);

@@ -24,7 +24,8 @@ void integer_matmul(const MatmulTask& task) {
 
 // In multiples of the output's first word.
 Block decode_block(const uint32_t* words, const WeightFormat& format) {
-  const auto multiple = [&](int index) {
+  const auto multiple = [&](int number) {
+    const int index = number >> format.spans_blocks;
     return float(int16_t(words[(format.code_lines() + index / 2) * kStripWidth] >> index % 2 * 16));
   };
   Block block;

@@ -42,13 +42,14 @@ struct InputGroup {
 //                saturate.
 //   4 to 6 bits  A float unit; then for each block its groups' codes, and as 16-bit multiples of
 //                the unit their scales and then their offsets. A weight is
-//                scale * (code - 2^(bits - 1)) + offset.
+//                scale * (code - 2^(bits - 1)) + offset. If those two span the block, it has
+//                one of each.
 //   a table      A float unit; then for each four groups a word of their scales, and their 4-bit
 //                codes. A weight is scale * levels[code]. A scale is a multiple of the unit, as a
 //                float of 4 bits of exponent and 3 of fraction, rounded down to a whole number.
 struct WeightFormat {
   int bits = 16;
-  int group_size = 0;  // inputs: 32 for 4 and 5 bits, 16 for 6
+  int group_size = 0;  // inputs: 32 for 4 and 5 bits, 16 for 6, either with a table
   bool has_offsets = false;
   // Each block of weights, and of inputs, goes through one orthogonal matrix. That cancels in the
   // product, and spreads an outlier over the block, so that its neighbours keep their precision.
@@ -56,6 +57,7 @@ struct WeightFormat {
   bool has_table = false;
   // From -16 to 15, as 5-bit codes are, so that x86's 16-bit sums of a group cannot overflow.
   int8_t levels[16] = {};
+  bool spans_blocks = false;  // a block's groups have the same scale and the same offset
 
   EBBTIDE_INLINE constexpr bool is_integer() const { return bits < 16; }
   EBBTIDE_INLINE constexpr bool is_grouped() const { return bits < 8; }
@@ -65,7 +67,10 @@ struct WeightFormat {
     for (const int level : levels) {
       if (level < -middle() || level >= middle()) return false;
     }
-    if (has_table && (bits != 4 || has_offsets || rotated)) return false;
+    if (spans_blocks && (bits != 4 || !has_offsets)) return false;
+    if (has_table) {
+      return bits == 4 && !has_offsets && !rotated && (group_size == 16 || group_size == 32);
+    }
     if (bits == 4 || bits == 5) return group_size == 32;
     return !has_offsets && (bits == 6 ? group_size == 16 : bits == 8 || bits == 16);
   }
@@ -76,7 +81,8 @@ struct WeightFormat {
   EBBTIDE_INLINE constexpr int group_lines() const { return group_size * bits / 32; }
   EBBTIDE_INLINE constexpr int block_groups() const { return kBlockInputs / group_size; }
   EBBTIDE_INLINE constexpr int block_lines() const {
-    return code_lines() + (is_grouped() && !has_table ? block_groups() * (1 + has_offsets) / 2 : 0);
+    if (!is_grouped() || has_table) return code_lines();
+    return code_lines() + (block_groups() * (1 + has_offsets) >> spans_blocks) / 2;
   }
   // That so many blocks take, after the header.
   EBBTIDE_INLINE constexpr int lines_of(int num_blocks) const {
@@ -127,6 +133,9 @@ struct PackedMatrix {
   int num_panels = 0;
   int num_inputs = 0;
   WeightFormat format = {};
+  // Which input each place of a row is for, where the groups are not runs of neighbours. Only with
+  // a grouped format, and not for embeddings.
+  const int32_t* input_order = nullptr;
 
   EBBTIDE_INLINE int num_lines() const { return format.lines_for(num_inputs); }
   EBBTIDE_INLINE int num_blocks() const { return divide_up(num_inputs, kBlockInputs); }

@@ -74,12 +74,23 @@ EBBTIDE_INLINE PairSums sum_pairs(const int8_t (&bytes)[kCount]) {
   return {uint16_t(sums) - 64 * kCount, uint16_t(sums >> 16) - 64 * kCount};
 }
 
+// With zeros past the row's end.
+inline Block gather_block(const Activation* input, const PackedMatrix& weight, int index) {
+  const int32_t* order = weight.input_order + index * kBlockInputs;
+  const int count = smaller(kBlockInputs, weight.num_inputs - index * kBlockInputs);
+  Block block = {};
+  for (int at = 0; at < count; ++at) block.values[at] = widened(input[order[at]]);
+  return block;
+}
+
 template <int kGroupSize>
 void quantize_groups(const Activation* input, const PackedMatrix& weight, char* output) {
   constexpr int kGroupVectors = kGroupSize / kLanes;
   const int middle_code = weight.format.middle();
   for (int index = 0; index < weight.num_blocks(); ++index) {
-    const Block block = read_block(input, weight.num_inputs, index, weight.format.rotated);
+    const Block block = weight.input_order
+                            ? gather_block(input, weight, index)
+                            : read_block(input, weight.num_inputs, index, weight.format.rotated);
     for (int first = 0; first < kBlockInputs; first += kGroupSize) {
       const float largest = max_of_lanes(block.largest_magnitudes(first / kLanes, kGroupVectors));
       const float factor = factor_to(kInputLimit, largest);

@@ -84,7 +84,8 @@ void encode_groups(const uint8_t* codes, const float* scales, const float* offse
 
   const int block_groups = format.block_groups();
   uint32_t* block = words + format.header_lines();
-  const auto put_multiple = [&](int index, float value) {
+  const auto put_multiple = [&](int number, float value) {
+    const int index = number >> format.spans_blocks;
     const long multiple = largest > 0 ? std::lrint(value / largest * kLargestMultiple) : 0;
     block[format.code_lines() + index / 2] |= uint32_t(uint16_t(multiple)) << index % 2 * 16;
   };
@@ -98,9 +99,9 @@ void encode_groups(const uint8_t* codes, const float* scales, const float* offse
   }
 }
 
-// The unit is a power of two, so that the scales' own bits serve.
-void encode_table_scales(const float* scales, int num_groups, const WeightFormat& format,
-                         uint32_t* words) {
+// The unit is `factor` times a power of two, so that the scales' own bits serve.
+void encode_table_scales(const float* scales, int num_groups, float factor,
+                         const WeightFormat& format, uint32_t* words) {
   constexpr int kOctave = 1 << 23;   // in a float's bits
   constexpr int kLargestPower = 14;  // of a multiple
   int largest = 0;
@@ -108,7 +109,7 @@ void encode_table_scales(const float* scales, int num_groups, const WeightFormat
     largest = std::max(largest, std::bit_cast<int>(scales[group]));
   }
   const int unit = std::max(largest / kOctave - kLargestPower, 0) * kOctave;
-  words[0] = unit;
+  words[0] = std::bit_cast<uint32_t>(std::bit_cast<float>(unit) * factor);
   uint32_t* frames = words + format.header_lines();
   for (int group = 0; group < num_groups; ++group) {
     const int above_half = std::max(std::bit_cast<int>(scales[group]) - unit + kOctave, 0);
@@ -117,16 +118,34 @@ void encode_table_scales(const float* scales, int num_groups, const WeightFormat
   }
 }
 
-// Gives a group of 32 the order that the kernels read, where a byte's codes are 16 inputs apart.
+// Gives a group the order that the kernels read, where a byte's codes are half a group apart.
+template <int kGroupSize>
 void part_neighbours(const uint8_t* codes, uint32_t* words) {
   using Bytes = uint8_t __attribute__((vector_size(8)));
   using Pairs = uint16_t __attribute__((vector_size(16)));
-  Bytes halves[2];
-  std::memcpy(halves, codes, sizeof halves);
+  Bytes halves[2] = {};
+  std::memcpy(&halves[0], codes, kGroupSize / 4);
+  std::memcpy(&halves[1], codes + kGroupSize / 4, kGroupSize / 4);
   const Pairs first = __builtin_convertvector(halves[0], Pairs);
   const Pairs second = __builtin_convertvector(halves[1], Pairs);
   const Pairs parted = ((first | first << 4) & 0x0f0f) | ((second << 4 | second << 8) & 0xf0f0);
-  std::memcpy(words, &parted, sizeof parted);
+  std::memcpy(words, &parted, kGroupSize / 2);
+}
+
+template <int kGroupSize>
+void encode_table_codes(const uint8_t* codes, bool are_neighbours, int num_groups,
+                        uint32_t* words) {
+  constexpr WeightFormat kFormat = {.bits = 4, .group_size = kGroupSize, .has_table = true};
+  for (int group = 0; group < num_groups; ++group, codes += kGroupSize / 2) {
+    uint32_t* frame =
+        words + kFormat.header_lines() + group / kScalesPerWord * kFormat.frame_lines();
+    uint32_t* to = frame + 1 + group % kScalesPerWord * kFormat.group_lines();
+    if (are_neighbours) {
+      part_neighbours<kGroupSize>(codes, to);
+    } else {
+      std::memcpy(to, codes, kGroupSize / 2);
+    }
+  }
 }
 
 }  // namespace
@@ -165,25 +184,15 @@ void pack_groups(const uint8_t* codes, const float* scales, const float* offsets
   });
 }
 
-void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* scales, RowRun run,
-                       const PackedMatrix& matrix) {
-  constexpr int kGroupBytes = 16;
+void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* scales,
+                       const float* factors, RowRun run, const PackedMatrix& matrix) {
   const WeightFormat& format = matrix.format;
   const int num_groups = matrix.num_inputs / format.group_size;
-  const int frame_lines = format.frame_lines(), group_lines = format.group_lines();
+  const auto encode = format.group_size == 16 ? encode_table_codes<16> : encode_table_codes<32>;
   pack_encoded(run, matrix, [&](size_t row, uint32_t* words) {
-    encode_table_scales(scales + row * num_groups, num_groups, format, words);
-    const uint8_t* from = codes + row * num_groups * kGroupBytes;
-    uint32_t* first = words + format.header_lines() + 1;
-    for (int group = 0; group < num_groups; ++group, from += kGroupBytes) {
-      uint32_t* to =
-          first + group / kScalesPerWord * frame_lines + group % kScalesPerWord * group_lines;
-      if (are_neighbours) {
-        part_neighbours(from, to);
-      } else {
-        std::memcpy(to, from, kGroupBytes);
-      }
-    }
+    const float factor = factors ? factors[row] : 1;
+    encode_table_scales(scales + row * num_groups, num_groups, factor, format, words);
+    encode(codes + row * (matrix.num_inputs / 2), are_neighbours, num_groups, words);
   });
 }
 

@@ -28,14 +28,14 @@ struct RowRun {
 void pack_rows(const Kernels&, const uint16_t* rows, RowRun, const PackedMatrix&);
 
 // From rows that are already in the matrix's format: a byte for each code, and a float for each
-// group's scale and offset.
+// group's scale and offset. Where those span blocks, they are given for each group all the same.
 void pack_groups(const uint8_t* codes, const float* scales, const float* offsets, RowRun,
                  const PackedMatrix&);
 
 // The same for a format with a table, with two codes to a byte, the earlier in its low half. They
 // are those of neighbouring inputs, or else half a group apart. Scales may not be negative, and
-// keep 3 bits of fraction.
-void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* scales, RowRun,
-                       const PackedMatrix&);
+// keep 3 bits of fraction. With `factors`, each row is multiplied by its own.
+void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* scales,
+                       const float* factors, RowRun, const PackedMatrix&);
 
 }  // namespace ebbtide

@@ -8,7 +8,12 @@ namespace {
 
 constexpr WeightFormat kBytes = {8, 0, false, true};
 constexpr WeightFormat kStoredFormats[] = {
-    {4, 32, false}, {4, 32, true}, {5, 32, false}, {5, 32, true}, {6, 16, false}};
+    {4, 32, false},
+    {4, 32, true},
+    {.bits = 4, .group_size = 32, .has_offsets = true, .spans_blocks = true},
+    {5, 32, false},
+    {5, 32, true},
+    {6, 16, false}};
 
 // A packed matrix, and the [output][input] values that it should stand for.
 struct Weights {
@@ -33,8 +38,13 @@ struct Weights {
     const WeightFormat& format = packed.format;
     const size_t width = packed.num_inputs;
     const size_t num_groups = num_outputs * width / format.group_size;
-    const std::vector<float> scales = random_values(num_groups, 1, 0.02f);
-    const std::vector<float> offsets = random_values(num_groups, 2, 0.05f);
+    std::vector<float> scales = random_values(num_groups, 1, 0.02f);
+    std::vector<float> offsets = random_values(num_groups, 2, 0.05f);
+    for (size_t group = 0; format.spans_blocks && group < num_groups; ++group) {
+      const size_t first = group - group % (width / format.group_size) % format.block_groups();
+      scales[group] = scales[first];
+      offsets[group] = offsets[first];
+    }
     std::mt19937 random(3);
     std::vector<uint8_t> codes;
     for (size_t at = 0; at < num_outputs * width; ++at) {
@@ -50,22 +60,25 @@ struct Weights {
   // Random codes, but the first two rows hold only codes 7 and 15. Scales span 11 octaves, and one
   // in each row is too small to count.
   void fill_through_table(bool are_neighbours, int num_fractions) {
-    const size_t width = packed.num_inputs;
+    const size_t width = packed.num_inputs, size = packed.format.group_size, half = size / 2;
     std::mt19937 random(5);
-    std::vector<float> scales(num_outputs * width / 32);
+    std::vector<float> scales(num_outputs * width / size);
     for (float& scale : scales) {
       scale = 8.0f + random() % num_fractions;
       scale = std::ldexp(scale, -10 - int(random() % 11));
     }
-    for (int row = 0; row < num_outputs; ++row) scales[row * width / 32 + row % 3] = 1e-20f;
+    for (int row = 0; row < num_outputs; ++row) scales[row * width / size + row % 3] = 1e-20f;
+    std::vector<float> factors;  // of few bits, so that the products stay exact
+    for (int row = 0; row < num_outputs; ++row) factors.push_back(0.25f * float(1 + row % 7));
     std::vector<uint8_t> bytes(num_outputs * width / 2);
     for (size_t at = 0; at < num_outputs * width; ++at) {
       const int code = at < width ? 7 : at < 2 * width ? 15 : random() % 16;
-      plain.push_back(scales[at / 32] * packed.format.levels[code]);
-      const size_t byte = are_neighbours ? at / 2 : at / 32 * 16 + at % 16;
-      bytes[byte] |= code << (are_neighbours ? at % 2 : at / 16 % 2) * 4;
+      plain.push_back(factors[at / width] * scales[at / size] * packed.format.levels[code]);
+      const size_t byte = are_neighbours ? at / 2 : at / size * half + at % half;
+      bytes[byte] |= code << (are_neighbours ? at % 2 : at / half % 2) * 4;
     }
-    pack_table_groups(bytes.data(), are_neighbours, scales.data(), {0, num_outputs, {}}, packed);
+    pack_table_groups(bytes.data(), are_neighbours, scales.data(), factors.data(),
+                      {0, num_outputs, {}}, packed);
   }
 
   int num_outputs;
@@ -172,6 +185,33 @@ KERNEL_TEST(codes_with_a_table_give_exact_products_and_embeddings) {
     CHECK(embedding_error(kernels, weights) < 1e-9);
     check_product(kernels, weights, exact_inputs(num_rows, width), 1e-6);
   }
+}
+
+KERNEL_TEST(a_table_with_groups_of_16_gives_exact_products_and_embeddings) {
+  constexpr WeightFormat kFormat = {
+      4, 16, false, false, true, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+  for (const int num_rows : {1, 2, 3, 4, 5, 6, 7, 17}) {
+    const int width = 320 + num_rows % 4 * 16;
+    Weights weights(kFormat, 70, width);
+    weights.fill_through_table(/*are_neighbours=*/num_rows != 2, 8);
+    CHECK(embedding_error(kernels, weights) < 1e-9);
+    check_product(kernels, weights, exact_inputs(num_rows, width), 1e-6);
+  }
+}
+
+// Each 16th input keeps its place, so that every group still has one of 127.
+KERNEL_TEST(groups_may_be_of_inputs_in_any_order) {
+  constexpr int kWidth = 352;
+  Weights weights({4, 32, true}, 70, kWidth);
+  weights.fill_with_codes();
+  std::vector<int32_t> order;
+  for (int at = 0; at < kWidth; ++at) order.push_back(at % 16 ? at * 7 % kWidth : at);
+  const std::vector<float> stored = weights.plain;
+  for (size_t at = 0; at < stored.size(); ++at) {
+    weights.plain[at / kWidth * kWidth + order[at % kWidth]] = stored[at];
+  }
+  weights.packed.input_order = order.data();
+  for (const int rows : {3, 13}) check_product(kernels, weights, exact_inputs(rows, kWidth), 1e-4);
 }
 
 KERNEL_TEST(rounded_weights_lose_no_more_than_their_bits_should) {

@@ -91,7 +91,7 @@ def gguf_file(folder):
     """A model whose rows hold every type is too large to mutate, so some seeds are one tensor."""
 
     def parse(data):
-        _write(path := folder / "model.gguf", data)
+        write_input(path := folder / "model.gguf", data)
         if len(tensors := open_gguf(path).tensors) != 1:
             return load(data)
         (tensor,) = tensors.values()
@@ -113,7 +113,7 @@ def gguf_metadata(folder):
             content = _gguf_bytes(as_object(data))
         except (struct.error, TypeError, OverflowError, UnicodeEncodeError):
             raise NotAnInputError("GGUF cannot hold this") from None
-        load(_write(folder / "model.gguf", content))
+        load(write_input(folder / "model.gguf", content))
 
     seeds = as_seeds(*(_gguf_metadata(*model) for model in _GGUF_MODELS))
     with _loader(folder / "model.gguf", load_format="dummy") as load:
@@ -129,7 +129,7 @@ def safetensors(folder):
 
     def parse(data):
         path = folder / "model.safetensors"
-        _write(path, whole_file(data) if data.startswith(b"{") else data)
+        write_input(path, whole_file(data) if data.startswith(b"{") else data)
         for tensor in open_safetensors(path).values():
             # A model asks only for floats, and for shapes that its config allows.
             if tensor.type.name in FLOAT_TYPES and tensor.shape and all(tensor.shape):
@@ -151,11 +151,13 @@ def model_config(folder):
     """config.json. Its keys `generation` and `overrides` go to those files and that setting."""
 
     def parse(data):
-        _write(folder / "config.json", data)
+        write_input(folder / "config.json", data)
         parts = {}
         with contextlib.suppress(NotAnInputError):
             parts = as_object(data)
-        _write(folder / "generation_config.json", json.dumps(parts.get("generation", {})).encode())
+        write_input(
+            folder / "generation_config.json", json.dumps(parts.get("generation", {})).encode()
+        )
         load(data, hf_overrides=parts.get("overrides"))
 
     more = {"generation": {"top_k": 5, "eos_token_id": [1]}, "overrides": {"rope_theta": 500}}
@@ -227,7 +229,7 @@ def _use_tokenizer(files, settings):
             tokenizer.apply_chat_template([{"role": "user", "content": _TEXT}])
 
 
-def _write(path, data):
+def write_input(path, data):
     """With a time of its own, or the file would be taken for the one before."""
     path.write_bytes(data)
     os.utime(path, (0, next(_clock)))

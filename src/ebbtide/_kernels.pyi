@@ -25,6 +25,7 @@ class WeightFormat:
         has_offsets: bool = False,
         rotated: bool = False,
         levels: Sequence[int] = (),
+        spans_blocks: bool = False,
     ) -> None: ...
     @property
     def bits(self) -> int: ...
@@ -43,6 +44,7 @@ class PackedMatrix:
         num_panels: int,
         num_inputs: int,
         format: WeightFormat,
+        input_order_address: int = 0,
     ) -> None: ...
     def pack(
         self, kernels: Kernels, rows: Bf16Array, first_row: int, placement: Placement, /
@@ -52,9 +54,9 @@ class PackedMatrix:
         codes: ByteArray,
         are_neighbours: bool,
         scales: Float32Array,
+        factors: Float32Array | None,
         first_row: int,
         placement: Placement,
-        /,
     ) -> None: ...
     def pack_groups(
         self,

@@ -46,7 +46,7 @@ def test_a_flag_that_asks_for_what_happens_anyway_is_accepted(caplog):
     ("flags", "name"),
     [
         ("-pp 2", "--pipeline-parallel-size '2'"),
-        ("-q awq", "--quantization .*'awq'"),
+        ("-q quark", "--quantization .*'quark'"),
         ("--pooler-config.normalize true", "--pooler-config"),
         ("--kv_cache_dtype=nvfp4", "--kv-cache-dtype .*int8 or fp8.*'nvfp4'"),
     ],

@@ -26,6 +26,7 @@ from tests.families import save_family
 from tests.gguf_files import save_in_small_types
 from tests.gpt_oss_files import save_in_mxfp4
 from tests.mtp_heads import WITH_HEADS, save_with_head
+from tests.quantized_files import quantize
 from tests.scheduler import schedules
 from tests.scheduler.beam_oracle import beams_of, transformers_beams
 from tests.scheduler.drafting import Drafting, any_drafting
@@ -58,11 +59,22 @@ LATENT = {
 }
 
 
+def save_quantized(folder, scheme):
+    return quantize(save_family(folder, "qwen3_moe", num_heads=8), scheme)
+
+
+# One for each format of the kernels, and for each way of joining several. They have experts too.
+QUANTIZED = {
+    scheme: functools.partial(save_quantized, scheme=scheme)
+    for scheme in ("fp8 by block", "nvfp4", "awq", "gptq", "gptq in order", "mixed")
+}
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """By name. Those that have an MTP head are also there with it, as (name, "mtp")."""
     built = {}
-    savers = HYBRIDS | FAMILIES | LATENT
+    savers = HYBRIDS | FAMILIES | LATENT | QUANTIZED
     for name in (*SHAPES, *savers):
         folder = tmp_path_factory.mktemp("model")
         savers[name](folder) if name in savers else write_checkpoint(folder, **SHAPES[name])
@@ -143,7 +155,9 @@ def cpu_engine(
 
 
 @pytest.mark.parametrize(
-    "shapes", [SHAPES, HYBRIDS, FAMILIES | LATENT], ids=["attention", "hybrids", "families"]
+    "shapes",
+    [SHAPES, HYBRIDS, FAMILIES | LATENT, QUANTIZED],
+    ids=["attention", "hybrids", "families", "quantized"],
 )
 @settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(

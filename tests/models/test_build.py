@@ -126,7 +126,7 @@ class TestConfig:
             ({"rms_norm_eps": float("inf")}, "rms_norm_eps is inf"),
             ({"rope_interleaved": True}, "rope_interleaved is True"),
             ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0"),
-            ({"quantization_config": {"quant_method": "gptq"}}, "'gptq'"),
+            ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
             ({"sliding_window": 37}, "which LlamaForCausalLM does not have"),
             ({"layer_types": ["full_attention"]}, "each of 2 layers"),
             ({"layer_types": ["full_attention", "mamba"]}, "'mamba'"),

@@ -116,7 +116,7 @@ def test_a_damaged_checkpoint_is_refused_with_the_tensors_name(
         ({"experts_per_token": 3}, "experts_per_token is 3"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"quantization_config": MXFP4 | {"modules_to_not_convert": [1]}}, "modules_to_not_conv"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "is quantized"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8'; it must be mxfp4"),
     ],
 )
 def test_a_config_that_cannot_be_run_is_refused(tmp_path, change, message):

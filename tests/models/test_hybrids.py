@@ -211,10 +211,7 @@ def test_each_published_config_is_planned_at_transformers_size(shared_data, tmp_
     assert len(paths) >= 8
     for path in paths:
         config = json.loads(path.read_text())
-        if "quantization_config" in config:
-            write_json(tmp_path / "config.json", config)
-            assert "is quantized (quantization_config: 'modelopt')" in refusal(tmp_path)
-            del config["quantization_config"]
+        config.pop("quantization_config", None)
         write_json(tmp_path / "config.json", config)
         with torch.device("meta"):
             text = AutoConfig.for_model(**config.get("text_config", config))

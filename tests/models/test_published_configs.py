@@ -64,8 +64,8 @@ def kv_line(full, windowed=None, window=None):
 
 
 def weight_bytes(printed):
-    number, unit = re.search(r"Weights +([\d.,]+) ([MG])iB", printed).groups()
-    return float(number.replace(",", "")) * {"M": 2**20, "G": 2**30}[unit]
+    number, unit = re.search(r"Weights +([\d.,]+) ([MGT])iB", printed).groups()
+    return float(number.replace(",", "")) * {"M": 2**20, "G": 2**30, "T": 2**40}[unit]
 
 
 @pytest.mark.parametrize(

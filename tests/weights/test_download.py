@@ -312,18 +312,19 @@ def test_weights_that_cannot_be_run_are_not_downloaded(hub, source):
     assert "pickled weights ('pytorch_model.bin')" in refusal(model="acme/pickled")
 
     (source / "pytorch_model.bin").rename(source / "model.safetensors")
-    edit_json(source / "config.json", quantization_config={"quant_method": "awq"})
+    edit_json(source / "config.json", quantization_config={"quant_method": "hqq"})
     hub.publish(MODEL, source)
-    assert "'awq'" in refusal()
+    assert "'hqq'" in refusal()
     assert not {"pytorch_model.bin", "model.safetensors"} & set(hub.downloaded())
 
 
-def test_modelopts_own_file_refuses_a_model_unless_it_is_for_the_kv_cache_alone(hub, source):
+def test_modelopts_own_file_is_read_before_any_weights_are_downloaded(hub, source):
     path = source / "hf_quant_config.json"
-    path.write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    path.write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     hub.publish(MODEL, source)
     for model in (MODEL, str(source)):
-        assert "quantized (hf_quant_config.json: 'NVFP4')" in refusal(model=model)
+        with pytest.raises(ModelLoadError, match=r"hf_quant_config\.json.*'W4A8_AWQ'"):
+            fetch_model(ModelSettings(model=model))
     assert "model.safetensors" not in hub.downloaded()
     path.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
     assert fetch_model(ModelSettings(model=str(source))).weight_files

@@ -3,21 +3,32 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 from ebbtide.config.declare import setting
 from ebbtide.config.parsing.checking import notice
 from ebbtide.config.parsing.values import parse_int, parse_text
 from ebbtide.types.errors import SettingsError
 
-Quantization: TypeAlias = Literal["int8", "int4"]
-
 logger = logging.getLogger(__name__)
 
+Quantization: TypeAlias = Literal["int8", "int4"]
+# vLLM's names for what a checkpoint holds. The last stands for either of the two before it.
+QuantizationMethod: TypeAlias = Literal[
+    "fp8", "compressed-tensors", "modelopt", "awq", "gptq", "moe_wna16"
+]
+# vLLM's other names, most of which pick one of its kernels.
+_METHOD_ALIASES = {
+    **dict.fromkeys(("awq_marlin", "auto_awq", "cpu_awq"), "awq"),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8"), "modelopt"),
+    "compressed_tensors": "compressed-tensors",
+    "fbgemm_fp8": "fp8",
+}
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla", "fp8_per_token_head")
 
 
-def parse_quantization(value: Any) -> Quantization | None:
+def parse_quantization(value: Any) -> Quantization | QuantizationMethod | None:
     word = str(value).strip().lower()
     if word == "gguf":
         notice("quantization gguf", "a GGUF file is recognised, and says what it holds")
@@ -25,13 +36,12 @@ def parse_quantization(value: Any) -> Quantization | None:
         notice("quantization mxfp4", "a checkpoint says if it has that format; none is rounded")
     if word in ("", "none", "gguf", "mxfp4"):
         return None
-    if word == "int8":
-        return "int8"
-    if word == "int4":
-        return "int4"
+    word = _METHOD_ALIASES.get(word, word)
+    if word in (*get_args(Quantization), *get_args(QuantizationMethod)):
+        return cast(Quantization | QuantizationMethod, word)
     raise ValueError(
-        "must be none, int8 or int4, which are made from an ordinary checkpoint as it loads "
-        "(of those that come quantized, only MXFP4 and GGUF can be read)"
+        "must be none, int8 or int4, which are made from any checkpoint as it loads, or the "
+        "checkpoint's own method: fp8, compressed-tensors, modelopt, awq, gptq, mxfp4 or gguf"
     )
 
 
@@ -99,10 +109,11 @@ class ModelSettings:
         "Models run in bfloat16. A GPU also takes float16, which on the CPU gets a notice. float32 "
         "is refused.",
     )
-    quantization: Literal["int8", "int4"] | None = setting(
+    quantization: Literal[Quantization, QuantizationMethod] | None = setting(
         None,
         "Rounds the weights to integers as they load: `int8` is nearly exact at half the size, "
-        "`int4` is a third of the size and loses some quality. Default: they stay as they are.",
+        "`int4` is a third of the size and loses some quality. Default: they stay as they are. "
+        "The other values only check that a quantised checkpoint is of that kind.",
         aliases=("-q",),
         parse=parse_quantization,
         why="rounding changes answers, so only you choose it",
@@ -146,6 +157,11 @@ class ModelSettings:
         None, "A JSON object whose entries replace those of the generation config."
     )
     seed: int = setting(0, "Seeds dummy weights, and requests that bring no seed of their own.")
+
+    @property
+    def rounding(self) -> Quantization | None:
+        """What `quantization` asks the loader to do."""
+        return self.quantization if self.quantization in ("int8", "int4") else None
 
     def __post_init__(self) -> None:
         if self.dtype in ("float", "float32"):

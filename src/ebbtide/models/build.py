@@ -20,6 +20,9 @@ from ebbtide.weights.files import ModelFiles, locate_model
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
 from ebbtide.weights.gguf.notices import format_notices
 from ebbtide.weights.json_files import Fields
+from ebbtide.weights.quantization.checkpoint import QuantizedCheckpoint
+from ebbtide.weights.quantization.registry import KEYS, check_method, read_quantization
+from ebbtide.weights.quantization.stand_ins import StandInCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -41,17 +44,22 @@ def build_model(files: ModelFiles, settings: ModelSettings, *, mtp: bool = False
         notices += format_notices(files.gguf, settings)
     for notice in notices:
         logger.warning("%s", notice)
-    checkpoint: Checkpoint
-    if settings.load_format == "dummy":
-        checkpoint = DummyCheckpoint(settings.seed)
-    elif files.gguf is not None:  # its header tells the types, and so the sizes
-        keys, family = GgufKeys(files.gguf), entry_for_gguf(files.gguf).family
-        checkpoint = GgufCheckpoint(files.gguf, lambda tensor: family.restore_gguf(keys, tensor))
-    elif files.weight_files:
-        checkpoint = SafetensorsCheckpoint(files.name, files.weight_files)
-    else:
-        checkpoint = Checkpoint()
+    checkpoint = _open_checkpoint(files, settings)
     return replace(spec.trace(checkpoint, mtp), weight_files=files.weight_files)
+
+
+def _open_checkpoint(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
+    is_dummy = settings.load_format == "dummy"
+    if files.gguf is not None and not is_dummy:  # its header tells the types, and so the sizes
+        keys, family = GgufKeys(files.gguf), entry_for_gguf(files.gguf).family
+        return GgufCheckpoint(files.gguf, lambda tensor: family.restore_gguf(keys, tensor))
+    quantization = read_quantization(files.name, files.config)
+    if files.weight_files and not is_dummy:
+        if quantization is None:
+            return SafetensorsCheckpoint(files.name, files.weight_files)
+        return QuantizedCheckpoint(files.name, files.weight_files, quantization)
+    plain = DummyCheckpoint(settings.seed) if is_dummy else Checkpoint()
+    return plain if quantization is None else StandInCheckpoint(plain, quantization)
 
 
 def outline_model(files: ModelFiles, settings: ModelSettings) -> Model:
@@ -66,6 +74,10 @@ def read_spec(files: ModelFiles, settings: ModelSettings) -> tuple[DecoderSpec, 
     stated = Fields(stated_config(files, settings), f"{source} of {files.name}{overridden}")
     entry = entry_for_config(stated)
     config = Config(stated, entry.architecture, entry.family, settings)
+    quantization = read_quantization(files.name, files.config)
+    check_method(settings, quantization)
+    if quantization is not None:
+        config.asked.update(KEYS)
     spec = entry.family.read(config)
     return spec, config.notices + account_for_other_keys(config, stated.values, settings)
 

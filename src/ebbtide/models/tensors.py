@@ -9,7 +9,7 @@ from ebbtide.ops.weights import Linear, Role, ShardAxis
 from ebbtide.types.quantized import TensorSource
 from ebbtide.weights.checkpoint import Checkpoint
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
-from ebbtide.weights.views import rows_of, transposed
+from ebbtide.weights.views import rows_of
 
 
 class Name(NamedTuple):
@@ -43,7 +43,7 @@ class Tensors:
 
     def weight(self, name: Name, *shape: int) -> TensorSource:
         if name.transposed and not self.is_gguf:
-            return transposed(self.checkpoint.take(self.full_name(name), *reversed(shape)))
+            return self.checkpoint.take_transposed(self.full_name(name), *shape)
         return self.checkpoint.take(self.full_name(name), *shape)
 
     def take(self, whole_name: Name, *shape: int) -> TensorSource:

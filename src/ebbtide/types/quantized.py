@@ -1,11 +1,14 @@
 """A checkpoint's tensors, plain or quantised, as a reader hands them to a backend."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeGuard
 
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
+from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array, Int32Array
+
+BLOCK_INPUTS = 64  # that the kernels take at a time
 
 
 class TensorSource(Protocol):
@@ -16,6 +19,21 @@ class TensorSource(Protocol):
 
     def read(self, start: int, stop: int) -> Bf16Array:
         """Returns [start:stop] of the first axis, contiguous. Threads may call this at once."""
+
+
+class NamedScheme(Protocol):
+    """How safetensors store a quantised matrix. Its `repr` has all that gives the bytes meaning."""
+
+    @property
+    def name(self) -> str: ...
+
+
+@dataclass(frozen=True, slots=True)
+class InputOrder:
+    """Of a matrix whose groups are not runs of neighbouring inputs, as in GPTQ's `desc_act`."""
+
+    digest: bytes  # equal for equal orders
+    read: Callable[[], Int32Array] = field(compare=False)  # the input at each place of a row
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +49,8 @@ class GroupFormat:
     has_offsets: bool  # only with groups of 32
     levels: tuple[int, ...] = ()  # one for each 4-bit code
     pairs_neighbours: bool = False  # in a byte; otherwise its codes are half a group apart
+    spans_blocks: bool = False  # the groups of each BLOCK_INPUTS have one scale and one offset
+    order: InputOrder | None = None
 
     @property
     def codes_per_byte(self) -> int:
@@ -44,9 +64,10 @@ class GroupedRows:
     codes: ByteArray  # [rows, inputs / codes_per_byte]
     scales: Float32Array  # [rows, groups]
     offsets: Float32Array | None  # [rows, groups]
+    factors: Float32Array | None = None  # [rows, 1], which multiply the scales of `levels`
 
     def values(self, group_format: GroupFormat) -> Float32Array:
-        """[rows, inputs]."""
+        """[rows, inputs], with the inputs in the order of the codes."""
         size = group_format.group_size
         if group_format.levels:
             run = 1 if group_format.pairs_neighbours else size // 2
@@ -56,7 +77,8 @@ class GroupedRows:
             centred = (self.codes - np.uint8(2 ** (group_format.bits - 1))).view(np.int8)
             values = centred.astype(np.float32)
         values = values.reshape(-1, size)
-        values *= self.scales.reshape(-1, 1)
+        scales = self.scales if self.factors is None else self.scales * self.factors
+        values *= scales.reshape(-1, 1)
         if self.offsets is not None:
             values += self.offsets.reshape(-1, 1)
         return values.reshape(len(self.scales), self.scales.shape[1] * size)

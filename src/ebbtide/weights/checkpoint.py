@@ -15,6 +15,7 @@ from ebbtide.types.quantized import TensorSource
 from ebbtide.weights.mxfp4 import GROUP_SIZE, Mxfp4Matrix
 from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.stored import FLOAT_TYPES, StoredTensor, by_name
+from ebbtide.weights.views import transposed
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,10 @@ class Checkpoint:
     def take(self, name: str, *shape: int) -> TensorSource:
         """A stack of matrices comes as one matrix, with the rows of each in turn."""
         return _Outline(unstacked(shape))
+
+    def take_transposed(self, name: str, num_rows: int, width: int) -> TensorSource:
+        """As `take`, for a matrix that is stored as [inputs, outputs]."""
+        return transposed(self.take(name, width, num_rows))
 
     def take_mxfp4(self, name: str, *shape: int) -> TensorSource:
         """As `take`, for a matrix that is stored as NAME_blocks and NAME_scales."""
@@ -79,12 +84,12 @@ class StoredCheckpoint(Checkpoint):
     def pass_over(self, pattern: str) -> None:
         self._unclaimed -= {name for name in self._unclaimed if re.fullmatch(pattern, name)}
 
-    def take(self, name: str, *shape: int) -> StoredTensor:
+    def take(self, name: str, *shape: int) -> TensorSource:
         tensor = self._find(name)
         if tensor.type.name not in FLOAT_TYPES and tensor.type.unpack is None:
             raise ModelLoadError(
                 f"{self._model} stores tensor {name} as {shown(tensor.type.name)}. Only bf16, fp16 "
-                "and fp32 are supported: use a checkpoint that is not quantized."
+                f"and fp32 are supported where {self._config} tells of no quantization."
             )
         self._claim(tensor, shape)
         shape = unstacked(shape)
@@ -142,10 +147,10 @@ class SafetensorsCheckpoint(StoredCheckpoint):
         self.pass_over(_DERIVED)
         self._claimed_types: set[str] = set()
 
-    def take(self, name: str, *shape: int) -> StoredTensor:
+    def take(self, name: str, *shape: int) -> TensorSource:
         tensor = super().take(name, *shape)
         if len(shape) > 1:  # a bf16 hybrid has some vectors in fp32, which are read as such
-            self._claimed_types.add(tensor.type.name)
+            self._claimed_types.add(self._tensors[name].type.name)
         return tensor
 
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:

@@ -18,6 +18,7 @@ from ebbtide.weights.gguf.tokens import read_generation_fields, vocab_size
 from ebbtide.weights.hub.cache import Need
 from ebbtide.weights.json_files import Fields, read_json_object
 from ebbtide.weights.locate import locate
+from ebbtide.weights.quantization.registry import SIDE_FILES, with_side_file
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +57,12 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
     if isinstance(found, Path):
         if not (found / layout.CONFIG).exists():
             raise layout.no_config_error(name, layout.names_in(found))
-        layout.refuse_modelopt(name, found)
         folder, gguf, origin = found, None, str(found / layout.CONFIG)
         address, tokenizer_stamps = str(found), settled_stamps(layout.tokenizer_paths(found))
-        names = (layout.CONFIG, layout.GENERATION_CONFIG)
+        names = (layout.CONFIG, layout.GENERATION_CONFIG, *SIDE_FILES)
         stamps = tokenizer_stamps | settled_stamps(found / name for name in names)
-        stored, generation = read_json_object(found / layout.CONFIG), generation_file(found)
+        stored = with_side_file(read_json_object(found / layout.CONFIG), found)
+        generation = generation_file(found)
     elif load_format in ("hf", "safetensors"):
         raise ModelLoadError(f"{name} is a GGUF model, and load_format is {load_format}. Use auto.")
     else:
@@ -70,7 +71,6 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
         stored, generation = {"vocab_size": vocab_size(found)}, read_generation_fields(found)
 
     config = merged_config(stored, settings.hf_overrides or {})
-    layout.refuse_quantized(name, config)
     defaults, end_token_ids = read_generation_config(generation, Fields(config, origin), settings)
     if defaults and with_weights:
         listed = ", ".join(f"{key}={value}" for key, value in defaults.items())

@@ -12,6 +12,7 @@ from ebbtide.weights.stored import StoredFile
 
 # The index of a mixture of experts with a hundred thousand tensors is about 10 MiB.
 MAX_JSON_BYTES = 32 * 2**20
+_LONGEST_KEY = 200  # characters, in an error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -61,6 +62,12 @@ class Fields:
         self.asked.add(key)
         value = self.values.get(key)
         return default if value is None else value
+
+    def part(self, key: str) -> "Fields":
+        """An object within this one, which is empty if it is absent."""
+        if not isinstance(values := self.get(key, {}), Mapping):
+            raise self.wrong(key, "an object")
+        return Fields(values, f"{key[:_LONGEST_KEY]} in {self.origin}")
 
     def integer(self, key: str, low: int, high: int, default: int | None = None) -> int:
         value = self.get(key, default)

@@ -1,9 +1,8 @@
 """Which files make up a checkpoint, and what to say when they are of a kind that cannot be run."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
@@ -12,7 +11,6 @@ from ebbtide.weights.json_files import read_json_object
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-MODELOPT_CONFIG = "hf_quant_config.json"  # NVIDIA's; their config.json may not tell of quantization
 TOKENIZER = "tokenizer.json"
 BPE_FILES = ("vocab.json", "merges.txt")
 SENTENCEPIECE = "tokenizer.model"
@@ -85,32 +83,6 @@ def no_config_error(model: str, names: Collection[str]) -> ModelLoadError:
             "Name the hub id, or a folder under its snapshots/."
         )
     return ModelLoadError(f"{model} has no {CONFIG}. Name a model in the Hugging Face layout.")
-
-
-def refuse_quantized(model: str, config: Mapping[str, Any]) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        scheme = config.get(key)
-        if scheme:
-            method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-            if (key, method) != (
-                "quantization_config",
-                "mxfp4",
-            ):  # which is up to the family
-                raise _quantized_error(model, key, method)
-
-
-def refuse_modelopt(model: str, folder: Path) -> None:
-    if os.path.exists(path := folder / MODELOPT_CONFIG):
-        match read_json_object(path):
-            case {"quantization": {"quant_algo": str(method)}} | {"quant_algo": str(method)}:
-                raise _quantized_error(model, MODELOPT_CONFIG, method)
-
-
-def _quantized_error(model: str, source: str, method: object) -> ModelLoadError:
-    return ModelLoadError(
-        f"{model} is quantized ({source}: {shown(method)}), which is not supported. "
-        + _USE_SAFETENSORS
-    )
 
 
 def choose_weights(model: str, names: Collection[str]) -> list[str]:

@@ -53,11 +53,10 @@ class Mxfp4Matrix:
 
 def is_in_mxfp4(config: Fields, module: str) -> bool:
     """Whether `quantization_config` says so of a module, such as model.layers.0.mlp.experts."""
-    if not config.has("quantization_config"):
+    if not (scheme := config.part("quantization_config")).values:
         return False
-    if not isinstance(stated := config.get("quantization_config"), dict):
-        raise config.wrong("quantization_config", "an object")
-    scheme = Fields(stated, f"quantization_config in {config.origin}")
+    if scheme.get("quant_method") != "mxfp4":
+        raise scheme.wrong("quant_method", "mxfp4 in this architecture")
     skipped = scheme.get("modules_to_not_convert", [])
     if not (
         isinstance(skipped, list)
@@ -66,7 +65,7 @@ def is_in_mxfp4(config: Fields, module: str) -> bool:
     ):
         raise scheme.wrong("modules_to_not_convert", f"at most {MAX_SKIPPED_MODULES:,} names")
     # A name may be that of a parent, or the end of the module's own.
-    return scheme.get("quant_method") == "mxfp4" and not any(
+    return not any(
         module.endswith(each) or fnmatch.fnmatchcase(f"{module}.", f"{each.rstrip('.')}.*")
         for each in skipped
     )

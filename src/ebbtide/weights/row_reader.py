@@ -53,12 +53,12 @@ class RowReader:
     def read(self, rows: Int32Array, out: Float32Array) -> None:
         """Raises WeightsReadError, and then `out` may hold anything."""
         table = self._table
-        if self._file is None or not isinstance(table, StoredTensor):  # dummy weights
-            for row, target in zip(rows.tolist(), out, strict=True):
-                target[:] = read_floats(table, row, row + 1)[0]
-            return
         try:
-            self._read_stored(self._file, table, rows.tolist(), out)
+            if self._file is not None and isinstance(table, StoredTensor):
+                self._read_stored(self._file, table, rows.tolist(), out)
+                return
+            for row, target in zip(rows.tolist(), out, strict=True):  # dummy, or in several tensors
+                target[:] = read_floats(table, row, row + 1)[0]
         except ModelLoadError as error:
             raise WeightsReadError(str(error)) from None
 

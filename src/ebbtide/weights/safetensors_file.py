@@ -16,7 +16,13 @@ from ebbtide.weights.stored import FLOAT_TYPES, StoredFile, StoredTensor, Tensor
 _LENGTH_BYTES = 8
 # Skipping less of each row costs more in calls than it saves in copying.
 _LEAST_SKIPPED_BYTES = 2048
-_SIZED_TYPES = FLOAT_TYPES | {"U8": TensorType("U8", np.dtype("u1"))}
+_SIZED_TYPES = FLOAT_TYPES | {
+    name: TensorType(name, np.dtype(code))
+    for name, code in (
+        *(("I8", "i1"), ("I32", "<i4")),
+        *((name, "u1") for name in ("U8", "F8_E4M3", "F8_E5M2", "F8_E8M0")),
+    )
+}
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 

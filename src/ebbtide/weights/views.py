@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
 import numpy as np
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from ebbtide.types.arrays import Bf16Array, Float32Array
 from ebbtide.types.quantized import (
+    BLOCK_INPUTS,
     GroupedRows,
     GroupedSource,
     GroupFormat,
+    NamedScheme,
     TensorSource,
     is_grouped,
 )
@@ -63,8 +65,9 @@ def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
 def column_runs(matrix: TensorSource, starts: Sequence[int], size: int) -> TensorSource:
     """`size` columns from each of `starts`. They are a `GroupedSource` if they are whole groups."""
     view = _Columns
-    if is_grouped(matrix) and math.gcd(size, *starts) % matrix.group_format.group_size == 0:
-        view = _GroupedColumns
+    if is_grouped(matrix) and matrix.group_format.order is None:
+        is_whole = math.gcd(size, *starts) % matrix.group_format.group_size == 0
+        view = _GroupedColumns if is_whole else _Columns
     return view(matrix, starts, size, (matrix.shape[0], len(starts) * size))
 
 
@@ -88,6 +91,13 @@ def read_floats(source: TensorSource, start: int, stop: int) -> Float32Array:
     return (source.read(start, stop).astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
+def scheme_of(source: TensorSource) -> NamedScheme | None:
+    """That of the quantised safetensors which `source` is, or is a view of."""
+    while isinstance(source, _Part | _Transposed | _EachTransposed):
+        source = source.source
+    return getattr(source, "scheme", None)
+
+
 def reading_bytes(source: TensorSource) -> int:
     """What a thread that reads `source` holds besides the rows that it gets."""
     if isinstance(source, _Rows) and len(source.starts) == 1:
@@ -99,7 +109,7 @@ def reading_bytes(source: TensorSource) -> int:
         # One matrix in float32, with its bf16 copy.
         return 6 * source.shape[1] * source.source.shape[1] + reading_bytes(source.source)
     if not isinstance(source, _Transposed):
-        return 0
+        return getattr(source, "reading_bytes", 0)
     num_rows, width = source.shape
     # The band in bf16, and a few stored rows in float32 with their bf16 copy.
     return 2 * min(num_rows * width, _BAND_WEIGHTS) + 6 * _ROWS_PER_READ * num_rows
@@ -172,8 +182,10 @@ class _AlternateRows(_Part):
 class _GroupedAlternateRows(_AlternateRows):
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         rows = cast(GroupedSource, self.source).read_groups(2 * start, 2 * stop)
-        offsets = None if rows.offsets is None else self._chosen(rows.offsets)
-        return GroupedRows(self._chosen(rows.codes), self._chosen(rows.scales), offsets)
+        offsets, factors = (
+            None if each is None else self._chosen(each) for each in (rows.offsets, rows.factors)
+        )
+        return GroupedRows(self._chosen(rows.codes), self._chosen(rows.scales), offsets, factors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,10 +204,12 @@ def _joined(parts: Sequence[NDArray[_Value]]) -> NDArray[_Value]:
 
 def _stacked(parts: Sequence[GroupedRows]) -> GroupedRows:
     offsets = [part.offsets for part in parts if part.offsets is not None]
+    factors = [part.factors for part in parts if part.factors is not None]
     return GroupedRows(
         _joined([part.codes for part in parts]),
         _joined([part.scales for part in parts]),
         _joined(offsets) if offsets else None,
+        _joined(factors) if factors else None,
     )
 
 
@@ -222,6 +236,12 @@ class _Columns(_Part):
 
 
 class _GroupedColumns(_Columns):
+    @property
+    def group_format(self) -> GroupFormat:
+        whole = super().group_format
+        keeps_blocks = math.gcd(self.size, *self.starts) % BLOCK_INPUTS == 0
+        return whole if keeps_blocks else replace(whole, spans_blocks=False)
+
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         size = self.group_format.group_size
         parts = []
@@ -230,7 +250,7 @@ class _GroupedColumns(_Columns):
             codes = self._chosen(rows.codes, self.group_format.codes_per_byte)
             scales = self._chosen(rows.scales, size)
             offsets = None if rows.offsets is None else self._chosen(rows.offsets, size)
-            parts.append(GroupedRows(codes, scales, offsets))
+            parts.append(GroupedRows(codes, scales, offsets, rows.factors))
         return _stacked(parts)
 
 

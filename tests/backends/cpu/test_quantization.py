@@ -75,7 +75,7 @@ def test_loading_holds_only_a_few_rows_that_are_not_yet_quantized(tmp_path):
     assert peak < 512 * 4096  # half of one tensor
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq", "fp8", "bitsandbytes"])
+@pytest.mark.parametrize("name", ["bitsandbytes", "quark"])
 def test_another_method_is_refused_with_those_that_exist(tiny_llama, name):
     with pytest.raises(SettingsError, match=f"int8 or int4.*{name}"):
         LLM(str(tiny_llama), quantization=name)

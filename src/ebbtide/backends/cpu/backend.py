@@ -130,7 +130,7 @@ class CpuBackend(Backend[CpuRunner]):
     ) -> CpuRunner:
         part = "" if tp_group is None else f"rank {tp_group.rank} of {tp_group.size}"
         origin = origin_of(settings.model, model.weight_files, part)
-        return CpuRunner(model, self._pool, shape, settings.model.quantization, origin, tp_group)
+        return CpuRunner(model, self._pool, shape, settings.model.rounding, origin, tp_group)
 
     def footprint(self, runner: CpuRunner, context: int, host_tables: int) -> Footprint:
         layouts = tuple(map(PageLayout.for_blocks, runner.block_bytes))

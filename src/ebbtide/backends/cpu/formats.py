@@ -6,6 +6,7 @@ from ebbtide._kernels import WeightFormat
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import Linear, Role
 from ebbtide.types.quantized import GroupFormat, TensorSource, is_grouped
+from ebbtide.weights.views import scheme_of
 
 BF16 = WeightFormat(bits=16)
 INT8 = WeightFormat(bits=8, rotated=True)
@@ -21,6 +22,10 @@ def stored_format(source: TensorSource) -> GroupFormat | None:
     return source.group_format if is_grouped(source) else None
 
 
+def is_quantized(source: TensorSource) -> bool:
+    return is_grouped(source) or scheme_of(source) is not None
+
+
 def format_of(
     weight: Linear, parts: Sequence[TensorSource], quantization: Quantization | None
 ) -> WeightFormat:
@@ -32,8 +37,20 @@ def format_of(
         return INT8
     group_format = stored.pop()
     if group_format is not None and group_format.bits < 8:
-        bits, size = group_format.bits, group_format.group_size
-        return WeightFormat(bits, size, group_format.has_offsets, levels=group_format.levels)
+        if group_format.order is not None and weight.role == "vocabulary":
+            return INT8  # embeddings are looked up in the order of their inputs
+        return WeightFormat(
+            group_format.bits,
+            group_format.group_size,
+            group_format.has_offsets,
+            levels=group_format.levels,
+            spans_blocks=group_format.spans_blocks,
+        )
     if quantization == "int4":
         return _FIVE_BITS if weight.role in _SENSITIVE_ROLES else _FOUR_BITS
-    return INT8 if quantization == "int8" or group_format is not None else BF16
+    return INT8 if quantization == "int8" or any(map(is_quantized, parts)) else BF16
+
+
+def keeps_codes(weight_format: WeightFormat) -> bool:
+    """Whether it has a file's codes as they are. What is rounded here is also rotated."""
+    return weight_format.bits < 8 and not weight_format.rotated

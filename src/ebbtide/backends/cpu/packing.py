@@ -11,14 +11,20 @@ from itertools import pairwise
 
 from ebbtide._kernels import PANEL_WIDTH, Kernels, PackedMatrix, Placement, WeightFormat
 from ebbtide.backends.cpu.arena import Arena
-from ebbtide.backends.cpu.formats import UNQUANTIZED_ROLES, format_of, stored_format
+from ebbtide.backends.cpu.formats import (
+    UNQUANTIZED_ROLES,
+    format_of,
+    is_quantized,
+    keeps_codes,
+    stored_format,
+)
 from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import Linear, Norm, Parameter, Weight
-from ebbtide.types.quantized import TensorSource, is_grouped
+from ebbtide.types.quantized import InputOrder, TensorSource, is_grouped
 from ebbtide.types.sizes import round_up
-from ebbtide.weights.views import reading_bytes
+from ebbtide.weights.views import reading_bytes, scheme_of
 
 # Read at a time: little enough to be packed while it is still in the CPU's cache.
 _READ_BYTES = 256 << 10
@@ -35,7 +41,7 @@ SLOW_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class _Matrix:
-    """The parts of a weight that share a format. Only a GGUF file gives a weight several."""
+    """The parts of a weight that share a format. Only a quantised file gives a weight several."""
 
     offset: int
     bias_offset: int | None
@@ -45,6 +51,8 @@ class _Matrix:
     format: WeightFormat
     parts: Sequence[TensorSource]
     placements: Sequence[Placement]
+    order: InputOrder | None
+    order_offset: int | None
 
     @property
     def num_bytes(self) -> int:
@@ -165,6 +173,8 @@ class PackedWeights:
         num_outputs = round_up(num_outputs, PANEL_WIDTH)
         num_inputs = parts[0].shape[1]
         weight_format = format_of(weight, parts, self._quantization)
+        stored = stored_format(parts[0]) if keeps_codes(weight_format) else None
+        order = stored.order if stored else None
         return _Matrix(
             offset=self._arena.reserve(4 * num_outputs * weight_format.lines_for(num_inputs)),
             bias_offset=self.vectors.add_biases(weight.biases[indices], placements, num_outputs),
@@ -174,6 +184,8 @@ class PackedWeights:
             format=weight_format,
             parts=parts,
             placements=placements,
+            order=order,
+            order_offset=self._arena.reserve(4 * num_inputs) if order else None,
         )
 
     def _packed(self, matrix: _Matrix) -> PackedMatrix:
@@ -184,6 +196,7 @@ class PackedWeights:
             num_panels=matrix.num_outputs // PANEL_WIDTH,
             num_inputs=matrix.num_inputs,
             format=matrix.format,
+            input_order_address=0 if matrix.order_offset is None else base + matrix.order_offset,
         )
 
     def _load_matrices(self, threads: Executor) -> None:
@@ -209,6 +222,7 @@ class PackedWeights:
                 [part.shape for part in each.parts],
                 each.format.bits,
                 each.format.rotated,
+                *filter(None, map(scheme_of, each.parts)),  # the config may change, and no tensor
             )
             for each in self._all_matrices()
         ]
@@ -216,19 +230,23 @@ class PackedWeights:
 
     def _packing_jobs(self) -> Iterator[Callable[[], None]]:
         for matrix in self._all_matrices():
+            if matrix.order is not None and matrix.order_offset is not None:
+                yield partial(self._copy_order, matrix.order, matrix.order_offset)
             rows_per_job = round_up(_JOB_BYTES // (2 * matrix.num_inputs) + 1, PANEL_WIDTH)
             for part, placement in zip(matrix.parts, matrix.placements, strict=True):
                 for start in range(0, part.shape[0], rows_per_job):
                     stop = min(start + rows_per_job, part.shape[0])
                     yield partial(self._pack, matrix, part, placement, start, stop)
 
+    def _copy_order(self, order: InputOrder, offset: int) -> None:
+        inputs = order.read()
+        self._arena.memory[offset : offset + inputs.nbytes] = inputs.view("u1")
+
     def _pack(
         self, matrix: _Matrix, source: TensorSource, placement: Placement, start: int, stop: int
     ) -> None:
         packed = self._packed(matrix)
-        # What is rounded here is also rotated.
-        is_kept = matrix.format.bits < 8 and not matrix.format.rotated
-        grouped = source if is_kept and is_grouped(source) else None
+        grouped = source if keeps_codes(matrix.format) and is_grouped(source) else None
         step = matrix.rows_per_read
         for first in range(start, stop, step):
             end = min(first + step, stop)
@@ -238,7 +256,9 @@ class PackedWeights:
             rows = grouped.read_groups(first, end)
             if matrix.format.has_table:
                 are_neighbours = grouped.group_format.pairs_neighbours
-                packed.pack_table_groups(rows.codes, are_neighbours, rows.scales, first, placement)
+                packed.pack_table_groups(
+                    rows.codes, are_neighbours, rows.scales, rows.factors, first, placement
+                )
             else:
                 packed.pack_groups(rows.codes, rows.scales, rows.offsets, first, placement)
 
@@ -255,7 +275,8 @@ def _runs_of_parts(weight: Linear) -> Iterator[slice]:
     if not weight.gated and weight.role not in UNQUANTIZED_ROLES:
         for stop, (part, following) in enumerate(pairwise(weight.parts), start=1):
             num_outputs += part.shape[0]
-            if num_outputs % PANEL_WIDTH == 0 and stored_format(part) != stored_format(following):
+            kinds = {(stored_format(each), is_quantized(each)) for each in (part, following)}
+            if num_outputs % PANEL_WIDTH == 0 and len(kinds) > 1:
                 yield slice(start, stop)
                 start = stop
     yield slice(start, None)

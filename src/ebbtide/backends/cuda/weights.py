@@ -18,6 +18,7 @@ from ebbtide.ops.weights import Linear, Norm, Rope
 from ebbtide.types.arrays import Bf16Array
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import TensorSource, is_grouped
+from ebbtide.weights.views import scheme_of
 
 _ALIGNMENT_BYTES = 256  # cuBLAS picks its fastest kernels for pointers aligned so
 # The tensor cores' kernels need rows of logits that are a multiple of 16 bytes long.
@@ -108,9 +109,12 @@ class WeightPlan:
         self, parts: Sequence[TensorSource], dtype: torch.dtype, multiple: int = 1
     ) -> _Place:
         for part in parts:
-            if is_grouped(part):
+            kind = f"to {part.group_format.bits} bits" if is_grouped(part) else None
+            if (scheme := scheme_of(part)) is not None:
+                kind = f"with {scheme.name}"
+            if kind is not None:
                 raise ModelLoadError(
-                    f"the checkpoint's weights are quantised to {part.group_format.bits} bits, and "
+                    f"the checkpoint's weights are quantised {kind}, and "
                     "the CUDA backend runs only bfloat16 and float16. Use an unquantised "
                     "checkpoint, or --device cpu."
                 )

@@ -90,13 +90,14 @@ def run(args: argparse.Namespace) -> int:
         block_size=_BLOCK_SIZE,
         max_top_logprobs=0,
     )
-    rig = Standalone(model, num_threads, shape, context, args.quantization)
+    rounding = ModelSettings(quantization=args.quantization).rounding
+    rig = Standalone(model, num_threads, shape, context, rounding)
     tokens = rig.tables.tokens
     tokens[:] = np.random.default_rng(0).integers(model.vocab_size, size=tokens.shape)
     back_contexts(rig, args.context)
 
     sampler = _SAMPLED if args.sample else _GREEDY
-    cost = model_cost(model, args.quantization)
+    cost = model_cost(model, rounding)
     repeats = {name: _time_step(rig, step, sampler, args.repeats) for name, step in steps.items()}
     seconds = {
         name: {kind: median(run[kind] for run in runs) for kind in runs[0]}

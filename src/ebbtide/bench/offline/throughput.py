@@ -135,7 +135,7 @@ def _compare_with_limit(
 ) -> dict[str, float]:
     threads = bench.settings.cpu.num_threads or default_num_threads()
     limits = measure_limits(threads)
-    cost = model_cost(bench.model, bench.settings.model.quantization)
+    cost = model_cost(bench.model, bench.settings.model.rounding)
     int8_ops = limits.int8_ops if cost.has_integer_weights else None
     roofline = roofline_seconds(cost, lengths, limits.bandwidth, limits.flops, choices, int8_ops)
     in_8_bits = f"{int8_ops / 1e9:.0f} Gop/s in 8 bits, " if int8_ops else ""

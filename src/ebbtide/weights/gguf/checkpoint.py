@@ -34,7 +34,7 @@ class GgufCheckpoint(StoredCheckpoint):
         if groups is not None and not groups.levels and self.has(beside):
             count = shape[0] if len(shape) == 3 else 1
             if self._fits(self._tensors[beside], (count,)):
-                tensor = replace(tensor, factors=super().take(beside, count))
+                tensor = replace(tensor, factors=cast(GgufTensor, super().take(beside, count)))
         return self._restore(tensor)
 
     def _fits(self, tensor: StoredTensor, shape: tuple[int, ...]) -> bool:

@@ -32,6 +32,7 @@ from ebbtide.weights.gguf.model import GgufModel, open_gguf
 from ebbtide.weights.gguf.naming import all_parts, choose_model
 from ebbtide.weights.hub.cache import CachedRepository, Need, is_commit
 from ebbtide.weights.json_files import read_json_object
+from ebbtide.weights.quantization.registry import SIDE_FILES, read_quantization, with_side_file
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -83,11 +84,9 @@ class Download:
         if need is not Need.TOKENIZER and layout.CONFIG not in top_level:
             raise layout.no_config_error(self._hub_id, top_level)
 
-        if need is not Need.TOKENIZER and layout.MODELOPT_CONFIG in top_level:
-            self._fetch_all([layout.MODELOPT_CONFIG])
-            layout.refuse_modelopt(self._hub_id, self.folder)
-
         # First, because nothing in the cache would show that they are still to come.
+        if need is not Need.TOKENIZER:
+            self._fetch_all([name for name in SIDE_FILES if name in top_level])
         self._fetch_all(fnmatch.filter(self.files, layout.EXTRA_TEMPLATES))
         if layout.TOKENIZER not in top_level and layout.has_tokenizer(top_level):
             self._fetch_all([name for name in layout.OLDER_TOKENIZER_FILES if name in top_level])
@@ -95,7 +94,8 @@ class Download:
         for name in set(need.small_files).difference(self.files):
             self.repository.mark_absent(self.commit, name)
         if need is Need.WEIGHTS:
-            layout.refuse_quantized(self._hub_id, read_json_object(self.folder / layout.CONFIG))
+            config = with_side_file(read_json_object(self.folder / layout.CONFIG), self.folder)
+            read_quantization(self._hub_id, config)  # which refuses what cannot be run
             names = layout.choose_weights(self._hub_id, top_level)
             if names == [layout.INDEX]:
                 self._fetch_all(names)
