@@ -162,6 +162,17 @@ def test_experts_in_a_small_type_keep_their_values(stored, tmp_path):
     assert distance(logits(path), logits(write_gguf(tmp_path / "p.gguf", metadata, plain))) < 0.05
 
 
+def test_nvfp4_with_a_scale_for_each_matrix_keeps_its_values(tmp_path):
+    metadata, tensors = converted(write_checkpoint(tmp_path / "source", intermediate_size=128))
+    stems = [name[: -len("weight")] for name in tensors if "blk" in name and "norm" not in name]
+    scales = {stem + "scale": np.float32([0.3 + at / 9]) for at, stem in enumerate(stems)}
+    path = write_gguf(tmp_path / "m.gguf", metadata, tensors | scales, Type.NVFP4)
+    plain = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    for stem in stems:
+        plain[stem + "weight"] *= plain.pop(stem + "scale")
+    assert distance(logits(path), logits(write_gguf(tmp_path / "p.gguf", metadata, plain))) < 0.05
+
+
 def test_a_draft_must_have_the_files_tokens(tiny_llama, tmp_path):
     metadata, tensors = converted(tiny_llama)
     same = write_gguf(tmp_path / "same.gguf", metadata, tensors, Type.Q4_0)

@@ -63,7 +63,7 @@ def test_each_type_reads_as_the_gguf_package_does(stored, tmp_path):
     np.testing.assert_allclose(read, expected, rtol=2**-8, atol=slack)
     assert tensor.read(9, 9).shape == (0, 512)
     assert is_grouped(tensor) == (stored.name not in ("F32", "F16", "BF16"))
-    if is_grouped(tensor) and stored != Type.MXFP4:
+    if is_grouped(tensor) and not tensor.group_format.levels:
         form, rows = tensor.group_format, tensor.read_groups(2, 9)
         assert rows.codes.max() < 2**form.bits
         assert (rows.offsets is not None) == form.has_offsets
@@ -88,19 +88,20 @@ def test_a_type_of_one_or_two_bits_is_its_scale_times_its_levels(name, tmp_path)
     assert tensor.read_floats(0, 2).ravel().tolist() == expected
 
 
-def test_a_scale_beside_a_matrix_multiplies_it_or_each_of_its_experts(tmp_path):
+@pytest.mark.parametrize("stored", [Type.NVFP4, Type.Q4_1], ids=lambda stored: stored.name)
+def test_a_scale_beside_a_matrix_multiplies_it_or_each_of_its_experts(stored, tmp_path):
     values = np.random.default_rng(0).standard_normal((3, 5, 128), np.float32)
     tensors = {"up.weight": values[0], "up.scale": np.float32([0.3])}
     tensors |= {"exps.weight": values, "exps.scale": np.float32([2, 0.1, 7])}
     tensors |= {"up.input_scale": np.float32([9])}
-    path = write_gguf(tmp_path / "m.gguf", {}, tensors, Type.NVFP4)
+    path = write_gguf(tmp_path / "m.gguf", {}, tensors, stored)
     plain = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
     checkpoint = GgufCheckpoint(open_gguf(path))
     found = checkpoint.take("up.weight", 5, 128).read_floats(0, 5)
-    np.testing.assert_allclose(found, 0.3 * plain["up.weight"], rtol=1e-6)
+    np.testing.assert_allclose(found, 0.3 * plain["up.weight"], atol=1e-5)
     found = checkpoint.take("exps.weight", 3, 5, 128).read_floats(4, 99)
     scaled = plain["exps.weight"] * tensors["exps.scale"][:, None, None]
-    np.testing.assert_allclose(found, scaled.reshape(15, 128)[4:], rtol=1e-6)
+    np.testing.assert_allclose(found, scaled.reshape(15, 128)[4:], atol=1e-5)
     checkpoint.finish()
 
 

@@ -46,7 +46,7 @@ class GroupFormat:
 
     bits: Literal[4, 5, 6, 8]
     group_size: Literal[16, 32]
-    has_offsets: bool  # only with groups of 32
+    has_offsets: bool  # below 8 bits, only with groups of 32
     levels: tuple[int, ...] = ()  # one for each 4-bit code
     pairs_neighbours: bool = False  # in a byte; otherwise its codes are half a group apart
     spans_blocks: bool = False  # the groups of each BLOCK_INPUTS have one scale and one offset

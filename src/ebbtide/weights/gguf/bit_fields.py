@@ -38,9 +38,3 @@ def spread(packed: ByteArray, bits: int, run: int, shift: int = 0) -> ByteArray:
             codes <<= shift
         runs[:, index] = codes.view(runs.dtype)
     return runs.reshape(-1).view(np.uint8)
-
-
-def looked_up(codes: ByteArray, levels: tuple[int, ...], bits: int) -> ByteArray:
-    """The codes of `bits` bits that stand for these levels. `take` would widen every index."""
-    table = bytes(level + 2 ** (bits - 1) for level in levels).ljust(256)
-    return np.frombuffer(bytearray(codes).translate(table), np.uint8)

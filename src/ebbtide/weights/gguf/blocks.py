@@ -13,10 +13,11 @@ from ebbtide.types.arrays import Float32Array
 from ebbtide.types.quantized import GroupFormat
 from ebbtide.weights import mxfp4
 from ebbtide.weights.gguf import codebooks
-from ebbtide.weights.gguf.bit_fields import Blocks, Groups, bytes_of, floats_of, looked_up, spread
+from ebbtide.weights.gguf.bit_fields import Blocks, Groups, bytes_of, floats_of, spread
 from ebbtide.weights.stored import FLOAT_TYPES, TensorType
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ4_CODES = bytes(128 + level for level in _IQ4_LEVELS).ljust(256)
 
 
 def _small_block(blocks: Blocks) -> Groups:
@@ -119,8 +120,7 @@ def _mxfp4(blocks: Blocks) -> Groups:
 
 def _nvfp4(blocks: Blocks) -> Groups:
     """Its scales are floats of 4 bits of exponent and 3 of fraction. llama.cpp reads NaN as 0."""
-    codes = looked_up(spread(bytes_of(blocks, "codes"), 4, run=8), mxfp4.LEVELS, 6)
-    stored = bytes_of(blocks, "scales")
+    codes, stored = bytes_of(blocks, "codes"), bytes_of(blocks, "scales")
     exponents, fractions = ((stored >> 3) & 15).view(np.int8), stored & 7
     eighths = np.where(exponents > 0, fractions + 8, 2 * fractions) * (stored != 0x7F)
     # Less the exponent's bias of 7, 3 for the eighths, and 1 since the levels are doubled.
@@ -129,7 +129,8 @@ def _nvfp4(blocks: Blocks) -> Groups:
 
 def _iq4(blocks: Blocks) -> Groups:
     """IQ4_NL, and IQ4_XS, in which eight groups share a scale."""
-    codes = looked_up(spread(bytes_of(blocks, "codes"), 4, run=16), _IQ4_LEVELS, 8)
+    indices = bytearray(spread(bytes_of(blocks, "codes"), 4, run=16))
+    codes = np.frombuffer(indices.translate(_IQ4_CODES), np.uint8)  # `take` would widen each index
     if "multiples_low" not in (blocks.dtype.names or ()):
         return codes, floats_of(blocks, "scale"), None
     return codes, _six_bit_scales(blocks, low_run=1, high_run=1, per_block=8), None
@@ -148,7 +149,10 @@ _FOUR, _FOUR_OFFSET = GroupFormat(4, 32, False), GroupFormat(4, 32, True)
 _FIVE, _FIVE_OFFSET = GroupFormat(5, 32, False), GroupFormat(5, 32, True)
 _SIX = GroupFormat(6, 16, False)
 _EIGHT, _EIGHT_BY_16 = GroupFormat(8, 32, False), GroupFormat(8, 16, False)
-_E2M1 = GroupFormat(4, 32, False, mxfp4.LEVELS)
+_E2M1, _E2M1_BY_16 = (
+    GroupFormat(4, 32, False, mxfp4.LEVELS),
+    GroupFormat(4, 16, False, mxfp4.LEVELS),
+)
 _QUANTISED = {
     2: ("Q4_0", 32, _FOUR, _small_block, "scale low:16"),
     3: ("Q4_1", 32, _FOUR_OFFSET, _small_block, "scale minimum low:16"),
@@ -184,7 +188,7 @@ _QUANTISED = {
     34: ("TQ1_0", 256, _FOUR, _tq1_0, "first:32 second:16 last:4 scale"),
     35: ("TQ2_0", 256, _FOUR, _tq2_0, "codes:64 scale"),
     39: ("MXFP4", 32, _E2M1, _mxfp4, "exponent:1 codes:16"),
-    40: ("NVFP4", 64, _SIX, _nvfp4, "scales:4 codes:32"),
+    40: ("NVFP4", 64, _E2M1_BY_16, _nvfp4, "scales:4 codes:32"),
     41: ("Q1_0", 128, _FOUR, _q1_0, "scale codes:16"),
     42: ("Q2_0", 64, _FOUR, _q2_0, "scale codes:16"),
 }

@@ -29,9 +29,7 @@ class GgufCheckpoint(StoredCheckpoint):
     def take(self, name: str, *shape: int) -> GgufTensor:
         tensor = cast(GgufTensor, super().take(name, *shape))
         # NVFP4 has a scale for the whole matrix, and what is quantised from it keeps that.
-        # The scales of MXFP4's kernel have too few bits to take it in.
-        groups, beside = tensor.type.group_format, name.removesuffix(".weight") + ".scale"
-        if groups is not None and not groups.levels and self.has(beside):
+        if tensor.type.unpack and self.has(beside := name.removesuffix(".weight") + ".scale"):
             count = shape[0] if len(shape) == 3 else 1
             if self._fits(self._tensors[beside], (count,)):
                 tensor = replace(tensor, factors=cast(GgufTensor, super().take(beside, count)))

@@ -49,18 +49,20 @@ class QuantizedMatrix(GgufTensor):
         assert self.type.unpack is not None
         blocks = self.read_bytes(start, stop).reshape(-1).view(self.type.block)
         num_groups = self.shape[1] // self.group_format.group_size
+        factors = None if self.factors is None else self._row_factors(self.factors, start, stop)
         with np.errstate(invalid="ignore", over="ignore"):
             codes, scales, offsets = self.type.unpack(blocks)
             scales = scales.reshape(-1, num_groups)
             offsets = None if offsets is None else offsets.reshape(-1, num_groups)
-            for values in (scales,) if offsets is None else (scales, offsets):
-                if self.factors is not None:
-                    values *= self._row_factors(self.factors, start, stop)
-                if not np.isfinite(values).all():
-                    problem = f"tensor {shown(self.name)} has a scale that is not a number"
-                    raise damaged(self.source.name, problem)
+            # The scales of a table have too few bits to take the factors in.
+            if factors is not None and not self.group_format.levels:
+                offsets = None if offsets is None else offsets * factors
+                scales, factors = scales * factors, None
+        if not all(each is None or np.isfinite(each).all() for each in (scales, offsets, factors)):
+            problem = f"tensor {shown(self.name)} has a scale that is not a number"
+            raise damaged(self.source.name, problem)
         code_bytes = self.shape[1] // self.group_format.codes_per_byte
-        return GroupedRows(codes.reshape(-1, code_bytes), scales, offsets)
+        return GroupedRows(codes.reshape(-1, code_bytes), scales, offsets, factors)
 
     def _row_factors(self, factors: StoredTensor, start: int, stop: int) -> Float32Array:
         """[rows, 1]."""
