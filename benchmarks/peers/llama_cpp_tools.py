@@ -136,7 +136,8 @@ def time_case(model, vocab_size, threads, prompt_len, num_steps, num_requests):
         llama.llama_synchronize(context)
         return time.perf_counter() - start
 
-    seconds(range(16), [0])  # the warm-up
+    # A warm-up, which faults in all of the scratch that the prompt will use.
+    seconds(range(min(max(prompt_len, 16), options.n_ubatch)), [0])
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
     requests = range(num_requests)
     prompts = seconds(range(prompt_len), requests)
