@@ -44,13 +44,13 @@ def test_the_dependencies_are_what_the_code_imports():
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 imported.add(node.module.split(".")[0])
     distributions = importlib.metadata.packages_distributions()
-    needed = {
-        _plain(distributions[module][0])
-        for module in imported - sys.stdlib_module_names - {"ebbtide"}
-    }
     extras = PROJECT["optional-dependencies"]
-    declared = PROJECT["dependencies"] + extras["plot"] + extras["cuda"] + extras["cluster"]
-    assert needed == {_plain(requirement) for requirement in declared}
+    listed = PROJECT["dependencies"] + extras["plot"] + extras["cuda"] + extras["cluster"]
+    declared, needed = set(map(_plain, listed)), set()
+    for module in imported - sys.stdlib_module_names - {"ebbtide"}:
+        providers = set(map(_plain, distributions[module]))  # several share `google`
+        needed |= providers & declared or providers
+    assert needed == declared
 
 
 def _plain(requirement):
