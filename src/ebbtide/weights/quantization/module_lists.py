@@ -54,6 +54,7 @@ class ModuleList:
                 f"the patterns in {key} have over {MAX_PATTERN_CHARACTERS:,} characters, with "
                 "each repeat counted. That is the limit."
             )
+        self._first_parts = {name.partition(".")[0] for name in self._names}
         self._pattern = self._compiled(patterns) if patterns else None
         self._seconds_left = MAX_MATCHING_SECONDS
 
@@ -75,8 +76,9 @@ class ModuleList:
         return self._is_named(name.split(".")) or self._is_matched(name)
 
     def _is_named(self, parts: Sequence[str]) -> bool:
-        ends = range(1, len(parts) + 1) if self._names else ()
-        return any(".".join(parts[at:end]) in self._names for end in ends for at in range(end))
+        starts = (at for at, part in enumerate(parts) if part in self._first_parts)
+        runs = (parts[at : last + 1] for at in starts for last in range(at, len(parts)))
+        return any(".".join(run) in self._names for run in runs)
 
     def _is_matched(self, name: str) -> bool:
         if self._pattern is None:
