@@ -174,9 +174,11 @@ def test_a_config_that_cannot_be_run_is_refused_with_the_cause(tmp_path, changes
         CpuRunner(build(tmp_path, with_weights=False), ThreadPool(1), StepShape(16, 1, 16, 0))
 
 
-# GLM-4.7-Flash has transformers' defaults.
+# GLM-4.7-Flash has transformers' defaults, but for the keys of the last two lines.
 GLM = {"model_type": "glm4_moe_lite", "vocab_size": 154_880, "hidden_size": 2048}
 GLM |= {"intermediate_size": 10_240, "num_hidden_layers": 47, "num_attention_heads": 20}
+GLM |= {"topk_method": "noaux_tc", "num_nextn_predict_layers": 1, "partial_rotary_factor": 1.0}
+GLM |= {"rope_theta": 1_000_000, "rope_scaling": None}
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ GLM |= {"intermediate_size": 10_240, "num_hidden_layers": 47, "num_attention_hea
     ],
 )
 def test_the_plan_counts_each_latent_once(
-    request, tmp_path, capsys, name, kv_cache_dtype, token_bytes, num_weights
+    request, tmp_path, capsys, caplog, name, kv_cache_dtype, token_bytes, num_weights
 ):
     config = GLM
     if name != "glm":
@@ -198,7 +200,7 @@ def test_the_plan_counts_each_latent_once(
     flags = ["--memory-limit", "2000GiB", "--kv-cache-dtype", kv_cache_dtype]
     assert main(["plan", str(tmp_path), *flags]) == 0
     printed = capsys.readouterr()
-    assert "does not read" not in printed.err
+    assert "does not read" not in printed.err + caplog.text
     assert f"KV cache per token: {token_bytes:,} bytes\n" in printed.out
 
     model = build(tmp_path, with_weights=False, kv_cache_dtype=kv_cache_dtype)

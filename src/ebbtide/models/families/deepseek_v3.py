@@ -150,7 +150,7 @@ FAMILY = Family(
     keys=Keys(head_size="qk_rope_head_dim"),
     # transformers saves the two sizes that it derives.
     harmless_keys=(
-        *("head_dim", "qk_head_dim", "aux_loss_alpha", "seq_aux", "ep_size"),
+        *("head_dim", "qk_head_dim", "aux_loss_alpha", "seq_aux", "ep_size", "auto_map"),
         *mixtral.ROUTER_TRAINING_KEYS,
     ),
     read_gguf=read_gguf,
