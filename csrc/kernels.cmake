@@ -6,6 +6,7 @@ add_library(runtime STATIC
   csrc/runtime/experts.cpp
   csrc/runtime/latent_attention.cpp
   csrc/runtime/linear.cpp
+  csrc/runtime/lora.cpp
   csrc/runtime/packing.cpp
   csrc/runtime/program.cpp
   csrc/runtime/recurrent.cpp
@@ -73,6 +74,7 @@ if(NOT EBBTIDE_NATIVE_TESTS)
   nanobind_add_module(_kernels
     csrc/bindings/attention.cpp
     csrc/bindings/experts.cpp
+    csrc/bindings/lora.cpp
     csrc/bindings/module.cpp
     csrc/bindings/packing.cpp)
   # Each of these files spends most of its time on the same headers.
@@ -89,6 +91,7 @@ add_executable(kernels_test
   csrc/tests/integer_test.cpp
   csrc/tests/latent_attention_test.cpp
   csrc/tests/linear_test.cpp
+  csrc/tests/lora_test.cpp
   csrc/tests/program_test.cpp
   csrc/tests/recurrent_test.cpp
   csrc/tests/rowwise_test.cpp

@@ -13,6 +13,7 @@ from ebbtide.types.errors import EbbtideError
 _MODULES = {
     "checkpoints": ("gguf_file", "gguf_metadata", "safetensors", "model_config", "tokenizer_files"),
     "quantized": ("quantization_config", "quantized_weights"),
+    "adapters": ("adapter_config", "adapter_weights"),
     "settings": ("config_file", "flags", "sizes"),
     "text": ("model_reply", "response_template", "json_schema", "grammar"),
     "server": ("request_body",),

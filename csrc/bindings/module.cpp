@@ -247,7 +247,8 @@ bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, I
               Array<float, 2> top_logprobs, std::optional<Array<float, 2>> logits,
               std::optional<std::pair<IntVector, IntTable>> masks,
               std::optional<StateArrays> states, std::optional<Array<float, 2>> hidden_input,
-              std::optional<Array<float, 2>> hidden_output, const Host& host) {
+              std::optional<Array<float, 2>> hidden_output, std::optional<IntVector> adapters,
+              const Host& host) {
   Batch batch = {table_of(tokens),       {},
                  span_of(slots),         span_of(starts),
                  span_of(counts),        span_of(output_rows),
@@ -263,6 +264,7 @@ bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, I
   }
   batch.hidden_input = hidden_rows_of(hidden_input);
   batch.hidden_output = hidden_rows_of(hidden_output);
+  if (adapters) batch.adapters = span_of(*adapters);
   const Results results = {token_ids.data(),
                            logprobs.data(),
                            ranks.data(),
@@ -288,6 +290,7 @@ NB_MODULE(_kernels, module) {
   bind_attention(module, program);
   bind_latent_attention(module, program);
   bind_experts(module, program);
+  bind_lora(module, program);
   bind_recording(program);
   program
       .def(
@@ -329,7 +332,7 @@ NB_MODULE(_kernels, module) {
            "counts"_a, "output_rows"_a, "output_slots"_a, "output_targets"_a, "output_num_top"_a,
            "token_ids"_a, "logprobs"_a, "ranks"_a, "top_token_ids"_a, "top_logprobs"_a,
            "logits"_a.none(), "masks"_a.none(), "states"_a.none(), "hidden_input"_a.none(),
-           "hidden_output"_a.noconvert().none(), "host"_a.none())
+           "hidden_output"_a.noconvert().none(), "adapters"_a.none(), "host"_a.none())
       .def("start_profile", &Program::start_profile)
       .def("stop_profile", [](Program& self) { return Timings{self.stop_profile()}; });
 

@@ -31,5 +31,6 @@ void bind_packing(nb::module_& module);
 void bind_attention(nb::module_& module, nb::class_<Program>& program);
 void bind_latent_attention(nb::module_& module, nb::class_<Program>& program);
 void bind_experts(nb::module_& module, nb::class_<Program>& program);
+void bind_lora(nb::module_& module, nb::class_<Program>& program);
 
 }  // namespace ebbtide

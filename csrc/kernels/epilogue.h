@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/exponential.h"
+#include "kernels/lora.h"
 #include "kernels/tile.h"
 
 namespace ebbtide::EBBTIDE_ISA {
@@ -53,7 +54,7 @@ EBBTIDE_INLINE void prefetch_outputs(const MatmulTask& task, int first_row, int 
   }
 }
 
-inline void finish_row(const MatmulTask& task, int row, const float* sums) {
+EBBTIDE_INLINE void finish_sums(const MatmulTask& task, int row, const float* sums) {
   const float* bias = task.weight.bias;
   const auto sum_at = [&](int column) {
     const Floats sum = load<Floats>(sums + column);
@@ -82,6 +83,19 @@ inline void finish_row(const MatmulTask& task, int row, const float* sums) {
     if (task.epilogue == Epilogue::kAdd) value += load<Floats>(output + column);
     store(output + column, value);
   }
+}
+
+__attribute__((noinline)) inline void finish_adapted_row(const MatmulTask& task, int row,
+                                                         const float* sums) {
+  alignas(kLineBytes) float adapted[kPanelWidth];
+  __builtin_memcpy(adapted, sums, sizeof adapted);
+  lora_expand(task.lora[row], task.panel, adapted);
+  finish_sums(task, row, adapted);
+}
+
+inline void finish_row(const MatmulTask& task, int row, const float* sums) {
+  if (task.lora && task.lora[row].num_terms > 0) return finish_adapted_row(task, row, sums);
+  finish_sums(task, row, sums);
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

@@ -7,6 +7,7 @@
 // library that could be emitted out of line, because the linker might give that copy to everyone.
 #pragma once
 
+#include "kernels/lora_terms.h"
 #include "kernels/packed.h"
 
 namespace ebbtide {
@@ -60,7 +61,8 @@ struct MatmulTask {
   Rows output;
   int num_rows;
   int panel;
-  const uint32_t* next_panel;  // what this thread will probably read next
+  const uint32_t* next_panel;     // what this thread will probably read next
+  const LoraRow* lora = nullptr;  // one for each row, if any has an adapter
 };
 
 // With a bias it is a layer norm, which first takes away the mean. Without, it is an RMS norm.
@@ -243,6 +245,9 @@ struct Kernels {
   // `projected` and `looked_up` are runs within rows: up to a strip past them is read, and ignored.
   void (*gate_layer_input)(const LayerInput&, const float* gate, const float* projected,
                            const float* looked_up, void* output);
+  // Fills one group of a term's ranks in `shrunk`, from a row of activations.
+  void (*lora_shrink)(const LoraTerm&, int group, const void* input, int num_inputs, float* shrunk);
+  void (*lora_expand)(const LoraRow&, int panel, float* sums);  // adds to that panel's sums
   void (*write_cache)(const AttentionLayer&, const CacheWriteTask&);
   // `next` is what this thread will probably do next, or null.
   void (*attend)(const AttentionLayer&, const AttentionTask&, const AttentionTask* next);

@@ -125,7 +125,9 @@ class Routing {
     const Kernels& kernels = workers_.kernels;
     const int width = moe_.experts[0].up.num_inputs;
     const size_t input_bytes = size_t(round_up(width, kStripWidth)) * kernels.activation_bytes;
+    if (scratch_.adapters) wave_adapters_.resize(end - begin);
     for_each_choice(begin, end, [&](int row, const Choice& choice) {
+      if (scratch_.adapters) wave_adapters_[choice.place - begin] = scratch_.adapters[row];
       std::memcpy(scratch_.grouped.row<char>(choice.place - begin), input_.row<char>(row),
                   input_bytes);
     });
@@ -162,6 +164,8 @@ class Routing {
       const Rows inner = scratch_.inner.from(first - begin);
       ups.push_back({up_product(expert, moe_.activating, grouped, inner), count});
       downs.push_back({{expert.down, Epilogue::kStore, inner, grouped}, count});
+      if (!scratch_.adapters) continue;
+      ups.back().linear.adapters = downs.back().linear.adapters = &wave_adapters_[first - begin];
     }
     run_products(workers_, ups);
     run_products(workers_, downs);
@@ -172,8 +176,9 @@ class Routing {
   const MoeScratch& scratch_;
   Rows input_;
   int num_rows_;
-  std::vector<Choice> choices_;    // [row][top_k]
-  std::vector<int> first_places_;  // by expert, and then the end
+  std::vector<Choice> choices_;                    // [row][top_k]
+  std::vector<int> first_places_;                  // by expert, and then the end
+  std::vector<const LoraAdapter*> wave_adapters_;  // of the grouped rows
 };
 
 void clear(Workers& workers, Rows rows, int width, int num_rows) {
@@ -197,13 +202,15 @@ void multiply_input(Workers& workers, const MoE& moe, const MoeScratch& scratch,
     products.push_back(
         {{moe.latent->into, Epilogue::kStore, input, scratch.latent_sums}, num_rows});
   }
+  for (Product& product : products) product.linear.adapters = scratch.adapters;
   run_products(workers, products);
 }
 
 void add_shared(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows output,
                 int num_rows) {
-  run_linear(workers, {moe.shared->expert.down, Epilogue::kStore, scratch.inner, scratch.grouped},
-             num_rows);
+  Linear down = {moe.shared->expert.down, Epilogue::kStore, scratch.inner, scratch.grouped};
+  down.adapters = scratch.adapters;
+  run_linear(workers, down, num_rows);
   workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
     const float* scores = scratch.scores.row<float>(row);
     const float gate = moe.shared->has_gate ? sigmoid(scores[moe.experts.size()]) : 1;
@@ -235,6 +242,7 @@ void add_latent(Workers& workers, const MoE& moe, const MoeScratch& scratch, Row
   sums_to_inputs();
   Linear out_of = {moe.latent->out_of, Epilogue::kAdd, scratch.latent_inputs, output};
   out_of.scale = moe.scale;
+  out_of.adapters = scratch.adapters;
   run_linear(workers, out_of, num_rows);
 }
 

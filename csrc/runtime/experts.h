@@ -60,9 +60,10 @@ struct MoeScratch {
   Rows grouped;  // floats, as wide as the input and as any latent space
   Rows inner;    // activations, as wide as any expert's MLP
   int num_rows;
-  Rows merits = {};         // for sigmoids: floats, one for each expert and each group
-  Rows latent_inputs = {};  // activations, as wide as the latent space
-  Rows latent_sums = {};    // floats, the same
+  Rows merits = {};                // for sigmoids: floats, one for each expert and each group
+  Rows latent_inputs = {};         // activations, as wide as the latent space
+  Rows latent_sums = {};           // floats, the same
+  RowAdapters adapters = nullptr;  // of the op's rows
 };
 
 // Reads activations and writes floats, or adds to them. An expert that no row takes is not read.

@@ -65,13 +65,16 @@ class Cells {
 // Products that run between two barriers.
 class Round {
  public:
-  explicit Round(Workers& workers) : workers_(workers) {}
+  explicit Round(Workers& workers) : workers_(workers), lora_(workers) {}
 
   // Takes as many of the rows as the scratch has room for, and returns their number.
   int add(const Product& product, int first_row) {
     const Linear& linear = product.linear;
     int num_rows = product.num_rows - first_row;
     const PackedMatrix& weight = linear.weight;
+    const RowAdapters adapters = linear.adapters ? linear.adapters + first_row : nullptr;
+    if (adapters) num_rows = lora_.rows_that_fit(weight, adapters, num_rows);
+    if (num_rows == 0) return 0;
     Rows operands = linear.input.from(first_row);
     if (weight.format.is_integer()) {
       const std::span<char> free = workers_.quantized_inputs.subspan(scratch_used_);
@@ -85,6 +88,10 @@ class Round {
     parts_.push_back({&linear, first_row, operands, cells, rows_to_quantize_, tasks_per_worker_});
     if (weight.format.is_integer()) rows_to_quantize_ += num_rows;
     tasks_per_worker_ += cells.tasks_per_worker();
+    if (adapters) {
+      const Rows input = linear.input.from(first_row);
+      parts_.back().first_lora_row = lora_.add(weight, adapters, input, num_rows);
+    }
     return num_rows;
   }
 
@@ -96,8 +103,10 @@ class Round {
     if (rows_to_quantize_ > 0) {
       workers_.run_rows(rows_to_quantize_, kRowsPerTask, [&](int row) { quantize(row); });
     }
+    lora_.shrink();
     workers_.run(tasks_per_worker_ * workers_.size(), [&](int task, int) { multiply(task); });
     parts_.clear();
+    lora_.clear();
     scratch_used_ = rows_to_quantize_ = tasks_per_worker_ = 0;
   }
 
@@ -109,6 +118,7 @@ class Round {
     Cells cells;
     int first_quantized_row;
     int first_turn;
+    int first_lora_row = 0;
   };
 
   const Part& last_part_up_to(int value, int Part::* start) const {
@@ -145,6 +155,11 @@ class Round {
     const Kernels& kernels = workers_.kernels;
     const auto matmul =
         linear.weight.format.is_integer() ? kernels.integers->matmul : kernels.matmul;
+    const LoraRow* lora = nullptr;
+    if (linear.adapters) {
+      lora = lora_.rows_from(part.first_lora_row + piece.first_row);
+      prefetch_expands({lora, size_t(piece.num_rows)}, piece.panel);
+    }
     matmul({
         .weight = linear.weight,
         .epilogue = linear.epilogue,
@@ -156,11 +171,13 @@ class Round {
         .num_rows = piece.num_rows,
         .panel = piece.panel,
         .next_panel = next_panel(worker, turn),
+        .lora = lora,
     });
   }
 
   Workers& workers_;
   std::vector<Part> parts_;
+  LoraRound lora_;
   size_t scratch_used_ = 0;
   int rows_to_quantize_ = 0;
   int tasks_per_worker_ = 0;

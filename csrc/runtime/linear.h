@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "runtime/lora.h"
 #include "runtime/workers.h"
 
 namespace ebbtide {
@@ -16,6 +17,7 @@ struct Linear {
   Nonlinearity nonlinearity = Nonlinearity::kSilu;  // for the epilogues that have one
   float scale = 1;                                  // for the others
   Clamp clamp = {};
+  RowAdapters adapters = nullptr;
 };
 
 struct Product {

@@ -32,6 +32,7 @@ class Program::Replay {
          const Host& host)
       : program_(program), workers_(workers), step_(step), results_(results), host_(host) {
     if (program.states_) chunks_.emplace(step, *program.states_, program.max_drafts_);
+    if (!step.batch.adapters.empty()) find_adapters();
   }
 
   bool goes_on() const { return host_ ? host_goes_on_ : !workers_.stopped(); }
@@ -47,6 +48,9 @@ class Program::Replay {
           return;
         }
         workers_.kernels.look_up(op.table, token - op.first_token, output);
+        if (const RowAdapters adapters = adapters_of(false); adapters && adapters[row]) {
+          adapters[row]->adapt_embedding(workers_.kernels, token - op.first_token, output);
+        }
         if (op.scale == 1) return;
         for (int column = 0; column < op.table.num_inputs; ++column) output[column] *= op.scale;
       });
@@ -111,13 +115,17 @@ class Program::Replay {
   }
 
   void operator()(const LinearOp& op) {
+    Linear linear = op.linear;
+    linear.adapters = adapters_of(op.outputs_only);
     timed(op.linear.epilogue == Epilogue::kGated ? "gated linear" : "linear",
-          [&] { run_linear(workers_, op.linear, step_.num_rows(op.outputs_only)); });
+          [&] { run_linear(workers_, linear, step_.num_rows(op.outputs_only)); });
   }
 
   void operator()(const ExpertsOp& op) {
+    MoeScratch scratch = op.scratch;
+    scratch.adapters = adapters_of(op.outputs_only);
     timed("experts", [&] {
-      run_experts(workers_, op.moe, op.scratch, op.input, op.output, op.adds,
+      run_experts(workers_, op.moe, scratch, op.input, op.output, op.adds,
                   step_.num_rows(op.outputs_only));
     });
   }
@@ -212,6 +220,7 @@ class Program::Replay {
       const int num_rows = (num_outputs - first) / left;
       Linear slice = {op.weight, Epilogue::kStore, op.input.from(first), op.logits};
       slice.scale = op.scale;
+      if (const RowAdapters adapters = adapters_of(true)) slice.adapters = adapters + first;
       timed("output head", [&] { run_linear(workers_, slice, num_rows); });
       if (op.gather_call >= 0) timed("gather logits", [&] { call_host(op.gather_call, num_rows); });
       if (op.samples) timed("sampling", [&] { sample_slice(op, first, num_rows); });
@@ -232,6 +241,25 @@ class Program::Replay {
       timed("latent projections", [&] { wave.project_results(); });
       first += count;
     }
+  }
+
+  void find_adapters() {
+    const Batch& batch = step_.batch;
+    require(batch.adapters.size() == batch.counts.size(),
+            "the batch needs an adapter for each chunk");
+    for (size_t chunk = 0; chunk < batch.counts.size(); ++chunk) {
+      const int number = batch.adapters[chunk];
+      require(number < 0 || program_.adapters_.contains(number), "a chunk's adapter is not loaded");
+      const LoraAdapter* adapter = number < 0 ? nullptr : &program_.adapters_.at(number);
+      token_adapters_.insert(token_adapters_.end(), batch.counts[chunk], adapter);
+    }
+    for (const int row : batch.output_rows) output_adapters_.push_back(token_adapters_[row]);
+    workers_.lora_scratch = program_.lora_scratch_;
+  }
+
+  RowAdapters adapters_of(bool outputs_only) const {
+    const auto& adapters = outputs_only ? output_adapters_ : token_adapters_;
+    return adapters.empty() ? nullptr : adapters.data();
   }
 
   void call_host(int call, int num_rows) {
@@ -289,6 +317,8 @@ class Program::Replay {
   const Host& host_;
   bool host_goes_on_ = true;
   std::optional<StateChunks> chunks_;
+  std::vector<const LoraAdapter*> token_adapters_;
+  std::vector<const LoraAdapter*> output_adapters_;
 };
 
 Program::Program(const Kernels& kernels, ThreadPool& pool, ProgramShape shape,
@@ -334,6 +364,16 @@ void Program::attach_states(const CacheRegion& region, size_t layer_bytes, int m
   }
   states_ = region;
   max_drafts_ = max_drafts;
+}
+
+void Program::set_adapter(int number, LoraAdapter adapter) {
+  lora_scratch_.resize(kLoraScratchSize);
+  adapters_[number] = std::move(adapter);
+}
+
+void Program::drop_adapter(int number) {
+  adapters_.erase(number);
+  if (adapters_.empty()) lora_scratch_ = std::vector<float>();
 }
 
 void Program::set_sampler(int slot, SamplerSpec spec, int choice) {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -202,6 +203,9 @@ class Program {
   // For the recurrent group, which has no block table.
   void attach_states(const CacheRegion&, size_t layer_bytes, int max_drafts);
   void attach_input_scratch(std::span<char> memory) { scratch_.quantized_inputs = memory; }
+  // A batch names each chunk's LoRA adapter by its number, which is not negative.
+  void set_adapter(int number, LoraAdapter);
+  void drop_adapter(int number);
   void set_sampler(int slot, SamplerSpec, int choice);
   void set_unknown_tokens(std::vector<int> ids) { sampler_.set_unknown_tokens(std::move(ids)); }
 
@@ -233,6 +237,8 @@ class Program {
   // By slot. A spec's lists can take a megabyte, so the slots of one request share it.
   std::vector<std::shared_ptr<const SamplerSpec>> specs_;
   std::vector<int> choices_;
+  std::unordered_map<int, LoraAdapter> adapters_;
+  std::vector<float> lora_scratch_;  // empty while there is no adapter
   bool profiling_ = false;
   std::vector<Timing> timings_;
 };

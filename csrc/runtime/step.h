@@ -69,6 +69,7 @@ struct Batch {
   StateRows states = {};
   HiddenRows hidden_input = {};
   HiddenRows hidden_output = {};
+  std::span<const int32_t> adapters = {};  // by chunk; empty if none has one
 
   const int32_t* mask_of(int output) const {
     return output_masks.empty() || output_masks[output] < 0 ? nullptr

@@ -17,6 +17,7 @@ class Workers {
 
   const Kernels& kernels;
   const std::span<char> quantized_inputs;  // scratch for products with integer weights
+  std::span<float> lora_scratch = {};
 
   int size() const { return pool_.size(); }
   // Whether a task was skipped because the pool was interrupted. All later ones then are.

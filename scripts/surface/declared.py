@@ -25,6 +25,7 @@ PUBLIC_MODULES = (
     "ebbtide.entrypoints.llm",
     "ebbtide.inputs",
     "ebbtide.logprobs",
+    "ebbtide.lora.request",
     "ebbtide.outputs",
     "ebbtide.sampling_params",
 )

@@ -41,7 +41,9 @@ def entries() -> Entries:
         yield from _chosen_settings(folder)
         model = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
         settings = {"device": "cpu", "enable_admin_routes": True}
-        with local_server([model | {"hf_overrides": TINY}], **settings) as server:
+        with local_server(
+            [model | {"hf_overrides": TINY, "enable_lora": True}], **settings
+        ) as server:
             yield from _routes(json.loads(server.request("GET", "/openapi.json").body))
             yield from _metrics(server.request("GET", "/metrics").body.decode())
 

@@ -9,6 +9,8 @@ STRIP_WIDTH: int
 MAX_HEAD_SIZE: int
 MAX_ROPE_SIZE: int
 MAX_CONV_SIZE: int
+LORA_RANK_GROUP: int
+LORA_SCRATCH_BYTES: int
 
 class Rows:
     def __init__(self, address: int, stride: int) -> None: ...
@@ -232,6 +234,21 @@ class Kernels:
 def supported_kernels() -> list[Kernels]: ...
 def sampler_scratch_bytes(vocab_size: int, /) -> int: ...
 
+class LoraTerm:
+    def __init__(
+        self,
+        a_address: int,
+        b_address: int,
+        rank: int,
+        scale: float,
+        panels: tuple[int, int],
+        halves: tuple[int, int],
+    ) -> None: ...
+
+class LoraAdapter:
+    def add(self, matrix: PackedMatrix, term: LoraTerm, /) -> None: ...
+    def set_embedding(self, table: PackedMatrix, term: LoraTerm, /) -> None: ...
+
 class Program:
     def __init__(
         self,
@@ -409,7 +426,10 @@ class Program:
         states: StateRows | None,
         hidden_input: Float32Array | None,
         hidden_output: Float32Array | None,
+        adapters: Int32Array | None,
         host: Callable[[int, int, bool], bool] | None,
     ) -> bool: ...
+    def set_adapter(self, number: int, adapter: LoraAdapter, /) -> None: ...
+    def drop_adapter(self, number: int, /) -> None: ...
     def start_profile(self) -> None: ...
     def stop_profile(self) -> Iterator[tuple[str, int, int]]: ...

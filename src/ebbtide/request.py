@@ -89,6 +89,15 @@ class Grammar(msgspec.Struct, gc=False):
         return 16_384 + self.compiled_bytes // 512
 
 
+class AdapterRef(msgspec.Struct, frozen=True, gc=False):
+    """A LoRA adapter that has been checked against its model. Only `digest` decides an answer."""
+
+    name: str
+    path: str  # as the user gave it
+    folder: str
+    digest: str  # of its files
+
+
 class EngineRequest(msgspec.Struct, gc=False):
     """A request that has passed every check."""
 
@@ -111,6 +120,7 @@ class EngineRequest(msgspec.Struct, gc=False):
     # Lengths of the prompt's prefixes that later prompts are likely to share, such as the system
     # prompt's. A model with recurrent state keeps a checkpoint at each. Others need none.
     checkpoints: tuple[int, ...] = ()
+    adapter: AdapterRef | None = None
 
     @property
     def end_token_ids(self) -> tuple[int, ...]:

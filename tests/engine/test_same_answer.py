@@ -11,16 +11,21 @@ from hypothesis import strategies as st
 from ebbtide.backends.cpu.block_store import CpuBlockStore
 from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.threads import ThreadPool
+from ebbtide.config.engine import EngineSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.engine import Engine
+from ebbtide.engine.hosting.adapters import AdapterCache
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.lora.locate import refer_to
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.models.build import build_model
+from ebbtide.models.lora import LoraFitter
 from ebbtide.request import ModelLimits
 from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.weights.files import locate_model
+from tests.adapters import EVERYTHING, write_adapter
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
 from tests.families import save_family
 from tests.gguf_files import save_in_small_types
@@ -72,7 +77,10 @@ QUANTIZED = {
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """By name. Those that have an MTP head are also there with it, as (name, "mtp")."""
+    """By name. Those that have an MTP head are also there with it, as (name, "mtp").
+
+    (name, "lora") has its files, and three adapters for it.
+    """
     built = {}
     savers = HYBRIDS | FAMILIES | LATENT | QUANTIZED
     for name in (*SHAPES, *savers):
@@ -82,6 +90,12 @@ def models(tmp_path_factory):
         model_settings = ModelSettings(model=str(folder), kv_cache_dtype=kv_cache_dtype)
         files = locate_model(model_settings, with_weights=True)
         built[name] = build_model(files, model_settings)
+        adapters = [
+            write_adapter(folder / str(rank), model_settings.model, rank, rank, EVERYTHING)
+            for rank in (3, 8, 17)
+        ]
+        refs = [refer_to(each.name, str(each), model_settings)[0] for each in adapters]
+        built[name, "lora"] = files, refs
         if name in WITH_HEADS:
             built[name, "mtp"] = build_model(files, model_settings, mtp=True)
     return built
@@ -100,6 +114,8 @@ def cpu_engine(
     drafting=None,
     draft_model=None,
     quantization=None,
+    adapted_files=None,
+    most_adapters=None,
     **scheduling,
 ):
     scheduling = SchedulerSettings(**{"max_num_seqs": 8, **scheduling})
@@ -124,6 +140,11 @@ def cpu_engine(
 
         model = model.with_max_drafts(drafting.max_draft if drafting else 0)
         runner, pools = load(model, shape)
+        adapters = None
+        if adapted_files:
+            lora = EngineSettings.from_keywords("m", enable_lora=True, max_cpu_loras=most_adapters)
+            fitter = LoraFitter(model, adapted_files, lora)
+            adapters = AdapterCache(runner.adapter_store(), fitter, lora, ledger)
         regions = [pool.region for pool in pools]
         manager, draft_runner = BlockManager, None
         if drafting and drafting.method == "draft_model":
@@ -151,7 +172,10 @@ def cpu_engine(
         speculator = drafting and drafting.speculator(
             blocks, overlaps, draft_runner, model.vocab_size
         )
-        yield Driver(Engine(runner, blocks, scheduling, limits, speculator=speculator), blocks)
+        engine = Engine(
+            runner, blocks, scheduling, limits, speculator=speculator, adapters=adapters
+        )
+        yield Driver(engine, blocks)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +225,11 @@ def test_every_request_gets_its_solo_answer(
     drafting = data.draw(any_drafting(methods))
     # A model that drafts for itself is always right, and most others seldom.
     draft_shape = data.draw(st.sampled_from([shape, *shapes, "full"]))
-    with cpu_engine(models[shape], quantization=quantization) as alone:
+    files, adapters = models[shape, "lora"]
+    if data.draw(st.booleans()):
+        for each in requests:
+            each.adapter = data.draw(st.sampled_from([*adapters, None]))
+    with cpu_engine(models[shape], quantization=quantization, adapted_files=files) as alone:
         expected = [alone.run(each)[0] for each in requests]
     with cpu_engine(
         models[(shape, "mtp") if drafting and drafting.method == "mtp" else shape],
@@ -214,6 +242,8 @@ def test_every_request_gets_its_solo_answer(
         drafting=drafting,
         draft_model=models[draft_shape],
         quantization=quantization,
+        adapted_files=files,
+        most_adapters=data.draw(st.sampled_from([None, 1, 2])),
         **scheduling,
     ) as loaded:
         schedules.disturb(loaded, requests, seed)

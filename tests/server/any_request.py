@@ -19,11 +19,13 @@ UNITS = ["tide and ebb, ", "1", " ", "x", "潮汐", "😀.", '{"a":[', "\n", "\0
 # Fields that exclude one another. A body mostly has one of each, so that it is mostly taken.
 CONSTRAINTS = ("response_format", "structured_outputs", "structural_tag", "guided_json")
 CONSTRAINTS += ("guided_regex", "guided_choice", "guided_grammar", "use_beam_search", "tools")
-REQUIRED = ("prompt", "messages", "tokens", "memory_limit")
+REQUIRED = ("prompt", "messages", "tokens", "memory_limit", "lora_name", "lora_path")
 
 
 class Maker:
-    def __init__(self, random, model, limit):
+    def __init__(self, random, model, limit, adapters):
+        """`adapters` are folders. A server has each under its folder's name, or may load it so."""
+        self._adapters = adapters
         self.random, self._model, self._limit = random, model, limit
         self._most = MAX_BODY
 
@@ -127,7 +129,8 @@ class Maker:
         flags = """ignore_eos detokenize skip_special_tokens spaces_between_special_tokens echo
             include_stop_str_in_output stream add_special_tokens use_beam_search return_token_ids
             return_tokens_as_token_ids add_generation_prompt continue_final_message
-            parallel_tool_calls include_reasoning return_token_strs"""
+            parallel_tool_calls include_reasoning return_token_strs
+            load_inplace is_3d_lora_weight"""
         lengths = "max_tokens max_completion_tokens truncate_prompt_tokens stream_interval"
         return {
             **dict.fromkeys(flags.split(), self.flag),
@@ -140,7 +143,13 @@ class Maker:
                 ("logprobs", "top_logprobs", "prompt_logprobs"), lambda: size(MAX_LOGPROBS)
             ),
             **{f"guided_{kind}": make for kind, make in constraints.items()},
-            "model": lambda: self._model,
+            "model": lambda: self._model if self.flag() else random.choice(self._adapters).name,
+            "lora_name": lambda: random.choice(
+                [random.choice(self._adapters).name, self.text(300)]
+            ),
+            "lora_path": lambda: str(random.choice(self._adapters)),
+            "lora_int_id": lambda: size(2**62),
+            "base_model_name": lambda: self._model,
             "prompt": self.prompt,
             "tokens": lambda: self.ids(MAX_BODY // 7),
             "messages": lambda: self.many(self.message, MAX_MESSAGES),

@@ -17,6 +17,8 @@ from tests.config.command_line import serve_settings
 
 VARIABLES = ("EBBTIDE_API_KEY", "VLLM_API_KEY", "EBBTIDE_ADMIN_API_KEY")
 ADMINISTRATIVE = {
+    "POST /v1/load_lora_adapter",
+    "POST /v1/unload_lora_adapter",
     *("POST /v1/models", "DELETE /v1/models/{model}", "POST /memory_limit"),
     *("POST /sleep", "POST /wake_up", "GET /is_sleeping", "POST /reset_prefix_cache"),
     *("POST /start_profile", "POST /stop_profile"),

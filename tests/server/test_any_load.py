@@ -18,6 +18,7 @@ from ebbtide.server.http.sockets import raise_open_file_limit
 from ebbtide.server.openai.requests import AddModelRequest
 from ebbtide.server.routes import ADMINISTRATIVE, OPERATIONS
 from ebbtide.types.sizes import MIB
+from tests.adapters import EVERYTHING, write_adapter
 from tests.server.any_request import Maker
 from tests.server.servers import PATIENCE, wait_until
 from tests.server.watching import resident, within, write_tiny
@@ -39,9 +40,9 @@ def head_of(method, path, length, padding=0):
 
 
 class Client:
-    def __init__(self, server, number, other_model, statuses):
+    def __init__(self, server, number, other_model, adapters, statuses):
         self._server, self._other_model, self._statuses = server, other_model, statuses
-        self._maker = Maker(random.Random(f"{SEED} {number}"), "tiny", LIMIT)
+        self._maker = Maker(random.Random(f"{SEED} {number}"), "tiny", LIMIT, adapters)
         self._random = self._maker.random
 
     async def run(self, end):
@@ -130,6 +131,8 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
         "hermes",
     )
     model = write_tiny(tmp_path / "tiny", smol_135m)
+    adapters = [write_adapter(tmp_path / f"a{n}", model, 8, n, EVERYTHING) for n in range(12)]
+    flags += ("--enable-lora", "--lora-modules", *(f"{each.name}={each}" for each in adapters))
     server = launch(*flags, "--disable-uvicorn-access-log", model=model).ready()
     expected = server.complete(**SMALL).json["choices"][0]["text"]
     server.chat()
@@ -138,7 +141,9 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
 
     async def crowd():
         end = time.monotonic() + SECONDS
-        clients = [Client(server, number, tiny_llama, statuses) for number in range(NUM_CLIENTS)]
+        clients = [
+            Client(server, number, tiny_llama, adapters, statuses) for number in range(NUM_CLIENTS)
+        ]
         asking = asyncio.to_thread(keep_asking, server, end, expected)
         everyone = asyncio.gather(asking, *(client.run(end) for client in clients))
         await asyncio.to_thread(keep_awake, server, everyone.done)

@@ -10,14 +10,17 @@ from ebbtide.config.choices import Choice, derived
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.config.presets import Machine
+from ebbtide.lora.deltas import Fitted
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.ops import Model, ModelRunner
 from ebbtide.platform.placement import Placement
 from ebbtide.platform.system import HostLimits, HostMemory
+from ebbtide.request import AdapterRef
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.cache import BlockStore
+from ebbtide.types.errors import SettingsError
 
 BFLOAT16 = derived("bfloat16", "models run in it, whatever they are stored in")
 
@@ -50,6 +53,29 @@ class KvMemory(NamedTuple):
     pools: Sequence[PagePool]  # one for each cache group
     store: BlockStore
     close: Callable[[], None]
+
+
+class AdapterSize(NamedTuple):
+    resident: int  # bytes
+    loading: int  # besides, while it is read
+
+
+class AdapterStore(Protocol):
+    """A runner's LoRA adapters, which a step names by their numbers. Sizing takes no memory."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """While any is loaded."""
+
+    def size_at_rank(self, rank: int) -> AdapterSize:
+        """The most that one takes which adapts every matrix but the routed experts'."""
+
+    def size_of(self, fitted: Fitted) -> AdapterSize: ...
+
+    def load(self, number: int, ref: AdapterRef, fitted: Fitted) -> None: ...
+
+    def unload(self, number: int) -> None:
+        """Safe to repeat. No uncollected step may use it."""
 
 
 class TpGroup(Protocol):
@@ -160,6 +186,12 @@ class Backend(ABC, Generic[OwnRunner]):
 
         One rank's part of a model can be sized without `tp_group`, but not run.
         """
+
+    def adapter_store(self, runner: OwnRunner) -> AdapterStore:
+        raise SettingsError(
+            "--enable-lora is not supported on a GPU. Merge the adapter into its model, or use "
+            "--device cpu."
+        )
 
     @abstractmethod
     def footprint(self, runner: OwnRunner, context: int, host_tables: int) -> Footprint:

@@ -15,6 +15,8 @@ from ebbtide.config.engine import EngineSettings, public_values
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.io.user_text import read_user_text
+from ebbtide.lora.adapter import open_adapter
+from ebbtide.lora.locate import locate_adapter
 from ebbtide.models.build import stated_config
 from ebbtide.platform.system import default_num_threads
 from ebbtide.tokenizer.tokenizer import tokenizer_source
@@ -58,6 +60,9 @@ def describe_model(files: ModelFiles, settings: EngineSettings) -> dict[str, str
         "tokenizer": _tokenizer_digest(files, settings),
         "chat template": _template_digest(settings.text.chat_template),
     }
+    for module in settings.lora.modules:
+        adapter = open_adapter(locate_adapter(module.path, settings.model))
+        parts[f"adapter {module.name!r}"] = adapter.digest
     if (name := settings.text.tokenizer) and os.path.exists(os.path.expanduser(name)):
         source = tokenizer_source(files, settings)
         if isinstance(source, GgufModel):

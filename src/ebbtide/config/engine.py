@@ -9,6 +9,7 @@ from typing import Any, Self
 from ebbtide.config.cluster import ClusterSettings
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.device import DeviceSettings
+from ebbtide.config.lora import LoraSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.parallel import ParallelSettings
@@ -22,7 +23,14 @@ from ebbtide.config.text import TextSettings
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB
 
-MODEL_GROUPS = (ModelSettings, TextSettings, SchedulerSettings, CacheSettings, SpeculationSettings)
+MODEL_GROUPS = (
+    ModelSettings,
+    TextSettings,
+    SchedulerSettings,
+    CacheSettings,
+    SpeculationSettings,
+    LoraSettings,
+)
 # One value for all the models of a process.
 PROCESS_GROUPS = (DeviceSettings, CpuSettings, ParallelSettings, BudgetSettings, ProfileSettings)
 ENGINE_GROUPS = (*MODEL_GROUPS, *PROCESS_GROUPS)
@@ -45,6 +53,7 @@ class EngineSettings:
     budget: BudgetSettings = dataclasses.field(default_factory=BudgetSettings)
     profile: ProfileSettings = dataclasses.field(default_factory=ProfileSettings)
     speculation: SpeculationSettings = dataclasses.field(default_factory=SpeculationSettings)
+    lora: LoraSettings = dataclasses.field(default_factory=LoraSettings)
     stream_interval: int | None = None  # a preset's choice for this model, in place of the server's
     # Where the user set each setting, the server's too: "command line", "serve.yaml, line 3", ...
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
@@ -81,12 +90,15 @@ class EngineSettings:
             if _asks_for_something(checked, name) and checked.values[name]:
                 spelling = Given(None, checked.sources[name]).spell(name)
                 checking.notice(spelling, "nothing is swapped unless preemption_mode is swap")
+        lora = checked.build(LoraSettings)
+        lora.notice_unused()
         return cls(
             model=checked.build(ModelSettings),
             text=checked.build(TextSettings),
             scheduler=checked.build(SchedulerSettings),
             cache=checked.build(CacheSettings),
             speculation=checked.build(SpeculationSettings),
+            lora=lora,
             device=checked.build(DeviceSettings),
             cpu=checked.build(CpuSettings),
             parallel=checked.build(ParallelSettings),
@@ -140,7 +152,7 @@ class EngineSettings:
 
     def public(self) -> dict[str, Any]:
         """Every setting but the secret ones, by name, for logs and saved results."""
-        of_model = (self.model, self.text, self.scheduler, self.cache, self.speculation)
+        of_model = (self.model, self.text, self.scheduler, self.cache, self.speculation, self.lora)
         groups = (*of_model, self.device, self.cpu, self.parallel, self.budget, self.profile)
         values = {name: value for group in groups for name, value in public_values(group).items()}
         return values | ({"stream_interval": self.stream_interval} if self.stream_interval else {})
@@ -170,6 +182,13 @@ def by_name(models: Iterable[EngineSettings]) -> dict[str, EngineSettings]:
                 "served-model-name: under `models:` in a config file, or with the added model."
             )
         taken.update(settings.names)
+        for module in settings.lora.modules:
+            if module.name in taken:
+                raise SettingsError(
+                    f"the adapter {module.name!r} has the name of a model or of another adapter. "
+                    "Rename it, or give lora-modules to one model under `models:` in a config file."
+                )
+            taken.add(module.name)
         named[settings.names[0]] = settings
     return named
 

@@ -15,6 +15,7 @@ KEY_VARIABLES = {
     "admin_api_key": ("EBBTIDE_ADMIN_API_KEY",),
 }
 ADMIN_VARIABLE = "VLLM_SERVER_DEV_MODE"
+LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 _HOST_PATTERN = re.compile(r"\*|\*\.[\w.-]+|[\w.:\[\]-]+", re.ASCII)
 
@@ -65,8 +66,8 @@ class ServerSettings:
 
     enable_admin_routes: bool = setting(
         False,
-        "Offer the routes that add and remove models, change the memory limit, sleep, profile and "
-        "reset the prefix cache. VLLM_SERVER_DEV_MODE=1 does the same.",
+        "Offer the routes that add and remove models and LoRA adapters, change the memory limit, "
+        "sleep, profile and reset the prefix cache. VLLM_SERVER_DEV_MODE=1 does the same.",
     )
     enable_sleep_mode: bool = setting(False, "Offer /sleep, /wake_up and /is_sleeping.")
 
@@ -122,6 +123,11 @@ class ServerSettings:
     @property
     def offers_admin_routes(self) -> bool:
         return self.enable_admin_routes or os.environ.get(ADMIN_VARIABLE) == "1"
+
+    @property
+    def offers_lora_routes(self) -> bool:
+        is_asked_for = os.environ.get(LORA_VARIABLE, "").strip().lower() in ("1", "true")
+        return self.offers_admin_routes or is_asked_for
 
     def notice_unused(self) -> None:
         if self.allowed_origins:

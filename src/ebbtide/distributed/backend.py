@@ -9,10 +9,19 @@ from typing import Any
 
 import msgspec
 
-from ebbtide.backends.interface import Backend, Footprint, Hardware, KvMemory, StepShape, TpGroup
+from ebbtide.backends.interface import (
+    AdapterStore,
+    Backend,
+    Footprint,
+    Hardware,
+    KvMemory,
+    StepShape,
+    TpGroup,
+)
 from ebbtide.config.engine import EngineSettings
 from ebbtide.distributed.block_store import ParallelBlockStore
 from ebbtide.distributed.group import RankGroup
+from ebbtide.distributed.lora import ParallelAdapterStore
 from ebbtide.distributed.member import Member
 from ebbtide.distributed.messages import Command, RankCall, RankUsage, Seat
 from ebbtide.distributed.runner import ParallelRunner
@@ -72,6 +81,10 @@ class ParallelBackend(Backend[ParallelRunner]):
         runner = ParallelRunner(number, own, model, shape, self._member, self._was_interrupted)
         weakref.finalize(runner, self._forgotten.append, number)
         return runner
+
+    def adapter_store(self, runner: ParallelRunner) -> AdapterStore:
+        own, count = self.local.adapter_store(runner.own), self.hardware.ranks_in_ledger
+        return ParallelAdapterStore(runner.number, own, self._member, self._started_group, count)
 
     def footprint(self, runner: ParallelRunner, context: int, host_tables: int) -> Footprint:
         own = self.local.footprint(runner.own, context, host_tables)

@@ -12,6 +12,7 @@ from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.distributed.messages import Meeting, Seat
 from ebbtide.distributed.sharding import shard_model
+from ebbtide.lora.deltas import Fitted
 from ebbtide.ops import Model, ModelRunner
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.content import file_digest, settled_stamp
@@ -56,6 +57,9 @@ class Member:
         part = shard_model(whole, self.rank, len(self.seats))
         runner: ModelRunner = self.backend.runner(part, settings, shape, self.tp_group)
         return runner
+
+    def shard_of(self, fitted: Fitted) -> Fitted:
+        return fitted._replace(outline=shard_model(fitted.outline, self.rank, len(self.seats)))
 
     def identity(self, whole: Model) -> str:
         return identity_of(whole, on_one_machine=len({seat.address for seat in self.seats}) == 1)

@@ -56,6 +56,7 @@ class Step(msgspec.Struct, tag=True, array_like=True):
     blocks: list[Int32Array]  # for each attention group, the entries at those slots and columns
     states: list[Int32Array]  # the columns of `StateRows`, if the step has those
     is_mtp: bool
+    adapters: Int32Array | None
 
 
 Command: TypeAlias = RankCall | Step

@@ -46,6 +46,7 @@ class StepWriter:
             blocks=[table[entries] for table in batch.tables.blocks],
             states=list(batch.states or ()),
             is_mtp=batch.is_mtp,
+            adapters=batch.adapters,
         )
 
 
@@ -75,6 +76,7 @@ class StepReader:
             new_samplers=[(slot, _UNUSED_SAMPLER) for slot in step.seated],
             states=StateRows(*step.states) if step.states else None,
             is_mtp=step.is_mtp,
+            adapters=step.adapters,
         )
 
 

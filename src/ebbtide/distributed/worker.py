@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 from ebbtide.backends.device import Device
-from ebbtide.backends.interface import Hardware, KvMemory, StepShape
+from ebbtide.backends.interface import AdapterStore, Hardware, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import MAX_BYTES
 from ebbtide.distributed.member import Member, import_collectives
@@ -16,13 +16,16 @@ from ebbtide.distributed.steps import StepReader
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import fetch_model
+from ebbtide.models.lora import LoraFitter
 from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import Model, ModelRunner
 from ebbtide.platform.system import HostLimits, trim_heap
+from ebbtide.request import AdapterRef
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.types.step import StepInterrupted
 from ebbtide.weights.content import Stamps, current_stamps, file_digest, known_digests
+from ebbtide.weights.files import ModelFiles
 
 
 class Worker:
@@ -37,6 +40,7 @@ class Worker:
         # By number: the runner, the whole model, and the stamps of its weights when it was made.
         self._made: dict[int, tuple[ModelRunner, Model, Stamps]] = {}
         self.runners: dict[int, WorkerRunner] = {}  # those that have a cache
+        self._adapters: dict[int, tuple[AdapterStore, LoraFitter]] = {}  # by runner
         self._placed = contextlib.ExitStack()
         self.meeting_folder = ""
 
@@ -69,14 +73,18 @@ class Worker:
             os.chdir(folder)
         # A trial run measures a runner only at its first load, so it lasts as long as rank 0's.
         if number not in self._made:
-            whole = _find_model(settings)
+            whole, files = _find_model(settings)
             stamps = current_stamps(whole.weight_files)
             if self._member.identity(whole) != identity:
                 raise ModelLoadError(
                     f"its copy of {settings.model.model} differs from rank 0's. Give every machine "
                     "the same files, or name a commit with --revision."
                 )
-            self._made[number] = self._member.runner(whole, settings, shape), whole, stamps
+            made = self._member.runner(whole, settings, shape)
+            self._made[number] = made, whole, stamps
+            if settings.lora.enable_lora:
+                store = self._member.backend.adapter_store(made)
+                self._adapters[number] = store, LoraFitter(whole, files, settings)
         (runner, whole, _), backend = self._made[number], self._member.backend
         needs = ModelNeeds(
             name=settings.names[0],
@@ -102,6 +110,13 @@ class Worker:
         trim_heap()
         return sum(backend.footprint(runner, self.runners[number].context, 0).scratch.values())
 
+    def load_adapter(self, runner: int, number: int, ref: AdapterRef) -> None:
+        store, fitter = self._adapters[runner]
+        store.load(number, ref, self._member.shard_of(fitter.fit(ref)))
+
+    def unload_adapter(self, runner: int, number: int) -> None:
+        self._adapters[runner][0].unload(number)
+
     def close_cache(self, number: int) -> None:
         if number in self.runners:
             self.runners.pop(number).kv.close()
@@ -109,6 +124,7 @@ class Worker:
     def forget(self, number: int) -> None:
         self.runners.pop(number, None)
         self._made.pop(number, None)
+        self._adapters.pop(number, None)
 
 
 class WorkerRunner:
@@ -187,10 +203,11 @@ def _keys(group: int, names: Int32Array) -> list[tuple[int, int]]:
     return [(group, name) for name in names.tolist()]
 
 
-def _find_model(settings: EngineSettings) -> Model:
+def _find_model(settings: EngineSettings) -> tuple[Model, ModelFiles]:
     logging.disable(logging.WARNING)  # rank 0 has given the same notices
     try:
-        return build_for_drafts(fetch_model(settings.model), settings)[0]
+        files = fetch_model(settings.model)
+        return build_for_drafts(files, settings)[0], files
     finally:
         logging.disable(logging.NOTSET)
 

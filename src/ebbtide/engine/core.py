@@ -24,7 +24,7 @@ from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.metrics.profiling import Profiler, trace_folder
 from ebbtide.models.build import fetch_model
 from ebbtide.platform.system import HostLimits, resident_bytes
-from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
+from ebbtide.request import AdapterRef, EngineRequest, StepOutputs, Vocabulary
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError, ModelLoadError, SettingsError
 from ebbtide.types.sizes import MIB
 from ebbtide.types.step import StepInterrupted
@@ -132,6 +132,13 @@ class EngineCore:
             self._reloader.check(self._models[name])
         model = self._models[name]
         return FileCheck(model.files.is_untouched, model.text_version, model.resolved)
+
+    def check_adapter(self, name: str, ref: AdapterRef) -> None:
+        """Comes before a LoRA adapter's first request. Raises ModelLoadError. It loads nothing."""
+        model = self._model(name)
+        assert model.adapters is not None
+        spare_bytes = self.plan.kv_bytes_alone(model.needs) - model.needs.least_kv_bytes
+        model.adapters.check(ref, spare_bytes)
 
     def pin_files(self) -> None:
         """From here on a model whose files have changed fails to load, and is not replaced."""
@@ -408,6 +415,8 @@ class EngineCore:
                     model.engine.start_profile(self.profiler, model.name)
             if load:
                 for model, _ in added:
+                    for ref in model.resolved.adapters:
+                        self.check_adapter(model.name, ref)
                     self._load_if_it_fits(model)
             undo.pop_all()
             return True

@@ -11,6 +11,7 @@ from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
 from ebbtide.metrics.profiling import Profiler
 from ebbtide.ops import ModelRunner
 from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
+from ebbtide.scheduler.adapters import AdapterSource
 from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.scheduler import Scheduler
 from ebbtide.scheduler.spec_decode.speculator import Speculator
@@ -36,6 +37,7 @@ class Engine:
         vocabulary: Vocabulary | None = None,
         speculator: Speculator | None = None,
         draft_runner: ModelRunner | None = None,
+        adapters: AdapterSource | None = None,
     ) -> None:
         """`blocks` has `settings.max_num_seqs` slots. Only stop strings need the vocabulary.
 
@@ -49,7 +51,7 @@ class Engine:
         self._runner = runner
         self._blocks = blocks
         self._settings = settings
-        self._scheduler = Scheduler(blocks, settings, limits, seed, speculator)
+        self._scheduler = Scheduler(blocks, settings, limits, seed, speculator, adapters)
         self._uncollected: deque[SchedulerOutput] = deque()
         self._step_seconds = Histogram.empty(STEP_BOUNDS)
         self._tracer: Tracer | None = None
@@ -170,6 +172,7 @@ class Engine:
             step_seconds=self._step_seconds.copy(),
             drafts=self._speculator.counts.copy() if self._speculator else DraftCounts.empty(),
             states=self._blocks.state_stats(),
+            lora=running.adapters.requests(committer.requests.values()),
         )
 
     def start_profile(self, profiler: Profiler, name: str = "engine") -> None:

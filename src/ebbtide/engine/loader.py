@@ -14,18 +14,21 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.config.parsing.checking import notice
 from ebbtide.engine.drafting import DraftLoader, mtp_drafter
 from ebbtide.engine.engine import Engine, table_bytes
+from ebbtide.engine.hosting.adapters import AdapterCache, kept_room
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.messages import ResolvedModel
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.lora.locate import refer_to
 from ebbtide.memory.fitting import Candidate, Sizer
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.memory.plan import tokenizer_bytes
 from ebbtide.models.build import outline_model
+from ebbtide.models.lora import LoraFitter
 from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import ModelRunner
-from ebbtide.request import MAX_BEAM_CANDIDATES, ModelLimits
+from ebbtide.request import MAX_BEAM_CANDIDATES, AdapterRef, ModelLimits
 from ebbtide.scheduler.spec_decode.drafter import Drafter
 from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter, index_bytes
 from ebbtide.scheduler.spec_decode.speculator import Speculator
@@ -88,6 +91,8 @@ class ModelLoader:
         self._draft_files = draft_files
         self._given_settings = settings
         self._tokenizer_stamps = stamps_of_tokenizer(files, settings.text.tokenizer)
+        self._named_adapters: tuple[AdapterRef, ...] | None = None  # until it is first built
+        self._adapter_room: int | None = None
         self.choices: dict[str, Choice] = {}
         defaults = backend.hardware.defaults(settings)
         self.model, self.speculation = build_for_drafts(files, settings)
@@ -110,7 +115,9 @@ class ModelLoader:
         settings = self._given_settings
         files = locate_again(self._files, settings.model, with_weights=True)
         draft_files = None if self._draft is None else self._draft.files
-        return ModelLoader(self.backend, self.name, settings, files, draft_files)
+        loader = ModelLoader(self.backend, self.name, settings, files, draft_files)
+        loader._named_adapters = self._named_adapters
+        return loader
 
     def reads_text_like(self, earlier: ModelLoader) -> bool:
         """Whether its tokenizer, templates, end tokens and sampling defaults are the same."""
@@ -153,6 +160,10 @@ class ModelLoader:
         if self.speculation is not None and self.speculation.method == "ngram":
             tables += index_bytes(scheduler.max_num_seqs, context)
         footprint = self.backend.footprint(self.runner(token_budget), context, tables)
+        if settings.lora.enable_lora:
+            store = self.backend.adapter_store(self.runner(token_budget))
+            room = self._adapter_room = self._adapter_room or kept_room(store, settings)
+            footprint = footprint._replace(scratch={**footprint.scratch, "adapters": room})
         has_tokenizer = not settings.text.skip_tokenizer_init
         needs = ModelNeeds(
             name=self.name,
@@ -170,7 +181,15 @@ class ModelLoader:
         """Reserves the KV cache's addresses, or backs it if it is static. Loads no weights."""
         # Ranks must build the model as it was built here, before the plan set its context.
         settings, cache = self.settings, self.settings.cache
+        if self._named_adapters is None:
+            self._named_adapters = tuple(
+                refer_to(each.name, each.path, settings.model)[0] for each in settings.lora.modules
+            )
         runner = self.runner(needs.token_budget)
+        adapters = None
+        if settings.lora.enable_lora:
+            fitter = LoraFitter(self.model, self._files, settings)
+            adapters = AdapterCache(self.backend.adapter_store(runner), fitter, settings, ledger)
         own = needs.only_groups(slice(len(self.model.cache_specs)))
         kv = self.backend.open_cache(runner, own, settings, ledger)
         options: dict[str, Any] = {
@@ -214,7 +233,7 @@ class ModelLoader:
             keeps_checkpoints=cache.enable_prefix_caching
             and any(isinstance(spec, RecurrentStateSpec) for spec in needs.specs),
         )
-        resolved = ResolvedModel(final, limits)
+        resolved = ResolvedModel(final, limits, self._named_adapters)
         engine = Engine(
             runner,
             blocks,
@@ -223,9 +242,12 @@ class ModelLoader:
             seed=settings.model.seed,
             speculator=speculator,
             draft_runner=None if draft is None else draft.runner,
+            adapters=adapters,
         )
         files = self._watch_files()
-        return HostedModel(needs, resolved, engine, runners, blocks, files, ledger, closers.close)
+        return HostedModel(
+            needs, resolved, engine, runners, blocks, files, ledger, closers.close, adapters
+        )
 
     def runner(self, token_budget: int) -> ModelRunner:
         if token_budget not in self._runners:

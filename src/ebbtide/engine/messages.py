@@ -9,7 +9,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.lease import Lease
 from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.failure import Failure
-from ebbtide.request import EngineRequest, ModelLimits, StepOutputs
+from ebbtide.request import AdapterRef, EngineRequest, ModelLimits, StepOutputs
 
 if TYPE_CHECKING:
     import asyncio
@@ -22,6 +22,7 @@ class ResolvedModel(msgspec.Struct, frozen=True):
 
     settings: EngineSettings  # with all that the device, the preset and the memory plan decide
     limits: ModelLimits
+    adapters: tuple[AdapterRef, ...] = ()  # of `lora_modules`
 
 
 class FileCheck(msgspec.Struct):

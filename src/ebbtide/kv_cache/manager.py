@@ -24,7 +24,7 @@ from ebbtide import _blocks
 from ebbtide.kv_cache.null_store import NullStore
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.metrics.engine import StateStats
-from ebbtide.request import EngineRequest
+from ebbtide.request import AdapterRef, EngineRequest
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import BlockStore, CacheSpec, FullAttentionSpec, RecurrentStateSpec
 from ebbtide.types.sizes import round_up
@@ -138,15 +138,18 @@ class BlockManager:
             enable_prefix_caching=enable_prefix_caching,
         )
 
-    def new_hashes(self, salt: str | None = None) -> BlockHashes:
-        """Starts a sequence's hashes. Sequences share blocks only if their salts are equal."""
-        if salt is None:
-            return BlockHashes(self._model_key)
-        return BlockHashes(hashlib.sha512(self._model_key + _encode(salt)).digest())
+    def new_hashes(self, salt: str | None = None, adapter: AdapterRef | None = None) -> BlockHashes:
+        """Starts a sequence's hashes. Blocks are shared only with equal salts and adapters."""
+        key = self._model_key
+        if adapter is not None:  # in front, where no salt can be
+            key = hashlib.sha512(adapter.digest.encode() + key).digest()
+        if salt is not None:
+            key = hashlib.sha512(key + _encode(salt)).digest()
+        return BlockHashes(key)
 
     def hashes_for(self, request: EngineRequest) -> BlockHashes:
         """`new_hashes` for one of the request's sequences, which also say where checkpoints go."""
-        hashes = self.new_hashes(request.cache_salt)
+        hashes = self.new_hashes(request.cache_salt, request.adapter)
         if self.has_state:
             # Most beams are dropped, and each would leave a checkpoint of no use.
             keeps_output = request.beam is None

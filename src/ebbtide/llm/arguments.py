@@ -1,9 +1,11 @@
 """Turns the arguments of a call to `LLM`, in all the forms that vLLM takes, into inputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ebbtide.request import BeamSpec
+from ebbtide.config.engine import EngineSettings
+from ebbtide.lora.request import LoRARequest
+from ebbtide.request import AdapterRef, BeamSpec
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.types.checks import checked_flag, checked_integer, is_list, refusal
@@ -16,6 +18,7 @@ def inputs_of(
     priority: int | Sequence[int] | None,
     tokenization: Mapping[str, Any] | None,
     beam: BeamSpec | None,
+    adapters: Sequence[AdapterRef | None],
 ) -> list[RequestInput]:
     options = dict(tokenization or {})
     add_special_tokens = options.pop("add_special_tokens", None)
@@ -34,9 +37,26 @@ def inputs_of(
             raise refusal("sampling_params", "a SamplingParams or a list of them", params)
     priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
     return [
-        RequestInput(prompt, params, beam, rank, None, add_special_tokens, keep)
-        for prompt, params, rank in zip(prompts, all_params, priorities, strict=True)
+        RequestInput(prompt, params, beam, rank, None, add_special_tokens, keep, adapter=adapter)
+        for prompt, params, rank, adapter in zip(
+            prompts, all_params, priorities, adapters, strict=True
+        )
     ]
+
+
+def adapters_of(
+    lora_request: object, num_prompts: int, find: Callable[[LoRARequest], AdapterRef]
+) -> list[AdapterRef | None]:
+    """One for each prompt. Each object is looked up once."""
+    requests = _one_each("lora_request", lora_request, num_prompts)
+    distinct = {id(each): each for each in requests if each is not None}
+    found = {key: find(each) for key, each in distinct.items()}
+    return [found.get(id(each)) for each in requests]
+
+
+def notice_named_adapters(settings: EngineSettings) -> None:
+    if settings.lora.lora_modules:
+        settings.notice("lora_modules", "only a server or a batch job picks an adapter by its name")
 
 
 def as_list_of_prompts(prompts: Any) -> list[Any]:
@@ -47,12 +67,7 @@ def as_list_of_prompts(prompts: Any) -> list[Any]:
     return [listed] if is_one_list_of_ids else listed
 
 
-def refuse_unsupported(lora_request: object, mm_processor_kwargs: object = None) -> None:
-    adapters = lora_request if is_list(lora_request) else [lora_request]
-    if any(adapter is not None for adapter in adapters):
-        raise InvalidRequestError(
-            "lora_request is not supported. Merge the adapter into the model.", "lora_request"
-        )
+def refuse_unsupported(mm_processor_kwargs: object) -> None:
     if mm_processor_kwargs:
         raise InvalidRequestError(
             "mm_processor_kwargs is not supported: models take only text.", "mm_processor_kwargs"

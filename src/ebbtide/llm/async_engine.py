@@ -15,7 +15,8 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
-from ebbtide.llm.arguments import refuse_unsupported
+from ebbtide.llm.arguments import notice_named_adapters
+from ebbtide.lora.request import LoRARequest
 from ebbtide.metrics.profiling import show_profile
 from ebbtide.outputs import RequestOutput
 from ebbtide.sampling_params import RequestOutputKind, SamplingParams
@@ -71,6 +72,7 @@ class AsyncLLMEngine:
     """
 
     def __init__(self, settings: EngineSettings) -> None:
+        notice_named_adapters(settings)
         self._async_llm = AsyncLLM(EngineProcess(by_name([settings]), serving=False), [settings])
         self._client = self._async_llm.client
         self._profile_folder = settings.profile.folder or "."
@@ -92,13 +94,12 @@ class AsyncLLMEngine:
         request_id: str,
         *,
         priority: int = 0,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says; a slow reader gets them merged.
 
         Closing the generator, or cancelling the task that reads it, aborts the request.
         """
-        refuse_unsupported(lora_request)
         if not isinstance(sampling_params, SamplingParams):
             raise refusal("sampling_params", "a SamplingParams", sampling_params)
         self._client.check_alive()
@@ -106,8 +107,11 @@ class AsyncLLMEngine:
         calls = self._calls.setdefault(request_id, [])
         calls.append(call)
         try:
+            params, adapter = sampling_params.clone(), None
+            if lora_request is not None:
+                adapter = await self._async_llm.adapter_for(self._model, lora_request)
             generation = await self._prepare(
-                RequestInput(prompt, sampling_params.clone(), None, priority)
+                RequestInput(prompt, params, None, priority, adapter=adapter)
             )
             call.generation = generation
             outputs = OutputCollector(request_id, generation.states[0])

@@ -17,13 +17,20 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
-from ebbtide.llm.arguments import as_list_of_prompts, inputs_of, refuse_unsupported
+from ebbtide.llm.arguments import (
+    adapters_of,
+    as_list_of_prompts,
+    inputs_of,
+    notice_named_adapters,
+    refuse_unsupported,
+)
 from ebbtide.llm.calls import Calls
+from ebbtide.lora.request import LoRARequest
 from ebbtide.metrics.names import snapshot
 from ebbtide.metrics.profiling import show_profile
 from ebbtide.models.build import fetch_model
 from ebbtide.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from ebbtide.request import BeamSpec
+from ebbtide.request import AdapterRef, BeamSpec
 from ebbtide.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from ebbtide.serving.inputs.chat_plan import Chat
 from ebbtide.serving.models import ServedModel, load_text
@@ -36,6 +43,8 @@ from ebbtide.types.metrics import Metric
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 # False, True, or something to call in place of `tqdm.tqdm`.
 Progress: TypeAlias = bool | Callable[..., Any]
+# One for all the prompts, or one each. None is the base model.
+Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 _PLACE = "At index {} of the batch: "
 
@@ -58,6 +67,7 @@ class LLM:
         return llm
 
     def _load(self, settings: EngineSettings) -> None:
+        notice_named_adapters(settings)
         core = EngineCore.for_models([settings])
         try:
             files = fetch_model(settings.model)
@@ -116,13 +126,15 @@ class LLM:
         use_tqdm: Progress = True,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in order. Settings are one for all, or one each."""
-        refuse_unsupported(lora_request, mm_processor_kwargs)
+        refuse_unsupported(mm_processor_kwargs)
         listed = as_list_of_prompts(prompts)
-        requests = self._prepare(listed, sampling_params, priority, tokenization_kwargs)
+        requests = self._prepare(
+            listed, sampling_params, lora_request, priority, tokenization_kwargs
+        )
         return self._collect(requests, use_tqdm)
 
     def chat(
@@ -141,14 +153,14 @@ class LLM:
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them.
 
         With tools, or a model that thinks, each choice is a `ChatOutput`.
         """
-        refuse_unsupported(lora_request, mm_processor_kwargs)
+        refuse_unsupported(mm_processor_kwargs)
         options = ChatOptions(
             chat_template=chat_template,
             tools=tools,
@@ -161,21 +173,34 @@ class LLM:
         )
         conversations = list(messages) if is_batch_of_conversations(messages) else [messages]
         chats = [Chat(conversation, options) for conversation in conversations]
-        requests = self._prepare(chats, sampling_params, priority, tokenization_kwargs)
+        requests = self._prepare(
+            chats, sampling_params, lora_request, priority, tokenization_kwargs
+        )
         return self._collect(requests, use_tqdm)
 
     def stream(
-        self, prompt: PromptType, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields what is new after each step. Closing the generator aborts the request."""
-        return self._stream(self._prepare([prompt], sampling_params, kind=RequestOutputKind.DELTA))
+        kind = RequestOutputKind.DELTA
+        return self._stream(self._prepare([prompt], sampling_params, lora_request, kind=kind))
 
     def stream_chat(
-        self, messages: Conversation, sampling_params: SamplingParams | None = None, **options: Any
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
     ) -> Generator[RequestOutput, None, None]:
         """`stream` for one conversation. The keywords are `chat`'s that concern the template."""
         chat = Chat(messages, ChatOptions(**options))
-        return self._stream(self._prepare([chat], sampling_params, kind=RequestOutputKind.DELTA))
+        kind = RequestOutputKind.DELTA
+        return self._stream(self._prepare([chat], sampling_params, lora_request, kind=kind))
 
     def count_chat_tokens(self, messages: Conversation, **options: Any) -> int:
         """The length of the prompt that `stream_chat` would make, even if it is too long."""
@@ -186,19 +211,19 @@ class LLM:
         self,
         prompts: PromptType | Iterable[PromptType],
         params: BeamSearchParams,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         use_tqdm: Progress = False,
         concurrency_limit: int | None = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[BeamSearchOutput]:
         """Returns the `beam_width` best continuations of each prompt."""
-        refuse_unsupported(lora_request)
         if not isinstance(params, BeamSearchParams):
             raise refusal("params", "a BeamSearchParams", params)
         each_beam = params.to_sampling_params()
         each_beam.logprobs = 0
         beam = BeamSpec(params.beam_width, params.length_penalty)
-        requests = self._prepare(as_list_of_prompts(prompts), each_beam, priority, beam=beam)
+        listed = as_list_of_prompts(prompts)
+        requests = self._prepare(listed, each_beam, lora_request, priority, beam=beam)
         at_once = len(requests) or 1
         if concurrency_limit is not None:
             at_once = checked_integer("concurrency_limit", concurrency_limit, 1)
@@ -259,6 +284,7 @@ class LLM:
         self,
         prompts: Sequence[object],
         params: SamplingParams | Sequence[SamplingParams] | None,
+        lora_request: Adapters = None,
         priority: int | Sequence[int] | None = None,
         tokenization: Mapping[str, Any] | None = None,
         beam: BeamSpec | None = None,
@@ -268,11 +294,20 @@ class LLM:
         self._follow_files()
         processor = self._model.inputs
         given = processor.sampling_params() if params is None else params
-        inputs = inputs_of(prompts, given, priority, tokenization, beam)
+        adapters = adapters_of(lora_request, len(prompts), self._adapter_for)
+        inputs = inputs_of(prompts, given, priority, tokenization, beam, adapters)
         states = processor.process(inputs, self._new_request_id, _PLACE, tries_grammars=True)
         for state in states:
             state.request.params.output_kind = kind
         return [OutputCollector(str(state.request_id), state) for state in states]
+
+    def _adapter_for(self, request: LoRARequest) -> AdapterRef:
+        adapters = self._model.adapters
+        if known := adapters.known(request):
+            return known
+        read = adapters.read(request.lora_name, request.lora_path)
+        self._client.call("check_adapter", self._model.name, read.ref)
+        return adapters.remember(read)
 
     def _stream(self, requests: list[OutputCollector]) -> Generator[RequestOutput, None, None]:
         yield from self._calls.run(requests)  # as a method, it keeps this LLM alive while it runs

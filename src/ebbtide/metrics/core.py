@@ -5,6 +5,12 @@ import msgspec
 from ebbtide.metrics.engine import EngineStats, Histogram
 
 
+class AdapterStats(msgspec.Struct, frozen=True, gc=False):
+    num_loaded: int
+    num_loads: int
+    resident_bytes: int
+
+
 class ModelStats(msgspec.Struct):
     engine: EngineStats
     loaded: bool
@@ -16,6 +22,7 @@ class ModelStats(msgspec.Struct):
     num_blocks: int  # that the model could hold alone under the present limit
     failure: str | None = None  # why it cannot answer now
     text_version: int = 0  # rises when new files need another tokenizer, or have other limits
+    adapters: AdapterStats | None = None
 
 
 class CoreStats(msgspec.Struct):

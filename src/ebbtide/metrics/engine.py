@@ -40,6 +40,13 @@ class StateStats(msgspec.Struct, frozen=True, gc=False):
     missed_tokens: int  # of prefixes that were seen before, and computed for lack of a checkpoint
 
 
+class LoraRequests(msgspec.Struct, frozen=True):
+    """The names of the adapters that open requests have."""
+
+    running: list[str]
+    waiting: list[str]
+
+
 class EngineStats(msgspec.Struct, frozen=True, gc=False):
     """One model at one moment. Counts run from the engine's start, and never fall."""
 
@@ -55,3 +62,4 @@ class EngineStats(msgspec.Struct, frozen=True, gc=False):
     step_seconds: Histogram  # of each `step` that ran the model
     drafts: DraftCounts = msgspec.field(default_factory=DraftCounts.empty)
     states: StateStats | None = None
+    lora: LoraRequests | None = None

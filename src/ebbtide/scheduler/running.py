@@ -12,6 +12,7 @@ from operator import attrgetter
 import numpy as np
 
 from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.scheduler.adapters import AdapterSource, Hold, SlotAdapters
 from ebbtide.scheduler.fair_share import FairShare
 from ebbtide.scheduler.sequence import NO_SLOT, Request, Sequence
 from ebbtide.scheduler.slots import SlotTable
@@ -23,17 +24,24 @@ _RANK = attrgetter("rank")
 
 class Admission(enum.Enum):
     DONE = enum.auto()
-    NO_ROOM = enum.auto()  # of slots or blocks
+    NO_ROOM = enum.auto()  # of slots, blocks or adapters
     NO_BUDGET = enum.auto()  # the prompt may not be split, and does not fit in this step
-    PREFIX_COMING = enum.auto()  # a running sequence is computing a prefix that it can share
+    LATER = enum.auto()  # it waits for a prefix that is being computed, or for its adapter's turn
 
 
 class RunningSet:
     def __init__(
-        self, blocks: BlockManager, waiting: WaitingQueue, *, swaps: bool, splits_prompts: bool
+        self,
+        blocks: BlockManager,
+        waiting: WaitingQueue,
+        *,
+        swaps: bool,
+        splits_prompts: bool,
+        adapters: AdapterSource | None,
     ) -> None:
         self.blocks = blocks
         self.slots = SlotTable(blocks.tables)
+        self.adapters = SlotAdapters(self.slots.size, adapters)
         self.sequences: list[Sequence] = []  # by rank
         self.num_requests = 0
         self.num_submitted = 0  # steps
@@ -83,13 +91,15 @@ class RunningSet:
         """Gives a waiting sequence a slot, its cached or swapped KV and blocks to go on with."""
         slots, request = self.slots, sequence.request
         slot = slots.take()
+        if (hold := self.adapters.hold(slot, request)) is not Hold.DONE:
+            slots.give_back(slot)
+            return Admission.LATER if hold is Hold.LATER else Admission.NO_ROOM
         num_tokens = slots.fill_row(
             slot, request.source.prompt_token_ids, slots.output_of(sequence)
         )
         outcome, computed = self._open(sequence, slot, num_tokens, budget)
         if outcome is not Admission.DONE:
-            self.blocks.free(slot)
-            slots.give_back(slot)
+            self._free(slot)
             return outcome
 
         if request.num_cached_tokens is None:
@@ -102,6 +112,7 @@ class RunningSet:
             num_spare = min(request.num_branches - 1, len(slots.free))
             sequence.spare_slots = tuple(slots.take() for _ in range(num_spare))
         self._waiting.serve(sequence)
+        self.adapters.note_admission()
         self._enter(sequence, slot, num_tokens, computed)
         return Admission.DONE
 
@@ -130,6 +141,7 @@ class RunningSet:
             num_tokens = slots.fill_row(slot, parent.request.source.prompt_token_ids, child.output)
             child.hashes = self.blocks.fork(parent.slot, slot, num_tokens - 1)
             if child.hashes is not None:
+                self.adapters.hold(slot, child.request)
                 self._enter(child, slot, num_tokens, num_tokens - 1)
                 return
             slots.give_back(slot)
@@ -180,6 +192,7 @@ class RunningSet:
         """Empties every slot without trusting the books. No step may be uncollected."""
         for slot in range(self.slots.size):
             self.blocks.free(slot)
+            self.adapters.release(slot)
         self.slots = SlotTable(self.blocks.tables)
         self.sequences, self.retired, self._order = [], [], None
         self._fair_share = FairShare(self.slots.size)
@@ -213,7 +226,7 @@ class RunningSet:
 
         computed = self._look_up(sequence, slot, num_tokens)
         if blocks.tokens_in_flight(slot):
-            return Admission.PREFIX_COMING, 0
+            return Admission.LATER, 0
         if not self._splits_prompts and num_tokens - computed > budget:
             return Admission.NO_BUDGET, 0
         end = num_tokens if self._reserves_whole else min(num_tokens, computed + budget)
@@ -251,5 +264,9 @@ class RunningSet:
         if self.slots.last_step[slot] > self.num_collected:
             self.retired.append(slot)
         else:
-            self.blocks.free(slot)
-            self.slots.give_back(slot)
+            self._free(slot)
+
+    def _free(self, slot: int) -> None:
+        self.blocks.free(slot)
+        self.adapters.release(slot)
+        self.slots.give_back(slot)

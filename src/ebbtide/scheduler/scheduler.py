@@ -10,6 +10,7 @@ import numpy as np
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import EngineRequest, ModelLimits, Vocabulary
+from ebbtide.scheduler.adapters import AdapterSource
 from ebbtide.scheduler.batch import BatchBuilder, Chunks, SchedulerOutput
 from ebbtide.scheduler.beams import BeamSearch
 from ebbtide.scheduler.commit import Committer
@@ -31,6 +32,7 @@ class Scheduler:
         limits: ModelLimits,
         seed: int,
         speculator: Speculator | None = None,
+        adapters: AdapterSource | None = None,
     ) -> None:
         self._speculator = speculator
         self._settings = settings
@@ -46,6 +48,7 @@ class Scheduler:
             self._waiting,
             swaps=settings.preemption_mode == "swap",
             splits_prompts=settings.enable_chunked_prefill,
+            adapters=adapters,
         )
         self.committer = Committer(self.running, self._waiting, self._rules, limits.vocab_size)
         self.grammars = Grammars(self.committer.requests, limits.vocab_size)
@@ -142,7 +145,7 @@ class Scheduler:
             for request in self.grammars.take_compiled():
                 self._enqueue(request)
             self.grammars.begin_step()
-            self._end_failed_grammars()
+            self._end_failed(self.grammars.failures)
             if not running.is_settled:
                 return None  # a mask depends on the token before it
         if is_decided := self.has_decided_steps:
@@ -168,6 +171,7 @@ class Scheduler:
                 self._holds_lookahead, self._steps_left = True, 0
         if self.grammars.followers:
             plan.batch.masks = self.grammars.masks_for(plan, running.slots)
+        plan.batch.adapters = running.adapters.numbers_of(plan.batch.slots)
         if running.blocks.has_state:
             plan.batch.states = running.blocks.plan_states(*chunks, plan.batch.counts)
         return plan
@@ -185,9 +189,9 @@ class Scheduler:
         priority = source.priority if self._by_priority else 0
         self._waiting.push(self.running.new_sequence(request, 0, priority))
 
-    def _end_failed_grammars(self) -> None:
-        while self.grammars.failures:
-            request_id, cause = self.grammars.failures.popitem()
+    def _end_failed(self, failures: dict[int, str]) -> None:
+        while failures:
+            request_id, cause = failures.popitem()
             self.abort(request_id, Ending("error", cause))
 
     def _decide(self) -> Chunks | None:
@@ -252,7 +256,7 @@ class Scheduler:
         running, waiting = self.running, self._waiting
         budget, barrier = self._budget_for_waiting(chunks)
         changed = False
-        # These wait for a prefix. Others may pass them, but a slot is left for each.
+        # These wait for a prefix or an adapter. Others may pass them, but a slot is left for each.
         set_aside: list[Sequence] = []
         while budget > 0 and (sequence := waiting.first()) is not None:
             if barrier is not None and barrier.rank < sequence.rank:
@@ -263,7 +267,7 @@ class Scheduler:
             if outcome is Admission.DONE:
                 changed = True
                 budget -= self._welcome(sequence)
-            elif outcome is Admission.PREFIX_COMING:
+            elif outcome is Admission.LATER:
                 waiting.remove(sequence)
                 set_aside.append(sequence)
             elif outcome is Admission.NO_ROOM and not set_aside and self._can_displace(sequence):
@@ -279,6 +283,7 @@ class Scheduler:
             running.announce(sequence)
         for sequence in set_aside:
             waiting.push(sequence)
+        self._end_failed(running.adapters.failures)
         return changed
 
     def _budget_for_waiting(self, chunks: Chunks) -> tuple[int, Sequence | None]:

@@ -30,7 +30,7 @@ async def add_model(context: Context, exchange: Exchange) -> None:
     """Load a model into the running server. The body holds `model` and any of its settings."""
     keywords = await context.from_body(exchange, decode_object, Spare.NOTHING)
     settings = context.first_model.for_another_model(keywords)
-    model = await _in_turn(context, lambda: context.async_llm.add_model(settings))
+    model = await in_turn(context, lambda: context.async_llm.add_model(settings))
     await exchange.reply(card_of(model, model.name))
 
 
@@ -39,9 +39,15 @@ async def remove_model(context: Context, exchange: Exchange) -> None:
     name = exchange.path_fields["model"]
     if not name:
         raise InvalidRequestError("name the model to remove: DELETE /v1/models/NAME.", "model")
-    await _in_turn(
-        context, lambda: context.async_llm.remove_model(context.async_llm.model_named(name))
-    )
+
+    async def remove() -> None:
+        model, adapter = context.async_llm.resolve(name)
+        if adapter is not None:
+            message = f"{name!r} is an adapter. Remove it with POST /v1/unload_lora_adapter."
+            raise InvalidRequestError(message, "model")
+        await context.async_llm.remove_model(model)
+
+    await in_turn(context, remove)
     await exchange.reply(replies.DeletedModel(name))
 
 
@@ -91,7 +97,7 @@ async def is_sleeping(context: Context, exchange: Exchange) -> None:
 
 async def start_profile(context: Context, exchange: Exchange) -> None:
     """Start to record a trace."""
-    await _in_turn(context, context.async_llm.start_profile)
+    await in_turn(context, context.async_llm.start_profile)
     await exchange.reply(replies.Success(True))
 
 
@@ -109,7 +115,7 @@ def _query(exchange: Exchange, name: str, default: str) -> str:
     return values[-1] if values else default
 
 
-async def _in_turn(context: Context, change: Callable[[], Awaitable[Result]]) -> Result:
+async def in_turn(context: Context, change: Callable[[], Awaitable[Result]]) -> Result:
     async def locked() -> Result:
         async with context.admin_lock:
             return await change()

@@ -64,13 +64,18 @@ async def metrics(context: Context, exchange: Exchange) -> None:
 
 def card_of(model: ServedModel, name: str) -> replies.ModelCard:
     max_model_len = model.limits.max_model_len
+    if adapter := model.adapters.named.get(name):
+        parent = model.adapters.parent_of(name)
+        return replies.ModelCard(name, model.created, adapter.path, max_model_len, parent=parent)
     return replies.ModelCard(name, model.created, model.settings.model.model, max_model_len)
 
 
 async def list_models(context: Context, exchange: Exchange) -> None:
     """Every name that `model` may take."""
     models = context.async_llm.models.values()
-    cards = [card_of(model, name) for model in models for name in model.names]
+    cards = [
+        card_of(model, name) for model in models for name in (*model.names, *model.adapters.named)
+    ]
     await exchange.reply(replies.ModelList(cards))
 
 

@@ -1,5 +1,6 @@
 """Writes the metrics: vLLM's under the prefix `vllm:`, and Ebbtide's own under `ebbtide:`."""
 
+import time
 from collections.abc import Iterable
 from itertools import accumulate
 
@@ -66,6 +67,7 @@ def exposition(context: Context, resident_bytes: int) -> bytes:
         _add_requests(families, model)
         families.labels = {"model_name": name} | own
         _add_memory(families, host.models[name])
+        _add_adapters(families, model, host.models[name])
     return generate_latest(families)
 
 
@@ -122,6 +124,22 @@ def _add_requests(add: _Families, model: ServedModel) -> None:
         ("request_params_n", "A request's n.", stats.choices),
     ):
         add.histogram(f"vllm:{name}", help, values)
+
+
+def _add_adapters(add: _Families, model: ServedModel, stats: ModelStats) -> None:
+    if stats.adapters is None or (requests := stats.engine.lora) is None:
+        return
+    add.gauge(
+        "vllm:lora_requests_info",
+        "The adapters of open requests, as labels. The value is the time.",
+        time.time(),
+        max_lora=str(model.settings.lora.most_in_step or model.limits.max_num_seqs),
+        running_lora_adapters=",".join(requests.running),
+        waiting_lora_adapters=",".join(requests.waiting),
+    )
+    add.gauge("ebbtide:adapters_loaded", "LoRA adapters in memory.", stats.adapters.num_loaded)
+    add.gauge("ebbtide:adapters_bytes", "What those take.", stats.adapters.resident_bytes)
+    add.counter("ebbtide:adapter_loads", "Times that one was loaded.", stats.adapters.num_loads)
 
 
 def _add_memory(add: _Families, stats: ModelStats) -> None:

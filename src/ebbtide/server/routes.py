@@ -9,6 +9,7 @@ from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.server import ServerSettings
 from ebbtide.server import admin_routes as admin
 from ebbtide.server import info_routes as info
+from ebbtide.server import lora_routes as lora
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai import replies, requests
@@ -79,8 +80,15 @@ _ADMIN = (
         requests.MemoryLimitRequest,
     ),
 )
+_LORA = (
+    Operation("POST", "/v1/load_lora_adapter", lora.load_adapter, body=lora.LoadAdapterRequest),
+    Operation(
+        "POST", "/v1/unload_lora_adapter", lora.unload_adapter, body=lora.UnloadAdapterRequest
+    ),
+)
 
-ADMINISTRATIVE = (*_SLEEP, *_PROFILE, *_ADMIN)  # with --admin-api-key, these take no other key
+# With --admin-api-key, these take no other key.
+ADMINISTRATIVE = (*_SLEEP, *_PROFILE, *_ADMIN, *_LORA)
 OPERATIONS = (*_ALWAYS, *ADMINISTRATIVE)
 
 
@@ -93,4 +101,6 @@ def operations_for(settings: ServerSettings, profile: ProfileSettings) -> list[O
         operations += _PROFILE
     if everything:
         operations += _ADMIN
+    if settings.offers_lora_routes:
+        operations += _LORA
     return operations

@@ -10,12 +10,15 @@ from collections.abc import AsyncIterator, Callable, Sequence
 import msgspec
 
 from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.config.lora import MAX_ADAPTERS
 from ebbtide.engine import messages
 from ebbtide.engine.process import EngineProcess
 from ebbtide.engine.socket_client import SocketClient
+from ebbtide.lora.request import LoRARequest
 from ebbtide.memory.plan import tokenizer_loading_bytes
 from ebbtide.metrics.profiling import MAX_SPANS
-from ebbtide.request import StepOutputs
+from ebbtide.request import AdapterRef, StepOutputs
+from ebbtide.serving.adapters import ReadAdapter
 from ebbtide.serving.following import FileFollower
 from ebbtide.serving.generation import Generation
 from ebbtide.serving.grammars import GrammarGate
@@ -26,7 +29,7 @@ from ebbtide.serving.memory.spool import SpoolFolder
 from ebbtide.serving.memory.workers import Workers
 from ebbtide.serving.models import ServedModel, UnknownModelError, load_text
 from ebbtide.serving.output_processor import OutputProcessor, RequestState
-from ebbtide.types.errors import EngineDeadError, InvalidRequestError
+from ebbtide.types.errors import EngineDeadError, InvalidRequestError, SettingsError
 
 # A check of health waits this long for the step in progress, and then goes by the state before it.
 _FRESH_STATS_SECONDS = 0.25
@@ -85,12 +88,20 @@ class AsyncLLM:
             raise EngineDeadError(f"no model can answer. {reason}")
 
     def model_named(self, name: str | None) -> ServedModel:
-        """With one model no name is needed. Any thread may call this."""
+        """An adapter's name gives its base model."""
+        return self.resolve(name)[0]
+
+    def resolve(self, name: str | None) -> tuple[ServedModel, AdapterRef | None]:
+        """What a request's `model` means. With one model no name is needed. For any thread."""
         models = list(self.models.values())
         for model in models:
             if name in model.names or (not name and len(models) == 1):
-                return model
+                return model, None
+            if name and (adapter := model.adapters.named.get(name)):
+                return model, adapter
         offered = ", ".join(repr(name) for model in models for name in model.names) or "no model"
+        if name and any(model.adapters.named for model in models):
+            offered += ", and the adapters that /v1/models lists"
         if not name and models:
             raise InvalidRequestError(f"model is required. This server has {offered}.", "model")
         missing = (name or "")[:200]
@@ -131,13 +142,22 @@ class AsyncLLM:
 
     async def add_model(self, settings: EngineSettings) -> ServedModel:
         """Calls that add and remove models must not overlap."""
+        from ebbtide.lora.locate import locate_adapter
         from ebbtide.models.build import fetch_model  # the models' code would slow the start
 
-        *_, name = by_name([*(model.settings for model in self.models.values()), settings])
+        [name] = by_name([settings])
+        wanted = [*settings.names, *(module.name for module in settings.lora.modules)]
+        if taken := next(filter(self._is_served, wanted), None):
+            raise SettingsError(
+                f"two models would be served as {taken!r}. Give the added one its own "
+                "served-model-name."
+            )
         # Downloading here keeps the wait out of the step loop.
         await asyncio.to_thread(fetch_model, settings.model)
         if (speculation := settings.speculation.chosen()) and speculation.model:
             await asyncio.to_thread(fetch_model, speculation.draft_settings(settings.model))
+        for module in settings.lora.modules:
+            await asyncio.to_thread(locate_adapter, module.path, settings.model)
         answer = await self.client.call("add_model", name, settings)
         try:
             resolved = msgspec.convert(answer, messages.ResolvedModel)
@@ -157,6 +177,39 @@ class AsyncLLM:
             if generation.model is model:
                 self.abort(generation)
         await self.client.call("remove_model", model.name)
+
+    async def load_adapter(self, name: str, path: str, base: str | None, replaces: bool) -> None:
+        """Offers it under `name`. It must not overlap with another change of models or names."""
+        models = [each for each in self.models.values() if each.settings.lora.enable_lora]
+        if not models:
+            raise InvalidRequestError("this server takes no adapters. Start it with --enable-lora.")
+        if len(models) > 1:
+            owners = [each for each in models if not base and name in each.adapters.named]
+            models = owners or [each for each in models if base in each.names]
+        if not models:
+            message = "several models take adapters. Name one of them as base_model_name."
+            raise InvalidRequestError(message, "base_model_name")
+        [model] = models
+        if self._is_served(name) and not (replaces and name in model.adapters.named):
+            advice = "Choose another name, or replace that adapter with load_inplace"
+            message = f"{name!r} has already been loaded. {advice}."
+            raise InvalidRequestError(message, "lora_name")
+        if len(model.adapters.named) >= MAX_ADAPTERS and name not in model.adapters.named:
+            raise InvalidRequestError(f"{model.name} has {MAX_ADAPTERS:,} adapters. Unload one.")
+        model.adapters.add_name((await self._checked_adapter(model, name, path)).ref)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Its open requests go on, and its memory goes back once it is idle."""
+        owners = [model for model in self.models.values() if name in model.adapters.named]
+        if not owners:
+            raise UnknownModelError(f"no adapter is named {name[:200]!r}.", "lora_name")
+        owners[0].adapters.remove_name(name)
+
+    async def adapter_for(self, model: ServedModel, request: LoRARequest) -> AdapterRef:
+        if known := model.adapters.known(request):
+            return known
+        checked = await self._checked_adapter(model, request.lora_name, request.lora_path)
+        return model.adapters.remember(checked)
 
     async def sleep(self, level: int, mode: str) -> None:
         """Returns once the engine is asleep."""
@@ -180,6 +233,16 @@ class AsyncLLM:
             path, table = await self.client.call("stop_profile", directory, times)
         self._spans = None
         return path, table
+
+    def _is_served(self, name: str) -> bool:
+        return any(
+            name in each.names or name in each.adapters.named for each in self.models.values()
+        )
+
+    async def _checked_adapter(self, model: ServedModel, name: str, path: str) -> ReadAdapter:
+        read = await asyncio.to_thread(model.adapters.read, name, path)
+        await self.client.call("check_adapter", model.name, read.ref)
+        return read
 
     def _offer(self, model: ServedModel) -> None:
         vocabulary = model.inputs.vocabulary

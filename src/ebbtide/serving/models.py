@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.metrics.engine import EngineStats
+from ebbtide.serving.adapters import ServedAdapters
 from ebbtide.serving.inputs.processor import InputProcessor
 from ebbtide.serving.request_stats import RequestStats
 from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -44,6 +45,7 @@ class ServedModel:
         self.names = settings.names
         self.name = self.names[0]  # in replies, in metrics and to the engine
         self.inputs = InputProcessor(text.tokenizer, text.files, limits, settings)
+        self.adapters = ServedAdapters(settings, resolved.adapters)
         self.created = int(time.time())
         self.stats = RequestStats(limits.max_model_len)
         self.num_open_sequences = 0
@@ -64,7 +66,7 @@ class ServedModel:
             return self
         files = locate_again(self.files, self.settings.model, with_weights=False)
         new = ServedModel(load_text(self.settings, files), check.model, check.text_version)
-        new.stats = self.stats
+        new.stats, new.adapters = self.stats, self.adapters
         return new
 
     def queue_weight(self, num_sequences: int, limit: int) -> int:

@@ -22,6 +22,8 @@ NO_LOGPROBS = -1
 NO_MASK = -1
 # In `StateRows.sources`: the sequence starts here, from a state of zeros.
 NO_STATE = -1
+# In `StepBatch.adapters`: the sequence is the base model's.
+NO_ADAPTER = -1
 
 
 class SamplerSpec(msgspec.Struct, frozen=True, gc=False):
@@ -115,6 +117,8 @@ class StepBatch:
     hidden_input: Float32Array | None = None
     # A `HiddenOutput` op fills its first rows: one for each token, or output row, as the op has.
     hidden_output: Float32Array | None = None
+    # [S] NO_ADAPTER, or a number in the runner's `AdapterStore`. None if no chunk has one.
+    adapters: Int32Array | None = None
 
 
 @dataclass(slots=True)

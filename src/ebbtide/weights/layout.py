@@ -75,7 +75,8 @@ def tokenizer_paths(folder: Path) -> list[Path]:
 def no_config_error(model: str, names: Collection[str]) -> ModelLoadError:
     if "adapter_config.json" in names:
         return ModelLoadError(
-            f"{model} is a LoRA adapter, not a whole model. Merge it into its base model first."
+            f"{model} is a LoRA adapter, not a whole model. Serve its base model, with "
+            "--enable-lora --lora-modules NAME=PATH."
         )
     if "snapshots" in names and "blobs" in names:
         return ModelLoadError(

@@ -12,6 +12,7 @@ _PATTERNS = (
     *(layout.CONFIG, layout.GENERATION_CONFIG, layout.INDEX, layout.EXTRA_TEMPLATES),
     *layout.TOKENIZER_FILES,
     *layout.OLDER_TOKENIZER_FILES,
+    "adapter_config.json",
     *("*.safetensors", "*.gguf", "*/*.gguf"),
 )
 
@@ -20,6 +21,7 @@ def files_read_for(settings: EngineSettings) -> Iterator[Path]:
     model = settings.model
     speculation = settings.speculation.chosen()
     names = [model.model, settings.text.tokenizer, model.generation_config]
+    names += [module.path for module in settings.lora.modules]
     for name in filter(None, [*names, speculation.model if speculation else None]):
         yield from files_of_model(name, model.download_dir)
     yield from template_files(settings)

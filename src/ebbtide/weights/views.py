@@ -4,12 +4,12 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ebbtide.types.arrays import Bf16Array, Float32Array
+from ebbtide.types.arrays import Bf16Array, Float32Array, Int64Array
 from ebbtide.types.quantized import (
     BLOCK_INPUTS,
     GroupedRows,
@@ -82,6 +82,30 @@ def each_transposed(stack: TensorSource, count: int) -> TensorSource:
     """Of `count` small matrices that lie one above the other, as do their transposes."""
     num_rows, width = stack.shape
     return _EachTransposed(stack, (count * width, num_rows // count))
+
+
+class Selection(NamedTuple):
+    """The rows and columns of a matrix that a view of it has, in the view's order."""
+
+    tensor: TensorSource
+    rows: Int64Array
+    columns: Int64Array
+    is_transposed: bool
+
+
+def selection_of(view: TensorSource) -> Selection:
+    if isinstance(view, _Transposed):
+        inner = selection_of(view.source)
+        return inner._replace(is_transposed=not inner.is_transposed)
+    if not isinstance(view, _Part):
+        return Selection(view, np.arange(view.shape[0]), np.arange(view.shape[1]), False)
+    chosen = np.add.outer(view.starts, np.arange(view.size)).ravel()
+    if isinstance(view, _AlternateRows):
+        chosen = view.starts[0] + 2 * np.arange(view.shape[0])
+    inner = selection_of(view.source)
+    if isinstance(view, _Columns) == inner.is_transposed:
+        return inner._replace(rows=inner.rows[chosen])
+    return inner._replace(columns=inner.columns[chosen])
 
 
 def read_floats(source: TensorSource, start: int, stop: int) -> Float32Array:

@@ -11,6 +11,7 @@ from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.backends.interface import (
     BFLOAT16,
+    AdapterStore,
     Backend,
     Footprint,
     Hardware,
@@ -131,6 +132,9 @@ class CpuBackend(Backend[CpuRunner]):
         part = "" if tp_group is None else f"rank {tp_group.rank} of {tp_group.size}"
         origin = origin_of(settings.model, model.weight_files, part)
         return CpuRunner(model, self._pool, shape, settings.model.rounding, origin, tp_group)
+
+    def adapter_store(self, runner: CpuRunner) -> AdapterStore:
+        return runner.adapter_store()
 
     def footprint(self, runner: CpuRunner, context: int, host_tables: int) -> Footprint:
         layouts = tuple(map(PageLayout.for_blocks, runner.block_bytes))

@@ -11,6 +11,7 @@ import numpy as np
 from ebbtide._kernels import STRIP_WIDTH, Program, ThreadPool, kv_layer_bytes, sampler_scratch_bytes
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.isa import choose_kernels
+from ebbtide.backends.cpu.lora import CpuAdapterStore
 from ebbtide.backends.cpu.mtp import HiddenRows
 from ebbtide.backends.cpu.packed_cache import Origin
 from ebbtide.backends.cpu.packing import PackedWeights
@@ -58,6 +59,7 @@ class CpuRunner:
         self._kernels = choose_kernels()
         self._pool = pool
         self._shape = shape
+        self._model = model
         self._vocab_size = model.vocab_size
         self._weights = PackedWeights(self._kernels, pool.num_threads, quantization, origin)
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
@@ -131,6 +133,9 @@ class CpuRunner:
                 for program in self._programs:
                     program.attach_cache(group, *layout)
         self._regions = regions  # the program holds only their addresses
+
+    def adapter_store(self) -> CpuAdapterStore:
+        return CpuAdapterStore(self._model, self._weights, lambda: self._programs[0])
 
     def load_weights(self) -> None:
         self._weights.load()
@@ -249,6 +254,7 @@ class CpuRunner:
             batch.states,
             batch.hidden_input,
             batch.hidden_output,
+            batch.adapters,
             None if self._tp_group is None else partial(self._exchange, self._tp_group),
         )
 

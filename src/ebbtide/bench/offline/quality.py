@@ -24,6 +24,7 @@ from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.bench.report import results
 from ebbtide.config import speculation
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.lora import LoraSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.parsing import checking as resolve
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     settings = read_engine_settings(args)
     options.refuse_gpu(settings.device.device, "this benchmark measures the CPU's number formats")
     unused = SchedulerSettings, BudgetSettings, ProfileSettings, speculation.SpeculationSettings
-    for name in resolve.settings_of(*unused, CacheSettings):
+    for name in resolve.settings_of(*unused, CacheSettings, LoraSettings):
         if settings.was_set(name) and name != "block_size":
             resolve.notice(resolve.flag_of(name), "this benchmark runs the model alone")
     if args.window > (settings.model.max_model_len or args.window):

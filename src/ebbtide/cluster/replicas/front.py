@@ -19,6 +19,7 @@ from ebbtide.cluster.replicas.relay import Piece, Relayed
 from ebbtide.config.layers import ServeSettings
 from ebbtide.server import admin_routes as admin
 from ebbtide.server import info_routes as info
+from ebbtide.server import lora_routes as lora
 from ebbtide.server import prometheus
 from ebbtide.server.app import build_app
 from ebbtide.server.errors import HttpError
@@ -40,7 +41,10 @@ _FOR_ALL = (
     *(admin.reset_prefix_cache, admin.start_profile, admin.stop_profile),
     *(admin.sleep, admin.wake_up, admin.is_sleeping),
 )
-_REFUSED = (admin.add_model, admin.remove_model, admin.set_memory_limit)
+_REFUSED = (
+    *(admin.add_model, admin.remove_model, admin.set_memory_limit),
+    *(lora.load_adapter, lora.unload_adapter),
+)
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +76,8 @@ class Front(Collector):
         self._first_names: dict[str | None, str] = {
             name: model.names[0] for model in settings.models for name in model.names
         }
+        for model in settings.models:  # an adapter shares no prefix with its base
+            self._first_names |= {module.name: module.name for module in model.lora.modules}
         self._first_names[None] = settings.models[0].names[0]
         self.budget = RequestBudget.fixed(max(MAX_HELD_BYTES, 4 * settings.server.max_body_bytes))
         self._workers = Workers(self.budget)

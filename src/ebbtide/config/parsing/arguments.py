@@ -169,7 +169,7 @@ def _add_flag(
 
 def title_of(group: type[Any]) -> str:
     """ "Cache" for `CacheSettings`."""
-    return group.__name__.removesuffix("Settings").replace("Cpu", "CPU")
+    return group.__name__.removesuffix("Settings").replace("Cpu", "CPU").replace("Lora", "LoRA")
 
 
 def placeholder(setting: Setting) -> str:

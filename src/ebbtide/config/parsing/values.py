@@ -100,7 +100,7 @@ def convert(value: Any, annotation: Any) -> Any:
     if origin is Literal:
         return _choose(value, get_args(kind))
     if origin is tuple:
-        return tuple(convert(item, get_args(kind)[0]) for item in _as_items(value))
+        return tuple(convert(item, get_args(kind)[0]) for item in as_items(value))
     if origin is Mapping:
         return parse_json_object(value)
     return {bool: parse_bool, int: parse_int, float: parse_float, str: parse_text}[kind](value)
@@ -123,7 +123,7 @@ def _choose(value: Any, choices: Sequence[Any]) -> Any:
     raise ValueError(f"must be one of {listed}" if len(choices) > 1 else f"must be {listed}")
 
 
-def _as_items(value: Any) -> Sequence[Any]:
+def as_items(value: Any) -> Sequence[Any]:
     items = value if isinstance(value, list | tuple) else [value]
     # vLLM takes some lists as JSON: --allowed-origins '["*"]'.
     if len(items) == 1 and isinstance(items[0], str) and items[0].lstrip().startswith("["):

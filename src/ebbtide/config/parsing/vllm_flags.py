@@ -120,10 +120,10 @@ _TABLE = [
     *_harmless(
         "models take text only",
         switches="language_model_only skip_mm_profiling disable_mm_preprocessor_cache "
-        "disable_chunked_mm_input",
+        "disable_chunked_mm_input enable_tower_connector_lora",
         values="limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_encoder_tp_mode "
         "allowed_local_media_path allowed_media_domains... media_io_kwargs "
-        "mm_processor_cache_type mm_encoder_attn_backend",
+        "mm_processor_cache_type mm_encoder_attn_backend default_mm_loras",
     ),
     *_refused(
         "a model is split by --tensor-parallel-size alone, and Ray reaches other machines",
@@ -168,11 +168,13 @@ _TABLE = [
         ),
     ),
     *_refused("a template gets the nearest effort that it takes", values="reasoning_effort_map"),
-    *_refused(
-        "there are no LoRA adapters",
-        switches="enable_lora",
-        values="lora_modules... max_loras max_lora_rank max_cpu_loras lora_dtype",
+    *_harmless("adapters are kept in bfloat16", lora_dtype=("auto", "bfloat16")),
+    *_harmless(
+        "adapters have one way to be split, laid out and run",
+        switches="fully_sharded_loras specialize_active_lora enable_mixed_moe_lora_format",
     ),
+    *_harmless("an adapter with new tokens is refused", values="lora_extra_vocab_size"),
+    *_refused("all of an adapter's modules are applied", values="lora_target_modules..."),
     *_refused(
         "models only generate text from tokens",
         switches="enable_prompt_embeds",

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ebbtide.engine.engine import Engine
+from ebbtide.engine.hosting.adapters import AdapterCache
 from ebbtide.engine.messages import ResolvedModel
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
@@ -34,12 +35,14 @@ class HostedModel:
         files: FileWatch,
         ledger: Ledger,
         close_swap: Callable[[], None],
+        adapters: AdapterCache | None,
     ) -> None:
         self.name = needs.name
         self.needs = needs
         self.resolved = resolved
         self.engine = engine
         self.blocks = blocks
+        self.adapters = adapters
         self.files = files
         self.failure: str | None = None  # of the last attempt to load it again
         self.needs_rebuild = False  # even if its files hold the same bytes
@@ -126,7 +129,15 @@ class HostedModel:
         """The most of its charge that can be resident now."""
         if not self.loaded:
             return 0
-        return self.needs.weights if self.is_tidy else self.needs.loaded_bytes
+        if not self.is_tidy:
+            return self.charged_bytes
+        return self.needs.weights + (self.adapters.resident_bytes if self.adapters else 0)
+
+    @property
+    def charged_bytes(self) -> int:
+        """What unloading it would give back, besides its KV."""
+        borrowed = self.adapters.borrowed_bytes if self.adapters else 0
+        return self.needs.loaded_bytes * self.loaded + borrowed
 
     def load(self) -> None:
         """The caller has made room in the ledger. If this raises, the room is free again."""
@@ -161,6 +172,8 @@ class HostedModel:
             return
         self.engine.preempt_all()
         self.loaded = self.engine.admitting = False
+        if self.adapters is not None:
+            self.adapters.unload_all()
         for runner in self._runners:
             runner.unload_weights()
         self.expire()
@@ -212,6 +225,9 @@ class HostedModel:
             "scratch": sum(needs.scratch.values()),
             "tables": needs.tables,
         }
+        if self.adapters is not None:
+            memory["scratch"] -= needs.scratch["adapters"]
+            memory["adapters"] = needs.scratch["adapters"] + self.adapters.borrowed_bytes
         kv_pages = dict.fromkeys(PageCounts._fields, 0)
         for pool in self.blocks.pools:
             for state, pages in pool.pages._asdict().items():
@@ -230,4 +246,5 @@ class HostedModel:
             num_blocks=max(needs.blocks_in(kv_room)),
             failure=self.failure or self.text_refusal,
             text_version=self.text_version,
+            adapters=self.adapters.stats() if self.adapters else None,
         )

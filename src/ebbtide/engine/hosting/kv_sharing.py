@@ -27,8 +27,7 @@ class KvSharing:
     def room(self) -> int:
         """For the weights and the KV of busy models, if all the others gave up theirs."""
         return self._ledger.available + sum(
-            _elastic_bytes(model) + model.needs.loaded_bytes * model.loaded
-            for model in self._models
+            _elastic_bytes(model) + model.charged_bytes for model in self._models
         )
 
     def before_step(self, model: HostedModel, running: Sequence[HostedModel]) -> None:
@@ -86,7 +85,7 @@ class KvSharing:
 
     def _give_up_one(self, sparing: HostedModel | None) -> bool:
         """The ledger itself gives up spare and cached pages. This is what comes after them."""
-        if self._unload_idle(self._models):
+        if self._unload_idle_adapter() or self._unload_idle(self._models):
             return True
         holders = self._by_kv_held(sparing)
         # A model's last sequence goes last: without it that model makes no progress.
@@ -108,11 +107,16 @@ class KvSharing:
         return sorted(holders, key=_elastic_bytes, reverse=True)
 
     def _on_pressure(self, missing: int) -> bool:
+        if self._unload_idle_adapter():
+            return True
         now = time.monotonic()
         if self._unload_idle([model for model in self._models if not model.lingers(now)]):
             return True
         self._missing = missing
         return False
+
+    def _unload_idle_adapter(self) -> bool:
+        return any(model.adapters.give_back() for model in self._models if model.adapters)
 
     def _unload_idle(self, models: Collection[HostedModel]) -> bool:
         idle = [model for model in models if model.loaded and not model.engine.has_work]

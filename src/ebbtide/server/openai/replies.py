@@ -166,7 +166,7 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     root: str
     max_model_len: int
     owned_by: str = "ebbtide"
-    parent: None = None
+    parent: str | None = None  # an adapter's base model
 
 
 class ModelList(Struct, tag_field="object", tag="list"):

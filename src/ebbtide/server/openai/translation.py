@@ -47,7 +47,7 @@ def translate(
     arrival: float,
 ) -> AnyWriter:
     """The writer has the checked `generation`. The body is not kept: it may queue for long."""
-    model = async_llm.model_named(request.model)
+    model, adapter = async_llm.resolve(request.model)
     _check_streaming(request)
     if is_chat := isinstance(request, ChatRequest):
         params = _sampling_params(request, model, _chat_fields(request))
@@ -64,6 +64,7 @@ def translate(
         request.add_special_tokens,
         # A chat that sets no length may get one from the generation config.
         has_own_length=not is_chat or _max_tokens(request) is not None,
+        adapter=adapter,
     )
     _check_fan_out(len(prompts), params, common.beam)
     inputs = [dataclasses.replace(common, prompt=prompt) for prompt in prompts]

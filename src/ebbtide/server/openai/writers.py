@@ -67,7 +67,8 @@ class Writer(ABC, Generic[Choice]):
         self.generation = generation
         self.is_streamed = bool(request.stream)
         params = generation.params
-        self._envelope = (name, int(time.time()), generation.model.name)
+        answering = generation.states[0].request.adapter or generation.model
+        self._envelope = (name, int(time.time()), answering.name)
         self._pieces = generation.model.inputs.pieces
         as_token_ids = request.return_tokens_as_token_ids
         self._logprobs = LogprobWriter(

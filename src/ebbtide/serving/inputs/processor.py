@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.request import MAX_BEAM_WIDTH, BeamSpec, EngineRequest, ModelLimits
+from ebbtide.request import MAX_BEAM_WIDTH, AdapterRef, BeamSpec, EngineRequest, ModelLimits
 from ebbtide.sampling_params import SamplingParams, checked_length_penalty
 from ebbtide.serving.inputs.chat_plan import Chat, ChatPlanner, with_turn_ends
 from ebbtide.serving.inputs.prompts import PromptEncoder
@@ -57,6 +57,7 @@ class RequestInput:
     add_special_tokens: bool | None = None  # by default, unless a chat template has written them
     truncate_prompt_tokens: int | None = None  # in place of the one in `params`
     has_own_length: bool = True  # if not, a prompt is not cut to make room for `max_tokens`
+    adapter: AdapterRef | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,6 +206,7 @@ class InputProcessor:
             _checked_salt(prompt.cache_salt if given.cache_salt is None else given.cache_salt),
             None if sampling.constraint is None else sampling.constraint.grammar,
             checkpoints=prompt.checkpoints,
+            adapter=given.adapter,
         )
         return RequestState(request, prompt.text, self.pieces, index, form, sampling.constraint)
 

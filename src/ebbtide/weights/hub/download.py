@@ -104,6 +104,11 @@ class Download:
         self.repository.point_at(self.commit)
         return self.folder
 
+    def fetch_files(self, names: list[str]) -> Path:
+        self._fetch_weights(names)
+        self.repository.point_at(self.commit)
+        return self.folder
+
     def fetch_gguf(self, wanted: str | None, need: Need) -> GgufModel:
         """One model of what may be dozens. Unless its weights are needed, only its headers."""
         parts = all_parts(choose_model(self._hub_id, self.files, wanted))
