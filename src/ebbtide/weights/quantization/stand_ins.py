@@ -51,7 +51,8 @@ class _GroupedMatrix(_Matrix):
 
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         group_format, width = self.group_format, self.shape[1]
-        codes = self.plain.read(start, stop).astype(np.uint8) & 15
+        codes = self.plain.read(start, stop).astype(np.uint8)
+        codes &= 15
         scales = np.ones((len(codes), width // group_format.group_size), np.float32)
         if group_format.levels:
             first, second = np.hsplit(codes, 2)
