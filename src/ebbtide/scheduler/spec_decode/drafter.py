@@ -58,6 +58,9 @@ class Drafter(Protocol):
     def seat(self, slot: int, sampler: SamplerSpec) -> None:
         """The slot has a new sequence."""
 
+    def may_guess(self, slots: Int32Array, lengths: Int32Array) -> bool:
+        """Comes before each `wish`, with the opening's arrays. False spares the step the rest."""
+
     def wish(self, opening: Opening) -> Wish | None:
         """Runs no model. The counts are at least 1, and fit the opening's rows and room."""
 

@@ -72,6 +72,9 @@ class GuessingDrafter(ABC):
         self._by_confidence.clear(slot)
         self._overall.clear(slot)
 
+    def may_guess(self, slots: Int32Array, lengths: Int32Array) -> bool:
+        return True
+
     def wish(self, opening: Opening) -> Wish | None:
         self._forecast = None
         slots, lengths = opening.slots, opening.lengths

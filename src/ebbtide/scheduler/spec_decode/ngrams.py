@@ -36,7 +36,7 @@ class NgramDrafter:
         self._indexes = _blocks.NgramIndexes(tokens, self._matches, shortest, longest)
         self._acceptance = Acceptance(list(_KINDS.values()), len(tokens))
         self._depths = np.arange(max_draft + 1, dtype=np.int32)
-        self._num_lookups = 0
+        self._num_lookups = 0  # since the last fade
         # Of the sequences in the last wish.
         self._sources = self._kinds = np.empty(0, np.int32)
 
@@ -44,12 +44,14 @@ class NgramDrafter:
         self._indexes.forget(slot)
         self._acceptance.clear(slot)
 
-    def wish(self, opening: Opening) -> Wish | None:
+    def may_guess(self, slots: Int32Array, lengths: Int32Array) -> bool:
         self._num_lookups += 1
-        if self._num_lookups % _STEPS_PER_FADE == 0:
-            self._acceptance.fade(_FADE)
-        if not self._indexes.match(opening.slots, opening.lengths):
-            return None
+        return self._indexes.match(slots, lengths) > 0
+
+    def wish(self, opening: Opening) -> Wish | None:
+        num_fades, self._num_lookups = divmod(self._num_lookups, _STEPS_PER_FADE)
+        if num_fades:
+            self._acceptance.fade(_FADE**num_fades)
         sources, match_lengths = self._matches[:, : len(opening.slots)]
         (rows,) = match_lengths.nonzero()
         kinds = _KIND_OF_LENGTH.take(match_lengths[rows, None] + self._depths, mode="clip")

@@ -14,7 +14,7 @@ from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.commit import Committer
 from ebbtide.scheduler.running import RunningSet
 from ebbtide.scheduler.sequence import NO_SLOT, Sequence
-from ebbtide.scheduler.spec_decode.costs import StepCosts
+from ebbtide.scheduler.spec_decode.costs import Price, StepCosts
 from ebbtide.scheduler.spec_decode.drafter import Drafter, Drafts, Opening, Outcome, Wish
 from ebbtide.scheduler.stops import StopRules
 from ebbtide.types.arrays import Int32Array
@@ -47,6 +47,9 @@ class Speculator:
         self._clock = clock
         self._costs = StepCosts()
         self._step_start = 0.0  # of the oldest uncollected step
+        # The batch size and seconds of the last decode without drafts. `_costs` gets them only when
+        # a price is wanted: a step leaves the CPU's caches cold, so every call after it is slow.
+        self._unpriced: tuple[int, float] | None = None
         self._drafts: Drafts | None = None  # of the last step planned
         self._places = np.empty(0, np.int32)  # where their sequences are among that step's draws
 
@@ -101,11 +104,13 @@ class Speculator:
     ) -> Wish | None:
         if not _only_decodes(plan):
             return None  # beside a prompt, no row is cheap
-        price = None
-        if self._adaptive and (price := self._costs.price(len(plan.draw_slots))) is None:
-            return None
         # Behind an uncollected step the last token is not known, and the wish is only a forecast.
         lengths = plan.draw_positions if is_alone else plan.draw_positions - 1
+        if not self.drafter.may_guess(plan.draw_slots, lengths):
+            return None
+        price = None
+        if self._adaptive and (price := self._price(len(plan.draw_slots))) is None:
+            return None
         return self.drafter.wish(
             Opening(running.slots, plan.draw_slots, lengths, spare_rows, price, self._least_gain)
         )
@@ -142,10 +147,18 @@ class Speculator:
         now = self._clock()
         seconds, self._step_start = now - self._step_start, now
         batch = plan.batch
-        if plan.num_drafts is not None or _only_decodes(plan):
+        if plan.num_drafts is not None:
             self._costs.observe_decode(len(batch.slots), len(batch.output_rows), seconds)
+        elif _only_decodes(plan):
+            self._unpriced = len(batch.slots), seconds
         else:
             self._costs.observe_prompt(int(batch.counts.sum()), seconds)
+
+    def _price(self, batch_size: int) -> Price | None:
+        if self._unpriced is not None:
+            (size, seconds), self._unpriced = self._unpriced, None
+            self._costs.observe_decode(size, size, seconds)
+        return self._costs.price(batch_size)
 
 
 def _only_decodes(plan: SchedulerOutput) -> bool:
