@@ -16,6 +16,8 @@ class Backing {
   virtual bool back(int32_t page) = 0;
   // Pays now for whatever the first use of a backed, empty page would cost.
   virtual void prefault(int32_t page) = 0;
+  // The same for a page that a step may be writing to. It is only worth doing where it is easy.
+  virtual void prefault_in_use(int32_t) {}
   // Gives the memory back before it returns. The contents are lost.
   virtual void release(int32_t page) = 0;
 };

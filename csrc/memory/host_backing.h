@@ -24,6 +24,7 @@ class HostBacking : public Backing {
   // The threads that first write to the page fault it in, side by side.
   bool back(int32_t) override { return true; }
   void prefault(int32_t page) override;
+  void prefault_in_use(int32_t page) override;
   void release(int32_t page) override;
 
  private:

@@ -10,6 +10,7 @@ namespace ebbtide {
 namespace {
 
 constexpr size_t kSmallestPageBytes = 4096;
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries lack
 
 }  // namespace
 
@@ -36,6 +37,14 @@ void HostBacking::prefault(int32_t page) {
   // MADV_POPULATE_WRITE would hold the address space's lock throughout, and stall other threads.
   volatile uint8_t* bytes = data_ + page * page_bytes_;
   for (size_t offset = 0; offset < page_bytes_; offset += kSmallestPageBytes) bytes[offset] = 0;
+}
+
+void HostBacking::prefault_in_use(int32_t page) {
+  // An atomic addition of zero would not do: on Arm it faults as a read, and gets no huge page.
+  // Piece by piece, to let go of the address space's lock. Before Linux 5.14 it does nothing.
+  for (size_t offset = 0; offset < page_bytes_; offset += kHugePageBytes) {
+    madvise(data_ + page * page_bytes_ + offset, kHugePageBytes, kPopulateWrite);
+  }
 }
 
 void HostBacking::release(int32_t page) {

@@ -107,6 +107,7 @@ Verdict Ledger::take(Lock& lock, std::span<const Want> wants, int64_t share) {
                                                  pool->pages_to_open(count), pool->num_pages_);
     const size_t taken =
         pool->take({blocks, static_cast<size_t>(count)}, pool->live_pages_ + may_open);
+    if (!pool->untouched_pages_.empty()) roused_.notify_one();
     if (taken == static_cast<size_t>(count)) continue;
 
     // The backing refused a page that the ledger had room for.
@@ -222,6 +223,15 @@ void Ledger::run() {
 }
 
 bool Ledger::tend_one_page(Lock& lock, Nanoseconds now) {
+  // A prompt takes all its pages at once, and its later steps find them resident. A page in transit
+  // is never released: whoever would release one waits first.
+  for (PagePool* pool : pools_) {
+    if (const int32_t page = pool->untouched_pages_.front(); page != kNone) {
+      pool->untouched_pages_.remove(page);
+      without_lock(lock, [&] { pool->backing_->prefault_in_use(page); });
+      return true;
+    }
+  }
   for (PagePool* pool : pools_) {
     pool->expire(now);
     // Room for two, so that a page is not prepared only to be given up to the next small charge.

@@ -130,6 +130,7 @@ bool PagePool::grow() {
   const int32_t page = begin_backing();
   const bool backed = backing_->back(page);
   finish_backing(page, backed);
+  if (backed && options_.elastic && options_.reserve_pages > 0) untouched_pages_.push_back(page);
   return backed;
 }
 
@@ -167,6 +168,7 @@ void PagePool::refile(int32_t index) {
     live_pages_ += (state == State::live) - (page.state == State::live);
     spare_pages_.set(index, state == State::spare);
     cached_pages_.set(index, state == State::cached);
+    if (state != State::live) untouched_pages_.set(index, false);
     page.state = state;
   }
   cached_with_free_.set(index, state == State::cached && has_free);
@@ -394,6 +396,7 @@ void PagePool::check() const {
     expect((live == 0 && cached > 0) == cached_pages_.contains(index), "a cached page is misfiled");
     expect((page.state == State::spare) == spare_pages_.contains(index),
            "a spare page is misfiled");
+    expect(live > 0 || !untouched_pages_.contains(index), "an empty page waits to be faulted in");
     if (live + cached > 0 || page.state == State::spare) {
       for (int32_t block = page.first_free; block != kNone; block = blocks_[block].next_free) {
         expect(references(block) == 0 && !is_cached(block), "a block in use can be handed out");

@@ -166,6 +166,7 @@ class PagePool {
   IndexList cached_pages_;
   IndexList spare_pages_;
   IndexList released_pages_;
+  IndexList untouched_pages_;  // live, backed on a step's path and not yet faulted in; oldest first
   IndexList cached_with_free_;
   IndexList live_with_cached_;
   std::array<IndexList, kFullnessLevels> live_with_free_;

@@ -46,6 +46,10 @@ class MockBacking : public Backing {
     return true;
   }
   void prefault(int32_t page) override { wipe(page); }
+  void prefault_in_use(int32_t page) override {
+    std::this_thread::yield();
+    CHECK(backed_[page]);
+  }
   void release(int32_t page) override {
     CHECK(backed_[page].exchange(false));
     while (stall_release) std::this_thread::yield();

@@ -304,3 +304,27 @@ def test_memory_goes_back_after_a_burst_with_no_call_from_python():
     manager.free(0)
     wait_until(lambda: ledger.used == 4 * MIB)
     assert resident() - before < 4 * MIB
+
+
+def test_a_prompts_pages_are_faulted_in_ahead_and_keep_what_was_written():
+    ledger = quiet_ledger(1 << 30)
+    manager = manager_on(ledger, layout=REAL_LAYOUT, reserve_bytes=2 * MIB)
+    before = resident()
+    compute(manager, 0, prompt(1, 256))
+    write_blocks(manager, 0, 16)
+    assert resident() - before < 16 * MIB
+    ledger.settle()
+    assert resident() - before > 60 * MIB
+    blocks = manager.pools[0].region.memory.reshape(-1, REAL_LAYOUT.block_bytes)
+    assert blocks[manager.tables.blocks[0][0, :16]].all()
+
+
+def test_the_pages_of_an_aborted_prompt_are_not_faulted_in():
+    ledger = quiet_ledger(1 << 30)
+    manager = manager_on(ledger, layout=REAL_LAYOUT, reserve_bytes=2 * MIB)
+    before = resident()
+    open_slot(manager, 0, prompt(1, 256))
+    assert manager.reserve(0, 256 * BLOCK)
+    manager.free(0)
+    ledger.settle()
+    assert resident() - before < 16 * MIB
