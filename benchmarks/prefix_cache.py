@@ -1,4 +1,4 @@
-"""What sharing KV gains and costs on a real model: a repeated prompt, no hits at all, and `n=8`.
+"""What sharing KV gains on a real model: a repeated prompt, and `n=8`.
 
 python benchmarks/prefix_cache.py
 """
@@ -9,7 +9,6 @@ import time
 from contextlib import closing
 
 import numpy as np
-from pairs import DEFAULT_PAIRS, compare
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
@@ -46,16 +45,6 @@ def repeated_prompt(llm: LLM, length: int) -> None:
     )
 
 
-def no_hits(caching: LLM, plain: LLM, length: int, pairs: int) -> None:
-    def run(llm: LLM) -> float:
-        return seconds(llm, [new_prompt(length) for _ in range(4)], 16)
-
-    run(caching)
-    run(plain)
-    comparison = compare(lambda: run(plain), lambda: run(caching), pairs)
-    print(comparison.describe("time with prefix caching and no hits, over time without"))
-
-
 def peak_kv_bytes(model: str, length: int, choices: int) -> int:
     settings = EngineSettings.from_keywords(
         model=model, device="cpu", enable_prefix_caching=False, speculative_config="off"
@@ -76,15 +65,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--input-len", type=int, default=1500)
-    parser.add_argument("--pairs", type=int, default=DEFAULT_PAIRS)
     args = parser.parse_args()
 
-    with (
-        LLM(args.model, speculative_config="off") as caching,
-        LLM(args.model, speculative_config="off", enable_prefix_caching=False) as plain,
-    ):
-        no_hits(caching, plain, args.input_len // 8, args.pairs)
-        repeated_prompt(caching, args.input_len)
+    with LLM(args.model, speculative_config="off") as llm:
+        repeated_prompt(llm, args.input_len)
     one, eight = (peak_kv_bytes(args.model, args.input_len, choices) for choices in (1, 8))
     print(f"live KV pages at the peak: n=1 {one / MIB:,.1f} MiB, n=8 {eight / MIB:,.1f} MiB")
 

@@ -1,9 +1,8 @@
-"""What speculative decoding gains for one request, and what it costs where it cannot gain.
+"""What speculative decoding gains for one request, and what it costs in a full batch.
 
     python benchmarks/speculation.py draft --mt-bench question.jsonl [--openvino CACHE_DIR]
     python benchmarks/speculation.py edit
     python benchmarks/speculation.py busy --mt-bench question.jsonl
-    python benchmarks/speculation.py no-match
 
 Times are wall times with the prompt included, and every answer is compared with the plain one.
 """
@@ -17,7 +16,6 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import pairs
 from peers.install import Peers
 
@@ -28,8 +26,8 @@ from ebbtide.platform.system import default_num_threads
 from ebbtide.weights.files import locate_model
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
-DEFAULT_MODELS = {"draft": "1.7B", "edit": "1.7B", "busy": "360M", "no-match": "135M"}
-DEFAULT_OUTPUT_LENS = {"draft": 128, "edit": 256, "busy": 64, "no-match": 64}
+DEFAULT_MODELS = {"draft": "1.7B", "edit": "1.7B", "busy": "360M"}
+DEFAULT_OUTPUT_LENS = {"draft": 128, "edit": 256, "busy": 64}
 NOTICE = """\
 The reading room on the second floor will be closed from Monday to Wednesday while the heating is \
 replaced. During those days, readers may use the tables in the entrance hall, where the staff will \
@@ -178,33 +176,19 @@ def run_busy(args):
         compare_batches(args, "a draft model", plain, draft_config(args), prompts, params)
 
 
-def run_no_match(args):
-    """At this temperature the output is nearly as random as the prompt."""
-    params = SamplingParams(temperature=2, seed=0, max_tokens=args.output_len, ignore_eos=True)
-    with load(args, "off") as plain:
-        size = (args.num_prompts or 1, args.input_len)
-        prompts = np.random.default_rng(0).integers(len(plain.get_tokenizer()), size=size).tolist()
-        compare_batches(args, "n-grams", plain, None, prompts, params)
-
-
 def main():
-    cases = {"draft": run_draft, "edit": run_edit, "busy": run_busy, "no-match": run_no_match}
+    cases = {"draft": run_draft, "edit": run_edit, "busy": run_busy}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("case", choices=cases)
-    add("--model", help="default: SmolLM2-1.7B; 360M for busy and 135M for no-match")
+    add("--model", help="default: SmolLM2-1.7B; 360M for busy")
     add("--quantization")
     add("--draft", default=SMOL.format("135M"))
     add("--draft-quantization", help="int8, int4 or none")
     add("--mt-bench", type=Path, metavar="FILE")
-    add("--num-prompts", type=int, help="default: 16 for draft, 64 for busy, 1 for no-match")
-    add(
-        "--input-len",
-        type=int,
-        default=48,
-        help="for busy, which keeps prompts' ends, and no-match",
-    )
-    add("--output-len", type=int, help="default: 128 for draft, 256 for edit, else 64")
+    add("--num-prompts", type=int, help="default: 16 for draft, 64 for busy")
+    add("--input-len", type=int, default=48, help="for busy, which keeps prompts' ends")
+    add("--output-len", type=int, help="default: 128 for draft, 256 for edit, 64 for busy")
     add("--temperatures", type=float, nargs="+", default=[0.0, 0.7])
     add("--pairs", type=int, default=pairs.DEFAULT_PAIRS)
     add("--openvino", type=Path, metavar="DIR", help="also run it, from this cache folder")

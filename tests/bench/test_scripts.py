@@ -4,15 +4,20 @@ import itertools
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from benchmarks import feature_costs
 from benchmarks.pairs import compare
 from benchmarks.peers.driver import Job, run_steps
 from benchmarks.soaking.judging import answer_of, growth
 from ebbtide.bench.serve.http_client import Address
 from ebbtide.bench.serve.local_server import LocalServer
+from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.core import EngineCore
 from ebbtide.types.sizes import GIB, MIB, format_bytes
 from tests.bench.serve.mock_server import event
 
@@ -24,6 +29,24 @@ def test_pairs_find_a_small_cost_on_a_machine_that_keeps_slowing():
     result = compare(lambda: next(slowness), lambda: 1.02 * next(slowness), pairs=8)
     assert result.ratio == pytest.approx(1.02, abs=0.002)
     assert result.control_ratio == pytest.approx(1.0, abs=0.002)
+
+
+def test_time_in_a_nested_call_is_counted_once():
+    accounts = feature_costs.Accounts(clock=iter([0, 10, 13, 20, 24, 100]).__next__)
+    inner = accounts.timed("inner", lambda: None)
+    accounts.timed("outer", lambda: (inner(), inner()))()
+    assert accounts.nanoseconds == {"inner": 7, "outer": 93}
+    assert accounts.share("inner") == 0.07
+
+
+def test_the_costs_of_features_are_found_in_a_real_engine(tiny_llama):
+    settings = EngineSettings.from_keywords(tiny_llama, device="cpu")
+    with closing(EngineCore(settings)) as core:
+        core.add_model(feature_costs.NAME, settings)
+        burst = feature_costs.parse_burst("3x40x6")
+        accounts, counts = feature_costs.measure(core, burst, 2, 0, np.random.default_rng(0))
+    assert set(+accounts.nanoseconds) == {"blocks", "faults", "drafts", "rest"}
+    assert counts["hits"] == 0 < counts["new_bytes"]
 
 
 @pytest.mark.parametrize("planned", [1500 * MIB, 16 * GIB])
