@@ -160,7 +160,8 @@ def describe(burst, accounts, counts):
         f"{counts['steps']} steps of {step_ms:.1f} ms, {counts['new_bytes'] // MIB} MiB of new "
         f"pages, {counts['hits']} cached tokens, {counts['drafted']} draft tokens\n"
         f"  elastic KV and prefix caching together {accounts.share('blocks', 'faults'):.2%}: "
-        f"block manager {accounts.share('blocks'):.2%}, page faults {accounts.share('faults'):.2%}\n"
+        f"block manager {accounts.share('blocks'):.2%}, "
+        f"page faults {accounts.share('faults'):.2%}\n"
         f"  n-gram drafts {accounts.share('drafts'):.2%}"
     )
 
