@@ -11,7 +11,9 @@ add_library(runtime STATIC
   csrc/runtime/program.cpp
   csrc/runtime/recurrent.cpp
   csrc/runtime/sampler.cpp
+  csrc/runtime/sleepers.cpp
   csrc/runtime/step.cpp
+  csrc/runtime/this_thread_linux.cpp
   csrc/runtime/thread_pool.cpp)
 target_link_libraries(runtime PUBLIC Threads::Threads)
 

@@ -69,7 +69,21 @@ double on_every_thread(ThreadPool& pool, const Work& work) {
 
 void bind_machine(nb::module_& module) {
   nb::class_<ThreadPool>(module, "ThreadPool")
-      .def(nb::init<int>(), "num_threads"_a)
+      .def(
+          "__init__",
+          [](ThreadPool* self, int num_threads, std::vector<std::vector<int>> cpus,
+             std::vector<int> nodes) {
+            new (self) ThreadPool(num_threads, {std::move(cpus), std::move(nodes)});
+          },
+          "num_threads"_a, "cpus"_a = nb::tuple(), "nodes"_a = nb::tuple())
+      .def("node_bounds",
+           [](const ThreadPool& self, int num_panels) {
+             std::vector<int> bounds;
+             for (const int worker : self.node_starts()) {
+               bounds.push_back(share_start(num_panels, worker, self.size()));
+             }
+             return bounds;
+           })
       .def("close", &ThreadPool::close, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("num_threads", &ThreadPool::size)
       .def_prop_rw("interrupted", &ThreadPool::interrupted, &ThreadPool::set_interrupted)

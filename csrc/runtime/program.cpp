@@ -413,6 +413,7 @@ void Program::check(const Step& step, const Results& results) const {
 bool Program::run(const Batch& batch, const Results& results, const Host& host) {
   const Step step(batch, shape_.max_tokens, shape_.max_outputs, shape_.vocab_size);
   check(step, results);
+  pool_.move_caller();
   Workers workers(kernels_, pool_, scratch_.quantized_inputs);
   Replay replay(*this, workers, step, results, host);
   for (const Op& op : ops_) {

@@ -1,7 +1,10 @@
 // The thread pool under quick successions of jobs, sleeps, rival callers and interruption.
 #include "runtime/thread_pool.h"
 
-#include "runtime/dispatch.h"
+#include <sched.h>
+
+#include <latch>
+
 #include "runtime/workers.h"
 #include "tests/harness.h"
 
@@ -10,7 +13,7 @@ using namespace ebbtide;
 // The counts are plain, so that ThreadSanitizer sees it if a job's ends are not barriers.
 static void run_jobs(ThreadPool& pool, int num_jobs) {
   for (int job = 0; job < num_jobs; ++job) {
-    std::vector<int> runs(job % 23);
+    std::vector<int> runs(job % 23 * (job % 7 == 0 ? pool.size() / 3 + 1 : 1));
     pool.run(int(runs.size()), [&](int index, int worker) {
       CHECK(worker >= 0 && worker < pool.size());
       ++runs[index];
@@ -22,14 +25,66 @@ static void run_jobs(ThreadPool& pool, int num_jobs) {
 }
 
 static void every_task_runs_once() {
-  for (const int num_threads : {1, 2, 5}) {
-    ThreadPool pool(num_threads);
+  for (const int num_threads : {1, 2, 5, 19, 128}) {
+    std::vector<int> nodes(num_threads);
+    for (int worker = 0; worker < num_threads; ++worker) nodes[worker] = 3 * worker / num_threads;
+    ThreadPool pool(num_threads, {.nodes = nodes});
     std::thread rival([&] { run_jobs(pool, 1000); });
     run_jobs(pool, 3000);
     rival.join();
     pool.close();
     run_jobs(pool, 30);
   }
+}
+
+static void a_job_may_have_more_tasks_than_a_share_counts() {
+  ThreadPool pool(2);
+  std::vector<int> runs(300'000);
+  pool.run(int(runs.size()), [&](int index, int) { ++runs[index]; });
+  CHECK(std::ranges::count(runs, 1) == int(runs.size()));
+}
+
+// No task ends before all have begun, so each needs a thread of its own.
+static void a_job_gets_as_many_threads_as_it_has_tasks_and_no_others() {
+  ThreadPool pool(128);
+  for (const int num_tasks : {128, 2, 70, 128, 9}) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(30));
+    std::latch begun(num_tasks);
+    pool.run(num_tasks, [&](int, int worker) {
+      CHECK(worker < num_tasks);
+      begun.arrive_and_wait();
+    });
+  }
+}
+
+// All but worker 5 are held in their first task, until it has done all the others.
+static void a_worker_steals_from_its_own_node_first() {
+  ThreadPool pool(6, {.nodes = {0, 0, 0, 1, 1, 1}});
+  std::latch held(6), done(1);
+  std::vector<int> shares;
+  pool.run(12, [&](int index, int worker) {
+    if (index % 2 == 0) held.arrive_and_wait();
+    if (worker != 5) return done.wait();
+    shares.push_back(index / 2);
+    if (shares.size() == 7) done.count_down();
+  });
+  for (int turn = 0; turn < 7; ++turn) CHECK((shares[turn] >= 3) == (turn < 4));
+}
+
+static void workers_are_pinned_and_the_caller_stays_free() {
+  const auto allowed_cpus = [] {
+    cpu_set_t allowed;
+    CHECK(sched_getaffinity(0, sizeof allowed, &allowed) == 0);
+    return CPU_COUNT(&allowed);
+  };
+  const int cpu = sched_getcpu(), all = allowed_cpus(), missing = 8000;
+  ThreadPool pool(4, {.cpus = {{missing}, {cpu}, {}, {missing}}});
+  pool.move_caller();
+  std::latch begun(4);
+  pool.run(4, [&](int, int worker) {
+    begun.arrive_and_wait();
+    CHECK(allowed_cpus() == (worker == 1 ? 1 : all));
+  });
 }
 
 static void a_stuck_worker_holds_only_its_task() {
@@ -46,7 +101,8 @@ static void a_stuck_worker_holds_only_its_task() {
 
 static void an_interruption_skips_every_later_task() {
   ThreadPool pool(2);
-  Workers workers(*supported_kernels().front(), pool);
+  const Kernels none = {};
+  Workers workers(none, pool);
   std::atomic<int> done = 0;
   const auto task = [&](int, int) {
     pool.set_interrupted(true);
@@ -60,6 +116,10 @@ static void an_interruption_skips_every_later_task() {
 
 int main() {
   every_task_runs_once();
+  a_job_may_have_more_tasks_than_a_share_counts();
+  a_job_gets_as_many_threads_as_it_has_tasks_and_no_others();
+  a_worker_steals_from_its_own_node_first();
+  workers_are_pinned_and_the_caller_stays_free();
   a_stuck_worker_holds_only_its_task();
   an_interruption_skips_every_later_task();
 }
