@@ -169,12 +169,14 @@ def vocabulary(folder):
 
 
 def save_in_small_types(folder):
-    """A folder with one GGUF file, whose matrices are in Q3_K, IQ3_S and IQ4_XS."""
+    """A folder with one GGUF file, whose matrices are in Q2_K, Q3_K, IQ3_S, IQ4_NL and IQ4_XS."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     source = write_checkpoint(folder / "source", **sizes)
 
     def type_of(name):
-        return Type.IQ4_XS if "attn_v" in name else Type.IQ3_S if "ffn" in name else Type.Q3_K
+        types = {"attn_v": Type.IQ4_XS, "attn_output": Type.IQ4_NL, "ffn_down": Type.IQ3_S}
+        types |= dict.fromkeys(("ffn_gate", "ffn_up", "token_embd"), Type.Q2_K)
+        return types.get(name.split(".")[-2], Type.Q3_K)
 
     return convert(source, folder / "m.gguf", type_of)
 

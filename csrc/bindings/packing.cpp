@@ -24,15 +24,24 @@ void pack_bf16(const PackedMatrix& matrix, const Kernels& kernels, Array<const u
 
 void pack_stored(const PackedMatrix& matrix, Array<const uint8_t, 2> codes,
                  Array<const float, 2> scales, std::optional<Array<const float, 2>> offsets,
-                 int first_row, Placement placement) {
+                 std::optional<Array<const float, 3>> units, int first_row, Placement placement) {
   const RowRun run = run_within(matrix, first_row, codes.shape(0), codes.shape(1), placement);
   const WeightFormat& format = matrix.format;
+  const size_t num_units = format.has_spans() ? format.unit_lines() : 0;  // of a block
   require(format.is_grouped() && !format.has_table &&
+              (!format.has_spans() || codes.shape(1) % kBlockInputs == 0) &&
+              (units ? units->size() : 0) * kBlockInputs == codes.size() * num_units &&
               scales.size() * format.group_size == codes.size() &&
               (offsets ? offsets->size() : 0) == scales.size() * format.has_offsets,
           "the groups are not in the packed matrix's format");
   nb::gil_scoped_release released;
-  pack_groups(codes.data(), scales.data(), offsets ? offsets->data() : nullptr, run, matrix);
+  const float* any_offsets = offsets ? offsets->data() : nullptr;
+  if (format.has_spans()) {
+    pack_spans(codes.data(), scales.data(), any_offsets, units ? units->data() : nullptr, run,
+               matrix);
+  } else {
+    pack_groups(codes.data(), scales.data(), any_offsets, run, matrix);
+  }
 }
 
 void pack_with_table(const PackedMatrix& matrix, Array<const uint8_t, 2> codes, bool are_neighbours,
@@ -60,16 +69,20 @@ void bind_packing(nb::module_& module) {
       .def(
           "__init__",
           [](WeightFormat* self, int bits, int group_size, bool has_offsets, bool rotated,
-             const std::vector<int8_t>& levels, bool spans_blocks) {
+             const std::vector<int8_t>& levels, bool spans_blocks, bool table_is_wide,
+             int span_blocks) {
             new (self) WeightFormat{bits, group_size, has_offsets, rotated, !levels.empty()};
             require(levels.empty() || levels.size() == std::size(self->levels),
                     "a table has 16 levels");
             std::ranges::copy(levels, self->levels);
             self->spans_blocks = spans_blocks;
+            self->table_is_wide = table_is_wide;
+            self->span_blocks = span_blocks;
             require(self->has_kernel(), "no kernel takes this format of weights");
           },
           "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false,
-          "levels"_a = nb::tuple(), "spans_blocks"_a = false)
+          "levels"_a = nb::tuple(), "spans_blocks"_a = false, "table_is_wide"_a = false,
+          "span_blocks"_a = 0)
       .def_ro("bits", &WeightFormat::bits)
       .def_ro("rotated", &WeightFormat::rotated)
       .def_ro("has_table", &WeightFormat::has_table)
@@ -92,8 +105,8 @@ void bind_packing(nb::module_& module) {
       .def("pack", pack_bf16)
       .def("pack_table_groups", pack_with_table, "codes"_a, "are_neighbours"_a, "scales"_a,
            "factors"_a.none(), "first_row"_a, "placement"_a)
-      .def("pack_groups", pack_stored, "codes"_a, "scales"_a, "offsets"_a.none(), "first_row"_a,
-           "placement"_a);
+      .def("pack_groups", pack_stored, "codes"_a, "scales"_a, "offsets"_a.none(), "units"_a.none(),
+           "first_row"_a, "placement"_a);
 }
 
 }  // namespace ebbtide

@@ -1,14 +1,14 @@
-// Rows of quantised inputs times one panel of weights of 4 to 6 bits, with the epilogue.
+// Rows of quantised inputs times one panel of weights of 2 to 6 bits, with the epilogue.
 //
 // A single tile of rows unpacks the codes in its registers. For more, a slab of them is unpacked to
 // bytes once, and stays in L1 while the tiles pass over it. The arithmetic is the same.
 #pragma once
 
+#include "kernels/code_groups.h"
 #include "kernels/integer_matmul.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 
-constexpr int kSlabBlocks = 4;
 // The registers hold one group's integer sums. With AVX-512 they hold the totals too, in tiles of
 // half the size, which on Zen 5 is 13% faster than leaving those in memory.
 constexpr bool kHoldsTotals = kLanes == 16;
@@ -20,131 +20,6 @@ constexpr bool kShiftsSums = kHoldsTotals;
 constexpr bool kShiftsSums = false;
 #endif
 
-// A group's codes as they are stored. `column` counts from the outputs that the pointers are at.
-template <int kBits>
-struct PackedGroup {
-  static constexpr WeightFormat kFormat = {kBits, kBits == 6 ? 16 : 32};
-  static constexpr int kSize = kFormat.group_size;
-  static constexpr bool kMayHaveOffsets = kSize == 32;
-
-  static EBBTIDE_INLINE PackedGroup first_of(const uint32_t* block, const PackedMatrix& matrix) {
-    const WeightFormat& format = matrix.format;
-    return {block, matrix.strip_stride(), format.block_lines() * kStripWidth, 0,
-            format.spans_blocks};
-  }
-
-  EBBTIDE_INLINE Words codes(int column, int quad) const {
-    const uint32_t* from = block + at(column) + index * kFormat.group_lines() * kStripWidth;
-    Words codes = {};
-    for_each_code_piece(kFormat, quad, [&](int line, int shift, uint32_t mask) {
-      codes |= load<Words>(from + line * kStripWidth) >> shift & mask;
-    });
-    return codes;
-  }
-
-  EBBTIDE_INLINE Ints scale(int column) const {
-    return as_group_scale(multiple(column, stored_number(index)));
-  }
-  EBBTIDE_INLINE Floats offset(int column) const {
-    return to_floats(multiple(column, stored_number(kFormat.block_groups() + index)));
-  }
-
-  EBBTIDE_INLINE void next() {
-    if (++index < kFormat.block_groups()) return;
-    index = 0;
-    block += block_words;
-  }
-
-  EBBTIDE_INLINE size_t at(int column) const {
-    return column / kStripWidth * strip_stride + column % kStripWidth;
-  }
-  EBBTIDE_INLINE unsigned stored_number(unsigned number) const {
-    return kBits == 4 ? number >> spans_blocks : number;
-  }
-  EBBTIDE_INLINE Ints multiple(int column, unsigned number) const {
-    const size_t line = kFormat.code_lines() + number / 2;
-    return (Ints)(load<Words>(block + at(column) + line * kStripWidth) << (~number % 2 * 16)) >> 16;
-  }
-
-  const uint32_t* block;
-  size_t strip_stride;
-  int block_words;
-  unsigned index;  // within the block
-  bool spans_blocks = false;
-};
-
-// The same for a format with a table. Once looked up, its codes are like any others.
-template <int kGroupSize>
-struct TableGroup {
-  static constexpr WeightFormat kFormat = {.bits = 4, .group_size = kGroupSize, .has_table = true};
-  static constexpr int kSize = kGroupSize;
-  static constexpr bool kMayHaveOffsets = false;
-  static_assert(kSlabBlocks * kFormat.block_groups() % kScalesPerWord == 0);
-
-  static EBBTIDE_INLINE TableGroup first_of(const uint32_t* block, const PackedMatrix& matrix) {
-    typedef uint8_t Bytes __attribute__((vector_size(16)));
-    const Bytes levels = load<Bytes>(matrix.format.levels) + uint8_t(matrix.format.middle());
-    Bytes copies[sizeof(Words) / sizeof(Bytes)];
-    for (Bytes& copy : copies) copy = levels;
-    return {load<Words>(copies), block, matrix.strip_stride(), 0};
-  }
-
-  EBBTIDE_INLINE Words codes(int column, int quad) const {
-    const uint32_t* from = block + at(column) + (1 + index * kFormat.group_lines()) * kStripWidth;
-    const Words both = load<Words>(from + quad % kFormat.group_lines() * kStripWidth);
-    return look_up_bytes(table, (quad < kFormat.group_lines() ? both : both >> 4) & 0x0f0f0f0fu);
-  }
-
-  EBBTIDE_INLINE Ints scale(int column) const {
-    const Words byte = load<Words>(block + at(column)) >> 8 * index & 0xffu;
-    const Floats multiple = (Floats)((byte << kScaleShift) + kScaleBias);
-    return as_group_scale(__builtin_convertvector(multiple, Ints));
-  }
-
-  EBBTIDE_INLINE void next() {
-    if (++index < kScalesPerWord) return;
-    index = 0;
-    block += kFormat.frame_lines() * kStripWidth;
-  }
-
-  EBBTIDE_INLINE size_t at(int column) const {
-    return column / kStripWidth * strip_stride + column % kStripWidth;
-  }
-
-  Words table;
-  const uint32_t* block;  // at a line of scales
-  size_t strip_stride;
-  unsigned index;  // among the groups of that line
-};
-
-// Either, as a line of scales, a line of offsets or of shifts, and a line for each quad.
-template <int kGroupSize>
-struct UnpackedGroup {
-  static constexpr int kSize = kGroupSize;
-  static constexpr bool kMayHaveOffsets = kSize == 32;
-  static constexpr int kLines = 2 + kSize / 4;
-  // An odd number of lines, so that the strips fall in different cache sets.
-  static constexpr int kStripStride =
-      (kSlabBlocks * kBlockInputs / kSize * kLines + 1) * kStripWidth;
-
-  EBBTIDE_INLINE Words codes(int column, int quad) const {
-    return load<Words>(line(column, 2 + quad));
-  }
-  EBBTIDE_INLINE Ints scale(int column) const { return load<Ints>(line(column, 0)); }
-  EBBTIDE_INLINE Floats offset(int column) const { return load<Floats>(line(column, 1)); }
-  EBBTIDE_INLINE Ints shift(int column) const { return load<Ints>(line(column, 1)); }
-  EBBTIDE_INLINE void next() { advance(block, kLines * kStripWidth); }
-
-  EBBTIDE_INLINE size_t at(int column) const {
-    return column / kStripWidth * kStripStride + column % kStripWidth;
-  }
-  EBBTIDE_INLINE uint32_t* line(int column, int index) const {
-    return block + at(column) + index * kStripWidth;
-  }
-
-  uint32_t* block;
-};
-
 struct GroupSlab {
   int num_groups;
   bool has_offsets;
@@ -155,7 +30,7 @@ struct GroupSlab {
 // Returns the slab's `has_shifts`.
 template <class Packed, class Unpacked>
 __attribute__((noinline)) bool unpack(Packed from, Unpacked to, const GroupSlab slab) {
-  constexpr bool kTriesShifts = kShiftsSums && Packed::kFormat.has_table && Packed::kSize == 32;
+  constexpr bool kTriesShifts = kShiftsSums && std::is_same_v<Packed, TableGroup<32>>;
   Words flaws = {};
   for (int left = slab.num_groups; left > 0; --left, from.next(), to.next()) {
     unrolled<kPanelWidth / kLanes>(EBBTIDE_EACH(vector) {
@@ -213,15 +88,21 @@ EBBTIDE_INLINE void add_group(const Group& group, const GroupSlab& slab,
       const Floats scale = splat(inputs[row]->scale), sum = splat(inputs[row]->sum);
       unrolled<kVectors>(EBBTIDE_EACH(at) {
         float* total = totals + row * stride + at * kLanes;
-        const Floats term = kByShifts ? to_floats(sums[row][at] << scales[at])
-                                      : scaled_group_sum(sums[row][at], scales[at]);
+        Floats term;
+        if constexpr (kByShifts) {
+          term = to_floats(sums[row][at] << scales[at]);
+        } else if constexpr (Group::kHasFloatScales) {
+          term = widened_group_sum(sums[row][at]) * (Floats)scales[at];
+        } else {
+          term = scaled_group_sum(sums[row][at], scales[at]);
+        }
         const Floats scaled = multiply_add(term, scale, load<Floats>(total));
         store(total, kWithOffsets ? multiply_add(offsets[at], sum, scaled) : scaled);
       });
     });
   };
   if constexpr (Group::kMayHaveOffsets) {
-    if (slab.has_offsets) return add.template operator()<true, false>();
+    if (Group::kHasOffsets || slab.has_offsets) return add.template operator()<true, false>();
   }
   if constexpr (kShiftsSums && std::is_same_v<Group, UnpackedGroup<32>>) {
     if (slab.has_shifts) return add.template operator()<false, true>();
@@ -267,41 +148,67 @@ __attribute__((noinline)) void multiply_groups(const Group first, const GroupSla
   }
 }
 
+// One pass over a slab. It moves `ahead` past what it has fetched.
+template <class Packed>
+EBBTIDE_INLINE void multiply_group_slab(const Packed& packed, GroupSlab slab, Rows inputs,
+                                        int num_rows, float (*totals)[kPanelWidth],
+                                        Lookahead& ahead) {
+  if (num_rows <= kTileRows) {
+    with_row_count(num_rows, [&]<int kRows>() {
+      multiply_groups<kRows>(packed, slab, inputs, totals[0], ahead);
+    });
+    ahead.next += slab.num_groups * ahead.pace;
+    return;
+  }
+  using Unpacked = UnpackedGroup<Packed::kSize, Packed::kHasFloatScales>;
+  alignas(kLineBytes) uint32_t bytes[kPanelStrips * Unpacked::kStripStride];
+  const Unpacked unpacked = {{}, bytes};
+  slab.has_shifts = unpack(packed, unpacked, slab);
+  for_each_tile(num_rows, [&]<int kRows>(int row) {
+    if constexpr (2 * kRows >= kTileRows) {  // no tile among several is lower
+      multiply_groups<kRows>(unpacked, slab, inputs.from(row), totals[row], ahead);
+    }
+    ahead.next += slab.num_groups * ahead.pace;
+  });
+}
+
+inline void scale_totals(float (*totals)[kPanelWidth], int num_rows, float factor) {
+  for (int row = 0; row < num_rows; ++row) {
+    for (float& total : totals[row]) total *= factor;
+  }
+}
+
 template <class Packed>
 void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]) {
-  using Unpacked = UnpackedGroup<Packed::kSize>;
-  alignas(kLineBytes) uint32_t bytes[kPanelStrips * Unpacked::kStripStride];
   const WeightFormat& format = task.weight.format;
   const size_t strip_stride = task.weight.strip_stride();
   const int num_blocks = task.weight.num_blocks();
   const int num_tiles = divide_up(task.num_rows, kTileRows);
   const int slab_groups = kSlabBlocks * Packed::kFormat.block_groups();
   const int slab_words = format.lines_of(kSlabBlocks) * kStripWidth;
-  const size_t pace = divide_up(slab_words, slab_groups * num_tiles);
+  const size_t pace = divide_up(slab_words, slab_groups * num_tiles * Packed::kDigits);
   const uint32_t* blocks = task.weight.panel(task.panel) + kStripWidth;
 
   for (int first = 0; first < num_blocks; first += kSlabBlocks) {
     const int num_groups =
         smaller(kSlabBlocks, num_blocks - first) * Packed::kFormat.block_groups();
-    GroupSlab slab = {num_groups, format.has_offsets, strip_stride, false};
-    const Packed packed = Packed::first_of(blocks + first / kSlabBlocks * slab_words, task.weight);
+    const GroupSlab slab = {num_groups, format.has_offsets, strip_stride, false};
+    const uint32_t* stored = blocks + first / kSlabBlocks * slab_words;
     const Rows inputs = {task.input.data + first * format.input_block_bytes(), task.input.stride};
     const int wanted = first + kSlabBlocks;
     const uint32_t* next = wanted < num_blocks ? blocks : task.next_panel + kStripWidth;
     Lookahead ahead = {next + format.lines_of(wanted % num_blocks) * kStripWidth, pace};
-    if (num_tiles == 1) {
-      with_row_count(task.num_rows, [&]<int kRows>() {
-        multiply_groups<kRows>(packed, slab, inputs, totals[0], ahead);
-      });
-      continue;
-    }
-    slab.has_shifts = unpack(packed, Unpacked{bytes}, slab);
-    for_each_tile(task.num_rows, [&]<int kRows>(int row) {
-      if constexpr (2 * kRows >= kTileRows) {  // no tile among several is lower
-        multiply_groups<kRows>(Unpacked{bytes}, slab, inputs.from(row), totals[row], ahead);
+    if constexpr (Packed::kDigits == 1) {
+      const Packed packed = Packed::first_of(stored, task.weight);
+      multiply_group_slab(packed, slab, inputs, task.num_rows, totals, ahead);
+    } else {
+      for (int digit = 0; digit < Packed::kDigits; ++digit) {
+        // While the high digits are added the totals count in sixteens, which rounds nothing.
+        scale_totals(totals, task.num_rows, digit == 0 ? 1.0f / 16 : 16);
+        const Packed packed = Packed::first_of(stored, task.weight, digit);
+        multiply_group_slab(packed, slab, inputs, task.num_rows, totals, ahead);
       }
-      ahead.next += num_groups * pace;
-    });
+    }
   }
 }
 
@@ -310,7 +217,13 @@ inline void matmul_groups(const MatmulTask& task) {
   __builtin_memset(totals, 0, task.num_rows * sizeof totals[0]);
   prefetch_next_header(task);
   const WeightFormat& format = task.weight.format;
-  if (format.has_table && format.group_size == 16) {
+  if (format.bits == 2) {
+    multiply_grouped_panel<NarrowGroup<2>>(task, totals);
+  } else if (format.bits == 3) {
+    multiply_grouped_panel<NarrowGroup<3>>(task, totals);
+  } else if (format.table_is_wide) {
+    multiply_grouped_panel<WideTableGroup>(task, totals);
+  } else if (format.has_table && format.group_size == 16) {
     multiply_grouped_panel<TableGroup<16>>(task, totals);
   } else if (format.has_table) {
     multiply_grouped_panel<TableGroup<32>>(task, totals);

@@ -41,7 +41,8 @@ Block decode_block(const uint32_t* words, const WeightFormat& format) {
         format, at % format.group_size / 4, [&](int line, int shift, uint32_t mask) {
           code |= uint8_t((lines[line * kStripWidth] >> shift & mask) >> at % 4 * 8);
         });
-    block.values[at] = multiple(group) * float(code - (1 << (format.bits - 1)));
+    const int level = format.has_table ? format.levels[code] : code - format.middle();
+    block.values[at] = multiple(group) * float(level);
     if (format.has_offsets) block.values[at] += multiple(format.block_groups() + group);
   }
   return block;
@@ -63,15 +64,39 @@ Block decode_table_block(const uint32_t* words, const WeightFormat& format, int 
   return block;
 }
 
+// Likewise.
+Block decode_narrow_block(const uint32_t* words, const WeightFormat& format, int index) {
+  const uint32_t* lines = words + format.block_start(index) * kStripWidth;
+  const uint32_t* units = words + format.lines_of(index - index % format.span_blocks) * kStripWidth;
+  Block block;
+  for (int at = 0; at < kBlockInputs; ++at) {
+    const int group = at / format.group_size;
+    int code = 0;
+    const auto add_piece = [&](int line, int shift, uint32_t mask, int half) {
+      code |= uint8_t((lines[line * kStripWidth] >> (half + shift) & mask) >> at % 4 * 8);
+    };
+    for_each_narrow_piece(format.bits, group, at % format.group_size / 4, add_piece);
+    const uint8_t multiples = lines[0] >> 8 * group;
+    const int multiple = format.has_offsets ? multiples & 15 : int8_t(multiples);
+    block.values[at] = load<float>(units) * float(multiple * (code - format.middle()));
+    if (format.has_offsets) block.values[at] += load<float>(units + kStripWidth) * (multiples >> 4);
+  }
+  return block;
+}
+
+Block decode_any_block(const uint32_t* words, const WeightFormat& format, int index) {
+  if (format.has_spans()) return decode_narrow_block(words, format, index);
+  if (format.has_byte_scales()) return decode_table_block(words, format, index);
+  return decode_block(words + format.lines_of(index) * kStripWidth, format);
+}
+
 void integer_embed(const PackedMatrix& table, int token, float* output) {
   const WeightFormat& format = table.format;
   const uint32_t* words = table.output(token);
   const float unit = load<float>(words);
   const uint32_t* blocks = words + format.header_lines() * kStripWidth;
   for (int index = 0; index < table.num_blocks(); ++index) {
-    Block block = format.has_table
-                      ? decode_table_block(blocks, format, index)
-                      : decode_block(blocks + format.lines_of(index) * kStripWidth, format);
+    Block block = decode_any_block(blocks, format, index);
     if (format.rotated) block.rotate_back();
     for (int at = 0; at < kBlockInputs; ++at) {
       const int column = index * kBlockInputs + at;

@@ -20,7 +20,7 @@ constexpr int kBlockQuads = kBlockInputs / 4;
 EBBTIDE_INLINE constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 EBBTIDE_INLINE constexpr int round_up(int value, int unit) { return divide_up(value, unit) * unit; }
 
-constexpr int kScalesPerWord = 4;  // in a format with a table
+constexpr int kScalesPerWord = 4;  // in a format with byte scales
 // Such a scale's byte, moved up by so many bits, and with this added, is a float32 of 0.5 to
 // 30,720.
 constexpr int kScaleShift = 20;
@@ -47,29 +47,47 @@ struct InputGroup {
 //   a table      A float unit; then for each four groups a word of their scales, and their 4-bit
 //                codes. A weight is scale * levels[code]. A scale is a multiple of the unit, as a
 //                float of 4 bits of exponent and 3 of fraction, rounded down to a whole number.
+//   a wide table As 4 bits with no offsets, but a weight is scale * levels[code].
+//   2 or 3 bits  A float of 1; then for each span a float unit of its scales, with 2 bits one of
+//                its offsets, and its blocks. A block is a byte for each group, and their codes.
+//                With 2 bits a weight is scale * code + offset, and the byte's halves are the
+//                multiples of those two. With 3 it is scale * (code - 4), and the byte has a sign.
 struct WeightFormat {
   int bits = 16;
-  int group_size = 0;  // inputs: 32 for 4 and 5 bits, 16 for 6, either with a table
+  int group_size = 0;  // inputs: 32 for 4 and 5 bits, 16 for the others, either with a table
   bool has_offsets = false;
   // Each block of weights, and of inputs, goes through one orthogonal matrix. That cancels in the
   // product, and spreads an outlier over the block, so that its neighbours keep their precision.
   bool rotated = false;
   bool has_table = false;
-  // From -16 to 15, as 5-bit codes are, so that x86's 16-bit sums of a group cannot overflow.
+  // Unless the table is wide, from -16 to 15, as 5-bit codes are, so that x86's 16-bit sums of a
+  // group cannot overflow.
   int8_t levels[16] = {};
   bool spans_blocks = false;  // a block's groups have the same scale and the same offset
+  bool table_is_wide = false;
+  int span_blocks = 0;  // with 2 or 3 bits: 1, 2 or 4
 
   EBBTIDE_INLINE constexpr bool is_integer() const { return bits < 16; }
   EBBTIDE_INLINE constexpr bool is_grouped() const { return bits < 8; }
+  EBBTIDE_INLINE constexpr bool has_spans() const { return bits < 4; }
+  EBBTIDE_INLINE constexpr bool has_byte_scales() const { return has_table && !table_is_wide; }
   // The kernels multiply unsigned bytes, in which this stands for zero.
-  EBBTIDE_INLINE constexpr int middle() const { return has_table ? 16 : 1 << (bits - 1); }
+  EBBTIDE_INLINE constexpr int middle() const {
+    return has_table ? 16 : bits == 2 ? 0 : 1 << (bits - 1);
+  }
   EBBTIDE_INLINE constexpr bool has_kernel() const {
     for (const int level : levels) {
-      if (level < -middle() || level >= middle()) return false;
+      if (has_byte_scales() && (level < -middle() || level >= middle())) return false;
     }
     if (spans_blocks && (bits != 4 || !has_offsets)) return false;
+    if (has_spans() != (span_blocks != 0) || (table_is_wide && !has_table)) return false;
     if (has_table) {
-      return bits == 4 && !has_offsets && !rotated && (group_size == 16 || group_size == 32);
+      const bool has_groups = group_size == 32 || (group_size == 16 && !table_is_wide);
+      return bits == 4 && !has_offsets && !rotated && has_groups;
+    }
+    if (has_spans()) {
+      const bool divides_slab = span_blocks > 0 && 4 % span_blocks == 0;
+      return bits == 3 - has_offsets && group_size == 16 && !rotated && divides_slab;
     }
     if (bits == 4 || bits == 5) return group_size == 32;
     return !has_offsets && (bits == 6 ? group_size == 16 : bits == 8 || bits == 16);
@@ -81,15 +99,22 @@ struct WeightFormat {
   EBBTIDE_INLINE constexpr int group_lines() const { return group_size * bits / 32; }
   EBBTIDE_INLINE constexpr int block_groups() const { return kBlockInputs / group_size; }
   EBBTIDE_INLINE constexpr int block_lines() const {
-    if (!is_grouped() || has_table) return code_lines();
+    if (!is_grouped() || has_byte_scales()) return code_lines();
+    if (has_spans()) return 1 + code_lines();
     return code_lines() + (block_groups() * (1 + has_offsets) >> spans_blocks) / 2;
   }
   // That so many blocks take, after the header.
   EBBTIDE_INLINE constexpr int lines_of(int num_blocks) const {
-    const int shared = has_table ? divide_up(num_blocks * block_groups(), kScalesPerWord) : 0;
-    return num_blocks * block_lines() + shared;
+    const int own = num_blocks * block_lines();
+    if (has_spans()) return own + divide_up(num_blocks, span_blocks) * unit_lines();
+    return own + (has_byte_scales() ? divide_up(num_blocks * block_groups(), kScalesPerWord) : 0);
   }
-  // With a table: from one word of scales to the next.
+  EBBTIDE_INLINE constexpr int unit_lines() const { return 1 + has_offsets; }  // of a span
+  // Where this block of a format with spans starts, after the header.
+  EBBTIDE_INLINE constexpr int block_start(int index) const {
+    return index * block_lines() + (index / span_blocks + 1) * unit_lines();
+  }
+  // With byte scales: from one word of scales to the next.
   EBBTIDE_INLINE constexpr int frame_lines() const { return 1 + kScalesPerWord * group_lines(); }
   EBBTIDE_INLINE constexpr int lines_for(int num_inputs) const {
     if (!is_integer()) return round_up(divide_up(num_inputs, 2), kPairsMultiple);
@@ -121,6 +146,20 @@ EBBTIDE_INLINE void for_each_code_piece(const WeightFormat& format, int quad, co
     const int shift = format.bits + first_bit - word * spare_bits;
     piece(word, shift, ((0xffu & ~code_mask) >> shift & code_mask) * kEachByte);
   }
+}
+
+// The same for 2 and 3 bits, where the word counts from a block's start. Each group has a word of
+// its own. With 3 bits it also has half of each byte of a word that it shares with a neighbour,
+// which `piece` is to shift by its last argument first.
+template <class Piece>
+EBBTIDE_INLINE void for_each_narrow_piece(int bits, unsigned group, int quad, const Piece& piece) {
+  constexpr uint32_t kEachByte = 0x01010101u;
+  const unsigned own = 1 + group, shared = 5 + group / 2, half = group % 2 * 4;
+  if (bits == 2) return piece(own, 2 * quad, 3 * kEachByte, 0u);
+  if (quad < 2) return piece(own, 3 * quad, 7 * kEachByte, 0u);
+  if (quad == 3) return piece(shared, 0, 7 * kEachByte, half);
+  piece(own, 5, 6 * kEachByte, 0u);
+  piece(shared, 3, kEachByte, half);
 }
 
 // Weights as [strip of the panel][panel][line][output of the strip], padded with zeros. A thread

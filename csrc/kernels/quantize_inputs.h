@@ -1,6 +1,7 @@
 // Rounds one token's activations to the bytes that meet integer weights.
 #pragma once
 
+#include "kernels/code_groups.h"
 #include "kernels/rotation.h"
 
 namespace ebbtide::EBBTIDE_ISA {
@@ -86,7 +87,7 @@ inline Block gather_block(const Activation* input, const PackedMatrix& weight, i
 template <int kGroupSize>
 void quantize_groups(const Activation* input, const PackedMatrix& weight, char* output) {
   constexpr int kGroupVectors = kGroupSize / kLanes;
-  const int middle_code = weight.format.middle();
+  const int middle_code = middle_of(weight.format);
   for (int index = 0; index < weight.num_blocks(); ++index) {
     const Block block = weight.input_order
                             ? gather_block(input, weight, index)

@@ -119,7 +119,7 @@ void multiply_widened_panel(const MatmulTask& task, const Finish& finish) {
 
   for (int first = 0; first < num_blocks; first += slab_blocks) {
     const uint32_t* stored = task.weight.panel(task.panel) + kStripWidth + first * block_words;
-    const PackedGroup<kBits> packed = {stored, strip_stride, block_words, 0};
+    const PackedGroup<kBits> packed = {{}, stored, strip_stride, block_words, 0};
     const int count = smaller(slab_blocks, num_blocks - first);
     const int num_groups = count * kBlockQuads / kGroupQuads;
     const bool is_last = first + count == num_blocks;

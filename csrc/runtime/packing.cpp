@@ -67,14 +67,16 @@ void encode_codes(const uint8_t* codes, uint32_t* words) {
   }
 }
 
-auto code_encoder(const WeightFormat& format) {
+using CodeEncoder = void (*)(const uint8_t* codes, uint32_t* words);  // of one group
+
+CodeEncoder code_encoder(const WeightFormat& format) {
   if (format.bits == 4) return encode_codes<4, 32>;
   return format.bits == 5 ? encode_codes<5, 32> : encode_codes<6, 16>;
 }
 
 // A last block with too few groups keeps scales of zero for the rest.
 void encode_groups(const uint8_t* codes, const float* scales, const float* offsets, int num_groups,
-                   const WeightFormat& format, uint32_t* words) {
+                   const WeightFormat& format, CodeEncoder encode, uint32_t* words) {
   constexpr float kLargestMultiple = 32767;
   float largest = 0;
   for (int group = 0; group < num_groups; ++group) {
@@ -83,6 +85,7 @@ void encode_groups(const uint8_t* codes, const float* scales, const float* offse
   words[0] = std::bit_cast<uint32_t>(largest / kLargestMultiple);
 
   const int block_groups = format.block_groups();
+  const int group_bytes = format.group_size >> format.has_table;
   uint32_t* block = words + format.header_lines();
   const auto put_multiple = [&](int number, float value) {
     const int index = number >> format.spans_blocks;
@@ -91,8 +94,8 @@ void encode_groups(const uint8_t* codes, const float* scales, const float* offse
   };
   for (int first = 0; first < num_groups; first += block_groups, block += format.block_lines()) {
     const int count = std::min(block_groups, num_groups - first);
-    for (int group = 0; group < count; ++group, codes += format.group_size) {
-      code_encoder(format)(codes, block + group * format.group_lines());
+    for (int group = 0; group < count; ++group, codes += group_bytes) {
+      encode(codes, block + group * format.group_lines());
       put_multiple(group, scales[first + group]);
       if (offsets) put_multiple(block_groups + group, offsets[first + group]);
     }
@@ -133,6 +136,11 @@ void part_neighbours(const uint8_t* codes, uint32_t* words) {
 }
 
 template <int kGroupSize>
+void copy_codes(const uint8_t* codes, uint32_t* words) {
+  std::memcpy(words, codes, kGroupSize / 2);
+}
+
+template <int kGroupSize>
 void encode_table_codes(const uint8_t* codes, bool are_neighbours, int num_groups,
                         uint32_t* words) {
   constexpr WeightFormat kFormat = {.bits = 4, .group_size = kGroupSize, .has_table = true};
@@ -143,7 +151,23 @@ void encode_table_codes(const uint8_t* codes, bool are_neighbours, int num_group
     if (are_neighbours) {
       part_neighbours<kGroupSize>(codes, to);
     } else {
-      std::memcpy(to, codes, kGroupSize / 2);
+      copy_codes<kGroupSize>(codes, to);
+    }
+  }
+}
+
+template <int kBits>
+void encode_narrow_block(const uint8_t* codes, const float* scales, const float* offsets,
+                         uint32_t* block) {
+  for (int group = 0; group < 4; ++group) {
+    const int multiples = int(scales[group]) | (offsets ? int(offsets[group]) << 4 : 0);
+    block[0] |= uint32_t(uint8_t(multiples)) << 8 * group;
+    for (int quad = 0; quad < 4; ++quad, codes += 4) {
+      uint32_t four;
+      std::memcpy(&four, codes, sizeof four);
+      for_each_narrow_piece(kBits, group, quad, [&](int word, int shift, uint32_t mask, int half) {
+        block[word] |= (four & mask) << (half + shift);
+      });
     }
   }
 }
@@ -170,7 +194,8 @@ void pack_rows(const Kernels& kernels, const uint16_t* rows, RowRun run,
   pack_encoded(run, matrix, [&](int row, uint32_t* words) {
     kernels.integers->round_to_groups(rows + row * width, width, format, codes.data(),
                                       scales.data());
-    encode_groups(codes.data(), scales.data(), nullptr, scales.size(), format, words);
+    encode_groups(codes.data(), scales.data(), nullptr, scales.size(), format, code_encoder(format),
+                  words);
   });
 }
 
@@ -180,7 +205,27 @@ void pack_groups(const uint8_t* codes, const float* scales, const float* offsets
   const size_t num_groups = width / matrix.format.group_size;
   pack_encoded(run, matrix, [&](int row, uint32_t* words) {
     encode_groups(codes + row * width, scales + row * num_groups,
-                  offsets ? offsets + row * num_groups : nullptr, num_groups, matrix.format, words);
+                  offsets ? offsets + row * num_groups : nullptr, num_groups, matrix.format,
+                  code_encoder(matrix.format), words);
+  });
+}
+
+void pack_spans(const uint8_t* codes, const float* scales, const float* offsets, const float* units,
+                RowRun run, const PackedMatrix& matrix) {
+  const WeightFormat& format = matrix.format;
+  const int num_blocks = matrix.num_blocks(), num_units = format.unit_lines();
+  const auto encode = format.bits == 2 ? encode_narrow_block<2> : encode_narrow_block<3>;
+  pack_encoded(run, matrix, [&](size_t row, uint32_t* words) {
+    words[0] = std::bit_cast<uint32_t>(1.0f);
+    for (int index = 0; index < num_blocks; ++index) {
+      const size_t number = row * num_blocks + index, group = number * format.block_groups();
+      uint32_t* block = words + format.header_lines() + format.block_start(index);
+      if (index % format.span_blocks == 0) {
+        std::memcpy(block - num_units, units + number * num_units, num_units * sizeof(float));
+      }
+      encode(codes + number * kBlockInputs, scales + group, offsets ? offsets + group : nullptr,
+             block);
+    }
   });
 }
 
@@ -191,8 +236,16 @@ void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* s
   const auto encode = format.group_size == 16 ? encode_table_codes<16> : encode_table_codes<32>;
   pack_encoded(run, matrix, [&](size_t row, uint32_t* words) {
     const float factor = factors ? factors[row] : 1;
-    encode_table_scales(scales + row * num_groups, num_groups, factor, format, words);
-    encode(codes + row * (matrix.num_inputs / 2), are_neighbours, num_groups, words);
+    const uint8_t* row_codes = codes + row * (matrix.num_inputs / 2);
+    const float* row_scales = scales + row * num_groups;
+    if (format.table_is_wide) {
+      encode_groups(row_codes, row_scales, nullptr, num_groups, format,
+                    are_neighbours ? part_neighbours<32> : copy_codes<32>, words);
+      words[0] = std::bit_cast<uint32_t>(std::bit_cast<float>(words[0]) * factor);
+      return;
+    }
+    encode_table_scales(row_scales, num_groups, factor, format, words);
+    encode(row_codes, are_neighbours, num_groups, words);
   });
 }
 

@@ -32,9 +32,14 @@ void pack_rows(const Kernels&, const uint16_t* rows, RowRun, const PackedMatrix&
 void pack_groups(const uint8_t* codes, const float* scales, const float* offsets, RowRun,
                  const PackedMatrix&);
 
+// The same for 2 or 3 bits, with whole blocks. Scales and offsets are whole multiples of `units`,
+// which has those of its span for each block.
+void pack_spans(const uint8_t* codes, const float* scales, const float* offsets, const float* units,
+                RowRun, const PackedMatrix&);
+
 // The same for a format with a table, with two codes to a byte, the earlier in its low half. They
-// are those of neighbouring inputs, or else half a group apart. Scales may not be negative, and
-// keep 3 bits of fraction. With `factors`, each row is multiplied by its own.
+// are those of neighbouring inputs, or else half a group apart. Byte scales may not be negative,
+// and keep 3 bits of fraction. With `factors`, each row is multiplied by its own.
 void pack_table_groups(const uint8_t* codes, bool are_neighbours, const float* scales,
                        const float* factors, RowRun, const PackedMatrix&);
 

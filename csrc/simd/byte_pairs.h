@@ -9,7 +9,9 @@ EBBTIDE_INLINE Ints dot_bytes(Ints a, Ints b, Ints sum) {
   return sum + multiply_halves(multiply_bytes(a, b), Ints{} + 0x00010001);
 }
 
-// A group of codes of 4 to 6 bits, counted from their middle value, sums to less than 2^15 in each
+constexpr bool kHasNarrowSums = true;
+
+// A group of codes of 2 to 6 bits, counted from their middle value, sums to less than 2^15 in each
 // half of a lane. Its sum is so widened only once, by the multiplication with its scale.
 EBBTIDE_INLINE Ints dot_codes(Ints codes, Ints inputs, Ints sum) {
   return (Ints)((WideHalves)sum + (WideHalves)multiply_bytes(codes, inputs));
@@ -25,6 +27,10 @@ EBBTIDE_INLINE Ints as_group_scale(Ints scale) {
 
 EBBTIDE_INLINE Floats scaled_group_sum(Ints sum, Ints scale) {
   return to_floats(multiply_halves(sum, scale));
+}
+
+EBBTIDE_INLINE Floats widened_group_sum(Ints sum) {
+  return scaled_group_sum(sum, Ints{} + 0x00010001);
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

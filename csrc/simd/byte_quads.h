@@ -3,6 +3,8 @@
 
 namespace ebbtide::EBBTIDE_ISA {
 
+constexpr bool kHasNarrowSums = false;
+
 EBBTIDE_INLINE Ints dot_codes(Ints codes, Ints inputs, Ints sum) {
   return dot_bytes(codes, inputs, sum);
 }
@@ -16,5 +18,7 @@ EBBTIDE_INLINE Ints as_group_scale(Ints scale) { return (Ints)to_floats(scale); 
 EBBTIDE_INLINE Floats scaled_group_sum(Ints sum, Ints scale) {
   return to_floats(sum) * (Floats)scale;
 }
+
+EBBTIDE_INLINE Floats widened_group_sum(Ints sum) { return to_floats(sum); }
 
 }  // namespace ebbtide::EBBTIDE_ISA

@@ -66,6 +66,7 @@ struct Weights {
     for (float& scale : scales) {
       scale = 8.0f + random() % num_fractions;
       scale = std::ldexp(scale, -10 - int(random() % 11));
+      if (packed.format.table_is_wide && random() % 2) scale = -scale;
     }
     for (int row = 0; row < num_outputs; ++row) scales[row * width / size + row % 3] = 1e-20f;
     std::vector<float> factors;  // of few bits, so that the products stay exact
@@ -79,6 +80,37 @@ struct Weights {
     }
     pack_table_groups(bytes.data(), are_neighbours, scales.data(), factors.data(),
                       {0, num_outputs, {}}, packed);
+  }
+
+  // Random codes and multiples, but the first two rows hold only the extremes of both.
+  void fill_spans() {
+    const WeightFormat& format = packed.format;
+    const size_t width = packed.num_inputs, num_blocks = packed.num_blocks();
+    std::mt19937 random(6);
+    const auto draw = [&](size_t at, int lowest, int count) {
+      return lowest + int(at < width ? count - 1 : at < 2 * width ? 0 : random() % count);
+    };
+    const size_t num_units = format.unit_lines();
+    std::vector<float> units = random_values(num_outputs * num_blocks * num_units, 7, 0.01f);
+    std::vector<float> scales, offsets;
+    std::vector<uint8_t> codes;
+    for (size_t at = 0; at < num_outputs * width; ++at) {
+      const size_t block = at / kBlockInputs;
+      float* unit = &units[block * num_units];
+      if (at % kBlockInputs == 0 && block % num_blocks % format.span_blocks > 0) {
+        std::copy(unit - num_units, unit, unit);
+      }
+      if (at % format.group_size == 0) {
+        scales.push_back(format.has_offsets ? draw(at, 0, 16) : draw(at, -128, 256));
+        offsets.push_back(draw(at, 0, 16));
+      }
+      codes.push_back(draw(at, 0, 1 << format.bits));
+      plain.push_back(format.has_offsets
+                          ? unit[0] * scales.back() * codes.back() + unit[1] * offsets.back()
+                          : unit[0] * scales.back() * (codes.back() - 4));
+    }
+    pack_spans(codes.data(), scales.data(), format.has_offsets ? offsets.data() : nullptr,
+               units.data(), {0, num_outputs, {}}, packed);
   }
 
   int num_outputs;
@@ -196,6 +228,42 @@ KERNEL_TEST(a_table_with_groups_of_16_gives_exact_products_and_embeddings) {
     weights.fill_through_table(/*are_neighbours=*/num_rows != 2, 8);
     CHECK(embedding_error(kernels, weights) < 1e-9);
     check_product(kernels, weights, exact_inputs(num_rows, width), 1e-6);
+  }
+}
+
+// The widest levels are at codes 7 and 15. Its scales keep 15 bits of their row's largest.
+KERNEL_TEST(a_wide_table_gives_exact_products_and_embeddings) {
+  constexpr WeightFormat kFormat = {
+      .bits = 4,
+      .group_size = 32,
+      .has_table = true,
+      .levels = {-127, -104, -83, -65, -49, -35, -17, 127, 1, 13, 0, 38, 53, 64, 95, -128},
+      .table_is_wide = true};
+  static_assert(kFormat.has_kernel());
+  for (const int num_rows : {1, 2, 3, 4, 5, 6, 7, 17}) {
+    const int width = 320 + num_rows % 2 * 32;
+    Weights weights(kFormat, 70, width);
+    weights.fill_through_table(/*are_neighbours=*/num_rows % 3 == 0, 8);
+    CHECK(embedding_error(kernels, weights) < 1e-4);
+    check_product(kernels, weights, exact_inputs(num_rows, width), 1e-4);
+  }
+}
+
+// The widths end within a span and within a slab, and at the end of both.
+KERNEL_TEST(two_and_three_bits_give_exact_products_and_embeddings) {
+  for (const int bits : {2, 3}) {
+    for (const int num_rows : {1, 2, 3, 4, 5, 6, 7, 11, 17}) {
+      const WeightFormat format = {.bits = bits,
+                                   .group_size = 16,
+                                   .has_offsets = bits == 2,
+                                   .span_blocks = 1 << (num_rows + 1) % 3};
+      CHECK(format.has_kernel());
+      const int width = 320 + num_rows % 4 * 64;
+      Weights weights(format, 70, width);
+      weights.fill_spans();
+      CHECK(embedding_error(kernels, weights) < 1e-7);
+      check_product(kernels, weights, exact_inputs(num_rows, width), 1e-6);
+    }
   }
 }
 

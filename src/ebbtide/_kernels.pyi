@@ -28,6 +28,8 @@ class WeightFormat:
         rotated: bool = False,
         levels: Sequence[int] = (),
         spans_blocks: bool = False,
+        table_is_wide: bool = False,
+        span_blocks: int = 0,
     ) -> None: ...
     @property
     def bits(self) -> int: ...
@@ -65,6 +67,7 @@ class PackedMatrix:
         codes: ByteArray,
         scales: Float32Array,
         offsets: Float32Array | None,
+        units: Float32Array | None,
         first_row: int,
         placement: Placement,
     ) -> None: ...

@@ -107,7 +107,11 @@ def test_integer_formats_lose_no_more_when_split(ranks, family, options, tmp_pat
     assert 0.5 < loss(2) / loss(1) < 1.2
 
 
-@pytest.mark.parametrize("stored", [Type.Q8_0, Type.Q4_1, Type.Q4_K, Type.Q6_K], ids=str)
+@pytest.mark.parametrize(
+    "stored",
+    [Type.Q8_0, Type.Q4_1, Type.Q4_K, Type.Q6_K, Type.Q2_K, Type.Q3_K, Type.IQ4_XS],
+    ids=str,
+)
 def test_a_gguf_files_blocks_are_cut_between_their_groups(ranks, stored, tmp_path):
     """Each rank has half a block of a K-quant."""
     source = save_family(tmp_path / "source", "llama", num_heads=8, hidden_size=256)

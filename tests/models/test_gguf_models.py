@@ -6,6 +6,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.backends.cpu.formats import format_of
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.batch.identity import describe_model
@@ -18,6 +19,8 @@ from ebbtide.weights.files import locate_model
 from tests.checkpoints import write_checkpoint
 from tests.families import load_reference, save_family
 from tests.gguf_files import convert, converted, write_gguf
+
+KEPT_SMALL_TYPES = (Type.Q2_K, Type.Q3_K, Type.IQ4_NL, Type.IQ4_XS)
 
 LENGTH = 60
 TOKEN_IDS = np.random.default_rng(0).integers(300, size=LENGTH)
@@ -120,14 +123,13 @@ def test_llm_takes_all_that_it_needs_from_the_file(tiny_llama, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "changes", "notice"),
     [
-        (Type.Q4_0, {"quantization": "int8"}, "100% of its weights in 4 to 6 bits"),
+        (Type.Q4_0, {"quantization": "int8"}, "100% of its weights in 2 to 6 bits"),
         (Type.Q4_0, {"load_format": "dummy"}, "dummy weights are bf16"),
         (Type.F16, {}, "F16 weights, which are rounded to bf16"),
         (Type.Q8_0, {"quantization": "int4"}, ""),
         (Type.Q4_0, {}, ""),
         (Type.Q4_1, {}, ""),
-        (Type.IQ4_NL, {}, "weights in IQ4_NL that are widened as they load"),
-        (Type.IQ4_NL, {"quantization": "int4"}, ""),
+        (Type.IQ4_NL, {}, ""),
         (lambda name: Type.Q4_1 if "ffn_up" in name else Type.Q4_0, {}, "in Q4_0, Q4_1 that"),
     ],
 )
@@ -150,7 +152,21 @@ def test_smollm3s_layers_without_rope_are_those_that_the_file_lists(tmp_path):
     assert distance(logits(path), logits(source)) < 0.005
 
 
-@pytest.mark.parametrize("stored", [Type.Q3_K, Type.IQ2_XS, Type.IQ3_S], ids=str)
+@pytest.mark.parametrize("stored", [*KEPT_SMALL_TYPES, Type.IQ2_XS], ids=str)
+def test_a_small_type_takes_about_its_size_on_disk_or_gets_a_notice(stored, tmp_path, caplog):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+    path = convert(write_checkpoint(tmp_path / "source", **sizes), tmp_path / "m.gguf", stored)
+    settings = ModelSettings(str(path))
+    model = build_model(locate_model(settings, with_weights=True), settings)
+    on_disk = next(t.n_bytes for t in gguf.GGUFReader(path).tensors if "ffn_down" in t.name)
+    down = next(each for op in model.ops for each in op.products if each.role == "mlp_down")
+    in_memory = 4 * 256 * format_of(down, down.parts, None).lines_for(512)
+    is_kept = stored in KEPT_SMALL_TYPES
+    assert (in_memory <= 1.15 * on_disk) == is_kept
+    assert (f"weights in {stored.name} that are widened as they load" in caplog.text) != is_kept
+
+
+@pytest.mark.parametrize("stored", [*KEPT_SMALL_TYPES, Type.IQ2_XS, Type.IQ3_S], ids=str)
 def test_experts_in_a_small_type_keep_their_values(stored, tmp_path):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
     source = save_family(tmp_path / "source", "qwen3_moe", mlp_only_layers=[], **sizes)

@@ -22,6 +22,7 @@ from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
 from ebbtide.weights.gguf.model import open_gguf
 from ebbtide.weights.gguf.tensors import QuantizedMatrix
 from ebbtide.weights.stored import StoredFile
+from ebbtide.weights.views import alternate_rows, columns_of, row_runs
 from tests.gguf_files import convert, converted, write_gguf
 
 TOKENS = "tokenizer.ggml.tokens"
@@ -64,12 +65,30 @@ def test_each_type_reads_as_the_gguf_package_does(stored, tmp_path):
     assert tensor.read(9, 9).shape == (0, 512)
     assert is_grouped(tensor) == (stored.name not in ("F32", "F16", "BF16"))
     if is_grouped(tensor) and not tensor.group_format.levels:
-        form, rows = tensor.group_format, tensor.read_groups(2, 9)
+        form = tensor.group_format.without_spans
+        rows = tensor.read_groups(2, 9).without_spans(tensor.group_format)
         assert rows.codes.max() < 2**form.bits
         assert (rows.offsets is not None) == form.has_offsets
         weights = (rows.codes - 2.0 ** (form.bits - 1)) * rows.scales.repeat(form.group_size, 1)
         weights += rows.offsets.repeat(form.group_size, 1) if form.has_offsets else 0
         np.testing.assert_allclose(weights, expected, atol=slack)
+
+
+@pytest.mark.parametrize("stored", [Type.Q2_K, Type.Q3_K], ids=lambda stored: stored.name)
+@pytest.mark.parametrize(
+    ("start", "stop", "span_blocks"), [(256, 768, 4), (384, 768, 2), (192, 384, 1), (96, 192, 0)]
+)
+def test_columns_keep_their_values_in_the_longest_spans_that_they_can(
+    stored, start, stop, span_blocks, tmp_path
+):
+    values = np.random.default_rng(0).standard_normal((9, 768), np.float32)
+    path = write_gguf(tmp_path / "m.gguf", {}, {"output.weight": values}, stored)
+    expected = gguf.dequantize(gguf.GGUFReader(path).tensors[0].data, stored)
+    tensor = GgufCheckpoint(open_gguf(path)).take("output.weight", 9, 768)
+    part = alternate_rows(columns_of(row_runs(tensor, [5, 0], 4), start, stop))[1]
+    assert part.group_format.span_blocks == span_blocks
+    found = part.read_groups(0, 4).values(part.group_format)
+    np.testing.assert_array_equal(found, expected[[6, 8, 1, 3], start:stop])
 
 
 @pytest.mark.parametrize("name", PLAIN_TYPES)

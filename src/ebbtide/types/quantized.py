@@ -38,19 +38,39 @@ class InputOrder:
 
 @dataclass(frozen=True, slots=True)
 class GroupFormat:
-    """A weight is scale * (code - 2 ** (bits - 1)) + offset. A group of inputs shares those two.
+    """A weight is scale * (code - middle) + offset. A group of inputs shares those two.
 
     With `levels`, it is scale * levels[code], and a byte holds two codes, the earlier in its low
-    half. Such scales are not negative, and have at most 3 bits of fraction.
+    half. Unless the table is wide, such scales are not negative, and have at most 3 bits of
+    fraction.
+
+    With 2 or 3 bits, scales and offsets are small whole multiples of units that a span shares:
+    0 to 15 with 2 bits, and -128 to 127 with 3.
     """
 
-    bits: Literal[4, 5, 6, 8]
+    bits: Literal[2, 3, 4, 5, 6, 8]
     group_size: Literal[16, 32]
-    has_offsets: bool  # below 8 bits, only with groups of 32
+    has_offsets: bool  # with 2 bits; optional with 4, 5 and 8
     levels: tuple[int, ...] = ()  # one for each 4-bit code
     pairs_neighbours: bool = False  # in a byte; otherwise its codes are half a group apart
     spans_blocks: bool = False  # the groups of each BLOCK_INPUTS have one scale and one offset
     order: InputOrder | None = None
+    span_blocks: int = 0  # of BLOCK_INPUTS each; only with 2 or 3 bits
+
+    @property
+    def middle(self) -> int:
+        return 0 if self.bits == 2 else 1 << self.bits - 1
+
+    @property
+    def table_is_wide(self) -> bool:
+        return any(not -16 <= level < 16 for level in self.levels)
+
+    @property
+    def without_spans(self) -> "GroupFormat":
+        """The narrowest format that holds the same weights in groups that stand alone."""
+        if not self.span_blocks:
+            return self
+        return GroupFormat(8 if self.has_offsets else 6, self.group_size, self.has_offsets)
 
     @property
     def codes_per_byte(self) -> int:
@@ -65,16 +85,29 @@ class GroupedRows:
     scales: Float32Array  # [rows, groups]
     offsets: Float32Array | None  # [rows, groups]
     factors: Float32Array | None = None  # [rows, 1], which multiply the scales of `levels`
+    # [rows, blocks, 1 or 2]: what the scales of a block's span count in, and then its offsets.
+    units: Float32Array | None = None
+
+    def without_spans(self, group_format: GroupFormat) -> "GroupedRows":
+        """The same weights in `group_format.without_spans`."""
+        if self.units is None:
+            return self
+        units = self.units.repeat(BLOCK_INPUTS // group_format.group_size, axis=1)
+        codes = self.codes + np.uint8(group_format.without_spans.middle - group_format.middle)
+        offsets = None if self.offsets is None else self.offsets * units[..., 1]
+        return GroupedRows(codes, self.scales * units[..., 0], offsets)
 
     def values(self, group_format: GroupFormat) -> Float32Array:
         """[rows, inputs], with the inputs in the order of the codes."""
+        if self.units is not None:
+            return self.without_spans(group_format).values(group_format.without_spans)
         size = group_format.group_size
         if group_format.levels:
             run = 1 if group_format.pairs_neighbours else size // 2
             both = self.codes.reshape(-1, run)
             values = np.array(group_format.levels, np.float32)[np.hstack([both & 15, both >> 4])]
         else:
-            centred = (self.codes - np.uint8(2 ** (group_format.bits - 1))).view(np.int8)
+            centred = (self.codes - np.uint8(group_format.middle)).view(np.int8)
             values = centred.astype(np.float32)
         values = values.reshape(-1, size)
         scales = self.scales if self.factors is None else self.scales * self.factors

@@ -90,7 +90,7 @@ class TensorType:
     block: np.dtype[Any]  # for a float type, one value
     block_size: int = 1  # weights
     group_format: GroupFormat | None = None
-    unpack: Callable[[Any], Any] | None = None  # turns blocks into flat codes, scales and offsets
+    unpack: Callable[[Any], Any] | None = None  # turns blocks into flat codes and their scales
 
     def num_bytes(self, num_weights: int) -> int:
         return num_weights // self.block_size * self.block.itemsize

@@ -206,10 +206,11 @@ class _AlternateRows(_Part):
 class _GroupedAlternateRows(_AlternateRows):
     def read_groups(self, start: int, stop: int) -> GroupedRows:
         rows = cast(GroupedSource, self.source).read_groups(2 * start, 2 * stop)
-        offsets, factors = (
-            None if each is None else self._chosen(each) for each in (rows.offsets, rows.factors)
+        others = (
+            None if each is None else self._chosen(each)
+            for each in (rows.offsets, rows.factors, rows.units)
         )
-        return GroupedRows(self._chosen(rows.codes), self._chosen(rows.scales), offsets, factors)
+        return GroupedRows(self._chosen(rows.codes), self._chosen(rows.scales), *others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,11 +230,13 @@ def _joined(parts: Sequence[NDArray[_Value]]) -> NDArray[_Value]:
 def _stacked(parts: Sequence[GroupedRows]) -> GroupedRows:
     offsets = [part.offsets for part in parts if part.offsets is not None]
     factors = [part.factors for part in parts if part.factors is not None]
+    units = [part.units for part in parts if part.units is not None]
     return GroupedRows(
         _joined([part.codes for part in parts]),
         _joined([part.scales for part in parts]),
         _joined(offsets) if offsets else None,
         _joined(factors) if factors else None,
+        _joined(units) if units else None,
     )
 
 
@@ -263,18 +266,25 @@ class _GroupedColumns(_Columns):
     @property
     def group_format(self) -> GroupFormat:
         whole = super().group_format
-        keeps_blocks = math.gcd(self.size, *self.starts) % BLOCK_INPUTS == 0
-        return whole if keeps_blocks else replace(whole, spans_blocks=False)
+        num_blocks, rest = divmod(math.gcd(self.size, *self.starts), BLOCK_INPUTS)
+        if rest:
+            return replace(whole.without_spans, spans_blocks=False)
+        if whole.span_blocks:
+            return replace(whole, span_blocks=math.gcd(whole.span_blocks, num_blocks))
+        return whole
 
     def read_groups(self, start: int, stop: int) -> GroupedRows:
-        size = self.group_format.group_size
+        source, own = cast(GroupedSource, self.source), self.group_format
         parts = []
         for run in self._runs(start, stop):
-            rows = cast(GroupedSource, self.source).read_groups(*run)
-            codes = self._chosen(rows.codes, self.group_format.codes_per_byte)
-            scales = self._chosen(rows.scales, size)
-            offsets = None if rows.offsets is None else self._chosen(rows.offsets, size)
-            parts.append(GroupedRows(codes, scales, offsets, rows.factors))
+            rows = source.read_groups(*run)
+            if not own.span_blocks:
+                rows = rows.without_spans(source.group_format)
+            codes = self._chosen(rows.codes, own.codes_per_byte)
+            scales = self._chosen(rows.scales, own.group_size)
+            offsets = None if rows.offsets is None else self._chosen(rows.offsets, own.group_size)
+            units = None if rows.units is None else self._chosen(rows.units, BLOCK_INPUTS)
+            parts.append(GroupedRows(codes, scales, offsets, rows.factors, units))
         return _stacked(parts)
 
 

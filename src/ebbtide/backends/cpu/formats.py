@@ -45,6 +45,8 @@ def format_of(
             group_format.has_offsets,
             levels=group_format.levels,
             spans_blocks=group_format.spans_blocks,
+            table_is_wide=group_format.table_is_wide,
+            span_blocks=group_format.span_blocks,
         )
     if quantization == "int4":
         return _FIVE_BITS if weight.role in _SENSITIVE_ROLES else _FOUR_BITS

@@ -260,7 +260,9 @@ class PackedWeights:
                     rows.codes, are_neighbours, rows.scales, rows.factors, first, placement
                 )
             else:
-                packed.pack_groups(rows.codes, rows.scales, rows.offsets, first, placement)
+                packed.pack_groups(
+                    rows.codes, rows.scales, rows.offsets, rows.units, first, placement
+                )
 
 
 def _cpu_seconds_of(job: Callable[[], None]) -> float:

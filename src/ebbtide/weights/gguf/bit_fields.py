@@ -13,6 +13,8 @@ from ebbtide.types.arrays import ByteArray, Float32Array
 Blocks: TypeAlias = np.typing.NDArray[np.void]
 # Flat codes, scales and offsets, with the meaning that `GroupFormat` gives them.
 Groups: TypeAlias = tuple[ByteArray, Float32Array, Float32Array | None]
+# With 2 or 3 bits: those, and the units of each block of the file, as [blocks, 1 or 2].
+Spans: TypeAlias = tuple[ByteArray, Float32Array, Float32Array | None, Float32Array]
 
 
 def bytes_of(blocks: Blocks, field: str) -> ByteArray:

@@ -1,11 +1,11 @@
 """GGUF's tensor types, and how the blocks of the quantised ones unpack into codes and scales.
 
-Each unpacks exactly, into the narrowest groups that a kernel takes. Where no kernel of 4 to 6 bits
+Each unpacks exactly, into the narrowest groups that a kernel takes. Where no kernel of 2 to 6 bits
 holds a type, it unpacks into 8 bits, which a backend rounds again.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from ebbtide.types.arrays import Float32Array
 from ebbtide.types.quantized import GroupFormat
 from ebbtide.weights import mxfp4
 from ebbtide.weights.gguf import codebooks
-from ebbtide.weights.gguf.bit_fields import Blocks, Groups, bytes_of, floats_of, spread
+from ebbtide.weights.gguf.bit_fields import Blocks, Groups, Spans, bytes_of, floats_of, spread
 from ebbtide.weights.stored import FLOAT_TYPES, TensorType
 
+_Unpack: TypeAlias = Callable[[Blocks], Groups | Spans]
+
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_IQ4_CODES = bytes(128 + level for level in _IQ4_LEVELS).ljust(256)
 
 
 def _small_block(blocks: Blocks) -> Groups:
@@ -66,26 +67,25 @@ def _tq1_0(blocks: Blocks) -> Groups:
     return np.hstack(runs).reshape(-1) + 7, floats_of(blocks, "scale").repeat(8), None
 
 
-def _q2_k(blocks: Blocks) -> Groups:
+def _q2_k(blocks: Blocks) -> Spans:
     """Sixteen groups, each with a 4-bit multiple of the block's scale and one of its depth."""
     codes = spread(bytes_of(blocks, "codes"), 2, run=32)
-    codes |= 0x80
     multiples = bytes_of(blocks, "multiples")
-    scales = (multiples & 15) * floats_of(blocks, "scale").repeat(16)
-    return codes, scales, (multiples >> 4) * -floats_of(blocks, "depth").repeat(16)
+    units = np.column_stack([floats_of(blocks, "scale"), -floats_of(blocks, "depth")])
+    return codes, (multiples & 15).astype(np.float32), (multiples >> 4).astype(np.float32), units
 
 
-def _q3_k(blocks: Blocks) -> Groups:
+def _q3_k(blocks: Blocks) -> Spans:
     codes = spread(bytes_of(blocks, "low"), 2, run=32)
     codes |= spread(bytes_of(blocks, "high"), 1, run=32, shift=2)
-    codes += 32 - 4  # from the middle of 3 bits to that of 6
-    return codes, _six_bit_scales(blocks, low_run=8, high_run=4, per_block=16), None
+    multiples = _six_bit_multiples(blocks, low_run=8, high_run=4)
+    return codes, multiples, None, floats_of(blocks, "scale")[:, None]
 
 
-def _six_bit_scales(blocks: Blocks, low_run: int, high_run: int, per_block: int) -> Float32Array:
+def _six_bit_multiples(blocks: Blocks, low_run: int, high_run: int) -> Float32Array:
     multiples = spread(bytes_of(blocks, "multiples_low"), 4, low_run)
     multiples |= spread(bytes_of(blocks, "multiples_high"), 2, high_run, shift=4)
-    return (multiples.view(np.int8) - 32) * floats_of(blocks, "scale").repeat(per_block)
+    return (multiples.view(np.int8) - 32).astype(np.float32)
 
 
 def _q4_k_or_q5_k(blocks: Blocks) -> Groups:
@@ -129,15 +129,18 @@ def _nvfp4(blocks: Blocks) -> Groups:
 
 def _iq4(blocks: Blocks) -> Groups:
     """IQ4_NL, and IQ4_XS, in which eight groups share a scale."""
-    indices = bytearray(spread(bytes_of(blocks, "codes"), 4, run=16))
-    codes = np.frombuffer(indices.translate(_IQ4_CODES), np.uint8)  # `take` would widen each index
-    if "multiples_low" not in (blocks.dtype.names or ()):
-        return codes, floats_of(blocks, "scale"), None
-    return codes, _six_bit_scales(blocks, low_run=1, high_run=1, per_block=8), None
+    scales = floats_of(blocks, "scale")
+    if "multiples_low" in (blocks.dtype.names or ()):
+        scales = _six_bit_multiples(blocks, low_run=1, high_run=1) * scales.repeat(8)
+    return bytes_of(blocks, "codes"), scales, None
 
 
 def _quantised(
-    name: str, size: int, groups: GroupFormat, unpack: Callable[[Blocks], Groups], layout: str
+    name: str,
+    size: int,
+    groups: GroupFormat,
+    unpack: _Unpack,
+    layout: str,
 ) -> TensorType:
     """`layout` has a block's fields in order: NAME:BYTES, or for a 16-bit float only its name."""
     parts = (field.partition(":") for field in layout.split())
@@ -145,6 +148,8 @@ def _quantised(
     return TensorType(name, np.dtype(fields), size, groups, unpack)
 
 
+_TWO, _THREE = GroupFormat(2, 16, True, span_blocks=4), GroupFormat(3, 16, False, span_blocks=4)
+_IQ4 = GroupFormat(4, 32, False, _IQ4_LEVELS)
 _FOUR, _FOUR_OFFSET = GroupFormat(4, 32, False), GroupFormat(4, 32, True)
 _FIVE, _FIVE_OFFSET = GroupFormat(5, 32, False), GroupFormat(5, 32, True)
 _SIX = GroupFormat(6, 16, False)
@@ -153,14 +158,14 @@ _E2M1, _E2M1_BY_16 = (
     GroupFormat(4, 32, False, mxfp4.LEVELS),
     GroupFormat(4, 16, False, mxfp4.LEVELS),
 )
-_QUANTISED = {
+_QUANTISED: dict[int, tuple[str, int, GroupFormat, _Unpack, str]] = {
     2: ("Q4_0", 32, _FOUR, _small_block, "scale low:16"),
     3: ("Q4_1", 32, _FOUR_OFFSET, _small_block, "scale minimum low:16"),
     6: ("Q5_0", 32, _FIVE, _small_block, "scale high:4 low:16"),
     7: ("Q5_1", 32, _FIVE_OFFSET, _small_block, "scale minimum high:4 low:16"),
     8: ("Q8_0", 32, _EIGHT, _q8_0, "scale codes:32"),
-    10: ("Q2_K", 256, GroupFormat(8, 16, True), _q2_k, "multiples:16 codes:64 scale depth"),
-    11: ("Q3_K", 256, _SIX, _q3_k, "high:32 low:64 multiples_low:8 multiples_high:4 scale"),
+    10: ("Q2_K", 256, _TWO, _q2_k, "multiples:16 codes:64 scale depth"),
+    11: ("Q3_K", 256, _THREE, _q3_k, "high:32 low:64 multiples_low:8 multiples_high:4 scale"),
     12: ("Q4_K", 256, _FOUR_OFFSET, _q4_k_or_q5_k, "scale depth multiples:12 low:128"),
     13: ("Q5_K", 256, _FIVE_OFFSET, _q4_k_or_q5_k, "scale depth multiples:12 high:32 low:128"),
     14: ("Q6_K", 256, _SIX, _q6_k, "low:128 high:64 multiples:16 scale"),
@@ -168,7 +173,7 @@ _QUANTISED = {
     17: ("IQ2_XS", 256, _EIGHT_BY_16, codebooks.iq2_xs, "scale words:64 multiples:8"),
     18: ("IQ3_XXS", 256, _SIX, codebooks.iq3_xxs, "scale indices:64 words:32"),
     19: ("IQ1_S", 256, _FOUR_OFFSET, codebooks.iq1_s, "scale indices:32 words:16"),
-    20: ("IQ4_NL", 32, _EIGHT, _iq4, "scale codes:16"),
+    20: ("IQ4_NL", 32, _IQ4, _iq4, "scale codes:16"),
     21: (
         "IQ3_S",
         256,
@@ -183,7 +188,7 @@ _QUANTISED = {
         codebooks.iq2_s,
         "scale indices:32 signs:32 high:8 multiples:8",
     ),
-    23: ("IQ4_XS", 256, _EIGHT, _iq4, "scale multiples_high:2 multiples_low:4 codes:128"),
+    23: ("IQ4_XS", 256, _IQ4, _iq4, "scale multiples_high:2 multiples_low:4 codes:128"),
     29: ("IQ1_M", 256, _SIX, codebooks.iq1_m, "indices:32 high:16 words:8"),
     34: ("TQ1_0", 256, _FOUR, _tq1_0, "first:32 second:16 last:4 scale"),
     35: ("TQ2_0", 256, _FOUR, _tq2_0, "codes:64 scale"),

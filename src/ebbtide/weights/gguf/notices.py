@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from ebbtide.config.model import ModelSettings
-from ebbtide.types.quantized import GroupFormat
+from ebbtide.types.quantized import BLOCK_INPUTS, GroupFormat
 from ebbtide.types.sizes import format_bytes
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor
@@ -34,7 +34,7 @@ def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
     notices = _growth_notices(model, settings)
     if settings.quantization is not None and num_narrow:
         notices.append(
-            f"{model.name} has {num_narrow / weights.total():.0%} of its weights in 4 to 6 bits. "
+            f"{model.name} has {num_narrow / weights.total():.0%} of its weights in 2 to 6 bits. "
             f"Quantization {settings.quantization} has no effect on those."
         )
     if is_float and settings.quantization is None:
@@ -75,5 +75,9 @@ def _bits_in_memory(kept: GroupFormat, settings: ModelSettings) -> float:
     """Of a weight, with its share of the scales."""
     if kept.bits == 8:
         return _INT4_BITS if settings.quantization == "int4" else 8
-    group_bits = 8 if kept.levels else 16 * (1 + kept.has_offsets)
+    if kept.span_blocks:
+        unit_bits = 32 * (1 + kept.has_offsets)
+        return kept.bits + 8 / kept.group_size + unit_bits / (kept.span_blocks * BLOCK_INPUTS)
+    has_byte_scales = kept.levels and not kept.table_is_wide
+    group_bits = 8 if has_byte_scales else 16 * (1 + kept.has_offsets)
     return kept.bits + group_bits / kept.group_size

@@ -7,7 +7,7 @@ import numpy as np
 
 from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
 from ebbtide.types.checks import shown
-from ebbtide.types.quantized import GroupedRows, GroupFormat
+from ebbtide.types.quantized import BLOCK_INPUTS, GroupedRows, GroupFormat
 from ebbtide.weights.damage import damaged
 from ebbtide.weights.stored import StoredTensor
 
@@ -51,18 +51,26 @@ class QuantizedMatrix(GgufTensor):
         num_groups = self.shape[1] // self.group_format.group_size
         factors = None if self.factors is None else self._row_factors(self.factors, start, stop)
         with np.errstate(invalid="ignore", over="ignore"):
-            codes, scales, offsets = self.type.unpack(blocks)
+            codes, scales, offsets, *span_units = self.type.unpack(blocks)
             scales = scales.reshape(-1, num_groups)
             offsets = None if offsets is None else offsets.reshape(-1, num_groups)
-            # The scales of a table have too few bits to take the factors in.
-            if factors is not None and not self.group_format.levels:
+            units = self._block_units(span_units[0]) if span_units else None
+            # Neither multiples of a unit nor the scales of a table can take the factors in.
+            if factors is not None and units is not None:
+                units, factors = units * factors[..., None], None
+            elif factors is not None and not self.group_format.levels:
                 offsets = None if offsets is None else offsets * factors
                 scales, factors = scales * factors, None
-        if not all(each is None or np.isfinite(each).all() for each in (scales, offsets, factors)):
+        floats = (scales, offsets, factors, units)
+        if not all(each is None or np.isfinite(each).all() for each in floats):
             problem = f"tensor {shown(self.name)} has a scale that is not a number"
             raise damaged(self.source.name, problem)
         code_bytes = self.shape[1] // self.group_format.codes_per_byte
-        return GroupedRows(codes.reshape(-1, code_bytes), scales, offsets, factors)
+        return GroupedRows(codes.reshape(-1, code_bytes), scales, offsets, factors, units)
+
+    def _block_units(self, span_units: Float32Array) -> Float32Array:
+        units = span_units.repeat(self.group_format.span_blocks, axis=0)
+        return units.reshape(-1, self.shape[1] // BLOCK_INPUTS, units.shape[1])
 
     def _row_factors(self, factors: StoredTensor, start: int, stop: int) -> Float32Array:
         """[rows, 1]."""
