@@ -35,7 +35,7 @@ from tests.quantized_files import quantize
 from tests.scheduler import schedules
 from tests.scheduler.beam_oracle import beams_of, transformers_beams
 from tests.scheduler.drafting import Drafting, any_drafting
-from tests.scheduler.toy import DelayedRunner, Driver, prompt, request
+from tests.scheduler.toy import DelayedRunner, Driver, erratic_times, prompt, request
 
 SHAPES = {
     "full": {},
@@ -170,11 +170,11 @@ def cpu_engine(
         )
         limits = ModelLimits(max_model_len, model.vocab_size, slots, TOKENIZER_SIZE)
         speculator = drafting and drafting.speculator(
-            blocks, overlaps, draft_runner, model.vocab_size
+            blocks, overlaps, draft_runner, model.vocab_size, settings=scheduling
         )
-        engine = Engine(
-            runner, blocks, scheduling, limits, speculator=speculator, adapters=adapters
-        )
+        parts = {"speculator": speculator, "adapters": adapters}
+        parts["step_times"] = erratic_times(scheduling)
+        engine = Engine(runner, blocks, scheduling, limits, **parts)
         yield Driver(engine, blocks)
 
 

@@ -2,17 +2,18 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 from hypothesis import strategies as st
 
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
-from ebbtide.scheduler.spec_decode.draft_model import ModelDrafter
+from ebbtide.scheduler.spec_decode.draft_model import CatchUp, ModelDrafter
 from ebbtide.scheduler.spec_decode.mtp import MtpDrafter
 from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.types.drafts import DraftModelShape
-from tests.scheduler.toy import VOCAB_SIZE, Toy, ToyRunner, digest
+from tests.scheduler.toy import VOCAB_SIZE, Toy, ToyRunner, digest, erratic_times
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Drafting:
     draft_budget: int = 512
     draft_context: int = 1 << 20
 
-    def speculator(self, blocks, overlaps, draft_runner, vocab_size, clock=None):
+    def speculator(self, blocks, overlaps, draft_runner, vocab_size, clock=None, settings=None):
         """By the default clock a step takes a second whatever its rows, so runs repeat."""
         if self.method == "ngram":
             drafter = NgramDrafter(blocks.tables.tokens, self.max_draft, self.shortest_ngram, 8)
@@ -33,6 +34,8 @@ class Drafting:
             shape = DraftModelShape(self.draft_context, self.draft_budget, vocab_size, False, 0.05)
             draft_clock = clock or itertools.count(step=0.05).__next__
             kind = MtpDrafter if self.method == "mtp" else ModelDrafter
+            if kind is ModelDrafter and settings and (times := erratic_times(settings)):
+                kind = partial(kind, catch_up=CatchUp(times, settings.target_step_seconds))
             drafter = kind(draft_runner, blocks, shape, self.max_draft, draft_clock)
         clock = clock or itertools.count().__next__
         return Speculator(
@@ -105,7 +108,7 @@ class DraftingToy(Toy):
 
     def make_speculator(self, blocks):
         return self.drafting and self.drafting.speculator(
-            blocks, self.front.overlaps, self.draft_runner, VOCAB_SIZE, self.clock
+            blocks, self.front.overlaps, self.draft_runner, VOCAB_SIZE, self.clock, self.settings
         )
 
     @property

@@ -52,6 +52,8 @@ def scheduler_settings(draw):
     return {
         "max_num_seqs": draw(st.sampled_from([16, 6, 3, 1])),
         "max_num_batched_tokens": draw(st.sampled_from(budgets[::-1])),
+        "target_step_seconds": draw(st.sampled_from([0, 0.05, 0, 0.5])),
+        "long_prefill_token_threshold": draw(st.sampled_from([0, 0, 0, 1, 12])),
         "enable_chunked_prefill": chunked,
         "scheduling_policy": draw(st.sampled_from(["fcfs", "priority"])),
         "preemption_mode": draw(st.sampled_from(["recompute", "swap"])),

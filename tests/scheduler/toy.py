@@ -11,6 +11,7 @@ digest of all the tokens that went into it.
 import copy
 import functools
 import hashlib
+import itertools
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from ebbtide.engine.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import PROMPT, BeamSpec, EngineRequest, ModelLimits, Vocabulary
 from ebbtide.sampling_params import SamplingParams
+from ebbtide.scheduler.budget.step_times import AttentionCost, NominalCosts, StepTimes
 from ebbtide.types.cache import RecurrentStateSpec, attention_spec
 from ebbtide.types.step import DRAW, NO_STATE, PENDING_TOKEN, ModelRunnerOutput, SamplerSpec, Span
 from tests.scores import TokenScore, read_scores
@@ -366,6 +368,15 @@ class DelayedRunner:
         return getattr(self.store, name)
 
 
+def erratic_times(settings):
+    """For settings that bound a step's time: a clock by which steps take from 2 ms to 2 s."""
+    if not settings.bounds_step_time:
+        return None
+    costs = NominalCosts(0.01, 0.002, 0.001, (AttentionCost(None, 1e-5, 2e-5),), 0.02, 0.1)
+    lengths = itertools.cycle(np.random.default_rng(0).lognormal(-3, 1.3, 101).tolist())
+    return StepTimes(costs, itertools.accumulate(lengths).__next__)
+
+
 class Driver:
     """Steps an engine and gathers what it says, checking the order in which it says it."""
 
@@ -452,13 +463,17 @@ class Toy(Driver):
         )
         limits = ModelLimits(max_model_len, VOCAB_SIZE, self.settings.max_num_seqs, 20)
         speculator = self.make_speculator(blocks)
-        engine = Engine(self.front, blocks, self.settings, limits, seed, vocabulary(), speculator)
+        parts = (self.front, blocks, self.settings, limits, seed, vocabulary(), speculator)
+        engine = Engine(*parts, step_times=self.make_step_times())
         super().__init__(engine, blocks)
 
     def make_blocks(self, num_blocks, specs, store, **options):
         return BlockManager.simulated(
             num_blocks, specs=specs, store=store, num_states=self.num_states, **options
         )
+
+    def make_step_times(self):
+        return erratic_times(self.settings)
 
     def make_speculator(self, blocks):
         return None

@@ -62,7 +62,8 @@ class Responder:
 
     def __init__(self, settings: ServeSettings, today: datetime, max_inflight: int | None) -> None:
         self._seed = settings.models[0].model.seed
-        async_llm = AsyncLLM(EngineProcess(by_name(settings.models), serving=True), settings.models)
+        process = EngineProcess(by_name(settings.models), serving=True, interactive=False)
+        async_llm = AsyncLLM(process, settings.models)
         async_llm.client.tell("pin_files")
         self.context = Context(settings, async_llm)
         model = async_llm.model_named(None)

@@ -139,6 +139,8 @@ def _load_cells(before: Scrape, now: Scrape, model: str) -> dict[str, str]:
         return f"{max(gained, 0) / (now.time - before.time):,.1f}" if now is not before else "-"
 
     queries = total("vllm:prefix_cache_queries_total")
+    prefill = total("ebbtide:prefill_tokens")
+    computed = total("ebbtide:prefill_tokens", state="computed")
     return {
         "running": f"{total('vllm:num_requests_running'):,.0f}",
         "waiting": f"{total('vllm:num_requests_waiting'):,.0f}",
@@ -146,4 +148,5 @@ def _load_cells(before: Scrape, now: Scrape, model: str) -> dict[str, str]:
         "output/s": rate("vllm:generation_tokens_total"),
         "hits": f"{total('vllm:prefix_cache_hits_total') / queries:.0%}" if queries else "-",
         "preempted": f"{total('vllm:num_preemptions_total'):,.0f}",
+        "prefill": f"{computed:,.0f}/{prefill:,.0f}" if prefill else "-",
     }

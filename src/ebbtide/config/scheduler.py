@@ -7,6 +7,7 @@ from ebbtide.config.declare import setting
 from ebbtide.types.errors import SettingsError
 
 DEFAULT_TOKEN_BUDGET = 2048
+DEFAULT_STEP_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,20 @@ class SchedulerSettings:
         "without chunked prefill.",
         minimum=1,
         maximum=1 << 22,
+    )
+    target_step_seconds: float | None = setting(
+        None,
+        "How long a step takes while any request decodes, and a quarter of how long with only "
+        "prompts; 0 bounds steps by tokens alone. It is 0.2 in a server and in `AsyncLLMEngine`, "
+        "unless `max_num_batched_tokens` is given. Elsewhere there is no bound.",
+        minimum=0,
+        maximum=3600,
+    )
+    long_prefill_token_threshold: int = setting(
+        0,
+        "The most tokens of one prompt in a step; 0 is no limit.",
+        minimum=0,
+        why="a server's prompts share each step without it",
     )
     enable_chunked_prefill: bool = setting(
         True,
@@ -72,6 +87,14 @@ class SchedulerSettings:
     def leaves_token_budget_open(self) -> bool:
         """To the backend. Without chunked prefill it follows the context."""
         return self.max_num_batched_tokens is None and self.enable_chunked_prefill
+
+    @property
+    def longest_chunk(self) -> int | None:
+        return (self.long_prefill_token_threshold or None) if self.enable_chunked_prefill else None
+
+    @property
+    def bounds_step_time(self) -> bool:
+        return self.enable_chunked_prefill and bool(self.target_step_seconds)
 
     def token_budget(self, max_model_len: int) -> int:
         """The most tokens that a step holds, for a model with this context."""

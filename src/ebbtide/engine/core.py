@@ -41,12 +41,19 @@ class EngineCore:
     """Call it from one thread at a time. A client reaches its public methods by their names."""
 
     def __init__(
-        self, settings: EngineSettings, *, serving: bool = False, limits: HostLimits | None = None
+        self,
+        settings: EngineSettings,
+        *,
+        serving: bool = False,
+        interactive: bool | None = None,
+        limits: HostLimits | None = None,
     ) -> None:
         """Takes the process's settings from those of any model, and holds no model yet.
 
-        With `serving`, the limit also covers an HTTP process and the requests that it holds.
+        With `serving`, the limit also covers an HTTP process and the requests that it holds. An
+        `interactive` engine, as a serving one is by default, lets no caller hold up another.
         """
+        self._interactive = serving if interactive is None else interactive
         self._closed = False
         self._models: dict[str, HostedModel] = {}
         self._loaders: dict[str, ModelLoader] = {}  # by model
@@ -74,12 +81,14 @@ class EngineCore:
         self.profiler: Profiler | None = None
 
     @classmethod
-    def for_models(cls, models: Sequence[EngineSettings], *, serving: bool = False) -> Self:
+    def for_models(
+        cls, models: Sequence[EngineSettings], *, serving: bool = False, interactive: bool = False
+    ) -> Self:
         """It holds none of them yet."""
         if models[0].parallel.tensor_parallel_size > 1:
             for settings in models:  # before any rank is started, or any weight downloaded
                 check_split(settings, locate_model(settings.model, with_weights=False))
-        return cls(models[0], serving=serving)
+        return cls(models[0], serving=serving, interactive=interactive)
 
     @property
     def plan(self) -> MemoryPlan:
@@ -354,10 +363,10 @@ class EngineCore:
 
     def _add(self, loaders: Sequence[ModelLoader], *, load: bool) -> None:
         host = self.budget.host.memory()
-        resolution = resolve(loaders, self.plan, host)
+        resolution = resolve(loaders, self.plan, host, interactive=self._interactive)
         while not self._try_to_add(loaders, resolution, load):
             logger.info("Planning again: the trial run took more memory than was estimated")
-            resolution = fit(loaders, self.plan, host)
+            resolution = fit(loaders, self.plan, host, interactive=self._interactive)
         self._loaders |= {loader.name: loader for loader in loaders}
 
     def _rebuild(self, old: HostedModel) -> HostedModel:

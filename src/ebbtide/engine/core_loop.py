@@ -64,9 +64,10 @@ class CoreLoop:
         commands = self._transport.receive(0.0) if may_step else self._wait()
         for command in commands:
             self._obey(command)
-        if may_step and not commands:
+        steps = may_step and not commands
+        if steps:
             self._unsent.outputs = self._core.step()
-        self._send()
+        self._send(steps)
 
     @property
     def _may_step(self) -> bool:
@@ -99,14 +100,14 @@ class CoreLoop:
                 except (EbbtideError, OSError) as error:
                     self._unsent.results.append(UtilityOutput(call_id, failure=Failure.of(error)))
 
-    def _send(self) -> None:
+    def _send(self, has_stepped: bool = False) -> None:
         """Adds the lease and the statistics where they are due. Sends nothing that is empty."""
         core, unsent = self._core, self._unsent
         if core.budget.lease is not self._sent_lease:
             unsent.lease = self._sent_lease = core.budget.lease
-        is_due = unsent.outputs and (
-            time.monotonic() >= self._stats_due
-            or (unsent.outputs[-1].finished and not core.has_work)
+        # A step of a long prompt has no outputs, and only the statistics show its progress.
+        is_due = has_stepped and (
+            time.monotonic() >= self._stats_due or (unsent.outputs and not core.has_work)
         )
         if unsent.results or unsent.refused or is_due:
             unsent.stats = core.stats()

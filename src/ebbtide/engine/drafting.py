@@ -9,7 +9,9 @@ import numpy as np
 
 from ebbtide.backends.interface import Backend, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.speculation import Speculation
+from ebbtide.engine.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
@@ -17,14 +19,15 @@ from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import build_model, outline_model
 from ebbtide.ops import Model, ModelRunner
 from ebbtide.ops.trace import count_weights
-from ebbtide.scheduler.spec_decode.draft_model import ModelDrafter
+from ebbtide.scheduler.budget.step_times import StepTimes
+from ebbtide.scheduler.spec_decode.draft_model import CatchUp, ModelDrafter
 from ebbtide.scheduler.spec_decode.mtp import MtpDrafter
 from ebbtide.types.drafts import DraftModelShape
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.draft_vocabulary import check_same_vocabulary
 from ebbtide.weights.files import ModelFiles, locate_again, locate_model
 
-# A prompt is computed at this many tokens for each of the target's steps, so it stalls no stream.
+# Of a prompt, for each of the target's steps. A bound on their time may allow fewer.
 _MOST_TOKENS_A_STEP = 512
 
 
@@ -88,7 +91,9 @@ class DraftLoader:
         own = needs.only_groups(slice(-len(self.specs), None))
         return self._backend.open_cache(self.runner, own, self._settings, ledger)
 
-    def drafter(self, blocks: DraftingBlockManager, needs: ModelNeeds) -> ModelDrafter:
+    def drafter(
+        self, blocks: DraftingBlockManager, needs: ModelNeeds, scheduler: SchedulerSettings
+    ) -> ModelDrafter:
         model, speculation = self._model, self._speculation
         context = model.max_position_embeddings
         shape = DraftModelShape(
@@ -99,7 +104,11 @@ class DraftLoader:
             relative_size=needs.draft_weights / (needs.weights - needs.draft_weights),
         )
         self.runner.set_known_tokens(np.ones(self._target_vocab_size, np.bool_))
-        return ModelDrafter(self.runner, blocks, shape, speculation.max_draft)
+        catch_up = None
+        if scheduler.bounds_step_time:
+            costs = nominal_costs(model, needs.draft_weights, self._backend.hardware.machine)
+            catch_up = CatchUp(StepTimes(costs), scheduler.target_step_seconds or 0)
+        return ModelDrafter(self.runner, blocks, shape, speculation.max_draft, catch_up=catch_up)
 
     def _make_runner(self, shape: StepShape) -> ModelRunner:
         """A draft changes no answer, so by default its weights are rounded if the backend can.

@@ -7,12 +7,14 @@ from collections import deque
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.tracing import Tracer
 from ebbtide.kv_cache.manager import BlockManager
-from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
+from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram, PromptProgress
 from ebbtide.metrics.profiling import Profiler
 from ebbtide.ops import ModelRunner
 from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
 from ebbtide.scheduler.adapters import AdapterSource
 from ebbtide.scheduler.batch import SchedulerOutput
+from ebbtide.scheduler.budget.step_times import StepTimes
+from ebbtide.scheduler.budget.tokens import Neighbours
 from ebbtide.scheduler.scheduler import Scheduler
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.scheduler.stops import Ending
@@ -38,6 +40,7 @@ class Engine:
         speculator: Speculator | None = None,
         draft_runner: ModelRunner | None = None,
         adapters: AdapterSource | None = None,
+        step_times: StepTimes | None = None,
     ) -> None:
         """`blocks` has `settings.max_num_seqs` slots. Only stop strings need the vocabulary.
 
@@ -51,7 +54,9 @@ class Engine:
         self._runner = runner
         self._blocks = blocks
         self._settings = settings
-        self._scheduler = Scheduler(blocks, settings, limits, seed, speculator, adapters)
+        self._scheduler = Scheduler(
+            blocks, settings, limits, seed, speculator, adapters, step_times
+        )
         self._uncollected: deque[SchedulerOutput] = deque()
         self._step_seconds = Histogram.empty(STEP_BOUNDS)
         self._tracer: Tracer | None = None
@@ -71,6 +76,17 @@ class Engine:
     @property
     def num_waiting(self) -> int:
         return len(self._scheduler.committer.requests) - self.num_running
+
+    @property
+    def is_decoding(self) -> bool:
+        return any(sequence.request.started for sequence in self._scheduler.running.sequences)
+
+    @property
+    def is_prefilling(self) -> bool:
+        return not all(sequence.request.started for sequence in self._scheduler.running.sequences)
+
+    def set_neighbours(self, neighbours: Neighbours) -> None:
+        self._scheduler.budget.neighbours = neighbours
 
     @property
     def admitting(self) -> bool:
@@ -173,6 +189,13 @@ class Engine:
             drafts=self._speculator.counts.copy() if self._speculator else DraftCounts.empty(),
             states=self._blocks.state_stats(),
             lora=running.adapters.requests(committer.requests.values()),
+            prompts=[
+                PromptProgress(
+                    int(running.slots.num_computed_tokens[each.slot]), request.prompt_len
+                )
+                for each in running.sequences
+                if not (request := each.request).started
+            ],
         )
 
     def start_profile(self, profiler: Profiler, name: str = "engine") -> None:

@@ -17,6 +17,7 @@ from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosting.adapters import AdapterCache, kept_room
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.messages import ResolvedModel
+from ebbtide.engine.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.lora.locate import refer_to
@@ -29,6 +30,7 @@ from ebbtide.models.lora import LoraFitter
 from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import ModelRunner
 from ebbtide.request import MAX_BEAM_CANDIDATES, AdapterRef, ModelLimits
+from ebbtide.scheduler.budget.step_times import StepTimes
 from ebbtide.scheduler.spec_decode.drafter import Drafter
 from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter, index_bytes
 from ebbtide.scheduler.spec_decode.speculator import Speculator
@@ -208,7 +210,7 @@ class ModelLoader:
             closers.callback(draft_kv.close)
             options |= {"draft_pools": draft_kv.pools, "draft_specs": draft.specs}
             blocks = DraftingBlockManager(kv.pools, own.specs, kv.store, **options)
-            drafter = draft.drafter(blocks, needs)
+            drafter = draft.drafter(blocks, needs, final.scheduler)
             runners.append(draft.runner)
         else:
             blocks = BlockManager(kv.pools, own.specs, kv.store, **options)
@@ -234,15 +236,20 @@ class ModelLoader:
             and any(isinstance(spec, RecurrentStateSpec) for spec in needs.specs),
         )
         resolved = ResolvedModel(final, limits, self._named_adapters)
+        step_times = None
+        if final.scheduler.bounds_step_time:
+            own_bytes, machine = needs.weights - needs.draft_weights, self.backend.hardware.machine
+            step_times = StepTimes(nominal_costs(self.model, own_bytes, machine))
         engine = Engine(
             runner,
             blocks,
-            settings.scheduler,
+            final.scheduler,
             limits,
             seed=settings.model.seed,
             speculator=speculator,
             draft_runner=None if draft is None else draft.runner,
             adapters=adapters,
+            step_times=step_times,
         )
         files = self._watch_files()
         return HostedModel(

@@ -21,6 +21,7 @@ class ChildArguments(msgspec.Struct):
 
     models: dict[str, EngineSettings]  # by name
     serving: bool
+    interactive: bool
     log_level: str
     parent_pid: int
     messages_fd: int
@@ -34,7 +35,10 @@ class EngineProcess:
     while it makes progress, and it exits when this end closes.
     """
 
-    def __init__(self, models: Mapping[str, EngineSettings], *, serving: bool) -> None:
+    def __init__(
+        self, models: Mapping[str, EngineSettings], *, serving: bool, interactive: bool = True
+    ) -> None:
+        """The two switches are `EngineCore`'s."""
         self.is_serving = serving  # whether the limit covers this process too
         self.messages, child_messages = socket.socketpair()
         self.heartbeat, child_heartbeat = socket.socketpair()
@@ -42,6 +46,7 @@ class EngineProcess:
             launch = ChildArguments(
                 models=dict(models),
                 serving=serving,
+                interactive=interactive,
                 log_level=_log_level(),
                 parent_pid=os.getpid(),
                 messages_fd=child_messages.fileno(),

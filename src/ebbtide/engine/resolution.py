@@ -15,6 +15,7 @@ from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.parsing.checking import flag_of
 from ebbtide.config.presets import Costs, Room, preset_choices
+from ebbtide.config.scheduler import DEFAULT_STEP_SECONDS
 from ebbtide.engine.loader import ModelLoader, open_backend
 from ebbtide.memory.fitting import fit_models
 from ebbtide.memory.needs import ModelNeeds
@@ -32,21 +33,29 @@ class Resolution(NamedTuple):
     choices: Sequence[dict[str, Choice]]  # those of its settings that were not given, and why
 
 
-def resolve(loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory) -> Resolution:
-    """For models that are to join `plan`. Raises SettingsError if they do not fit."""
+def resolve(
+    loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory, *, interactive: bool
+) -> Resolution:
+    """For models that are to join `plan`. Raises SettingsError if they do not fit.
+
+    An `interactive` engine has callers that come at any time, and each waits for its own tokens.
+    """
     for loader in loaders:
         if loader.settings.scheduler.preset is not None:
             _apply_preset(loader, plan)
-    return fit(loaders, plan, host)
+    return fit(loaders, plan, host, interactive=interactive)
 
 
-def fit(loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory) -> Resolution:
+def fit(
+    loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory, *, interactive: bool
+) -> Resolution:
     """The last part of `resolve`. It is done again when a trial run has changed the sizes."""
     num_present = len(plan.models)
     plan = fit_models(plan, [loader.candidate for loader in loaders], host)
     settings, choices = [], []
     for loader, needs in zip(loaders, plan.models[num_present:], strict=True):
-        choices.append(_follow_plan(loader, needs) | loader.choices)
+        by_rule = _follow_plan(loader, needs) | _step_time(loader.settings, interactive)
+        choices.append(by_rule | loader.choices)
         settings.append(with_values(loader.settings, values_of(choices[-1])))
     return Resolution(plan, settings, choices)
 
@@ -63,7 +72,24 @@ def dry_run(models: Sequence[EngineSettings]) -> Resolution:
             for name, settings in by_name(models).items()
         ]
         plan = backend.hardware.memory_plan(models[0].budget, host, serving=True)
-        return resolve(loaders, plan, host)
+        return resolve(loaders, plan, host, interactive=True)
+
+
+def _step_time(settings: EngineSettings, interactive: bool) -> dict[str, Choice]:
+    scheduler = settings.scheduler
+    if not scheduler.enable_chunked_prefill:
+        for name in ("target_step_seconds", "long_prefill_token_threshold"):
+            if getattr(scheduler, name):
+                settings.notice(name, "without chunked prefill a step holds whole prompts")
+    if scheduler.target_step_seconds is not None or not interactive:
+        return {}
+    if settings.was_set("max_num_batched_tokens") or not scheduler.enable_chunked_prefill:
+        choice = derived(0.0, "the size of steps is given")
+    elif scheduler.preset in ("throughput", "offline"):
+        choice = Choice(0.0, "preset", "the largest steps make the most tokens a second")
+    else:
+        choice = derived(DEFAULT_STEP_SECONDS, "so that a long prompt holds up nobody")
+    return {"target_step_seconds": choice}
 
 
 def _apply_preset(loader: ModelLoader, plan: MemoryPlan) -> None:

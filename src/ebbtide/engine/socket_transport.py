@@ -29,11 +29,15 @@ class SocketTransport:
         self._poll = select.poll()
         self.read_progress: Callable[[], int | None] = lambda: None  # the loop's, once it runs
 
-    def serve(self, models: Mapping[str, EngineSettings], *, serving: bool) -> int:
+    def serve(
+        self, models: Mapping[str, EngineSettings], *, serving: bool, interactive: bool
+    ) -> int:
         """Returns the exit status, once the parent has gone or the engine has failed."""
         try:
             # Before any download, which would be in vain if the device is missing.
-            core = EngineCore.for_models(list(models.values()), serving=serving)
+            core = EngineCore.for_models(
+                list(models.values()), serving=serving, interactive=interactive
+            )
             located = {name: (each, fetch_model(each.model)) for name, each in models.items()}
             loop = CoreLoop(core, self)
             loop.answer(LOAD_CALL, core.add_models(located))

@@ -47,13 +47,18 @@ class LoraRequests(msgspec.Struct, frozen=True):
     waiting: list[str]
 
 
+class PromptProgress(msgspec.Struct, frozen=True, gc=False):
+    num_computed_tokens: int  # cached ones included
+    num_tokens: int
+
+
 class EngineStats(msgspec.Struct, frozen=True, gc=False):
     """One model at one moment. Counts run from the engine's start, and never fall."""
 
     num_running: int  # requests with a sequence in a slot
     num_waiting: int  # all other open requests, preempted ones included
     kv_cache_usage: float  # 0 to 1; blocks that are only cached do not count
-    prompt_tokens: int  # of requests whose prompt is computed, cached tokens included
+    prompt_tokens: int  # as far as they are computed, cached tokens included
     generation_tokens: int
     prefix_cache_queries: int  # prompt tokens looked up, once for each request
     prefix_cache_hits: int
@@ -63,3 +68,4 @@ class EngineStats(msgspec.Struct, frozen=True, gc=False):
     drafts: DraftCounts = msgspec.field(default_factory=DraftCounts.empty)
     states: StateStats | None = None
     lora: LoraRequests | None = None
+    prompts: list[PromptProgress] = []  # of running requests that have no token yet, by rank

@@ -40,6 +40,7 @@ class SchedulerOutput:
     # [draws] Draft tokens stand in the table from the draw's position on. Each has a row of its
     # own after the draw's, which draws what would follow it. A count may be lowered later.
     num_drafts: Int32Array | None = None
+    start_time: float = 0.0  # on the clock of a budget that times steps
 
 
 class BatchBuilder:

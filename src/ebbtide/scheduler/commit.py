@@ -58,6 +58,8 @@ class Committer:
         tokens = result.token_ids[rows]
         table.tables.tokens[draw_slots, positions] = tokens
         running.blocks.commit(slots, ends)
+        if len(draw_slots) < len(slots) or plan.prompts:
+            self._count_prompts(slots, ends)
         for chunk in plan.prompts:
             self._commit_prompt(chunk, result)
         self._commit_draws(draw_slots, positions, rows, tokens, result)
@@ -158,7 +160,18 @@ class Committer:
         request.started = True
         request.num_branches = 1
         request.num_scored_tokens = None
-        self.num_prompt_tokens += request.prompt_len
+        self._count_prompt(request, request.prompt_len)
+
+    def _count_prompts(self, slots: Int32Array, ends: Int32Array) -> None:
+        for slot, end in zip(slots.tolist(), ends.tolist(), strict=True):
+            sequence = self._running.slots.sequences[slot]
+            if sequence is not None and not sequence.request.started:
+                self._count_prompt(sequence.request, end)
+
+    def _count_prompt(self, request: Request, num_tokens: int) -> None:
+        """What is computed again after a preemption does not count again."""
+        self.num_prompt_tokens += max(num_tokens - request.num_counted_tokens, 0)
+        request.num_counted_tokens = max(num_tokens, request.num_counted_tokens)
 
     def _branch(self, first: Sequence) -> None:
         """Makes choices 1, 2, ... Those that had no spare slot begin again from the prompt."""

@@ -111,20 +111,29 @@ class RunningSet:
         if request.num_branches > 1:
             num_spare = min(request.num_branches - 1, len(slots.free))
             sequence.spare_slots = tuple(slots.take() for _ in range(num_spare))
+        sequence.num_uncached = None
         self._waiting.serve(sequence)
         self.adapters.note_admission()
         self._enter(sequence, slot, num_tokens, computed)
         return Admission.DONE
 
-    def announce(self, sequence: Sequence) -> None:
-        """Has a running prompt leave a checkpoint where this waiting one parts from it."""
-        slots, source = self.slots, sequence.request.source
-        if not slots.free or sequence.swapped is not None:
+    def look_ahead(self, sequence: Sequence) -> None:
+        """Sets a waiting sequence's `num_uncached`, if a slot is free to look it up in.
+
+        It also has a running prompt leave a checkpoint where this one parts from it.
+        """
+        slots, prompt = self.slots, sequence.request.source.prompt_token_ids
+        output = slots.output_of(sequence)
+        if sequence.swapped is not None:
+            sequence.num_uncached = len(prompt) + len(output) - sequence.swapped.num_tokens
+            return
+        if not slots.free:
             return
         slot = slots.take()
-        num_tokens = slots.fill_row(slot, source.prompt_token_ids, slots.output_of(sequence))
-        self._look_up(sequence, slot, num_tokens)
-        self.blocks.tokens_in_flight(slot)
+        num_tokens = slots.fill_row(slot, prompt, output)
+        cached = self._look_up(sequence, slot, num_tokens) + self.blocks.tokens_in_flight(slot)
+        sequence.num_uncached = num_tokens - cached
+        _spare_hashes(sequence)
         self.blocks.free(slot)
         slots.give_back(slot)
 
@@ -155,8 +164,7 @@ class RunningSet:
         # A parked beam may not survive the round, so it is not worth saving.
         if self._swaps and not sequence.parked and self.slots.num_computed_tokens[slot] > 0:
             sequence.swapped = self.blocks.swap_out(slot)
-        if sequence.swapped is None and len(sequence.request.sequences) > 1:
-            sequence.hashes = None  # each of many choices would keep its own of the same prompt
+        _spare_hashes(sequence)
         self._leave(sequence)
         self.num_preemptions += 1
         if not sequence.parked:
@@ -270,3 +278,9 @@ class RunningSet:
         self.blocks.free(slot)
         self.adapters.release(slot)
         self.slots.give_back(slot)
+
+
+def _spare_hashes(sequence: Sequence) -> None:
+    """For one that waits. Each of many choices would keep its own of the same prompt."""
+    if sequence.swapped is None and len(sequence.request.sequences) > 1:
+        sequence.hashes = None

@@ -1,8 +1,8 @@
 """Chooses each step's work, by one rule with no prefill or decode phase.
 
-Every running sequence that is behind gets one token of the budget, and the rest goes to them in
-order of rank. What they leave admits waiting sequences. A sequence that is refused blocks takes
-those of the last in rank; if it is the last itself, it keeps what it has and sits the step out.
+The step's budget is shared among the running sequences that are behind, and what they leave admits
+waiting ones. A sequence that is refused blocks takes those of the last in rank; if it is the last
+itself, it keeps what it has and sits the step out.
 """
 
 import numpy as np
@@ -13,13 +13,16 @@ from ebbtide.request import EngineRequest, ModelLimits, Vocabulary
 from ebbtide.scheduler.adapters import AdapterSource
 from ebbtide.scheduler.batch import BatchBuilder, Chunks, SchedulerOutput
 from ebbtide.scheduler.beams import BeamSearch
+from ebbtide.scheduler.budget.step_times import StepTimes
+from ebbtide.scheduler.budget.timed import TimeBudget
+from ebbtide.scheduler.budget.tokens import TokenBudget
 from ebbtide.scheduler.commit import Committer
 from ebbtide.scheduler.grammars import Grammars
 from ebbtide.scheduler.running import Admission, RunningSet
 from ebbtide.scheduler.sequence import NO_SLOT, Request, Sequence, request_seed
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.scheduler.stops import Ending, StopRules
-from ebbtide.scheduler.waiting import FRONT, WaitingQueue
+from ebbtide.scheduler.waiting import WaitingQueue
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.step import ModelRunnerOutput
 
@@ -33,11 +36,12 @@ class Scheduler:
         seed: int,
         speculator: Speculator | None = None,
         adapters: AdapterSource | None = None,
+        step_times: StepTimes | None = None,
     ) -> None:
+        """With `step_times`, steps keep to the settings' `target_step_seconds`."""
         self._speculator = speculator
         self._settings = settings
         self._limits = limits
-        self._budget = settings.token_budget(limits.max_model_len)
         self._seed = seed
         self._num_known_tokens = limits.vocab_size
         self._rules = StopRules()
@@ -50,6 +54,8 @@ class Scheduler:
             splits_prompts=settings.enable_chunked_prefill,
             adapters=adapters,
         )
+        parts = self.running, self._waiting, settings, limits.max_model_len
+        self.budget = TokenBudget(*parts) if step_times is None else TimeBudget(*parts, step_times)
         self.committer = Committer(self.running, self._waiting, self._rules, limits.vocab_size)
         self.grammars = Grammars(self.committer.requests, limits.vocab_size)
         self._builder = BatchBuilder(self.running.slots.size)
@@ -165,7 +171,7 @@ class Scheduler:
         plan = self._builder.build(running.slots, chunks, running.num_submitted, self._unusual)
         if speculator is not None:
             may_draft = not is_decided and self._sitting_out is None
-            spare_rows = self._budget - len(chunks.slots) if may_draft else 0
+            spare_rows = self.budget.spare_rows(chunks) if may_draft else 0
             if speculator.extend(plan, running, self._rules, spare_rows):
                 # Accepted drafts take a sequence past the blocks reserved for further steps.
                 self._holds_lookahead, self._steps_left = True, 0
@@ -174,9 +180,11 @@ class Scheduler:
         plan.batch.adapters = running.adapters.numbers_of(plan.batch.slots)
         if running.blocks.has_state:
             plan.batch.states = running.blocks.plan_states(*chunks, plan.batch.counts)
+        self.budget.begin_step(plan)
         return plan
 
     def commit(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:
+        self.budget.end_step(plan)
         self.grammars.end_step()
         if self._speculator is None:
             self.committer.commit(plan, result)
@@ -222,14 +230,8 @@ class Scheduler:
         behind = ends - starts
         if np.count_nonzero(behind) < len(behind):
             (rows,) = behind.nonzero()
-            slots, starts, ends, behind = slots[rows], starts[rows], ends[rows], behind[rows]
-        if behind.sum() <= self._budget:
-            return Chunks(slots, starts, ends)
-        slots, starts = slots[: self._budget], starts[: self._budget]
-        wanted = behind[: self._budget] - 1
-        left = self._budget - len(slots) - (wanted.cumsum() - wanted)
-        extra = np.maximum(np.minimum(left, wanted), 0).astype(np.int32)
-        return Chunks(slots, starts, starts + 1 + extra)
+            slots, starts, ends = slots[rows], starts[rows], ends[rows]
+        return self.budget.share(Chunks(slots, starts, ends))
 
     def _reserve_for_running(self) -> Chunks | None:
         """Chunks whose blocks are reserved, or None if that takes a step to be collected first."""
@@ -254,19 +256,18 @@ class Scheduler:
     def _admit(self, chunks: Chunks) -> bool:
         """Spends what the chunks leave of the budget. Returns whether the running set changed."""
         running, waiting = self.running, self._waiting
-        budget, barrier = self._budget_for_waiting(chunks)
         changed = False
         # These wait for a prefix or an adapter. Others may pass them, but a slot is left for each.
         set_aside: list[Sequence] = []
-        while budget > 0 and (sequence := waiting.first()) is not None:
-            if barrier is not None and barrier.rank < sequence.rank:
+        for sequence, budget in self.budget.offers(chunks):
+            if self._sitting_out is not None and self._sitting_out.rank < sequence.rank:
                 break
             outcome = Admission.NO_ROOM
             if running.slots_needed(sequence) + len(set_aside) <= len(running.slots.free):
                 outcome = running.admit(sequence, budget)
             if outcome is Admission.DONE:
                 changed = True
-                budget -= self._welcome(sequence)
+                self._welcome(sequence)
             elif outcome is Admission.LATER:
                 waiting.remove(sequence)
                 set_aside.append(sequence)
@@ -278,46 +279,25 @@ class Scheduler:
                 running.preempt(running.sequences[-1])
             else:
                 break
-        # By its turn, the prompt that takes the whole budget would be past the place.
-        if budget <= 0 and running.blocks.has_state and (sequence := waiting.first()) is not None:
-            running.announce(sequence)
         for sequence in set_aside:
             waiting.push(sequence)
         self._end_failed(running.adapters.failures)
         return changed
 
-    def _budget_for_waiting(self, chunks: Chunks) -> tuple[int, Sequence | None]:
-        """The tokens to spend on admission, and a sequence that those admitted must outrank."""
-        counts = chunks.ends - chunks.starts
-        left = self._budget - int(counts.sum())
-        if left or not self._by_priority or counts.max() == 1:
-            return left, self._sitting_out
-        # A prompt that takes all that is left must not keep more urgent requests out until its end.
-        row = np.flatnonzero(counts > 1)[-1]
-        return int(counts[row]) - 1, self.running.slots.sequences[chunks.slots[row]]
-
     def _can_displace(self, sequence: Sequence) -> bool:
         """Goes by the priority that was asked for: long waiting earns a turn, and no more."""
         if not self.running.sequences:
             return False
-        priority = sequence.priority
-        if priority == FRONT:
-            priority = sequence.request.source.priority
         last = self.running.sequences[-1]
-        return (priority, sequence.is_surplus) < (last.priority, last.is_surplus)
+        return sequence.standing < (last.priority, last.is_surplus)
 
-    def _welcome(self, sequence: Sequence) -> int:
-        """Returns how many tokens a sequence that has just been admitted is behind."""
-        request, table, slot = sequence.request, self.running.slots, sequence.slot
-        behind = int(
-            min(table.num_tokens[slot], table.horizon[slot]) - table.num_computed_tokens[slot]
-        )
+    def _welcome(self, sequence: Sequence) -> None:
+        request = sequence.request
         wants_no_output = request.max_len == request.prompt_len
-        if wants_no_output and not behind:
+        if wants_no_output and not self.running.slots.num_behind(sequence):
             self.committer.end_without_output(request)
         elif wants_no_output or request.num_branches > 1 or request.num_scored_tokens is not None:
             self._unusual.append(sequence)
-        return behind
 
     def _preempt_parked_beam(self) -> bool:
         """When nothing can run, beams that wait for their round make way for the rest of it."""

@@ -9,6 +9,7 @@ from ebbtide.types.arrays import Int32Array
 from ebbtide.types.step import SamplerSpec
 
 NO_SLOT = -1
+FRONT = -(1 << 64)  # a priority ahead of any that a request can have
 _SERIAL_BITS = 40
 _AGE_BITS = 64 + _SERIAL_BITS
 _MASK_64 = (1 << 64) - 1
@@ -28,6 +29,7 @@ class Request:
     search: BeamSearch | None = None
     num_scored_tokens: int | None = None  # of the prompt; None unless it is being scored
     num_cached_tokens: int | None = None  # None until it first leaves the queue
+    num_counted_tokens: int = 0  # of its prompt, in the engine's statistics
     scheduled_time: float = 0.0
     started: bool = False  # the prompt is computed, and the request has branched
     sequences: dict[int, "Sequence"] = field(default_factory=dict)  # the unfinished, by serial
@@ -91,6 +93,7 @@ class Sequence:
     rank: int = 0  # unique; the lower is served first and preempted last
     hashes: BlockHashes | None = None
     swapped: SwapTicket | None = None
+    num_uncached: int | None = None  # while it waits: the tokens to compute, as last looked up
     tail: bytes = b""  # see `StopRules`
     spare_slots: tuple[int, ...] = ()  # kept for the sequences that it will branch into
     parked: bool = False  # a beam that has made its offer, and waits for the end of the round
@@ -99,6 +102,12 @@ class Sequence:
     def age(self) -> int:
         """The rank that it would have if there were no priorities."""
         return (self.request.arrival << _SERIAL_BITS) + self.serial
+
+    @property
+    def standing(self) -> tuple[int, bool]:
+        """The part of its rank that is not age, with the priority that was asked for."""
+        asked = self.request.source.priority if self.priority == FRONT else self.priority
+        return asked, self.is_surplus
 
     def set_rank(self, priority: int, is_surplus: bool) -> None:
         self.priority, self.is_surplus = priority, is_surplus

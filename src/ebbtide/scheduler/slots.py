@@ -79,6 +79,12 @@ class SlotTable:
         )
         self.watch_from[slot] = last if is_plain else 0
 
+    def num_behind(self, sequence: Sequence) -> int:
+        """The tokens that steps may compute for it now. Without a slot it has none."""
+        if (slot := sequence.slot) == NO_SLOT:
+            return 0
+        return int(min(self.num_tokens[slot], self.horizon[slot]) - self.num_computed_tokens[slot])
+
     def output_of(self, sequence: Sequence) -> Int32Array:
         """A view of the known tokens after the prompt, wherever they are."""
         if sequence.slot == NO_SLOT:

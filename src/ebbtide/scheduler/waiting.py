@@ -2,12 +2,11 @@
 
 import heapq
 
-from ebbtide.scheduler.sequence import Sequence
+from ebbtide.scheduler.sequence import FRONT, Sequence
 
 # The sequence that has waited longest goes to the front once this many that arrived in later steps
 # have passed it. Requests that arrive together are served strictly by priority.
 PATIENCE = 32
-FRONT = -(1 << 64)  # a priority ahead of any that a request can have
 
 
 class _Heap:
@@ -57,6 +56,10 @@ class WaitingQueue:
 
     def first(self) -> Sequence | None:
         return self._by_rank.first()
+
+    def foremost(self, count: int) -> list[Sequence]:
+        members = self._by_rank.members
+        return [members[rank] for rank in heapq.nsmallest(count, members)]
 
     def remove(self, sequence: Sequence) -> None:
         """Does nothing if the sequence is not here."""

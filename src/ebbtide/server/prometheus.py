@@ -98,6 +98,10 @@ def _add_engine(add: _Families, model: ServedModel, stats: ModelStats) -> None:
         enable_prefix_caching=str(model.settings.cache.enable_prefix_caching),
         swap_space=str(model.settings.cache.swap_space),
     )
+    computed = sum(each.num_computed_tokens for each in engine.prompts)
+    remaining = sum(each.num_tokens for each in engine.prompts) - computed
+    for state, count in (("computed", computed), ("remaining", remaining)):
+        add.gauge("ebbtide:prefill_tokens", "Of the prompts in progress.", count, state=state)
     for name, help, count in counters(engine):
         add.counter(name, help, count)
     for place, count in enumerate(engine.drafts.accepted_by_position):

@@ -12,6 +12,7 @@ from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.models import ServedModel
 
 INTERVAL_SECONDS = 10.0
+_MOST_PROMPTS_LISTED = 4
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,8 @@ def _log_models(
         recent = totals[model].since(earlier)
         if model.num_open_requests or any(recent):
             _log_line(model, engine, recent, seconds)
+        if engine.prompts:
+            _log_prompts(model, engine)
         if recent.draft_tokens:
             _log_drafts(model, recent)
 
@@ -76,6 +79,17 @@ def _log_line(model: ServedModel, engine: EngineStats, recent: _Totals, seconds:
         100 * engine.kv_cache_usage,
         100 * engine.prefix_cache_hits / max(engine.prefix_cache_queries, 1),
     )
+
+
+def _log_prompts(model: ServedModel, engine: EngineStats) -> None:
+    listed = [
+        f"{each.num_computed_tokens:,} of {each.num_tokens:,} tokens "
+        f"({100 * each.num_computed_tokens // each.num_tokens}%)"
+        for each in engine.prompts[:_MOST_PROMPTS_LISTED]
+    ]
+    if others := len(engine.prompts) - len(listed):
+        listed.append(f"{others:,} more")
+    logger.info("%s: Prompts in progress: %s", model.name, "; ".join(listed))
 
 
 def _log_drafts(model: ServedModel, recent: _Totals) -> None:

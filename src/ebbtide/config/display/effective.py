@@ -19,7 +19,7 @@ from ebbtide.config.server import ADMIN_VARIABLE, KEY_VARIABLES
 Source: TypeAlias = Literal["default", "preset", "file", "flag", "derived"]
 
 # Derived values that a saved file states outright. The others follow the machine or the model.
-_STEP_SIZES = ("max_num_seqs", "max_num_batched_tokens")
+_STEP_SIZES = ("max_num_seqs", "max_num_batched_tokens", "target_step_seconds")
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ _TABLE = [
         "it tunes a part of vLLM that Ebbtide does not have",
         switches="async_scheduling disable_async_output_proc use_v2_block_manager "
         "disable_hybrid_kv_cache_manager use_tqdm_on_load",
-        values="prefix_caching_hash_algo long_prefill_token_threshold max_num_partial_prefills "
+        values="prefix_caching_hash_algo max_num_partial_prefills "
         "max_long_partial_prefills scheduler_delay_factor safetensors_load_strategy "
         "ignore_patterns...",
     ),

@@ -8,6 +8,7 @@ from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.kv_sharing import KvSharing
 from ebbtide.engine.hosting.residency import Residency
 from ebbtide.request import EngineRequest, StepOutputs
+from ebbtide.scheduler.budget.tokens import Neighbours
 from ebbtide.types.errors import WeightsReadError
 
 logger = logging.getLogger(__name__)
@@ -94,6 +95,10 @@ class Dispatcher:
 
     def _step(self, model: HostedModel, running: Sequence[HostedModel]) -> None:
         self._sharing.before_step(model, running)
+        others = [each.engine for each in running if each is not model]
+        num_prefilling = sum(engine.is_prefilling for engine in others)
+        any_decodes = any(engine.is_decoding for engine in others)
+        model.engine.set_neighbours(Neighbours(num_prefilling, any_decodes))
         model.is_tidy = model.has_expired = False
         start = time.monotonic()
         try:

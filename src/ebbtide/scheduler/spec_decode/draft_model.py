@@ -5,16 +5,33 @@ engine pays nothing for the draft model. Its KV is only a cache: it may be lost 
 """
 
 import time
+from bisect import bisect_right
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from ebbtide.kv_cache.drafting import CLOSED, DraftingBlockManager
+from ebbtide.scheduler.budget.step_times import StepTimes
 from ebbtide.scheduler.spec_decode.drafter import Drafts, Opening, Outcome, Wish
 from ebbtide.scheduler.spec_decode.guessing import DraftRunner, GuessingDrafter
 from ebbtide.types.arrays import BoolArray, Int32Array, Int64Array
 from ebbtide.types.drafts import DraftModelShape
-from ebbtide.types.step import ModelRunnerOutput, SamplerSpec
+from ebbtide.types.step import ModelRunnerOutput, SamplerSpec, StepBatch
+
+
+class CatchUp(NamedTuple):
+    """Keeps the pass in which a draft model computes a prompt within half of the target's step."""
+
+    times: StepTimes  # the draft model's
+    step_seconds: float
+
+    def most_tokens(self, start: int) -> int:
+        def seconds(count: int) -> float:
+            return self.times.shared(count) + self.times.chunk(start, count)
+
+        counts = range(1, self.times.trusted_rows + 1)
+        return bisect_right(counts, self.step_seconds / 2, key=seconds)
 
 
 class ModelDrafter(GuessingDrafter):
@@ -25,9 +42,11 @@ class ModelDrafter(GuessingDrafter):
         shape: DraftModelShape,
         max_draft: int,
         clock: Callable[[], float] = time.perf_counter,
+        catch_up: CatchUp | None = None,
     ) -> None:
         super().__init__(runner, blocks.draft.tables, shape, max_draft, clock)
         self._blocks = blocks
+        self._catch_up = catch_up
 
     def seat(self, slot: int, sampler: SamplerSpec) -> None:
         super().seat(slot, sampler)
@@ -70,7 +89,11 @@ class ModelDrafter(GuessingDrafter):
             wish = self._without_foreign_tokens(wish)
         starts = blocks.draft_lengths[wish.slots]
         behind = wish.lengths - starts
-        left = self._shape.token_budget - (behind.cumsum(dtype=np.int32) - behind)
+        budget, usual = self._shape.token_budget, (self._max_draft + 1) * len(behind)
+        catch_up = self._catch_up if behind.sum() > usual else None
+        if catch_up is not None:
+            budget = min(budget, max(catch_up.most_tokens(int(starts[behind.argmax()])), usual))
+        left = budget - (behind.cumsum(dtype=np.int32) - behind)
         ends = starts + np.minimum(left, behind)
         draws = ends == wish.lengths
         size = int(np.count_nonzero(left > 0))
@@ -83,10 +106,16 @@ class ModelDrafter(GuessingDrafter):
         batch = self._batch(slots, starts, ends, draws)
         if blocks.draft.has_state:
             batch.states = blocks.draft.plan_states(slots, starts, ends, batch.counts)
-        result = self._run(batch)
+        result = self._run(batch) if catch_up is None else self._run_timed(batch, catch_up.times)
         blocks.draft.commit(slots, ends)
         blocks.draft_lengths[slots] = ends
         return (Wish(slots[draws], lengths[draws], counts[draws]), result) if draws.any() else None
+
+    def _run_timed(self, batch: StepBatch, times: StepTimes) -> ModelRunnerOutput:
+        start = times.clock()
+        result = self._run(batch)
+        times.observe(batch, times.clock() - start)
+        return result
 
     def _guess_after(self, slots: Int32Array, positions: Int32Array) -> ModelRunnerOutput:
         batch = self._batch(slots, positions, positions + 1)
