@@ -81,12 +81,14 @@ def _step_time(settings: EngineSettings, interactive: bool) -> dict[str, Choice]
         for name in ("target_step_seconds", "long_prefill_token_threshold"):
             if getattr(scheduler, name):
                 settings.notice(name, "without chunked prefill a step holds whole prompts")
-    if scheduler.target_step_seconds is not None or not interactive:
+    if scheduler.target_step_seconds is not None:
         return {}
-    if settings.was_set("max_num_batched_tokens") or not scheduler.enable_chunked_prefill:
-        choice = derived(0.0, "the size of steps is given")
-    elif scheduler.preset in ("throughput", "offline"):
+    if scheduler.preset in ("throughput", "offline"):
         choice = Choice(0.0, "preset", "the largest steps make the most tokens a second")
+    elif not interactive:
+        return {}
+    elif settings.was_set("max_num_batched_tokens") or not scheduler.enable_chunked_prefill:
+        choice = derived(0.0, "the size of steps is given")
     else:
         choice = derived(DEFAULT_STEP_SECONDS, "so that a long prompt holds up nobody")
     return {"target_step_seconds": choice}
