@@ -9,6 +9,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from ebbtide.backends.cpu import threads
 from ebbtide.cli import main
 from ebbtide.config.display import writing
 from ebbtide.config.display.effective import Effective, Row
@@ -17,6 +18,7 @@ from ebbtide.config.parsing.checking import settings_of
 from ebbtide.config.parsing.file import read_config_file
 from tests.checkpoints import write_checkpoint
 from tests.config.command_line import engine_settings
+from tests.platform.machines import TWO_SOCKETS
 
 LIMIT = "--memory-limit 4GiB"
 
@@ -210,3 +212,33 @@ def test_diff_says_what_is_wrong_with_a_file(capsys, tmp_path, text, cause):
     (tmp_path / "f").write_text(text)
     assert main(["config", "--diff", str(tmp_path / "f")]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_it_says_how_threads_are_placed_and_why(config, model, tmp_path, monkeypatch):
+    host = TWO_SOCKETS.install(tmp_path, monkeypatch)
+    monkeypatch.setattr(threads, "HostLimits", lambda: host)
+
+    def rows(flags=""):
+        lines = config(f"{model} {LIMIT} {flags}").splitlines()
+        return {line.split()[0]: " ".join(line.split()) for line in lines if line.strip()}
+
+    shown = rows()
+    assert "num-threads 15 derived" in shown["num-threads"]
+    assert "less 1 for HTTP" in shown["num-threads"]
+    assert "8 to node 0, 7 to node 1" in shown["cpu-binding"]
+    assert "num-threads 14 derived" in rows("-tp 2")["num-threads"]
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0-3")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    shown = rows()
+    assert "num-threads 4 derived" in shown["num-threads"]
+    assert "from $VLLM_CPU_OMP_THREADS_BIND" in shown["cpu-binding"]
+    assert "from $VLLM_CPU_KVCACHE_SPACE" in shown["kv-cache-memory-bytes"]
+    shown = rows("--cpu-binding 8-9 --kv-cache-memory-bytes 64MiB")
+    assert "num-threads 2 derived" in shown["num-threads"]
+    assert "VLLM" not in shown["cpu-binding"] + shown["kv-cache-memory-bytes"]
+
+
+@pytest.mark.parametrize("variable", ["VLLM_CPU_OMP_THREADS_BIND", "VLLM_CPU_KVCACHE_SPACE"])
+def test_a_wrong_variable_of_vllms_is_named(config, model, monkeypatch, variable):
+    monkeypatch.setenv(variable, "4G")
+    assert f"${variable} is '4G'" in config(f"{model} {LIMIT}", status=2)

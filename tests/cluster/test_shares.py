@@ -74,6 +74,16 @@ def test_those_on_a_node_share_its_limit_and_its_cores(monkeypatch):
     assert (gpu.budget.limit, gpu.budget.host_memory_limit) == (0.5, 1 << 29)
 
 
+def test_replicas_never_share_a_list_of_cpus_and_large_ones_leave_a_core(monkeypatch):
+    notices = []
+    monkeypatch.setattr(shares, "notice", lambda what, why: notices.append(what))
+    monkeypatch.setattr(shares, "default_num_threads", lambda: 64)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0-31")
+    share, model = share_of("-dp 2", [{"CPU": 64}])
+    cpu = share.applied_to(model).cpu
+    assert (cpu.num_threads, cpu.binding, len(notices)) == (31, "auto", 1)
+
+
 def test_the_ranks_of_two_replicas_on_a_node_get_different_cores():
     if len(HostLimits().cores()) < 2:
         pytest.skip("needs two cores")

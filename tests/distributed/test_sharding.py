@@ -22,7 +22,6 @@ from ebbtide.distributed.member import identity_of
 from ebbtide.distributed.sharding import check_heads, cut, shard_model
 from ebbtide.models.build import build_model, fetch_model
 from ebbtide.platform.placement import Placement
-from ebbtide.platform.system import HostLimits
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.views import columns_of, rows_of, transposed
@@ -135,28 +134,10 @@ assert not {{"torch", "ray"}} & sys.modules.keys()
     assert tokens[0] > tokens[1] > 2 * tokens[2] > 0.7 * tokens[0]
 
 
-def test_ranks_get_whole_cores_and_the_memory_that_is_near_them(tmp_path, monkeypatch):
-    """Two nodes of four cores. Neighbouring numbers lie on different nodes, as on many servers."""
-    for cpu in range(16):
-        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
-        (folder / "topology").mkdir(parents=True)
-        (folder / f"node{cpu % 2}").mkdir()
-        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
-
-    def parts(count):
-        return [Placement.of_part(index, count, HostLimits(tmp_path)) for index in range(count)]
-
-    assert parts(2) == [Placement(4, frozenset(range(node, 16, 2)), node) for node in (0, 1)]
-    assert parts(4)[3] == Placement(2, frozenset({5, 7, 13, 15}), 1)
-    assert [part.node for part in parts(3)] == [0, None, 1]
-    assert {(part.num_threads, len(part.cpus)) for part in parts(16)} == {(1, 2)}
-
-
 def test_a_bound_thread_gets_its_own_settings_back():
     maps = Path("/proc/thread-self/numa_maps")
     before, policy = os.sched_getaffinity(0), maps.read_text().split()[1] if maps.exists() else None
-    with Placement(1, frozenset({max(before)}), node=0).bound():
+    with Placement(frozenset({max(before)}), nodes=frozenset({0})).bound():
         assert os.sched_getaffinity(0) == {max(before)}
         # A container may forbid the call.
         assert policy is None or maps.read_text().split()[1] in ("prefer:0", policy)

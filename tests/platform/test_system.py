@@ -16,7 +16,11 @@ V1_MOUNTS = (
     "32 25 0:28 {top} /sys/fs/cgroup/cpuset rw - cgroup cgroup rw,cpuset\n"
     "33 25 0:29 {top} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
 )
-CPUS = set(range(32))
+
+
+@pytest.fixture(autouse=True)
+def thirty_two_cpus(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(32)))
 
 
 def machine(root, files, *, version=2, group="/", top="/"):
@@ -84,7 +88,7 @@ def test_version_1_is_read_wherever_its_mount_begins(tmp_path, group, top, folde
     }
     limits = machine(tmp_path, files, version=1, group=group, top=top)
     assert (limits.memory().total, limits.memory().available) == (4 * GIB, 2 * GIB)
-    assert limits.num_threads(CPUS) == 4
+    assert limits.num_threads() == 4
 
 
 @pytest.mark.parametrize(
@@ -92,28 +96,18 @@ def test_version_1_is_read_wherever_its_mount_begins(tmp_path, group, top, folde
     [("150000 100000", 2), ("10000 100000", 1), ("max 100000", 32), ("6400000 100000", 32)],
 )
 def test_threads_follow_the_cpu_quota(tmp_path, quota, threads):
-    assert machine(tmp_path, {"cpu.max": quota}).num_threads(CPUS) == threads
+    assert machine(tmp_path, {"cpu.max": quota}).num_threads() == threads
 
 
 def test_a_parent_groups_quota_counts(tmp_path):
     files = {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}
-    assert machine(tmp_path, files, group="/pod/app").num_threads(CPUS) == 3
-
-
-def test_threads_follow_the_physical_cores_among_the_allowed_cpus(tmp_path):
-    limits = machine(tmp_path, {})
-    for cpu in range(8):
-        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        topology.mkdir(parents=True)
-        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
-    assert limits.num_threads(set(range(8))) == 4
-    assert limits.num_threads({0, 4, 1}) == 2
+    assert machine(tmp_path, files, group="/pod/app").num_threads() == 3
 
 
 def test_a_system_without_proc_still_has_limits(tmp_path):
     limits = HostLimits(tmp_path)
     assert 0 < limits.memory().available <= limits.memory().total
-    assert limits.num_threads({0, 1, 2}) == 3
+    assert limits.num_threads() == 32
 
 
 def test_resident_bytes_follow_touched_memory():

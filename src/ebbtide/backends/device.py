@@ -6,8 +6,7 @@ from typing import Any, Self
 from ebbtide.backends.cuda.discovery import Gpu, NoGpuError, find_gpu, require_extra
 from ebbtide.backends.interface import Backend
 from ebbtide.config.cpu import CpuSettings
-from ebbtide.platform.placement import Placement
-from ebbtide.platform.system import HostLimits
+from ebbtide.platform.thread_layout import Role
 from ebbtide.types.errors import SettingsError
 
 
@@ -36,12 +35,12 @@ class Device:
         """What a rank reserves of a cluster, under Ray's name."""
         return "CPU" if self._gpu is None else "GPU"
 
-    def open(self, cpu: CpuSettings, *, owns_process: bool) -> Backend[Any]:
+    def open(self, cpu: CpuSettings, role: Role, *, owns_process: bool) -> Backend[Any]:
         """`owns_process` says that no user's code runs beside the models."""
         if self._gpu is None:
             from ebbtide.backends.cpu.backend import CpuBackend
 
-            return CpuBackend(cpu)
+            return CpuBackend(cpu, role)
         require_extra()
         from ebbtide.backends.cuda.backend import CudaBackend
 
@@ -58,10 +57,6 @@ class Device:
                 "--distributed-executor-backend ray."
             )
         return [f"cuda:{gpu.ordinal + rank}" for rank in range(size)]
-
-    def placement(self, index: int, count: int) -> Placement:
-        """For one of a machine's `count` ranks. Those that compute on its cores divide them."""
-        return Placement.of_part(index, count, HostLimits()) if self._gpu is None else Placement()
 
 
 def count_gpus() -> int:

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from ebbtide.config.cluster import MAX_REPLICAS_PER_NODE, ClusterSettings
+from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.parsing.checking import notice
 from ebbtide.config.server import KEY_VARIABLES
 from ebbtide.memory.fitting import limit_in_bytes
-from ebbtide.platform.placement import Placement
+from ebbtide.platform.placement import Placement, part_of
 from ebbtide.platform.system import HostLimits, HostMemory, default_num_threads
+from ebbtide.platform.thread_layout import AUTO, Role, cores_to_spare, parse_binding
 from ebbtide.types.errors import SettingsError
 
 Resources = Mapping[str, float]  # of one node, under Ray's names
@@ -55,6 +58,10 @@ class Share:
                     "GPUs. The ranks of a replica are on one node."
                 )
             return cls(min(per_node, most_gpus // ranks), 0, ranks)
+        if parse_binding(model.cpu.binding):
+            notice(
+                "A list of CPUs to bind to", "replicas would all share it, and so place themselves"
+            )
         # A cluster that adds nodes on demand may have none yet.
         cpus = min((node["CPU"] for node in usable), default=os.cpu_count() or 1) / per_node
         cpus = min(cpus, model.cpu.num_threads or cpus)
@@ -88,7 +95,7 @@ class Share:
         # What was available before any replica started, so that a restarted one gets no less.
         available = (node or {}).get("memory", host.available)
         host = HostMemory(host.total, min(int(available), host.total))
-        budget, cpu = model.budget, model.cpu
+        budget, cpu, ranks = model.budget, model.cpu, model.parallel.tensor_parallel_size
         if self.num_gpus:
             limit = self._part_of(budget.host_memory_limit, host)
             budget = dataclasses.replace(budget, host_memory_limit=limit)
@@ -96,7 +103,8 @@ class Share:
             limit = self._part_of(budget.limit, host)
             budget = dataclasses.replace(budget, memory_limit=limit, gpu_memory_utilization=None)
             cores = min(default_num_threads() // self.per_node, int(self.num_cpus))
-            cpu = dataclasses.replace(cpu, num_threads=cpu.num_threads or max(cores, 1))
+            cores -= cores_to_spare(cores, Role(serving=True, num_ranks=ranks))
+            cpu = CpuSettings(cpu.num_threads or max(cores, 1), _binding_of_replica(cpu))
         device = dataclasses.replace(model.device, device="cuda" if self.num_gpus else "cpu")
         return dataclasses.replace(model, budget=budget, cpu=cpu, device=device)
 
@@ -104,11 +112,12 @@ class Share:
         """For the engine of the node's `index`-th replica.
 
         Ranks bind themselves to parts of the cores that they find, so each replica's must find
-        others. An engine with one rank is left free to move.
+        others. An engine with one rank spreads over all the memory nodes, as any server does.
         """
-        if self.num_gpus or model.parallel.tensor_parallel_size == 1:
+        if self.num_gpus or model.parallel.tensor_parallel_size == 1 or model.cpu.binding != AUTO:
             return Placement()
-        return Placement.of_part(index % self.per_node, self.per_node, HostLimits())
+        host = HostLimits()
+        return Placement.on(part_of(host.cores(), index % self.per_node, self.per_node), host)
 
     def _part_of(self, limit: int | float | None, host: HostMemory) -> int:
         return min(limit_in_bytes(limit, host), host.total) // self.per_node
@@ -141,6 +150,10 @@ def passed_variables() -> dict[str, str]:
         for name, value in os.environ.items()
         if name.startswith(("EBBTIDE_", "HF_")) and name not in keys
     }
+
+
+def _binding_of_replica(cpu: CpuSettings) -> str:
+    return AUTO if parse_binding(cpu.binding) else cpu.binding
 
 
 def _runs_on_gpus(device: str, nodes: Sequence[Resources]) -> bool:

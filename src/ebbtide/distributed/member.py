@@ -14,6 +14,7 @@ from ebbtide.distributed.messages import Meeting, Seat
 from ebbtide.distributed.sharding import shard_model
 from ebbtide.lora.deltas import Fitted
 from ebbtide.ops import Model, ModelRunner
+from ebbtide.platform.thread_layout import Role
 from ebbtide.types.errors import SettingsError
 from ebbtide.weights.content import file_digest, settled_stamp
 
@@ -30,22 +31,22 @@ class Member:
         self,
         rank: int,
         seats: Sequence[Seat],
-        num_threads: int | None,
+        cpu: CpuSettings,
         device: Device,
         *,
+        serving: bool,
         owns_process: bool = False,
     ) -> None:
-        """`num_threads` is for all the ranks together."""
+        """`cpu.num_threads` is for all the ranks together."""
         self.rank = rank
         self.seats = seats
         self.tp_group: TorchTpGroup | None = None
         here = [index for index, each in enumerate(seats) if each.address == seats[rank].address]
-        self.placement = device.placement(here.index(rank), len(here))
-        if num_threads is not None:
-            self.placement = replace(self.placement, num_threads=max(num_threads // len(seats), 1))
-        cpu = CpuSettings(self.placement.num_threads)
-        with self.placement.bound():
-            self.backend = device.open(cpu, owns_process=owns_process)
+        if cpu.num_threads is not None:
+            cpu = replace(cpu, num_threads=max(cpu.num_threads // len(seats), 1))
+        role = Role(serving, here.index(rank), len(here))
+        self.backend = device.open(cpu, role, owns_process=owns_process)
+        self.placement = self.backend.placement
 
     def connect(self, meeting: Meeting) -> None:
         from ebbtide.distributed.collectives import TorchTpGroup

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def plan_ranks(settings: EngineSettings, device: Device) -> ParallelBackend:
     """Starts nothing. Sizes models for ranks that are all on a machine like this one."""
     seats = [Seat(LOOPBACK, settings.device.device)] * settings.parallel.tensor_parallel_size
-    return ParallelBackend(Member(0, seats, settings.cpu.num_threads, device))
+    return ParallelBackend(Member(0, seats, settings.cpu, device, serving=True))
 
 
 def start_ranks(settings: EngineSettings, device: Device, *, owns_process: bool) -> ParallelBackend:
@@ -35,15 +35,15 @@ def start_ranks(settings: EngineSettings, device: Device, *, owns_process: bool)
             "Install the cluster extra: pip install 'ebbtide[cluster]'"
         )
     processes = _launch(settings, device)
-    seats, num_threads = list(processes.seats), settings.cpu.num_threads
+    seats, cpu = list(processes.seats), settings.cpu
     with contextlib.ExitStack() as undo:
         group = RankGroup(processes)
         undo.callback(group.close)
         device = Device.find(seats[0].device)  # Ray may have given it another of this machine's
-        member = Member(0, seats, num_threads, device, owns_process=owns_process)
+        member = Member(0, seats, cpu, device, serving=owns_process, owns_process=owns_process)
         undo.callback(member.backend.close)
         own = member.backend.hardware
-        answers = group.ask(RankCall("start", (seats, num_threads)), import_collectives)
+        answers = group.ask(RankCall("start", (seats, cpu, owns_process)), import_collectives)
         others = [msgspec.convert(answer, type(own)) for answer in answers]
         _check_alike(own, others)
         _connect(member, group)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ebbtide.backends.device import Device
 from ebbtide.backends.interface import AdapterStore, Hardware, KvMemory, StepShape
+from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import MAX_BYTES
 from ebbtide.distributed.member import Member, import_collectives
@@ -44,9 +45,9 @@ class Worker:
         self._placed = contextlib.ExitStack()
         self.meeting_folder = ""
 
-    def start(self, seats: list[Seat], num_threads: int | None) -> Hardware:
+    def start(self, seats: list[Seat], cpu: CpuSettings, serving: bool) -> Hardware:
         device = Device.find(seats[self._rank].device)
-        self._member = Member(self._rank, seats, num_threads, device, owns_process=True)
+        self._member = Member(self._rank, seats, cpu, device, serving=serving, owns_process=True)
         self._placed.enter_context(self._member.placement.bound())
         import_collectives()
         return self._member.backend.hardware

@@ -29,6 +29,7 @@ from ebbtide.models.build import outline_model
 from ebbtide.models.lora import LoraFitter
 from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import ModelRunner
+from ebbtide.platform.thread_layout import Role
 from ebbtide.request import MAX_BEAM_CANDIDATES, AdapterRef, ModelLimits
 from ebbtide.scheduler.budget.step_times import StepTimes
 from ebbtide.scheduler.spec_decode.drafter import Drafter
@@ -51,7 +52,8 @@ def open_backend(
     if parallel.tensor_parallel_size == 1:
         if parallel.distributed_executor_backend == "ray":
             notice("distributed_executor_backend ray", "tensor_parallel_size is 1")
-        return device.open(settings.cpu, owns_process=owns_process)
+        role = Role(serving=owns_process or only_plans)  # a plan is for a server
+        return device.open(settings.cpu, role, owns_process=owns_process)
     from ebbtide.distributed.start import plan_ranks, start_ranks
 
     if only_plans:

@@ -1,18 +1,21 @@
-"""Which cores and which memory node a thread uses. Threads that it starts inherit both."""
+"""Which cores and which memory nodes a thread uses. Threads that it starts inherit both."""
 
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
 
 from ebbtide.platform.system import HostLimits
+from ebbtide.platform.topology import Core
 
 # The C library has no wrappers for set_mempolicy and get_mempolicy.
 _POLICY_CALLS = {"x86_64": (238, 239), "aarch64": (237, 236)}.get(platform.machine())
+_DEFAULT_POLICY = 0
 _PREFERRED = 1  # unlike a strict binding, it takes another node's memory rather than fail
+_INTERLEAVE = 3
 _MAX_NODES = 1024
 _NodeMask = ctypes.c_uint64 * (_MAX_NODES // 64)
 _libc = ctypes.CDLL(None)
@@ -22,37 +25,27 @@ _libc = ctypes.CDLL(None)
 class Placement:
     """The default binds nothing."""
 
-    num_threads: int = 1
     cpus: frozenset[int] = frozenset()
-    node: int | None = None
+    nodes: frozenset[int] = frozenset()  # new pages go to these in turn
 
     @classmethod
-    def of_part(cls, index: int, count: int, host: HostLimits) -> Self:
-        """One of `count` equal parts of this process's cores, with neighbours kept together."""
-        cores = host.cores()
-        first = index * len(cores) // count
-        own = cores[first : max((index + 1) * len(cores) // count, first + 1)]
-        nodes = {core.node for core in own}
-        has_choice = len({core.node for core in cores}) > 1
-        return cls(
-            num_threads=max(host.num_threads() // count, 1),
-            cpus=frozenset(cpu for core in own for cpu in core.cpus),
-            node=own[0].node if has_choice and len(nodes) == 1 else None,
-        )
+    def on(cls, cores: Sequence[Core], host: HostLimits) -> Self:
+        """Its memory is on the cores' node, if they have just one and the machine has more."""
+        nodes = frozenset(core.node for core in cores)
+        cpus = frozenset(cpu for core in cores for cpu in core.cpus)
+        return cls(cpus, nodes if len(nodes) == 1 < host.count_nodes() else frozenset())
 
     @contextmanager
     def bound(self) -> Iterator[None]:
         """For the calling thread, which may be a user's, and so gets its own settings back."""
-        if not self.cpus:
+        with _running_on(self.cpus), _allocating_on(self.nodes):
             yield
-            return
-        before = os.sched_getaffinity(0)
-        _set_affinity(self.cpus)
-        try:
-            with _preferring(self.node):
-                yield
-        finally:
-            _set_affinity(before)
+
+
+def part_of(cores: Sequence[Core], index: int, count: int) -> Sequence[Core]:
+    """One of `count` equal parts, with neighbours kept together."""
+    first = index * len(cores) // count
+    return cores[first : max((index + 1) * len(cores) // count, first + 1)]
 
 
 @contextmanager
@@ -69,23 +62,38 @@ def never_preempting() -> Iterator[None]:
             os.sched_setscheduler(0, policy, parameters)
 
 
+@contextmanager
+def _running_on(cpus: frozenset[int]) -> Iterator[None]:
+    if not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    _set_affinity(cpus)
+    try:
+        yield
+    finally:
+        _set_affinity(before)
+
+
 def _set_affinity(cpus: frozenset[int] | set[int]) -> None:
     with suppress(OSError):  # a container's cores can be taken from it while it runs
         os.sched_setaffinity(0, cpus)
 
 
 @contextmanager
-def _preferring(node: int | None) -> Iterator[None]:
+def _allocating_on(nodes: frozenset[int]) -> Iterator[None]:
     """Where a container forbids the calls, a page still goes to the node that first touches it."""
-    if node is None or _POLICY_CALLS is None:
+    if not nodes or _POLICY_CALLS is None:
         yield
         return
     set_policy, get_policy = map(ctypes.c_long, _POLICY_CALLS)
     mode, before, wanted = ctypes.c_int(), _NodeMask(), _NodeMask()
     size, nothing = ctypes.c_ulong(_MAX_NODES), ctypes.c_ulong(0)
-    wanted[node // 64] = 1 << node % 64
+    for node in nodes:
+        wanted[node // 64] |= 1 << node % 64
     _libc.syscall(get_policy, ctypes.byref(mode), before, size, nothing, nothing)
-    _libc.syscall(set_policy, _PREFERRED, wanted, size)
+    if mode.value == _DEFAULT_POLICY or len(nodes) == 1:  # or it is the user's, from numactl
+        _libc.syscall(set_policy, _PREFERRED if len(nodes) == 1 else _INTERLEAVE, wanted, size)
     try:
         yield
     finally:

@@ -4,14 +4,23 @@ import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from ebbtide.platform.kernel_files import (
+    format_list,
+    parse_list,
+    read_fields,
+    read_number,
+    read_text,
+)
+from ebbtide.platform.topology import Core, CoreKind, count_nodes, read_cores
+from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import KIB, MIB
 
+NODES_VARIABLE = "CPU_VISIBLE_MEMORY_NODES"
 _SPARE_OBJECT_ARENAS = 8  # of 1 MiB; late imports and an everyday load fit in them
 _M_TRIM_THRESHOLD = -1  # from <malloc.h>
 _M_MMAP_THRESHOLD = -3
@@ -23,11 +32,6 @@ _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 class HostMemory:
     total: int  # the machine's, or the tightest container's around this process
     available: int  # what could be taken now without swapping or being killed
-
-
-class Core(NamedTuple):
-    node: int  # of the memory that is nearest
-    cpus: tuple[int, ...]  # its hardware threads that this process may use
 
 
 class HostLimits:
@@ -43,7 +47,7 @@ class HostLimits:
         for folder in self._memory_groups:
             # Past memory.high a process is not killed, but throttled until it is of no use.
             names = ("memory.max", "memory.high", "memory.limit_in_bytes")
-            limits = [limit for name in names if (limit := _number(folder / name)) is not None]
+            limits = [limit for name in names if (limit := read_number(folder / name)) is not None]
             if limits and min(limits) < machine.total:
                 total = min(total, *limits)
                 available = min(available, max(0, min(limits) - _cgroup_usage(folder)))
@@ -53,29 +57,44 @@ class HostLimits:
         """What this process holds of it."""
         return resident_bytes()
 
-    def cores(self, allowed_cpus: set[int] | None = None) -> list[Core]:
-        """The physical cores that this process may use, by memory node."""
-        by_siblings: dict[str | int, list[int]] = {}
-        for cpu in sorted(_allowed_cpus() if allowed_cpus is None else allowed_cpus):
-            siblings = _text(self._cpu_folder(cpu) / "topology/thread_siblings_list")
-            by_siblings.setdefault(siblings or cpu, []).append(cpu)
-        return sorted(Core(self._node_of(cpus[0]), tuple(cpus)) for cpus in by_siblings.values())
+    def cores(self) -> list[Core]:
+        """The physical cores that this process may use and that are worth using, by memory node."""
+        cores = self.cores_of(allowed_cpus())
+        if visible := self.visible_nodes():
+            present = format_list({core.node for core in cores})
+            cores = [core for node in visible for core in cores if core.node == node]
+            if not cores:
+                raise SettingsError(
+                    f"${NODES_VARIABLE} names no node with a CPU that this process may use. "
+                    f"Choose from {present}."
+                )
+        return [core for core in cores if core.kind != CoreKind.LOW_POWER] or cores
 
-    def num_threads(self, allowed_cpus: set[int] | None = None) -> int:
-        """One for each physical core that this process may use, within its CPU quota."""
-        cores = self.cores(allowed_cpus)
-        quotas = [_cpu_quota(group) for group in _cgroup_folders(self._root, "cpu")]
-        return max(1, min([len(cores), *(int(quota + 0.5) for quota in quotas if quota)]))
+    def cores_of(self, cpus: Collection[int]) -> list[Core]:
+        return read_cores(self._root, cpus)
 
-    def _cpu_folder(self, cpu: int) -> Path:
-        return self._root / f"sys/devices/system/cpu/cpu{cpu}"
+    def count_nodes(self) -> int:
+        return count_nodes(self._root)
 
-    def _node_of(self, cpu: int) -> int:
-        links = self._cpu_folder(cpu).glob("node[0-9]*")
-        return next((int(link.name.removeprefix("node")) for link in links), 0)
+    def visible_nodes(self) -> list[int]:
+        """Empty unless vLLM's variable hides some."""
+        text = os.environ.get(NODES_VARIABLE, "").strip()
+        try:
+            return parse_list(text) if text else []
+        except ValueError as error:
+            raise SettingsError(f"${NODES_VARIABLE} is {text[:80]!r}; it {error}.") from None
+
+    def cpu_quota(self) -> float | None:
+        """The tightest along the path, in cores."""
+        quotas = map(_cpu_quota, _cgroup_folders(self._root, "cpu"))
+        return min(filter(None, quotas), default=None)
+
+    def num_threads(self) -> int:
+        """One for each of `cores`, within the CPU quota."""
+        return threads_within(len(self.cores()), self.cpu_quota())
 
     def _machine_memory(self) -> HostMemory:
-        fields = _fields(self._root / "proc/meminfo")
+        fields = read_fields(self._root / "proc/meminfo")
         if "MemAvailable:" in fields:
             return HostMemory(fields["MemTotal:"] * KIB, fields["MemAvailable:"] * KIB)
         import psutil
@@ -86,6 +105,17 @@ class HostLimits:
 
 def default_num_threads() -> int:
     return HostLimits().num_threads()
+
+
+def threads_within(num_cores: int, quota: float | None) -> int:
+    return num_cores if quota is None else max(1, min(num_cores, int(quota + 0.5)))
+
+
+def allowed_cpus() -> set[int]:
+    """For the calling thread."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def resident_bytes() -> int:
@@ -154,22 +184,16 @@ def _c_function(name: str) -> Callable[..., int] | None:
     return getattr(ctypes.CDLL(None), name, None)
 
 
-def _allowed_cpus() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
-
-
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's groups for a controller, each followed by those above it."""
     paths = {}  # by version
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             paths["cgroup2"] = path
         elif controller in controllers.split(","):
             paths["cgroup"] = path
-    for line in _text(root / "proc/self/mountinfo").splitlines():
+    for line in read_text(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = (part.split() for part in line.partition(" - "))
         version = filesystem[0]
         if version not in paths:
@@ -187,8 +211,10 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 def _cgroup_usage(folder: Path) -> int:
     """What a group holds, less the file cache that the kernel would drop to make room."""
-    used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
-    stat = _fields(folder / "memory.stat")
+    used = (
+        read_number(folder / "memory.current") or read_number(folder / "memory.usage_in_bytes") or 0
+    )
+    stat = read_fields(folder / "memory.stat")
     prefix = "total_" if "total_inactive_file" in stat else ""  # v1's names for the whole subtree
     # A checkpoint that was read twice is on the active list, and is just as easy to drop.
     cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
@@ -197,26 +223,9 @@ def _cgroup_usage(folder: Path) -> int:
 
 def _cpu_quota(folder: Path) -> float | None:
     """In cores, or None without a quota."""
-    words = _text(folder / "cpu.max").split()
+    words = read_text(folder / "cpu.max").split()
     if not words:
-        words = [_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")]
+        words = [read_text(folder / "cpu.cfs_quota_us"), read_text(folder / "cpu.cfs_period_us")]
     if len(words) == 2 and all(word.isdecimal() for word in words) and int(words[1]):
         return int(words[0]) / int(words[1])
     return None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def _number(path: Path) -> int | None:
-    text = _text(path)
-    return int(text) if text.isdecimal() else None
-
-
-def _fields(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _text(path).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

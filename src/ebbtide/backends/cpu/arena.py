@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ebbtide.types.arrays import ByteArray
+from ebbtide.types.arrays import ByteArray, Int64Array
 from ebbtide.types.sizes import round_up
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -51,6 +51,15 @@ class Arena:
     @cached_property
     def address(self) -> int:
         return self.memory.ctypes.data
+
+    def use_huge_pages(self, wanted: bool) -> None:
+        """For pages that are not yet resident. At first it is on."""
+        with contextlib.suppress(OSError):
+            self._mapping.madvise(mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
+
+    def touch(self, offsets: Int64Array) -> None:
+        """Makes the pages at these offsets resident, before anything is written to them."""
+        self.memory[offsets] = 0
 
     def release(self) -> None:
         """Gives the pages back. They read as zeros again."""

@@ -8,7 +8,7 @@ from ebbtide.backends.cpu.block_store import CpuBlockStore
 from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packed_cache import origin_of
 from ebbtide.backends.cpu.runner import CpuRunner
-from ebbtide.backends.cpu.threads import ThreadPool
+from ebbtide.backends.cpu.threads import Threads
 from ebbtide.backends.interface import (
     BFLOAT16,
     AdapterStore,
@@ -20,7 +20,12 @@ from ebbtide.backends.interface import (
     TpGroup,
 )
 from ebbtide.config.choices import Choice, derived
-from ebbtide.config.cpu import CpuSettings
+from ebbtide.config.cpu import (
+    BINDING_VARIABLE,
+    KV_SPACE_VARIABLE,
+    CpuSettings,
+    kv_space_from_environment,
+)
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.config.presets import Machine
@@ -30,7 +35,8 @@ from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import DEFAULT_RESERVE_BYTES, Ledger, PageLayout, PagePool
 from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.ops import Model
-from ebbtide.platform.system import HostLimits, HostMemory, default_num_threads
+from ebbtide.platform.system import HostLimits, HostMemory
+from ebbtide.platform.thread_layout import AUTO, Role
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, MIB
@@ -57,6 +63,8 @@ class CpuHardware(Hardware):
     smaller_formats: ClassVar = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("int8",)}
 
     num_threads: int  # of all the ranks on a machine
+    count_reason: str = ""  # why so many, unless the user said
+    binding_reason: str = ""  # where they run, and why
 
     @property
     def machine(self) -> Machine:
@@ -84,13 +92,29 @@ class CpuHardware(Hardware):
             chosen["device"] = derived("cpu", "no GPU can be used")
         if settings.model.dtype != "bfloat16":
             chosen["dtype"] = BFLOAT16
-        if not settings.was_set("num_threads"):
-            reason = "one for each physical core that may be used"
-            chosen["num_threads"] = derived(self.num_threads, reason)
+        chosen |= self._thread_choices(settings) | self._kv_choices(settings)
         if settings.scheduler.leaves_token_budget_open:
             reason = "long enough for prompts to run at full speed on a CPU"
             chosen["max_num_batched_tokens"] = derived(DEFAULT_TOKEN_BUDGET, reason)
         return chosen
+
+    def _thread_choices(self, settings: EngineSettings) -> dict[str, Choice]:
+        chosen = {}
+        if not settings.was_set("num_threads"):
+            reason = self.count_reason or "this replica's part of its machine's cores"
+            chosen["num_threads"] = derived(self.num_threads, reason)
+        if not settings.was_set("cpu_binding"):
+            binding = settings.cpu.binding
+            source = "" if binding == AUTO else f"from ${BINDING_VARIABLE}: "
+            chosen["cpu_binding"] = derived(binding, source + self.binding_reason)
+        return chosen
+
+    def _kv_choices(self, settings: EngineSettings) -> dict[str, Choice]:
+        cache, space = settings.cache, kv_space_from_environment()
+        if space is None or cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override:
+            return {}
+        size = space * self.ranks_in_ledger
+        return {"kv_cache_memory_bytes": derived(size, f"from ${KV_SPACE_VARIABLE}")}
 
     def memory_plan(self, settings: BudgetSettings, host: HostMemory, serving: bool) -> MemoryPlan:
         return MemoryPlan(
@@ -104,10 +128,17 @@ class CpuHardware(Hardware):
 
 
 class CpuBackend(Backend[CpuRunner]):
-    def __init__(self, settings: CpuSettings) -> None:
-        num_threads = settings.num_threads or default_num_threads()
-        self.hardware = CpuHardware(arithmetic=choose_kernels().name, num_threads=num_threads)
-        self._pool = ThreadPool(num_threads)
+    def __init__(self, settings: CpuSettings, role: Role | None = None) -> None:
+        arithmetic = choose_kernels().name
+        self._threads = Threads(settings, role)
+        self._pool, layout = self._threads.pool, self._threads.layout
+        self.placement = layout.placement
+        self.hardware = CpuHardware(
+            arithmetic=arithmetic,
+            num_threads=layout.num_threads,
+            count_reason=layout.count_reason,
+            binding_reason=layout.binding_reason,
+        )
 
     @property
     def progress(self) -> int:
@@ -131,7 +162,8 @@ class CpuBackend(Backend[CpuRunner]):
     ) -> CpuRunner:
         part = "" if tp_group is None else f"rank {tp_group.rank} of {tp_group.size}"
         origin = origin_of(settings.model, model.weight_files, part)
-        return CpuRunner(model, self._pool, shape, settings.model.rounding, origin, tp_group)
+        rounding, node_pages = settings.model.rounding, self._threads.node_pages
+        return CpuRunner(model, self._pool, shape, rounding, origin, tp_group, node_pages)
 
     def adapter_store(self, runner: CpuRunner) -> AdapterStore:
         return runner.adapter_store()
@@ -144,17 +176,18 @@ class CpuBackend(Backend[CpuRunner]):
         self, runner: CpuRunner, needs: ModelNeeds, settings: EngineSettings, ledger: Ledger
     ) -> KvMemory:
         cache = settings.cache
-        pools = [
-            PagePool(
-                ledger,
-                layout,
-                max_blocks=needs.max_blocks[group] if needs.max_blocks else None,
-                elastic=needs.static_blocks is None,
-                ttl=cache.prefix_cache_ttl or None,
-                reserve_bytes=_reserve_bytes(needs.specs[group], layout),
-            )
-            for group, layout in enumerate(needs.layouts)
-        ]
+        with self.placement.bound():  # a static cache is touched here
+            pools = [
+                PagePool(
+                    ledger,
+                    layout,
+                    max_blocks=needs.max_blocks[group] if needs.max_blocks else None,
+                    elastic=needs.static_blocks is None,
+                    ttl=cache.prefix_cache_ttl or None,
+                    reserve_bytes=_reserve_bytes(needs.specs[group], layout),
+                )
+                for group, layout in enumerate(needs.layouts)
+            ]
         regions = [pool.region for pool in pools]
         runner.attach_cache(regions)
         store = CpuBlockStore(

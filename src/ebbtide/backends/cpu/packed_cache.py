@@ -75,6 +75,11 @@ class PackedCache:
         self._header_bytes = len(_PREFIX) + len(origin.files) * _SOURCE.size + _KEY_BYTES
         self._checksums = struct.Struct(f"<{len(self._chunks)}I")
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether `load` has a file to try."""
+        return os.path.exists(self._path)
+
     def load(self, threads: Executor) -> bool:
         """If this returns false, the memory may hold anything."""
         try:

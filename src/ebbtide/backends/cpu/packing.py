@@ -9,7 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from ebbtide._kernels import PANEL_WIDTH, Kernels, PackedMatrix, Placement, WeightFormat
+from ebbtide._kernels import (
+    PANEL_WIDTH,
+    STRIP_WIDTH,
+    Kernels,
+    PackedMatrix,
+    Placement,
+    WeightFormat,
+)
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.formats import (
     UNQUANTIZED_ROLES,
@@ -18,6 +25,7 @@ from ebbtide.backends.cpu.formats import (
     keeps_codes,
     stored_format,
 )
+from ebbtide.backends.cpu.node_pages import Extent, NodePages
 from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
@@ -59,6 +67,11 @@ class _Matrix:
         return 4 * self.num_outputs * self.format.lines_for(self.num_inputs)
 
     @property
+    def extent(self) -> Extent:
+        num_strips, num_panels = PANEL_WIDTH // STRIP_WIDTH, self.num_outputs // PANEL_WIDTH
+        return Extent(self.offset, num_strips, num_panels, self.num_bytes)
+
+    @property
     def rows_per_read(self) -> int:
         """Whole runs of a gated matrix, so that each cache line of the result is written once."""
         bits = self.format.bits if self.format.has_table else 16  # such codes are read packed
@@ -74,11 +87,13 @@ class PackedWeights:
         num_threads: int,
         quantization: Quantization | None = None,
         origin: Origin | None = None,
+        node_pages: NodePages | None = None,
     ) -> None:
         self._kernels = kernels
         self._max_threads = num_threads
         self._quantization = quantization
         self._origin = origin
+        self._node_pages = node_pages
         self._arena = Arena()
         self._matrices: dict[Linear, list[_Matrix]] = {}
         self.vectors = Vectors(self._arena)
@@ -203,9 +218,12 @@ class PackedWeights:
         cache = None
         if self._origin is not None and self._integer_matrices():
             cache = PackedCache(self._origin, self._layout(), self._arena.memory)
+            if cache.is_kept:
+                self._place_pages()
             if cache.load(threads):
                 return
             self._arena.release()
+        self._place_pages()
         jobs = list(self._packing_jobs())
         # Threads start far apart in the arena: one that faults a page in stalls any that wants it.
         stride = -(-len(jobs) // self._num_threads)
@@ -213,6 +231,10 @@ class PackedWeights:
         cpu_seconds = sum(threads.map(_cpu_seconds_of, jobs))
         if cache is not None and cpu_seconds >= SLOW_SECONDS * self._num_threads:
             cache.save(threads)
+
+    def _place_pages(self) -> None:
+        if self._node_pages is not None:
+            self._node_pages.place(self._arena, [each.extent for each in self._all_matrices()])
 
     def _layout(self) -> str:
         """All that decides the packed bytes, besides the source's values."""

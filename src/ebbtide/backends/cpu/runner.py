@@ -13,6 +13,7 @@ from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.lora import CpuAdapterStore
 from ebbtide.backends.cpu.mtp import HiddenRows
+from ebbtide.backends.cpu.node_pages import NodePages
 from ebbtide.backends.cpu.packed_cache import Origin
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.backends.cpu.recording import Recording
@@ -53,6 +54,7 @@ class CpuRunner:
         quantization: Quantization | None = None,
         origin: Origin | None = None,
         tp_group: TpGroup | None = None,
+        node_pages: NodePages | None = None,
     ) -> None:
         if shape.block_size % STRIP_WIDTH:
             raise ValueError(f"block size {shape.block_size} is no multiple of {STRIP_WIDTH}")
@@ -61,7 +63,9 @@ class CpuRunner:
         self._shape = shape
         self._model = model
         self._vocab_size = model.vocab_size
-        self._weights = PackedWeights(self._kernels, pool.num_threads, quantization, origin)
+        self._weights = PackedWeights(
+            self._kernels, pool.num_threads, quantization, origin, node_pages
+        )
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
         self._tables = UnloadedTables(model.ops, tp_group is None or tp_group.rank == 0)
         self._regions: Sequence[BlockRegion] = ()

@@ -7,7 +7,8 @@ import numpy as np
 
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.runner import CpuRunner, StepShape
-from ebbtide.backends.cpu.threads import ThreadPool
+from ebbtide.backends.cpu.threads import Threads
+from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.cache import BlockRegion, RecurrentStateSpec
@@ -94,6 +95,7 @@ class Standalone(Rig):
         context: int,
         quantization: Quantization | None = None,
     ) -> None:
-        self.pool = ThreadPool(num_threads)
-        runner = CpuRunner(model, self.pool, shape, quantization)
+        threads = Threads(CpuSettings(num_threads))
+        self.pool = threads.pool
+        runner = CpuRunner(model, self.pool, shape, quantization, node_pages=threads.node_pages)
         super().__init__(runner, shape.max_slots, shape.block_size, context)

@@ -1,5 +1,21 @@
 """The threads that every model of a process computes on."""
 
 from ebbtide._kernels import ThreadPool
+from ebbtide.backends.cpu.node_pages import NodePages
+from ebbtide.config.cpu import CpuSettings
+from ebbtide.platform.system import HostLimits
+from ebbtide.platform.thread_layout import Role, choose_layout
 
-__all__ = ["ThreadPool"]
+__all__ = ["ThreadPool", "Threads"]
+
+
+class Threads:
+    """A pool that is laid out for this machine, and what puts weights near its threads."""
+
+    def __init__(self, settings: CpuSettings, role: Role | None = None) -> None:
+        layout = choose_layout(HostLimits(), settings.num_threads, settings.binding, role or Role())
+        self.layout = layout
+        self.pool = ThreadPool(layout.num_threads, layout.cpus, layout.nodes)
+        self.node_pages = None
+        if layout.nodes:
+            self.node_pages = NodePages(layout.cpus_by_node, self.pool.node_bounds)

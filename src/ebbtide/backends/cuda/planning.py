@@ -66,8 +66,9 @@ class GpuHardware(Hardware):
         )
 
     def defaults(self, settings: EngineSettings) -> dict[str, Choice]:
-        if settings.cpu.num_threads is not None:
-            settings.notice("num_threads", "the models run on a GPU")
+        for name in ("num_threads", "cpu_binding"):
+            if getattr(settings.cpu, name) is not None:
+                settings.notice(name, "the models run on a GPU")
         chosen = {}
         if settings.device.device == "auto":
             chosen["device"] = derived("cuda", self.name)

@@ -9,9 +9,11 @@ from typing import Self
 
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.isa import allowed_kernels, choose_kernels
-from ebbtide.backends.cpu.threads import ThreadPool
+from ebbtide.backends.cpu.node_pages import Extent
+from ebbtide.backends.cpu.threads import ThreadPool, Threads
 from ebbtide.bench import options
 from ebbtide.bench.report.results import check_outputs, cpu_name, write_result
+from ebbtide.config.cpu import CpuSettings
 from ebbtide.platform.system import HostLimits, default_num_threads
 
 _BUFFER_BYTES = 2 << 30  # far beyond any cache
@@ -44,9 +46,11 @@ def _best_rate(work: Callable[[], float], repeats: int) -> float:
 
 def measure_limits(num_threads: int) -> Limits:
     kernels = choose_kernels()
-    pool = ThreadPool(num_threads)
-    buffer = Arena()
+    threads = Threads(CpuSettings(num_threads))
+    pool, buffer = threads.pool, Arena()
     buffer.reserve(min(_BUFFER_BYTES, HostLimits().memory().available // 2))
+    if threads.node_pages is not None:  # each thread reads an equal part
+        threads.node_pages.place(buffer, [Extent(0, 1, num_threads, len(buffer.memory))])
     buffer.memory.fill(1)
 
     def read(streams: int) -> float:
