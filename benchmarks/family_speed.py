@@ -1,34 +1,38 @@
-"""A model's speed on GGUF files: against the roofline, and against llama.cpp on each file.
+"""Speed on GGUF files: against the roofline, and against llama.cpp and ik_llama.cpp on each file.
 
-    python benchmarks/real_widths.py Qwen3.5-27B Qwen3.5-35B-A3B --save DIR ...
-    python benchmarks/family_speed.py DIR/*.gguf --peer-python FILE
+    python benchmarks/family_speed.py --configs DIR --llama-cpp DIR --peer-python FILE \\
+        --ik-llama-cpp DIR [--long-prefix]
+    python benchmarks/family_speed.py model-Q4_K_M.gguf --profile
 
-The cases are a prompt of 1,500 tokens in one step, that request decoding, and 16 short requests
+With no file it runs the `real` workloads, whose files real_widths.py first writes to --cache-dir.
+
+The cells are a prompt of 1,500 tokens in one step, that request decoding, and 16 short requests
 decoding. The roofline leaves out the rows that no logit and no cache needs. Each round measures the
-machine's limits, and then each file in both engines. Noise only ever slows a run down, so each
+machine's limits, and then each file in every engine. Noise only ever slows a run down, so each
 figure is the best of the rounds.
 
-For a hybrid it also gives the recurrent layers' share of the prompt's time, and what logging three
-drafts and applying them in the next step add to that step. Both are shares of the time without the
-output head, so that they hold for a model with all its layers.
+For a hybrid it also gives the recurrent layers' share of the time, and what logging three drafts
+and applying them in the next step add to that step. Both are shares of the time without the output
+head, so that they hold for a model with all its layers.
 
-The exit status is 1 if a figure misses its target: 75% of the roofline; 1.3 times llama.cpp,
-unless that would pass 90% of the roofline; 15% for the recurrence; and 5% for the drafts.
+The exit status is 1 if a figure misses its target: 80% of the roofline; 1.5 times the better peer,
+unless that would pass 90% of the roofline; 15% for a prompt's recurrence; and 5% for the drafts.
 """
 
 import argparse
-import json
+import functools
 import subprocess
 import sys
-import time
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median, median_high
+from statistics import median
 
-import numpy as np
+from peers.gguf_timers import IK_PROGRAMS, time_ik_llama_cpp, time_llama_cpp
+from real_cells import FILE_TYPES, MANY, MODELS, ONE, PROMPT, TURN, TURN_INPUT, Setup
+from step_timer import time_cells
 
-from ebbtide.backends.cpu.runner import StepShape
-from ebbtide.backends.cpu.standalone import Chunk, Standalone
+from ebbtide.bench import options
 from ebbtide.bench.offline.kernels import step_roofline
 from ebbtide.bench.offline.limits import Limits, describe, measure_limits
 from ebbtide.bench.offline.roofline import model_cost
@@ -36,104 +40,19 @@ from ebbtide.bench.report.results import cpu_name
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model, fetch_model
 from ebbtide.platform.system import default_num_threads
-from ebbtide.types.step import SamplerSpec
 
-PROMPT, ONE, MANY = "prompt", "one request", "16 requests"
-NUM_REQUESTS, SHORT_PROMPT, NUM_DRAFTS = 16, 4, 3
-NUM_STEPS = {ONE: 12, MANY: 4}
-RECURRENT_SPANS = ("convolution", "recurrence", "gated norm")
-HEAD_SPANS = ("output head", "sampling")
-LEAST_SHARE, LEAST_LEAD, ENOUGH_SHARE = 0.75, 1.3, 0.9
+LONG_PREFIX = 16_000
+LEAST_SHARE, LEAST_LEAD, ENOUGH_SHARE = 0.8, 1.5, 0.9
 MOST_RECURRENCE, MOST_ROLLBACK = 0.15, 0.05
-LLAMA_CPP_TOOLS = Path(__file__).with_name("peers") / "llama_cpp_tools.py"
 
 
-class Timer:
-    """Runs steps of random tokens, so that the experts vary."""
+@dataclass
+class Rounds:
+    """What has been measured on one file."""
 
-    def __init__(self, model, num_threads, prompt_len):
-        context = prompt_len + 2 * NUM_STEPS[ONE]
-        shape = StepShape(max(prompt_len, NUM_REQUESTS * SHORT_PROMPT), NUM_REQUESTS, 16, 0)
-        self.rig = Standalone(model.with_max_drafts(NUM_DRAFTS), num_threads, shape, context)
-        tokens = self.rig.tables.tokens
-        tokens[:] = np.random.default_rng(0).integers(model.vocab_size, size=tokens.shape)
-
-    def __call__(self, chunks):
-        """The seconds of each kind of op, and under "step" those of the whole call."""
-        runner, batch = self.rig.runner, self.rig.batch(chunks, SamplerSpec(prompt_len=0))
-        runner.start_profile()
-        start = time.perf_counter()
-        runner.submit(batch)
-        runner.collect()
-        seconds = Counter(step=time.perf_counter() - start)
-        for span in runner.stop_profile():
-            seconds[span.name] += (span.end_ns - span.start_ns) / 1e9
-        return seconds
-
-    def close(self):
-        self.rig.runner.unload_weights()
-        self.rig.pool.close()
-
-
-def total(seconds, kinds):
-    return sum(seconds[kind] for kind in kinds)
-
-
-def in_layers(seconds):
-    return seconds["step"] - total(seconds, HEAD_SPANS)
-
-
-def rollback_share(timer, start):
-    """The same rows as plain tokens and as drafts, in turns. Only the recurrent ops differ."""
-    plain = Chunk(0, start, 1 + NUM_DRAFTS, num_outputs=1 + NUM_DRAFTS)
-    drafting = plain._replace(num_drafts=NUM_DRAFTS)
-    shares = []
-    for _ in range(3):
-        without = timer([plain])
-        timer([drafting])
-        replaying = timer([drafting._replace(num_replayed=NUM_DRAFTS)])
-        added = total(replaying, RECURRENT_SPANS) - total(without, RECURRENT_SPANS)
-        shares.append(added / in_layers(replaying))
-    return median(shares)
-
-
-def step_time(run):
-    """Of a pair of chunks and their seconds."""
-    return run[1]["step"]
-
-
-def middle_run(runs):
-    return sorted(runs, key=step_time)[len(runs) // 2]
-
-
-def time_ours(model, args):
-    """For each case its middle step's chunks and seconds; and the share of a rollback."""
-    timer, slots = Timer(model, args.threads, args.prompt_len), range(NUM_REQUESTS)
-    timer([Chunk(0, 0, args.prompt_len)])  # a warm-up, which faults in the scratch and the cache
-    timer([Chunk(slot, 0, SHORT_PROMPT) for slot in slots])
-    steps = {
-        MANY: [[Chunk(s, SHORT_PROMPT + at, 1) for s in slots] for at in range(NUM_STEPS[MANY])],
-        PROMPT: [[Chunk(0, 0, args.prompt_len)]],
-        ONE: [[Chunk(0, args.prompt_len + at, 1)] for at in range(NUM_STEPS[ONE])],
-    }
-    cases = {}
-    for case, all_chunks in steps.items():
-        cases[case] = middle_run([(each, timer(each)) for each in all_chunks])
-    after = args.prompt_len + NUM_STEPS[ONE]
-    rollback = rollback_share(timer, after) if timer.rig.has_states else 0.0
-    timer.close()
-    return cases, rollback
-
-
-def time_llama_cpp(path, args):
-    """The median seconds of a step in each case."""
-    cases = [(SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS), (args.prompt_len, NUM_STEPS[ONE], 1)]
-    command = [args.peer_python, LLAMA_CPP_TOOLS, "speed", path, str(args.threads)]
-    done = subprocess.run(command, input=json.dumps(cases), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stderr[-3000:]}\nllama.cpp failed on {path}.")
-    (_, many), (prompt, one) = json.loads(done.stdout)
-    return {PROMPT: prompt, ONE: median_high(one), MANY: median_high(many)}
+    runs: dict = field(default_factory=lambda: defaultdict(list))  # by cell
+    rollbacks: list = field(default_factory=list)
+    peer_seconds: dict = field(default_factory=lambda: defaultdict(list))  # by peer and cell
 
 
 def load(path):
@@ -141,67 +60,120 @@ def load(path):
     return build_model(fetch_model(settings), settings)
 
 
-def report(path, rounds, their_rounds, limits, args):
+def report(path, rounds, peers, limits, with_profile):
     """Prints a file's rows, and returns whether it meets every target."""
     cost = model_cost(load(path))
-    cases = {case: min((each[case] for each, _ in rounds), key=step_time) for case in rounds[0][0]}
-    rollback = median(each for _, each in rounds)
-    theirs = {case: min(each[case] for each in their_rounds) for case in cases if their_rounds}
     verdicts = []
 
     def judged(text, is_met):
         verdicts.append(is_met)
         return text if is_met else f"{text} (missed)"
 
-    for case in (ONE, MANY, PROMPT):
-        chunks, seconds = cases[case]
-        num_tokens, ours = sum(chunk.length for chunk in chunks), seconds["step"]
-        roofline = step_roofline(cost, chunks, limits)
-        share = sum(roofline.values()) / ours
-        cells = [f"{num_tokens / ours:.1f}", judged(f"{share:.0%}", share >= LEAST_SHARE), "", ""]
+    for cell in filter(rounds.runs.get, (ONE, MANY, PROMPT, TURN)):
+        run = min(rounds.runs[cell], key=lambda run: run.seconds)
+        num_tokens = sum(chunk.length for chunks in run.steps for chunk in chunks)
+        roofline = Counter()
+        for chunks in run.steps:
+            roofline.update(step_roofline(cost, chunks, limits))
+        share = roofline.total() / run.seconds
+        theirs = [min(rounds.peer_seconds[peer, cell]) for peer in peers]
+        row = [f"{num_tokens / run.seconds:.1f}", judged(f"{share:.0%}", share >= LEAST_SHARE)]
+        row += [f"{num_tokens / seconds:.1f}" for seconds in theirs]
         if theirs:
-            lead = theirs[case] / ours
-            is_met = lead >= LEAST_LEAD or share / lead * LEAST_LEAD > ENOUGH_SHARE
-            cells[2:] = f"{num_tokens / theirs[case]:.1f}", judged(f"{lead:.2f}", is_met)
-        cells += ["", ""]
-        if recurrence := total(seconds, RECURRENT_SPANS) / in_layers(seconds):
-            cells[4] = judged(f"{recurrence:.1%}", case != PROMPT or recurrence < MOST_RECURRENCE)
-            cells[5] = judged(f"{rollback:.1%}", rollback < MOST_ROLLBACK) if case == ONE else ""
-        print(f"| {path.stem} | {case} | {' | '.join(cells)} |", flush=True)
-        if args.profile:
-            for title, parts in (("ms", seconds), ("roofline", Counter(roofline))):
+            lead = min(theirs) / run.seconds
+            is_out_of_reach = share / lead * LEAST_LEAD > ENOUGH_SHARE
+            row.append(judged(f"{lead:.2f}", lead >= LEAST_LEAD or is_out_of_reach))
+        hybrid = ["", ""]
+        if recurrence := run.in_recurrence / run.in_layers:
+            hybrid[0] = judged(f"{recurrence:.1%}", cell != PROMPT or recurrence < MOST_RECURRENCE)
+            if cell == ONE:
+                rollback = median(rounds.rollbacks)
+                hybrid[1] = judged(f"{rollback:.1%}", rollback < MOST_ROLLBACK)
+        print(f"| {' | '.join([path.stem, cell, *row, *hybrid])} |", flush=True)
+        if with_profile:
+            spans = Counter(step=run.seconds) + run.spans
+            for title, parts in (("ms", spans), ("roofline", roofline)):
                 listed = (f"{kind} {1000 * spent:.2f}" for kind, spent in parts.most_common())
                 print(f"    {title}: {', '.join(listed)}", file=sys.stderr)
     return all(verdicts)
 
 
-def main():
+def real_files(args, parser):
+    """Writes those that are not in the cache folder yet."""
+    folder = args.cache_dir / "real"
+    files = {name: [folder / f"{name}-{kind}.gguf" for kind in FILE_TYPES] for name in MODELS}
+    if missing := [name for name in MODELS if not all(map(Path.exists, files[name]))]:
+        if not (args.configs and args.llama_cpp and args.peer_python):
+            parser.error("name GGUF files, or give --configs, --llama-cpp and --peer-python")
+        command = [sys.executable, Path(__file__).with_name("real_widths.py"), *missing]
+        command += ["--save", folder, "--types", ",".join(FILE_TYPES), "--configs", args.configs]
+        command += ["--llama-cpp", args.llama_cpp, "--peer-python", args.peer_python]
+        if status := subprocess.run(command).returncode:
+            sys.exit(status)
+    return [path for paths in files.values() for path in paths]
+
+
+def read_arguments():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("files", nargs="+", type=Path, metavar="FILE")
-    add("--peer-python", metavar="FILE", help="with llama_cpp, built for this CPU")
-    add("--prompt-len", type=int, default=1500, help="default: %(default)s")
-    add("--rounds", type=int, default=1, help="default: %(default)s")
-    add("--threads", type=int, default=default_num_threads())
+    add("files", nargs="*", type=options.path, metavar="FILE")
+    add("--peer-python", type=options.path, metavar="FILE", help="with llama_cpp, for this CPU")
+    add("--ik-llama-cpp", type=options.path, metavar="DIR", help=f"has {' and '.join(IK_PROGRAMS)}")
+    add("--configs", type=options.path, metavar="DIR", help="as for real_widths.py")
+    add("--llama-cpp", type=options.path, metavar="DIR", help="its source, for the converter")
+    add("--cache-dir", type=options.path, default="~/.cache/ebbtide-peers", metavar="DIR")
+    add("--prompt-len", type=options.count, default=1500, help="default: %(default)s")
+    add(
+        "--long-prefix",
+        type=options.count,
+        nargs="?",
+        const=LONG_PREFIX,
+        metavar="TOKENS",
+        help="also a turn of 256 tokens in and 64 out after so many cached ones (%(const)s), "
+        "which the peers take minutes to compute",
+    )
+    add("--rounds", type=options.count, default=2, help="default: %(default)s")
+    add("--threads", type=options.count, default=default_num_threads())
     add("--profile", action="store_true", help="also print the time of each kind of op")
     args = parser.parse_args()
+    for program in IK_PROGRAMS if args.ik_llama_cpp else ():
+        if not (args.ik_llama_cpp / program).is_file():
+            parser.error(f"--ik-llama-cpp: there is no {program} in {args.ik_llama_cpp}")
+    args.files = args.files or real_files(args, parser)
+    return args
 
-    all_limits, ours, theirs = [], defaultdict(list), defaultdict(list)
+
+def main():
+    args = read_arguments()
+    prefix_len = -(-(args.long_prefix or 0) // TURN_INPUT) * TURN_INPUT
+    setup = Setup(args.threads, args.prompt_len, prefix_len)
+    peers = {}
+    if args.peer_python:
+        peers["llama.cpp"] = functools.partial(time_llama_cpp, args.peer_python)
+    if args.ik_llama_cpp:
+        peers["ik_llama.cpp"] = functools.partial(time_ik_llama_cpp, args.ik_llama_cpp)
+
+    all_limits, measured = [], {path: Rounds() for path in args.files}
     for _ in range(args.rounds):
         all_limits.append(measure_limits(args.threads))
         print(describe(all_limits[-1]), file=sys.stderr)
-        for path in args.files:
-            ours[path].append(time_ours(load(path), args))
-            if args.peer_python:
-                theirs[path].append(time_llama_cpp(path, args))
+        for path, rounds in measured.items():
+            runs, rollback = time_cells(load(path), setup)
+            rounds.rollbacks.append(rollback)
+            for cell, run in runs.items():
+                rounds.runs[cell].append(run)
+            for peer, time_peer in peers.items():
+                for cell, seconds in time_peer(path, setup).items():
+                    rounds.peer_seconds[peer, cell].append(seconds)
+
     limits = Limits.best_of(all_limits)
     print(f"{cpu_name()}, {args.threads} threads: {describe(limits)}")
-    titles = ["file", "case", "tokens/s", "of the roofline", "llama.cpp", "lead"]
+    titles = ["file", "cell", "tokens/s", "of the roofline", *peers, *["lead"] * bool(peers)]
     titles += ["recurrence", "rollback"]
     print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
-    verdicts = [report(path, ours[path], theirs[path], limits, args) for path in args.files]
+    verdicts = [report(*each, peers, limits, args.profile) for each in measured.items()]
     return int(not all(verdicts))
 
 

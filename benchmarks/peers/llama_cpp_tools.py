@@ -105,8 +105,8 @@ def save_logits(path: str, target: str, threads: str) -> None:
 def time_cases(path: str, threads: str) -> None:
     """The method and defaults of `llama-batched-bench -fa on`, which the package does not build.
 
-    A case is a prompt's length, the steps to decode and the number of requests. Its result is the
-    seconds of the prompts, and those of each step.
+    A case is the length of a cached prefix, that of a prompt, the steps to decode and the number of
+    requests. Its result is the seconds of the prompts, and those of each step.
     """
     model, vocab = load(path, vocab_only=False)
     cases = json.load(sys.stdin)
@@ -114,9 +114,9 @@ def time_cases(path: str, threads: str) -> None:
     print(json.dumps([time_case(model, size, int(threads), *case) for case in cases]))
 
 
-def time_case(model, vocab_size, threads, prompt_len, num_steps, num_requests):
+def time_case(model, vocab_size, threads, prefix_len, prompt_len, num_steps, num_requests):
     options = llama.llama_context_default_params()
-    options.n_ctx, options.n_seq_max = prompt_len + 4096, num_requests
+    options.n_ctx, options.n_seq_max = prefix_len + prompt_len + 4096, num_requests
     options.n_batch = max(options.n_batch, prompt_len * num_requests)
     options.n_threads = options.n_threads_batch = threads
     options.flash_attn_type, options.swa_full = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, False
@@ -140,8 +140,11 @@ def time_case(model, vocab_size, threads, prompt_len, num_steps, num_requests):
     seconds(range(min(max(prompt_len, 16), options.n_ubatch)), [0])
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
     requests = range(num_requests)
-    prompts = seconds(range(prompt_len), requests)
-    steps = [seconds([prompt_len + step], requests) for step in range(num_steps)]
+    for start in range(0, prefix_len, options.n_batch):
+        seconds(range(start, min(start + options.n_batch, prefix_len)), requests)
+    end = prefix_len + prompt_len
+    prompts = seconds(range(prefix_len, end), requests)
+    steps = [seconds([end + step], requests) for step in range(num_steps)]
     llama.llama_batch_free(batch)
     llama.llama_free(context)
     return prompts, steps
