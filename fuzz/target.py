@@ -11,7 +11,10 @@ from ebbtide.types.errors import EbbtideError
 
 # By module in `targets/`. Each name is a context manager there that takes an empty folder.
 _MODULES = {
-    "checkpoints": ("gguf_file", "gguf_metadata", "safetensors", "model_config", "tokenizer_files"),
+    "checkpoints": (
+        *("gguf_file", "gguf_metadata", "safetensors", "model_config"),
+        *("tokenizer_files", "tokenizer_model"),
+    ),
     "quantized": ("quantization_config", "quantized_weights"),
     "adapters": ("adapter_config", "adapter_weights"),
     "settings": ("config_file", "flags", "sizes"),

@@ -1,12 +1,17 @@
 """A model's files: GGUF, safetensors, and the JSON of a checkpoint and of its tokenizer."""
 
 import contextlib
+import io
 import itertools
 import json
 import math
 import os
 import struct
 import zlib
+
+from google.protobuf import json_format
+from sentencepiece import SentencePieceTrainer
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
@@ -201,6 +206,34 @@ def tokenizer_files(folder):
         _use_tokenizer(locate_model(settings.model, with_weights=True), settings)
 
     yield Target(parse, as_seeds(older, usual), ["tokenizer/*.py"])
+
+
+@contextlib.contextmanager
+def tokenizer_model(folder):
+    """SentencePiece's file. An input that starts as JSON does is the same message in that form."""
+    write_checkpoint(model := folder / "model")
+    (model / "tokenizer.json").unlink()
+    (model / "tokenizer_config.json").unlink()
+    (rules := folder / "rules.tsv").write_text("E9\t65\n31 32\t61\n")  # é to e, and 12 to a
+
+    def parse(data):
+        if data.startswith(b"{"):
+            try:
+                data = json_format.ParseDict(as_object(data), ModelProto()).SerializeToString()
+            except (json_format.ParseError, RecursionError):
+                raise NotAnInputError("not such a message") from None
+        write_input(model / "tokenizer.model", data)
+        settings = EngineSettings.from_keywords(model=model)
+        _use_tokenizer(locate_model(settings.model, with_weights=True), settings)
+
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([_TEXT]),
+        model_writer=(written := io.BytesIO()),
+        normalization_rule_tsv=str(rules),
+        **{"model_type": "bpe", "vocab_size": 20, "user_defined_symbols": ["b"], "minloglevel": 2},
+    )
+    described = json_format.MessageToDict(ModelProto.FromString(written.getvalue()))
+    yield Target(parse, [written.getvalue(), *as_seeds(described)], ["tokenizer/sentencepiece.py"])
 
 
 @contextlib.contextmanager

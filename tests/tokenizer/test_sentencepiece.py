@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from transformers import AutoTokenizer
 
 from ebbtide import LLM, SamplingParams
@@ -67,6 +68,35 @@ def test_special_and_added_tokens_are_those_of_transformers(tmp_path):
         assert ours.encode(text).ids == theirs.encode(text)
 
 
+SPACES = ["▁▁", "▁▁▁", "▁▁▁▁", "\n\n"]  # which Gemma has as user-defined pieces
+
+
+@pytest.mark.parametrize(
+    ("config", "has_prefix"),
+    [(None, True), (None, False), ({"tokenizer_class": "GemmaTokenizer"}, False)],
+)
+def test_leading_spaces_and_user_defined_runs_of_them_are_sentencepieces(
+    tmp_path, config, has_prefix
+):
+    options = {"user_defined_symbols": [*SPACES, "<tool>"], "add_dummy_prefix": has_prefix}
+    theirs = train(tmp_path, config, **LIKE_LLAMA, **options)
+    ours, draw = read_tokenizer_files(tmp_path).backend, random.Random(0)
+    words = [" ", "  ", "   the", "\n", "work", "<tool>", "é", "of "]
+    for text in ("".join(draw.choices(words, k=3)) for _ in range(300)):
+        assert ours.encode(text).ids == theirs.encode(text, add_bos=True), repr(text)
+
+
+@pytest.mark.parametrize("legacy", [{}, {"legacy": True}, {"legacy": False}], ids=str)
+def test_without_a_class_renamed_pieces_and_spaces_are_those_of_transformers(tmp_path, legacy):
+    config = {"tokenizer_class": "TokenizersBackend", "add_bos_token": False} | legacy
+    config["added_tokens_decoder"] = {"3": {"content": "<|im_end|>", "special": True}}
+    train(tmp_path, config, **LIKE_LLAMA, user_defined_symbols=["[UNUSED_0]", "<tool>"])
+    ours, theirs = read_tokenizer_files(tmp_path).backend, AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode("<|im_end|>").ids == [3]
+    for text in ("<s>the work<|im_end|>\nof any</s> kind", " a <tool>b", "<tool>the[UNUSED_0]"):
+        assert ours.encode(text).ids == theirs.encode(text), text
+
+
 def test_a_model_with_only_that_file_takes_and_gives_text(tmp_path):
     write_checkpoint(tmp_path, vocab_size=500)
     for path in tmp_path.glob("tokenizer*"):
@@ -106,3 +136,22 @@ def test_a_damaged_file_loads_or_is_refused(tmp_path):
         except ModelLoadError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+def test_a_damaged_normaliser_is_refused_before_any_text_meets_it(tmp_path):
+    (rules := tmp_path / "rules.tsv").write_text("65\tE9\n31 32\t61\n")  # e to é, and 12 to a
+    train(tmp_path, normalization_rule_tsv=str(rules))
+    path, outcomes = tmp_path / "tokenizer.model", set()
+    proto = ModelProto.FromString(path.read_bytes())
+    table = proto.normalizer_spec.precompiled_charsmap
+    del proto.pieces[50:]
+    in_use = [word for word in range(0, len(table), 4) if any(table[word + 1 : word + 4])]
+    for at in (at for word in in_use for at in range(word, min(word + 4, len(table)))):
+        changed = table[:at] + bytes([table[at] ^ 0x41]) + table[at + 1 :]
+        proto.normalizer_spec.precompiled_charsmap = changed
+        path.write_bytes(proto.SerializeToString())
+        try:
+            outcomes.add(bool(read_tokenizer_files(tmp_path).backend.encode("the 12 é").ids))
+        except ModelLoadError as error:
+            outcomes.add(str(error).partition(" has ")[2][:20])
+    assert outcomes == {True, "a damaged normaliser"}

@@ -53,12 +53,16 @@ def class_name(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> st
     return name.removesuffix("Fast")
 
 
+def is_followed(name: str) -> bool:
+    return name in _DEFAULT_TOKENS
+
+
 def follow_class(
     backend: tokenizers.Tokenizer, name: str, config: dict[str, Any]
 ) -> dict[str, Any]:
     """Changes the backend, and returns the config with the class's defaults."""
     is_byte_level = any(step["type"] == "ByteLevel" for step in decoder_steps(backend))
-    if name not in _DEFAULT_TOKENS or is_byte_level != (name in BYTE_LEVEL_CLASSES):
+    if not is_followed(name) or is_byte_level != (name in BYTE_LEVEL_CLASSES):
         return config
     prefix_space = config.get("add_prefix_space")
     restore_spaces = space_restorers()

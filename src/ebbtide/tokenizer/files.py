@@ -10,7 +10,7 @@ from tokenizers import AddedToken, decoders, models, processors
 
 from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
 from ebbtide.io.user_text import read_user_text
-from ebbtide.tokenizer.classes import BYTE_LEVEL_CLASSES, class_name, follow_class
+from ebbtide.tokenizer.classes import BYTE_LEVEL_CLASSES, class_name, follow_class, is_followed
 from ebbtide.tokenizer.sentencepiece import read_sentencepiece
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError, SettingsError
@@ -44,8 +44,9 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         if has_backend:
             backend = _read_backend(folder / layout.TOKENIZER)
         else:
-            backend, implied = _build_backend(folder, name)
-            implied["added_tokens_decoder"] = _read_added_tokens(folder, config)
+            if config.get("added_tokens_decoder") is None:
+                config["added_tokens_decoder"] = _read_added_tokens(folder, config)
+            backend, implied = _build_backend(folder, name, config)
             config = implied | {key: each for key, each in config.items() if each is not None}
         config = follow_class(backend, name, config)
         named_tokens = _add_tokens(backend, config)
@@ -92,10 +93,12 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _build_backend(folder: Path, name: str) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+def _build_backend(
+    folder: Path, name: str, config: Mapping[str, Any]
+) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """Also returns defaults for the config."""
     if name not in BYTE_LEVEL_CLASSES and (folder / layout.SENTENCEPIECE).exists():
-        return read_sentencepiece(folder / layout.SENTENCEPIECE)
+        return read_sentencepiece(folder / layout.SENTENCEPIECE, config, is_followed(name))
     return _byte_level_backend(folder, name), {}
 
 
