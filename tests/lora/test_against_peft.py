@@ -5,16 +5,19 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from peft import LoraConfig, get_peft_model
+from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from ebbtide import LLM, ModelLoadError, SamplingParams
 from ebbtide.lora.request import LoRARequest
-from tests.checkpoints import TOKENIZER_SIZE
+from tests.adapters import CONFIG, WEIGHTS
+from tests.checkpoints import TOKENIZER_SIZE, edit_json
 from tests.families import FAMILIES, load_reference, reference_model, save_model
 from tests.gguf_files import convert, write_gguf
 from tests.listed_gguf_files import converted_by_list
 from tests.models.comparing import PROMPT, TOLERANCE, errors, their_logprobs
+from tests.quantized_files import quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -102,6 +105,36 @@ def test_ranks_scales_embeddings_and_experts(family, config, tmp_path):
     check(adapted(model, tmp_path / "adapter", **config), base, tmp_path / "adapter")
 
 
+@pytest.mark.parametrize(
+    ("family", "stacks", "release", "is_swapped"),
+    [
+        ("qwen3_moe", EXPERTS, "0.18.1", True),
+        ("gpt_oss", EXPERTS, "0.19.0", True),
+        # Square, so that only the release tells.
+        ("mixtral", EXPERTS[1:], None, True),
+        ("mixtral", EXPERTS[1:], "0.19.1", False),
+        ("gpt_oss", EXPERTS[1:], "0.18.1", False),
+        ("gpt_oss", EXPERTS[1:], "0.19.0", True),
+    ],
+)
+def test_stacks_of_experts_as_older_releases_saved_them(
+    family, stacks, release, is_swapped, tmp_path
+):
+    model = reference_model(family)
+    if len(stacks) == 1:
+        model = reference_model(family, intermediate_size=model.config.hidden_size)
+    base, folder = save_model(model, tmp_path / "base"), tmp_path / "adapter"
+    theirs = adapted(model, folder, target_modules=[], target_parameters=stacks, lora_alpha=40)
+    edit_json(folder / CONFIG, peft_version=release)
+    tensors = load_file(folder / WEIGHTS)
+    for name in [each for each in tensors if "lora_A" in each and is_swapped]:
+        a, b = tensors[name], tensors[other := name.replace("lora_A", "lora_B")]
+        tensors[name] = b.reshape(len(b), 4, -1).T.reshape(len(a), -1).copy()
+        tensors[other] = a.reshape(-1, 4, a.shape[1]).T.reshape(-1, len(a)).copy()
+    save_file(tensors, folder / WEIGHTS)
+    check(theirs, base, folder)
+
+
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "qwen3_5", "gemma4_e", "muse_glimmer"])
 def test_a_gguf_base_takes_the_adapter_of_its_source(family, tmp_path):
     """llama.cpp's converter reorders Llama's queries and keys, and Qwen3.5's value heads."""
@@ -127,6 +160,29 @@ def test_a_quantized_base_is_as_near_to_peft_as_it_is_to_transformers(number_for
     of_rounding = errors(plain, their_logprobs(load_reference(source), PROMPT)).mean()
     assert errors(ours, expected).mean() < 1.5 * of_rounding
     assert errors(plain, expected[: len(plain)]).mean() > 2.5 * of_rounding
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        *(("llama", each) for each in ("fp8 by block", "awq", "gptq in many orders", "mixed")),
+        *(("qwen3_moe", each) for each in ("gptq in order", "nvfp4")),
+    ],
+)
+def test_a_quantised_checkpoint_takes_the_adapter_of_its_dequantised_model(
+    family, scheme, tmp_path
+):
+    """With activation order, the base's inputs are sorted and the adapter's are not."""
+    base = save_model(reference_model(family, num_heads=8), tmp_path / "base")
+    quantize(base, scheme, twin := tmp_path / "twin")
+    experts = {"target_parameters": EXPERTS} if family == "qwen3_moe" else {}
+    theirs = adapted(load_reference(twin), tmp_path / "adapter", lora_alpha=10, **experts)
+    token_ids, ours, plain = our_logprobs(base, tmp_path / "adapter")
+    expected = their_logprobs(theirs, token_ids)
+    with theirs.disable_adapter():
+        of_rounding = np.median(errors(plain, their_logprobs(theirs, PROMPT)))
+    assert np.median(errors(ours, expected)) < 1.5 * of_rounding
+    assert np.median(errors(plain, expected[: len(plain)])) > 3 * of_rounding
 
 
 def test_two_ranks_each_take_their_part(tmp_path):

@@ -44,6 +44,7 @@ class LoraWeights:
     rank: int
     scale: float
     is_embedding: bool
+    is_swapped: bool = False  # A is over the outputs and B over the inputs, so it adds A^T (B^T x)
 
     @property
     def num_experts(self) -> int:
@@ -61,6 +62,7 @@ class Adapter:
     # Whole matrices, likewise. PEFT saves the base model's embeddings if it has adapted them.
     saved_whole: Mapping[str, StoredTensor]
     unknown_keys: list[str]
+    peft_release: tuple[int, ...]
 
     def error(self, problem: str) -> ModelLoadError:
         return ModelLoadError(f"{self.folder / WEIGHTS}: {problem}")
@@ -100,7 +102,9 @@ def open_adapter(folder: Path) -> Adapter:
     if current_stamps(stamps) != stamps:
         raise changed(folder)
     digest = hashlib.sha256(digests.encode()).hexdigest()
-    return Adapter(folder, stamps, digest, modules, saved_whole, config.unknown_keys)
+    return Adapter(
+        folder, stamps, digest, modules, saved_whole, config.unknown_keys, config.peft_release
+    )
 
 
 def _read_tensors(

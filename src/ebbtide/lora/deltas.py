@@ -6,7 +6,7 @@ The outline's matrices pair off with the model's own, whatever format those were
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,28 @@ def adaptable_matrices(model: Model) -> Iterator[tuple[Op, Linear]]:
             yield from ((op, each) for each in op.weights if isinstance(each, Linear))
 
 
+def with_layout_of_stacks(fitted: Fitted) -> Fitted:
+    """Up to 0.19.0, PEFT took some stacks' outputs for their inputs.
+
+    The shapes tell, unless every adapted stack is square.
+    """
+    stacks = {name: each for name, each in fitted.modules.items() if each.num_experts > 1}
+    if not stacks:
+        return fitted
+    release, is_swapped = fitted.adapter.peft_release, False
+    for part in (each for _, matrix in adaptable_matrices(fitted.outline) for each in matrix.parts):
+        tensor, _, _, is_transposed = selection_of(part)
+        if not isinstance(tensor, NamedTensor) or tensor.module not in stacks:
+            continue
+        height, width = tensor.shape[0] // tensor.num_experts, tensor.shape[1]
+        if height != width:
+            is_swapped = stacks[tensor.module].a.shape[1] == (width if is_transposed else height)
+            break
+        is_swapped = release == (0, 19, 0) or (release < (0, 19, 0) and not is_transposed)
+    changed = {name: replace(each, is_swapped=is_swapped) for name, each in stacks.items()}
+    return fitted._replace(modules={**fitted.modules, **changed})
+
+
 def deltas_of(fitted: Fitted) -> Iterator[list[Delta]]:
     """A list for each of `adaptable_matrices`. Raises ModelLoadError where a shape is wrong."""
     for op, matrix in adaptable_matrices(fitted.outline):
@@ -81,6 +103,8 @@ def _delta(fitted: Fitted, selection: Selection, first_output: int, is_table: bo
     sides = [(selection.rows % height, height), (selection.columns, tensor.shape[1])]
     (b_rows, num_outputs), (a_columns, num_inputs) = sides[:: -1 if selection.is_transposed else 1]
     ranks = tensor.num_experts * weights.rank
+    if weights.is_swapped:
+        num_inputs, num_outputs = num_outputs, num_inputs
     for factor, shape in ((weights.a, (ranks, num_inputs)), (weights.b, (num_outputs, ranks))):
         if factor.shape != shape or weights.is_embedding != is_table:
             raise fitted.adapter.error(

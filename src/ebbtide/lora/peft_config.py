@@ -15,6 +15,7 @@ _MAX_ALPHA = 1e6
 MAX_EXPRESSIONS = 64
 _MAX_REPEATS = 2
 _MAX_GROUPS = 4
+_RELEASE = re.compile(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})")
 _PLAIN_PATTERN = re.compile(r"(\^?)((?:[\w.]|\\\.)+)")
 
 # Each is refused unless it is empty, false or null.
@@ -31,7 +32,7 @@ _UNSUPPORTED = {
 _HARMLESS_KEYS = frozenset(
     (
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-        *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"),
+        *("base_model_name_or_path", "revision", "auto_mapping", "inference_mode"),
         *("lora_dropout", "fan_in_fan_out", "runtime_config", "qalora_group_size"),
         *("megatron_config", "megatron_core", "loftq_config", "eva_config", "corda_config"),
         *("astra_config", "lora_ga_config", "velora_config"),
@@ -59,6 +60,9 @@ class PeftConfig:
         if not isinstance(parameters, list) or not all(isinstance(x, str) for x in parameters):
             raise fields.wrong("target_parameters", "a list of names")
         self._parameters = frozenset(parameters)
+        # Releases before 0.18 did not record it.
+        release = _RELEASE.match(str(fields.get("peft_version", "")))
+        self.peft_release = tuple(map(int, release.groups())) if release else (0, 17, 0)
         self.unknown_keys = _unknown_keys(fields)
 
     def rank_of(self, module: str) -> int:

@@ -9,7 +9,13 @@ import numpy as np
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.lora.adapter import STACKS, Adapter, tensor_name
-from ebbtide.lora.deltas import Fitted, NamedTensor, adaptable_matrices, deltas_of
+from ebbtide.lora.deltas import (
+    Fitted,
+    NamedTensor,
+    adaptable_matrices,
+    deltas_of,
+    with_layout_of_stacks,
+)
 from ebbtide.lora.locate import reopen
 from ebbtide.models.build import read_spec
 from ebbtide.ops import Model
@@ -66,7 +72,7 @@ class LoraFitter:
         modules = {self._module_of(name): weights for name, weights in adapter.modules.items()}
         if len(modules) < len(adapter.modules):
             raise adapter.error("it has one module under two names.")
-        fitted = Fitted(adapter, self._outline(frozenset(modules)), modules)
+        fitted = with_layout_of_stacks(Fitted(adapter, self._outline(frozenset(modules)), modules))
         applied = {delta.module for deltas in deltas_of(fitted) for delta in deltas}
         for name, weights in adapter.modules.items():
             if self._module_of(name) not in applied and (self._is_used(name) or not applied):
@@ -74,7 +80,7 @@ class LoraFitter:
                     f"tensor {tensor_name(weights.a)} is for a module that the model lacks, or "
                     "that cannot be adapted. Check that the two match, or merge them."
                 )
-        return fitted._replace(modules={name: modules[name] for name in applied})
+        return fitted._replace(modules={name: fitted.modules[name] for name in applied})
 
     def check(self, ref: AdapterRef) -> Fitted:
         """`fit`, with the checks and notices that are needed only once."""

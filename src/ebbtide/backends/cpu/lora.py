@@ -164,7 +164,8 @@ def _term(matrix: PackedMatrix, delta: Delta, columns: Int64Array) -> _Term:
 def _read(weights: LoraWeights) -> tuple[Bf16Array, Bf16Array]:
     """A as [expert, rank, input] and B as [output, rank, expert]."""
     a, b = (each.read(0, each.shape[0]) for each in (weights.a, weights.b))
-    return a.reshape(weights.num_experts, weights.rank, -1), b.reshape(len(b), weights.rank, -1)
+    a, b = a.reshape(weights.num_experts, weights.rank, -1), b.reshape(len(b), weights.rank, -1)
+    return (b.T, a.T) if weights.is_swapped else (a, b)
 
 
 def _pack(
