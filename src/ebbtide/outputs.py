@@ -4,6 +4,7 @@ As there, they have no slots: scripts save them with `vars` and hang fields on t
 """
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ebbtide.logprobs import PositionLogprobs
 
@@ -56,6 +57,14 @@ class RequestMetrics:
     num_generation_tokens: int = 0  # of all choices
 
 
+class NamedAdapter(Protocol):
+    """What an output shows of a `LoRARequest`."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
 @dataclass
 class RequestOutput:
     """A request's answer, or a part of it: see `RequestOutputKind`."""
@@ -68,6 +77,7 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics | None = None
     num_cached_tokens: int = 0
+    lora_request: NamedAdapter | None = None  # the one that was given
 
 
 @dataclass

@@ -58,6 +58,7 @@ def test_the_base_gives_the_bits_of_an_engine_without_lora(llm, tiny_llama, adap
         assert run(plain, None)[0].outputs == base.outputs
         with pytest.raises(InvalidRequestError, match="enable_lora"):
             run(plain, adapters[0])
+    assert [each.lora_request for each in (*own, base)] == [*adapters, None]
     assert len({each.outputs[0].cumulative_logprob for each in (*own, base)}) == 4
 
 
@@ -77,8 +78,15 @@ def test_chats_streams_beams_and_the_async_engine_use_the_adapter(llm, tiny_llam
     assert beams.sequences[0].tokens[-12:] == expected.token_ids
 
     async def ask(engine):
+        assert await engine.add_lora(adapters[0])
+        with pytest.raises(ModelLoadError, match="absent"):
+            await engine.add_lora(LoRARequest("absent", 9, "absent"))
         outputs = engine.generate(chat.prompt_token_ids, GREEDY, "0", lora_request=adapter)
-        return [each async for each in outputs][-1].outputs[0]
+        last = [each async for each in outputs][-1]
+        assert (last.lora_request, await engine.list_loras()) == (adapter, {1, 2})
+        assert [await engine.remove_lora(1) for _ in range(2)] == [True, False]
+        assert await engine.list_loras() == {2}
+        return last.outputs[0]
 
     engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_llama, enable_lora=True))
     try:

@@ -46,12 +46,12 @@ def inputs_of(
 
 def adapters_of(
     lora_request: object, num_prompts: int, find: Callable[[LoRARequest], AdapterRef]
-) -> list[AdapterRef | None]:
-    """One for each prompt. Each object is looked up once."""
+) -> tuple[Sequence[LoRARequest | None], list[AdapterRef | None]]:
+    """What each prompt was given, and its adapter. Each object is looked up once."""
     requests = _one_each("lora_request", lora_request, num_prompts)
     distinct = {id(each): each for each in requests if each is not None}
     found = {key: find(each) for key, each in distinct.items()}
-    return [found.get(id(each)) for each in requests]
+    return requests, [found.get(id(each)) for each in requests]
 
 
 def notice_named_adapters(settings: EngineSettings) -> None:

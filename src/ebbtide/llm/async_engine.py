@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from ebbtide.config.engine import EngineSettings, by_name
+from ebbtide.config.lora import MAX_ADAPTERS
 from ebbtide.config.parsing.arguments import add_keyword_flags, read_keyword_flags
 from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
@@ -19,6 +20,7 @@ from ebbtide.llm.arguments import notice_named_adapters
 from ebbtide.lora.request import LoRARequest
 from ebbtide.metrics.profiling import show_profile
 from ebbtide.outputs import RequestOutput
+from ebbtide.request import AdapterRef
 from ebbtide.sampling_params import RequestOutputKind, SamplingParams
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
@@ -77,6 +79,7 @@ class AsyncLLMEngine:
         self._client = self._async_llm.client
         self._profile_folder = settings.profile.folder or "."
         self._calls: dict[str, list[_Call]] = {}  # by request id, which need not be unique
+        self._lora_ids: dict[int, None] = {}  # the one that was named longest ago is first
         self._finalizer = weakref.finalize(self, self._client.close)
 
     @classmethod
@@ -109,12 +112,12 @@ class AsyncLLMEngine:
         try:
             params, adapter = sampling_params.clone(), None
             if lora_request is not None:
-                adapter = await self._async_llm.adapter_for(self._model, lora_request)
+                adapter = await self._adapter_for(lora_request)
             generation = await self._prepare(
                 RequestInput(prompt, params, None, priority, adapter=adapter)
             )
             call.generation = generation
-            outputs = OutputCollector(request_id, generation.states[0])
+            outputs = OutputCollector(request_id, generation.states[0], lora_request)
             with self._async_llm.budget.open() as account:
                 async with self._async_llm.running(generation, account):
                     if call.aborted:
@@ -135,6 +138,21 @@ class AsyncLLMEngine:
                 call.aborted = True
                 if call.generation is not None:
                     self._async_llm.abort(call.generation)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Fetches and checks an adapter ahead of its first request, which loads it."""
+        await self._adapter_for(lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Returns whether it was listed. Its open requests go on, and it is unloaded once idle."""
+        was_listed = lora_id in self._lora_ids
+        self._lora_ids.pop(lora_id, None)
+        return was_listed
+
+    async def list_loras(self) -> set[int]:
+        """The ids that were added, or named by a request, and not removed since."""
+        return set(self._lora_ids)
 
     def get_tokenizer(self) -> Tokenizer:
         if self._model.inputs.tokenizer is None:
@@ -198,6 +216,14 @@ class AsyncLLMEngine:
     def _model(self) -> ServedModel:
         [model] = self._async_llm.models.values()
         return model
+
+    async def _adapter_for(self, request: LoRARequest) -> AdapterRef:
+        adapter = await self._async_llm.adapter_for(self._model, request)
+        self._lora_ids.pop(request.lora_int_id, None)
+        self._lora_ids[request.lora_int_id] = None
+        if len(self._lora_ids) > MAX_ADAPTERS:
+            del self._lora_ids[next(iter(self._lora_ids))]
+        return adapter
 
     async def _prepare(self, given: RequestInput) -> Generation:
         arrival, async_llm = time.monotonic(), self._async_llm

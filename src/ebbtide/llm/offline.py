@@ -294,12 +294,15 @@ class LLM:
         self._follow_files()
         processor = self._model.inputs
         given = processor.sampling_params() if params is None else params
-        adapters = adapters_of(lora_request, len(prompts), self._adapter_for)
+        named, adapters = adapters_of(lora_request, len(prompts), self._adapter_for)
         inputs = inputs_of(prompts, given, priority, tokenization, beam, adapters)
         states = processor.process(inputs, self._new_request_id, _PLACE, tries_grammars=True)
         for state in states:
             state.request.params.output_kind = kind
-        return [OutputCollector(str(state.request_id), state) for state in states]
+        return [
+            OutputCollector(str(state.request_id), state, each)
+            for state, each in zip(states, named, strict=True)
+        ]
 
     def _adapter_for(self, request: LoRARequest) -> AdapterRef:
         adapters = self._model.adapters

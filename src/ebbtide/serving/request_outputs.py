@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ebbtide.chat.events import joined
 from ebbtide.logprobs import Logprob, PositionLogprobs
+from ebbtide.lora.request import LoRARequest
 from ebbtide.outputs import ChatOutput, CompletionOutput, RequestMetrics, RequestOutput
 from ebbtide.sampling_params import RequestOutputKind
 from ebbtide.serving.output_processor import ChoiceDelta, RequestState, ScoreTable
@@ -19,9 +20,12 @@ _values_of_metrics = operator.attrgetter(
 class OutputCollector:
     """The outputs of one request. `name` is the `request_id` that they show."""
 
-    def __init__(self, name: str, state: RequestState) -> None:
+    def __init__(
+        self, name: str, state: RequestState, lora_request: LoRARequest | None = None
+    ) -> None:
         self.name = name
         self.state = state
+        self._lora_request = lora_request
         self._params = state.request.params
         self._has_begun = False
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
@@ -55,6 +59,7 @@ class OutputCollector:
             state.finished,
             RequestMetrics(*_values_of_metrics(state.metrics)),
             state.num_cached_tokens,
+            self._lora_request,
         )
 
     @cached_property
