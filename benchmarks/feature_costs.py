@@ -3,7 +3,7 @@
     python benchmarks/feature_costs.py [REQUESTSxPROMPTxOUTPUT ...] [--model MODEL] [-q int8]
 
 Each is too small for wall time to show, so the engine's thread is timed inside the code in
-question, as a share of its CPU time in all the steps. The settings are the defaults. Prompts are
+question, as a share of its CPU time in all the steps. The settings are a server's. Prompts are
 random and so, nearly, is the output, so no prefix or n-gram comes twice. Before each burst all
 pages but the reserve are given back. The figures are upper bounds:
 
@@ -12,8 +12,9 @@ pages but the reserve are given back. The figures are upper bounds:
   real use all the threads share that work.
 - Prefix caching is charged with those faults too, since it keeps pages that could be used again.
 
-Some hypervisors take memory from a virtual machine once it has been free for a few seconds, and a
-fault then costs a hundred times more. `--pause 5` measures that.
+The background thread's own time is not counted. Some hypervisors take back a virtual machine's free
+memory, and a fault on that costs a hundred times more. `--cold` measures that case: before each
+burst it takes, and keeps, all the memory that is still quick to fault in.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from unittest.mock import patch
 import numpy as np
 
 from ebbtide import SamplingParams
+from ebbtide.backends.cpu.arena import HUGE_PAGE_BYTES, Arena
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.bench.offline.workloads import STANDARD_MODEL, Workload
 from ebbtide.bench.report import results
@@ -35,7 +37,7 @@ from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import EngineRequest
 from ebbtide.scheduler.commit import Committer
 from ebbtide.scheduler.spec_decode.speculator import Speculator
-from ebbtide.types.sizes import MIB
+from ebbtide.types.sizes import GIB, MIB
 
 NAME = "model"
 DEFAULT_BURSTS = (Workload(1, 128, 128), Workload(16, 48, 64), Workload(2, 1500, 16))
@@ -50,6 +52,9 @@ BLOCK_CALLS = (
 )
 HIGHEST_TEMPERATURE = 2.0
 LONG_IDLE_SECONDS = 60.0
+MOST_WARM_BYTES = 4 * GIB
+SLOW_PAGES_IN_A_ROW = 16
+SLOW_NANOSECONDS_PER_BYTE = 0.5  # 1 ms for a huge page; the kernel alone takes a tenth of that
 
 
 class Accounts:
@@ -80,10 +85,11 @@ class NewPages:
     """Touches each page just before the first step that writes to it, while it holds nothing."""
 
     def __init__(self, blocks, accounts):
-        self.num_bytes = 0
+        self.num_bytes = self.num_slow = 0
+        self._accounts = accounts
         self._blocks = blocks
         self._used = set()
-        self._touch = accounts.timed("faults", self._touch)
+        self._write = accounts.timed("faults", self._write)
 
     def forget(self):
         self._used.clear()
@@ -98,20 +104,34 @@ class NewPages:
                         self._touch(pool.region, page)
 
     def _touch(self, region, page):
+        before = self._accounts.nanoseconds["faults"]
+        self._write(region, page)
+        self.num_bytes += region.page_bytes
+        elapsed = self._accounts.nanoseconds["faults"] - before
+        self.num_slow += elapsed > SLOW_NANOSECONDS_PER_BYTE * region.page_bytes
+
+    def _write(self, region, page):
         start = page * region.page_bytes
         region.memory[start : start + region.page_bytes : mmap.PAGESIZE] = 0
-        self.num_bytes += region.page_bytes
 
 
-def go_idle(core, pause):
-    core.reset_prefix_cache()
-    core.budget.ledger.settle(after=LONG_IDLE_SECONDS)
-    time.sleep(pause)
+def take_warm_memory():
+    """Returns an arena that holds it."""
+    arena, num_slow = Arena(), 0
+    arena.reserve(MOST_WARM_BYTES)
+    for start in range(0, MOST_WARM_BYTES, HUGE_PAGE_BYTES):
+        before = time.thread_time_ns()
+        arena.memory[start : start + HUGE_PAGE_BYTES : mmap.PAGESIZE] = 0
+        is_slow = time.thread_time_ns() - before > SLOW_NANOSECONDS_PER_BYTE * HUGE_PAGE_BYTES
+        num_slow = num_slow + 1 if is_slow else 0
+        if num_slow == SLOW_PAGES_IN_A_ROW:
+            return arena
+    raise SystemExit("this machine has no memory that is slow to fault in; leave out --cold")
 
 
-def measure(core, burst, repeats, pause, random):
+def measure(core, burst, repeats, cold, random):
     """Returns the accounts, and counts of what was done."""
-    accounts, model = Accounts(), core._model(NAME)
+    accounts, model, held = Accounts(), core._model(NAME), []
     if model.blocks.has_state:
         raise SystemExit("the pages of recurrent state are not accounted for; use another model")
     pages, submit = NewPages(model.blocks, accounts), CpuRunner.submit
@@ -134,7 +154,10 @@ def measure(core, burst, repeats, pause, random):
             method = accounts.timed(account, getattr(owner, name))
             undo.enter_context(patch.object(owner, name, method))
         for _ in range(repeats):
-            go_idle(core, pause)
+            core.reset_prefix_cache()
+            core.budget.ledger.settle(after=LONG_IDLE_SECONDS)
+            if cold:
+                held.append(take_warm_memory())
             pages.forget()
             size = (burst.requests, burst.input_len)
             prompts = random.integers(model.engine.limits.vocab_size, size=size, dtype=np.int32)
@@ -147,6 +170,7 @@ def measure(core, burst, repeats, pause, random):
     counts = {
         "steps": after.num_steps - before.num_steps,
         "new_bytes": pages.num_bytes,
+        "slow": pages.num_slow,
         "hits": after.prefix_cache_hits - before.prefix_cache_hits,
         "drafted": after.drafts.num_draft_tokens - before.drafts.num_draft_tokens,
     }
@@ -161,7 +185,7 @@ def describe(burst, accounts, counts):
         f"pages, {counts['hits']} cached tokens, {counts['drafted']} draft tokens\n"
         f"  elastic KV and prefix caching together {accounts.share('blocks', 'faults'):.2%}: "
         f"block manager {accounts.share('blocks'):.2%}, "
-        f"page faults {accounts.share('faults'):.2%}\n"
+        f"page faults {accounts.share('faults'):.2%} ({counts['slow']} slow ones)\n"
         f"  n-gram drafts {accounts.share('drafts'):.2%}"
     )
 
@@ -178,19 +202,19 @@ def main():
     add("-q", "--quantization")
     add("--num-threads", type=int)
     add("--repeats", type=int, default=3, help="of each burst")
-    add("--pause", type=float, default=0.0, help="idle seconds before each burst")
+    add("--cold", action="store_true", help="use only memory that the hypervisor must supply")
     args = parser.parse_args()
 
     settings = EngineSettings.from_keywords(
         args.model, device="cpu", quantization=args.quantization, num_threads=args.num_threads
     )
     random = np.random.default_rng(0)
-    with closing(EngineCore(settings)) as core:
+    with closing(EngineCore(settings, serving=True)) as core:
         core.add_model(NAME, settings)
         print(f"{args.model}, {core.plan.num_threads} threads of {results.cpu_name()}")
-        measure(core, Workload(1, 16, 4), 1, 0.0, random)
+        measure(core, Workload(1, 16, 4), 1, False, random)
         for burst in args.bursts:
-            measured = measure(core, burst, args.repeats, args.pause, random)
+            measured = measure(core, burst, args.repeats, args.cold, random)
             print(describe(burst, *measured), flush=True)
 
 

@@ -44,7 +44,7 @@ def test_the_costs_of_features_are_found_in_a_real_engine(tiny_llama):
     with closing(EngineCore(settings)) as core:
         core.add_model(feature_costs.NAME, settings)
         burst = feature_costs.parse_burst("3x40x6")
-        accounts, counts = feature_costs.measure(core, burst, 2, 0, np.random.default_rng(0))
+        accounts, counts = feature_costs.measure(core, burst, 2, False, np.random.default_rng(0))
     assert set(+accounts.nanoseconds) == {"blocks", "faults", "drafts", "rest"}
     assert counts["hits"] == 0 < counts["new_bytes"]
 
