@@ -27,7 +27,7 @@ _CAUSE_SECONDS = 1.5
 _SILENCE_SECONDS = 5  # after which a machine that does not answer counts as lost
 _TOKEN_BYTES = 32
 # Variables that go to the ranks, where their own nodes do not set them.
-_SHARED_PREFIXES = ("EBBTIDE_", "HF_", "NCCL_", "TORCH_NCCL_")
+_SHARED_PREFIXES = ("EBBTIDE_", "HF_", "NCCL_", "TORCH_NCCL_", "VLLM_CPU_")
 
 
 class _Place(NamedTuple):
