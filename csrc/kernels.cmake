@@ -2,10 +2,12 @@
 
 add_library(runtime STATIC
   csrc/runtime/attention.cpp
+  csrc/runtime/cells.cpp
   csrc/runtime/dispatch.cpp
   csrc/runtime/experts.cpp
   csrc/runtime/latent_attention.cpp
   csrc/runtime/linear.cpp
+  csrc/runtime/logit_passes.cpp
   csrc/runtime/lora.cpp
   csrc/runtime/packing.cpp
   csrc/runtime/program.cpp

@@ -348,7 +348,15 @@ NB_MODULE(_kernels, module) {
            "logits"_a.none(), "masks"_a.none(), "states"_a.none(), "hidden_input"_a.none(),
            "hidden_output"_a.noconvert().none(), "adapters"_a.none(), "host"_a.none())
       .def("start_profile", &Program::start_profile)
-      .def("stop_profile", [](Program& self) { return Timings{self.stop_profile()}; });
+      .def("stop_profile", [](Program& self) { return Timings{self.stop_profile()}; })
+      .def("start_trace", &Program::start_trace)
+      .def("stop_trace", [](Program& self) {
+        nb::list jobs;
+        for (const TracedJob& job : self.stop_trace()) {
+          jobs.append(nb::make_tuple(std::string(job.kind), job.bytes_read, job.task_seconds));
+        }
+        return jobs;
+      });
 
   nb::class_<Timings>(module, "Timings")
       .def("__iter__", [](nb::handle self) { return nb::borrow(self); })

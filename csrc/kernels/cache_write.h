@@ -31,7 +31,8 @@ inline const float* prepare_values(const AttentionLayer& layer, const float* key
 inline void write_cache(const AttentionLayer& layer, const CacheWriteTask& task) {
   const KvLayer& cache = layer.cache;
   if (layer.kv_in_row == KvInRow::kNone) {
-    for (int head = 0; head < cache.num_kv_heads; ++head) prepare_queries(layer, task, head);
+    for (int head = task.first_head; head < task.end_head; ++head)
+      prepare_queries(layer, task, head);
     return;
   }
   uint32_t* first_tile = cache.tile(task.blocks, 0, task.position);
@@ -39,14 +40,14 @@ inline void write_cache(const AttentionLayer& layer, const CacheWriteTask& task)
     const auto write = cache.has_scales() ? Int8Cache::write_latent : Bf16Cache::write_latent;
     return write(cache, task.qkv, first_tile, task.position % kTileTokens, task.is_last);
   }
-  for (int head = 0; head < cache.num_kv_heads; ++head) {
+  for (int head = task.first_head; head < task.end_head; ++head) {
     // A key goes into every line of its tile's keys, and while decoding none of them is cached.
     const uint32_t* tile = first_tile + head * cache.head_words();
     for (int word = 0; word < cache.half_tile(); word += kStripWidth) prefetch(tile + word);
     prepare_queries(layer, task, head);
   }
   const auto write = cache.has_scales() ? Int8Cache::write : Bf16Cache::write;
-  for (int head = 0; head < cache.num_kv_heads; ++head) {
+  for (int head = task.first_head; head < task.end_head; ++head) {
     float* key = task.qkv + (layer.num_heads + head) * cache.head_size;
     alignas(kLineBytes) float spare[kMaxHeadSize];
     const float* values = prepare_values(layer, key, spare);

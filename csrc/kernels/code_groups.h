@@ -5,7 +5,7 @@
 
 namespace ebbtide::EBBTIDE_ISA {
 
-constexpr int kSlabBlocks = 4;
+constexpr int kSlabBlocks = kGroupedSegmentInputs / kBlockInputs;
 
 // A reader has these, unless it says otherwise.
 struct GroupTraits {

@@ -34,12 +34,13 @@ class GatedNorm {
   }
 
   // With a mean square, the row has been through `prepare`.
-  void write(const float* mean_square) const {
-    for (int first = 0; first < layer_.num_heads; first += group_size_) {
+  void write(const float* mean_square, int first_head, int end_head) const {
+    for (int first = first_head; first < end_head; first += group_size_) {
       const float variance = mean_square ? *mean_square : prepare(first);
       const float scale = 1.0f / __builtin_sqrtf(variance + layer_.epsilon);
       for (int head = first; head < first + group_size_; ++head) write_head(head, scale);
     }
+    if (end_head < layer_.num_heads) return;
     const int width = layer_.value_width();
     for (int past = width; past < round_up(width, kStripWidth); ++past) output_[past] = 0;
   }
@@ -64,7 +65,7 @@ class GatedNorm {
 
   const RecurrentLayer layer_;
   const bool gates_first_ = layer_.kind == Recurrence::kMamba2;
-  const int group_size_ = gates_first_ ? layer_.num_heads / layer_.num_key_heads : 1;
+  const int group_size_ = layer_.heads_per_norm();
   const int padded_size_ = layer_.head_strips() * kStripWidth;
   float* const results_;
   const float* const gates_;
@@ -76,8 +77,8 @@ inline float mean_square(const RecurrentLayer& layer, const RecurrentRows& rows,
 }
 
 inline void finish(const RecurrentLayer& layer, const RecurrentRows& rows, int row,
-                   const float* mean_square) {
-  GatedNorm(layer, rows, row).write(mean_square);
+                   const float* mean_square, int first_head, int end_head) {
+  GatedNorm(layer, rows, row).write(mean_square, first_head, end_head);
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

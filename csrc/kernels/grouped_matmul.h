@@ -110,7 +110,8 @@ EBBTIDE_INLINE void add_group(const Group& group, const GroupSlab& slab,
   add.template operator()<false, false>();
 }
 
-// `ahead.pace` is what to fetch of each strip during one group of the whole panel.
+// Adds the slab's sums to the totals. `ahead.pace` is what to fetch of each strip during one group
+// of the whole panel.
 template <int kRows, class Group>
 __attribute__((noinline)) void multiply_groups(const Group first, const GroupSlab slab, Rows input,
                                                float* totals, const Lookahead ahead) {
@@ -137,14 +138,15 @@ __attribute__((noinline)) void multiply_groups(const Group first, const GroupSla
         for (int row = 0; row < kRows; ++row) advance(inputs[row], kGroupHeaders);
       }
     };
-    if constexpr (kHoldsTotals) {
-      Tile<kRows, Bf16Products, kVectors / kVectorsPerStrip> held;
-      held.read(totals + column, kPanelWidth);
-      add_groups(reinterpret_cast<float*>(held.sums), kWidth);
-      held.write(totals + column, kPanelWidth);
-    } else {
-      add_groups(totals + column, kPanelWidth);
-    }
+    alignas(kLineBytes) Floats sums[kRows][kVectors];
+    unrolled<kRows * kVectors>(EBBTIDE_EACH(at) { sums[at / kVectors][at % kVectors] = Floats{}; });
+    float* to = reinterpret_cast<float*>(sums);
+    if constexpr (!kHoldsTotals) advance(to, 0);  // keeps them in memory
+    add_groups(to, kWidth);
+    unrolled<kRows * kVectors>(EBBTIDE_EACH(at) {
+      float* total = totals + at / kVectors * kPanelWidth + column + at % kVectors * kLanes;
+      store(total, load<Floats>(total) + sums[at / kVectors][at % kVectors]);
+    });
   }
 }
 
@@ -178,6 +180,7 @@ inline void scale_totals(float (*totals)[kPanelWidth], int num_rows, float facto
   }
 }
 
+// A slab is a segment. Its sums are added to the totals, or else left among the partials.
 template <class Packed>
 void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]) {
   const WeightFormat& format = task.weight.format;
@@ -189,11 +192,16 @@ void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]
   const size_t pace = divide_up(slab_words, slab_groups * num_tiles * Packed::kDigits);
   const uint32_t* blocks = task.weight.panel(task.panel) + kStripWidth;
 
-  for (int first = 0; first < num_blocks; first += kSlabBlocks) {
+  for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
+    if (task.partials) {
+      totals = reinterpret_cast<float (*)[kPanelWidth]>(partial_of<float>(task, segment, 0));
+      __builtin_memset(totals, 0, task.num_rows * sizeof totals[0]);
+    }
+    const int first = segment * kSlabBlocks;
     const int num_groups =
         smaller(kSlabBlocks, num_blocks - first) * Packed::kFormat.block_groups();
     const GroupSlab slab = {num_groups, format.has_offsets, strip_stride, false};
-    const uint32_t* stored = blocks + first / kSlabBlocks * slab_words;
+    const uint32_t* stored = blocks + segment * slab_words;
     const Rows inputs = {task.input.data + first * format.input_block_bytes(), task.input.stride};
     const int wanted = first + kSlabBlocks;
     const uint32_t* next = wanted < num_blocks ? blocks : task.next_panel + kStripWidth;
@@ -202,12 +210,14 @@ void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]
       const Packed packed = Packed::first_of(stored, task.weight);
       multiply_group_slab(packed, slab, inputs, task.num_rows, totals, ahead);
     } else {
+      alignas(kLineBytes) float sums[kMaxMatmulRows][kPanelWidth];
+      __builtin_memset(sums, 0, task.num_rows * sizeof sums[0]);
       for (int digit = 0; digit < Packed::kDigits; ++digit) {
-        // While the high digits are added the totals count in sixteens, which rounds nothing.
-        scale_totals(totals, task.num_rows, digit == 0 ? 1.0f / 16 : 16);
+        if (digit > 0) scale_totals(sums, task.num_rows, 16);  // the high digits come first
         const Packed packed = Packed::first_of(stored, task.weight, digit);
-        multiply_group_slab(packed, slab, inputs, task.num_rows, totals, ahead);
+        multiply_group_slab(packed, slab, inputs, task.num_rows, sums, ahead);
       }
+      for (int row = 0; row < task.num_rows; ++row) add_segment(sums[row], false, totals[row]);
     }
   }
 }
@@ -217,7 +227,9 @@ inline void matmul_groups(const MatmulTask& task) {
   __builtin_memset(totals, 0, task.num_rows * sizeof totals[0]);
   prefetch_next_header(task);
   const WeightFormat& format = task.weight.format;
-  if (format.bits == 2) {
+  if (task.merges) {
+    for (int row = 0; row < task.num_rows; ++row) merge_segments(task, row, totals[row]);
+  } else if (format.bits == 2) {
     multiply_grouped_panel<NarrowGroup<2>>(task, totals);
   } else if (format.bits == 3) {
     multiply_grouped_panel<NarrowGroup<3>>(task, totals);
@@ -234,6 +246,7 @@ inline void matmul_groups(const MatmulTask& task) {
   } else {
     multiply_grouped_panel<PackedGroup<6>>(task, totals);
   }
+  if (task.partials && !task.merges) return;
   const HeaderLine<float> units(task, 0);
   for (int row = 0; row < task.num_rows; ++row) {
     for (int at = 0; at < kPanelWidth; ++at) totals[row][at] *= units.values[at];

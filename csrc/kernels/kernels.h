@@ -63,6 +63,13 @@ struct MatmulTask {
   int panel;
   const uint32_t* next_panel;     // what this thread will probably read next
   const LoraRow* lora = nullptr;  // one for each row, if any has an adapter
+  // All of the weight's, unless there are partials.
+  int first_segment = 0;
+  int end_segment = weight.num_segments();
+  // With these, the task only leaves its segments' sums, as [segment][row][output]. Once all are
+  // there, one that `merges` adds them up, and does the epilogue.
+  void* partials = nullptr;
+  bool merges = false;
 };
 
 // With a bias it is a layer norm, which first takes away the mean. Without, it is an RMS norm.
@@ -186,6 +193,8 @@ struct CacheWriteTask {
   int position;
   bool is_last;  // no later position of the sequence is in the cache or in this step
   float query_scale;
+  int first_head = 0;  // of the KV heads, each with its queries
+  int end_head = 1;
 };
 
 // Queries that share a KV head. Query q is head q % heads_per_kv of token q / heads_per_kv.
@@ -210,6 +219,12 @@ struct AttentionTask {
 struct Cut {
   float logit;
   int id;
+};
+
+// Of several runs of tokens, the draw is the first with the highest speed.
+struct Drawn {
+  int id;  // -1 if the cut keeps none
+  double speed;
 };
 
 struct Tally {
@@ -261,8 +276,9 @@ struct Kernels {
   // weights = exp((logits - max) * scale). Returns their sum.
   float (*exponentiate)(const float* logits, int size, float max, float scale, float* weights);
   Tally (*tally)(const float* logits, const float* weights, int size, Cut);
-  // Draws among the tokens that the cut keeps, in proportion to their weights; -1 if there is none.
-  int (*gumbel_max)(const float* logits, const float* weights, int size, Cut, uint64_t key);
+  // Draws among the tokens of a run that the cut keeps, in proportion to their weights.
+  Drawn (*gumbel_max)(const float* logits, const float* weights, int first, int end, Cut,
+                      uint64_t key);
 
   // Loops that find the hardware's limits. The rate returns the operations that it did.
   uint32_t (*read_memory)(const char* data, size_t bytes, int streams);

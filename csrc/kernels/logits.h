@@ -97,12 +97,13 @@ EBBTIDE_INLINE Bits noise_bits(Bits ids, uint64_t key) {
 
 // Gumbel-max in its exponential form: the token with the least -log(1 - u) / weight is sampled.
 // That numerator is at least u, so nearly every token is ruled out without a logarithm.
-inline int gumbel_max(const float* logits, const float* weights, int size, Cut cut, uint64_t key) {
+inline Drawn gumbel_max(const float* logits, const float* weights, int first, int end, Cut cut,
+                        uint64_t key) {
   constexpr double kUnit = 0x1p-31;
   int winner = -1;
   double best_speed = 0;
   float bar = 0;  // a little under best_speed * kUnit, to allow for rounding in the vector test
-  for (int scan = 0; scan < size; scan += kScanWidth) {
+  for (int scan = first; scan < end; scan += kScanWidth) {
     Ints may_win = {};
     for (int id = scan; id < scan + kScanWidth; id += kLanes) {
       const Ints bits = (Ints)noise_bits((Words)(lane_numbers() + id), key);
@@ -121,7 +122,7 @@ inline int gumbel_max(const float* logits, const float* weights, int size, Cut c
       bar = float(speed * kUnit * 0.999);
     }
   }
-  return winner;
+  return {winner, best_speed};
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "kernels/epilogue.h"
+#include "kernels/segments.h"
 #include "kernels/slab.h"
 #ifdef EBBTIDE_MATRIX_UNIT
 #include "kernels/unit_matmul.h"
@@ -80,10 +81,11 @@ EBBTIDE_INLINE void multiply_tiles(const MatmulTask& task, const Slab& slab, Row
 #endif
   const uint32_t* next = slab.next;
   for_each_row_range(task.num_rows, [&](int first, int count) {
-    if (slab.is_last) prefetch_outputs(task, first, count);
-    multiply_tile<Products>(slab, inputs.from(first), count, sums[first], next);
+    if (slab.ends_panel) prefetch_outputs(task, first, count);
+    const int place = slab.place_of(first);
+    multiply_tile<Products>(slab, inputs.from(first), count, sums[place], next);
     if (!slab.is_last) return;
-    for (int row = first; row < first + count; ++row) finish(row, sums[row]);
+    for (int row = 0; row < count; ++row) finish(first + row, sums[place + row]);
   });
 }
 
@@ -121,31 +123,34 @@ __attribute__((noinline)) void multiply_widened(const MatmulTask& task, Slab sla
 
 #endif
 
-// Calls `finish(row, its sums)` for each row.
+// Calls `finish(row, its sums over those lines)` for each row.
 template <class Products, class Finish>
-EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, const Finish& finish) {
+EBBTIDE_INLINE void multiply_lines(const MatmulTask& task, int first_line, int end_line,
+                                   const Finish& finish) {
   alignas(kLineBytes) typename Products::Sum sums[kMaxMatmulRows][kPanelWidth];
   const int header_words = task.weight.format.header_lines() * kStripWidth;
   const uint32_t* weights = task.weight.panel(task.panel) + header_words;
   const size_t strip_stride = task.weight.strip_stride();
   const int num_lines = task.weight.num_lines() - task.weight.format.header_lines();
-  const int num_slabs = divide_up(num_lines, slab_lines_for(task.num_rows));
-  const int slab_lines = round_up(divide_up(num_lines, num_slabs), kSlabMultiple);
+  end_line = smaller(end_line, num_lines);
+  const int num_slabs = divide_up(end_line - first_line, slab_lines_for(task.num_rows));
+  const int slab_lines = round_up(divide_up(end_line - first_line, num_slabs), kSlabMultiple);
   const int num_tiles = divide_up(task.num_rows, kTileRows);
-  prefetch_next_header(task);
 
-  for (int line = 0; line < num_lines; line += slab_lines) {
+  for (int line = first_line; line < end_line; line += slab_lines) {
     const uint32_t* first = weights + size_t(line) * kStripWidth;
-    const bool is_last = line + slab_lines >= num_lines;
+    const int count = smaller(slab_lines, end_line - line);
+    const bool ends_panel = line + count == num_lines;
     const Slab slab = {
         .weights = first,
         .strip_stride = strip_stride,
         .stored_stride = strip_stride,
-        .num_lines = smaller(slab_lines, num_lines - line),
+        .num_lines = count,
         .num_tiles = num_tiles,
-        .is_first = line == 0,
-        .is_last = is_last,
-        .next = is_last ? task.next_panel + header_words : first + slab_lines * kStripWidth,
+        .is_first = line == first_line,
+        .is_last = line + count == end_line,
+        .ends_panel = ends_panel,
+        .next = ends_panel ? task.next_panel + header_words : first + count * kStripWidth,
     };
     const size_t skipped = line * Products::kLineInputs * sizeof(typename Products::Input);
     const Rows slab_inputs = {task.input.data + skipped, task.input.stride};
@@ -159,6 +164,16 @@ EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, const Finish& finish)
 #endif
     multiply_tiles<Products>(task, slab, slab_inputs, sums, finish);
   }
+}
+
+// Calls `finish(row, its sums)` for each row.
+template <class Products, class Finish>
+EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, const Finish& finish) {
+  const int lines = task.weight.segment_inputs() / Products::kLineInputs;
+  prefetch_next_header(task);
+  sum_segments<typename Products::Sum>(task, finish, [&](int first, int end, const auto& take) {
+    multiply_lines<Products>(task, first * lines, end * lines, take);
+  });
 }
 
 inline void matmul(const MatmulTask& task) {

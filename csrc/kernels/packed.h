@@ -16,6 +16,10 @@ constexpr int kPairsMultiple = 4;  // the inputs are padded so that loops unroll
 // Integer formats take their inputs in blocks, which are also what is rotated.
 constexpr int kBlockInputs = 64;
 constexpr int kBlockQuads = kBlockInputs / 4;
+// A product's sums start from zero in each segment of its inputs, and the segments' sums are added
+// in order. So threads can share a panel (split-K) and give the bits that one thread would.
+constexpr int kMaxSegmentInputs = 512;
+constexpr int kGroupedSegmentInputs = 256;
 
 EBBTIDE_INLINE constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 EBBTIDE_INLINE constexpr int round_up(int value, int unit) { return divide_up(value, unit) * unit; }
@@ -66,6 +70,8 @@ struct WeightFormat {
   bool spans_blocks = false;  // a block's groups have the same scale and the same offset
   bool table_is_wide = false;
   int span_blocks = 0;  // with 2 or 3 bits: 1, 2 or 4
+
+  bool operator==(const WeightFormat&) const = default;
 
   EBBTIDE_INLINE constexpr bool is_integer() const { return bits < 16; }
   EBBTIDE_INLINE constexpr bool is_grouped() const { return bits < 8; }
@@ -178,6 +184,15 @@ struct PackedMatrix {
 
   EBBTIDE_INLINE int num_lines() const { return format.lines_for(num_inputs); }
   EBBTIDE_INLINE int num_blocks() const { return divide_up(num_inputs, kBlockInputs); }
+  // Without groups they are nearly equal, and whole operands of the matrix unit.
+  EBBTIDE_INLINE int segment_inputs() const {
+    if (format.is_grouped()) return kGroupedSegmentInputs;
+    return round_up(divide_up(num_inputs, num_segments()), kBlockInputs / (format.bits / 8));
+  }
+  EBBTIDE_INLINE int num_segments() const {
+    return format.is_grouped() ? divide_up(num_inputs, kGroupedSegmentInputs)
+                               : divide_up(num_inputs, kMaxSegmentInputs);
+  }
   // From one strip of a panel to the next, in words.
   EBBTIDE_INLINE size_t strip_stride() const {
     return size_t(num_panels) * num_lines() * kStripWidth;

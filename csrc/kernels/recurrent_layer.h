@@ -52,6 +52,9 @@ struct RecurrentLayer {
   EBBTIDE_INLINE int padded_key_size() const { return round_up(key_size, kStripWidth); }
   EBBTIDE_INLINE int head_strips() const { return divide_up(value_size, kStripWidth); }
   EBBTIDE_INLINE int num_strips() const { return num_heads * head_strips(); }
+  EBBTIDE_INLINE int heads_per_norm() const {
+    return kind == Recurrence::kMamba2 ? num_heads / num_key_heads : 1;
+  }
   EBBTIDE_INLINE int strip_floats() const { return padded_key_size() * kStripWidth; }
 
   // The convolution is shared out in segments: the heads of the queries, of the keys and of the
@@ -126,8 +129,9 @@ struct RecurrentKernels {
                int end_strip);
   // For Mamba2 with one group: gates a row's results, and returns what their norm divides by.
   float (*mean_square)(const RecurrentLayer&, const RecurrentRows&, int row);
-  // Norms and gates a row's results. After the call above, it takes the mean square to use.
-  void (*finish)(const RecurrentLayer&, const RecurrentRows&, int row, const float* mean_square);
+  // Norms and gates some whole norms' heads. After the call above, it takes the mean square to use.
+  void (*finish)(const RecurrentLayer&, const RecurrentRows&, int row, const float* mean_square,
+                 int first_head, int end_head);
 };
 
 }  // namespace ebbtide

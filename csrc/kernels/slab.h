@@ -22,15 +22,21 @@ EBBTIDE_INLINE int slab_lines_for(int num_rows) {
   return num_rows > kProductRows ? kLongSlabLines : 32;
 }
 
+static_assert(2 * kLongSlabLines == kMaxSegmentInputs);
+
 struct Slab {
   const uint32_t* weights;  // of its first strip
   size_t strip_stride;
   size_t stored_stride;  // of the matrix, which differs where the slab is a copy
   int num_lines;
   int num_tiles;  // that pass over it
-  bool is_first;
+  bool is_first;  // these two of the slabs that are summed together
   bool is_last;
+  bool ends_panel;
   const uint32_t* next;  // the slab to fetch meanwhile
+
+  // Where a tile's sums lie. Those that no other slab needs all take one place, which stays in L1.
+  EBBTIDE_INLINE int place_of(int first_row) const { return is_first && is_last ? 0 : first_row; }
 };
 
 // Fetches the next slab, a line of each strip at a time, at a pace that spreads it evenly over the

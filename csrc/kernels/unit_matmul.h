@@ -82,11 +82,12 @@ EBBTIDE_INLINE void multiply_on_unit(const MatmulTask& task, const Slab& slab, R
   PacedFetch fetch(slab, divide_up(task.num_rows, kUnitRows));
   for (int first = 0; first < task.num_rows; first += 2 * kUnitRows) {
     const int count = smaller(2 * kUnitRows, task.num_rows - first);
-    if (slab.is_last) prefetch_outputs(task, first, count);
+    if (slab.ends_panel) prefetch_outputs(task, first, count);
     const auto multiply = count > kUnitRows ? multiply_rows<UnitTile<Products, 2>>
                                             : multiply_rows<UnitTile<Products, 1>>;
-    multiply(slab, inputs.from(first), count, sums[first], fetch);
-    for (int row = first; slab.is_last && row < first + count; ++row) finish(row, sums[row]);
+    const int place = slab.place_of(first);
+    multiply(slab, inputs.from(first), count, sums[place], fetch);
+    for (int row = 0; slab.is_last && row < count; ++row) finish(first + row, sums[place + row]);
   }
 }
 

@@ -104,9 +104,10 @@ __attribute__((noinline)) void multiply_unstored(const PackedGroup<kBits> first,
   tile.write(sums, kPanelWidth);
 }
 
-// Calls `finish(row, its sums)` for each row.
+// Calls `finish(row, its sums over those blocks)` for each row.
 template <int kBits, class Finish>
-void multiply_widened_panel(const MatmulTask& task, const Finish& finish) {
+void multiply_widened_blocks(const MatmulTask& task, int first_block, int end_block,
+                             const Finish& finish) {
   alignas(kLineBytes) int32_t sums[kMaxMatmulRows][kPanelWidth];
   alignas(kLineBytes) uint32_t widened[kPanelStrips * kWidenedStride];
   const size_t strip_stride = task.weight.strip_stride();
@@ -114,31 +115,33 @@ void multiply_widened_panel(const MatmulTask& task, const Finish& finish) {
   const int num_blocks = task.weight.num_blocks();
   const int num_tiles = divide_up(task.num_rows, kTileRows);
   const int most_blocks = num_tiles > 1 ? kWidenedBlocks : kSlabBlocks;
-  const int slab_blocks = divide_up(num_blocks, divide_up(num_blocks, most_blocks));
-  prefetch_next_header(task);
+  end_block = smaller(end_block, num_blocks);
+  const int num_slabs = divide_up(end_block - first_block, most_blocks);
+  const int slab_blocks = divide_up(end_block - first_block, num_slabs);
 
-  for (int first = 0; first < num_blocks; first += slab_blocks) {
+  for (int first = first_block; first < end_block; first += slab_blocks) {
     const uint32_t* stored = task.weight.panel(task.panel) + kStripWidth + first * block_words;
     const PackedGroup<kBits> packed = {{}, stored, strip_stride, block_words, 0};
-    const int count = smaller(slab_blocks, num_blocks - first);
+    const int count = smaller(slab_blocks, end_block - first);
     const int num_groups = count * kBlockQuads / kGroupQuads;
-    const bool is_last = first + count == num_blocks;
+    const bool ends_panel = first + count == num_blocks;
     const Slab slab = {
         .weights = widened,
         .strip_stride = kWidenedStride,
         .stored_stride = strip_stride,
         .num_lines = count * kBlockQuads,
         .num_tiles = num_tiles,
-        .is_first = first == 0,
-        .is_last = is_last,
-        .next = is_last ? task.next_panel + kStripWidth : stored + count * block_words,
+        .is_first = first == first_block,
+        .is_last = first + count == end_block,
+        .ends_panel = ends_panel,
+        .next = ends_panel ? task.next_panel + kStripWidth : stored + count * block_words,
     };
     const Rows inputs = {task.input.data + first * kBlockInputs, task.input.stride};
     if (num_tiles == 1) {
       with_row_count(task.num_rows, [&]<int kRows>() {
         multiply_unstored<kRows>(packed, num_groups, slab, inputs, sums[0]);
       });
-      for (int row = 0; is_last && row < task.num_rows; ++row) finish(row, sums[row]);
+      for (int row = 0; slab.is_last && row < task.num_rows; ++row) finish(row, sums[row]);
       continue;
     }
     // Beside a few tiles the widening takes long, and memory should not stand idle meanwhile.
@@ -150,7 +153,7 @@ void multiply_widened_panel(const MatmulTask& task, const Finish& finish) {
 template <int kBits>
 void matmul_widened_codes(const MatmulTask& task) {
   const HeaderLine<float> units(task, 0);
-  multiply_widened_panel<kBits>(task, [&](int row, const int32_t* sums) {
+  const auto finish = [&](int row, const int32_t* sums) {
     const InputGroup input = whole_row_group(task, row);
     const float scale = input.scale * Widening<kBits>::kUnits;
     alignas(kLineBytes) float values[kPanelWidth];
@@ -159,6 +162,10 @@ void matmul_widened_codes(const MatmulTask& task) {
       store(values + at, to_floats((Ints)sum) * load<Floats>(units.values + at) * scale);
     }
     finish_row(task, row, values);
+  };
+  prefetch_next_header(task);
+  sum_segments<int32_t>(task, finish, [&](int first, int end, const auto& take) {
+    multiply_widened_blocks<kBits>(task, first * kSlabBlocks, end * kSlabBlocks, take);
   });
 }
 

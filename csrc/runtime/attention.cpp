@@ -45,65 +45,79 @@ size_t span_floats(const AttentionLayer& layer, const AttentionTask& task) {
 
 int num_spans(const AttentionTask& task) { return task.end_span - task.first_span; }
 
-// Adds a task for each span, whose partial results follow one another from `task.partials`.
-void add_pieces(const AttentionLayer& layer, AttentionTask task,
-                std::vector<AttentionTask>& pieces) {
-  for (const int end = task.end_span; task.first_span < end; ++task.first_span) {
-    task.end_span = task.first_span + 1;
-    pieces.push_back(task);
-    task.partials += span_floats(layer, task);
-  }
-}
+// Tasks that run between two barriers.
+class Round {
+ public:
+  Round(Workers& workers, const AttentionLayer& layer) : workers_(workers), layer_(layer) {}
 
-// Split-KV: cuts tasks into one for each span, while their partial results fit. Returns those cut.
-std::vector<AttentionTask> split_by_span(const AttentionLayer& layer, std::span<float> partials,
-                                         std::vector<AttentionTask>& tasks) {
-  std::vector<AttentionTask> pieces;
-  std::vector<AttentionTask> were_split;
-  for (AttentionTask task : tasks) {
-    const size_t num_floats = num_spans(task) * span_floats(layer, task);
-    if (num_spans(task) == 1 || num_floats > partials.size()) {
-      pieces.push_back(task);
-      continue;
+  void add(const AttentionTask& task) { pieces_.push_back({task, kUnsplit}); }
+
+  // Split-KV: a task for each span from `first_span` on. The last to end merges all of the whole's.
+  void add_spans(const AttentionTask& whole, int first_span) {
+    AttentionTask piece = whole;
+    for (piece.first_span = first_span; piece.first_span < whole.end_span; ++piece.first_span) {
+      piece.end_span = piece.first_span + 1;
+      piece.partials =
+          whole.partials + (piece.first_span - whole.first_span) * span_floats(layer_, whole);
+      pieces_.push_back({piece, int(splits_.size())});
     }
-    task.partials = partials.data();
-    partials = partials.subspan(num_floats);
-    were_split.push_back(task);
-    add_pieces(layer, task, pieces);
+    splits_.push_back({whole, whole.end_span - first_span});
   }
-  tasks = std::move(pieces);
-  return were_split;
-}
 
-void run_tasks(Workers& workers, const AttentionLayer& layer,
-               std::span<const AttentionTask> tasks) {
-  workers.run(int(tasks.size()), [&](int index, int) {
-    const bool is_last = size_t(index) + 1 == tasks.size();
-    workers.kernels.attend(layer, tasks[index], is_last ? nullptr : &tasks[index + 1]);
-  });
-}
+  void run() {
+    const std::span<PartCounter> counters = workers_.counters(int(splits_.size()));
+    workers_.run(int(pieces_.size()), [&](int index, int) {
+      const auto& [task, split] = pieces_[index];
+      const bool is_last = size_t(index) + 1 == pieces_.size();
+      workers_.kernels.attend(layer_, task, is_last ? nullptr : &pieces_[index + 1].task);
+      if (split != kUnsplit && counters[split].completes(1, splits_[split].num_pieces)) {
+        workers_.kernels.merge_spans(layer_, splits_[split].whole);
+      }
+    });
+  }
 
-// Split-KV for a context whose partial results do not all fit. The first place in `partials`
+ private:
+  static constexpr int kUnsplit = -1;
+
+  struct Piece {
+    AttentionTask task;
+    int split;
+  };
+
+  struct Split {
+    AttentionTask whole;
+    int num_pieces;
+  };
+
+  Workers& workers_;
+  const AttentionLayer& layer_;
+  std::vector<Piece> pieces_;
+  std::vector<Split> splits_;
+};
+
+// Split-KV for a context whose partial results do not all fit. The first place in the scratch
 // carries what is merged so far from each round to the next.
-void run_in_rounds(Workers& workers, const AttentionLayer& layer, const AttentionTask& task,
-                   std::span<float> partials) {
-  const int num_places = int(partials.size() / span_floats(layer, task));
+void run_in_rounds(Workers& workers, const AttentionLayer& layer, const AttentionTask& task) {
+  const int num_places = int(workers.partials.size() / span_floats(layer, task));
   const int spans_per_round = (num_places - 1) / workers.size() * workers.size();
-  std::vector<AttentionTask> pieces;
   for (int first = task.first_span; first < task.end_span; first += spans_per_round) {
-    const int num_carried = first > task.first_span;
-    AttentionTask round = task;
-    round.first_span = first;
-    round.end_span = std::min(first + spans_per_round, task.end_span);
-    round.partials = partials.data() + num_carried * span_floats(layer, task);
-    pieces.clear();
-    add_pieces(layer, round, pieces);
-    run_tasks(workers, layer, pieces);
-    round.first_span -= num_carried;
-    round.partials = partials.data();
-    round.keeps_partial = round.end_span < task.end_span;
-    workers.run(1, [&](int, int) { workers.kernels.merge_spans(layer, round); });
+    AttentionTask whole = task;
+    whole.first_span = first - (first > task.first_span);
+    whole.end_span = std::min(first + spans_per_round, task.end_span);
+    whole.partials = workers.partials.data();
+    whole.keeps_partial = whole.end_span < task.end_span;
+    Round round(workers, layer);
+    round.add_spans(whole, first);
+    round.run();
   }
+}
+
+int64_t kv_bytes_read(const KvLayer& cache, std::span<const QueryRun> runs) {
+  int64_t num_tokens = 0;
+  for (const QueryRun& run : runs) {
+    num_tokens += run.first_position + run.num_rows - cache.first_visible(run.first_position);
+  }
+  return num_tokens * cache.layer_bytes() / cache.block_size;
 }
 
 float query_scale_at(const AttentionLayer& layer, int position) {
@@ -128,7 +142,9 @@ void compute_angles(Workers& workers, const Step& step, std::span<const float> f
 }
 
 void run_cache_write(Workers& workers, const Step& step, const Attention& attention) {
-  workers.run_rows(step.num_rows(attention.qkv_outputs_only), 4, [&](int index) {
+  const int num_rows = step.num_rows(attention.qkv_outputs_only);
+  const int num_kv_heads = attention.layer.cache.num_kv_heads;
+  workers.run_row_parts(num_rows, 4, num_kv_heads, [&](int index, int first_head, int end_head) {
     const int row = attention.qkv_outputs_only ? step.batch.output_rows[index] : index;
     const TokenRow& token = step.rows[row];
     const CacheWriteTask task = {
@@ -138,40 +154,46 @@ void run_cache_write(Workers& workers, const Step& step, const Attention& attent
         .position = token.position,
         .is_last = token.is_last,
         .query_scale = query_scale_at(attention.layer, token.position),
+        .first_head = first_head,
+        .end_head = end_head,
     };
     workers.kernels.write_cache(attention.layer, task);
   });
 }
 
-void run_attention(Workers& workers, const Step& step, const Attention& attention,
-                   std::span<float> partials) {
-  const auto& runs = attention.outputs_only ? step.output_runs : step.all_runs;
-  run_attention(workers, step, attention, runs, partials);
+void run_attention(Workers& workers, const Step& step, const Attention& attention) {
+  run_attention(workers, step, attention,
+                attention.outputs_only ? step.output_runs : step.all_runs);
 }
 
 void run_attention(Workers& workers, const Step& step, const Attention& attention,
-                   std::span<const QueryRun> runs, std::span<float> partials) {
+                   std::span<const QueryRun> runs) {
   const AttentionLayer& layer = attention.layer;
+  const int num_threads = workers.size();
   std::vector<AttentionTask> tasks = plan_tasks(step, attention, runs);
-  std::vector<AttentionTask> were_split;
+  const bool splits = num_threads > 1 && int(tasks.size()) < kEnoughTasksPerThread * num_threads;
+  std::span<float> free = workers.partials;
   std::vector<AttentionTask> too_long;
-  if (workers.size() > 1 && int(tasks.size()) < kEnoughTasksPerThread * workers.size()) {
-    were_split = split_by_span(layer, partials, tasks);
-    const auto wants_rounds = [&](const AttentionTask& task) {
-      const size_t num_places = partials.size() / span_floats(layer, task);
-      return num_spans(task) >= workers.size() && num_places > size_t(workers.size());
-    };
-    std::ranges::copy_if(tasks, std::back_inserter(too_long), wants_rounds);
-    if (int(too_long.size()) < workers.size()) {
-      std::erase_if(tasks, wants_rounds);
+  Round round(workers, layer);
+  for (AttentionTask& task : tasks) {
+    const size_t num_floats = num_spans(task) * span_floats(layer, task);
+    const size_t num_places = workers.partials.size() / span_floats(layer, task);
+    if (splits && num_spans(task) > 1 && num_floats <= free.size()) {
+      task.partials = free.data();
+      free = free.subspan(num_floats);
+      round.add_spans(task, task.first_span);
+    } else if (splits && num_spans(task) >= num_threads && num_places > size_t(num_threads)) {
+      too_long.push_back(task);
     } else {
-      too_long.clear();  // they keep every thread busy as they are
+      round.add(task);
     }
   }
-  run_tasks(workers, layer, tasks);
-  workers.run_rows(int(were_split.size()), 8,
-                   [&](int index) { workers.kernels.merge_spans(layer, were_split[index]); });
-  for (const AttentionTask& task : too_long) run_in_rounds(workers, layer, task, partials);
+  if (int(too_long.size()) >= num_threads) {  // they keep every thread busy as they are
+    for (const AttentionTask& task : std::exchange(too_long, {})) round.add(task);
+  }
+  workers.note_reads(kv_bytes_read(layer.cache, runs));
+  round.run();
+  for (const AttentionTask& task : too_long) run_in_rounds(workers, layer, task);
 }
 
 }  // namespace ebbtide

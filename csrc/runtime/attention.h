@@ -24,10 +24,8 @@ void compute_angles(Workers&, const Step&, std::span<const float> frequencies, f
 
 void run_cache_write(Workers&, const Step&, const Attention&);
 
-// `partials` is scratch for splitting long contexts among threads. Any size gives the same result.
-void run_attention(Workers&, const Step&, const Attention&, std::span<float> partials);
+void run_attention(Workers&, const Step&, const Attention&);
 // The same for some of the step's rows.
-void run_attention(Workers&, const Step&, const Attention&, std::span<const QueryRun>,
-                   std::span<float> partials);
+void run_attention(Workers&, const Step&, const Attention&, std::span<const QueryRun>);
 
 }  // namespace ebbtide

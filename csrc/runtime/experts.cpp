@@ -9,6 +9,8 @@ namespace {
 
 // A row takes about as long as handing over a task.
 constexpr int kRowsPerTask = 4;
+// Of the sum of a row's experts, where threads share that.
+constexpr int kColumnsPerPart = 256;
 
 struct Choice {
   int expert = 0;
@@ -86,9 +88,23 @@ Linear up_product(const Expert& expert, Activating activating, Rows input, Rows 
           1,         activating.clamp};
 }
 
+// Its inputs are in the first rows of the scratch, and so are its results.
+Product shared_down_product(const MoE& moe, const MoeScratch& scratch, int num_rows) {
+  Linear down = {moe.shared->expert.down, Epilogue::kStore, scratch.inner, scratch.grouped};
+  down.adapters = scratch.adapters;
+  return {down, num_rows};
+}
+
+float shared_weight(const MoE& moe, const MoeScratch& scratch, int row) {
+  const float* scores = scratch.scores.row<float>(row);
+  return (moe.shared->has_gate ? sigmoid(scores[moe.experts.size()]) : 1) * moe.scale;
+}
+
 // The choices are worked off in order of expert, in waves of as many as the scratch has rows. So
 // the scratch does not grow with top_k, an expert's rows go through it together, and a row's
 // results are added in order of expert wherever the waves are cut.
+//
+// A shared expert that adds to the same sums ends in the first wave, where it has the first places.
 class Routing {
  public:
   // The scratch holds the router's scores. `scale` multiplies every weight.
@@ -99,6 +115,7 @@ class Routing {
         scratch_(scratch),
         input_(input),
         num_rows_(num_rows),
+        num_shared_(moe.shared && !moe.latent ? num_rows : 0),
         choices_(size_t(num_rows) * moe.top_k),
         first_places_(moe.experts.size() + 1) {
     workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
@@ -115,27 +132,31 @@ class Routing {
       std::ranges::sort(choices, {}, &Choice::expert);
     });
     for (Choice& choice : choices_) choice.place = first_places_[choice.expert + 1]++;
+    first_places_[0] = num_shared_;
     std::partial_sum(first_places_.begin(), first_places_.end(), first_places_.begin());
     for (Choice& choice : choices_) choice.place += first_places_[choice.expert];
   }
 
-  int num_choices() const { return int(choices_.size()); }
+  int num_places() const { return first_places_.back(); }
 
   void add_wave(int begin, int end, Rows output) {
-    const Kernels& kernels = workers_.kernels;
+    const bool has_shared = begin < num_shared_;
+    if (num_rows_ > 1) gather(begin, end);
+    multiply(begin, end, has_shared);
     const int width = moe_.experts[0].up.num_inputs;
-    const size_t input_bytes = size_t(round_up(width, kStripWidth)) * kernels.activation_bytes;
-    if (scratch_.adapters) wave_adapters_.resize(end - begin);
-    for_each_choice(begin, end, [&](int row, const Choice& choice) {
-      if (scratch_.adapters) wave_adapters_[choice.place - begin] = scratch_.adapters[row];
-      std::memcpy(scratch_.grouped.row<char>(choice.place - begin), input_.row<char>(row),
-                  input_bytes);
-    });
-    multiply(begin, end);
-    for_each_choice(begin, end, [&](int row, const Choice& choice) {
-      kernels.add_scaled(scratch_.grouped.row<float>(choice.place - begin), choice.weight, width,
-                         output.row<float>(row));
-    });
+    const auto add_parts = [&](int row, int first_part, int end_part) {
+      const int first = first_part * kColumnsPerPart;
+      const int count = std::min(width, end_part * kColumnsPerPart) - first;
+      const auto add = [&](int place, float weight) {
+        workers_.kernels.add_scaled(scratch_.grouped.row<float>(place - begin) + first, weight,
+                                    count, output.row<float>(row) + first);
+      };
+      if (has_shared) add(row, shared_weight(moe_, scratch_, row));
+      for (const Choice& choice : choices_of(row)) {
+        if (choice.place >= begin && choice.place < end) add(choice.place, choice.weight);
+      }
+    };
+    workers_.run_row_parts(num_rows_, kRowsPerTask, divide_up(width, kColumnsPerPart), add_parts);
   }
 
  private:
@@ -143,29 +164,39 @@ class Routing {
     return std::span(choices_).subspan(size_t(row) * moe_.top_k, moe_.top_k);
   }
 
-  template <class Work>
-  void for_each_choice(int begin, int end, const Work& work) {
+  // Brings each expert's rows together. A single row is read where it is.
+  void gather(int begin, int end) {
+    const int width = round_up(moe_.experts[0].up.num_inputs, kStripWidth);
+    const size_t num_bytes = size_t(width) * workers_.kernels.activation_bytes;
+    if (scratch_.adapters) wave_adapters_.resize(end - begin);
     workers_.run_rows(num_rows_, kRowsPerTask, [&](int row) {
       for (const Choice& choice : choices_of(row)) {
-        if (choice.place >= begin && choice.place < end) work(row, choice);
+        if (choice.place < begin || choice.place >= end) continue;
+        const int place = choice.place - begin;
+        if (scratch_.adapters) wave_adapters_[place] = scratch_.adapters[row];
+        std::memcpy(scratch_.grouped.row<char>(place), input_.row<char>(row), num_bytes);
       }
     });
   }
 
-  // The results take the place of the grouped inputs. All threads share each expert's panels.
-  void multiply(int begin, int end) {
+  // The results take the place of the grouped inputs.
+  void multiply(int begin, int end, bool has_shared) {
     std::vector<Product> ups, downs;
-    for (size_t index = 0; index < moe_.experts.size(); ++index) {
-      const int first = std::max(first_places_[index], begin);
-      const int count = std::min(first_places_[index + 1], end) - first;
-      if (count <= 0) continue;
-      const Expert& expert = moe_.experts[index];
+    ups.reserve(std::min(choices_.size(), moe_.experts.size()));
+    downs.reserve(ups.capacity() + 1);
+    if (has_shared) downs.push_back(shared_down_product(moe_, scratch_, num_rows_));
+    for (int first = std::max(begin, num_shared_), count = 0; first < end; first += count) {
+      const auto next = std::ranges::upper_bound(first_places_, first);
+      count = std::min(*next, end) - first;
+      const Expert& expert = moe_.experts[next - first_places_.begin() - 1];
       const Rows grouped = scratch_.grouped.from(first - begin);
       const Rows inner = scratch_.inner.from(first - begin);
-      ups.push_back({up_product(expert, moe_.activating, grouped, inner), count});
+      const Rows input = num_rows_ > 1 ? grouped : input_;
+      ups.push_back({up_product(expert, moe_.activating, input, inner), count});
       downs.push_back({{expert.down, Epilogue::kStore, inner, grouped}, count});
       if (!scratch_.adapters) continue;
-      ups.back().linear.adapters = downs.back().linear.adapters = &wave_adapters_[first - begin];
+      ups.back().linear.adapters = downs.back().linear.adapters =
+          num_rows_ > 1 ? &wave_adapters_[first - begin] : scratch_.adapters;
     }
     run_products(workers_, ups);
     run_products(workers_, downs);
@@ -176,6 +207,7 @@ class Routing {
   const MoeScratch& scratch_;
   Rows input_;
   int num_rows_;
+  int num_shared_;
   std::vector<Choice> choices_;                    // [row][top_k]
   std::vector<int> first_places_;                  // by expert, and then the end
   std::vector<const LoraAdapter*> wave_adapters_;  // of the grouped rows
@@ -208,13 +240,10 @@ void multiply_input(Workers& workers, const MoE& moe, const MoeScratch& scratch,
 
 void add_shared(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows output,
                 int num_rows) {
-  Linear down = {moe.shared->expert.down, Epilogue::kStore, scratch.inner, scratch.grouped};
-  down.adapters = scratch.adapters;
-  run_linear(workers, down, num_rows);
+  const Product down = shared_down_product(moe, scratch, num_rows);
+  run_products(workers, {&down, 1});
   workers.run_rows(num_rows, kRowsPerTask, [&](int row) {
-    const float* scores = scratch.scores.row<float>(row);
-    const float gate = moe.shared->has_gate ? sigmoid(scores[moe.experts.size()]) : 1;
-    workers.kernels.add_scaled(scratch.grouped.row<float>(row), gate * moe.scale,
+    workers.kernels.add_scaled(scratch.grouped.row<float>(row), shared_weight(moe, scratch, row),
                                moe.router.num_inputs, output.row<float>(row));
   });
 }
@@ -222,8 +251,9 @@ void add_shared(Workers& workers, const MoE& moe, const MoeScratch& scratch, Row
 void add_routed(Workers& workers, const MoE& moe, const MoeScratch& scratch, Rows input,
                 Rows output, float scale, int num_rows) {
   Routing routing(workers, moe, scratch, input, scale * moe.routed_scale, num_rows);
-  for (int begin = 0; begin < routing.num_choices(); begin += scratch.num_rows) {
-    routing.add_wave(begin, std::min(begin + scratch.num_rows, routing.num_choices()), output);
+  if (workers.stopped()) return;  // the choices may not have been made
+  for (int begin = 0; begin < routing.num_places(); begin += scratch.num_rows) {
+    routing.add_wave(begin, std::min(begin + scratch.num_rows, routing.num_places()), output);
   }
 }
 
@@ -252,8 +282,8 @@ void run_experts(Workers& workers, const MoE& moe, const MoeScratch& scratch, Ro
                  Rows output, bool adds, int num_rows) {
   if (!adds) clear(workers, output, moe.router.num_inputs, num_rows);
   multiply_input(workers, moe, scratch, input, num_rows);
-  if (moe.shared) add_shared(workers, moe, scratch, output, num_rows);
   if (moe.latent) {
+    if (moe.shared) add_shared(workers, moe, scratch, output, num_rows);
     add_latent(workers, moe, scratch, output, num_rows);
   } else {
     add_routed(workers, moe, scratch, input, output, moe.scale, num_rows);

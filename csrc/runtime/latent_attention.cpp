@@ -110,7 +110,7 @@ void LatentWave::project_queries() {
   });
 }
 
-void LatentWave::attend(std::span<float> partials) {
+void LatentWave::attend() {
   std::vector<QueryRun> runs;
   for (const QueryRun& run : attention_.outputs_only ? step_.output_runs : step_.all_runs) {
     const int first = std::max(run.first_result_row, first_row_);
@@ -122,7 +122,7 @@ void LatentWave::attend(std::span<float> partials) {
   Attention in_scratch = attention_;
   in_scratch.qkv = latent_.floats;
   in_scratch.output = latent_.activations;
-  run_attention(workers_, step_, in_scratch, runs, partials);
+  run_attention(workers_, step_, in_scratch, runs);
 }
 
 void LatentWave::project_results() {

@@ -51,7 +51,7 @@ class LatentWave {
         num_rows_(num_rows) {}
 
   void project_queries();
-  void attend(std::span<float> partials);
+  void attend();
   void project_results();
 
  private:

@@ -1,192 +1,243 @@
 #include "runtime/linear.h"
 
-#include <numeric>
 #include <stdexcept>
 #include <vector>
+
+#include "runtime/cells.h"
 
 namespace ebbtide {
 namespace {
 
-// The product is cut into cells of one panel by one block of rows. Each worker gets an equal run of
-// cells, so that it reads the weights in order. The cells left over are cut again by rows: 15
-// panels on 2 threads would otherwise leave one idle for an eighth of the time.
-class Cells {
- public:
-  struct Piece {
-    int panel;
-    int first_row;
-    int num_rows;  // 0 for a task with nothing to do
-  };
+// Reading a panel from memory takes about as long as multiplying it by so many rows.
+constexpr int kRowsPerRead = 6;
+// With so many cells for each worker, whole ones share out evenly enough.
+constexpr int kEnoughCellsPerWorker = 16;
+// About half a microsecond's work.
+constexpr int kInputsPerQuantizing = 512;
 
-  Cells(const Product& product, int num_rows, int tile_rows, int num_workers)
-      : first_panel_(product.first_panel),
-        num_panels_(product.end_panel - product.first_panel),
-        num_rows_(num_rows),
-        num_workers_(num_workers) {
-    block_rows_ = round_up(divide_up(num_rows, divide_up(num_rows, kMaxMatmulRows)), tile_rows);
-    const int num_cells = num_panels_ * divide_up(num_rows, block_rows_);
-    whole_cells_ = num_cells / num_workers;
-    const int left_over = num_cells % num_workers;
-    cuts_ = std::min(block_rows_ / tile_rows, num_workers / std::gcd(num_workers, left_over));
-    num_cut_pieces_ = left_over * cuts_;
-    tasks_per_worker_ = whole_cells_ + divide_up(num_cut_pieces_, num_workers);
-  }
-
-  int tasks_per_worker() const { return tasks_per_worker_; }
-
-  Piece piece(int worker, int turn) const {
-    if (turn < whole_cells_) return cell(worker * whole_cells_ + turn);
-    const int index = (turn - whole_cells_) * num_workers_ + worker;
-    if (index >= num_cut_pieces_) return {};
-    const Piece whole = cell(whole_cells_ * num_workers_ + index / cuts_);
-    const int begin = whole.num_rows * (index % cuts_) / cuts_;
-    const int end = whole.num_rows * (index % cuts_ + 1) / cuts_;
-    return {whole.panel, whole.first_row + begin, end - begin};
-  }
-
- private:
-  Piece cell(int index) const {
-    const int first_row = index / num_panels_ * block_rows_;
-    const int panel = first_panel_ + index % num_panels_;
-    return {panel, first_row, std::min(block_rows_, num_rows_ - first_row)};
-  }
-
-  int first_panel_;
-  int num_panels_;
-  int num_rows_;
-  int num_workers_;
-  int block_rows_;
-  int whole_cells_;  // for each worker
-  int cuts_;         // of each cell left over
-  int num_cut_pieces_;
-  int tasks_per_worker_;
-};
+// Whether each group of a row is rounded with no regard to the others.
+bool quantizes_by_groups(const PackedMatrix& weight) {
+  return weight.format.is_grouped() && !weight.format.rotated && !weight.input_order;
+}
 
 // Products that run between two barriers.
 class Round {
  public:
-  explicit Round(Workers& workers) : workers_(workers), lora_(workers) {}
+  Round(Workers& workers, size_t num_products) : workers_(workers), lora_(workers) {
+    parts_.reserve(num_products);
+    grids_.reserve(num_products);
+  }
 
   // Takes as many of the rows as the scratch has room for, and returns their number.
   int add(const Product& product, int first_row) {
     const Linear& linear = product.linear;
-    int num_rows = product.num_rows - first_row;
     const PackedMatrix& weight = linear.weight;
+    Part part = {&linear, first_row, product.num_rows - first_row, linear.input.from(first_row)};
+    const Rows input = part.operands;
     const RowAdapters adapters = linear.adapters ? linear.adapters + first_row : nullptr;
-    if (adapters) num_rows = lora_.rows_that_fit(weight, adapters, num_rows);
-    if (num_rows == 0) return 0;
-    Rows operands = linear.input.from(first_row);
-    if (weight.format.is_integer()) {
-      const std::span<char> free = workers_.quantized_inputs.subspan(scratch_used_);
-      operands = {free.data(), weight.format.input_stride(weight.num_inputs)};
-      const int room = int(free.size() / operands.stride);
-      if (room == 0) return 0;
-      num_rows = divide_up(num_rows, divide_up(num_rows, room));
-      scratch_used_ += num_rows * operands.stride;
-    }
-    const Cells cells(product, num_rows, workers_.kernels.tile_rows, workers_.size());
-    parts_.push_back({&linear, first_row, operands, cells, rows_to_quantize_, tasks_per_worker_});
-    if (weight.format.is_integer()) rows_to_quantize_ += num_rows;
-    tasks_per_worker_ += cells.tasks_per_worker();
-    if (adapters) {
-      const Rows input = linear.input.from(first_row);
-      parts_.back().first_lora_row = lora_.add(weight, adapters, input, num_rows);
-    }
-    return num_rows;
+    if (adapters) part.num_rows = lora_.rows_that_fit(weight, adapters, part.num_rows);
+    if (part.num_rows > 0 && weight.format.is_integer()) plan_quantizing(part);
+    if (part.num_rows == 0) return 0;
+    if (adapters) part.first_lora_row = lora_.add(weight, adapters, input, part.num_rows);
+
+    const int tile_rows = workers_.kernels.tile_rows;
+    const int least_blocks = divide_up(part.num_rows, kMaxMatmulRows);
+    part.block_rows = round_up(divide_up(part.num_rows, least_blocks), tile_rows);
+    const int cell_rows = std::min(part.block_rows, part.num_rows);
+    parts_.push_back(part);
+    grids_.push_back({
+        .num_panels = weight.num_panels,
+        .first_panel = product.first_panel,
+        .end_panel = product.end_panel,
+        .num_blocks = divide_up(part.num_rows, part.block_rows),
+        .cell_cost = int64_t(weight.num_lines()) * (kRowsPerRead + cell_rows),
+        .num_slices = part.block_rows / tile_rows,
+    });
+    return part.num_rows;
   }
 
   bool empty() const { return parts_.empty(); }
 
   void run() {
-    // A row takes about as long as handing over a task.
-    constexpr int kRowsPerTask = 4;
-    if (rows_to_quantize_ > 0) {
-      workers_.run_rows(rows_to_quantize_, kRowsPerTask, [&](int row) { quantize(row); });
-    }
+    quantize();
     lora_.shrink();
-    workers_.run(tasks_per_worker_ * workers_.size(), [&](int task, int) { multiply(task); });
+    counters_ = workers_.counters(split_inputs());
+    const Cells cells(grids_, workers_.node_starts);
+    workers_.note_reads(weight_bytes());
+    workers_.run(cells.num_tasks(), [&](int task, int) {
+      cells.for_each_cell(task, [&](const Cell& cell, const Cell& next) { multiply(cell, next); });
+    });
     parts_.clear();
+    grids_.clear();
+    quantized_.clear();
     lora_.clear();
-    scratch_used_ = rows_to_quantize_ = tasks_per_worker_ = 0;
+    scratch_used_ = rows_to_quantize_ = 0;
   }
 
  private:
+  // Some rows of a product.
   struct Part {
     const Linear* linear;
     int first_row;
-    Rows operands;  // from that row on, as the kernel reads them
-    Cells cells;
-    int first_quantized_row;
-    int first_turn;
+    int num_rows;
+    Rows operands;  // from the first row on, as the kernel reads them
+    int block_rows = 0;
     int first_lora_row = 0;
+    // With these, a cell's slices are segments of its inputs (split-K). Without, tiles of its rows.
+    float* partials = nullptr;
+    int first_counter = 0;
   };
 
-  const Part& last_part_up_to(int value, int Part::* start) const {
-    const auto is_before = [&](const Part& part) { return part.*start <= value; };
-    return std::partition_point(parts_.begin(), parts_.end(), is_before)[-1];
-  }
+  struct Quantized {
+    const PackedMatrix* weight;
+    Rows input;
+    Rows output;
+    int first_row;  // among those of the round
+  };
 
-  void quantize(int index) const {
-    const Part& part = last_part_up_to(index, &Part::first_quantized_row);
-    const int row = index - part.first_quantized_row;
-    workers_.kernels.integers->quantize_inputs(part.linear->input.row<char>(part.first_row + row),
-                                               part.linear->weight, part.operands.row<char>(row));
-  }
-
-  std::pair<const Part&, Cells::Piece> piece_of(int worker, int turn) const {
-    const Part& part = last_part_up_to(turn, &Part::first_turn);
-    return {part, part.cells.piece(worker, turn - part.first_turn)};
-  }
-
-  // That of the worker's next task, which may be the next expert's, or else this task's own.
-  const uint32_t* next_panel(int worker, int turn) const {
-    const bool has_next =
-        turn + 1 < tasks_per_worker_ && piece_of(worker, turn + 1).second.num_rows > 0;
-    const auto [part, piece] = piece_of(worker, turn + has_next);
-    return part.linear->weight.panel(piece.panel);
-  }
-
-  void multiply(int task) const {
-    const int worker = task / tasks_per_worker_;
-    const int turn = task % tasks_per_worker_;
-    const auto [part, piece] = piece_of(worker, turn);
-    if (piece.num_rows == 0) return;
-    const Linear& linear = *part.linear;
-    const Kernels& kernels = workers_.kernels;
-    const auto matmul =
-        linear.weight.format.is_integer() ? kernels.integers->matmul : kernels.matmul;
-    const LoraRow* lora = nullptr;
-    if (linear.adapters) {
-      lora = lora_.rows_from(part.first_lora_row + piece.first_row);
-      prefetch_expands({lora, size_t(piece.num_rows)}, piece.panel);
+  // Cuts the part's rows to those that fit. The experts of a single row share one copy of it.
+  void plan_quantizing(Part& part) {
+    const PackedMatrix& weight = part.linear->weight;
+    if (!quantized_.empty()) {
+      const Quantized& last = quantized_.back();
+      const PackedMatrix& other = *last.weight;
+      if (last.input.data == part.operands.data && last.input.stride == part.operands.stride &&
+          rows_to_quantize_ - last.first_row == part.num_rows && other.format == weight.format &&
+          other.num_inputs == weight.num_inputs && other.input_order == weight.input_order) {
+        part.operands = last.output;
+        return;
+      }
     }
-    matmul({
+    const std::span<char> free = workers_.quantized_inputs.subspan(scratch_used_);
+    const Rows output = {free.data(), weight.format.input_stride(weight.num_inputs)};
+    const int room = int(free.size() / output.stride);
+    part.num_rows = room == 0 ? 0 : divide_up(part.num_rows, divide_up(part.num_rows, room));
+    if (part.num_rows == 0) return;
+    quantized_.push_back(
+        {&weight, std::exchange(part.operands, output), output, rows_to_quantize_});
+    rows_to_quantize_ += part.num_rows;
+    scratch_used_ += part.num_rows * output.stride;
+  }
+
+  void quantize() {
+    if (quantized_.empty()) return;
+    // A row takes about as long as handing over a task.
+    constexpr int kRowsPerTask = 4;
+    int num_parts = INT32_MAX;
+    for (const Quantized& each : quantized_) {
+      const int most = each.weight->num_inputs / kInputsPerQuantizing;
+      num_parts = std::min(num_parts, quantizes_by_groups(*each.weight) && most >= 4 ? most : 1);
+    }
+    const auto quantize_parts = [&](int index, int first, int end) {
+      const Quantized& own =
+          std::ranges::upper_bound(quantized_, index, {}, &Quantized::first_row)[-1];
+      PackedMatrix weight = *own.weight;
+      const int first_block = share_start(weight.num_blocks(), first, num_parts);
+      const int end_input = share_start(weight.num_blocks(), end, num_parts) * kBlockInputs;
+      const int first_input = first_block * kBlockInputs;
+      weight.num_inputs = std::min(weight.num_inputs, end_input) - first_input;
+      const Kernels& kernels = workers_.kernels;
+      const int row = index - own.first_row;
+      kernels.integers->quantize_inputs(
+          own.input.row<char>(row) + first_input * kernels.activation_bytes, weight,
+          own.output.row<char>(row) + first_block * weight.format.input_block_bytes());
+    };
+    workers_.run_row_parts(rows_to_quantize_, kRowsPerTask, num_parts, quantize_parts);
+  }
+
+  // A single tile of rows can only be cut along its inputs. Returns the counters that this needs.
+  int split_inputs() {
+    int num_cells = 0;
+    for (const Grid& grid : grids_) num_cells += grid.num_cells();
+    if (workers_.size() == 1 || num_cells >= kEnoughCellsPerWorker * workers_.size()) return 0;
+    std::span<float> free = workers_.partials;
+    int num_counters = 0;
+    for (size_t index = 0; index < parts_.size(); ++index) {
+      Part& part = parts_[index];
+      Grid& grid = grids_[index];
+      const size_t num_floats = grid.num_cells() * partial_floats(part);
+      if (part.num_rows > workers_.kernels.tile_rows || num_floats > free.size()) continue;
+      grid.num_slices = part.linear->weight.num_segments();
+      part.partials = free.data();
+      part.first_counter = num_counters;
+      free = free.subspan(num_floats);
+      num_counters += grid.num_cells();
+    }
+    return num_counters;
+  }
+
+  // Of one cell.
+  static size_t partial_floats(const Part& part) {
+    return size_t(part.linear->weight.num_segments()) * part.num_rows * kPanelWidth;
+  }
+
+  int64_t weight_bytes() const {
+    int64_t num_words = 0;
+    for (size_t index = 0; index < parts_.size(); ++index) {
+      const int64_t num_panels = grids_[index].end_panel - grids_[index].first_panel;
+      num_words += num_panels * parts_[index].linear->weight.num_lines() * kPanelWidth;
+    }
+    return num_words * sizeof(uint32_t);
+  }
+
+  void multiply(const Cell& cell, const Cell& next) const {
+    const Part& part = parts_[cell.grid];
+    const Grid& grid = grids_[cell.grid];
+    const Linear& linear = *part.linear;
+    int first_row = cell.block * part.block_rows;
+    int num_rows = std::min(part.block_rows, part.num_rows - first_row);
+    if (!part.partials) {
+      const int skipped = share_start(num_rows, cell.first_slice, grid.num_slices);
+      first_row += skipped;
+      num_rows = share_start(num_rows, cell.end_slice, grid.num_slices) - skipped;
+      if (num_rows == 0) return;
+    }
+    MatmulTask task = {
         .weight = linear.weight,
         .epilogue = linear.epilogue,
         .nonlinearity = linear.nonlinearity,
         .clamp = linear.clamp,
         .scale = linear.scale,
-        .input = part.operands.from(piece.first_row),
-        .output = linear.output.from(part.first_row + piece.first_row),
-        .num_rows = piece.num_rows,
-        .panel = piece.panel,
-        .next_panel = next_panel(worker, turn),
-        .lora = lora,
-    });
+        .input = part.operands.from(first_row),
+        .output = linear.output.from(part.first_row + first_row),
+        .num_rows = num_rows,
+        .panel = cell.panel,
+        .next_panel = parts_[next.grid].linear->weight.panel(next.panel),
+    };
+    if (linear.adapters) {
+      task.lora = lora_.rows_from(part.first_lora_row + first_row);
+      prefetch_expands({task.lora, size_t(num_rows)}, cell.panel);
+    }
+    const Kernels& kernels = workers_.kernels;
+    const auto matmul =
+        linear.weight.format.is_integer() ? kernels.integers->matmul : kernels.matmul;
+    const int num_slices = cell.end_slice - cell.first_slice;
+    if (!part.partials || num_slices == grid.num_slices) return matmul(task);
+
+    const int index = cell.panel - grid.first_panel;
+    task.partials = part.partials + index * partial_floats(part);
+    task.first_segment = cell.first_slice;
+    task.end_segment = cell.end_slice;
+    matmul(task);
+    if (!counters_[part.first_counter + index].completes(num_slices, grid.num_slices)) return;
+    task.merges = true;
+    matmul(task);
   }
 
   Workers& workers_;
   std::vector<Part> parts_;
+  std::vector<Grid> grids_;  // by part
+  std::vector<Quantized> quantized_;
+  std::span<PartCounter> counters_;
   LoraRound lora_;
   size_t scratch_used_ = 0;
   int rows_to_quantize_ = 0;
-  int tasks_per_worker_ = 0;
 };
 
 }  // namespace
 
 void run_products(Workers& workers, std::span<const Product> products) {
-  Round round(workers);
+  Round round(workers, products.size());
   for (const Product& product : products) {
     for (int row = 0; row < product.num_rows;) {
       row += round.add(product, row);

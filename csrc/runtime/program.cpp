@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kMaxTimings = 500'000;
 // A row of these ops takes a fraction of a microsecond, and handing over a task about one.
 constexpr int kRowsPerSmallTask = 8;
+// With so many threads for each, rows are sampled in turn by all threads, and not side by side.
+constexpr int kThreadsToSpreadRows = 8;
 
 int64_t now_ns() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -133,16 +135,17 @@ class Program::Replay {
   void operator()(const AttentionOp& op) {
     if (op.latent) return attend_to_latents(op.attention, *op.latent);
     timed("rope and cache write", [&] { run_cache_write(workers_, step_, op.attention); });
-    timed("attention",
-          [&] { run_attention(workers_, step_, op.attention, program_.scratch_.partials); });
+    timed("attention", [&] { run_attention(workers_, step_, op.attention); });
   }
 
   void operator()(const RecurrentOp& op) {
     require(chunks_.has_value(), "the recurrent states are not attached");
     timed("convolution", [&] { run_convolution(workers_, op.layer, op.rows, *chunks_); });
     if (!op.layer.has_matrices()) return;
-    timed("recurrence", [&] { run_scan(workers_, op.layer, op.rows, *chunks_); });
     const int num_rows = step_.num_rows(false);
+    const bool fuses_norm = op.average_call < 0 && num_rows < workers_.size();
+    timed("recurrence", [&] { run_scan(workers_, op.layer, op.rows, *chunks_, fuses_norm); });
+    if (fuses_norm) return;
     timed("gated norm", [&] {
       if (op.average_call >= 0) {
         run_mean_squares(workers_, op.layer, op.rows, num_rows, op.mean_squares);
@@ -237,7 +240,7 @@ class Program::Replay {
       const int count = (num_rows - first) / left;
       LatentWave wave(workers_, step_, attention, latent, first, count);
       timed("latent projections", [&] { wave.project_queries(); });
-      timed("attention", [&] { wave.attend(program_.scratch_.partials); });
+      timed("attention", [&] { wave.attend(); });
       timed("latent projections", [&] { wave.project_results(); });
       first += count;
     }
@@ -269,14 +272,23 @@ class Program::Replay {
 
   void sample_slice(const HeadOp& op, int first, int num_rows) {
     const int size = round_up(program_.shape_.vocab_size, kPanelWidth);
-    workers_.run(num_rows, [&](int row, int worker) {
+    const auto sample_row = [&](int row, int worker, Workers* spread_over) {
       float* logits = op.logits.row<float>(row);
-      if (op.cap > 0) workers_.kernels.cap_logits(logits, size, op.cap);
-      sample(first + row, logits, worker);
-    });
+      if (op.cap > 0) {
+        LogitPasses(workers_.kernels, size, spread_over)
+            .for_each_chunk([&](int, int id, int count) {
+              workers_.kernels.cap_logits(logits + id, count, op.cap);
+            });
+      }
+      sample(first + row, logits, worker, spread_over);
+    };
+    if (num_rows > 1 && num_rows * kThreadsToSpreadRows > workers_.size()) {
+      return workers_.run(num_rows, [&](int row, int worker) { sample_row(row, worker, nullptr); });
+    }
+    for (int row = 0; row < num_rows && !workers_.stopped(); ++row) sample_row(row, 0, &workers_);
   }
 
-  void sample(int output, float* logits, int worker) {
+  void sample(int output, float* logits, int worker, Workers* spread_over) {
     const Batch& batch = step_.batch;
     const int vocab_size = program_.shape_.vocab_size;
     if (results_.logits)
@@ -296,7 +308,7 @@ class Program::Replay {
         .mask = batch.mask_of(output),
     };
     char* scratch = program_.scratch_.sampler + worker * Sampler::scratch_bytes(vocab_size);
-    const Sampled sampled = program_.sampler_.sample(row, scratch);
+    const Sampled sampled = program_.sampler_.sample(row, scratch, spread_over);
     results_.token_ids[output] = sampled.token;
     results_.logprobs[output] = sampled.logprob;
     results_.ranks[output] = sampled.rank;
@@ -304,6 +316,7 @@ class Program::Replay {
 
   template <class Work>
   void timed(const char* kind, const Work& work) {
+    if (program_.trace_) program_.trace_->set_kind(kind);
     if (!program_.profiling_ || program_.timings_.size() >= kMaxTimings) return work();
     const int64_t start = now_ns();
     work();
@@ -414,12 +427,14 @@ bool Program::run(const Batch& batch, const Results& results, const Host& host) 
   const Step step(batch, shape_.max_tokens, shape_.max_outputs, shape_.vocab_size);
   check(step, results);
   pool_.move_caller();
-  Workers workers(kernels_, pool_, scratch_.quantized_inputs);
+  Workers workers(kernels_, pool_, scratch_.quantized_inputs, trace_ ? &*trace_ : nullptr);
+  workers.partials = trace_ ? traced_partials_ : scratch_.partials;
   Replay replay(*this, workers, step, results, host);
   for (const Op& op : ops_) {
     std::visit(replay, op);
     if (!replay.goes_on()) return false;
   }
+  if (trace_) trace_->set_kind({});
   return !workers.stopped();
 }
 
@@ -431,6 +446,18 @@ void Program::start_profile() {
 std::vector<Timing> Program::stop_profile() {
   profiling_ = false;
   return std::exchange(timings_, {});
+}
+
+void Program::start_trace(int num_threads) {
+  require(num_threads > 0, "a trace needs at least one thread");
+  trace_.emplace(num_threads);
+  traced_partials_.resize(scratch_.partials.size() / pool_.size() * num_threads);
+}
+
+std::vector<TracedJob> Program::stop_trace() {
+  require(trace_.has_value(), "no trace has been started");
+  traced_partials_ = std::vector<float>();
+  return std::exchange(trace_, {})->take();
 }
 
 }  // namespace ebbtide

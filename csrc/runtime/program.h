@@ -183,8 +183,8 @@ struct ProgramShape {
 };
 
 struct ProgramScratch {
-  char* sampler;  // Sampler::scratch_bytes for each thread
-  std::span<float> partials;
+  char* sampler;              // Sampler::scratch_bytes for each thread
+  std::span<float> partials;  // see `Workers`
   std::span<char> quantized_inputs = {};
 };
 
@@ -215,6 +215,10 @@ class Program {
   void start_profile();
   std::vector<Timing> stop_profile();
 
+  // Until the trace stops, steps are cut for so many threads, and run on the calling one.
+  void start_trace(int num_threads);
+  std::vector<TracedJob> stop_trace();
+
  private:
   class Replay;
 
@@ -241,6 +245,8 @@ class Program {
   std::vector<float> lora_scratch_;  // empty while there is no adapter
   bool profiling_ = false;
   std::vector<Timing> timings_;
+  std::optional<TaskTrace> trace_;
+  std::vector<float> traced_partials_;  // as much for each thread as the pool's own have
 };
 
 }  // namespace ebbtide

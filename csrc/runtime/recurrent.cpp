@@ -93,14 +93,30 @@ void run_convolution(Workers& workers, const RecurrentLayer& layer, const Recurr
 }
 
 void run_scan(Workers& workers, const RecurrentLayer& layer, const RecurrentRows& rows,
-              const StateChunks& chunks) {
-  run_units(workers, chunks.all(), layer.num_strips(),
-            [&](const StateChunk& chunk, int first, int end) {
-              workers.kernels.recurrent->scan(layer, rows, chunk, first, end);
-            });
+              const StateChunks& chunks, bool fuses_norm) {
+  const RecurrentKernels& kernels = *workers.kernels.recurrent;
+  const int num_chunks = int(chunks.all().size());
+  const int heads = layer.heads_per_norm();
+  const int strips = heads * layer.head_strips();  // of one norm
+  const int num_norms = layer.num_heads / heads;
+  const std::span<PartCounter> counters = workers.counters(fuses_norm ? num_chunks * num_norms : 0);
+  const auto scan = [&](const StateChunk& chunk, int first, int end) {
+    kernels.scan(layer, rows, chunk, first, end);
+    if (!fuses_norm) return;
+    PartCounter* own = &counters[(&chunk - chunks.all().data()) * num_norms];
+    for (int norm = first / strips; norm * strips < end; ++norm) {
+      const int num_done = std::min(end, (norm + 1) * strips) - std::max(first, norm * strips);
+      if (!own[norm].completes(num_done, strips)) continue;
+      for (int row = chunk.first_row; row < chunk.first_row + chunk.num_rows; ++row) {
+        kernels.finish(layer, rows, row, nullptr, norm * heads, (norm + 1) * heads);
+      }
+    }
+  };
+  workers.note_reads(sizeof(float) * num_chunks * layer.num_strips() * layer.strip_floats());
+  run_units(workers, chunks.all(), layer.num_strips(), scan);
   if (std::ranges::none_of(chunks.all(), &StateChunk::num_drafts)) return;
   // Strips share keys and decays, so the log takes these only when none of them needs the old ones.
-  workers.run(int(chunks.all().size()), [&](int index, int) {
+  workers.run(num_chunks, [&](int index, int) {
     const StateChunk& chunk = chunks.all()[index];
     for (int draft = 0; draft < chunk.num_drafts; ++draft) {
       const float* mixed = rows.mixed.row<float>(chunk.first_row + chunk.num_kept() + draft);
@@ -124,7 +140,7 @@ void run_gated_norm(Workers& workers, const RecurrentLayer& layer, const Recurre
                     int num_rows, Rows mean_squares) {
   workers.run_rows(num_rows, 1, [&](int row) {
     const float* mean_square = mean_squares.data ? mean_squares.row<float>(row) : nullptr;
-    workers.kernels.recurrent->finish(layer, rows, row, mean_square);
+    workers.kernels.recurrent->finish(layer, rows, row, mean_square, 0, layer.num_heads);
   });
 }
 

@@ -25,7 +25,9 @@ class StateChunks {
 
 // In this order. A layer without matrices needs only the first.
 void run_convolution(Workers&, const RecurrentLayer&, const RecurrentRows&, const StateChunks&);
-void run_scan(Workers&, const RecurrentLayer&, const RecurrentRows&, const StateChunks&);
+// With `fuses_norm`, the task that ends a head also norms it, and the rest are not needed.
+void run_scan(Workers&, const RecurrentLayer&, const RecurrentRows&, const StateChunks&,
+              bool fuses_norm);
 // Only where ranks share a group of heads: writes one float for each row, for them to average.
 void run_mean_squares(Workers&, const RecurrentLayer&, const RecurrentRows&, int num_rows,
                       Rows mean_squares);

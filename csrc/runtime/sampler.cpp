@@ -12,8 +12,6 @@ namespace {
 // Below this the draw is the best token, as in vLLM.
 constexpr double kGreedyTemperature = 1e-5;
 
-bool ranks_ahead(Cut a, Cut b) { return a.logit > b.logit || (a.logit == b.logit && a.id < b.id); }
-
 float finite_logprob(float value) {
   return value > Sampler::kLogprobFloor ? std::min(value, 0.0f) : Sampler::kLogprobFloor;
 }
@@ -35,7 +33,7 @@ std::span<const int32_t> output_of(const SamplerRow& row) {
 }
 
 // `logits` has room for a whole number of words.
-void apply_mask(const int32_t* mask, int vocab_size, float* logits) {
+void apply_mask(const int32_t* mask, int num_tokens, float* logits) {
   // With a table for the shifts, the loop over a word's bits is vectorised for any CPU.
   static constexpr auto kBits = [] {
     std::array<uint32_t, kTokensPerMaskWord> bits;
@@ -43,7 +41,7 @@ void apply_mask(const int32_t* mask, int vocab_size, float* logits) {
     return bits;
   }();
   static_assert(kPanelWidth % kTokensPerMaskWord == 0);
-  for (int first = 0; first < vocab_size; first += kTokensPerMaskWord) {
+  for (int first = 0; first < num_tokens; first += kTokensPerMaskWord) {
     const uint32_t word = *mask++;
     if (word == UINT32_MAX) continue;
     float* part = logits + first;
@@ -100,12 +98,14 @@ bool SamplerSpec::fits(int vocab_size) const {
 struct Sampler::Scratch {
   static constexpr size_t kBytesPerToken = 2 * sizeof(float) + sizeof(uint32_t) + sizeof(Cut);
 
-  Scratch(char* memory, size_t size)
-      : weights(reinterpret_cast<float*>(memory)),
+  Scratch(char* memory, int size, const Kernels& kernels, Workers* workers)
+      : passes(kernels, size, workers),
+        weights(reinterpret_cast<float*>(memory)),
         logits(weights + size),
         counts(reinterpret_cast<uint32_t*>(logits + size)),
         ranking(reinterpret_cast<Cut*>(counts + size)) {}
 
+  LogitPasses passes;
   float* weights;
   float* logits;
   uint32_t* counts;
@@ -124,34 +124,9 @@ void Sampler::set_unknown_tokens(std::vector<int> ids) {
   unknown_tokens_ = std::move(ids);
 }
 
-int Sampler::best_token(const float* logits, float max) const {
-  return kernels_.next_above(logits, 0, padded_size_, std::nextafter(max, -kInfinity));
-}
-
-// The `count` best tokens with a logit above minus infinity, in no order. Candidates gather until
-// there are twice too many, and the worst that stays sets the bar for the rest of the row.
-std::span<Cut> Sampler::rank_best(const float* logits, int count, Cut* ranking) const {
-  int size = 0;
-  float bar = -kInfinity;
-  const auto thin_out = [&] {
-    std::nth_element(ranking, ranking + count - 1, ranking + size, ranks_ahead);
-    size = count;
-    bar = ranking[count - 1].logit;
-  };
-  int id = kernels_.next_above(logits, 0, padded_size_, bar);
-  while (id < padded_size_) {
-    ranking[size++] = {logits[id], id};
-    if (size == 2 * count) thin_out();
-    ++id;
-    if (id < padded_size_ && !(logits[id] > bar))
-      id = kernels_.next_above(logits, id, padded_size_, bar);
-  }
-  if (size > count) thin_out();
-  return {ranking, size_t(size)};
-}
-
-void Sampler::list_top(const SamplerRow& row, float log_total, const Scratch& scratch) const {
-  const std::span<Cut> best = rank_best(row.logits, row.num_top, scratch.ranking);
+void Sampler::list_top(const SamplerRow& row, float log_total, Scratch& scratch) const {
+  scratch.passes.max(row.logits);
+  const std::span<Cut> best = scratch.passes.rank_best(row.logits, row.num_top, scratch.ranking);
   std::sort(best.begin(), best.end(), ranks_ahead);
   for (size_t place = 0; place < size_t(row.num_top); ++place) {
     // More were asked for than the tokenizer has: repeat the last, which a dictionary absorbs.
@@ -162,15 +137,18 @@ void Sampler::list_top(const SamplerRow& row, float log_total, const Scratch& sc
 }
 
 // The grammar has the last word: bans that would leave none of its tokens give way.
-void Sampler::ban_within_mask(const SamplerRow& row, float* logits, const Scratch& scratch) const {
+void Sampler::ban_within_mask(const SamplerRow& row, float* logits, Scratch& scratch) const {
   const SamplerSpec& spec = *row.spec;
-  apply_mask(row.mask, vocab_size_, logits);
+  scratch.passes.for_each_chunk([&](int, int first, int count) {
+    const int32_t* words = row.mask + first / kTokensPerMaskWord;
+    apply_mask(words, std::min(count, vocab_size_ - first), logits + first);
+  });
   const bool bans_ends = output_of(row).size() < size_t(spec.min_tokens);
   if (spec.allowed_token_ids.empty() && spec.bad_words.empty() && !bans_ends) return;
   void* unbanned = scratch.ranking;  // free until the draw
   std::memcpy(unbanned, logits, vocab_size_ * sizeof(float));
   ban(row, logits, scratch);
-  if (kernels_.max_logit(logits, padded_size_) == -kInfinity) {
+  if (scratch.passes.max(logits) == -kInfinity) {
     std::memcpy(logits, unbanned, vocab_size_ * sizeof(float));
   }
 }
@@ -195,7 +173,7 @@ void Sampler::ban(const SamplerRow& row, float* logits, const Scratch& scratch) 
 }
 
 // Everything that changes logits before the temperature, in vLLM's order.
-void Sampler::constrain(const SamplerRow& row, float* logits, const Scratch& scratch) const {
+void Sampler::constrain(const SamplerRow& row, float* logits, Scratch& scratch) const {
   if (row.mask) {
     ban_within_mask(row, logits, scratch);
   } else {
@@ -205,17 +183,18 @@ void Sampler::constrain(const SamplerRow& row, float* logits, const Scratch& scr
   penalise(row, vocab_size_, logits, scratch.counts);
 }
 
-int Sampler::draw(const SamplerRow& row, const float* logits, const Scratch& scratch) const {
+int Sampler::draw(const SamplerRow& row, const float* logits, Scratch& scratch) const {
   const SamplerSpec& spec = *row.spec;
-  const float max = kernels_.max_logit(logits, padded_size_);
+  LogitPasses& passes = scratch.passes;
+  const float max = passes.max(logits);
   if (max == -kInfinity) {  // the settings forbid every token
     return spec.allowed_token_ids.empty() ? 0 : spec.allowed_token_ids.front();
   }
-  if (spec.temperature < kGreedyTemperature || max == kInfinity) return best_token(logits, max);
+  if (spec.temperature < kGreedyTemperature || max == kInfinity) return passes.best_token(logits);
 
   float* weights = scratch.weights;
   const float scale = std::max(float(1 / spec.temperature), FLT_MIN);
-  float total = kernels_.exponentiate(logits, padded_size_, max, scale, weights);
+  float total = passes.exponentiate(logits, max, scale, weights);
   const Cut keep_all = {-kInfinity, 0};
   Cut cut = keep_all;
   if (spec.min_p > 0) {
@@ -223,36 +202,36 @@ int Sampler::draw(const SamplerRow& row, const float* logits, const Scratch& scr
     cut = {float(std::max<double>(floor, -FLT_MAX)), padded_size_};
   }
   if (spec.top_k > 0 && spec.top_k < vocab_size_) {
-    const std::span<Cut> best = rank_best(logits, spec.top_k, scratch.ranking);
+    const std::span<Cut> best = passes.rank_best(logits, spec.top_k, scratch.ranking);
     const Cut last = *std::max_element(best.begin(), best.end(), ranks_ahead);
     cut = std::min(cut, Cut{last.logit, last.id + 1}, ranks_ahead);
   }
   const uint64_t key = noise_key(row);
-  int winner = kernels_.gumbel_max(logits, weights, padded_size_, cut, key);
+  int winner = passes.gumbel_max(logits, weights, cut, key);
   if (spec.top_p >= 1) return winner;
 
   // Top-p without finding its boundary. A winner outside the nucleus rules out itself and all that
   // rank behind it, and Gumbel-max runs again with the same noise, so the first winner inside is
   // the one that the nucleus alone would give. Each round halves the weight on average.
-  if (ranks_ahead(cut, keep_all)) total = kernels_.tally(logits, weights, padded_size_, cut).weight;
+  if (ranks_ahead(cut, keep_all)) total = passes.tally(logits, weights, cut).weight;
   while (true) {
     cut = {logits[winner], winner};
-    const Tally ahead = kernels_.tally(logits, weights, padded_size_, cut);
+    const Tally ahead = passes.tally(logits, weights, cut);
     if (ahead.count == 0 || ahead.weight < spec.top_p * total) return winner;
-    winner = kernels_.gumbel_max(logits, weights, padded_size_, cut, key);
+    winner = passes.gumbel_max(logits, weights, cut, key);
   }
 }
 
-Sampled Sampler::sample(const SamplerRow& row, char* memory) const {
-  const Scratch scratch(memory, padded_size_);
+Sampled Sampler::sample(const SamplerRow& row, char* memory, Workers* workers) const {
+  Scratch scratch(memory, padded_size_, kernels_, workers);
+  LogitPasses& passes = scratch.passes;
   const bool wants_logprobs = row.num_top >= 0;
   std::fill(row.logits + vocab_size_, row.logits + padded_size_, -kInfinity);
 
   float log_total = 0;
   if (wants_logprobs) {
-    const float max = kernels_.max_logit(row.logits, padded_size_);
-    log_total =
-        max + std::log(kernels_.exponentiate(row.logits, padded_size_, max, 1, scratch.weights));
+    const float max = passes.max(row.logits);
+    log_total = max + std::log(passes.exponentiate(row.logits, max, 1, scratch.weights));
   }
   // A prompt may hold an id that the tokenizer lacks, so read its logit first.
   Cut chosen = {row.target >= 0 ? row.logits[row.target] : 0, row.target};
@@ -261,8 +240,10 @@ Sampled Sampler::sample(const SamplerRow& row, char* memory) const {
   if (row.target < 0) {
     float* logits = row.logits;
     if (wants_logprobs) {
-      std::copy_n(row.logits, padded_size_, scratch.logits);
       logits = scratch.logits;
+      passes.for_each_chunk([&](int, int first, int count) {
+        std::copy_n(row.logits + first, count, logits + first);
+      });
     }
     constrain(row, logits, scratch);
     chosen.id = draw(row, logits, scratch);
@@ -271,7 +252,7 @@ Sampled Sampler::sample(const SamplerRow& row, char* memory) const {
   if (!wants_logprobs) return {chosen.id, 0, 0};
 
   if (row.num_top > 0) list_top(row, log_total, scratch);
-  const int ahead = kernels_.tally(row.logits, scratch.weights, padded_size_, chosen).count;
+  const int ahead = passes.tally(row.logits, scratch.weights, chosen).count;
   return {chosen.id, finite_logprob(chosen.logit - log_total), ahead + 1};
 }
 

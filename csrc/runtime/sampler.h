@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "runtime/logit_passes.h"
 
 namespace ebbtide {
 
@@ -66,18 +66,17 @@ class Sampler {
   // Ids that are never drawn nor listed among the best.
   void set_unknown_tokens(std::vector<int> ids);
 
-  Sampled sample(const SamplerRow&, char* scratch) const;
+  // With workers, it spreads its passes over them, and so must not be called from a task.
+  Sampled sample(const SamplerRow&, char* scratch, Workers* = nullptr) const;
 
  private:
   struct Scratch;
 
-  int best_token(const float* logits, float max) const;
-  std::span<Cut> rank_best(const float* logits, int count, Cut* ranking) const;
-  void list_top(const SamplerRow&, float log_total, const Scratch&) const;
-  void ban_within_mask(const SamplerRow&, float* logits, const Scratch&) const;
+  void list_top(const SamplerRow&, float log_total, Scratch&) const;
+  void ban_within_mask(const SamplerRow&, float* logits, Scratch&) const;
   void ban(const SamplerRow&, float* logits, const Scratch&) const;
-  void constrain(const SamplerRow&, float* logits, const Scratch&) const;
-  int draw(const SamplerRow&, const float* logits, const Scratch&) const;
+  void constrain(const SamplerRow&, float* logits, Scratch&) const;
+  int draw(const SamplerRow&, const float* logits, Scratch&) const;
 
   const Kernels& kernels_;
   int vocab_size_;

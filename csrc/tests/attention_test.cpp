@@ -94,6 +94,7 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
   Matrix output(shape.length, shape.query_width(), kernels.activation_bytes);
   const std::vector<int32_t> tokens(shape.length, 0);
   std::vector<float> partials(20'000, NAN);
+  workers.partials = partials;
   const int32_t slot = 0;
   int32_t start = 0;
   for (size_t turn = 0; start < shape.length; ++turn) {
@@ -121,7 +122,7 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
       }
     }
     run_cache_write(workers, step, attention);
-    run_attention(workers, step, attention, partials);
+    run_attention(workers, step, attention);
     start += count;
   }
 

@@ -165,8 +165,13 @@ void check_product(const Kernels& kernels, const Weights& weights, const std::ve
       CHECK(output.at(row, column) == 0);
     }
   }
+  // Alone, and with each panel cut along its inputs.
+  ThreadPool larger_pool(5);
+  Workers splitting(kernels, larger_pool, scratch);
+  std::vector<float> partials(20'000, NAN);
+  splitting.partials = partials;
   for (int row = 0; row < num_rows; row += 1 + num_rows / 3) {
-    run_linear(workers, {weights.packed, Epilogue::kStore, input.rows().from(row), alone.rows()},
+    run_linear(splitting, {weights.packed, Epilogue::kStore, input.rows().from(row), alone.rows()},
                1);
     for (int column = 0; column < weights.num_outputs; ++column) {
       CHECK(alone.at(0, column) == output.at(row, column), "row %d of %d", row, num_rows);

@@ -51,6 +51,7 @@ class Case {
     Workers workers(kernels_, pool);
     // Three spans of one token, so that a longer context is split in rounds.
     std::vector<float> partials(3 * shape_.num_heads * layer.partial_floats(), NAN);
+    workers.partials = partials;
     const std::vector<int32_t> tokens(length_, 0);
     const int32_t slot = 0;
     int32_t start = 0;
@@ -72,7 +73,7 @@ class Case {
         LatentWave wave(workers, step, attention, latent, first,
                         std::min(wave_rows, count - first));
         wave.project_queries();
-        wave.attend(partials);
+        wave.attend();
         wave.project_results();
       }
       start += count;

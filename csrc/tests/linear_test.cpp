@@ -19,6 +19,8 @@ void check_product(const Kernels& kernels, int num_rows, int num_outputs, int nu
   Matrix output(residual, num_outputs, output_bytes);
   ThreadPool pool(num_threads);
   Workers workers(kernels, pool);
+  std::vector<float> partials(20'000, NAN);
+  workers.partials = partials;
   run_linear(workers, {weights.packed, epilogue, input.rows(), output.rows(), nonlinearity},
              num_rows);
 
@@ -62,6 +64,8 @@ KERNEL_TEST(a_product_is_right_at_odd_shapes) {
     check_product(kernels, 1, 1, 1, epilogue, 2);
     check_product(kernels, 5, 33, 1031, epilogue, 2);
     check_product(kernels, 13, 65, 1100, epilogue, 3);
+    check_product(kernels, 3, 70, 1600, epilogue, 5);
+    check_product(kernels, 40, 70, 1600, epilogue, 19);
     check_product(kernels, 27, 65, 600, epilogue, 1);
     check_product(kernels, 101, 70, 531, epilogue, 1);
     check_product(kernels, 193, 64, 10, epilogue, 2);

@@ -201,9 +201,11 @@ class Rig {
     Workers workers(kernels_, pool);
     run_convolution(workers, layer_, rows, states);
     if (layer_.has_matrices()) {
-      run_scan(workers, layer_, rows, states);
+      const bool fuses_norm = !averages && num_threads > 1;
+      run_scan(workers, layer_, rows, states, fuses_norm);
       if (averages) run_mean_squares(workers, layer_, rows, num_rows, squares.rows());
-      run_gated_norm(workers, layer_, rows, num_rows, averages ? squares.rows() : Rows{});
+      if (!fuses_norm)
+        run_gated_norm(workers, layer_, rows, num_rows, averages ? squares.rows() : Rows{});
     }
 
     std::vector<std::vector<float>> results;

@@ -24,7 +24,7 @@ class Rig {
     top_logprobs.assign(top_ids.size(), NAN);
     return sampler.sample({row.data(), &spec, choice, history, target, num_top, top_ids.data(),
                            top_logprobs.data(), mask.empty() ? nullptr : mask.data()},
-                          scratch_.data());
+                          scratch_.data(), workers);
   }
 
   std::vector<int> ranking() const {
@@ -53,6 +53,7 @@ class Rig {
 
   std::vector<float> logits;
   int choice = 0;
+  Workers* workers = nullptr;
   Sampler sampler;
   std::vector<int32_t> mask;
   std::vector<int32_t> top_ids;
@@ -223,6 +224,28 @@ KERNEL_TEST(penalties_and_bans_read_the_right_part_of_the_history) {
   spec.min_tokens = 2;
   spec.end_token_ids = {0, 1};
   CHECK(best_after({4, 4}) == 2 && best_after({4, 4, 4}) == 0);
+}
+
+// The logits are coarse, so that chunks far apart have ties.
+KERNEL_TEST(a_row_that_is_spread_over_threads_gives_the_same_draw_and_logprobs) {
+  const std::vector<float> logits = random_values(9001, 5, 2);
+  Rig alone(kernels, logits), spread(kernels, logits);
+  const std::vector<int> ranking = alone.ranking();
+  for (const int num_threads : {2, 5, 16}) {
+    ThreadPool pool(num_threads);
+    Workers workers(kernels, pool);
+    spread.workers = &workers;
+    for (SamplerSpec spec : {sampling(0), sampling(1), sampling(2, 7), sampling(1, 0, 0.6, 0.01)}) {
+      for (const int num_top : {1, 6, 40}) {
+        spec.seed = num_threads * num_top;
+        const Sampled expected = alone.sample(spec, {0}, num_top);
+        const Sampled drawn = spread.sample(spec, {0}, num_top);
+        CHECK(drawn.token == expected.token && drawn.logprob == expected.logprob);
+        CHECK(ranking[drawn.rank - 1] == drawn.token && spread.top_logprobs == alone.top_logprobs);
+        CHECK(std::equal(spread.top_ids.begin(), spread.top_ids.end(), ranking.begin()));
+      }
+    }
+  }
 }
 
 }  // namespace

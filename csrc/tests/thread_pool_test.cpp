@@ -3,8 +3,11 @@
 
 #include <sched.h>
 
+#include <array>
 #include <latch>
+#include <map>
 
+#include "runtime/cells.h"
 #include "runtime/workers.h"
 #include "tests/harness.h"
 
@@ -114,6 +117,70 @@ static void an_interruption_skips_every_later_task() {
   CHECK(workers.stopped() && done <= pool.size());
 }
 
+// The parts are plain, so that ThreadSanitizer sees it if the counter does not order them.
+static void the_task_that_ends_a_result_sees_all_its_parts() {
+  ThreadPool pool(128);
+  const Kernels none = {};
+  Workers workers(none, pool);
+  for (int job = 1; job < 200; ++job) {
+    const int num_parts = 1 + job % 9;
+    std::vector<int> parts(job * num_parts), sums(job);
+    const std::span<PartCounter> counters = workers.counters(job);
+    workers.run(job * num_parts, [&](int task, int) {
+      const int result = task % job;
+      parts[task] = 1;
+      if (!counters[result].completes(1, num_parts)) return;
+      for (int part = 0; part < num_parts; ++part) sums[result] += parts[part * job + result];
+    });
+    CHECK(std::ranges::count(sums, num_parts) == job);
+  }
+}
+
+static void each_slice_goes_once_to_a_worker_of_its_node_and_none_has_much_more() {
+  std::mt19937 random(0);
+  const auto up_to = [&](int most) { return 1 + int(random() % most); };
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<int> node_starts = {0};
+    for (int left = up_to(4); left > 0; --left)
+      node_starts.push_back(node_starts.back() + up_to(32));
+    const int num_workers = node_starts.back();
+    std::vector<Grid> grids(up_to(5));
+    std::map<std::array<int, 4>, int> takers;
+    int num_slices = 0;
+    for (Grid& grid : grids) {
+      const int num_panels = up_to(trial % 2 ? 200 : 4), end = up_to(num_panels);
+      grid = {num_panels, up_to(end) - 1, end, up_to(2), 1000 + up_to(9000), up_to(7)};
+      num_slices += grid.num_cells() * grid.num_slices;
+    }
+    const Cells cells(grids, node_starts);
+    const int num_takers = std::min(num_workers, num_slices);
+    std::vector<double> costs(num_takers);
+    for (int task = 0; task < cells.num_tasks(); ++task) {
+      const int worker = task / (cells.num_tasks() / num_takers);
+      const auto node_end = std::ranges::upper_bound(node_starts, worker);
+      cells.for_each_cell(task, [&](const Cell& cell, const Cell&) {
+        const Grid& grid = grids[cell.grid];
+        CHECK(cell.panel >= grid.first_panel && cell.panel < grid.end_panel);
+        CHECK(cell.block < grid.num_blocks && cell.end_slice <= grid.num_slices);
+        CHECK(num_takers < num_workers ||
+              (cell.panel >= grid.num_panels * node_end[-1] / num_workers &&
+               cell.panel < grid.num_panels * node_end[0] / num_workers));
+        for (int slice = cell.first_slice; slice < cell.end_slice; ++slice) {
+          CHECK(takers.insert({{cell.grid, cell.panel, cell.block, slice}, worker}).second);
+          costs[worker] += double(grid.cell_cost) / grid.num_slices;
+        }
+      });
+    }
+    CHECK(int(takers.size()) == num_slices);
+    double largest_slice = 0;
+    for (const Grid& grid : grids) {
+      largest_slice = std::max(largest_slice, double(grid.cell_cost) / grid.num_slices);
+    }
+    const auto [least, most] = std::ranges::minmax(costs);
+    CHECK(node_starts.size() > 2 || most - least <= 2 * largest_slice + 4);
+  }
+}
+
 int main() {
   every_task_runs_once();
   a_job_may_have_more_tasks_than_a_share_counts();
@@ -122,4 +189,6 @@ int main() {
   workers_are_pinned_and_the_caller_stays_free();
   a_stuck_worker_holds_only_its_task();
   an_interruption_skips_every_later_task();
+  the_task_that_ends_a_result_sees_all_its_parts();
+  each_slice_goes_once_to_a_worker_of_its_node_and_none_has_much_more();
 }

@@ -199,7 +199,7 @@ def cpu_engine(
     block_size=st.sampled_from([16, 32, 128]),
     pool_tokens=st.sampled_from([128, 256, 2048]),
     num_states=st.sampled_from([32, 1, 3, 6]),
-    threads=st.integers(1, 3),
+    threads=st.sampled_from([1, 2, 3, 19, 128]),
     caching=st.sampled_from([True, True, False]),
     overlaps=st.booleans(),
     quantization=st.sampled_from([None, "int8", "int4"]),

@@ -83,7 +83,8 @@ def test_an_8_bit_cache_changes_the_logits_a_little(odd_llama, instruction_set):
 
 
 @pytest.mark.parametrize(
-    ("num_threads", "block_size", "dtype"), [(2, 32, "auto"), (5, 128, "auto"), (3, 64, "int8")]
+    ("num_threads", "block_size", "dtype"),
+    [(2, 32, "auto"), (5, 128, "auto"), (3, 64, "int8"), (128, 16, "auto")],
 )
 def test_logits_do_not_depend_on_how_the_work_is_cut(
     odd_llama, instruction_set, num_threads, block_size, dtype
