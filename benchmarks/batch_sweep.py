@@ -15,7 +15,7 @@ import numpy as np
 from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench import options
-from ebbtide.bench.offline.kernels import back_contexts
+from ebbtide.bench.offline.timed_steps import back_contexts
 from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.bench.report.results import cpu_name
 from ebbtide.config.model import ModelSettings

@@ -31,6 +31,7 @@ _SHORTENED = {
     "bench latency": "--num-iters 1 --num-iters-warmup 1",
     "bench scheduler": "--num-iters 1 --batch-size 4",
     "bench kernels": "--repeats 1",
+    "bench scaling": "--repeats 1 --num-threads 1 64",
 }
 # What would change this machine, or reach beyond it.
 _NEEDS_A_MARK = re.compile(

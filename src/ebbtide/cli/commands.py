@@ -40,6 +40,10 @@ BENCHMARKS = Menu(
             "ebbtide.bench.offline.limits",
         ),
         "kernels": Command("Time each kernel.", "ebbtide.bench.offline.kernels"),
+        "scaling": Command(
+            "Time a step by number of threads, and simulate more than there are cores.",
+            "ebbtide.bench.offline.scaling",
+        ),
         "throughput": Command(
             "Measure tokens a second over a set of prompts.", "ebbtide.bench.offline.throughput"
         ),

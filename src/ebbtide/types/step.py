@@ -140,6 +140,14 @@ class StepInterrupted(BaseException):
     """A runner gave up a step because it was asked to. Like KeyboardInterrupt, it is no failure."""
 
 
+class TracedJob(NamedTuple):
+    """A CPU step's tasks between two barriers. The calling thread's own work is a job of one."""
+
+    kind: str  # of its op
+    bytes_read: int  # of weights, KV and recurrent state
+    task_seconds: list[float]
+
+
 class Span(NamedTuple):
     """A stretch of a profile, on the clock of `time.monotonic_ns`."""
 

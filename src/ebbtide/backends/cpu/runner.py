@@ -25,7 +25,14 @@ from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.cache import BlockRegion, CacheSpec, LatentAttentionSpec, RecurrentStateSpec
 from ebbtide.types.errors import WeightsReadError
-from ebbtide.types.step import ModelRunnerOutput, SamplerSpec, Span, StepBatch, StepInterrupted
+from ebbtide.types.step import (
+    ModelRunnerOutput,
+    SamplerSpec,
+    Span,
+    StepBatch,
+    StepInterrupted,
+    TracedJob,
+)
 
 # For each thread: room to split the attention of a few long sequences along their contexts.
 _PARTIALS_BYTES_PER_THREAD = 512 << 10
@@ -180,6 +187,16 @@ class CpuRunner:
         logits = np.empty((len(batch.output_rows), self._vocab_size), np.float32)
         self._run(batch, logits)
         return logits
+
+    def trace(self, batch: StepBatch, num_threads: int) -> list[TracedJob]:
+        """Runs a step on this thread alone, cut as for so many, and times each task."""
+        program = self._programs[0]
+        program.start_trace(num_threads)
+        try:
+            self._run(batch, logits=None)
+        finally:
+            jobs = program.stop_trace()
+        return [TracedJob(*job) for job in jobs]
 
     def start_profile(self) -> None:
         for program in self._programs:

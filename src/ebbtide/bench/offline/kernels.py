@@ -4,37 +4,27 @@ Timing kernels in a step, and not alone, keeps their weights as cold as they are
 """
 
 import argparse
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from statistics import median
 
 import numpy as np
 
-from ebbtide.backends.cpu.runner import StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench import options
+from ebbtide.bench.offline import timed_steps
 from ebbtide.bench.offline.limits import Limits, describe, measure_limits
 from ebbtide.bench.offline.roofline import ModelCost, model_cost
-from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.bench.report.results import check_outputs, write_result
 from ebbtide.bench.report.text import table
 from ebbtide.config.model import ModelSettings
-from ebbtide.config.parsing.arguments import add_keyword_flag
-from ebbtide.models.build import build_model, fetch_model
-from ebbtide.ops import Model
 from ebbtide.platform.system import default_num_threads
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.step import SamplerSpec
-from ebbtide.weights.files import locate_model
 from ebbtide.weights.read_files import files_of_model
 
-_BLOCK_SIZE = 16
-_MAX_ROWS = 16_384
 _DECODES = [1, 2, 4, 8, 16, 32, 64]
 _PREFILLS = [128, 2048]
-_GREEDY = SamplerSpec(prompt_len=0)
-_SAMPLED = SamplerSpec(prompt_len=0, temperature=0.8, top_p=0.9, repetition_penalty=1.1)
 _COLUMNS = {
     "products": ("linear", "gated linear", "experts", "latent projections"),
     "attention": ("attention",),
@@ -48,17 +38,11 @@ _COLUMNS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, rows = options.section(parser), options.whole(1, _MAX_ROWS)
-    meaning = "gives the shapes; the weights are random, unless it is a GGUF file"
-    add("model", str, meaning, nargs="?", default=STANDARD_MODEL)
-    add_keyword_flag(parser, "quantization")
-    add_keyword_flag(parser, "kv_cache_dtype")
-    add("--hf-overrides", options.json_object, 'for its config, such as {"num_hidden_layers": 4}')
+    timed_steps.add_arguments(parser)
+    add, rows = options.section(parser), options.whole(1, timed_steps.MAX_ROWS)
     add("--decode", rows, "sequences in a step (default: %(default)s)", nargs="*", default=_DECODES)
     meaning = f"tokens in a step (default: {_PREFILLS}, within the context)"
     add("--prefill", rows, meaning, nargs="*")
-    add("--context", rows, "of a decoding sequence", default=256)
-    add("--sample", options.SWITCH, "with temperature, top-p and a penalty, not greedy")
     add("--repeats", options.count, "of each step", default=5)
     add("--num-threads", options.whole(1, 1024))
     add("--output-json", options.path, "save the result")
@@ -66,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_outputs([args.output_json], kept_files=files_of_model(args.model))
-    model = _build(args)
+    model = timed_steps.build(args)
     prefills = args.prefill
     if prefills is None:
         prefills = [min(size, model.max_position_embeddings) for size in _PREFILLS]
@@ -84,20 +68,10 @@ def run(args: argparse.Namespace) -> int:
     num_threads = args.num_threads or default_num_threads()
     limits = measure_limits(num_threads)
 
-    shape = StepShape(
-        max_tokens=max([1, *args.decode, *prefills]),
-        max_slots=max([1, *args.decode]),
-        block_size=_BLOCK_SIZE,
-        max_top_logprobs=0,
-    )
-    rounding = ModelSettings(quantization=args.quantization).rounding
-    rig = Standalone(model, num_threads, shape, context, rounding)
-    tokens = rig.tables.tokens
-    tokens[:] = np.random.default_rng(0).integers(model.vocab_size, size=tokens.shape)
-    back_contexts(rig, args.context)
-
-    sampler = _SAMPLED if args.sample else _GREEDY
-    cost = model_cost(model, rounding)
+    max_tokens, max_slots = max([1, *args.decode, *prefills]), max([1, *args.decode])
+    rig = timed_steps.make_rig(model, args, num_threads, max_tokens, max_slots, context)
+    sampler = timed_steps.sampler_of(args)
+    cost = model_cost(model, ModelSettings(quantization=args.quantization).rounding)
     repeats = {name: _time_step(rig, step, sampler, args.repeats) for name, step in steps.items()}
     seconds = {
         name: {kind: median(run[kind] for run in runs) for kind in runs[0]}
@@ -127,28 +101,6 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _build(args: argparse.Namespace) -> Model:
-    settings = ModelSettings(
-        args.model,
-        hf_overrides=args.hf_overrides,
-        quantization=args.quantization,
-        kv_cache_dtype=args.kv_cache_dtype or "auto",
-    )
-    files = locate_model(settings, with_weights=False)
-    if files.gguf is not None:  # its tensors' types choose the kernels
-        return build_model(fetch_model(settings), settings)
-    return build_model(files, replace(settings, load_format="dummy"))
-
-
-def back_contexts(rig: Standalone, context: int) -> None:
-    """Pages that were never written are all one page of zeros, which would stay in the cache."""
-    for states in rig.regions[len(rig.tables.blocks) :]:
-        states.memory.fill(0)
-    for region, blocks in zip(rig.regions, rig.tables.blocks, strict=False):
-        for block in blocks[:, : context // _BLOCK_SIZE + 1].ravel().tolist():
-            region.memory[block * region.page_bytes : (block + 1) * region.page_bytes] = 0
-
-
 def _time_step(
     rig: Standalone, chunks: list[Chunk], sampler: SamplerSpec, repeats: int
 ) -> list[dict[str, float]]:
@@ -159,10 +111,7 @@ def _time_step(
         rig.runner.start_profile()
         rig.runner.submit(batch)
         rig.runner.collect()
-        nanoseconds: Counter[str] = Counter()
-        for span in rig.runner.stop_profile():
-            nanoseconds[span.name] += span.end_ns - span.start_ns
-        runs.append({kind: spent / 1e9 for kind, spent in nanoseconds.items()})
+        runs.append(timed_steps.seconds_by_kind(rig.runner.stop_profile()))
     return runs
 
 

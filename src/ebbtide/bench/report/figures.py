@@ -48,6 +48,7 @@ _RULES = {
     | _each(_SHOWN, "requests_per_second elapsed_time share_of_limit"),
     "latency": {},
     "kernels": {},
+    "scaling": {},
     "limits": _each(_RATE, "bandwidth flops int8_ops"),
     "scheduler": {"total_ms": _COST, "decode_step_us": _COST, "admit_us_per_request": _SHOWN},
     "memory": _each(_COST, "before_bytes peak_bytes mean_bytes after_bytes")
@@ -87,14 +88,17 @@ def _read(kind: str, fields: Fields) -> Iterator[Figure]:
             for point in _objects(fields, "sweep") or [fields]:
                 yield from _at_one_load(point, fields.get("max_concurrency"), rules)
         case "latency":
-            latencies = fields.get("latencies") or [fields.get("avg_latency")]
-            if not isinstance(latencies, list):
-                raise ValueError(f"latencies must be a list, not {shown(latencies)}")
-            yield Figure("", "latency", _COST, _numbers("latencies", latencies))
+            latencies = _series(fields, "latencies")
+            latencies = latencies or _numbers("latencies", [fields.get("avg_latency")])
+            yield Figure("", "latency", _COST, latencies)
         case "kernels":
             seconds, repeats = _object(fields, "seconds"), _object(fields, "repeats")
             for step in seconds:
                 yield from _in_one_step(step, _objects(repeats, step) or [_object(seconds, step)])
+        case "scaling":
+            for point in _objects(fields, "points"):
+                steps = [1000 * seconds for seconds in _series(point, "measured")]
+                yield Figure(f"{_load(point.get('num_threads'))} threads", "step_ms", _COST, steps)
         case "scheduler":
             for case in _objects(fields, "cases"):
                 sizes = [f"{word} {_load(case.get(key))}" for key, word in _CASE_SIZES.items()]
@@ -151,6 +155,13 @@ def _numbers(name: str, values: list[Any]) -> list[float]:
         if type(value) not in (int, float) or not 0 <= value <= _LARGEST:
             raise ValueError(f"{shown(name)} must be a number from 0 up, not {shown(value)}")
     return [float(value) if value >= _SMALLEST else 0.0 for value in measured]
+
+
+def _series(fields: Fields, key: str) -> list[float]:
+    values = fields.get(key) or []
+    if not isinstance(values, list):
+        raise ValueError(f"{key} must be a list, not {shown(values)}")
+    return _numbers(key, values)
 
 
 def _load(value: Any) -> str:
