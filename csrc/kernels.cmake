@@ -39,7 +39,7 @@ endfunction()
 
 add_kernels(all portable simd/portable.h runtime)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_flags -mavx2 -mfma)
+  set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(vnni_flags -mavx512vnni -DEBBTIDE_VNNI)
   add_kernels(all avx2 simd/avx2.h runtime ${avx2_flags})

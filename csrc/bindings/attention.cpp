@@ -46,6 +46,12 @@ void bind_attention(nb::module_& module, nb::class_<Program>& program) {
           "num_heads"_a, "num_kv_heads"_a, "head_size"_a, "block_size"_a, "window"_a,
           "element_bytes"_a, "scale"_a, "num_frequencies"_a, "soft_cap"_a = 0.0f,
           "query_norm_address"_a = 0, "key_norm_address"_a = 0, "norm_epsilon"_a = 0.0f)
+      .def("store_float16",
+           [](AttentionLayer& self, const Kernels& kernels) {
+             require(kernels.takes_float16() && !self.cache.has_scales(),
+                     "these kernels take no float16, or the cache has 8 bits");
+             self.cache.is_float16 = true;
+           })
       .def_rw("gate", &AttentionLayer::gate)
       .def_rw("kv_in_row", &AttentionLayer::kv_in_row)
       .def_rw("value_norm_epsilon", &AttentionLayer::value_norm_epsilon)

@@ -92,6 +92,7 @@ void bind_machine(nb::module_& module) {
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("name", [](const Kernels& self) { return self.name; })
       .def_ro("activation_bytes", &Kernels::activation_bytes)
+      .def_prop_ro("takes_float16", &Kernels::takes_float16)
       .def("float_operations",
            [](const Kernels& self, ThreadPool& pool, int64_t rounds) {
              return on_every_thread(pool, [&](int) { return self.float_rate(rounds); });

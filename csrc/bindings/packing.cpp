@@ -15,11 +15,20 @@ RowRun run_within(const PackedMatrix& matrix, int first_row, size_t num_rows, si
   return {first_row, int(num_rows), placement};
 }
 
-void pack_bf16(const PackedMatrix& matrix, const Kernels& kernels, Array<const uint16_t, 2> rows,
-               int first_row, Placement placement) {
+void pack_16_bits(const PackedMatrix& matrix, const Kernels& kernels, Array<const uint16_t, 2> rows,
+                  int first_row, Placement placement) {
   const RowRun run = run_within(matrix, first_row, rows.shape(0), rows.shape(1), placement);
+  require(!matrix.format.is_float16 || kernels.takes_float16(), "these kernels take no float16");
   nb::gil_scoped_release released;
   pack_rows(kernels, rows.data(), run, matrix);
+}
+
+void pack_32_bits(const PackedMatrix& matrix, const Kernels& kernels, Array<const float, 2> rows,
+                  int first_row, Placement placement) {
+  const RowRun run = run_within(matrix, first_row, rows.shape(0), rows.shape(1), placement);
+  require(matrix.format.is_float16 && kernels.takes_float16(), "floats are packed as float16");
+  nb::gil_scoped_release released;
+  pack_floats(kernels, rows.data(), run, matrix);
 }
 
 void pack_stored(const PackedMatrix& matrix, Array<const uint8_t, 2> codes,
@@ -83,6 +92,8 @@ void bind_packing(nb::module_& module) {
           "bits"_a, "group_size"_a = 0, "has_offsets"_a = false, "rotated"_a = false,
           "levels"_a = nb::tuple(), "spans_blocks"_a = false, "table_is_wide"_a = false,
           "span_blocks"_a = 0)
+      .def_static("float16", [] { return WeightFormat{.is_float16 = true}; })
+      .def_ro("is_float16", &WeightFormat::is_float16)
       .def_ro("bits", &WeightFormat::bits)
       .def_ro("rotated", &WeightFormat::rotated)
       .def_ro("has_table", &WeightFormat::has_table)
@@ -102,7 +113,8 @@ void bind_packing(nb::module_& module) {
           },
           "address"_a, "bias_address"_a, "num_panels"_a, "num_inputs"_a, "format"_a,
           "input_order_address"_a = 0)
-      .def("pack", pack_bf16)
+      .def("pack", pack_16_bits)
+      .def("pack_floats", pack_32_bits)
       .def("pack_table_groups", pack_with_table, "codes"_a, "are_neighbours"_a, "scales"_a,
            "factors"_a.none(), "first_row"_a, "placement"_a)
       .def("pack_groups", pack_stored, "codes"_a, "scales"_a, "offsets"_a.none(), "units"_a.none(),

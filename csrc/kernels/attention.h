@@ -3,6 +3,7 @@
 
 #include "kernels/attention_products.h"
 #include "kernels/epilogue.h"
+#include "kernels/float16_cache.h"
 #include "kernels/kv_formats.h"
 #include "kernels/latent_products.h"
 #include "kernels/pieces.h"
@@ -296,11 +297,7 @@ class Attending {
 
 inline void attend(const AttentionLayer& layer, const AttentionTask& task,
                    const AttentionTask* next) {
-  if (layer.cache.has_scales()) {
-    Attending<Int8Cache>(layer, task, next).run();
-  } else {
-    Attending<Bf16Cache>(layer, task, next).run();
-  }
+  with_format(layer.cache, [&]<class Format>() { Attending<Format>(layer, task, next).run(); });
 }
 
 inline void merge_spans(const AttentionLayer& layer, const AttentionTask& task) {

@@ -1,7 +1,7 @@
 // One token's norms and RoPE, and the write of its keys and values into the cache.
 #pragma once
 
-#include "kernels/kv_formats.h"
+#include "kernels/float16_cache.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 
@@ -37,7 +37,7 @@ inline void write_cache(const AttentionLayer& layer, const CacheWriteTask& task)
   }
   uint32_t* first_tile = cache.tile(task.blocks, 0, task.position);
   if (cache.is_latent()) {
-    const auto write = cache.has_scales() ? Int8Cache::write_latent : Bf16Cache::write_latent;
+    const auto write = with_format(cache, []<class Format>() { return Format::write_latent; });
     return write(cache, task.qkv, first_tile, task.position % kTileTokens, task.is_last);
   }
   for (int head = task.first_head; head < task.end_head; ++head) {
@@ -46,7 +46,7 @@ inline void write_cache(const AttentionLayer& layer, const CacheWriteTask& task)
     for (int word = 0; word < cache.half_tile(); word += kStripWidth) prefetch(tile + word);
     prepare_queries(layer, task, head);
   }
-  const auto write = cache.has_scales() ? Int8Cache::write : Bf16Cache::write;
+  const auto write = with_format(cache, []<class Format>() { return Format::write; });
   for (int head = task.first_head; head < task.end_head; ++head) {
     float* key = task.qkv + (layer.num_heads + head) * cache.head_size;
     alignas(kLineBytes) float spare[kMaxHeadSize];

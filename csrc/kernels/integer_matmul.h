@@ -31,27 +31,13 @@ struct ByteProducts {
   static constexpr int kSteps = 1;
   static constexpr bool kWeightsAreSigned = true;
 
-  static EBBTIDE_INLINE Ints read(const uint32_t* words, int /*step*/, bool /*starts_line*/) {
+  static EBBTIDE_INLINE Ints read(const uint32_t* words, int /*step*/, int /*place*/) {
     return load<Ints>(words);
   }
   static EBBTIDE_INLINE void accumulate(const Input* quad, int /*step*/,
                                         const Ints (&weights)[kWeightsHeld], Ints* sums) {
     accumulate_bytes(quad, weights, sums);
   }
-};
-
-// A line of the panel's header, with its four strips side by side.
-template <class Element>
-struct HeaderLine {
-  EBBTIDE_INLINE HeaderLine(const MatmulTask& task, int line) {
-    const uint32_t* words = task.weight.panel(task.panel) + line * kStripWidth;
-    for (int strip = 0; strip < kPanelStrips; ++strip) {
-      __builtin_memcpy(values + strip * kStripWidth, words + strip * task.weight.strip_stride(),
-                       kLineBytes);
-    }
-  }
-
-  alignas(kLineBytes) Element values[kPanelWidth];
 };
 
 // Where one group spans the row, it comes after the bytes, which so start a cache line.

@@ -94,7 +94,7 @@ struct LayerInput {
 // as [pair of elements][token][2] and then its values as [pair of tokens][element][2]: both are
 // strips of a packed matrix, so attention uses the matrix product's inner loop. With 8-bit codes a
 // word holds four in place of a pair, and a line of scales follows: for each token, its key's and
-// its value's in bf16.
+// its value's in bf16. With float16, each line has the first of its 16 pairs and then the second.
 //
 // A latent cache has one head, which is both key and value. Its tile has the latents laid out as
 // keys, and then in the same way the rest of the keys: the part that has RoPE.
@@ -107,8 +107,9 @@ struct KvLayer {
   int num_kv_heads = 0;
   int head_size = 0;
   int window = 0;         // 0 is full attention
-  int element_bytes = 2;  // bf16, or 1 for int8
+  int element_bytes = 2;  // 1 for int8
   int rope_size = 0;      // of a latent cache alone
+  bool is_float16 = false;
 
   // Pads a latent to whole panels, and the rest to what the matrix unit takes at once.
   EBBTIDE_INLINE KvLayer as_latent(int unpadded_rope_size) const {
@@ -254,6 +255,8 @@ struct Kernels {
 
   void (*matmul)(const MatmulTask&);
   void (*embed)(const PackedMatrix& table, int token, float* output);
+  // Returns the scale of one output's weights: the power of two that they have been divided by.
+  float (*round_to_float16)(const float* weights, int width, uint16_t* rounded);
   void (*normalize)(const Norm&, const float* input, NormResult, void* output);
   void (*to_activations)(const float* input, int width, void* output);
   void (*add_scaled)(const float* input, float scale, int width, float* output);
@@ -287,6 +290,8 @@ struct Kernels {
   const IntegerKernels* integers;
   const RecurrentKernels* recurrent;
 
+  // As weights or in the cache. Activations in bf16 would lose the bits that it has more.
+  EBBTIDE_INLINE bool takes_float16() const { return activation_bytes == sizeof(float); }
   EBBTIDE_INLINE void look_up(const PackedMatrix& table, int row, float* output) const {
     (table.format.is_integer() ? integers->embed : embed)(table, row, output);
   }

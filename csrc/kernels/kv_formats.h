@@ -16,37 +16,9 @@ struct Weighing {
   float scale;
 };
 
-struct Bf16Cache {
-  using Products = Bf16Products;
+// What the caches of 16 bits share. They have no scales.
+struct FloatCache {
   using Input = Activation;
-  using Element = uint16_t;
-
-  static void write(const KvLayer& cache, const float* key, const float* value, uint32_t* tile,
-                    int token, bool is_last) {
-    const int padded_size = cache.padded_head_size();
-    write_key(cache, key, tile, token);
-    uint16_t rounded[kMaxHeadSize];
-    round_head(value, cache, rounded);
-    uint32_t* pairs = tile + cache.half_tile() + token / 2 * padded_size;
-    // Values are multiplied two tokens at a time, and zero times a stale NaN would be NaN.
-    if (is_last && token % 2 == 0) {
-      for (int element = 0; element < padded_size; ++element) pairs[element] = rounded[element];
-      return;
-    }
-    // Another thread may be writing the other half of each pair.
-    char* halves = reinterpret_cast<char*>(pairs) + token % 2 * sizeof(uint16_t);
-    for (int element = 0; element < padded_size; ++element) {
-      store(halves + element * sizeof(uint32_t), rounded[element]);
-    }
-  }
-
-  static void write_latent(const KvLayer& cache, const float* latent, uint32_t* tile, int token,
-                           bool is_last) {
-    write_key(cache, latent, tile, token);
-    write_key(cache.rope_part(), latent + cache.head_size, tile + cache.half_tile(), token);
-    if (!is_last || token % 2 != 0) return;
-    for (int word = token + 1; word < cache.half_tile(); word += kTileTokens) tile[word] = 0;
-  }
 
   static EBBTIDE_INLINE float read_query(const KvLayer& cache, const float* query, float factor,
                                          Input* inputs) {
@@ -80,6 +52,38 @@ struct Bf16Cache {
   }
 
   static EBBTIDE_INLINE void scale_sums(int /*count*/, float /*scale*/, float* /*sums*/) {}
+};
+
+struct Bf16Cache : FloatCache {
+  using Products = Bf16Products;
+  using Element = uint16_t;
+
+  static void write(const KvLayer& cache, const float* key, const float* value, uint32_t* tile,
+                    int token, bool is_last) {
+    const int padded_size = cache.padded_head_size();
+    write_key(cache, key, tile, token);
+    uint16_t rounded[kMaxHeadSize];
+    round_head(value, cache, rounded);
+    uint32_t* pairs = tile + cache.half_tile() + token / 2 * padded_size;
+    // Values are multiplied two tokens at a time, and zero times a stale NaN would be NaN.
+    if (is_last && token % 2 == 0) {
+      for (int element = 0; element < padded_size; ++element) pairs[element] = rounded[element];
+      return;
+    }
+    // Another thread may be writing the other half of each pair.
+    char* halves = reinterpret_cast<char*>(pairs) + token % 2 * sizeof(uint16_t);
+    for (int element = 0; element < padded_size; ++element) {
+      store(halves + element * sizeof(uint32_t), rounded[element]);
+    }
+  }
+
+  static void write_latent(const KvLayer& cache, const float* latent, uint32_t* tile, int token,
+                           bool is_last) {
+    write_key(cache, latent, tile, token);
+    write_key(cache.rope_part(), latent + cache.head_size, tile + cache.half_tile(), token);
+    if (!is_last || token % 2 != 0) return;
+    for (int word = token + 1; word < cache.half_tile(); word += kTileTokens) tile[word] = 0;
+  }
 
  private:
   static void write_key(const KvLayer& cache, const float* key, uint32_t* tile, int token) {
@@ -113,7 +117,7 @@ struct CodeProducts {
   static constexpr int kLineInputs = 4;
   static constexpr int kSteps = 2;
 
-  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool /*starts_line*/) {
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, int /*place*/) {
     return load_bytes_as_halves(words, step);
   }
   template <int kCount>
@@ -139,7 +143,7 @@ struct CodeProducts {
   static constexpr int kLineInputs = 4;
   static constexpr int kSteps = 4;
 
-  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool /*starts_line*/) {
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, int /*place*/) {
     asm volatile("" ::: "memory");  // loads the word again, since keeping it would spill sums
     return to_floats((Ints)(load<Words>(words) << (24 - 8 * byte_of_code(step))) >> 24);
   }

@@ -82,10 +82,13 @@ struct KeysAsValues {
 };
 
 template <class Format>
+struct ConverterOf : KeysAsValues<typename Format::Element> {};
+
+template <class Format>
 struct LatentSpan {
   using Products = typename Format::Products;
   using Input = typename Format::Input;
-  using Converter = KeysAsValues<typename Format::Element>;
+  using Converter = ConverterOf<Format>;
   static constexpr int kMostTiles = kSpanTokens / kTileTokens;
 
   const KvLayer& cache;

@@ -1,9 +1,10 @@
-// Rows of activations times one panel of weights that need no unpacking: bf16, or 8 bits.
+// Rows of activations times one panel of weights that need no unpacking: of 16 bits, or of 8.
 #pragma once
 
 #include <type_traits>
 
 #include "kernels/epilogue.h"
+#include "kernels/float16.h"
 #include "kernels/segments.h"
 #include "kernels/slab.h"
 #ifdef EBBTIDE_MATRIX_UNIT
@@ -98,22 +99,22 @@ constexpr int kLeastRowsToWiden = 96;
 constexpr int kSecondWeights = (kLongSlabLines + 1) * kStripWidth;
 
 struct WidenedProducts : Bf16Products {
-  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool /*starts_line*/) {
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, int /*place*/) {
     return load<Weights>(words + step * kSecondWeights);
   }
 };
 
 // Gives the same sums as the stored slab would.
-template <class Finish>
+template <class Products, class Finish>
 __attribute__((noinline)) void multiply_widened(const MatmulTask& task, Slab slab, Rows inputs,
                                                 float (*sums)[kPanelWidth], const Finish& finish) {
   constexpr int kStride = 2 * kSecondWeights;
   alignas(kLineBytes) uint32_t widened[kPanelStrips * kStride];
   for (int at = 0; at < slab.num_lines * kStripWidth; at += kLanes) {
     unrolled<kPanelStrips>(EBBTIDE_EACH(strip) {
-      const Words pairs = load<Words>(slab.weights + strip * slab.strip_stride + at);
-      store(widened + strip * kStride + at, pairs << 16);
-      store(widened + strip * kStride + kSecondWeights + at, pairs & 0xffff0000u);
+      const uint32_t* line = slab.weights + strip * slab.strip_stride + at;
+      store(widened + strip * kStride + at, Products::read(line, 0, 0));
+      store(widened + strip * kStride + kSecondWeights + at, Products::read(line, 1, 0));
     });
   }
   slab.weights = widened;
@@ -155,9 +156,9 @@ EBBTIDE_INLINE void multiply_lines(const MatmulTask& task, int first_line, int e
     const size_t skipped = line * Products::kLineInputs * sizeof(typename Products::Input);
     const Rows slab_inputs = {task.input.data + skipped, task.input.stride};
 #ifdef EBBTIDE_WIDEN_SLABS
-    if constexpr (std::is_same_v<Products, Bf16Products>) {
+    if constexpr (std::is_same_v<typename Products::Sum, float>) {
       if (task.num_rows >= kLeastRowsToWiden) {
-        multiply_widened(task, slab, slab_inputs, sums, finish);
+        multiply_widened<Products>(task, slab, slab_inputs, sums, finish);
         continue;
       }
     }
@@ -176,9 +177,31 @@ EBBTIDE_INLINE void multiply_panel(const MatmulTask& task, const Finish& finish)
   });
 }
 
-inline void matmul(const MatmulTask& task) {
+#ifdef EBBTIDE_FLOAT16
+
+__attribute__((noinline)) inline void matmul_float16(const MatmulTask& task) {
+  const HeaderLine<float> scales(task, 0);
+  multiply_panel<Float16Products>(task, [&](int row, const float* sums) {
+    alignas(kLineBytes) float values[kPanelWidth];
+    for (int at = 0; at < kPanelWidth; at += kLanes) {
+      store(values + at, load<Floats>(sums + at) * load<Floats>(scales.values + at));
+    }
+    finish_row(task, row, values);
+  });
+}
+
+#endif
+
+__attribute__((noinline)) inline void matmul_bf16(const MatmulTask& task) {
   multiply_panel<Bf16Products>(task,
                                [&](int row, const float* sums) { finish_row(task, row, sums); });
+}
+
+inline void matmul(const MatmulTask& task) {
+#ifdef EBBTIDE_FLOAT16
+  if (task.weight.format.is_float16) return matmul_float16(task);
+#endif
+  matmul_bf16(task);
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

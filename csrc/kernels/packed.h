@@ -40,7 +40,9 @@ struct InputGroup {
 
 // What the words of one output hold, in order.
 //
-//   16 bits      Pairs of bf16.
+//   bf16         Pairs of weights.
+//   float16      A float scale, which is a power of two; then the weights. Here a line has no
+//                pairs: it is the strip's 16 weights for one input, and then those for the next.
 //   8 bits       A float scale; the sum of the weights; quads of signed bytes. Two neighbours
 //                add up to at most 128 either way, so that x86's 16-bit multiply-add cannot
 //                saturate.
@@ -70,6 +72,7 @@ struct WeightFormat {
   bool spans_blocks = false;  // a block's groups have the same scale and the same offset
   bool table_is_wide = false;
   int span_blocks = 0;  // with 2 or 3 bits: 1, 2 or 4
+  bool is_float16 = false;
 
   bool operator==(const WeightFormat&) const = default;
 
@@ -85,6 +88,7 @@ struct WeightFormat {
     for (const int level : levels) {
       if (has_byte_scales() && (level < -middle() || level >= middle())) return false;
     }
+    if (is_float16 && is_integer()) return false;
     if (spans_blocks && (bits != 4 || !has_offsets)) return false;
     if (has_spans() != (span_blocks != 0) || (table_is_wide && !has_table)) return false;
     if (has_table) {
@@ -99,7 +103,7 @@ struct WeightFormat {
     return !has_offsets && (bits == 6 ? group_size == 16 : bits == 8 || bits == 16);
   }
   EBBTIDE_INLINE constexpr int header_lines() const {
-    return is_grouped() ? 1 : is_integer() ? 2 : 0;
+    return is_grouped() || is_float16 ? 1 : is_integer() ? 2 : 0;
   }
   EBBTIDE_INLINE constexpr int code_lines() const { return 2 * bits; }  // of a block
   EBBTIDE_INLINE constexpr int group_lines() const { return group_size * bits / 32; }
@@ -123,7 +127,7 @@ struct WeightFormat {
   // With byte scales: from one word of scales to the next.
   EBBTIDE_INLINE constexpr int frame_lines() const { return 1 + kScalesPerWord * group_lines(); }
   EBBTIDE_INLINE constexpr int lines_for(int num_inputs) const {
-    if (!is_integer()) return round_up(divide_up(num_inputs, 2), kPairsMultiple);
+    if (!is_integer()) return header_lines() + round_up(divide_up(num_inputs, 2), kPairsMultiple);
     return header_lines() + lines_of(divide_up(num_inputs, kBlockInputs));
   }
 
@@ -205,6 +209,12 @@ struct PackedMatrix {
     const int column = index % kPanelWidth;
     return panel(index / kPanelWidth) + column / kStripWidth * strip_stride() +
            column % kStripWidth;
+  }
+  // With float16: the bytes of this output's first weight. Each next one is half a line on.
+  EBBTIDE_INLINE char* float16_output(int index) const {
+    const int column = index % kStripWidth;
+    uint32_t* first_line = output(index - column) + format.header_lines() * kStripWidth;
+    return reinterpret_cast<char*>(first_line) + column * sizeof(uint16_t);
   }
 };
 

@@ -2,10 +2,14 @@
 #pragma once
 
 #include "kernels/epilogue.h"
+#include "kernels/float16.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 
 inline void embed(const PackedMatrix& table, int token, float* output) {
+#ifdef EBBTIDE_FLOAT16
+  if (table.format.is_float16) return embed_float16(table, token, output);
+#endif
   const uint32_t* pairs = table.output(token);
   const int num_pairs = table.num_lines();
   for (int pair = 0; pair < num_pairs; ++pair) {

@@ -53,6 +53,20 @@ struct Lookahead {
   }
 };
 
+// A line of the panel's header, with its four strips side by side.
+template <class Element>
+struct HeaderLine {
+  EBBTIDE_INLINE HeaderLine(const MatmulTask& task, int line) {
+    const uint32_t* words = task.weight.panel(task.panel) + line * kStripWidth;
+    for (int strip = 0; strip < kPanelStrips; ++strip) {
+      __builtin_memcpy(values + strip * kStripWidth, words + strip * task.weight.strip_stride(),
+                       kLineBytes);
+    }
+  }
+
+  alignas(kLineBytes) Element values[kPanelWidth];
+};
+
 // The slabs leave out the few lines that come before a panel's weights.
 EBBTIDE_INLINE void prefetch_next_header(const MatmulTask& task) {
   Lookahead ahead = {task.next_panel, kStripWidth};

@@ -19,6 +19,7 @@ extern const Kernels kernels = {
     .tile_rows = kProductRows,
     .matmul = matmul,
     .embed = embed,
+    .round_to_float16 = round_weights_to_float16,
     .normalize = normalize,
     .to_activations = to_activations,
     .add_scaled = add_scaled,

@@ -33,8 +33,9 @@ struct Bf16Products {
   static constexpr int kLineInputs = 2;
   static constexpr int kSteps = kStepsPerPair;
 
-  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, bool starts_line) {
-    return load_weights(words, step, starts_line);
+  // `words` are vector number `place` of their line.
+  static EBBTIDE_INLINE Weights read(const uint32_t* words, int step, int place) {
+    return load_weights(words, step, place == 0);
   }
   template <int kCount>
   static EBBTIDE_INLINE void accumulate(const Input* pair, int step,
@@ -83,8 +84,8 @@ struct Tile {
         typename Products::Weights weights[kHeld];
         unrolled<kHeld>(EBBTIDE_EACH(index) {
           const int vector = first + index;
-          weights[index] = Products::read(address(strips, vector) + offset, step,
-                                          vector % kVectorsPerStrip == 0);
+          weights[index] =
+              Products::read(address(strips, vector) + offset, step, vector % kVectorsPerStrip);
         });
         unrolled<kRows>(EBBTIDE_EACH(row) {
           Products::accumulate(&inputs[row][Products::kLineInputs * line], step, weights,

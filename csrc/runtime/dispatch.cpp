@@ -25,8 +25,16 @@ Kernels with_integers(Kernels kernels, const char* name, const IntegerKernels& i
   return kernels;
 }
 
+// Not every compiler that can emit the next three kinds of instructions can ask for them by name.
+
+#if defined(__x86_64__)
+static bool cpu_has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+}
+#endif
+
 #ifdef EBBTIDE_HAS_AVX2_VNNI
-// Not every compiler that can emit these instructions can ask for them by name.
 static bool cpu_has_avx_vnni() {
   constexpr unsigned kBit = 1u << 4;
   unsigned eax, ebx, ecx, edx;
@@ -51,6 +59,7 @@ std::vector<const Kernels*> supported_kernels() {
 #if defined(__x86_64__)
   // These also check that the operating system saves the wider registers.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  if (!cpu_has_f16c()) return found;
   found.push_back(&avx2::kernels);
 #ifdef EBBTIDE_HAS_AVX2_VNNI
   static const Kernels narrow_vnni =

@@ -42,6 +42,30 @@ void scatter(const void* rows, size_t row_bytes, RowRun run, const PackedMatrix&
   }
 }
 
+// As `scatter`, for float16. `scale_of(row)` goes into the header.
+template <class ScaleOf>
+void scatter_float16(const uint16_t* rows, const ScaleOf& scale_of, RowRun run,
+                     const PackedMatrix& matrix) {
+  constexpr size_t kSide = 64;  // inputs, whose lines stay in L1 until each row has been there
+  constexpr size_t kInputBytes = kStripWidth * sizeof(uint16_t);
+  const size_t width = matrix.num_inputs;
+  std::vector<char*> outputs(run.num_rows);
+  for (int row = 0; row < run.num_rows; ++row) {
+    const int output = run.placement.output_of(run.first_row + row);
+    *matrix.output(output) = std::bit_cast<uint32_t>(scale_of(row));
+    outputs[row] = matrix.float16_output(output);
+  }
+  for (size_t left = 0; left < width; left += kSide) {
+    const size_t right = std::min(width, left + kSide);
+    for (int row = 0; row < run.num_rows; ++row) {
+      char* output = outputs[row];
+      for (size_t input = left; input < right; ++input) {
+        std::memcpy(output + input * kInputBytes, rows + row * width + input, sizeof(uint16_t));
+      }
+    }
+  }
+}
+
 // Calls `encode(row, words)` to fill each row's zeroed words, and puts them in place.
 template <class Encode>
 void pack_encoded(RowRun run, const PackedMatrix& matrix, const Encode& encode) {
@@ -179,6 +203,7 @@ void pack_rows(const Kernels& kernels, const uint16_t* rows, RowRun run,
   const WeightFormat& format = matrix.format;
   const size_t width = matrix.num_inputs;
   const size_t padded_width = matrix.num_blocks() * kBlockInputs;
+  if (format.is_float16) return scatter_float16(rows, [](int) { return 1.0f; }, run, matrix);
   if (!format.is_integer()) return scatter(rows, width * sizeof(uint16_t), run, matrix);
   if (!format.is_grouped()) {
     return pack_encoded(run, matrix, [&](int row, uint32_t* words) {
@@ -197,6 +222,17 @@ void pack_rows(const Kernels& kernels, const uint16_t* rows, RowRun run,
     encode_groups(codes.data(), scales.data(), nullptr, scales.size(), format, code_encoder(format),
                   words);
   });
+}
+
+void pack_floats(const Kernels& kernels, const float* rows, RowRun run,
+                 const PackedMatrix& matrix) {
+  const size_t width = matrix.num_inputs;
+  std::vector<uint16_t> rounded(run.num_rows * width);
+  std::vector<float> scales(run.num_rows);
+  for (int row = 0; row < run.num_rows; ++row) {
+    scales[row] = kernels.round_to_float16(rows + row * width, width, &rounded[row * width]);
+  }
+  scatter_float16(rounded.data(), [&](int row) { return scales[row]; }, run, matrix);
 }
 
 void pack_groups(const uint8_t* codes, const float* scales, const float* offsets, RowRun run,

@@ -24,8 +24,12 @@ struct RowRun {
   Placement placement;
 };
 
-// From bf16, which is rounded if the matrix holds integers. Such a matrix has no offsets.
+// From the matrix's own type of 16 bits. If it holds integers, from bf16, which is rounded; such a
+// matrix has no offsets.
 void pack_rows(const Kernels&, const uint16_t* rows, RowRun, const PackedMatrix&);
+
+// From float32, into float16.
+void pack_floats(const Kernels&, const float* rows, RowRun, const PackedMatrix&);
 
 // From rows that are already in the matrix's format: a byte for each code, and a float for each
 // group's scale and offset. Where those span blocks, they are given for each group all the same.

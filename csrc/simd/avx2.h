@@ -1,4 +1,4 @@
-// AVX2 with FMA, and perhaps VNNI: 16 registers of 8 lanes.
+// AVX2 with FMA and F16C, and perhaps VNNI: 16 registers of 8 lanes.
 #pragma once
 
 #include <immintrin.h>
@@ -38,6 +38,14 @@ EBBTIDE_INLINE Floats load_weights(const uint32_t* pairs, int step, bool starts_
                    "x"(Words{} + 0xffff0000u));
   }
   return weights;
+}
+
+EBBTIDE_INLINE Floats load_float16(const void* from) {
+  Floats values;
+  asm volatile("vcvtph2ps %1, %0"
+               : "=x"(values)
+               : "m"(*static_cast<const char (*)[sizeof(Halves)]>(from)));
+  return values;
 }
 
 // The weights get fixed registers, or a tile of three rows spills a sum. All operands are read

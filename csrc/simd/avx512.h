@@ -47,6 +47,11 @@ EBBTIDE_INLINE void store_activations(Activation* to, Floats values) {
 // On Intel's cores, widening a vector of this size takes a turn of one of the two FMA ports.
 #define EBBTIDE_WIDEN_SLABS
 
+EBBTIDE_INLINE Floats load_float16(const void* from) {
+  asm volatile("" ::: "memory");  // or the next step's are converted early, and spill sums
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+}
+
 #endif
 
 #define EBBTIDE_HALF_PRODUCTS

@@ -16,6 +16,10 @@ EBBTIDE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return (Floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
 }
 
+EBBTIDE_INLINE Floats load_float16(const void* from) {
+  return (Floats)vcvt_f32_f16(load<float16x4_t>(from));
+}
+
 EBBTIDE_INLINE Words look_up_bytes(Words table, Words indices) {
   return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }

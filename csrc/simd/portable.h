@@ -12,6 +12,16 @@ constexpr int tile_strips(int /*rows*/) { return 1; }
 
 EBBTIDE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
+// With no float32 that is subnormal on the way, since some CPUs are very slow at those.
+EBBTIDE_INLINE Floats load_float16(const void* from) {
+  const Words bits = __builtin_convertvector(load<Halves>(from), Words);
+  const Ints magnitude = (Ints)(bits & 0x7fffu);
+  const Words normal = ((Words)magnitude << 13) + kFloat16Rebias;
+  const Words finite = magnitude < 0x400 ? (Words)(to_floats(magnitude) * 0x1p-24f) : normal;
+  const Words infinite = (Words)(magnitude >= 0x7c00) & 0x7f800000u;
+  return (Floats)(finite | infinite | (bits & 0x8000u) << 16);
+}
+
 // Out of line, since a baseline without such an instruction takes it a byte at a time.
 __attribute__((noinline)) inline Words look_up_bytes(Words table, Words indices) {
   uint8_t entries[sizeof(Words)], bytes[sizeof(Words)];

@@ -81,6 +81,9 @@ EBBTIDE_INLINE float max_of_lanes(Floats values) {
   return fold_lanes(values, [](auto a, auto b) { return larger(a, b); });
 }
 
+// The difference between the exponents' biases of float32 and float16, in a float's bits.
+constexpr uint32_t kFloat16Rebias = (127u - 15u) << 23;
+
 // To nearest, ties to even. The result is in the low half of each lane.
 EBBTIDE_INLINE Words round_to_bf16(Floats values) {
   const Words bits = (Words)values;

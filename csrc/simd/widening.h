@@ -2,6 +2,9 @@
 // a register and meets a float32 activation.
 #pragma once
 
+// Such activations also serve float16, for which the instruction set gives `load_float16`.
+#define EBBTIDE_FLOAT16
+
 namespace ebbtide::EBBTIDE_ISA {
 
 using Activation = float;

@@ -26,6 +26,7 @@ struct Shape {
   bool norms_values = false;
   bool has_sinks = false;
   float query_scale_beta = 0;
+  bool is_float16 = false;
 
   bool rotates_keys() const { return element_bytes == 1 && head_size > 48; }
   int query_width() const { return num_heads * head_size; }
@@ -62,7 +63,8 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
                    .num_kv_heads = shape.num_kv_heads,
                    .head_size = shape.head_size,
                    .window = shape.window,
-                   .element_bytes = shape.element_bytes};
+                   .element_bytes = shape.element_bytes,
+                   .is_float16 = shape.is_float16};
   cache.block_bytes = cache.layer_bytes();
   cache.page_bytes = cache.blocks_per_page * cache.block_bytes + 64;
   std::vector<int32_t> blocks(divide_up(shape.length, block_size));
@@ -201,7 +203,8 @@ std::vector<float> cached(const Shape& shape, std::vector<float> qkv) {
     if (scale < largest / 127) scale = from_bf16(to_bf16(scale) + 1);
     for (float& element : elements) {
       const float code = std::nearbyint(element * (1 / scale));
-      element = shape.element_bytes == 2 ? rounded(element) : code * scale;
+      const float in_16_bits = shape.is_float16 ? rounded_to_float16(element) : rounded(element);
+      element = shape.element_bytes == 2 ? in_16_bits : code * scale;
     }
   }
   return qkv;
@@ -246,7 +249,7 @@ double tolerance_of(const Kernels& kernels, const Shape& shape) {
   if (shape.rotates_keys()) return 0.008 * std::sqrt(shape.head_size);
   // A norm's last bit can tip a key to the next number that the cache holds.
   if (kernels.activation_bytes == 2 || shape.has_norms || shape.norms_values) return 0.02;
-  return shape.element_bytes == 1 ? 1e-3 : 1e-4;
+  return shape.element_bytes == 1 || shape.is_float16 ? 1e-3 : 1e-4;
 }
 
 void check_attention(const Kernels& kernels, const Shape& shape, const std::vector<float>& qkv) {
@@ -277,6 +280,23 @@ void check_attention(const Kernels& kernels, Shape shape) {
   for (const int element_bytes : {2, 1}) {
     shape.element_bytes = element_bytes;
     check_attention(kernels, shape, qkv);
+  }
+  if (!kernels.takes_float16()) return;
+  shape.element_bytes = 2;
+  shape.is_float16 = true;
+  check_attention(kernels, shape, qkv);
+}
+
+KERNEL_TEST(a_float16_cache_holds_its_largest_value_for_one_that_overflows) {
+  if (!kernels.takes_float16()) return;
+  Shape shape = {1, 1, 48, 0, 21, /*rotated_share=*/0};
+  shape.is_float16 = true;
+  std::vector<float> qkv(size_t(shape.length) * shape.qkv_width(), -1e6f);
+  for (size_t row = 0; row < qkv.size(); row += shape.qkv_width()) {
+    std::fill_n(&qkv[row], shape.query_width(), 0.0f);
+  }
+  for (const float found : attend(kernels, shape, qkv, {shape.length}, 16, 1)) {
+    CHECK(std::abs(found + 65504) < 0.1, "%g", found);
   }
 }
 

@@ -1,6 +1,7 @@
 // What the kernels' tests share: checks, random data, and the instruction sets to run on.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -48,6 +49,14 @@ inline float from_bf16(uint16_t half) {
 }
 
 inline float rounded(float value) { return from_bf16(to_bf16(value)); }
+
+// To the nearest float16, by arithmetic. What is too large becomes the largest.
+inline float rounded_to_float16(float value) {
+  int exponent;
+  std::frexp(value, &exponent);
+  const double unit = std::ldexp(1.0, std::max(exponent - 11, -24));
+  return float(std::clamp(std::nearbyint(value / unit) * unit, -65504.0, 65504.0));
+}
 
 // Normal values that bf16 holds exactly, so that every instruction set starts from the same ones.
 inline std::vector<float> random_values(size_t count, unsigned seed, float spread = 1) {

@@ -73,6 +73,13 @@ __attribute__((noinline)) inline auto cvtneps(Floats values) {
   return rounded;
 }
 
+__attribute__((noinline)) inline Floats cvtph(int /*mask*/, __m256i halves) {
+  typedef uint16_t Halves __attribute__((vector_size(32)));
+  Floats values;
+  for (int lane = 0; lane < 16; ++lane) values[lane] = _cvtsh_ss(((Halves)halves)[lane]);
+  return values;
+}
+
 // The matrix unit. It traps where the hardware would: on registers whose sizes do not match.
 struct MatrixUnit {
   struct Config {
@@ -133,6 +140,7 @@ inline Words add_bf16(Words sum, Words a, Words b) { return (Words)dpbf16((Float
 #define _mm512_dpbusd_epi32 imitation::add_products<uint8_t, int8_t>
 #define _mm512_dpwssd_epi32 imitation::add_products<int16_t, int16_t>
 #define _mm512_cvtneps_pbh imitation::cvtneps
+#define _mm512_maskz_cvtph_ps imitation::cvtph
 #define _mm512_shuffle_epi8 imitation::shuffle_bytes
 #define _mm512_fmadd_ps imitation::fmadd
 #define _mm512_dpbf16_ps(sum, a, b) imitation::dpbf16(sum, (Words)(a), (Words)(b))

@@ -13,8 +13,8 @@ constexpr float kEpsilon = 0.01f;
 
 class Case {
  public:
-  Case(const Kernels& kernels, LatentLayer shape, int length, int element_bytes)
-      : kernels_(kernels), shape_(shape), length_(length), element_bytes_(element_bytes) {
+  Case(const Kernels& kernels, LatentLayer shape, int length, KvLayer format)
+      : kernels_(kernels), shape_(shape), length_(length), format_(format) {
     for (int pair = 0; pair < shape.rope_size / 2; ++pair) {
       frequencies_.push_back(std::pow(0.7f, pair));
     }
@@ -25,7 +25,8 @@ class Case {
   // Goes in chunks of the given sizes, the last size repeating, over a cache that is full of NaN.
   std::vector<float> attend(std::vector<int> chunks, int wave_rows, int block_size,
                             int num_threads) const {
-    AttentionLayer layer = shape_.attention_layer(block_size, element_bytes_, scale_);
+    AttentionLayer layer = shape_.attention_layer(block_size, format_.element_bytes, scale_);
+    layer.cache.is_float16 = format_.is_float16;
     std::vector<int32_t> blocks(divide_up(length_, block_size));
     std::iota(blocks.rbegin(), blocks.rend(), 0);
     std::vector<char> memory(blocks.size() * layer.cache.layer_bytes(), char(0xff));
@@ -144,7 +145,8 @@ class Case {
       const float* results = &found[size_t(position) * width_ + head * shape_.value_size];
       for (size_t at = 0; at < sums.size(); ++at) {
         // The reference rounds nothing.
-        CHECK(std::abs(results[at] - sums[at] / total) <= (element_bytes_ == 1 ? 0.05 : 0.025),
+        const double tolerance = format_.has_scales() ? 0.05 : format_.is_float16 ? 0.003 : 0.025;
+        CHECK(std::abs(results[at] - sums[at] / total) <= tolerance,
               "position %d, head %d, latent of %d: %g for %g", position, head, shape_.latent_size,
               results[at], sums[at] / total);
       }
@@ -154,7 +156,7 @@ class Case {
   const Kernels& kernels_;
   const LatentLayer shape_;
   const int length_;
-  const int element_bytes_;
+  const KvLayer format_;
   const int query_size_ = shape_.key_size + shape_.rope_size;
   const int stored_size_ = shape_.latent_size + shape_.rope_size;
   const int width_ = shape_.num_heads * shape_.value_size;
@@ -170,11 +172,12 @@ class Case {
 };
 
 KERNEL_TEST(latent_attention_is_right_and_the_same_however_it_is_cut) {
-  for (const int element_bytes : {2, 1}) {
+  for (const KvLayer format : {KvLayer{}, {.element_bytes = 1}, {.is_float16 = true}}) {
+    if (format.is_float16 && !kernels.takes_float16()) continue;
     // Heads; then the sizes of the latent, of a key with and without RoPE, and of a value.
-    Case(kernels, {7, 70, 6, 13, 21, true}, 40, element_bytes).check();
-    Case(kernels, {2, kMaxHeadSize, kMaxRopeSize, 16, 64, false}, 21, element_bytes).check();
-    Case(kernels, {1, 24, 8, 8, 5, true}, 780, element_bytes).check();
+    Case(kernels, {7, 70, 6, 13, 21, true}, 40, format).check();
+    Case(kernels, {2, kMaxHeadSize, kMaxRopeSize, 16, 64, false}, 21, format).check();
+    Case(kernels, {1, 24, 8, 8, 5, true}, 780, format).check();
   }
 }
 

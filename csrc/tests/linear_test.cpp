@@ -6,11 +6,10 @@
 namespace ebbtide::tests {
 namespace {
 
-void check_product(const Kernels& kernels, int num_rows, int num_outputs, int num_inputs,
-                   Epilogue epilogue, int num_threads,
-                   Nonlinearity nonlinearity = Nonlinearity::kSilu) {
+void check_product(const Kernels& kernels, const Weights& weights, int num_rows, int num_outputs,
+                   Epilogue epilogue, int num_threads, Nonlinearity nonlinearity) {
   const bool gated = epilogue == Epilogue::kGated;
-  const Weights weights(kernels, num_outputs, num_inputs, gated);
+  const int num_inputs = weights.num_inputs;
   const std::vector<float> inputs = random_values(size_t(num_rows) * num_inputs, 3);
   const std::vector<float> residual = random_values(size_t(num_rows) * num_outputs, 4);
   const bool is_activated = gated || epilogue == Epilogue::kActivated;
@@ -53,6 +52,16 @@ void check_product(const Kernels& kernels, int num_rows, int num_outputs, int nu
   }
 }
 
+void check_product(const Kernels& kernels, int num_rows, int num_outputs, int num_inputs,
+                   Epilogue epilogue, int num_threads,
+                   Nonlinearity nonlinearity = Nonlinearity::kSilu) {
+  Weights weights(kernels, num_outputs, num_inputs, epilogue == Epilogue::kGated);
+  check_product(kernels, weights, num_rows, num_outputs, epilogue, num_threads, nonlinearity);
+  if (!kernels.takes_float16()) return;
+  weights.to_float16(kernels, epilogue == Epilogue::kGated);
+  check_product(kernels, weights, num_rows, num_outputs, epilogue, num_threads, nonlinearity);
+}
+
 KERNEL_TEST(a_product_is_right_at_every_row_count_and_equals_its_rows_done_alone) {
   for (int num_rows = 1; num_rows <= 20; ++num_rows) {
     check_product(kernels, num_rows, 130, 77, Epilogue(num_rows % 3), 1 + num_rows % 4);
@@ -81,17 +90,65 @@ KERNEL_TEST(every_nonlinearity_is_right_with_and_without_a_gate) {
   }
 }
 
-KERNEL_TEST(an_embedding_is_its_row_of_the_packed_table) {
-  for (const int width : {1, 37, 64}) {
-    const Weights table(kernels, 150, width, false);
-    for (int token = 0; token < 150; ++token) {
-      Matrix output(1, width, 4);
-      kernels.embed(table.packed, token, output.rows().row<float>(0));
-      for (int column = 0; column < round_up(width, kStripWidth); ++column) {
-        CHECK(output.at(0, column) == (column < width ? table.plain[token * width + column] : 0));
-      }
+void check_embeddings(const Kernels& kernels, const PackedMatrix& table,
+                      const std::vector<float>& expected) {
+  const int width = table.num_inputs;
+  for (int token = 0; token < int(expected.size()) / width; ++token) {
+    Matrix output(1, width, 4);
+    kernels.embed(table, token, output.rows().row<float>(0));
+    for (int column = 0; column < round_up(width, kStripWidth); ++column) {
+      CHECK(output.at(0, column) == (column < width ? expected[token * width + column] : 0),
+            "token %d, column %d: %a", token, column, output.at(0, column));
     }
   }
+}
+
+KERNEL_TEST(an_embedding_is_its_row_of_the_packed_table) {
+  for (const int width : {1, 37, 64}) {
+    Weights table(kernels, 150, width, false);
+    check_embeddings(kernels, table.packed, table.plain);
+    if (!kernels.takes_float16()) continue;
+    table.to_float16(kernels, false);
+    check_embeddings(kernels, table.packed, table.plain);
+  }
+}
+
+KERNEL_TEST(every_finite_float16_is_kept_as_it_is) {
+  if (!kernels.takes_float16()) return;
+  Weights table(kernels, 62, 1024, false);
+  table.to_float16(kernels, false);
+  std::vector<uint16_t> stored;
+  std::vector<float> expected;
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    if (exponent == 31) continue;
+    const double size = std::ldexp(fraction + 1024 * (exponent > 0), std::max(exponent, 1) - 25);
+    stored.push_back(uint16_t(bits));
+    expected.push_back(float(bits >> 15 ? -size : size));
+  }
+  pack_rows(kernels, stored.data(), {0, 62, {}}, table.packed);
+  check_embeddings(kernels, table.packed, expected);
+}
+
+KERNEL_TEST(floats_of_any_size_are_rounded_to_the_nearest_float16_of_their_row_s_scale) {
+  if (!kernels.takes_float16()) return;
+  constexpr int kRows = 40, kWidth = 333;
+  Weights table(kernels, kRows, kWidth, false);
+  table.to_float16(kernels, false);
+  std::mt19937 random(5);
+  std::vector<float> stored, expected;
+  for (int row = 0; row < kRows; ++row) {
+    const float scale = row == 0 ? 0 : std::ldexp(1.0f, 4 * row - 80);
+    for (int column = 0; column < kWidth; ++column) {
+      // 13 bits make many ties, and 45 octaves reach past the subnormals.
+      const float size = std::ldexp(float(random() % 8192), 3 - int(random() % 45));
+      const float value = column == 7 * row ? 65535.0f : random() % 2 ? size : -size;
+      stored.push_back(value * scale);
+      expected.push_back(rounded_to_float16(value / 2) * 2 * scale);
+    }
+  }
+  pack_floats(kernels, stored.data(), {0, kRows, {}}, table.packed);
+  check_embeddings(kernels, table.packed, expected);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Random bf16 weights and nonlinearities, both as the kernels take them and in plain form.
+// Random weights of 16 bits and nonlinearities, both as the kernels take them and in plain form.
 #pragma once
 
 #include <numbers>
@@ -40,6 +40,19 @@ struct Weights {
       for (int row = 0; row < num_outputs; ++row) {
         bias[placement.output_of(row)] = plain_bias[part * num_outputs + row];
       }
+    }
+  }
+
+  // Gives the weights the bits that float16 has more, and packs them so.
+  void to_float16(const Kernels& kernels, bool gated) {
+    for (float& value : plain) value = rounded_to_float16(value * 1.37f);
+    packed.format.is_float16 = true;
+    words.assign(size_t(packed.num_panels) * packed.num_lines() * kPanelWidth, 0);
+    packed.words = words.data();
+    const int num_outputs = int(plain_bias.size()) / (1 + gated);
+    for (int part = 0; part <= int(gated); ++part) {
+      const float* rows = plain.data() + size_t(part) * num_outputs * num_inputs;
+      pack_floats(kernels, rows, {0, num_outputs, {part * kPanelWidth / 2, gated}}, packed);
     }
   }
 

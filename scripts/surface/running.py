@@ -26,6 +26,7 @@ SHAPES = {
     "num_key_value_heads": 5,
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
+    "dtype": "bfloat16",
 }
 TINY = {"vocab_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 # Whatever else would make the choices depend on the machine.

@@ -68,11 +68,6 @@ class TestTensors:
         build(tmp_path)
         assert caplog.messages == []
 
-    @pytest.mark.parametrize(("dtype", "label"), [("float16", "fp16"), ("float32", "fp32")])
-    def test_rounding_gets_one_notice(self, tmp_path, caplog, dtype, label):
-        build(write_checkpoint(tmp_path, dtype=dtype, shards=3))
-        assert caplog.messages == [f"{tmp_path} has {label} weights, which are rounded to bf16."]
-
     @pytest.mark.parametrize("names", [["model.embed_tokens", "lm_head"], ["lm_head"]])
     def test_tied_embeddings_are_stored_once_however_they_were_saved(self, tmp_path, names):
         tensors = read_tensors(write_checkpoint(tmp_path, tie_word_embeddings=True))

@@ -280,6 +280,7 @@ def test_a_checkpoint_of_the_bare_model_gives_the_same_answer(
 # Settings, and the error that they may give at the median position.
 FORMATS = {
     "bf16": ({}, TOLERANCE),
+    "float16": ({"dtype": "float16"}, TOLERANCE / 5),
     "int8": ({"quantization": "int8", "kv_cache_dtype": "int8"}, 0.2),
     "int4": ({"quantization": "int4"}, 0.9),
 }

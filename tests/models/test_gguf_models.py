@@ -125,7 +125,7 @@ def test_llm_takes_all_that_it_needs_from_the_file(tiny_llama, tmp_path):
     [
         (Type.Q4_0, {"quantization": "int8"}, "100% of its weights in 2 to 6 bits"),
         (Type.Q4_0, {"load_format": "dummy"}, "dummy weights are bf16"),
-        (Type.F16, {}, "F16 weights, which are rounded to bf16"),
+        (Type.F16, {}, ""),
         (Type.Q8_0, {"quantization": "int4"}, ""),
         (Type.Q4_0, {}, ""),
         (Type.Q4_1, {}, ""),

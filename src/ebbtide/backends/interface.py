@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from ebbtide.config.choices import Choice, derived
+from ebbtide.config.choices import Choice
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.config.presets import Machine
@@ -21,8 +21,6 @@ from ebbtide.request import AdapterRef
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.cache import BlockStore
 from ebbtide.types.errors import SettingsError
-
-BFLOAT16 = derived("bfloat16", "models run in it, whatever they are stored in")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from ebbtide.platform.system import default_num_threads
 from ebbtide.tokenizer.tokenizer import tokenizer_source
 from ebbtide.weights import layout
 from ebbtide.weights.content import file_digest
+from ebbtide.weights.dtype import expected_dtype
 from ebbtide.weights.files import ModelFiles, locate_model
 from ebbtide.weights.gguf.model import GgufModel
 
@@ -34,17 +35,17 @@ _NOT_COMPARED = (
     # These change only speed, or where files are kept.
     *("download_dir", "quantization_cache_dir", "enforce_eager", "max_seq_len_to_capture"),
 )
-_SAME_FORMAT = {"auto": "bfloat16", "half": "float16"}
 
 
-def describe_settings(settings: ServeSettings) -> dict[str, Any]:
+def describe_settings(files: ModelFiles, settings: ServeSettings) -> dict[str, Any]:
     """By name, as JSON would give them back."""
     [engine] = settings.models
     values = public_values(engine.model) | public_values(engine.text)
     values = {name: value for name, value in values.items() if name not in _NOT_COMPARED}
     values |= {name: getattr(settings.server, name) for name in REPLY_SETTINGS}
-    for name in ("dtype", "kv_cache_dtype"):
-        values[name] = _SAME_FORMAT.get(values[name], values[name])
+    values["dtype"] = expected_dtype(files, engine.model)
+    if values["kv_cache_dtype"] == "auto":
+        values["kv_cache_dtype"] = values["dtype"]
     values["served_model_name"] = engine.names
     values["tensor_parallel_size"] = engine.parallel.tensor_parallel_size
     values[ISA_VARIABLE] = os.environ.get(ISA_VARIABLE, "").strip().lower() or None

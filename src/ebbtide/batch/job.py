@@ -57,7 +57,7 @@ class BatchJob:
             started=datetime.now(),
             input_digest=source.digest,
             model=self._model,
-            settings=describe_settings(settings),
+            settings=describe_settings(files, settings),
         )
         self.requests: Iterator[BatchRequest] = source.requests()
         self.seed = engine.model.seed

@@ -49,7 +49,7 @@ BENCHMARKS = Menu(
         ),
         "latency": Command("Time one batch from start to end.", "ebbtide.bench.offline.latency"),
         "quality": Command(
-            "Compare a number format with bf16: perplexity, KL divergence, best token.",
+            "Compare a number format with 16 bits: perplexity, KL divergence, best token.",
             "ebbtide.bench.offline.quality",
         ),
         "serve": Command(

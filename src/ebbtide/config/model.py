@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, cast, get_args
 from ebbtide.config.declare import setting
 from ebbtide.config.parsing.checking import notice
 from ebbtide.config.parsing.values import parse_int, parse_text
+from ebbtide.types.arrays import Dtype
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -106,8 +107,8 @@ class ModelSettings:
     )
     dtype: Literal["auto", "bfloat16", "half", "float16", "float", "float32"] = setting(
         "auto",
-        "Models run in bfloat16. A GPU also takes float16, which on the CPU gets a notice. float32 "
-        "is refused.",
+        "The type of the weights and the KV cache. On the CPU, `auto` is float16 for an "
+        "unquantised checkpoint in fp16 or fp32, and otherwise bfloat16. float32 is refused.",
     )
     quantization: Literal[Quantization, QuantizationMethod] | None = setting(
         None,
@@ -162,6 +163,13 @@ class ModelSettings:
     def rounding(self) -> Quantization | None:
         """What `quantization` asks the loader to do."""
         return self.quantization if self.quantization in ("int8", "int4") else None
+
+    @property
+    def asked_dtype(self) -> Dtype | None:
+        """None for `auto`."""
+        if self.dtype == "auto":
+            return None
+        return "bfloat16" if self.dtype == "bfloat16" else "float16"
 
     def __post_init__(self) -> None:
         if self.dtype in ("float", "float32"):

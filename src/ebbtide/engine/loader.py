@@ -37,6 +37,7 @@ from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter, index_bytes
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
+from ebbtide.weights.dtype import choose_dtype
 from ebbtide.weights.files import ModelFiles, locate_again, stamps_of_tokenizer
 from ebbtide.weights.watch import FileWatch, have_same_content
 
@@ -99,7 +100,10 @@ class ModelLoader:
         self._adapter_room: int | None = None
         self.choices: dict[str, Choice] = {}
         defaults = backend.hardware.defaults(settings)
-        self.model, self.speculation = build_for_drafts(files, settings)
+        if settings.model.dtype == "auto" and "dtype" not in defaults:
+            defaults["dtype"] = choose_dtype(files, settings.model)
+        chosen = with_values(settings, values_of(defaults))
+        self.model, self.speculation = build_for_drafts(files, chosen)
         self.choose(defaults)
 
     def choose(self, choices: Mapping[str, Choice]) -> None:

@@ -15,6 +15,7 @@ from ebbtide.models.registry import entry_for_config, entry_for_gguf
 from ebbtide.ops import Model
 from ebbtide.weights.checkpoint import Checkpoint, SafetensorsCheckpoint
 from ebbtide.weights.config_file import merged_config
+from ebbtide.weights.dtype import choose_dtype, rounding_notices
 from ebbtide.weights.dummy import DummyCheckpoint
 from ebbtide.weights.files import ModelFiles, locate_model
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
@@ -39,13 +40,15 @@ def build_model(files: ModelFiles, settings: ModelSettings, *, mtp: bool = False
     A model that was located without its weights can be sized, but not loaded. With `mtp`, it gets
     the pass of its multi-token prediction head, if it has one.
     """
-    spec, notices = read_spec(files, settings)
+    rounded = rounding_notices(files, settings)
+    dtype = settings.asked_dtype or choose_dtype(files, settings).value
+    spec, notices = read_spec(files, replace(settings, dtype=dtype))
     if files.gguf is not None:
         notices += format_notices(files.gguf, settings)
-    for notice in notices:
+    for notice in notices + rounded:
         logger.warning("%s", notice)
     checkpoint = _open_checkpoint(files, settings)
-    return replace(spec.trace(checkpoint, mtp), weight_files=files.weight_files)
+    return replace(spec.trace(checkpoint, mtp), weight_files=files.weight_files, dtype=dtype)
 
 
 def _open_checkpoint(files: ModelFiles, settings: ModelSettings) -> Checkpoint:

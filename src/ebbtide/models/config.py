@@ -111,7 +111,9 @@ class Config(Fields):
         if self.num_heads % self.num_kv_heads:
             expected = f"a divisor of num_attention_heads, which is {self.num_heads}"
             raise self.wrong("num_key_value_heads", expected)
-        self._kv_dtype: KvDtype = "int8" if settings.kv_cache_dtype == "int8" else "bfloat16"
+        self._kv_dtype: KvDtype = settings.asked_dtype or "bfloat16"
+        if settings.kv_cache_dtype != "auto":
+            self._kv_dtype = settings.kv_cache_dtype
 
     def width(self, key: str, default: int | None = None) -> int:
         return self.integer(key, 1, MAX_WIDTH, default)

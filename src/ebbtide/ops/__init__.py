@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from ebbtide.ops.trace import HiddenInput, Op
-from ebbtide.types.arrays import BoolArray
+from ebbtide.types.arrays import BoolArray, Dtype
 from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
 from ebbtide.types.sizes import round_up
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
@@ -29,6 +29,7 @@ class Model:
     # output head and the cache groups. Its row at a position takes the token there and, as its
     # `HiddenInput`, the `HiddenOutput` of the position before, and guesses the next token.
     mtp_ops: Sequence[Op] = ()
+    dtype: Dtype = "bfloat16"
 
     @property
     def kv_specs(self) -> list[KvSpec]:

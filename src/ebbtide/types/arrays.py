@@ -1,6 +1,6 @@
 """Names for the NumPy arrays that cross package boundaries."""
 
-from typing import TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,3 +12,8 @@ BoolArray: TypeAlias = NDArray[np.bool_]
 ByteArray: TypeAlias = NDArray[np.uint8]
 # NumPy has no bfloat16 of its own, so the values travel as their bit patterns.
 Bf16Array: TypeAlias = NDArray[np.uint16]
+# Values that no reader has rounded: a `Bf16Array`, or of float16 or float32.
+ExactArray: TypeAlias = NDArray[Any]
+
+# The 16-bit type of a model's weights, where they are not integers.
+Dtype: TypeAlias = Literal["bfloat16", "float16"]

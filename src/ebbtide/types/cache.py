@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Protocol, Self, TypeAlias
 
-from ebbtide.types.arrays import ByteArray, Int32Array
+from ebbtide.types.arrays import ByteArray, Dtype, Int32Array
 
-KvDtype: TypeAlias = Literal["bfloat16", "int8"]
+KvDtype: TypeAlias = Literal[Dtype, "int8"]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from ebbtide.weights.views import transposed
 
 logger = logging.getLogger(__name__)
 
-_ROUNDED_TYPES = {"F16": "fp16", "F32": "fp32"}
 # Older checkpoints saved these tables, which follow from the config.
 _DERIVED = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
 _COMPARED_ROWS = 256
@@ -145,13 +144,6 @@ class SafetensorsCheckpoint(StoredCheckpoint):
         tensors = by_name(each for path in paths for each in open_safetensors(path).values())
         super().__init__(model, tensors, "its config.json")
         self.pass_over(_DERIVED)
-        self._claimed_types: set[str] = set()
-
-    def take(self, name: str, *shape: int) -> TensorSource:
-        tensor = super().take(name, *shape)
-        if len(shape) > 1:  # a bf16 hybrid has some vectors in fp32, which are read as such
-            self._claimed_types.add(self._tensors[name].type.name)
-        return tensor
 
     def take_tied(self, name: str, twin: str, *shape: int) -> tuple[TensorSource, TensorSource]:
         first, last = super().take_tied(name, twin, *shape)
@@ -163,11 +155,3 @@ class SafetensorsCheckpoint(StoredCheckpoint):
         )
         logger.warning(notice, self._model, twin, name)
         return first, last
-
-    def finish(self) -> None:
-        super().finish()
-        rounded = [label for dtype, label in _ROUNDED_TYPES.items() if dtype in self._claimed_types]
-        if rounded:
-            logger.warning(
-                "%s has %s weights, which are rounded to bf16.", self._model, " and ".join(rounded)
-            )

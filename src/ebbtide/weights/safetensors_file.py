@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array
+from ebbtide.types.arrays import ExactArray
 from ebbtide.types.checks import shown
 from ebbtide.weights.damage import damaged, foreign, truncated
 from ebbtide.weights.json_files import MAX_JSON_BYTES
@@ -36,15 +36,17 @@ class _TensorInfo(msgspec.Struct):
 class SafetensorsTensor(StoredTensor):
     source: StoredFile
 
-    def read_columns(self, start: int, stop: int, columns: slice) -> Bf16Array:
-        """`read` for a matrix, with only these columns."""
+    def read_columns(self, start: int, stop: int, columns: slice, exact: bool) -> ExactArray:
+        """`read` or `read_exact` for a matrix, with only these columns."""
         row_bytes, first, end = map(
             self.type.num_bytes, (self.shape[1], columns.start, columns.stop)
         )
         if row_bytes - (end - first) < _LEAST_SKIPPED_BYTES:
-            return self.read(start, stop)[:, columns]
+            return self._checked(self._values(start, stop), exact)[:, columns]
         offsets = range(self.offset + first, self.offset + self.num_bytes, row_bytes)[start:stop]
-        return self._as_bf16(self.source.read_runs(offsets, end - first).view(self.type.block))
+        return self._checked(
+            self.source.read_runs(offsets, end - first).view(self.type.block), exact
+        )
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:

@@ -13,16 +13,15 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
+from ebbtide.types.arrays import Bf16Array, ByteArray, ExactArray, Float32Array
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import GroupFormat
 from ebbtide.weights.content import Stamp, is_known_to_match, settled_stamp
 from ebbtide.weights.damage import changed, damaged, reading
 
-# In bf16, the NaNs of each sign follow its infinity.
-_INFINITY = 0x7F80
-_MINUS_INFINITY = 0xFF80
+# Its bits, by type. The NaNs of each sign follow its infinity.
+_INFINITY = {np.uint16: 0x7F80, np.float16: 0x7C00, np.float32: 0x7F800000}
 
 
 class Source(Protocol):
@@ -118,14 +117,14 @@ class StoredTensor:
         return self.type.num_bytes(math.prod(self.shape))
 
     def read(self, start: int, stop: int) -> Bf16Array:
-        values = self.read_bytes(start, stop).view(self.type.block)
-        return self._as_bf16(values).reshape(-1, *self.shape[1:])
+        return self._checked(self._values(start, stop), exact=False)
+
+    def read_exact(self, start: int, stop: int) -> ExactArray:
+        return self._checked(self._values(start, stop), exact=True)
 
     def read_floats(self, start: int, stop: int) -> Float32Array:
-        stored = self.read_bytes(start, stop).view(self.type.block)
-        if self.type.name == "BF16":
-            stored = (stored.astype(np.uint32) << 16).view(np.float32)
-        return stored.astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
+        """As the file has them, finite or not."""
+        return as_floats(self._stored(start, stop))
 
     def read_bytes(self, start: int, stop: int) -> ByteArray:
         """Returns [rows, bytes of a row]."""
@@ -133,8 +132,14 @@ class StoredTensor:
         data = self.source.read(self.offset + rows.start * row_bytes, len(rows) * row_bytes)
         return data.reshape(-1, row_bytes)
 
-    def _as_bf16(self, values: np.typing.NDArray[Any]) -> Bf16Array:
-        if values.dtype != np.uint16:
+    def _values(self, start: int, stop: int) -> ExactArray:
+        return self._stored(start, stop)
+
+    def _stored(self, start: int, stop: int) -> ExactArray:
+        return self.read_bytes(start, stop).view(self.type.block).reshape(-1, *self.shape[1:])
+
+    def _checked(self, values: ExactArray, exact: bool) -> ExactArray:
+        if not exact and values.dtype != np.uint16:
             import ml_dtypes  # only here: most checkpoints are spared its import
 
             values = values.astype(ml_dtypes.bfloat16).view(np.uint16)
@@ -158,10 +163,18 @@ def by_name(tensors: Iterable[T]) -> dict[str, T]:
     return found
 
 
-def check_finite(weights: Bf16Array, file: str, tensor: str) -> Bf16Array:
+def as_floats(values: ExactArray) -> Float32Array:
+    if values.dtype == np.uint16:
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+def check_finite(weights: ExactArray, file: str, tensor: str) -> ExactArray:
     """Returns `weights`. One that is not finite can make every logit NaN, and every token 0."""
-    highest_positive = weights.view(np.int16).max(initial=0)
-    if highest_positive >= _INFINITY or weights.max(initial=0) >= _MINUS_INFINITY:
+    infinity, size = _INFINITY[weights.dtype.type], weights.itemsize
+    highest_positive = int(weights.view(f"i{size}").max(initial=0))
+    highest_negative = int(weights.view(f"u{size}").max(initial=0)) - (1 << 8 * size - 1)
+    if max(highest_positive, highest_negative) >= infinity:
         raise ModelLoadError(
             f"{file} has NaN or infinity in tensor {shown(tensor)}. Download it again, or export "
             "the model again if it is your own."

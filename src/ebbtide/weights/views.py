@@ -2,14 +2,15 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ebbtide.types.arrays import Bf16Array, Float32Array, Int64Array
+from ebbtide.types.arrays import Bf16Array, ExactArray, Float32Array, Int64Array
 from ebbtide.types.quantized import (
     BLOCK_INPUTS,
     GroupedRows,
@@ -20,6 +21,7 @@ from ebbtide.types.quantized import (
     is_grouped,
 )
 from ebbtide.weights.safetensors_file import SafetensorsTensor
+from ebbtide.weights.stored import StoredTensor, as_floats
 
 # Any row of a transposed matrix takes a pass over the whole stored one. So a pass gathers this many
 # weights (8 MiB), and the thread's next reads are served from them.
@@ -29,6 +31,7 @@ _ROWS_PER_READ = 64
 _CUT_WEIGHTS = 128 << 10
 _thread = threading.local()
 _Value = TypeVar("_Value", bound=np.generic)
+_Reader: TypeAlias = Callable[[TensorSource, int, int], ExactArray]
 
 
 def rows_of(source: TensorSource, start: int, stop: int) -> TensorSource:
@@ -64,7 +67,7 @@ def columns_of(matrix: TensorSource, start: int, stop: int) -> TensorSource:
 
 def column_runs(matrix: TensorSource, starts: Sequence[int], size: int) -> TensorSource:
     """`size` columns from each of `starts`. They are a `GroupedSource` if they are whole groups."""
-    view = _Columns
+    view: type[_Columns] = _Columns
     if is_grouped(matrix) and matrix.group_format.order is None:
         is_whole = math.gcd(size, *starts) % matrix.group_format.group_size == 0
         view = _GroupedColumns if is_whole else _Columns
@@ -108,11 +111,19 @@ def selection_of(view: TensorSource) -> Selection:
     return inner._replace(columns=inner.columns[chosen])
 
 
-def read_floats(source: TensorSource, start: int, stop: int) -> Float32Array:
+def read_bf16(source: TensorSource, start: int, stop: int) -> Bf16Array:
+    return source.read(start, stop)
+
+
+def read_exact(source: TensorSource, start: int, stop: int) -> ExactArray:
     """Rows [start:stop], with all the precision that the file has, if `source` can give it."""
-    if hasattr(source, "read_floats"):
-        return cast(Float32Array, source.read_floats(start, stop))
-    return (source.read(start, stop).astype(np.uint32) << np.uint32(16)).view(np.float32)
+    if isinstance(source, StoredTensor | _View):
+        return source.read_exact(start, stop)
+    return source.read(start, stop)
+
+
+def read_floats(source: TensorSource, start: int, stop: int) -> Float32Array:
+    return as_floats(read_exact(source, start, stop))
 
 
 def scheme_of(source: TensorSource) -> NamedScheme | None:
@@ -154,8 +165,20 @@ class InMemory:
         return self.values[start:stop].copy()
 
 
+class _View(ABC):
+    def read(self, start: int, stop: int) -> Bf16Array:
+        return self._read(read_bf16, start, stop)
+
+    def read_exact(self, start: int, stop: int) -> ExactArray:
+        return self._read(read_exact, start, stop)
+
+    @abstractmethod
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
+        """Gets its source's rows with `read`."""
+
+
 @dataclass(frozen=True, eq=False)
-class _Part:
+class _Part(_View):
     source: TensorSource
     starts: Sequence[int]  # of its runs of rows or of columns
     size: int  # of each run
@@ -168,12 +191,8 @@ class _Part:
 
 
 class _Rows(_Part):
-    def read(self, start: int, stop: int) -> Bf16Array:
-        return _joined([self.source.read(*run) for run in self._in_source(start, stop)])
-
-    def read_floats(self, start: int, stop: int) -> Float32Array:
-        runs = self._in_source(start, stop)
-        return _joined([read_floats(self.source, *run) for run in runs])
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
+        return _joined([read(self.source, *run) for run in self._in_source(start, stop)])
 
     def _in_source(self, start: int, stop: int) -> list[tuple[int, int]]:
         """At least one run, though it may be empty."""
@@ -196,8 +215,8 @@ class _GroupedRows(_Rows):
 class _AlternateRows(_Part):
     """Its one start is 0 or 1. It reads the rows between its own too, to make a single read."""
 
-    def read(self, start: int, stop: int) -> Bf16Array:
-        return self._chosen(self.source.read(2 * start, 2 * stop))
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
+        return self._chosen(read(self.source, 2 * start, 2 * stop))
 
     def _chosen(self, rows: NDArray[_Value]) -> NDArray[_Value]:
         return np.ascontiguousarray(rows[self.starts[0] :: 2])
@@ -214,13 +233,13 @@ class _GroupedAlternateRows(_AlternateRows):
 
 
 @dataclass(frozen=True, eq=False)
-class _Vector:
+class _Vector(_View):
     matrix: TensorSource
     row: int
     shape: tuple[int, ...]
 
-    def read(self, start: int, stop: int) -> Bf16Array:
-        return self.matrix.read(self.row, self.row + 1)[0, start:stop]
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
+        return read(self.matrix, self.row, self.row + 1)[0, start:stop]
 
 
 def _joined(parts: Sequence[NDArray[_Value]]) -> NDArray[_Value]:
@@ -241,13 +260,16 @@ def _stacked(parts: Sequence[GroupedRows]) -> GroupedRows:
 
 
 class _Columns(_Part):
-    def read(self, start: int, stop: int) -> Bf16Array:
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
         source, runs = self.source, self._runs(start, stop)
         if isinstance(source, SafetensorsTensor) and len(self.starts) == 1:
             columns = slice(self.starts[0], self.starts[0] + self.size)
-            parts = [np.ascontiguousarray(source.read_columns(*run, columns)) for run in runs]
+            exact = read is read_exact
+            parts = [
+                np.ascontiguousarray(source.read_columns(*run, columns, exact)) for run in runs
+            ]
         else:
-            parts = [self._chosen(source.read(*run)) for run in runs]
+            parts = [self._chosen(read(source, *run)) for run in runs]
         return _joined(parts)
 
     def _chosen(self, rows: NDArray[_Value], group_size: int = 1) -> NDArray[_Value]:
@@ -289,51 +311,55 @@ class _GroupedColumns(_Columns):
 
 
 @dataclass(frozen=True, eq=False)
-class _Transposed:
+class _Transposed(_View):
     source: TensorSource
     shape: tuple[int, ...]
 
-    def read(self, start: int, stop: int) -> Bf16Array:
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
         start, stop, _ = slice(start, stop).indices(self.shape[0])
         band: _Band | None = getattr(_thread, "band", None)
-        if band is None or band.matrix is not self or not band.start <= start <= stop <= band.stop:
+        if (
+            band is None
+            or band.origin != (self, read)
+            or not band.start <= start <= stop <= band.stop
+        ):
             band = _thread.band = None  # so that two are never held at once
-            band = self._gather(start, max(stop - start, 1))
+            band = self._gather(read, start, max(stop - start, 1))
         # A reader that has come to the band's end has no more use for it.
         _thread.band = band if stop < band.stop else None
         return np.ascontiguousarray(band.rows[start - band.start : stop - band.start])
 
-    def _gather(self, start: int, rows_per_read: int) -> "_Band":
+    def _gather(self, read: _Reader, start: int, rows_per_read: int) -> "_Band":
         num_rows, width = self.shape
         num_reads = max(_BAND_WEIGHTS // (width * rows_per_read), 1)
         stop = min(start + num_reads * rows_per_read, num_rows)
-        rows = np.empty((stop - start, width), np.uint16)
+        rows = np.empty((stop - start, width), read(self.source, 0, 1).dtype)
         for first in range(0, width, _ROWS_PER_READ):
             last = min(first + _ROWS_PER_READ, width)
-            rows[:, first:last] = self.source.read(first, last)[:, start:stop].T
-        return _Band(self, start, stop, rows)
+            rows[:, first:last] = read(self.source, first, last)[:, start:stop].T
+        return _Band((self, read), start, stop, rows)
 
 
 @dataclass(frozen=True, eq=False)
-class _EachTransposed:
+class _EachTransposed(_View):
     source: TensorSource
     shape: tuple[int, ...]
 
-    def read(self, start: int, stop: int) -> Bf16Array:
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
         start, stop, _ = slice(start, stop).indices(self.shape[0])
         height, width = self.source.shape[1], self.shape[1]  # of one transpose
-        rows = np.empty((max(stop - start, 0), width), np.uint16)
+        rows = np.empty((max(stop - start, 0), width), read(self.source, 0, 1).dtype)
         for index in range(start // height, -(-stop // height)):
             top = index * height
             first, end = max(start, top), min(stop, top + height)
-            matrix = self.source.read(index * width, (index + 1) * width)
+            matrix = read(self.source, index * width, (index + 1) * width)
             rows[first - start : end - start] = matrix.T[first - top : end - top]
         return rows
 
 
 @dataclass(frozen=True)
 class _Band:
-    matrix: _Transposed
+    origin: tuple[_Transposed, _Reader]
     start: int
     stop: int
-    rows: Bf16Array
+    rows: ExactArray

@@ -10,7 +10,6 @@ from ebbtide.backends.cpu.packed_cache import origin_of
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.backends.cpu.threads import Threads
 from ebbtide.backends.interface import (
-    BFLOAT16,
     AdapterStore,
     Backend,
     Footprint,
@@ -82,16 +81,12 @@ class CpuHardware(Hardware):
     def defaults(self, settings: EngineSettings) -> dict[str, Choice]:
         if settings.budget.host_memory_limit is not None:
             raise SettingsError("--host-memory-limit is for a GPU. On the CPU, use --memory-limit.")
-        if settings.model.dtype in ("half", "float16"):
-            settings.notice("dtype", "on the CPU, models run in bfloat16")
         for name in ("enforce_eager", "max_seq_len_to_capture"):
             if getattr(settings.model, name):
                 settings.notice(name, "on the CPU there are no CUDA graphs")
         chosen = {}
         if settings.device.device == "auto":
             chosen["device"] = derived("cpu", "no GPU can be used")
-        if settings.model.dtype != "bfloat16":
-            chosen["dtype"] = BFLOAT16
         chosen |= self._thread_choices(settings) | self._kv_choices(settings)
         if settings.scheduler.leaves_token_budget_open:
             reason = "long enough for prompts to run at full speed on a CPU"

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from ebbtide._kernels import WeightFormat
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import Linear, Role
+from ebbtide.types.arrays import Dtype
 from ebbtide.types.quantized import GroupFormat, TensorSource, is_grouped
 from ebbtide.weights.views import scheme_of
 
-BF16 = WeightFormat(bits=16)
+FLOATS = {"bfloat16": WeightFormat(bits=16), "float16": WeightFormat.float16()}
 INT8 = WeightFormat(bits=8, rotated=True)
 _FOUR_BITS = WeightFormat(bits=4, group_size=32, rotated=True)
 _FIVE_BITS = WeightFormat(bits=5, group_size=32, rotated=True)
@@ -27,11 +28,11 @@ def is_quantized(source: TensorSource) -> bool:
 
 
 def format_of(
-    weight: Linear, parts: Sequence[TensorSource], quantization: Quantization | None
+    weight: Linear, parts: Sequence[TensorSource], quantization: Quantization | None, dtype: Dtype
 ) -> WeightFormat:
     """For parts of `weight` that must share a format. Integers in a file stay as they are."""
     if weight.role in UNQUANTIZED_ROLES:
-        return BF16
+        return FLOATS[dtype]
     stored = set(map(stored_format, parts))
     if len(stored) > 1:
         return INT8
@@ -50,7 +51,7 @@ def format_of(
         )
     if quantization == "int4":
         return _FIVE_BITS if weight.role in _SENSITIVE_ROLES else _FOUR_BITS
-    return INT8 if quantization == "int8" or any(map(is_quantized, parts)) else BF16
+    return INT8 if quantization == "int8" or any(map(is_quantized, parts)) else FLOATS[dtype]
 
 
 def keeps_codes(weight_format: WeightFormat) -> bool:

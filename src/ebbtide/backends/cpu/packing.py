@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
+
 from ebbtide._kernels import (
     PANEL_WIDTH,
     STRIP_WIDTH,
@@ -30,9 +32,11 @@ from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import Linear, Norm, Parameter, Weight
+from ebbtide.types.arrays import Dtype, ExactArray
 from ebbtide.types.quantized import InputOrder, TensorSource, is_grouped
 from ebbtide.types.sizes import round_up
-from ebbtide.weights.views import reading_bytes, scheme_of
+from ebbtide.weights.stored import as_floats
+from ebbtide.weights.views import read_exact, reading_bytes, scheme_of
 
 # Read at a time: little enough to be packed while it is still in the CPU's cache.
 _READ_BYTES = 256 << 10
@@ -40,7 +44,7 @@ _READ_BYTES = 256 << 10
 _JOB_BYTES = 16 << 20
 # Unless it quantises, loading is bound by memory, not by cores, well before this many.
 _MAX_COPYING_THREADS = 8
-# A thread's source rows: float32 in the file, and their bf16 copy.
+# A thread's source rows: float32 in the file, and their copy in 16 bits.
 _SOURCE_BYTES_PER_WEIGHT = 6
 # Quantising that takes each thread more CPU time is kept on disk. Waiting for a slow disk or a busy
 # machine does not count, since the kept copy would wait as long.
@@ -88,15 +92,17 @@ class PackedWeights:
         quantization: Quantization | None = None,
         origin: Origin | None = None,
         node_pages: NodePages | None = None,
+        dtype: Dtype = "bfloat16",
     ) -> None:
         self._kernels = kernels
         self._max_threads = num_threads
         self._quantization = quantization
         self._origin = origin
         self._node_pages = node_pages
+        self._dtype = dtype
         self._arena = Arena()
         self._matrices: dict[Linear, list[_Matrix]] = {}
-        self.vectors = Vectors(self._arena)
+        self.vectors = Vectors(self._arena, dtype)
 
     @property
     def resident_bytes(self) -> int:
@@ -107,11 +113,12 @@ class PackedWeights:
         """What `load` needs besides, while it runs."""
         largest_read = max(each.rows_per_read * each.num_inputs for each in self._all_matrices())
         held = max(reading_bytes(part) for each in self._all_matrices() for part in each.parts)
-        return self._num_threads * (largest_read * _SOURCE_BYTES_PER_WEIGHT + held)
+        num_bytes = self._num_threads * (largest_read * _SOURCE_BYTES_PER_WEIGHT + held)
+        return 2 * num_bytes if self._dtype == "float16" else num_bytes  # rows are held unrounded
 
     @property
     def quantized_row_bytes(self) -> int:
-        """The most that one row of inputs takes as integers, or 0 if all the weights are bf16."""
+        """The most that one row of inputs takes as integers, or 0 if no weights are integers."""
         strides = [each.format.input_stride(each.num_inputs) for each in self._integer_matrices()]
         return max(strides, default=0)
 
@@ -187,7 +194,7 @@ class PackedWeights:
                 num_outputs += part.shape[0]
         num_outputs = round_up(num_outputs, PANEL_WIDTH)
         num_inputs = parts[0].shape[1]
-        weight_format = format_of(weight, parts, self._quantization)
+        weight_format = format_of(weight, parts, self._quantization, self._dtype)
         stored = stored_format(parts[0]) if keeps_codes(weight_format) else None
         order = stored.order if stored else None
         return _Matrix(
@@ -248,7 +255,9 @@ class PackedWeights:
             )
             for each in self._all_matrices()
         ]
-        return hashlib.sha256(repr((self._kernels.name, description)).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((self._kernels.name, self._dtype, description)).encode()
+        ).hexdigest()
 
     def _packing_jobs(self) -> Iterator[Callable[[], None]]:
         for matrix in self._all_matrices():
@@ -272,6 +281,9 @@ class PackedWeights:
         step = matrix.rows_per_read
         for first in range(start, stop, step):
             end = min(first + step, stop)
+            if matrix.format.is_float16:
+                self._pack_float16(packed, read_exact(source, first, end), first, placement)
+                continue
             if grouped is None:
                 packed.pack(self._kernels, source.read(first, end), first, placement)
                 continue
@@ -285,6 +297,14 @@ class PackedWeights:
                 packed.pack_groups(
                     rows.codes, rows.scales, rows.offsets, rows.units, first, placement
                 )
+
+    def _pack_float16(
+        self, packed: PackedMatrix, rows: ExactArray, first: int, placement: Placement
+    ) -> None:
+        if rows.dtype == np.float16:
+            packed.pack(self._kernels, rows.view(np.uint16), first, placement)
+        else:
+            packed.pack_floats(self._kernels, as_floats(rows), first, placement)
 
 
 def _cpu_seconds_of(job: Callable[[], None]) -> float:

@@ -62,7 +62,7 @@ class Recording:
     ) -> None:
         self._ops = (*model.ops, *model.mtp_ops)
         self._first_of_mtp = len(model.ops)
-        self._activation_bytes = kernels.activation_bytes
+        self._kernels = kernels
         self._weights = weights
         self._block_size = block_size
         self._buffers: list[Buffer] = []
@@ -126,7 +126,7 @@ class Recording:
         """Gives the op its weights and buffers. Only one that needs scratch has a case here."""
 
         def new_buffer(width: int, holds_activations: bool = False) -> Buffer:
-            element_bytes = self._activation_bytes if holds_activations else _FLOAT_BYTES
+            element_bytes = self._kernels.activation_bytes if holds_activations else _FLOAT_BYTES
             buffer = Buffer(width, holds_activations, element_bytes, index, index)
             if width:
                 self._buffers.append(buffer)
@@ -272,6 +272,8 @@ class Recording:
     ) -> None:
         angles = self._emit_angles(program, index, op.rope)
         layer = attention_layer(op, self._weights.vectors, self._block_size)
+        if op.cache.dtype == "float16":
+            layer.store_float16(self._kernels)
         which_rows = op.outputs_only, op.qkv.outputs_only
         program.add_attention(layer, op.group, op.layer, qkv, angles, out, *which_rows)
 
@@ -284,6 +286,8 @@ class Recording:
         latents, wave_rows = self._rows(self._results[op.latents]), floats.num_rows(self._max_rows)
         latent.set_rows(latents, self._rows(floats), self._rows(activations), wave_rows)
         layer = latent.attention_layer(self._block_size, op.cache.element_bytes, op.scale)
+        if op.cache.dtype == "float16":
+            layer.store_float16(self._kernels)
         place = op.group, op.layer
         program.add_latent_attention(layer, latent, *place, queries, angles, out, op.outputs_only)
 

@@ -65,13 +65,13 @@ class CpuRunner:
     ) -> None:
         if shape.block_size % STRIP_WIDTH:
             raise ValueError(f"block size {shape.block_size} is no multiple of {STRIP_WIDTH}")
-        self._kernels = choose_kernels()
+        self._kernels = choose_kernels(model.dtype)
         self._pool = pool
         self._shape = shape
         self._model = model
         self._vocab_size = model.vocab_size
         self._weights = PackedWeights(
-            self._kernels, pool.num_threads, quantization, origin, node_pages
+            self._kernels, pool.num_threads, quantization, origin, node_pages, model.dtype
         )
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
         self._tables = UnloadedTables(model.ops, tp_group is None or tp_group.rank == 0)

@@ -9,10 +9,11 @@ import numpy as np
 from ebbtide._kernels import PANEL_WIDTH, Placement
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.ops.weights import Norm, Parameter
-from ebbtide.types.arrays import Float32Array
+from ebbtide.types.arrays import Dtype, Float32Array
 from ebbtide.types.quantized import TensorSource
 from ebbtide.types.sizes import round_up
-from ebbtide.weights.views import read_floats
+from ebbtide.weights.stored import as_floats
+from ebbtide.weights.views import read_bf16, read_exact, read_floats
 
 _FLOAT_BYTES = 4
 
@@ -28,8 +29,9 @@ class _Vector:
 class Vectors:
     """They share the matrices' arena. Nothing is read or touched before `load`."""
 
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Arena, dtype: Dtype) -> None:
         self._arena = arena
+        self._read = read_exact if dtype == "float16" else read_bf16
         self._vectors: list[_Vector] = []
         self._norm_offsets: dict[Norm, list[int]] = {}
         self._parameter_offsets: dict[Parameter, int] = {}
@@ -75,8 +77,7 @@ class Vectors:
             self._arena.memory[offset:].view(np.float32)[: len(values)] = values
         for vector in self._vectors:
             size = vector.source.shape[0]
-            bits = vector.source.read(0, size).astype(np.uint32) << np.uint32(16)
-            values = bits.view(np.float32) + np.float32(vector.addend)
+            values = as_floats(self._read(vector.source, 0, size)) + np.float32(vector.addend)
             floats = self._arena.memory[vector.offset :].view(np.float32)
             if vector.placement is None:
                 floats[:size] = values
@@ -91,7 +92,4 @@ class Vectors:
 
 def _values_of(parameter: Parameter) -> Float32Array:
     values = np.concatenate([read_floats(part, 0, part.shape[0]) for part in parameter.parts])
-    if not np.isfinite(values).all():
-        for part in parameter.parts:
-            part.read(0, part.shape[0])  # which names the file and the tensor in its error
     return values if parameter.convert is None else parameter.convert(values)

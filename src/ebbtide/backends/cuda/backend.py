@@ -62,7 +62,7 @@ class CudaBackend(Backend[ManagedRunner]):
                 f"--quantization {settings.model.quantization} is not supported on a GPU, where "
                 "weights have 16 bits. Leave it out, or use --device cpu."
             )
-        is_half = settings.model.dtype in ("half", "float16")
+        is_half = settings.model.asked_dtype == "float16"
         runner = CudaRunner(
             model,
             shape,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from ebbtide.backends.interface import BFLOAT16, Hardware
+from ebbtide.backends.interface import Hardware
 from ebbtide.config.choices import Choice, derived
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings
@@ -73,7 +73,7 @@ class GpuHardware(Hardware):
         if settings.device.device == "auto":
             chosen["device"] = derived("cuda", self.name)
         if settings.model.dtype == "auto":
-            chosen["dtype"] = BFLOAT16
+            chosen["dtype"] = derived("bfloat16", "on a GPU, activations could overflow float16")
         reason = f"for a GPU of {format_bytes(self.total)}"
         is_large = self.total >= _LARGE_GPU_BYTES
         num_seqs, num_tokens = _LARGE_GPU_STEP if is_large else _SMALL_GPU_STEP

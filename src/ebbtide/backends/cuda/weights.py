@@ -15,10 +15,10 @@ from ebbtide.ops.attention import Attention
 from ebbtide.ops.experts import MoE
 from ebbtide.ops.trace import Op
 from ebbtide.ops.weights import Linear, Norm, Rope
-from ebbtide.types.arrays import Bf16Array
+from ebbtide.types.arrays import ExactArray
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import TensorSource, is_grouped
-from ebbtide.weights.views import scheme_of
+from ebbtide.weights.views import read_bf16, read_exact, scheme_of
 
 _ALIGNMENT_BYTES = 256  # cuBLAS picks its fastest kernels for pointers aligned so
 # The tensor cores' kernels need rows of logits that are a multiple of 16 bytes long.
@@ -127,10 +127,11 @@ class WeightPlan:
 
     def _fill(self, memory: torch.Tensor) -> None:
         """Threads read a few slices ahead of the copies, so the host never holds a whole tensor."""
-        reading: deque[tuple[torch.Tensor, Future[Bf16Array]]] = deque()
+        reading: deque[tuple[torch.Tensor, Future[ExactArray]]] = deque()
+        read = read_exact if self._dtype == torch.float16 else read_bf16
         with ThreadPoolExecutor(_READING_THREADS, thread_name_prefix="ebbtide-load") as threads:
             for target, source, start in self._slices(memory):
-                reading.append((target, threads.submit(source.read, start, start + len(target))))
+                reading.append((target, threads.submit(read, source, start, start + len(target))))
                 if len(reading) > _READING_THREADS:
                     _copy_slice(*reading.popleft())
             while reading:
@@ -146,8 +147,11 @@ class WeightPlan:
                     yield target[start : start + step], part, start
 
 
-def _copy_slice(target: torch.Tensor, reading: Future[Bf16Array]) -> None:
-    bits = np.require(reading.result(), requirements=["C", "W"]).view(np.int16)
-    values = torch.from_numpy(bits).view(torch.bfloat16)
+def _copy_slice(target: torch.Tensor, reading: Future[ExactArray]) -> None:
+    rows = np.require(reading.result(), requirements=["C", "W"])
+    if rows.dtype == np.uint16:
+        values = torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
+    else:
+        values = torch.from_numpy(rows)
     # Another type is converted on the device, which is far quicker at it.
     target.copy_(values if target.dtype == values.dtype else values.to(target.device))

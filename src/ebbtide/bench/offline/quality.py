@@ -1,4 +1,4 @@
-"""`ebbtide bench quality`: what a number format costs, against bf16, on a text.
+"""`ebbtide bench quality`: what a number format costs, against 16 bits, on a text.
 
 Drives the runner directly: through `LLM`, every logprob would become a Python object.
 """
@@ -164,6 +164,7 @@ class _Scorer:
         if not isinstance(runner, CpuRunner):
             raise SettingsError("bench quality runs on the CPU only. Pass --device cpu.")
         self.runner = runner
+        self._dtype = loader.model.dtype
         self.vocab_size = outline_model(self.files, settings.model).vocab_size
 
     def tokenizer(self) -> Tokenizer:
@@ -176,6 +177,7 @@ class _Scorer:
         return {
             "model": list(map(file_digest, self.files.weight_files)) or self.settings.model.seed,
             "config": self.files.config,
+            **({"dtype": "float16"} if self._dtype == "float16" else {}),  # no key is bfloat16
             "window": windows.shape[1],
             "text_or_tokenizer": hashlib.sha256(windows.data).hexdigest(),
         }

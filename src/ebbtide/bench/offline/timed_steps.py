@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = "gives the shapes; the weights are random, unless it is a GGUF file"
     add("model", str, meaning, nargs="?", default=STANDARD_MODEL)
     add_keyword_flag(parser, "quantization")
+    add_keyword_flag(parser, "dtype")
     add_keyword_flag(parser, "kv_cache_dtype")
     add("--hf-overrides", options.json_object, 'for its config, such as {"num_hidden_layers": 4}')
     add("--context", options.whole(1, MAX_ROWS), "of a decoding sequence", default=256)
@@ -40,6 +41,7 @@ def build(args: argparse.Namespace) -> Model:
         args.model,
         hf_overrides=args.hf_overrides,
         quantization=args.quantization,
+        dtype=args.dtype or "auto",
         kv_cache_dtype=args.kv_cache_dtype or "auto",
     )
     files = locate_model(settings, with_weights=False)

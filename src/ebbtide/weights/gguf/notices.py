@@ -8,6 +8,7 @@ from ebbtide.types.quantized import BLOCK_INPUTS, GroupFormat
 from ebbtide.types.sizes import format_bytes
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor
+from ebbtide.weights.stored import FLOAT_TYPES
 
 _QUIET_GROWTH = 1.15
 _INT4_BITS = 5  # with the scales, and some matrices in 5 bits
@@ -25,9 +26,8 @@ def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
     if not weights:
         return []
     usual_type = weights.most_common(1)[0][0]
-    is_float = usual_type in ("F16", "F32")
     if settings.load_format == "dummy":
-        if is_float or usual_type == "BF16":
+        if usual_type in FLOAT_TYPES:
             return []
         made = settings.quantization or "bf16"
         return [f"{model.name} has {usual_type} weights, but dummy weights are {made}."]
@@ -37,8 +37,6 @@ def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
             f"{model.name} has {num_narrow / weights.total():.0%} of its weights in 2 to 6 bits. "
             f"Quantization {settings.quantization} has no effect on those."
         )
-    if is_float and settings.quantization is None:
-        notices.append(f"{model.name} has {usual_type} weights, which are rounded to bf16.")
     return notices
 
 

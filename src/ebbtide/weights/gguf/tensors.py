@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from ebbtide.types.arrays import Bf16Array, ByteArray, Float32Array
+from ebbtide.types.arrays import ByteArray, ExactArray, Float32Array
 from ebbtide.types.checks import shown
 from ebbtide.types.quantized import BLOCK_INPUTS, GroupedRows, GroupFormat
 from ebbtide.weights.damage import damaged
@@ -20,13 +20,13 @@ class GgufTensor(StoredTensor):
     # What a quantised matrix is still to be multiplied by: one float, or one for each expert.
     factors: StoredTensor | None = None
 
-    def read(self, start: int, stop: int) -> Bf16Array:
+    def _values(self, start: int, stop: int) -> ExactArray:
         if not (self.added or self.type.unpack):
-            return super().read(start, stop)
+            return self._stored(start, stop)
         values = self.read_floats(start, stop)
         if self.added:
             values -= np.float32(self.added)
-        return self._as_bf16(values)
+        return values
 
     def read_bytes(self, start: int, stop: int) -> ByteArray:
         wanted = range(self.shape[0])[start:stop]
