@@ -108,6 +108,14 @@ def test_cached_prefixes_go_by_an_adapters_content(llm, tiny_llama, adapters, tm
     assert after.outputs != before.outputs
 
 
+def test_a_relative_path_follows_the_working_directory(llm, tiny_llama, tmp_path, monkeypatch):
+    for seed in (3, 4):
+        folder = write_adapter(tmp_path / str(seed) / "adapter", tiny_llama, seed=seed)
+        monkeypatch.chdir(folder.parent)
+        [expected] = run(llm, LoRARequest("whole", 1, folder))
+        assert run(llm, LoRARequest("relative", 2, "adapter"))[0].outputs == expected.outputs
+
+
 def test_an_adapter_whose_files_are_gone_serves_until_it_must_be_read(llm, tiny_llama, tmp_path):
     gone = LoRARequest("gone", 1, write_adapter(tmp_path / "gone", tiny_llama, seed=7))
     [expected] = run(llm, gone)

@@ -1,5 +1,6 @@
 """A served model's LoRA adapters on this side of the engine: by name, and by `LoRARequest`."""
 
+import os
 import threading
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ebbtide.request import AdapterRef
 from ebbtide.types.checks import refusal
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.weights.content import Stamps, current_stamps
+from ebbtide.weights.layout import local_path
 
 
 class ReadAdapter(NamedTuple):
@@ -59,6 +61,9 @@ class ServedAdapters:
             raise InvalidRequestError("lora_request needs enable_lora=True.", "lora_request")
         if (earlier := self._by_path.get(request.lora_path)) is None:
             return None
+        folder = local_path(request.lora_path)
+        if str(folder) != earlier.ref.folder and os.path.isdir(folder):
+            return None  # the working directory has moved
         stamps = current_stamps(earlier.stamps)
         if any(stamps.values()) and stamps != earlier.stamps:
             return None
