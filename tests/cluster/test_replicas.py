@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.lora.request import LoRARequest
+from tests.adapters import write_adapter
 from tests.checkpoints import write_checkpoint
 from tests.cluster.sandbox import PATIENCE
 from tests.cluster.servers import SandboxedServer, engines_below, processes_with
@@ -26,9 +28,11 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(ray_cluster, tmp_path_factory, model, tiny_llama):
     folder = tmp_path_factory.mktemp("replicas")
+    adapter = write_adapter(model.with_name(f"{model.name}-adapter"), tiny_llama)
+    tuned = {"enable_lora": True, "lora_modules": [f"tuned={adapter.name}"]}
     models = [
         {"model": model.name, "served_model_name": ["tiny", "team/tiny"]},  # a relative path
-        {"model": str(tiny_llama), "served_model_name": "other"},
+        {"model": str(tiny_llama), "served_model_name": "other"} | tuned,
     ]
     (folder / "serve.yaml").write_text(json.dumps({"models": models}))
     flags = ["--config", folder / "serve.yaml", "-dp", 2, "--api-key", KEY, "--num-threads", 1]
@@ -56,6 +60,21 @@ def test_replies_and_streams_are_those_of_one_engine(server, model):
         assert text_of(server.complete(stream=True, **fields).chunks) == expected.outputs[0].text
 
 
+def test_each_replica_serves_an_adapter_by_its_name(server, model, tiny_llama):
+    params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
+    tuned = LoRARequest("tuned", 1, f"{model}-adapter")
+    with LLM(tiny_llama, enable_lora=True) as llm:
+        outputs = llm.generate(["Hello"] * 2, params, lora_request=[tuned, None], use_tqdm=False)
+    own, plain = (each.outputs[0].text for each in outputs)
+    assert own != plain
+    fields = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    for name, text in (("tuned", own), ("tuned", own), ("other", plain)):
+        reply = server.complete(model=name, **fields).json
+        assert (reply["model"], reply["choices"][0]["text"]) == (name, text)
+    refused = server.post("/v1/unload_lora_adapter", {"lora_name": "tuned"})
+    assert refused.error["code"] == "unsupported_with_replicas"
+
+
 def test_a_call_streams_through_the_front(server):
     city = {"properties": {"city": {"const": "Oslo " * 40}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "go", "parameters": city}}]
@@ -75,7 +94,7 @@ def test_every_route_keeps_its_key_its_errors_and_its_request_id(server):
     assert server.get("/v1/models", Authorization="Bearer wrong").status == 401
     assert server.get("/health", Authorization="").status == 200
     names = [card["id"] for card in server.get("/v1/models").json["data"]]
-    assert names == ["tiny", "team/tiny", "other"]
+    assert names == ["tiny", "team/tiny", "other", "tuned"]
     assert server.get("/v1/models/team/tiny").json["id"] == "team/tiny"
     assert server.post("/tokenize", {"model": "tiny", "prompt": "Hello"}).json["count"] > 0
     assert "/v1/chat/completions" in server.get("/openapi.json").json["paths"]
