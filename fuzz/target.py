@@ -20,6 +20,7 @@ _MODULES = {
     "settings": ("config_file", "flags", "sizes"),
     "text": ("model_reply", "response_template", "json_schema", "grammar"),
     "server": ("request_body",),
+    "prefix_cache": ("prefix_cache_segment", "prefix_cache_digests"),
     "batch": ("batch_input",),
     "benchmarks": ("json_data", "csv_trace", "event_stream"),
 }

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "cache/block_manager.h"
+#include "cache/disk/bindings.h"
 #include "cache/ngram_index.h"
 #include "cuda/bindings.h"
 #include "handles.h"
@@ -279,7 +280,12 @@ void bind_manager(nb::module_& module) {
              return self.restore(slot, {hashes.target, num_tokens, generation, state_base});
            })
       .def("confirm_restored", &Self::confirm_restored)
-      .def("reset_prefix_cache", &Self::reset_prefix_cache)
+      .def("attach_disk", [](Self& self, const disk::StoreHandle& store,
+                             int32_t max_drafts) { self.attach_disk(store.target, max_drafts); })
+      .def("disk_hit", &Self::disk_hit)
+      .def("begin_read", &Self::begin_read)
+      .def("finish_read", &Self::finish_read)
+      .def("drop_cached", &Self::drop_cached)
       .def(
           "set_share",
           [](Self& self, std::optional<int64_t> bytes) {
@@ -383,6 +389,7 @@ NB_MODULE(_blocks, module) {
   ebbtide::bind_ledger(module);
   ebbtide::bind_pool(module);
   ebbtide::bind_hashes(module);
+  ebbtide::disk::bind(module);
   ebbtide::bind_manager(module);
   ebbtide::bind_ngrams(module);
   ebbtide::cuda::bind(module);

@@ -4,12 +4,10 @@
 #include <stdexcept>
 #include <string>
 
+#include "cache/require.h"
+
 namespace ebbtide {
 namespace {
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
 
 void expect(bool holds, const char* what) {
   if (!holds) throw std::runtime_error(std::string("the block manager is corrupt: ") + what);
@@ -54,8 +52,11 @@ BlockManager::BlockManager(std::vector<GroupOptions> groups, Table tokens, int32
     wants_.push_back({state->pool.get(), 0, nullptr});
     state->pool->on_evict = [this](int32_t block) { states_->forget(block); };
   }
-  for (Group& group : groups_) {
-    group.pool->on_evict = [&index = group.index](int32_t block) { index.erase(block); };
+  for (int32_t index = 0; index < std::ssize(groups_); ++index) {
+    groups_[index].pool->on_evict = [this, index](int32_t block) {
+      groups_[index].index.erase(block);
+      if (disk_) disk_->forget(index, block);
+    };
   }
 }
 
@@ -78,23 +79,28 @@ int32_t BlockManager::open(int32_t slot, std::shared_ptr<BlockHashes> hashes, in
   require_closed(slot);
   require_length(num_tokens);
   require(hashes != nullptr, "a sequence needs its hashes");
-  Sequence& sequence = sequences_[slot] = {.hashes = std::move(hashes),
-                                           .known = num_tokens,
-                                           .max_hit = std::clamp(max_cached, 0, num_tokens),
-                                           .generation = generation_};
+  if (caching_ && !hashes->bypass_cache) {
+    // A few more, so that a short output does not move the whole chain.
+    if (hashes->chain.empty()) hashes->chain.reserve(num_tokens / block_size_ + 8);
+    hashes->extend(tokens_.row(slot), num_tokens / block_size_, block_size_);
+  }
+  const Ledger::Lock lock = ledger_.lock();
+  return open_hashed(slot, std::move(hashes), num_tokens, std::clamp(max_cached, 0, num_tokens));
+}
+
+int32_t BlockManager::open_hashed(int32_t slot, std::shared_ptr<BlockHashes> hashes, int32_t known,
+                                  int32_t max_hit) {
+  Sequence& sequence = sequences_[slot] = {
+      .hashes = std::move(hashes), .known = known, .max_hit = max_hit, .generation = generation_};
   ++open_slots_;
   if (!publishes(sequence)) return 0;
-  std::vector<Hash>& chain = sequence.hashes->chain;
-  // A few more, so that a short output does not move the whole chain.
-  if (chain.empty()) chain.reserve(num_tokens / block_size_ + 8);
-  sequence.hashes->extend(tokens_.row(slot), num_tokens / block_size_, block_size_);
-
-  const Ledger::Lock lock = ledger_.lock();
-  const Hit hit = longest_hit(*sequence.hashes, sequence.max_hit / block_size_);
+  const std::vector<Hash>& chain = sequence.hashes->chain;
+  Hit hit = longest_hit(sequence, Tiers::memory);
   sequence.end = hit.usable;
   sequence.committed = sequence.end * block_size_;
   if (states_) {
-    states_->open(slot, *sequence.hashes, num_tokens, sequence.committed, hit.seen * block_size_);
+    if (disk_) hit.seen = longest_hit(sequence, Tiers::memory_and_disk).seen;
+    states_->open(slot, *sequence.hashes, known, sequence.committed, hit.seen * block_size_);
   }
   for (size_t index = 0; index < groups_.size(); ++index) {
     Group& group = groups_[index];
@@ -108,13 +114,18 @@ int32_t BlockManager::open(int32_t slot, std::shared_ptr<BlockHashes> hashes, in
 
 // A length is a hit if every group has the blocks that the next position attends to. With a window,
 // a longer one can be a hit where a shorter one is not.
-BlockManager::Hit BlockManager::longest_hit(const BlockHashes& hashes, int32_t max_blocks) const {
+BlockManager::Hit BlockManager::longest_hit(const Sequence& sequence, Tiers tiers) const {
+  const int32_t max_blocks = sequence.max_hit / block_size_;
   Hit hit;
   std::vector<int32_t> run_start(groups_.size(), 0);  // blocks from here on are all present
   for (int32_t entry = 0; entry < max_blocks; ++entry) {
+    const Hash& hash = sequence.hashes->chain[entry];
+    const auto is_on_disk = [&](size_t group) {
+      return tiers == Tiers::memory_and_disk && disk_->contains(static_cast<int32_t>(group), hash);
+    };
     bool usable = true;
     for (size_t index = 0; index < groups_.size(); ++index) {
-      if (groups_[index].index.find(hashes.chain[entry]) == kNone) {
+      if (groups_[index].index.find(hash) == kNone && !is_on_disk(index)) {
         if (entry >= first_needed(index, max_blocks * block_size_)) return hit;
         run_start[index] = entry + 1;
       }
@@ -122,8 +133,9 @@ BlockManager::Hit BlockManager::longest_hit(const BlockHashes& hashes, int32_t m
       usable &= run_start[index] <= std::min(first_needed(index, (entry + 1) * block_size_), entry);
     }
     if (!usable) continue;
-    const Hash& hash = hashes.chain[entry];
-    if (!states_ || states_->has_checkpoint(hash)) hit.usable = entry + 1;
+    if (!states_ || states_->has_checkpoint(hash) || is_on_disk(groups_.size())) {
+      hit.usable = entry + 1;
+    }
     if (!groups_.empty() || hit.usable > entry || states_->has_seen(hash)) hit.seen = entry + 1;
   }
   return hit;
@@ -291,7 +303,7 @@ void BlockManager::commit_one(int32_t slot, int32_t num_tokens, Nanoseconds now)
   for (size_t index = 0; index < groups_.size(); ++index) {
     const int32_t first = first_needed(index, num_tokens);
     for (int32_t entry = first_needed(index, before); entry < first; ++entry) {
-      give_up(slot, groups_[index], entry, now);
+      give_up(slot, index, entry, now);
     }
   }
 }
@@ -306,6 +318,9 @@ void BlockManager::publish(int32_t slot, int32_t first, int32_t end) {
     for (int32_t entry = first; entry < end; ++entry) group.index.prefetch(chain[entry]);
     for (int32_t entry = first; entry < end; ++entry) group.index.insert(chain[entry], row[entry]);
   }
+  for (int32_t entry = first; disk_ && entry < end; ++entry) {
+    for (size_t index = 0; index < groups_.size(); ++index) save(slot, index, entry);
+  }
   if (!groups_.empty()) return;
   for (int32_t entry = first; entry < end; ++entry) states_->note_seen(chain[entry]);
 }
@@ -315,111 +330,6 @@ void BlockManager::rollback(std::span<const int32_t> slots) {
   const Nanoseconds now = monotonic_now();
   for (const int32_t slot : slots) give_up_from(slot, blocks_for(opened(slot).committed), now);
   ledger_.after_release(lock);
-}
-
-// Forks and swap
-
-std::shared_ptr<BlockHashes> BlockManager::fork(int32_t parent, int32_t child, int32_t num_tokens) {
-  const Sequence& source = opened(parent);
-  require_closed(child);
-  require_length(num_tokens);
-  require(num_tokens <= source.end * block_size_, "a fork cannot be longer than its parent");
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    require(first_needed(index, num_tokens) >= first_needed(index, source.committed),
-            "a fork cannot start behind its parent's window");
-  }
-  require(!states_ || states_->base_of(parent) <= num_tokens,
-          "a fork cannot start behind its parent's state");
-  const int32_t shared = num_tokens / block_size_;
-  const int32_t end = blocks_for(num_tokens);
-  const int32_t committed = std::min(num_tokens, source.committed);
-
-  Ledger::Lock lock = ledger_.lock();
-  want_blocks(child, shared, end);
-  if (!note(take_wanted(lock, 0), *source.hashes)) return nullptr;
-  if (states_) states_->fork(parent, child);
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    Group& group = groups_[index];
-    for (int32_t entry = first_needed(index, committed); entry < shared; ++entry) {
-      group.pool->retain(group.blocks.row(child)[entry] = group.blocks.row(parent)[entry]);
-    }
-  }
-  auto hashes = std::make_shared<BlockHashes>(*source.hashes);
-  hashes->chain.resize(std::min<size_t>(hashes->chain.size(), shared));
-  sequences_[child] = {.hashes = hashes,
-                       .committed = committed,
-                       .end = end,
-                       .generation = source.generation,
-                       .started = true};
-  ++open_slots_;
-  return hashes;
-}
-
-SavedSequence BlockManager::describe(int32_t slot) {
-  const Sequence& sequence = opened(slot);
-  return {sequence.hashes, sequence.committed, sequence.generation,
-          states_ ? states_->base_of(slot) : 0};
-}
-
-std::optional<std::vector<std::vector<int32_t>>> BlockManager::restore(int32_t slot,
-                                                                       const SavedSequence& saved) {
-  require_closed(slot);
-  require_length(saved.num_tokens);
-  require(saved.hashes != nullptr, "a sequence needs its hashes");
-  const int32_t end = blocks_for(saved.num_tokens);
-  const Sequence restored = {.hashes = saved.hashes,
-                             .committed = saved.num_tokens,
-                             .end = end,
-                             .generation = saved.generation,
-                             .started = true};
-  const int32_t hashed = publishes(restored) ? saved.num_tokens / block_size_ : 0;
-  saved.hashes->extend(tokens_.row(slot), hashed, block_size_);
-
-  Ledger::Lock lock = ledger_.lock();
-  std::vector<std::vector<int32_t>> missing(groups_.size()), fresh(groups_.size());
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    Group& group = groups_[index];
-    for (int32_t entry = first_needed(index, saved.num_tokens); entry < end; ++entry) {
-      const int32_t block = entry < hashed ? group.index.find(saved.hashes->chain[entry]) : kNone;
-      group.blocks.row(slot)[entry] = block;
-      block == kNone ? missing[index].push_back(entry) : group.pool->retain(block);
-    }
-    fresh[index].resize(missing[index].size());
-    wants_[index].count = static_cast<int32_t>(missing[index].size());
-    wants_[index].blocks = fresh[index].data();
-  }
-  sequences_[slot] = restored;
-  sequences_[slot].generation = kUnpublished;
-  ++open_slots_;
-  const bool has_state = states_ && saved.num_tokens > 0;
-  if (!note(take_wanted(lock, has_state), *saved.hashes)) {
-    close(slot);
-    ledger_.after_release(lock);
-    return std::nullopt;
-  }
-  if (has_state) {
-    states_->restore(slot, *saved.hashes, saved.num_tokens, taken_states_[0], saved.state_base);
-  }
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    for (size_t at = 0; at < fresh[index].size(); ++at) {
-      groups_[index].blocks.row(slot)[missing[index][at]] = fresh[index][at];
-    }
-  }
-  return missing;
-}
-
-void BlockManager::confirm_restored(int32_t slot, int64_t generation) {
-  Sequence& sequence = opened(slot);
-  sequence.generation = generation;
-  if (!publishes(sequence)) return;
-  const Ledger::Lock lock = ledger_.lock();
-  for (size_t index = 0; index < groups_.size(); ++index) {
-    Group& group = groups_[index];
-    const int32_t full = sequence.committed / block_size_;
-    for (int32_t entry = first_needed(index, sequence.committed); entry < full; ++entry) {
-      group.index.insert(sequence.hashes->chain.at(entry), group.blocks.row(slot)[entry]);
-    }
-  }
 }
 
 // Giving blocks up
@@ -434,6 +344,7 @@ void BlockManager::free(int32_t slot) {
 void BlockManager::close(int32_t slot) {
   const Sequence& sequence = sequences_[slot];
   const Nanoseconds now = monotonic_now();
+  if (sequence.read) release_read(end_read(slot), now);
   // First, so that a checkpoint is evicted before the KV that it is useless without.
   if (states_) states_->close(slot, published_hashes(sequence), sequence.committed, now);
   give_up_from(slot, 0, now);
@@ -448,14 +359,15 @@ void BlockManager::give_up_from(int32_t slot, int32_t first, Nanoseconds now) {
   for (size_t index = 0; index < groups_.size(); ++index) {
     const int32_t first_held = std::max(first, first_needed(index, sequence.committed));
     for (int32_t entry = sequence.end - 1; entry >= first_held; --entry) {
-      give_up(slot, groups_[index], entry, now);
+      give_up(slot, index, entry, now);
     }
   }
   sequence.end = first;
 }
 
-void BlockManager::give_up(int32_t slot, Group& group, int32_t entry, Nanoseconds now) {
+void BlockManager::give_up(int32_t slot, size_t index, int32_t entry, Nanoseconds now) {
   const Sequence& sequence = sequences_[slot];
+  Group& group = groups_[index];
   const int32_t block = group.blocks.row(slot)[entry];
   if (block == kNone) return;  // a restore that was refused
   const bool full = (entry + 1) * block_size_ <= sequence.committed;
@@ -467,12 +379,15 @@ void BlockManager::give_up(int32_t slot, Group& group, int32_t entry, Nanosecond
       group.pool->release(twin, true, now);
     }
   }
+  // On disk too it counts as just used, and it is written again if it has been evicted there.
+  if (disk_ && full && sequence.started && publishes(sequence)) save(slot, index, entry);
   group.pool->release(block, group.index.contains(block), now);
 }
 
-void BlockManager::reset_prefix_cache() {
+void BlockManager::drop_cached() {
   Ledger::Lock lock = ledger_.lock();
   ++generation_;
+  if (disk_) disk_->forget_all();
   for (Group& group : groups_) {
     group.pool->drop_cached();
     group.index.clear();
@@ -541,11 +456,12 @@ double BlockManager::usage() const {
 
 void BlockManager::check() const {
   const Ledger::Lock lock = ledger_.lock();
-  if (states_) states_->check();
+  if (states_) states_->check(held_by_reads(groups_.size()));
   for (size_t index = 0; index < groups_.size(); ++index) {
     const Group& group = groups_[index];
     group.pool->check();
     std::vector<int32_t> holders(group.pool->block_id_limit(), 0);
+    for (const int32_t block : held_by_reads(index)) ++holders.at(block);
     for (int32_t slot = 0; slot < tokens_.rows; ++slot) {
       const Sequence& sequence = sequences_[slot];
       for (int32_t entry = first_needed(index, sequence.committed); entry < sequence.end; ++entry) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cache/block_hashes.h"
+#include "cache/disk/store.h"
 #include "cache/prefix_index.h"
 #include "cache/state_cache.h"
 #include "memory/page_pool.h"
@@ -67,7 +68,18 @@ class BlockManager {
   // Says that they are filled. Until then nothing of the slot is published.
   void confirm_restored(int32_t slot, int64_t generation);
 
-  void reset_prefix_cache();
+  // Its groups are the manager's, with the states last. A state logs at most `max_drafts` tokens.
+  void attach_disk(std::shared_ptr<disk::Store> store, int32_t max_drafts);
+  // For a slot that was just opened: the length of its hit with what is on disk, and the bytes to
+  // be read for that.
+  std::tuple<int32_t, int64_t> disk_hit(int32_t slot);
+  // Takes blocks for that hit and has them filled. Returns the read's number, or none for no room.
+  std::optional<int64_t> begin_read(int32_t slot, int32_t num_tokens);
+  // Caches the read's first `num_good` blocks, opens the slot anew, and returns its length.
+  int32_t finish_read(int32_t slot, int32_t num_good);
+
+  // Forgets the prefixes in memory.
+  void drop_cached();
   void set_share(int64_t bytes) { share_ = bytes; }
 
   // The first block that position `num_tokens` attends to.
@@ -88,6 +100,14 @@ class BlockManager {
     PrefixIndex index;
   };
 
+  // The blocks of a hit that is partly on disk. It has a reference to each.
+  struct Read {
+    int64_t number = 0;
+    int32_t num_tokens = 0;
+    std::vector<disk::Wanted> present, missing;
+    std::vector<int64_t> bases = {};  // of the missing ones that were read, once it has ended
+  };
+
   // In each group it holds the blocks from first_needed(committed) up to `end`.
   struct Sequence {
     std::shared_ptr<BlockHashes> hashes;  // null while the slot is closed
@@ -96,7 +116,8 @@ class BlockManager {
     int32_t known = 0;    // tokens that it had when it was opened
     int32_t max_hit = 0;  // how many of them may come from the cache
     int64_t generation = kUnpublished;
-    bool started = false;  // a `reserve` has succeeded
+    bool started = false;  // a `reserve` has succeeded, or a read has begun
+    std::optional<Read> read = {};
   };
 
   Sequence& at(int32_t slot);
@@ -117,7 +138,10 @@ class BlockManager {
     int32_t usable = 0;
     int32_t seen = 0;
   };
-  Hit longest_hit(const BlockHashes& hashes, int32_t max_blocks) const;
+  enum class Tiers { memory, memory_and_disk };
+  Hit longest_hit(const Sequence& sequence, Tiers tiers) const;
+  int32_t open_hashed(int32_t slot, std::shared_ptr<BlockHashes> hashes, int32_t known,
+                      int32_t max_hit);
   Verdict take_with_states(Ledger::Lock& lock, int32_t slot);
   void want_blocks(int32_t slot, int32_t first, int32_t end);
   Verdict take_wanted(Ledger::Lock& lock, int32_t num_states);
@@ -125,10 +149,16 @@ class BlockManager {
   void start(int32_t slot);
   void commit_one(int32_t slot, int32_t num_tokens, Nanoseconds now);
   void publish(int32_t slot, int32_t first, int32_t end);
-  void give_up(int32_t slot, Group& group, int32_t entry, Nanoseconds now);
+  void give_up(int32_t slot, size_t group, int32_t entry, Nanoseconds now);
   void give_up_from(int32_t slot, int32_t first, Nanoseconds now);
   void close(int32_t slot);
   bool note(const Verdict& verdict, BlockHashes& hashes);
+
+  void save(int32_t slot, size_t group, int32_t entry);
+  Read plan_read(const Sequence& sequence, int32_t num_tokens) const;
+  Read end_read(int32_t slot);
+  void release_read(const Read& read, Nanoseconds now);
+  std::vector<int32_t> held_by_reads(size_t group) const;
 
   std::vector<Group> groups_;
   Ledger& ledger_;
@@ -138,6 +168,8 @@ class BlockManager {
 
   std::vector<Sequence> sequences_;
   std::optional<StateCache> states_;
+  std::shared_ptr<disk::Store> disk_;  // null if there is no disk tier
+  int32_t max_drafts_ = 0;
   IndexList prefilling_;     // started slots that have yet to publish full blocks of known tokens
   std::vector<Want> wants_;  // one for each pool, the states' last; kept to spare an allocation
   std::vector<int32_t> taken_states_;

@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "cache/require.h"
+
 namespace ebbtide {
 namespace {
 
@@ -14,10 +16,6 @@ namespace {
 constexpr int32_t kNear = 32;
 // Under 1 MiB, for a quarter of a million tokens in blocks of 16.
 constexpr int32_t kSeenBlocks = 1 << 14;
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
 
 void expect(bool holds, const char* what) {
   if (!holds) throw std::runtime_error(std::string("the state cache is corrupt: ") + what);
@@ -93,6 +91,7 @@ void StateCache::close(int32_t slot, const BlockHashes* hashes, int32_t committe
     settle(sequence, own, hashes, committed, now);
   }
   if (hashes) renew_passed(sequence, *hashes, now, true);
+  if (sequence.rolling) save(index_.find(*sequence.rolling));
   for (const int32_t block : sequence.spares) release(block, now);
   if (sequence.guess_block != kNone) release(sequence.guess_block, now);
   sequence = {};
@@ -292,7 +291,7 @@ int32_t StateCache::choose_target(Sequence& sequence, Pending source, const Take
   if (holds_alone(sequence) && !is_checkpoint && !source.place) return source.block;
   const int32_t target = obtain(sequence, take);
   if (target == kNone) {
-    if (is_checkpoint) index_.erase(source.block);
+    if (is_checkpoint) forget(source.block);
     return source.block;
   }
   if (source.block != kNone) sequence.pending.push_back(source);
@@ -341,7 +340,10 @@ void StateCache::renew_passed(Sequence& sequence, const BlockHashes& hashes, Nan
   const bool with_minor = closing || now - sequence.minor_renewed > pool().options().ttl / 2;
   if (with_minor) sequence.minor_renewed = now;
   for (const Place& place : sequence.passed | std::views::reverse) {
-    if (with_minor || place.worth != Worth::minor) renew(hashes, place, now);
+    if (!with_minor && place.worth == Worth::minor) continue;
+    if (renew(hashes, place, now) && closing) {
+      save(index_.find(hashes.chain[place.position / block_size_ - 1]));
+    }
   }
 }
 
@@ -367,7 +369,30 @@ void StateCache::settle(Sequence& sequence, const Pending& pending, const BlockH
     index_.insert(hash, pending.block);
     info(pending.block).worth = place->worth;
   }
+  // A rolling one is soon dropped, unless it turns out to be its sequence's last.
+  if (!pending.is_rolling && index_.contains(pending.block)) save(pending.block);
   release(pending.block, now);
+}
+
+void StateCache::attach_disk(disk::Store* store, int32_t group) {
+  disk_ = store;
+  disk_group_ = group;
+}
+
+void StateCache::save(int32_t block) {
+  if (disk_ && block != kNone) {
+    disk_->save(disk_group_, block, index_.hash_of(block), info(block).base);
+  }
+}
+
+void StateCache::adopt(const Hash& hash, int32_t block, int32_t base) {
+  index_.insert(hash, block);
+  info(block) = {base, Worth::plain};
+}
+
+void StateCache::forget(int32_t block) {
+  index_.erase(block);
+  if (disk_) disk_->forget(disk_group_, block);
 }
 
 void StateCache::release(int32_t block, Nanoseconds now) {
@@ -385,9 +410,10 @@ void StateCache::reset() {
   seen_.clear();
 }
 
-void StateCache::check() const {
+void StateCache::check(std::span<const int32_t> others) const {
   pool().check();
   std::vector<int32_t> holders(pool().block_id_limit(), 0);
+  for (const int32_t block : others) ++holders.at(block);
   for (const Sequence& sequence : sequences_) {
     if (sequence.block != kNone) ++holders.at(sequence.block);
     if (sequence.guess_block != kNone) ++holders.at(sequence.guess_block);

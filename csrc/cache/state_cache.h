@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "cache/block_hashes.h"
+#include "cache/disk/store.h"
 #include "cache/prefix_index.h"
 #include "memory/page_pool.h"
 
@@ -50,7 +51,8 @@ class StateCache {
   // Computed again, though they had been before, for lack of a checkpoint.
   int64_t missed_tokens() const { return missed_tokens_; }
   int32_t num_checkpoints() const { return index_.size(); }
-  bool has_checkpoint(const Hash& hash) const { return index_.find(hash) != kNone; }
+  int32_t checkpoint_of(const Hash& hash) const { return index_.find(hash); }
+  bool has_checkpoint(const Hash& hash) const { return checkpoint_of(hash) != kNone; }
   // For a model with no KV, which would otherwise tell what prefixes have been computed before.
   void note_seen(const Hash& hash);
   bool has_seen(const Hash& hash) const { return seen_.find(hash) != kNone; }
@@ -85,9 +87,16 @@ class StateCache {
   void plan_guess(int32_t slot, int32_t start, int32_t committed, StateRows& rows) const;
   void commit(int32_t slot, const BlockHashes* hashes, int32_t committed, Nanoseconds now);
 
-  void forget(int32_t block) { index_.erase(block); }
+  // Checkpoints are then saved there too, as blocks of this group.
+  void attach_disk(disk::Store* store, int32_t group);
+  // Makes a checkpoint of a block that was read from disk, unless the hash has one by now.
+  void adopt(const Hash& hash, int32_t block, int32_t base);
+  void release(int32_t block, Nanoseconds now);
+
+  void forget(int32_t block);
   void reset();
-  void check() const;
+  // `others` has a block for each reference that is no sequence's.
+  void check(std::span<const int32_t> others) const;
 
  private:
   enum class Worth : uint8_t {
@@ -145,7 +154,7 @@ class StateCache {
   void drop_rolling(Sequence& sequence);
   void settle(Sequence& sequence, const Pending& pending, const BlockHashes* hashes,
               int32_t committed, Nanoseconds now);
-  void release(int32_t block, Nanoseconds now);
+  void save(int32_t block);
   Block& info(int32_t block);
 
   const StateOptions options_;
@@ -156,6 +165,8 @@ class StateCache {
   PrefixIndex seen_;  // its blocks are places in a ring
   int32_t next_seen_ = 0;
   int64_t missed_tokens_ = 0;
+  disk::Store* disk_ = nullptr;
+  int32_t disk_group_ = 0;
 };
 
 }  // namespace ebbtide

@@ -11,6 +11,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.config.presets import Machine
 from ebbtide.lora.deltas import Fitted
+from ebbtide.memory.disk_store import DiskStore
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.memory.plan import MemoryPlan, RankCount
@@ -51,6 +52,7 @@ class KvMemory(NamedTuple):
     pools: Sequence[PagePool]  # one for each cache group
     store: BlockStore
     close: Callable[[], None]
+    disk: DiskStore | None = None  # `close` closes it too
 
 
 class AdapterSize(NamedTuple):

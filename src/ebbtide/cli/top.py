@@ -127,6 +127,7 @@ def _memory_cells(now: Scrape, model: str) -> dict[str, str]:
     return {
         "weights": weights if total("ebbtide:model_loaded") else "unloaded",
         **{name: format_bytes(size) for name, size in _kv_bytes(now, model_name=model).items()},
+        "on disk": format_bytes(total("ebbtide:disk_cache_bytes")),
         "loads": f"{total('ebbtide:model_loads_total'):,.0f}",
     }
 
@@ -138,7 +139,10 @@ def _load_cells(before: Scrape, now: Scrape, model: str) -> dict[str, str]:
         gained = total(name) - before.total(name, model_name=model)
         return f"{max(gained, 0) / (now.time - before.time):,.1f}" if now is not before else "-"
 
-    queries = total("vllm:prefix_cache_queries_total")
+    def share_of_queries(hits: float) -> str:
+        queries = total("vllm:prefix_cache_queries_total")
+        return f"{hits / queries:.0%}" if queries else "-"
+
     prefill = total("ebbtide:prefill_tokens")
     computed = total("ebbtide:prefill_tokens", state="computed")
     return {
@@ -146,7 +150,8 @@ def _load_cells(before: Scrape, now: Scrape, model: str) -> dict[str, str]:
         "waiting": f"{total('vllm:num_requests_waiting'):,.0f}",
         "prompt/s": rate("vllm:prompt_tokens_total"),
         "output/s": rate("vllm:generation_tokens_total"),
-        "hits": f"{total('vllm:prefix_cache_hits_total') / queries:.0%}" if queries else "-",
+        "hits": share_of_queries(total("vllm:prefix_cache_hits_total")),
+        "from disk": share_of_queries(total("ebbtide:prefix_cache_hits_total", tier="disk")),
         "preempted": f"{total('vllm:num_preemptions_total'):,.0f}",
         "prefill": f"{computed:,.0f}/{prefill:,.0f}" if prefill else "-",
     }

@@ -90,13 +90,18 @@ class EngineSettings:
             if _asks_for_something(checked, name) and checked.values[name]:
                 spelling = Given(None, checked.sources[name]).spell(name)
                 checking.notice(spelling, "nothing is swapped unless preemption_mode is swap")
+        cache = checked.build(CacheSettings)
+        for name in ("prefix_cache_dir", "prefix_cache_disk_space"):
+            if _asks_for_something(checked, name) and checked.values[name] and not cache.disk_bytes:
+                spelling = Given(None, checked.sources[name]).spell(name)
+                checking.notice(spelling, "prefix caching is off, or has no disk space")
         lora = checked.build(LoraSettings)
         lora.notice_unused()
         return cls(
             model=checked.build(ModelSettings),
             text=checked.build(TextSettings),
             scheduler=checked.build(SchedulerSettings),
-            cache=checked.build(CacheSettings),
+            cache=cache,
             speculation=checked.build(SpeculationSettings),
             lora=lora,
             device=checked.build(DeviceSettings),

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from ebbtide.config.declare import setting
 from ebbtide.config.parsing.values import parse_bytes
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB
 
 # Far more than any machine has, and small enough for the ledger's 64-bit counters.
 MAX_BYTES = 1 << 50
@@ -50,6 +51,19 @@ class CacheSettings:
         minimum=0,
         why="it outlasts the pauses of a conversation, and an idle server still shrinks",
     )
+    prefix_cache_dir: str | None = setting(
+        None,
+        "Folder that keeps cached prefixes across restarts. Prompts can be recovered from it. By "
+        "default they go to a file with no name, which ends with the process.",
+    )
+    prefix_cache_disk_space: float = setting(
+        16.0,
+        "GiB of disk for cached prefixes, in that folder or in each model's file; 0 is none. "
+        "They take at most half of the disk's free space.",
+        minimum=0,
+        maximum=1 << 20,
+        why="it holds 100,000 tokens of a 4B model, so a pause costs no conversation its prompt",
+    )
     kv_cache_memory_bytes: int | None = setting(
         None,
         "Most memory for this model's KV cache. By default, all that the limit leaves.",
@@ -68,14 +82,19 @@ class CacheSettings:
     )
     swap_dir: str | None = setting(
         None,
-        "Folder for swapped KV and unsent output; by default the temporary one. On tmpfs they "
-        "count as memory.",
+        "Folder for swapped KV, unsent output and the file of cached prefixes; by default the "
+        "temporary one. On tmpfs the first two count as memory, and the last goes elsewhere.",
     )
     unload_after_idle: float = setting(
         0.0,
         "Seconds without a request after which the model's weights are unloaded; 0 is never.",
         minimum=0,
     )
+
+    @property
+    def disk_bytes(self) -> int:
+        """0 if the prefix cache has no disk tier."""
+        return int(self.prefix_cache_disk_space * GIB) if self.enable_prefix_caching else 0
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from ebbtide.backends.interface import (
 )
 from ebbtide.config.engine import EngineSettings
 from ebbtide.distributed.block_store import ParallelBlockStore
+from ebbtide.distributed.disk_store import ParallelDiskStore
 from ebbtide.distributed.group import RankGroup
 from ebbtide.distributed.lora import ParallelAdapterStore
 from ebbtide.distributed.member import Member
@@ -50,6 +51,7 @@ class ParallelBackend(Backend[ParallelRunner]):
         self.placement = member.placement
         self._runner_ids = itertools.count()
         self._pools: dict[int, Sequence[PagePool]] = {}  # by runner
+        self._disks: dict[int, ParallelDiskStore] = {}
         self._forgotten: list[int] = []
         self._is_interrupted = False
         if group is not None:
@@ -120,7 +122,10 @@ class ParallelBackend(Backend[ParallelRunner]):
             raise
         self._pools[runner.number] = own.pools
         runner.attach(group, ledger)
-        return KvMemory(own.pools, ParallelBlockStore(runner.number, own.store, group), close)
+        if own.disk is not None:
+            self._disks[runner.number] = ParallelDiskStore(runner.number, own.disk, group)
+        store = ParallelBlockStore(runner.number, own.store, group)
+        return KvMemory(own.pools, store, close, self._disks.get(runner.number))
 
     def limits(self, own: HostLimits) -> HostLimits:
         return _LimitsOfRanks(own, self._member.seats, self._started_group())
@@ -146,16 +151,24 @@ class ParallelBackend(Backend[ParallelRunner]):
         return self._group
 
     def _take_news(self) -> list[Command]:
-        news: list[Command] = [
+        pages: list[Command] = [
             RankCall("follow_pages", (group, changes), runner)
             for runner, pools in self._pools.items()
             for group, pool in enumerate(pools)
             if (changes := pool.take_changes())
         ]
+        # Taken later and sent first, so that no rank gives up a page that it is still to save.
+        news: list[Command] = [
+            RankCall("follow_disk", (journal,), runner)
+            for runner, disk in self._disks.items()
+            if (journal := disk.native.take_journal())
+        ]
+        news += pages
         while self._forgotten:
             runner = self._forgotten.pop()
             news.append(RankCall("forget", (runner,)))
             self._pools.pop(runner, None)  # of a model that failed to be built
+            self._disks.pop(runner, None)
         return news
 
     def _close_cache(self, runner: int, own: KvMemory) -> None:
@@ -163,6 +176,7 @@ class ParallelBackend(Backend[ParallelRunner]):
             pool.sleep()
         self._started_group().tell(RankCall("close_cache", (runner,)))
         self._pools.pop(runner, None)
+        self._disks.pop(runner, None)
         own.close()
 
 

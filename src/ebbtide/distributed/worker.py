@@ -14,12 +14,14 @@ from ebbtide.config.memory import MAX_BYTES
 from ebbtide.distributed.member import Member, import_collectives
 from ebbtide.distributed.messages import Meeting, RankUsage, Seat, Step
 from ebbtide.distributed.steps import StepReader
+from ebbtide.memory.disk_store import ReadProgress
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import fetch_model
 from ebbtide.models.lora import LoraFitter
 from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import Model, ModelRunner
+from ebbtide.platform.build import build_digest
 from ebbtide.platform.system import HostLimits, trim_heap
 from ebbtide.request import AdapterRef
 from ebbtide.types.arrays import Int32Array
@@ -55,6 +57,9 @@ class Worker:
     def connect(self, meeting: Meeting) -> None:
         self.meeting_folder = meeting.folder
         self._member.connect(meeting)
+
+    def build_digest(self) -> str:
+        return build_digest()
 
     def measure(self) -> RankUsage:
         return RankUsage(self._host.memory(), self._host.resident())
@@ -160,6 +165,20 @@ class WorkerRunner:
                 "its GPU has no memory for a page of the KV cache. See nvidia-smi for what "
                 "other programs hold, and lower --gpu-memory-utilization."
             )
+
+    def follow_disk(self, journal: bytes) -> None:
+        """A rank whose machine has no disk keeps nothing, and so makes every read a miss."""
+        if self.kv.disk is not None:
+            self.kv.disk.native.replay(journal)
+
+    def disk_is_open(self) -> bool:
+        return self.kv.disk is None or self.kv.disk.is_open
+
+    def disk_progress(self, read: int) -> ReadProgress:
+        return ReadProgress(True, 0, 0) if self.kv.disk is None else self.kv.disk.progress(read)
+
+    def flush_disk(self, seconds: float) -> bool:
+        return self.kv.disk is None or self.kv.disk.flush(seconds)
 
     def copy(self, group: int, sources: Int32Array, targets: Int32Array) -> None:
         self.kv.store.copy(group, sources, targets)

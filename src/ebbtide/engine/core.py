@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 SLEEP_MODES = ("abort", "wait", "keep")
 WAKE_TAGS = ("weights", "kv_cache", "scheduling")
+# The most that a model's disk tier gets to write the prefixes that are about to leave memory.
+_FLUSH_SECONDS, _FLUSH_SECONDS_WHILE_SERVING = 10.0, 0.25
 
 
 class EngineCore:
@@ -155,7 +157,7 @@ class EngineCore:
 
     def remove_model(self, name: str) -> None:
         """The next step reports its open requests as finished with "abort"."""
-        self._discard(self._model(name))
+        self._discard(self._model(name), _FLUSH_SECONDS_WHILE_SERVING)
         self.budget.remove(name)
         del self._loaders[name]
         gc.unfreeze()  # or its cycles would stay for good
@@ -244,7 +246,7 @@ class EngineCore:
                 model.engine.abort_all()
             self._dispatcher.outputs += model.take_aborts()
             if level:
-                model.drop_kv()
+                model.drop_kv(_FLUSH_SECONDS)
                 model.unload()
         self._asleep |= {"weights", "kv_cache"} if level else {"scheduling"}
         logger.info("Asleep at level %d", level)
@@ -327,7 +329,7 @@ class EngineCore:
             return
         self._closed = True
         for model in list(self._models.values()):
-            self._discard(model)
+            self._discard(model, _FLUSH_SECONDS)
         self._loaders.clear()
         if self.profiler is not None:
             self.profiler.close()
@@ -452,10 +454,10 @@ class EngineCore:
         for request_id in [key for key, (owner, _) in self._held.items() if owner is model]:
             self._dispatcher.add(*self._held.pop(request_id))
 
-    def _discard(self, model: HostedModel) -> None:
+    def _discard(self, model: HostedModel, flush_seconds: float = 0.0) -> None:
         self._release_held(model)
         model.engine.abort_all()
         self._dispatcher.outputs += model.take_aborts()
         self._dispatcher.forget(model)
-        model.close()
+        model.close(flush_seconds)
         del self._models[model.name]

@@ -11,9 +11,12 @@ from ebbtide.backends.interface import Backend, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.speculation import Speculation
+from ebbtide.engine.disk_cache.attaching import attach_disk
+from ebbtide.engine.disk_cache.key import KvOrigin
 from ebbtide.engine.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.memory.disk_store import disk_store_bytes
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import build_model, outline_model
@@ -83,6 +86,7 @@ class DraftLoader:
             draft_weights=own.weights,
             scratch={**needs.scratch, "draft scratch": sum(own.scratch.values())},
             tables=needs.tables + own.tables,
+            disk_cache=needs.disk_cache + disk_store_bytes(needs.cache, own.layouts),
             on_host=Counter(needs.on_host) + Counter(own.on_host),
         )
 
@@ -90,6 +94,13 @@ class DraftLoader:
         """`needs` are those of both models."""
         own = needs.only_groups(slice(-len(self.specs), None))
         return self._backend.open_cache(self.runner, own, self._settings, ledger)
+
+    def attach_disk(self, blocks: BlockManager, kv: KvMemory, needs: ModelNeeds) -> None:
+        """`blocks` and `kv` are the draft's own."""
+        model, settings, hardware = self._model, self._settings, self._backend.hardware
+        origin = KvOrigin(model, self.files, settings.model, hardware, settings.cache.block_size)
+        times = StepTimes(nominal_costs(model, needs.draft_weights, hardware.machine))
+        attach_disk(blocks, kv.disk, origin, times)
 
     def drafter(
         self, blocks: DraftingBlockManager, needs: ModelNeeds, scheduler: SchedulerSettings
@@ -118,9 +129,10 @@ class DraftLoader:
         if self._speculation.quantization is None:
             rounded = replace(self._settings.model, quantization="int8")
             with suppress(SettingsError):
-                return self._backend.runner(
-                    self._model, replace(self._settings, model=rounded), shape
-                )
+                settings = replace(self._settings, model=rounded)
+                runner = self._backend.runner(self._model, settings, shape)
+                self._settings = settings
+                return runner
         return self._backend.runner(self._model, self._settings, shape)
 
 

@@ -51,6 +51,7 @@ class Engine:
         self.limits = limits
         # The last step had open requests and could run none, for lack of memory or of `admitting`.
         self.stalled = False
+        self.awaits_disk = False  # or it could run none until a prefix has been read
         self._runner = runner
         self._blocks = blocks
         self._settings = settings
@@ -137,7 +138,9 @@ class Engine:
         if has_run:
             self._step_seconds.observe(time.perf_counter() - start)
         is_idle = not has_run and bool(committer.requests) and committer.outputs.is_empty
-        self.stalled = is_idle and not scheduler.grammars.wait_for_threads()
+        disk = self._blocks.disk
+        self.awaits_disk = is_idle and disk is not None and disk.is_awaited
+        self.stalled = is_idle and not (self.awaits_disk or scheduler.grammars.wait_for_threads())
         return committer.outputs.take()
 
     def preempt_one(self) -> bool:
@@ -188,6 +191,8 @@ class Engine:
             step_seconds=self._step_seconds.copy(),
             drafts=self._speculator.counts.copy() if self._speculator else DraftCounts.empty(),
             states=self._blocks.state_stats(),
+            disk_hits=running.num_disk_hit_tokens,
+            disk=self._blocks.disk_stats(),
             lora=running.adapters.requests(committer.requests.values()),
             prompts=[
                 PromptProgress(

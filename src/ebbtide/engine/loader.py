@@ -12,6 +12,8 @@ from ebbtide.backends.interface import Backend, StepShape
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.parsing.checking import notice
+from ebbtide.engine.disk_cache.attaching import attach_disk
+from ebbtide.engine.disk_cache.key import KvOrigin
 from ebbtide.engine.drafting import DraftLoader, mtp_drafter
 from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosting.adapters import AdapterCache, kept_room
@@ -21,6 +23,7 @@ from ebbtide.engine.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.lora.locate import refer_to
+from ebbtide.memory.disk_store import disk_store_bytes
 from ebbtide.memory.fitting import Candidate, Sizer
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
@@ -173,6 +176,7 @@ class ModelLoader:
             room = self._adapter_room = self._adapter_room or kept_room(store, settings)
             footprint = footprint._replace(scratch={**footprint.scratch, "adapters": room})
         has_tokenizer = not settings.text.skip_tokenizer_init
+        ranks = self.backend.hardware.ranks
         needs = ModelNeeds(
             name=self.name,
             context=context,
@@ -181,6 +185,7 @@ class ModelLoader:
             cache=settings.cache,
             specs=tuple(model.cache_specs),
             tokenizer=tokenizer_bytes(model.vocab_size) if has_tokenizer else 0,
+            disk_cache=ranks.on_machine * disk_store_bytes(settings.cache, footprint.layouts),
             **footprint._asdict(),
         )
         return needs if self._draft is None else self._draft.added_to(needs, block_table)
@@ -217,6 +222,7 @@ class ModelLoader:
             options |= {"draft_pools": draft_kv.pools, "draft_specs": draft.specs}
             blocks = DraftingBlockManager(kv.pools, own.specs, kv.store, **options)
             drafter = draft.drafter(blocks, needs, final.scheduler)
+            draft.attach_disk(blocks.draft, draft_kv, needs)
             runners.append(draft.runner)
         else:
             blocks = BlockManager(kv.pools, own.specs, kv.store, **options)
@@ -242,10 +248,10 @@ class ModelLoader:
             and any(isinstance(spec, RecurrentStateSpec) for spec in needs.specs),
         )
         resolved = ResolvedModel(final, limits, self._named_adapters)
-        step_times = None
-        if final.scheduler.bounds_step_time:
-            own_bytes, machine = needs.weights - needs.draft_weights, self.backend.hardware.machine
-            step_times = StepTimes(nominal_costs(self.model, own_bytes, machine))
+        own_bytes, hardware = needs.weights - needs.draft_weights, self.backend.hardware
+        step_times = StepTimes(nominal_costs(self.model, own_bytes, hardware.machine))
+        origin = KvOrigin(self.model, self._files, settings.model, hardware, cache.block_size)
+        attach_disk(blocks, kv.disk, origin, step_times)
         engine = Engine(
             runner,
             blocks,
@@ -255,7 +261,7 @@ class ModelLoader:
             speculator=speculator,
             draft_runner=None if draft is None else draft.runner,
             adapters=adapters,
-            step_times=step_times,
+            step_times=step_times if final.scheduler.bounds_step_time else None,
         )
         files = self._watch_files()
         return HostedModel(

@@ -15,6 +15,8 @@ import msgspec
 from ebbtide.config.engine import EngineSettings
 from ebbtide.platform.children import cause_of_death, spawn
 
+_FINISH_SECONDS = 15.0  # for the step in progress, and for the disk
+
 
 class ChildArguments(msgspec.Struct):
     """What the child reads from its standard input. Arguments would show secrets to `ps`."""
@@ -40,6 +42,7 @@ class EngineProcess:
     ) -> None:
         """The two switches are `EngineCore`'s."""
         self.is_serving = serving  # whether the limit covers this process too
+        self.keeps_prefixes = False  # in a folder, so that it has files to finish when it ends
         self.messages, child_messages = socket.socketpair()
         self.heartbeat, child_heartbeat = socket.socketpair()
         with child_messages, child_heartbeat:
@@ -60,10 +63,16 @@ class EngineProcess:
             stdin.write(msgspec.msgpack.encode(launch))
 
     def close(self) -> None:
-        self._child.kill()  # it holds nothing that outlives it
-        self._child.wait()
-        self.messages.close()
-        self.heartbeat.close()
+        try:
+            if self.keeps_prefixes:
+                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                    self.messages.shutdown(socket.SHUT_RDWR)
+                    self._child.wait(_FINISH_SECONDS)
+        finally:
+            self._child.kill()  # it holds nothing else that outlives it
+            self._child.wait()
+            self.messages.close()
+            self.heartbeat.close()
 
     def cause_of_death(self) -> str:
         """For a child whose messages have ended."""

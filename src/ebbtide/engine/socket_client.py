@@ -127,6 +127,8 @@ class SocketClient:
     def _keep_latest(self, outputs: EngineCoreOutputs) -> None:
         if outputs.stats is not None:
             self.stats = outputs.stats
+            disks = (model.engine.disk for model in self.stats.models.values())
+            self._process.keeps_prefixes = any(disk and disk.is_kept for disk in disks)
         if outputs.lease is not None:
             self.lease = outputs.lease
 

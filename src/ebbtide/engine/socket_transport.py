@@ -43,7 +43,11 @@ class SocketTransport:
             loop.answer(LOAD_CALL, core.add_models(located))
             keep_heaps_trimmable()
             self.read_progress = loop.read_progress
-            loop.run()
+            try:
+                loop.run()
+            except EOFError:
+                core.close()  # which finishes the prefixes in a folder, if the parent waits for it
+                raise
         except EOFError:
             return 0
         except (EbbtideError, OSError) as error:

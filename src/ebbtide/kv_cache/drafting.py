@@ -5,11 +5,13 @@ full blocks stay in the draft's own prefix cache, and the rest is computed again
 short it is given up first, so drafting never costs a sequence its place.
 """
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ebbtide.kv_cache.disk_tier import ReadStart
 from ebbtide.kv_cache.manager import BlockHashes, BlockManager, SwapTicket
 from ebbtide.kv_cache.null_store import NullStore
 from ebbtide.memory.pages import PagePool
@@ -50,9 +52,8 @@ class DraftingBlockManager(BlockManager):
         self, slot: int, request: EngineRequest, num_tokens: int, most_missing: int
     ) -> None:
         """Leaves it closed if more tokens than that are uncached, or another is computing them."""
-        if slot not in self._draft_hashes:
-            self._draft_hashes[slot] = self.draft.hashes_for(request)
-        cached = self.draft.open(slot, self._draft_hashes[slot], num_tokens, num_tokens - 1)
+        if (cached := self._look_up_draft(slot, request, num_tokens)) is None:
+            return
         is_worth_it = num_tokens - cached <= most_missing and not self.draft.tokens_in_flight(slot)
         # Reserving nothing announces the prompt to those that share it.
         if is_worth_it and self.draft.reserve(slot, cached):
@@ -75,6 +76,15 @@ class DraftingBlockManager(BlockManager):
     def reset_prefix_cache(self) -> None:
         super().reset_prefix_cache()
         self.draft.reset_prefix_cache()
+
+    def drop_cached(self) -> None:
+        super().drop_cached()
+        self.draft.drop_cached()
+
+    def flush(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        super().flush(seconds)
+        self.draft.flush(max(deadline - time.monotonic(), 0.0))
 
     def release_rows(self, slots: Iterable[int]) -> None:
         slots = list(slots)
@@ -99,12 +109,26 @@ class DraftingBlockManager(BlockManager):
         # A pool that has reached its own cap gains nothing from the draft's memory.
         if self._native.missing_bytes or self._share is not None:
             self.is_short = True
-            if open_slots := np.flatnonzero(self.draft_lengths != CLOSED).tolist():
+            open_slots = np.flatnonzero(self.draft_lengths != CLOSED).tolist()
+            open_slots += self.draft.disk.reads if self.draft.disk else ()
+            if open_slots:
                 for slot in open_slots:
                     self._close_draft(slot)
                 self.set_share(self._share)
                 return True
         return super()._make_room()
+
+    def _look_up_draft(self, slot: int, request: EngineRequest, num_tokens: int) -> int | None:
+        """Opens the slot on its cached prefix, and returns the length. None while that is read."""
+        draft, disk = self.draft, self.draft.disk
+        if disk is not None and slot in disk.reads:
+            return disk.finish_read(slot)
+        if slot not in self._draft_hashes:
+            self._draft_hashes[slot] = draft.hashes_for(request)
+        cached = draft.open(slot, self._draft_hashes[slot], num_tokens, num_tokens - 1)
+        if disk is None or draft.tokens_in_flight(slot):
+            return cached
+        return None if disk.begin_read(slot, cached, num_tokens) is ReadStart.BEGUN else cached
 
     def _close_draft(self, slot: int) -> None:
         self.draft.free(slot)

@@ -21,12 +21,20 @@ from typing import TypeAlias
 import numpy as np
 
 from ebbtide import _blocks
+from ebbtide.kv_cache.disk_tier import DiskTier, PrefillCost
 from ebbtide.kv_cache.null_store import NullStore
+from ebbtide.memory.disk_store import DiskStore
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.metrics.engine import StateStats
 from ebbtide.request import AdapterRef, EngineRequest
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.cache import BlockStore, CacheSpec, FullAttentionSpec, RecurrentStateSpec
+from ebbtide.types.cache import (
+    BlockStore,
+    CacheSpec,
+    DiskStats,
+    FullAttentionSpec,
+    RecurrentStateSpec,
+)
 from ebbtide.types.sizes import round_up
 from ebbtide.types.step import SequenceTables, StateRows
 
@@ -38,6 +46,7 @@ BlockHashes: TypeAlias = _blocks.BlockHashes
 
 # Bounds on the tokens between two checkpoints along a prompt.
 _LEAST_INTERVAL, _MOST_INTERVAL = 256, 4096
+_CLEAR_SECONDS = 2.0  # a disk that takes longer to delete the prefixes goes on in the background
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +98,7 @@ class BlockManager:
         )
         self._ledger = self.pools[0].ledger
         self._store = store
+        self.disk: DiskTier | None = None
         self._model_key = hashlib.sha512(_encode(model_id)).digest()
         self._native = _blocks.BlockManager(
             [pool.native for pool in pools],
@@ -137,6 +147,12 @@ class BlockManager:
             max_model_len=max_model_len,
             enable_prefix_caching=enable_prefix_caching,
         )
+
+    def attach_disk(self, store: DiskStore, cost: PrefillCost, name: str) -> None:
+        """From here on published blocks are saved there, and `disk` can read them back."""
+        states = [spec for spec in self.specs if isinstance(spec, RecurrentStateSpec)]
+        self._native.attach_disk(store.native, states[0].max_drafts if states else 0)
+        self.disk = DiskTier(store, self._native, self._make_room, cost, name)
 
     def new_hashes(self, salt: str | None = None, adapter: AdapterRef | None = None) -> BlockHashes:
         """Starts a sequence's hashes. Blocks are shared only with equal salts and adapters."""
@@ -235,9 +251,13 @@ class BlockManager:
     def free(self, slot: int) -> None:
         """Closes the slot, if it is open. Its committed full blocks stay cached."""
         self._native.free(slot)
+        if self.disk is not None:
+            self.disk.reads.pop(slot, None)
 
     def swap_out(self, slot: int) -> SwapTicket | None:
         """Saves the committed positions and closes the slot. With no room in swap it stays open."""
+        if self.disk is not None and slot in self.disk.reads:
+            return None  # it has computed nothing
         ticket = SwapTicket(*self._native.describe(slot), places=[])
         num_tokens = ticket.num_tokens
         end = -(-num_tokens // self.block_size)
@@ -294,8 +314,23 @@ class BlockManager:
         ticket.places.clear()
 
     def reset_prefix_cache(self) -> None:
-        """Forgets every prefix. Open and swapped sequences go on, but add nothing to the cache."""
-        self._native.reset_prefix_cache()
+        """`drop_cached`, and the disk tier is emptied too."""
+        self._native.drop_cached()
+        if self.disk is not None:
+            self.disk.store.clear()
+            self.disk.store.flush(_CLEAR_SECONDS)
+
+    def drop_cached(self) -> None:
+        """Forgets the prefixes in memory. Open and swapped sequences go on, but add no more."""
+        self._native.drop_cached()
+
+    def flush(self, seconds: float) -> None:
+        """Waits until the disk tier has all that is cached, but no longer than that."""
+        if self.disk is not None:
+            self.disk.store.flush(seconds)
+
+    def disk_stats(self) -> DiskStats | None:
+        return None if self.disk is None else self.disk.stats()
 
     def release_rows(self, slots: Iterable[int]) -> None:
         """Gives back the memory of these closed slots' rows in the tables. Tokens are lost."""
@@ -316,8 +351,8 @@ class BlockManager:
                     memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def sleep(self) -> None:
-        """Drops the prefix cache and gives every page back. Close all slots first."""
-        self.reset_prefix_cache()
+        """Gives every page back, with the prefixes in them. Close all slots first."""
+        self.drop_cached()
         for pool in self.pools:
             pool.sleep()
 

@@ -33,6 +33,7 @@ class ModelNeeds:
     scratch: Mapping[str, int]  # by use: activations, logits, sampler, ...
     tables: int
     tokenizer: int  # stays when the weights are unloaded
+    disk_cache: int = 0  # the disk tier's buffers and index, on the host; they stay too
     static_blocks: tuple[int, ...] | None = None  # set by the plan, for a cache that is not elastic
     on_host: Mapping[str, int] = field(default_factory=dict)  # by use, outside a device's budget
     draft_weights: int = 0  # a part of `weights`; a draft model's cache groups come last

@@ -113,6 +113,7 @@ class MemoryPlan:
         shared = {
             "runtime": self.ranks.on_machine * of_rank + self.num_threads * _THREAD_BYTES,
             "tokenizers": sum(model.tokenizer for model in self.models),
+            "disk_cache": sum(model.disk_cache for model in self.models),
         }
         if self.serving:
             shared |= {"http": _HTTP_BYTES, "requests": LEAST_REQUEST_BYTES}
@@ -226,6 +227,8 @@ class MemoryPlan:
 
     def _shared_rows(self) -> list[Row]:
         rows = [("Swap buffers", 0, "swap on tmpfs is charged as it is used")]
+        if size := self.shared["disk_cache"]:
+            rows.append(("Disk cache", size, "buffers and index of the prefixes on disk"))
         rows.append(("Tokenizers", self.shared["tokenizers"], ""))
         rows.append(("Runtime", self.shared["runtime"], ""))
         if self.serving:

@@ -5,6 +5,7 @@ from typing import Self
 
 import msgspec
 
+from ebbtide.types.cache import DiskStats
 from ebbtide.types.drafts import DraftCounts
 
 # Upper bounds in seconds. A step is from a tiny model's decode to a large one's prefill.
@@ -67,5 +68,7 @@ class EngineStats(msgspec.Struct, frozen=True, gc=False):
     step_seconds: Histogram  # of each `step` that ran the model
     drafts: DraftCounts = msgspec.field(default_factory=DraftCounts.empty)
     states: StateStats | None = None
+    disk_hits: int = 0  # those of `prefix_cache_hits` that were read from disk
+    disk: DiskStats | None = None
     lora: LoraRequests | None = None
     prompts: list[PromptProgress] = []  # of running requests that have no token yet, by rank

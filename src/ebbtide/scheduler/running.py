@@ -11,6 +11,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from ebbtide.kv_cache.disk_tier import ReadStart
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.scheduler.adapters import AdapterSource, Hold, SlotAdapters
 from ebbtide.scheduler.fair_share import FairShare
@@ -26,7 +27,7 @@ class Admission(enum.Enum):
     DONE = enum.auto()
     NO_ROOM = enum.auto()  # of slots, blocks or adapters
     NO_BUDGET = enum.auto()  # the prompt may not be split, and does not fit in this step
-    LATER = enum.auto()  # it waits for a prefix that is being computed, or for its adapter's turn
+    LATER = enum.auto()  # it waits for another's prefix, for the disk, or for its adapter's turn
 
 
 class RunningSet:
@@ -50,6 +51,7 @@ class RunningSet:
         self.num_preemptions = 0
         self.num_queried_tokens = 0
         self.num_hit_tokens = 0
+        self.num_disk_hit_tokens = 0  # a part of those
         self._waiting = waiting
         self._fair_share = FairShare(self.slots.size)
         self._swaps = swaps
@@ -115,7 +117,28 @@ class RunningSet:
         self._waiting.serve(sequence)
         self.adapters.note_admission()
         self._enter(sequence, slot, num_tokens, computed)
+        if self.blocks.disk is not None and slot in self.blocks.disk.reads:
+            slots.horizon[slot] = computed
         return Admission.DONE
+
+    def finish_reads(self) -> None:
+        """Lets the sequences go on whose prefixes have come from disk, or will not."""
+        if self.blocks.disk is None or not self.blocks.disk.is_awaited:
+            return
+        slots = self.slots
+        for slot, computed in self.blocks.disk.finish_reads().items():
+            sequence = slots.sequences[slot]
+            assert sequence is not None
+            request = sequence.request
+            if not request.started and not request.num_counted_tokens:  # or it was preempted
+                gained = max(computed - (request.num_cached_tokens or 0), 0)
+                request.num_cached_tokens = (request.num_cached_tokens or 0) + gained
+                self.num_hit_tokens += gained
+                self.num_disk_hit_tokens += gained
+            slots.num_computed_tokens[slot] = computed
+            slots.set_bounds(sequence)
+            if self._reserves_whole:
+                self.blocks.reserve(slot, int(slots.num_tokens[slot]))
 
     def look_ahead(self, sequence: Sequence) -> None:
         """Sets a waiting sequence's `num_uncached`, if a slot is free to look it up in.
@@ -132,6 +155,8 @@ class RunningSet:
         slot = slots.take()
         num_tokens = slots.fill_row(slot, prompt, output)
         cached = self._look_up(sequence, slot, num_tokens) + self.blocks.tokens_in_flight(slot)
+        if self.blocks.disk is not None:
+            cached = max(cached, self.blocks.disk.hit_length(slot))
         sequence.num_uncached = num_tokens - cached
         _spare_hashes(sequence)
         self.blocks.free(slot)
@@ -237,8 +262,28 @@ class RunningSet:
             return Admission.LATER, 0
         if not self._splits_prompts and num_tokens - computed > budget:
             return Admission.NO_BUDGET, 0
+        if (outcome := self._begin_read(sequence, slot, computed, num_tokens)) is not None:
+            return outcome, computed
         end = num_tokens if self._reserves_whole else min(num_tokens, computed + budget)
         return (Admission.DONE if blocks.reserve(slot, end) else Admission.NO_ROOM), computed
+
+    def _begin_read(
+        self, sequence: Sequence, slot: int, computed: int, num_tokens: int
+    ) -> Admission | None:
+        """None if the sequence is to compute all that memory lacks."""
+        disk, request = self.blocks.disk, sequence.request
+        is_scoring = request.num_scored_tokens is not None and not request.started
+        if disk is None or is_scoring or request.max_len == request.prompt_len:
+            return None
+        match disk.begin_read(slot, computed, num_tokens):
+            case ReadStart.BEGUN:
+                return Admission.DONE
+            case ReadStart.LATER:
+                return Admission.LATER
+            # Computing can take less room, so one with nobody to wait for tries that.
+            case ReadStart.NO_ROOM if self.sequences:
+                return Admission.NO_ROOM
+        return None
 
     def _look_up(self, sequence: Sequence, slot: int, num_tokens: int) -> int:
         """Opens the slot on the sequence's cached prefix, and returns its length."""

@@ -205,6 +205,7 @@ class Scheduler:
     def _decide(self) -> Chunks | None:
         self._steps_left = 0
         self._must_settle = False
+        self.running.finish_reads()
         while (chunks := self._reserve_for_running()) is not None:
             has_changed = self.admitting and len(self._waiting) > 0 and self._admit(chunks)
             if has_changed:

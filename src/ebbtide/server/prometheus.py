@@ -8,7 +8,7 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
 from ebbtide.metrics.core import CoreStats, ModelStats
-from ebbtide.metrics.engine import Histogram
+from ebbtide.metrics.engine import EngineStats, Histogram
 from ebbtide.metrics.names import ACCEPTED_BY_POSITION, counters
 from ebbtide.server.context import Context
 from ebbtide.serving.models import ServedModel
@@ -67,6 +67,7 @@ def exposition(context: Context, resident_bytes: int) -> bytes:
         _add_requests(families, model)
         families.labels = {"model_name": name} | own
         _add_memory(families, host.models[name])
+        _add_tiers(families, host.models[name].engine)
         _add_adapters(families, model, host.models[name])
     return generate_latest(families)
 
@@ -144,6 +145,22 @@ def _add_adapters(add: _Families, model: ServedModel, stats: ModelStats) -> None
     add.gauge("ebbtide:adapters_loaded", "LoRA adapters in memory.", stats.adapters.num_loaded)
     add.gauge("ebbtide:adapters_bytes", "What those take.", stats.adapters.resident_bytes)
     add.counter("ebbtide:adapter_loads", "Times that one was loaded.", stats.adapters.num_loads)
+
+
+def _add_tiers(add: _Families, engine: EngineStats) -> None:
+    hits = {"memory": engine.prefix_cache_hits - engine.disk_hits, "disk": engine.disk_hits}
+    for tier, count in hits.items():
+        add.counter("ebbtide:prefix_cache_hits", "Tokens found cached, by tier.", count, tier=tier)
+    if (disk := engine.disk) is None:
+        return
+    add.gauge("ebbtide:disk_cache_bytes", "Cached prefixes on disk.", disk.stored_bytes)
+    for operation, size, failures in (
+        ("read", disk.read_bytes, disk.read_failures),
+        ("write", disk.written_bytes, disk.write_failures),
+    ):
+        add.counter("ebbtide:disk_cache_io_bytes", "Read and written.", size, operation=operation)
+        help = "Damaged blocks, and errors of the disk."
+        add.counter("ebbtide:disk_cache_failures", help, failures, operation=operation)
 
 
 def _add_memory(add: _Families, stats: ModelStats) -> None:

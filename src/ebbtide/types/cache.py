@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Protocol, Self, TypeAlias
 
+import msgspec
+
 from ebbtide.types.arrays import ByteArray, Dtype, Int32Array
 
 KvDtype: TypeAlias = Literal[Dtype, "int8"]
@@ -129,6 +131,19 @@ class BlockRegion:
     memory: ByteArray
     page_bytes: int
     blocks_per_page: int
+
+
+class DiskStats(msgspec.Struct, frozen=True, gc=False):
+    """Of the prefix cache's disk tier. With several ranks, they are rank 0's."""
+
+    stored_bytes: int
+    written_bytes: int
+    read_bytes: int
+    read_seconds: float
+    write_failures: int
+    read_failures: int
+    problem: str  # of the last write that failed
+    is_kept: bool  # in a folder, beyond the end of the process
 
 
 class BlockStore(Protocol):

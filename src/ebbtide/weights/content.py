@@ -90,7 +90,7 @@ def file_digest(path: Path, stamp: Stamp | None = None) -> str:
     """The file's SHA-256 in hex. With a `stamp` it is of that version, or ModelLoadError."""
     stamp = stamp or settled_stamp(path)
     if stamp not in known_digests:
-        known_digests[stamp] = _blob_name(path, stamp) or _hash(path, stamp)
+        known_digests[stamp] = _blob_name(path, stamp) or hash_file(path, stamp)
     return known_digests[stamp]
 
 
@@ -107,7 +107,8 @@ def _blob_name(path: Path, stamp: Stamp) -> str | None:
     return None if has_changed else target.name
 
 
-def _hash(path: Path, stamp: Stamp) -> str:
+def hash_file(path: Path, stamp: Stamp) -> str:
+    """`file_digest`, but always from the bytes."""
     global hashed_mib
     digest = hashlib.sha256()
     # Without O_NONBLOCK, a pipe in the file's place would block for ever.

@@ -151,7 +151,7 @@ def test_a_touched_source_is_hashed_once_and_keeps_its_copy(kept, monkeypatch):
     (folder / "model.safetensors").touch()
     assert np.array_equal(scores(folder, quantization="int4"), first)
     content.known_digests.clear()  # as in a new process
-    monkeypatch.delattr(content, "_hash")
+    monkeypatch.delattr(content, "hash_file")
     assert np.array_equal(scores(folder, quantization="int4"), first)
 
 

@@ -29,6 +29,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.config.memory import BudgetSettings
 from ebbtide.config.presets import Machine
 from ebbtide.config.scheduler import DEFAULT_TOKEN_BUDGET
+from ebbtide.memory.disk_store import open_disk_store
 from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import DEFAULT_RESERVE_BYTES, Ledger, PageLayout, PagePool
@@ -194,7 +195,15 @@ class CpuBackend(Backend[CpuRunner]):
             name=f"{needs.name}/swap",
             num_ranks=needs.layouts[0].num_ranks,
         )
-        return KvMemory(pools, store, store.close)
+        ranks = () if runner.tp_group is None else (runner.tp_group.rank, runner.tp_group.size)
+        disk = open_disk_store(cache, regions, runner.block_bytes, *ranks)
+
+        def close() -> None:
+            store.close()
+            if disk is not None:
+                disk.close()
+
+        return KvMemory(pools, store, close, disk)
 
     def close(self) -> None:
         self._pool.close()

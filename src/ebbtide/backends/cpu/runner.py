@@ -76,7 +76,7 @@ class CpuRunner:
         self._recording = Recording(model, self._kernels, self._weights, shape.block_size)
         self._tables = UnloadedTables(model.ops, tp_group is None or tp_group.rank == 0)
         self._regions: Sequence[BlockRegion] = ()
-        self._tp_group = tp_group
+        self.tp_group = tp_group
         self._ranks_go_on = False  # as they agreed at their last exchange
         self._loaded = False
         self._result: ModelRunnerOutput | None = None
@@ -239,7 +239,7 @@ class CpuRunner:
             try:
                 self._tables.fill(op, batch, rows)
             except WeightsReadError as error:
-                if self._tp_group is None:
+                if self.tp_group is None:
                     raise
                 rows[:] = 0
                 return error
@@ -276,7 +276,7 @@ class CpuRunner:
             batch.hidden_input,
             batch.hidden_output,
             batch.adapters,
-            None if self._tp_group is None else partial(self._exchange, self._tp_group),
+            None if self.tp_group is None else partial(self._exchange, self.tp_group),
         )
 
     def _exchange(self, tp_group: TpGroup, index: int, num_rows: int, stopped: bool) -> bool:

@@ -67,10 +67,11 @@ class Dispatcher:
             if model.loaded and self._run(model, running):
                 self._stalls = 0
                 return
-        if running:
+        if running and not any(model.engine.awaits_disk for model in running):
             self._unstall(running)
         elif busy and not self.outputs:
-            time.sleep(_LINGER_PAUSE_SECONDS)  # the turn is a model's that may get a request
+            # The turn is a model's that may get a request, or whose prefix is being read.
+            time.sleep(_LINGER_PAUSE_SECONDS)
 
     def _choose_running(self, busy: Sequence[HostedModel]) -> list[HostedModel]:
         """Loads a model if its turn has come. Returns those that can run, neediest first."""
@@ -87,11 +88,11 @@ class Dispatcher:
         return sorted(running, key=lambda model: model.compute_seconds)
 
     def _run(self, model: HostedModel, running: Sequence[HostedModel]) -> bool:
-        """Returns False if the model got no memory to run in."""
+        """Returns False if the model got no memory to run in, or waits for the disk."""
         self._step(model, running)
         while model.engine.stalled and self._sharing.help_stalled(model):
             self._step(model, [each for each in running if each.loaded])
-        return not model.engine.stalled
+        return not (model.engine.stalled or model.engine.awaits_disk)
 
     def _step(self, model: HostedModel, running: Sequence[HostedModel]) -> None:
         self._sharing.before_step(model, running)
@@ -126,7 +127,7 @@ class Dispatcher:
             for model in running:
                 model.engine.preempt_all()
                 model.engine.drop_swapped()
-                model.engine.reset_prefix_cache()
+                model.blocks.drop_cached()
         elif self._stalls == _STALLS_BEFORE_FAILING:
             self._stalls = 0
             model = self._sharing.favoured or running[0]

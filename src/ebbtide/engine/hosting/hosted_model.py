@@ -206,16 +206,19 @@ class HostedModel:
         self.engine.admitting = admitting
         return [outputs] if outputs.finished else []
 
-    def drop_kv(self) -> None:
-        """Gives back every page, and swap. Preempted requests will compute their KV again."""
+    def drop_kv(self, flush_seconds: float = 0.0) -> None:
+        """Gives back every page, and swap. The disk tier has that long to write what it lacks."""
         self.engine.preempt_all()
         self.engine.drop_swapped()
+        if flush_seconds:
+            self.blocks.flush(flush_seconds)
         self.blocks.sleep()
 
-    def close(self) -> None:
+    def close(self, flush_seconds: float = 0.0) -> None:
         self.files = FileWatch({}, ())  # nothing will be compared with them any more
         self.unload()
-        self.drop_kv()
+        is_kept = self.blocks.disk is not None and self.blocks.disk.store.folder is not None
+        self.drop_kv(flush_seconds if is_kept else 0.0)
         self._close_swap()
 
     def stats(self, kv_room: int) -> ModelStats:

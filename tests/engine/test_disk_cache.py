@@ -1,0 +1,217 @@
+"""A prefix that has left memory comes back from disk, with the same bits or not at all."""
+
+import functools
+import shutil
+import time
+from contextlib import closing, contextmanager
+
+import pytest
+
+from ebbtide import LLM, SamplingParams
+from ebbtide.engine.disk_cache import key
+from ebbtide.kv_cache import disk_tier
+from ebbtide.memory.disk_store import DiskStore, ReadProgress
+from ebbtide.platform.build import code_digest
+from tests.checkpoints import write_checkpoint
+from tests.engine.hosting import Driver
+from tests.families import save_family
+from tests.kv_cache.on_disk import PATIENCE, segments
+from tests.mtp_heads import save_with_head
+
+PROMPT = list(range(5, 106))
+CACHED = 96
+PARAMS = SamplingParams(temperature=1, seed=1, max_tokens=40, logprobs=5, ignore_eos=True)
+SMALL = {"num_threads": 1, "max_model_len": 256, "max_num_seqs": 4}
+KINDS = {
+    "full": write_checkpoint,
+    "sliding": functools.partial(
+        write_checkpoint, sliding_window=21, layer_types=["sliding_attention", "full_attention"]
+    ),
+    "latent": functools.partial(save_family, family="deepseek_v3"),
+    "hybrid with an MTP head": functools.partial(save_with_head, family="qwen3_5"),
+}
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """Or a busy machine's disk would be given up on."""
+    monkeypatch.setattr(disk_tier, "LEAST_PATIENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(disk_tier, "UNNOTICED_SECONDS", PATIENCE)
+
+
+def ask(llm, prompt=PROMPT):
+    """Returns the tokens that were cached, and the answer."""
+    [output] = llm.generate({"prompt_token_ids": prompt}, PARAMS, use_tqdm=False)
+    choice = output.outputs[0]
+    return output.num_cached_tokens, (list(choice.token_ids), choice.logprobs)
+
+
+def ask_once(model, **keywords):
+    with LLM(model, **SMALL | keywords) as llm:
+        return ask(llm)
+
+
+def empty_memory(llm):
+    llm.sleep()
+    llm.wake_up()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_next_turn_has_the_same_bits_after_a_pause_and_after_a_restart(tmp_path, kind):
+    KINDS[kind](model := tmp_path / "model")
+    with LLM(model, enable_prefix_caching=False, **SMALL) as plain:
+        _, first = ask(plain)
+        next_prompt = [*PROMPT, *first[0], 7]
+        _, second = ask(plain, next_prompt)
+    with LLM(model, **SMALL) as llm:
+        assert ask(llm) == (0, first)
+        empty_memory(llm)
+        assert ask(llm) == (CACHED, first)
+    assert ask_once(model, prefix_cache_dir=tmp_path / "cache") == (0, first)
+    with LLM(model, prefix_cache_dir=tmp_path / "cache", **SMALL) as llm:
+        cached, answer = ask(llm, next_prompt)
+        assert (cached >= CACHED, answer) == (True, second)
+        assert ask(llm) == (CACHED, first)
+        [stats] = llm._client.call("stats").models.values()
+        assert cached <= stats.engine.disk_hits <= stats.engine.prefix_cache_hits == cached + CACHED
+
+
+def test_the_checkpoint_at_the_end_of_a_hybrids_output_is_kept_but_not_those_before(tmp_path):
+    save_family(tmp_path, family="qwen3_5")
+    with LLM(tmp_path, speculative_config="off", **SMALL) as llm:
+        [output] = llm.generate(PROMPT, SamplingParams(max_tokens=130, ignore_eos=True))
+        empty_memory(llm)
+        tokens = [*PROMPT, *output.outputs[0].token_ids]
+        assert ask(llm, tokens[:210])[0] == CACHED
+        assert llm.generate(tokens, SamplingParams(max_tokens=1))[0].num_cached_tokens == 224
+
+
+def test_other_weights_under_the_same_name_are_a_miss_and_a_copy_of_the_same_a_hit(tmp_path):
+    model, kept = tmp_path / "model", {"prefix_cache_dir": tmp_path / "cache"}
+    write_checkpoint(model)
+    shutil.copytree(model, tmp_path / "original")
+    _, first = ask_once(model, **kept)
+    data = bytearray((weights := model / "model.safetensors").read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 2000] = bytes(2000)
+    weights.write_bytes(data)
+    assert ask_once(model, **kept) == (0, ask_once(model)[1]) != (0, first)
+    shutil.copy(tmp_path / "original" / weights.name, weights)
+    assert ask_once(model, **kept) == (CACHED, first)
+
+
+def test_whatever_changes_the_bits_changes_the_key(tiny_llama, tmp_path, monkeypatch):
+    cached_with = functools.partial(ask_once, tiny_llama, prefix_cache_dir=tmp_path)
+    changes = [
+        {},
+        {"quantization": "int8"},
+        {"kv_cache_dtype": "int8"},
+        {"hf_overrides": {"rms_norm_eps": 0.01}},
+        {"load_format": "dummy"},
+        {"load_format": "dummy", "seed": 1},
+    ]
+    assert [cached_with(**each)[0] for each in changes] == [0] * len(changes)
+    with monkeypatch.context() as patch:
+        patch.setattr(key, "build_digest", lambda: "another build")
+        assert cached_with()[0] == 0
+    monkeypatch.setattr(key, "hash_file", None)  # the folder knows the digest by now
+    assert cached_with(seed=1, num_threads=2, max_num_batched_tokens=32)[0] == CACHED
+    monkeypatch.setenv("EBBTIDE_ISA", "portable")
+    assert cached_with()[0] == 0
+
+
+def test_the_builds_digest_follows_its_files_and_distrusts_one_changed_while_running(tmp_path):
+    files = [tmp_path / "kernels.so", tmp_path / "rope.py"]
+    for path in files:
+        path.write_bytes(b"one")
+    before = code_digest(files, time.time_ns())
+    assert code_digest(files, time.time_ns()) == before
+    assert len({before, code_digest(files, 0), code_digest(files, 0)}) == 3
+    files[0].write_bytes(b"two")
+    assert code_digest(files, time.time_ns()) != before
+
+
+@pytest.mark.parametrize("in_folder", [False, True])
+def test_a_reset_clears_the_disk_too(tiny_llama, tmp_path, in_folder):
+    with LLM(tiny_llama, prefix_cache_dir=tmp_path if in_folder else None, **SMALL) as llm:
+        ask(llm)
+        empty_memory(llm)
+        assert bool(segments(tmp_path)) == in_folder
+        llm.reset_prefix_cache()
+        empty_memory(llm)
+        assert (segments(tmp_path), ask(llm)[0]) == ([], 0)
+
+
+def test_no_disk_space_turns_the_tier_off_and_a_folder_then_gets_a_notice(
+    tiny_llama, tmp_path, caplog
+):
+    keywords = {"prefix_cache_dir": tmp_path / "cache", "prefix_cache_disk_space": 0}
+    with LLM(tiny_llama, **SMALL | keywords) as llm:
+        ask(llm)
+        empty_memory(llm)
+        assert ask(llm)[0] == 0
+    assert "prefix_cache_dir" in caplog.text
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_draft_models_prefix_comes_back_too(tiny_llama, tmp_path):
+    drafts = {"model": str(tiny_llama), "num_speculative_tokens": 3, "adaptive": False}
+    keywords = {"speculative_config": drafts, "prefix_cache_dir": tmp_path}
+    _, first = ask_once(tiny_llama, **keywords)
+    with LLM(tiny_llama, **SMALL | keywords) as llm:
+        [model] = llm._client.core._models.values()
+        draft_store = model.blocks.draft.disk.store
+        while not draft_store.is_open:
+            time.sleep(0.01)
+        assert ask(llm) == (CACHED, first)
+        assert draft_store.stats().read_bytes > 0
+
+
+@contextmanager
+def hanging_reads(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(DiskStore, "progress", lambda *_, **__: ReadProgress(False, 0, 0))
+        yield
+
+
+@pytest.fixture
+def paused(tiny_llama):
+    """Two models. The first has computed a prompt, which is now only on disk."""
+    driver = Driver(tiny_llama, "ab", max_model_len=256)
+    with closing(driver.host):
+        driver.first = driver.add("a", 100, 5)
+        driver.run()
+        driver.host.sleep()
+        driver.host.wake_up()
+        yield driver
+
+
+def test_a_read_holds_up_no_other_request_and_those_that_share_it_read_once(paused, monkeypatch):
+    with hanging_reads(monkeypatch):
+        waiting = [paused.add("a", 100, 5) for _ in range(2)]
+        others = [paused.add(name, 30, 100, prompt_seed=1) for name in "ab"]
+        paused.run(until=lambda: all(each in paused.reasons for each in others))
+        for _ in range(520):  # more than a model without memory would get
+            paused.step()
+        assert not any(each in paused.cached or each in paused.reasons for each in waiting)
+    paused.run()
+    assert [paused.tokens[each] for each in waiting] == [paused.tokens[paused.first]] * 2
+    assert [paused.cached[each] for each in waiting] == [CACHED] * 2
+    assert paused.model().engine.disk_hits == CACHED
+
+
+def test_a_disk_that_hangs_is_given_up_on_and_the_prompt_is_computed(paused, monkeypatch):
+    monkeypatch.setattr(disk_tier, "LEAST_PATIENCE_SECONDS", 0.01)
+    with hanging_reads(monkeypatch):
+        again = paused.add("a", 100, 5)
+        paused.run()
+    assert (paused.cached[again], paused.tokens[again]) == (0, paused.tokens[paused.first])
+
+
+def test_a_request_that_is_aborted_while_it_is_read_holds_nothing(paused, monkeypatch):
+    with hanging_reads(monkeypatch):
+        again = paused.add("a", 100, 5)
+        paused.step()
+        assert paused.model().kv_pages["live"] > 0
+        paused.host.abort(again)
+        paused.run()
+    assert (paused.reasons[again], paused.model().kv_pages["live"]) == ("abort", 0)
