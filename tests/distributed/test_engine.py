@@ -12,14 +12,18 @@ import psutil
 import pytest
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.backends.cpu.lora import CpuAdapterStore
+from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.distributed.collectives import TorchTpGroup
+from ebbtide.lora.locate import refer_to
 from ebbtide.sampling_params import BeamSearchParams, StructuredOutputsParams
 from ebbtide.types.errors import EngineDeadError, ModelLoadError
 from ebbtide.types.sizes import MIB
 from ebbtide.weights.files import locate_model
+from tests.adapters import write_adapter
 from tests.checkpoints import write_checkpoint
 from tests.distributed.ranks import has_ended, new_ranks
-from tests.engine.hosting import KV_BYTES_PER_TOKEN, Driver, write_kv_heavy_model
+from tests.engine.hosting import KV_BYTES_PER_TOKEN, Driver, Gate, write_kv_heavy_model
 from tests.mtp_heads import save_with_head
 from tests.server.servers import wait_until
 from tests.weights.replacing import overwrite
@@ -210,6 +214,31 @@ def test_both_ranks_follow_the_content_of_their_files(shared, alone, tmp_path):
         shared.host._models["a"].unload()
         overwrite(served / weights.name, weights)
         assert requests(shared) == alone != before
+
+
+def test_steps_go_on_while_ranks_load_weights_or_an_adapter(shared, alone, tmp_path, monkeypatch):
+    """The steps are bounded by time too."""
+    folder = write_adapter(tmp_path, shared.settings.model.model)
+    adapter, _ = refer_to("x", str(folder), shared.settings.model)
+    with hosted(shared, target_step_seconds=0.002), hosted(shared, "b", enable_lora=True):
+        expected = shared.add("b", 20, 10, adapter=adapter)
+        shared.run()
+        shared.host._models["b"].unload()
+        with monkeypatch.context() as patch:
+            patch.setattr(shared.host._background, "threaded", True)
+            with Gate(CpuAdapterStore, "load") as second:
+                with Gate(CpuRunner, "load_weights") as first:
+                    adapted = shared.add("b", 20, 10, adapter=adapter)
+                    shared.run(until=first.is_reached)
+                    during = shared.add("a", 70, 30)
+                    shared.run(until=lambda: during in shared.reasons)
+                shared.run(until=second.is_reached)
+                later = shared.add("a", 70, 30)
+                shared.run(until=lambda: later in shared.reasons)
+            shared.run()
+        assert shared.tokens[adapted] == shared.tokens[expected]
+        assert shared.tokens[during] == shared.tokens[later]
+        assert requests(shared) == alone
 
 
 def test_each_rank_has_its_own_cores_and_listens_on_loopback_alone(shared):

@@ -1,8 +1,10 @@
 """Small models and a driver, for tests of the host."""
 
 import itertools
+import threading
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -45,6 +47,31 @@ class FakeMachine(HostLimits):
         return HostMemory(self.total, self.available)
 
 
+class Gate:
+    """While it is entered, another thread that calls this method is held."""
+
+    def __init__(self, owner, name):
+        self._reached, self._opened = threading.Event(), threading.Event()
+        self.is_reached = self._reached.is_set
+        real = getattr(owner, name)
+
+        def held(*args):
+            assert threading.current_thread() is not threading.main_thread()
+            self._reached.set()
+            self._opened.wait()
+            return real(*args)
+
+        self._patch = mock.patch.object(owner, name, held)
+
+    def __enter__(self):
+        self._patch.start()
+        return self
+
+    def __exit__(self, *_):
+        self._patch.stop()
+        self._opened.set()
+
+
 class Driver:
     """Steps a host, checks the limit at every step, and collects what comes out."""
 
@@ -71,12 +98,12 @@ class Driver:
         plan = self.host.plan
         kept = replace(plan, models=plan.models[:loaded])
         limit = sum(plan.shared.values()) + sum(model.loaded_bytes for model in kept.models)
-        self.host.set_memory_limit(limit + kv_bytes)
+        return self.host.set_memory_limit(limit + kv_bytes)
 
-    def add(self, model, prompt_len, max_tokens, prompt_seed=0, **params):
+    def add(self, model, prompt_len, max_tokens, prompt_seed=0, adapter=None, **params):
         prompt = np.random.default_rng(prompt_seed).integers(3, 200, prompt_len, np.int32)
         sampling = SamplingParams(max_tokens=max_tokens, **{"temperature": 0.0} | params)
-        request = EngineRequest(next(self._ids), prompt, sampling)
+        request = EngineRequest(next(self._ids), prompt, sampling, adapter=adapter)
         self.host.add(model, request)
         return request.request_id
 

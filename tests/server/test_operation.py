@@ -13,7 +13,8 @@ import psutil
 import pytest
 import trustme
 
-from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
+from ebbtide.cli import main
+from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram, PromptProgress
 from ebbtide.serving import stats_log
 from ebbtide.types.drafts import DraftCounts
 from tests.checkpoints import copy_checkpoint, write_checkpoint
@@ -174,14 +175,16 @@ def test_statistics_are_logged_only_while_busy(monkeypatch, caplog):
             raise TimeoutError
         drafts = DraftCounts(4, 10, [4, 2]) if count > 40 else DraftCounts.empty()
         steps = Histogram.empty(STEP_BOUNDS)
-        state.engine = EngineStats(0, 0, 0.0, 0, count, 8, 2, 0, 0, steps, drafts)
+        prompts = [PromptProgress(1000, 4000)] * 6 if count == 40 else []
+        state.engine = EngineStats(0, 0, 0.0, 0, count, 8, 2, 0, 0, steps, drafts, prompts=prompts)
 
     monkeypatch.setattr(stats_log, "asyncio", SimpleNamespace(sleep=ten_seconds_pass))
     async_llm = SimpleNamespace(models={"tiny": Model()}, client=client)
     with caplog.at_level(logging.INFO, "ebbtide"), pytest.raises(TimeoutError):
         asyncio.run(stats_log.log_stats_forever(async_llm))
-    *usual, of_drafts = caplog.messages
-    assert ["hit rate: 25.0%" in message for message in usual] == [True, True]
+    first, of_prompts, second, of_drafts = caplog.messages
+    assert of_prompts.endswith("1,000 of 4,000 tokens (25%); 2 more")
+    assert ["hit rate: 25.0%" in message for message in (first, second)] == [True, True]
     assert "length: 2.50, Accepted: 6 tokens, Drafted: 10 tokens" in of_drafts
 
 
@@ -209,6 +212,22 @@ def test_a_long_prefill_step_is_progress(launch, tmp_path):
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.wait_for_exit() == 130
     assert "Traceback" not in server.log
+
+
+def test_a_long_prompt_shows_its_progress_and_a_short_one_passes_it(launch, tmp_path, capsys):
+    shape = {"hidden_size": 128, "num_hidden_layers": 100, "max_position_embeddings": 32768}
+    model = write_checkpoint(tmp_path, weights=False, **shape)
+    server = launch("--load-format", "dummy", "--enable-sleep-mode", model=model).ready()
+    with contextlib.closing(server.start(prompt=[5] * 32_000, max_tokens=1)):
+        wait_until(lambda: server.metric("ebbtide:prefill_tokens", state="computed"))
+        assert server.complete(prompt=[6] * 10, max_tokens=2).status == 200
+        with server.paused():
+            computed = int(server.metric("ebbtide:prefill_tokens", state="computed"))
+            assert server.metric("ebbtide:prefill_tokens", state="remaining") == 32_000 - computed
+            assert server.metric("vllm:prompt_tokens_total") == computed + 10
+            assert server.metric("vllm:num_requests_running") == 1
+            assert main(["top", "--port", str(server.port), "--once", "--interval", "0.05"]) == 0
+    assert f"{computed:,}/32,000" in capsys.readouterr().out
 
 
 def test_a_unix_socket_with_a_key_from_the_environment(launch, tmp_path):

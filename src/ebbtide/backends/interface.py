@@ -72,7 +72,11 @@ class AdapterStore(Protocol):
 
     def size_of(self, fitted: Fitted) -> AdapterSize: ...
 
-    def load(self, number: int, ref: AdapterRef, fitted: Fitted) -> None: ...
+    def load(self, number: int, ref: AdapterRef, fitted: Fitted) -> None:
+        """Another thread may be running a step meanwhile."""
+
+    def attach(self, number: int) -> None:
+        """Lets steps name a loaded adapter. Call it between them."""
 
     def unload(self, number: int) -> None:
         """Safe to repeat. No uncollected step may use it."""

@@ -124,8 +124,9 @@ def _table(cells_by_model: dict[str, dict[str, str]]) -> Table:
 def _memory_cells(now: Scrape, model: str) -> dict[str, str]:
     total = partial(now.total, model_name=model)
     weights = format_bytes(total("ebbtide:model_memory_bytes", use="weights"))
+    absent = "loading" if total("ebbtide:model_loading") else "unloaded"
     return {
-        "weights": weights if total("ebbtide:model_loaded") else "unloaded",
+        "weights": weights if total("ebbtide:model_loaded") else absent,
         **{name: format_bytes(size) for name, size in _kv_bytes(now, model_name=model).items()},
         "on disk": format_bytes(total("ebbtide:disk_cache_bytes")),
         "loads": f"{total('ebbtide:model_loads_total'):,.0f}",

@@ -153,14 +153,14 @@ class ParallelBackend(Backend[ParallelRunner]):
     def _take_news(self) -> list[Command]:
         pages: list[Command] = [
             RankCall("follow_pages", (group, changes), runner)
-            for runner, pools in self._pools.items()
+            for runner, pools in list(self._pools.items())  # a loading thread may be here
             for group, pool in enumerate(pools)
             if (changes := pool.take_changes())
         ]
         # Taken later and sent first, so that no rank gives up a page that it is still to save.
         news: list[Command] = [
             RankCall("follow_disk", (journal,), runner)
-            for runner, disk in self._disks.items()
+            for runner, disk in list(self._disks.items())
             if (journal := disk.native.take_journal())
         ]
         news += pages

@@ -1,9 +1,11 @@
 """Rank 0's hold on the other ranks. If any of them is lost, all are ended."""
 
 import contextlib
+import itertools
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,14 +19,17 @@ from ebbtide.types.step import StepInterrupted
 
 # A failed exchange is mostly the echo of a rank's end, which is the better thing to report.
 _ECHO_SECONDS = 2.0
+_JOB_POLL_SECONDS = 0.01
 
 
 class RankGroup:
-    """Use it from one thread at a time. A thread of its own watches for a rank's end."""
+    """Any thread may tell and ask, but only one may run steps. Its own watches for a rank's end."""
 
     def __init__(self, processes: RankProcesses) -> None:
         self._processes = processes
         self._channels = {rank: Channel(sock, Reply) for rank, sock in processes.sockets.items()}
+        self._talking = threading.RLock()  # held from a question to its answers
+        self._job_numbers = itertools.count()
         self._ending = threading.RLock()
         self._has_ended = threading.Event()
         self._reason = ""
@@ -39,16 +44,17 @@ class RankGroup:
 
     def tell(self, *commands: Command) -> None:
         """Does nothing once the ranks have ended, so that cleaning up cannot fail."""
-        message = [*self.take_news(), *commands]
-        if self._reason or not message:
-            return
-        for channel in self._channels.values():
-            channel.send(message)
-            channel.flush()
-        for channel in self._channels.values():
-            while channel.num_unsent_bytes and not self._reason:
-                _wait(channel.socket, select.POLLOUT)
+        with self._talking:
+            message = [*self.take_news(), *commands]
+            if self._reason or not message:
+                return
+            for channel in self._channels.values():
+                channel.send(message)
                 channel.flush()
+            for channel in self._channels.values():
+                while channel.num_unsent_bytes and not self._reason:
+                    _wait(channel.socket, select.POLLOUT)
+                    channel.flush()
 
     def ask(
         self,
@@ -59,7 +65,7 @@ class RankGroup:
     ) -> list[Any]:
         """Returns the answers of ranks 1 and up, or raises the first error of any rank."""
         self.check_alive()
-        try:
+        with self._talking, self._ending_if_interrupted():
             self.tell(structs.replace(call, is_question=True, may_fail=not in_step))
             try:
                 with self.in_step() if in_step else contextlib.nullcontext():
@@ -68,14 +74,24 @@ class RankGroup:
                 self._read_replies()
                 raise
             replies = self._read_replies()
-        except KeyboardInterrupt:
-            self.end("the ranks were interrupted")  # or their answers would be taken for the next
-            raise
         for rank, reply in replies.items():
             if reply.failure is not None:
                 error = reply.failure.to_error()
                 raise type(error)(f"{self._name_of(rank)}: {error}")
         return [reply.value for reply in replies.values()]
+
+    def ask_aside(self, call: RankCall, meanwhile: Callable[[], object]) -> list[Any]:
+        """`ask` for slow work. The ranks do it on a thread, and go on with steps."""
+        job = (next(self._job_numbers),)
+        with self._ending_if_interrupted():
+            self.tell(RankCall("start_job", (*job, call.method, call.args)))
+            try:
+                meanwhile()
+            except Exception:
+                with contextlib.suppress(EbbtideError):
+                    self._finish_job(job)
+                raise
+            return self._finish_job(job)
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -117,6 +133,19 @@ class RankGroup:
         self.end("the ranks have been closed")
         self._watcher.join()
         self._processes.close()
+
+    @contextlib.contextmanager
+    def _ending_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.end("the ranks were interrupted")  # or their answers would be taken for the next
+            raise
+
+    def _finish_job(self, job: tuple[int]) -> list[Any]:
+        while not all(self.ask(RankCall("is_job_done", job))):
+            time.sleep(_JOB_POLL_SECONDS)
+        return self.ask(RankCall("result_of_job", job))
 
     def _read_replies(self) -> dict[int, Reply]:
         replies = {}

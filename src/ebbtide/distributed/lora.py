@@ -39,7 +39,11 @@ class ParallelAdapterStore:
             with self._member.placement.bound():
                 self._own.load(number, ref, self._member.shard_of(fitted))
 
-        self._group().ask(RankCall("load_adapter", (self._runner, number, ref)), load_own)
+        self._group().ask_aside(RankCall("load_adapter", (self._runner, number, ref)), load_own)
+
+    def attach(self, number: int) -> None:
+        self._group().tell(RankCall("attach_adapter", (self._runner, number)))
+        self._own.attach(number)
 
     def unload(self, number: int) -> None:
         self._group().tell(RankCall("unload_adapter", (self._runner, number)))

@@ -73,8 +73,11 @@ class ParallelRunner:
         stamps = current_stamps(self._whole.weight_files).values()
         digests = [known_digests.get(stamp) if stamp else None for stamp in stamps]
         call = RankCall("load_weights", (self.number, spare_bytes, digests))
-        runs_steps = self._member.backend.hardware.has_trial_run
-        self.others_scratch = max(self._group.ask(call, self._load_own, in_step=runs_steps))
+        if self._member.backend.hardware.has_trial_run:
+            answers = self._group.ask(call, self._load_own, in_step=True)
+        else:
+            answers = self._group.ask_aside(call, self._load_own)
+        self.others_scratch = max(answers)
 
     def unload_weights(self) -> None:
         self._group.tell(RankCall("unload_weights", runner=self.number))

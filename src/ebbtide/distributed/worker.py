@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from ebbtide.models.lora import LoraFitter
 from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import Model, ModelRunner
 from ebbtide.platform.build import build_digest
+from ebbtide.platform.channel import typed_arguments
 from ebbtide.platform.system import HostLimits, trim_heap
 from ebbtide.request import AdapterRef
 from ebbtide.types.arrays import Int32Array
@@ -44,6 +47,7 @@ class Worker:
         self._made: dict[int, tuple[ModelRunner, Model, Stamps]] = {}
         self.runners: dict[int, WorkerRunner] = {}  # those that have a cache
         self._adapters: dict[int, tuple[AdapterStore, LoraFitter]] = {}  # by runner
+        self._jobs: dict[int, Future[object]] = {}  # by number
         self._placed = contextlib.ExitStack()
         self.meeting_folder = ""
 
@@ -63,6 +67,18 @@ class Worker:
 
     def measure(self) -> RankUsage:
         return RankUsage(self._host.memory(), self._host.resident())
+
+    def start_job(self, number: int, name: str, args: tuple[Any, ...]) -> None:
+        """Calls another of these methods on a thread."""
+        method, thread = getattr(Worker, name), ThreadPoolExecutor(1, "ebbtide-job")
+        self._jobs[number] = thread.submit(method, self, *typed_arguments(method, args))
+        thread.shutdown(wait=False)
+
+    def is_job_done(self, number: int) -> bool:
+        return self._jobs[number].done()
+
+    def result_of_job(self, number: int) -> object:
+        return self._jobs.pop(number).result()
 
     def open_cache(
         self,
@@ -119,6 +135,9 @@ class Worker:
     def load_adapter(self, runner: int, number: int, ref: AdapterRef) -> None:
         store, fitter = self._adapters[runner]
         store.load(number, ref, self._member.shard_of(fitter.fit(ref)))
+
+    def attach_adapter(self, runner: int, number: int) -> None:
+        self._adapters[runner][0].attach(number)
 
     def unload_adapter(self, runner: int, number: int) -> None:
         self._adapters[runner][0].unload(number)

@@ -7,14 +7,29 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Self
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.hosting import housekeeping
+from ebbtide.engine.hosting.background import (
+    Background,
+    Eventually,
+    Lane,
+    Task,
+    aside,
+    at_once,
+    run_now,
+)
 from ebbtide.engine.hosting.budget import Budget
 from ebbtide.engine.hosting.dispatch import Dispatcher
-from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.engine.hosting.hosted_model import (
+    FLUSH_SECONDS,
+    FLUSH_SECONDS_WHILE_SERVING,
+    HostedModel,
+)
 from ebbtide.engine.hosting.reloading import Reloader
+from ebbtide.engine.hosting.sleep import Sleep, check_sleep, parts_to_wake
 from ebbtide.engine.loader import ModelLoader, check_split, open_backend
 from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.engine.resolution import Resolution, fit, resolve
@@ -33,14 +48,15 @@ from ebbtide.weights.files import ModelFiles, locate_model
 
 logger = logging.getLogger(__name__)
 
-SLEEP_MODES = ("abort", "wait", "keep")
-WAKE_TAGS = ("weights", "kv_cache", "scheduling")
-# The most that a model's disk tier gets to write the prefixes that are about to leave memory.
-_FLUSH_SECONDS, _FLUSH_SECONDS_WHILE_SERVING = 10.0, 0.25
+_WAIT_SECONDS = 0.01  # for work in the background, before commands are looked for again
 
 
 class EngineCore:
-    """Call it from one thread at a time. A client reaches its public methods by their names."""
+    """Call it from one thread at a time. A client reaches its public methods by their names.
+
+    An interactive engine loads and unloads in the background, one model at a time. What has to wait
+    for that returns a future, which a later `step` settles.
+    """
 
     def __init__(
         self,
@@ -70,17 +86,19 @@ class EngineCore:
         except BaseException:
             self._backend.close()
             raise
-        self._reloader = Reloader(self._rebuild, self._load_if_it_fits)
-        self._dispatcher = Dispatcher(self.budget.sharing, models, self._reloader.load)
-        self._housekeeper = housekeeping.Housekeeper(self.budget.ledger, models)
+        # A trial run measures the whole device, so no step may run beside it.
+        self._background = Background(self._interactive and not backend.hardware.has_trial_run)
+        self._loads = Lane(self._background)  # and all else that changes the models or the plan
+        self._adapter_checks = Lane(self._background)
+        sharing = self.budget.sharing
+        self._reloader = Reloader(self._rebuilding, self._loading_if_it_fits, sharing)
+        self._dispatcher = Dispatcher(sharing, models, self._reloader.loading, self._loads)
+        self._housekeeper = housekeeping.Housekeeper(self.budget.ledger, models, self._loads)
         self._next_housekeeping = 0.0
-        self._asleep: set[str] = set()  # of WAKE_TAGS
-        # While open requests are waited for: the level of the sleep to come, and later arrivals.
-        self._coming_sleep: int | None = None
-        self._sleep_settled: Future[None] = Future()
-        self._held: dict[int, tuple[HostedModel, EngineRequest]] = {}
+        self._sleep = Sleep(self._dispatcher, models, self._reloader.loading_if_it_fits)
         self._gc_monitor = GCMonitor(in_users_process=not serving)
         self.profiler: Profiler | None = None
+        self.only_waits = False  # the last step had nothing to do until background work ends
 
     @classmethod
     def for_models(
@@ -107,8 +125,12 @@ class EngineCore:
 
     def add_model(
         self, name: str, settings: EngineSettings, files: ModelFiles | None = None
-    ) -> ResolvedModel:
-        return self.add_models({name: (settings, files or fetch_model(settings.model))})[name]
+    ) -> Eventually[ResolvedModel]:
+        def adding() -> Task[ResolvedModel]:
+            found = files or (yield from aside(partial(fetch_model, settings.model)))
+            return (yield from self._adding({name: (settings, found)}))[name]
+
+        return self._loads.start(adding())
 
     def add_models(
         self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]
@@ -117,12 +139,8 @@ class EngineCore:
 
         Raises SettingsError or ModelLoadError, and then none has been added.
         """
-        self._check_open()
-        for name in models.keys() & self._models.keys():
-            raise SettingsError(f"a model named {name!r} is served already. Choose another name.")
-        self._add([ModelLoader(self._backend, name, *models[name]) for name in models], load=True)
-        gc.freeze()
-        return {name: self._models[name].resolved for name in models}
+        self._loads.finish()
+        return run_now(self._adding(models))
 
     def set_vocabulary(self, name: str, vocabulary: Vocabulary, text_version: int = 0) -> None:
         """Comes before the model's first request, unless it has no tokenizer.
@@ -137,72 +155,83 @@ class EngineCore:
         model = self._models.get(name)
         return 0 if model is None else model.text_version
 
-    def check_files(self, name: str) -> FileCheck:
+    def check_files(self, name: str) -> Eventually[FileCheck]:
         """Follows the model's files now, unless it is loaded or asleep."""
-        if not (self._model(name).loaded or self._asleep):
-            self._reloader.check(self._models[name])
-        model = self._models[name]
-        return FileCheck(model.files.is_untouched, model.text_version, model.resolved)
 
-    def check_adapter(self, name: str, ref: AdapterRef) -> None:
+        def checking() -> Task[FileCheck]:
+            if not (self._model(name).loaded or self._sleep.parts):
+                yield from self._reloader.checking(self._models[name])
+            model = self._models[name]
+            return FileCheck(model.files.is_untouched, model.text_version, model.resolved)
+
+        return run_now(checking()) if self._model(name).loaded else self._loads.start(checking())
+
+    def check_adapter(self, name: str, ref: AdapterRef) -> Eventually[None]:
         """Comes before a LoRA adapter's first request. Raises ModelLoadError. It loads nothing."""
-        model = self._model(name)
-        assert model.adapters is not None
-        spare_bytes = self.plan.kv_bytes_alone(model.needs) - model.needs.least_kv_bytes
-        model.adapters.check(ref, spare_bytes)
+        return self._adapter_checks.start(self._checking_adapter(self._model(name), ref))
 
     def pin_files(self) -> None:
         """From here on a model whose files have changed fails to load, and is not replaced."""
         self._follows_files = False
 
-    def remove_model(self, name: str) -> None:
+    def remove_model(self, name: str) -> Eventually[None]:
         """The next step reports its open requests as finished with "abort"."""
-        self._discard(self._model(name), _FLUSH_SECONDS_WHILE_SERVING)
-        self.budget.remove(name)
-        del self._loaders[name]
-        gc.unfreeze()  # or its cycles would stay for good
-        gc.collect()
-        gc.freeze()
+
+        def removing() -> Task[None]:
+            model = self._model(name)
+            self._abort_all(model)
+            model.forget_files()
+            yield from model.unloading()
+            self._discard(model, FLUSH_SECONDS_WHILE_SERVING)
+            self.budget.remove(name)
+            del self._loaders[name], model
+            gc.unfreeze()  # or its cycles would stay for good
+            gc.collect()
+            gc.freeze()
+
+        return self._loads.start(removing())
 
     def add(self, name: str, request: EngineRequest) -> None:
         if refusal := self._model(name).text_refusal:
             raise EngineDeadError(refusal)
-        if self._coming_sleep is None:
-            self._dispatcher.add(self._model(name), request)
-        else:
-            self._held[request.request_id] = (self._model(name), request)
+        self._sleep.add(self._model(name), request)
 
     def add_unless_asleep(self, name: str, requests: Sequence[EngineRequest]) -> None:
         """For a caller that blocks, and so could never wake the engine."""
-        if self._asleep:
+        if self.is_sleeping:
             raise InvalidRequestError("This LLM is asleep. Call wake_up() first.")
         for request in requests:
             self.add(name, request)
 
     def abort(self, request_id: int) -> None:
         """Does nothing for a request that is not open."""
-        if request_id in self._held:
-            self._dispatcher.add(*self._held.pop(request_id))
+        self._sleep.release(request_id)
         for model in self._models.values():
             model.engine.abort(request_id)
-            if model.engine.has_work and (self._asleep or not model.loaded):
+            if model.engine.has_work and (self.is_sleeping or not model.loaded):
                 self._dispatcher.outputs += model.take_aborts()
 
     @property
     def has_work(self) -> bool:
         """Requests that wait for `wake_up` do not count."""
-        if self._dispatcher.outputs or self._coming_sleep is not None:
+        if self._dispatcher.outputs or self._background.busy_lanes:
             return True
-        return not self._asleep and any(each.engine.has_work for each in self._models.values())
+        if self._sleep.coming_level is not None:
+            return True
+        return not self.is_sleeping and any(each.engine.has_work for each in self._models.values())
 
     def step(self) -> list[StepOutputs]:
-        """Runs one step of the model whose turn it is, loading it first if need be."""
-        dispatcher = self._dispatcher
-        if not self._asleep:
+        """Runs one step of the model whose turn it is, and starts to load one that is needed."""
+        dispatcher, background, has_run = self._dispatcher, self._background, False
+        background.poll()
+        if not self.is_sleeping:
             with suppress(StepInterrupted):
-                dispatcher.step()
-        if self._coming_sleep is not None:
-            self.sleep(self._coming_sleep, "wait")
+                has_run = dispatcher.step()
+        self.only_waits = bool(background.busy_lanes) and not (has_run or dispatcher.outputs)
+        if self.only_waits:
+            background.has_news.wait(_WAIT_SECONDS)
+        if self._sleep.coming_level is not None and not self._loads.is_busy:
+            self._sleep.begin(self._sleep.coming_level, "wait")
         if time.monotonic() >= self._next_housekeeping:
             self.maintain()
         outputs, dispatcher.outputs = dispatcher.outputs, []
@@ -219,65 +248,33 @@ class EngineCore:
             self._housekeeper.run(now, self._backend.shortage(self.budget.host))
             for model in list(self._models.values()):
                 # Asleep, the memory is someone else's, and the files may be half written.
-                if not model.loaded and (model.failure or not self._asleep):
-                    self._reloader.poll(model)
+                may_read = model.failure or not self.is_sleeping
+                if may_read and not model.loaded and not self._loads.is_busy:
+                    self._loads.start(self._reloader.polling(model))
             self.budget.charge_overrun()
             self._backend.keep_up()
         return self._next_housekeeping - now
 
-    def sleep(self, level: int = 1, mode: str = "abort") -> Future[None]:
+    def sleep(self, level: int = 1, mode: str = "abort") -> Eventually[Future[None]]:
         """Level 0 pauses; 1 and 2 also give back the weights and the KV. New requests wait.
 
         Open requests are aborted, waited for, or kept until `wake_up`, as `mode` says. Waiting
         does not block: go on stepping. The result is done when it sleeps, or is woken before.
         """
-        if level not in (0, 1, 2):
-            raise InvalidRequestError(f"level is {level!r}; it must be 0, 1 or 2.", "level")
-        if mode not in SLEEP_MODES:
-            raise InvalidRequestError(f"mode is {mode!r}; it must be abort, wait or keep.", "mode")
-        models = self._models.values()
-        if mode == "wait" and not self._asleep and any(each.has_requests for each in models):
-            self._coming_sleep = level
-            return self._sleep_settled
-        settled = self._sleep_settled
-        self._stop_holding()
-        for model in models:
-            if mode == "abort":
-                model.engine.abort_all()
-            self._dispatcher.outputs += model.take_aborts()
-            if level:
-                model.drop_kv(_FLUSH_SECONDS)
-                model.unload()
-        self._asleep |= {"weights", "kv_cache"} if level else {"scheduling"}
-        logger.info("Asleep at level %d", level)
-        return settled
+        check_sleep(level, mode)
+        return self._loads.start(at_once(partial(self._sleep.begin, level, mode)))
 
-    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+    def wake_up(self, tags: Sequence[str] | None = None) -> Eventually[bool]:
         """Takes back what `tags` name, or everything. Returns whether all is awake and at work."""
-        for tag in tags or ():
-            if tag not in WAKE_TAGS:
-                message = f"tags has {tag!r}; each must be one of {', '.join(WAKE_TAGS)}."
-                raise InvalidRequestError(message, "tags")
-        self._stop_holding()
-        waking = self._asleep & set(tags or WAKE_TAGS)
-        self._asleep -= waking
-        try:
-            self._wake(waking)
-        except BaseException:
-            self._asleep |= waking
-            raise
-        if waking and self._asleep <= {"scheduling"}:
-            self._asleep.clear()
-            logger.info("Awake")
-        return not self._asleep
+        return self._loads.start(self._sleep.waking(parts_to_wake(tags)))
 
     @property
     def is_sleeping(self) -> bool:
-        return bool(self._asleep)
+        return bool(self._sleep.parts)
 
-    def set_memory_limit(self, limit: int | float) -> int:
+    def set_memory_limit(self, limit: int | float) -> Eventually[int]:
         """Takes what `parse_memory_limit` gives, and returns bytes. Raises SettingsError."""
-        return self.budget.set_limit(limit)
+        return self._loads.start(at_once(partial(self.budget.set_limit, limit)))
 
     def stats(self) -> CoreStats:
         return CoreStats(
@@ -327,9 +324,10 @@ class EngineCore:
         """Gives everything back. Safe to repeat."""
         if self._closed:
             return
+        self._background.finish()
         self._closed = True
         for model in list(self._models.values()):
-            self._discard(model, _FLUSH_SECONDS)
+            self._discard(model, FLUSH_SECONDS)
         self._loaders.clear()
         if self.profiler is not None:
             self.profiler.close()
@@ -348,49 +346,59 @@ class EngineCore:
             raise InvalidRequestError(f"the model {name!r} is not served here.", "model")
         return self._models[name]
 
-    def _wake(self, parts: set[str]) -> None:
-        """A model that cannot be loaded keeps the engine asleep only if no other can answer."""
-        models = self._models.values()
-        if "kv_cache" in parts:
-            for model in models:
-                # The plan keeps the room of a static cache for it.
-                if not model.blocks.wake():
-                    raise SettingsError(f"there is no room for the KV cache of {model.name}.")
-        if "weights" in parts:
-            for model in [each for each in models if not each.loaded]:
-                self._reloader.load_if_it_fits(model)
-            failures = [model.failure for model in models if model.failure]
-            if failures and len(failures) == len(models):
-                raise ModelLoadError(failures[0])
+    def _adding(
+        self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]
+    ) -> Task[dict[str, ResolvedModel]]:
+        self._check_open()
+        for name in models.keys() & self._models.keys():
+            raise SettingsError(f"a model named {name!r} is served already. Choose another name.")
+        loaders = yield from aside(
+            lambda: [ModelLoader(self._backend, name, *models[name]).sized() for name in models]
+        )
+        with ExitStack() as undo:
+            undo.callback(self.budget.adopt, self.plan)
+            self._add(loaders)
+            added = [self._models[name] for name in models]
+            for model in added:
+                undo.callback(self._loaders.pop, model.name)
+                undo.callback(self._discard, model)
+            for model in added:
+                for ref in model.resolved.adapters:
+                    yield from self._checking_adapter(model, ref)
+                yield from self._loading_if_it_fits(model)
+            undo.pop_all()
+        gc.freeze()
+        return {model.name: model.resolved for model in added}
 
-    def _add(self, loaders: Sequence[ModelLoader], *, load: bool) -> None:
+    def _add(self, loaders: Sequence[ModelLoader]) -> None:
         host = self.budget.host.memory()
         resolution = resolve(loaders, self.plan, host, interactive=self._interactive)
-        while not self._try_to_add(loaders, resolution, load):
+        while not self._try_to_add(loaders, resolution):
             logger.info("Planning again: the trial run took more memory than was estimated")
             resolution = fit(loaders, self.plan, host, interactive=self._interactive)
         self._loaders |= {loader.name: loader for loader in loaders}
 
-    def _rebuild(self, old: HostedModel) -> HostedModel:
+    def _rebuilding(self, old: HostedModel) -> Task[HostedModel]:
         """Plans an unloaded model anew from its files. If this raises, it is still in its place."""
-        name, plan = old.name, self.plan
-        if not (self._follows_files or old.files.has_same_content()):
+        name, earlier = old.name, self._loaders[old.name]
+        if not (self._follows_files or (yield from aside(old.files.has_same_content))):
             raise ModelLoadError("its files have changed, and all answers must be of one model.")
-        loader = self._loaders[name].renewed()
-        same_text = loader.reads_text_like(self._loaders[name])
+        loader = yield from aside(lambda: earlier.renewed().sized())
+        same_text = yield from aside(partial(loader.reads_text_like, earlier))
+        plan = self.plan
         logger.info("Reading %s anew from its files. Its cached prefixes are dropped.", name)
         old.needs_rebuild = True
         old.drop_kv()
         del self._models[name]
         self.budget.remove(name)
         try:
-            self._add([loader], load=False)
+            self._add([loader])
         except BaseException:
             self._models[name] = old
             self.budget.adopt(plan)
             raise
         new, dispatcher = self._models[name], self._dispatcher
-        self._release_held(old)
+        self._sleep.release_all(old)
         dispatcher.outputs += old.take_aborts()
         requests = new.succeed(old, same_text)
         dispatcher.fail_requests(old, f"the files of {name} have changed. Send the request again.")
@@ -399,9 +407,7 @@ class EngineCore:
             dispatcher.add(new, request)
         return new
 
-    def _try_to_add(
-        self, loaders: Sequence[ModelLoader], resolution: Resolution, load: bool
-    ) -> bool:
+    def _try_to_add(self, loaders: Sequence[ModelLoader], resolution: Resolution) -> bool:
         """Returns False if they must be planned again, now that their sizes have been measured."""
         with ExitStack() as undo:
             undo.callback(self.budget.adopt, self.plan)
@@ -410,7 +416,8 @@ class EngineCore:
             for loader, needs, settings in zip(loaders, planned, resolution.settings, strict=True):
                 if needs.static_blocks:
                     self.budget.sharing.make_room(needs.least_kv_bytes)
-                model = self._models[needs.name] = loader.build(needs, settings, self.budget.ledger)
+                model = loader.build(needs, settings, self.budget.ledger, self._background)
+                self._models[needs.name] = model
                 undo.callback(self._discard, model)
                 added.append((model, loader.size))
             if self._backend.hardware.has_trial_run and not self.budget.try_out(added):
@@ -418,46 +425,37 @@ class EngineCore:
             for line in self.plan.table() + self.plan.cache_sizes():
                 logger.info("%s", line)
             for model, _ in added:
-                if "weights" in self._asleep:
+                if "weights" in self._sleep.parts:
                     model.unload()
-                if "kv_cache" in self._asleep:
+                if "kv_cache" in self._sleep.parts:
                     model.drop_kv()
                 if self.profiler is not None:
                     model.engine.start_profile(self.profiler, model.name)
-            if load:
-                for model, _ in added:
-                    for ref in model.resolved.adapters:
-                        self.check_adapter(model.name, ref)
-                    self._load_if_it_fits(model)
             undo.pop_all()
             return True
 
-    def _load_if_it_fits(self, model: HostedModel) -> None:
+    def _checking_adapter(self, model: HostedModel, ref: AdapterRef) -> Task[None]:
+        assert model.adapters is not None
+        spare_bytes = self.plan.kv_bytes_alone(model.needs) - model.needs.least_kv_bytes
+        return aside(partial(model.adapters.check, ref, spare_bytes))
+
+    def _loading_if_it_fits(self, model: HostedModel) -> Task[None]:
         """Otherwise it is loaded when a request asks for it."""
-        if model.loaded or "weights" in self._asleep:
+        if model.loaded or "weights" in self._sleep.parts:
             return
         loaded = (each for each in self._models.values() if each.loaded)
         needed = model.needs.loaded_bytes + model.needs.working_bytes
         needed += sum(each.needs.working_bytes for each in loaded)
         if needed <= self.budget.ledger.available:
-            model.load()
+            yield from model.loading()
 
-    def _stop_holding(self) -> None:
-        self._coming_sleep = None
-        for model, request in self._held.values():
-            self._dispatcher.add(model, request)
-        self._held.clear()
-        settled, self._sleep_settled = self._sleep_settled, Future()
-        settled.set_result(None)
-
-    def _release_held(self, model: HostedModel) -> None:
-        for request_id in [key for key, (owner, _) in self._held.items() if owner is model]:
-            self._dispatcher.add(*self._held.pop(request_id))
-
-    def _discard(self, model: HostedModel, flush_seconds: float = 0.0) -> None:
-        self._release_held(model)
+    def _abort_all(self, model: HostedModel) -> None:
+        self._sleep.release_all(model)
         model.engine.abort_all()
         self._dispatcher.outputs += model.take_aborts()
+
+    def _discard(self, model: HostedModel, flush_seconds: float = 0.0) -> None:
+        self._abort_all(model)
         self._dispatcher.forget(model)
         model.close(flush_seconds)
         del self._models[model.name]

@@ -1,7 +1,7 @@
 """The engine's one loop: take commands, run a step, send the outputs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NoReturn, Protocol
 
@@ -48,14 +48,14 @@ class CoreLoop:
     def answer(self, call_id: int, value: object) -> None:
         """A future is answered when it is done, which must happen on the loop's thread."""
         if isinstance(value, Future):
-            value.add_done_callback(lambda done: self.answer(call_id, done.result()))
+            value.add_done_callback(lambda done: self._answer_with(call_id, done.result))
         else:
             self._unsent.results.append(UtilityOutput(call_id, value))
 
     def run(self) -> NoReturn:
         """Ends with EOFError once the client has gone, or with the error that broke the engine."""
         while True:
-            self._num_passes += 1
+            self._num_passes += not self._core.only_waits  # or a load that hangs would not show
             self._run_once()  # a call of its own, so that an idle engine holds no old command
 
     def _run_once(self) -> None:
@@ -94,11 +94,14 @@ class CoreLoop:
             case messages.AskLease(num_bytes):
                 self._core.budget.ask_lease(num_bytes)
             case messages.UtilityCall(call_id, method):
-                try:
-                    args = self._transport.arguments_of(command)
-                    self.answer(call_id, getattr(self._core, method)(*args))
-                except (EbbtideError, OSError) as error:
-                    self._unsent.results.append(UtilityOutput(call_id, failure=Failure.of(error)))
+                call, arguments_of = getattr(self._core, method), self._transport.arguments_of
+                self._answer_with(call_id, lambda: call(*arguments_of(command)))
+
+    def _answer_with(self, call_id: int, get_value: Callable[[], object]) -> None:
+        try:
+            self.answer(call_id, get_value())
+        except (EbbtideError, OSError) as error:
+            self._unsent.results.append(UtilityOutput(call_id, failure=Failure.of(error)))
 
     def _send(self, has_stepped: bool = False) -> None:
         """Adds the lease and the statistics where they are due. Sends nothing that is empty."""

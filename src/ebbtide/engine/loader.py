@@ -17,6 +17,7 @@ from ebbtide.engine.disk_cache.key import KvOrigin
 from ebbtide.engine.drafting import DraftLoader, mtp_drafter
 from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosting.adapters import AdapterCache, kept_room
+from ebbtide.engine.hosting.background import Background
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.messages import ResolvedModel
 from ebbtide.engine.step_costs import nominal_costs
@@ -121,6 +122,12 @@ class ModelLoader:
                 self.backend.local, speculation, settings, files, vocab_size, self._draft_files
             )
 
+    def sized(self) -> ModelLoader:
+        """Does the slow part of planning ahead of time: laying out the weights and the step."""
+        if self.settings.scheduler.enable_chunked_prefill:  # otherwise that follows the context
+            self.size(self.candidate.context)
+        return self
+
     def renewed(self) -> ModelLoader:
         """The same model, made of what its files hold now."""
         settings = self._given_settings
@@ -190,7 +197,9 @@ class ModelLoader:
         )
         return needs if self._draft is None else self._draft.added_to(needs, block_table)
 
-    def build(self, needs: ModelNeeds, final: EngineSettings, ledger: Ledger) -> HostedModel:
+    def build(
+        self, needs: ModelNeeds, final: EngineSettings, ledger: Ledger, background: Background
+    ) -> HostedModel:
         """Reserves the KV cache's addresses, or backs it if it is static. Loads no weights."""
         # Ranks must build the model as it was built here, before the plan set its context.
         settings, cache = self.settings, self.settings.cache
@@ -202,7 +211,8 @@ class ModelLoader:
         adapters = None
         if settings.lora.enable_lora:
             fitter = LoraFitter(self.model, self._files, settings)
-            adapters = AdapterCache(self.backend.adapter_store(runner), fitter, settings, ledger)
+            store = self.backend.adapter_store(runner)
+            adapters = AdapterCache(store, fitter, settings, ledger, background)
         own = needs.only_groups(slice(len(self.model.cache_specs)))
         kv = self.backend.open_cache(runner, own, settings, ledger)
         options: dict[str, Any] = {

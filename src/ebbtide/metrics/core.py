@@ -23,6 +23,7 @@ class ModelStats(msgspec.Struct):
     failure: str | None = None  # why it cannot answer now
     text_version: int = 0  # rises when new files need another tokenizer, or have other limits
     adapters: AdapterStats | None = None
+    loading: bool = False
 
 
 class CoreStats(msgspec.Struct):

@@ -16,22 +16,22 @@ from ebbtide.types.errors import EbbtideError
 from ebbtide.types.step import NO_ADAPTER
 
 
+class Hold(enum.Enum):
+    DONE = enum.auto()
+    LATER = enum.auto()  # others may go first
+    NO_ROOM = enum.auto()
+
+
 class AdapterSource(Protocol):
     """Keeps adapters in memory."""
 
     @property
     def most_in_step(self) -> int | None: ...
 
-    def acquire(self, ref: AdapterRef) -> int | None:
-        """Loads it if need be, and keeps it. Returns its number, or None if there is no room."""
+    def acquire(self, ref: AdapterRef) -> int | Hold:
+        """Keeps it and returns its number, or else says why not. LATER means that it is loading."""
 
     def release(self, ref: AdapterRef) -> None: ...
-
-
-class Hold(enum.Enum):
-    DONE = enum.auto()
-    LATER = enum.auto()  # others may go first
-    NO_ROOM = enum.auto()
 
 
 class SlotAdapters:
@@ -61,8 +61,8 @@ class SlotAdapters:
             cause = f"cannot load the adapter {ref.name!r} again: {error}"
             self.failures[request.source.request_id] = cause
             return Hold.LATER
-        if number is None:
-            return Hold.NO_ROOM
+        if isinstance(number, Hold):
+            return number
         self._numbers[slot], self._held[slot] = number, ref
         self._num_slots[ref.digest] += 1
         return Hold.DONE

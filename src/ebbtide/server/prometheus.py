@@ -175,6 +175,7 @@ def _add_memory(add: _Families, stats: ModelStats) -> None:
         help = "Tokens computed again for lack of a checkpoint."
         add.counter("ebbtide:checkpoint_missed_tokens", help, states.missed_tokens)
     add.gauge("ebbtide:model_loaded", "1 while the weights are in memory.", stats.loaded)
+    add.gauge("ebbtide:model_loading", "1 while they are being read.", stats.loading)
     add.counter("ebbtide:model_loads", "Times that the weights were loaded.", stats.num_loads)
     add.gauge("ebbtide:model_load_seconds", "What the last load took.", stats.last_load_seconds)
     add.histogram("ebbtide:step_seconds", "Steps that ran the model.", stats.engine.step_seconds)

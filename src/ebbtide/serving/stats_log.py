@@ -59,8 +59,8 @@ def _log_models(
         recent = totals[model].since(earlier)
         if model.num_open_requests or any(recent):
             _log_line(model, engine, recent, seconds)
-        if engine.prompts:
-            _log_prompts(model, engine)
+            if engine.prompts:
+                _log_prompts(model, engine)
         if recent.draft_tokens:
             _log_drafts(model, recent)
 

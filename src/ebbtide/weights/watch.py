@@ -14,7 +14,7 @@ from ebbtide.weights.content import (
     settled_stamps,
 )
 
-# Enough for a small model. A large one's hash goes on beside the other models' steps.
+# Enough for a small model. A large one's hash goes on for as long as it takes.
 _HASH_WAIT_SECONDS = 0.25
 
 
@@ -46,6 +46,10 @@ class FileWatch:
                 target=_hash_all, args=(unknown,), name="ebbtide-hash", daemon=True
             )
             self._hashing.start()
+
+    def wait_for_hash(self) -> None:
+        """Briefly."""
+        if self._hashing is not None:
             self._hashing.join(_HASH_WAIT_SECONDS)
 
     def has_same_content(self) -> bool:

@@ -14,6 +14,8 @@ from ebbtide.types.sizes import round_up
 
 HUGE_PAGE_BYTES = 2 << 20
 _ALIGNMENT = 128
+# A call holds the GIL, and another thread may have a step to run.
+_RELEASED_AT_ONCE = 64 << 20
 
 
 class Arena:
@@ -63,4 +65,6 @@ class Arena:
 
     def release(self) -> None:
         """Gives the pages back. They read as zeros again."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+        first = self.address - np.frombuffer(self._mapping, np.uint8).ctypes.data
+        for start in range(first, first + self.resident_bytes, _RELEASED_AT_ONCE):
+            self._mapping.madvise(mmap.MADV_DONTNEED, start, _RELEASED_AT_ONCE)

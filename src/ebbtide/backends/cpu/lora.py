@@ -68,7 +68,8 @@ class CpuAdapterStore:
         self._model = model
         self._weights = weights
         self._program = program
-        self._memory: dict[int, Bf16Array] = {}  # by number; the program holds only addresses
+        # By number. The program holds only addresses.
+        self._packed: dict[int, tuple[LoraAdapter, Bf16Array]] = {}
         self.scratch_bytes = LORA_SCRATCH_BYTES
 
     def size_at_rank(self, rank: int) -> AdapterSize:
@@ -109,13 +110,15 @@ class CpuAdapterStore:
                 described = LoraTerm(*addresses, term.rank, weights.scale, term.panels, term.halves)
                 add = native.set_embedding if weights.is_embedding else native.add
                 add(term.matrix, described)
-        self._program().set_adapter(number, native)
-        self._memory[number] = memory
+        self._packed[number] = native, memory
+
+    def attach(self, number: int) -> None:
+        self._program().set_adapter(number, self._packed[number][0])
 
     def unload(self, number: int) -> None:
-        if number in self._memory:
+        if number in self._packed:
             self._program().drop_adapter(number)
-            del self._memory[number]
+            del self._packed[number]
 
     def _terms(self, fitted: Fitted) -> Iterator[list[_Term]]:
         matrices = adaptable_matrices(self._model)

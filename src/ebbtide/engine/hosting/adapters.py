@@ -1,6 +1,7 @@
 """One model's LoRA adapters in memory: loaded when a request needs them, and unloaded when idle.
 
 The plan keeps room for one adapter. What they take beyond that is borrowed from the KV cache.
+One is read at a time, in the background, while its requests stay in the queue.
 """
 
 import itertools
@@ -8,21 +9,25 @@ import logging
 import math
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 from ebbtide.backends.interface import AdapterSize, AdapterStore
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.lora import PLANNED_RANK
+from ebbtide.engine.hosting.background import Background, Lane, Task, aside
 from ebbtide.lora.deltas import Fitted
 from ebbtide.memory.pages import Ledger
 from ebbtide.metrics.core import AdapterStats
 from ebbtide.models.lora import LoraFitter
 from ebbtide.request import AdapterRef
-from ebbtide.types.errors import ModelLoadError
+from ebbtide.scheduler.adapters import Hold
+from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.types.sizes import format_bytes
 from ebbtide.weights.content import Stamps, current_stamps
 
 logger = logging.getLogger(__name__)
+
+_READ_ERRORS = (EbbtideError, OSError, MemoryError)
 
 
 def kept_room(store: AdapterStore, settings: EngineSettings) -> int:
@@ -37,26 +42,34 @@ class _Loaded:
     number: int
     num_bytes: int
     stamps: Stamps  # of the files that it was read from
+    last_used: float  # on `time.monotonic`
     num_holders: int = 0
-    last_used: float = 0.0  # on `time.monotonic`
 
     @property
     def can_be_read_again(self) -> bool:
         return current_stamps(self.stamps) == self.stamps
 
 
-class _Wanted(NamedTuple):
-    """An adapter that there was no room for. It is asked for again at every step."""
+@dataclass(slots=True)
+class _Wanted:
+    """An adapter that is not loaded yet. It is asked for again at every step."""
 
-    fitted: Fitted
-    size: AdapterSize
+    digest: str
+    last_asked: float  # on `time.monotonic`
+    sized: tuple[Fitted, AdapterSize] | None = None
+    error: Exception | None = None  # for whoever asks next
 
 
 class AdapterCache:
     """An `AdapterSource`. Adapters with the same content are one, whatever their names."""
 
     def __init__(
-        self, store: AdapterStore, fitter: LoraFitter, settings: EngineSettings, ledger: Ledger
+        self,
+        store: AdapterStore,
+        fitter: LoraFitter,
+        settings: EngineSettings,
+        ledger: Ledger,
+        background: Background | None = None,
     ) -> None:
         self.most_in_step = settings.lora.most_in_step
         self.resident_bytes = 0
@@ -68,6 +81,8 @@ class AdapterCache:
         self._room = kept_room(store, settings) - store.scratch_bytes
         self._loaded: dict[str, _Loaded] = {}  # by digest
         self._wanted: _Wanted | None = None
+        self._reading = Lane(background or Background(threaded=False))
+        self._incoming_bytes = 0  # that the one being loaded takes meanwhile
         self._numbers = itertools.count()
         self._num_loads = 0
 
@@ -75,8 +90,12 @@ class AdapterCache:
     def borrowed_bytes(self) -> int:
         return self._ledger.charges.get(self._account, 0)
 
+    @property
+    def is_loading(self) -> bool:
+        return self._reading.is_busy
+
     def check(self, ref: AdapterRef, spare_bytes: int) -> None:
-        """Raises ModelLoadError. `spare_bytes` is what one whole sequence leaves of the KV room."""
+        """For any thread. `spare_bytes` is what one whole sequence leaves of the KV room."""
         needed = sum(self._store.size_of(self._fitter.check(ref)))
         if needed > (room := self._room + max(spare_bytes, 0)):
             raise ModelLoadError(
@@ -85,10 +104,12 @@ class AdapterCache:
                 "--max-model-len, or give its rank as --max-lora-rank."
             )
 
-    def acquire(self, ref: AdapterRef) -> int | None:
-        loaded = self._loaded.get(ref.digest) or self._load(ref)
-        if loaded is None:
-            return None
+    def acquire(self, ref: AdapterRef) -> int | Hold:
+        while (loaded := self._loaded.get(ref.digest)) is None:
+            if self.is_loading:
+                return Hold.LATER
+            if not self._begin_next_part(ref):
+                return Hold.NO_ROOM
         loaded.num_holders += 1
         return loaded.number
 
@@ -106,13 +127,15 @@ class AdapterCache:
 
     def unload_idle(self, since: float) -> None:
         """One whose files have gone or changed stays until its memory is needed."""
-        self._wanted = None
+        if self._wanted is not None and self._wanted.last_asked <= since:
+            self._wanted = None
         for digest, loaded in list(self._loaded.items()):
             if not loaded.num_holders and loaded.last_used <= since and loaded.can_be_read_again:
                 self._unload(digest)
 
     def unload_all(self) -> None:
-        """None may be held."""
+        """None may be held. It waits for one that is being read."""
+        self._reading.finish()
         self._wanted = None
         for digest in list(self._loaded):
             self._unload(digest)
@@ -120,27 +143,55 @@ class AdapterCache:
     def stats(self) -> AdapterStats:
         return AdapterStats(len(self._loaded), self._num_loads, self.resident_bytes)
 
-    def _load(self, ref: AdapterRef) -> _Loaded | None:
-        if self._wanted is None or self._wanted.fitted.adapter.digest != ref.digest:
+    def _begin_next_part(self, ref: AdapterRef) -> bool:
+        """Returns False if there is no room. Raises what an earlier part has run into."""
+        wanted, now = self._wanted, time.monotonic()
+        if wanted is None or wanted.digest != ref.digest:
+            wanted = self._wanted = _Wanted(ref.digest, now)
+        wanted.last_asked = now
+        if wanted.error is not None:
+            self._wanted = None
+            raise wanted.error
+        if wanted.sized is None:
+            self._reading.start(self._fitting(ref, wanted))
+        elif self._make_room(sum(wanted.sized[1])):
+            self._reading.start(self._loading(ref, wanted, *wanted.sized))
+        else:
+            return False
+        return True
+
+    def _fitting(self, ref: AdapterRef, wanted: _Wanted) -> Task[None]:
+        def fit() -> tuple[Fitted, AdapterSize]:
             fitted = self._fitter.fit(ref)
-            self._wanted = _Wanted(fitted, self._store.size_of(fitted))
-        fitted, size = self._wanted
-        if not self._make_room(sum(size)):
-            return None
-        self._wanted, start = None, time.monotonic()
-        loaded = _Loaded(next(self._numbers), size.resident, fitted.adapter.stamps)
+            return fitted, self._store.size_of(fitted)
+
         try:
-            self._store.load(loaded.number, ref, fitted)
-            self._loaded[ref.digest] = loaded
+            wanted.sized = yield from aside(fit)
+        except _READ_ERRORS as error:
+            wanted.error = error
+
+    def _loading(
+        self, ref: AdapterRef, wanted: _Wanted, fitted: Fitted, size: AdapterSize
+    ) -> Task[None]:
+        number, start = next(self._numbers), time.monotonic()
+        self._incoming_bytes, wanted.sized = sum(size), None
+        try:
+            yield from aside(partial(self._store.load, number, ref, fitted))
+            self._store.attach(number)
+        except BaseException as error:
+            self._store.unload(number)  # another rank may have loaded its part
+            if not isinstance(error, _READ_ERRORS):
+                raise
+            wanted.error = error
+        else:
+            now = time.monotonic()
+            self._loaded[ref.digest] = _Loaded(number, size.resident, fitted.adapter.stamps, now)
             self.resident_bytes += size.resident
-        except BaseException:
-            self._store.unload(loaded.number)  # another rank may have loaded its part
-            raise
+            self._num_loads += 1
+            logger.debug("Loaded adapter %s in %.3f s", ref.name, now - start)
         finally:
+            self._incoming_bytes = 0
             self._settle()
-        self._num_loads += 1
-        logger.debug("Loaded adapter %s in %.3f s", ref.name, time.monotonic() - start)
-        return loaded
 
     def _make_room(self, num_bytes: int) -> bool:
         def missing() -> int:
@@ -173,5 +224,6 @@ class AdapterCache:
         self._settle()
 
     def _settle(self) -> None:
-        excess = self.borrowed_bytes - max(self.resident_bytes - self._room, 0)
+        held = self.resident_bytes + self._incoming_bytes
+        excess = self.borrowed_bytes - max(held - self._room, 0)
         self._ledger.refund(self._account, excess)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from ebbtide.engine.hosting.background import run_now
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.kv_sharing import KvSharing
 from ebbtide.memory.fitting import Sizer, limit_in_bytes
@@ -33,7 +34,7 @@ class Budget:
         """Measures models that were just built. Returns False if they outgrow the plan."""
         for model, size in added:
             self.sharing.make_room(model.needs.loaded_bytes)
-            model.load()
+            run_now(model.loading())
             needs = model.needs
             model.resize(replace(size(needs.context), static_blocks=needs.static_blocks))
         plan = replace(self.plan, models=tuple(model.needs for model in self._models))

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 
+from ebbtide.engine.hosting.background import Lane, Task
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.kv_sharing import KvSharing
 from ebbtide.engine.hosting.residency import Residency
@@ -25,13 +26,15 @@ class Dispatcher:
         self,
         sharing: KvSharing,
         models: Collection[HostedModel],
-        load: Callable[[HostedModel], None],
+        load: Callable[[HostedModel], Task[None]],
+        loads: Lane,
     ) -> None:
         """`models` is a live view of the core's. `load` may fail a model, or replace it."""
         self._load = load
+        self._loads = loads
         self._sharing = sharing
         self._models = models
-        self._residency = Residency(sharing, models)
+        self._residency = Residency(sharing, models, loads)
         self._stalls = 0
         self._compute_floor = 0.0  # the least `compute_seconds` among the models that last ran
         # Outputs wait here, so that none is lost if a later model's step raises.
@@ -51,7 +54,8 @@ class Dispatcher:
         model.engine.abort_all(cause)
         self.outputs += model.take_aborts()
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Returns whether a model ran."""
         busy = []
         for model in self._models:
             if model.has_requests:
@@ -66,31 +70,37 @@ class Dispatcher:
             # Another's step may have unloaded it.
             if model.loaded and self._run(model, running):
                 self._stalls = 0
-                return
-        if running and not any(model.engine.awaits_disk for model in running):
+                return True
+        # A model that is being loaded or unloaded holds memory that none can take until then.
+        is_stuck = all(model.lacks_memory for model in running if model.loaded)
+        if running and is_stuck and not self._loads.is_busy:
             self._unstall(running)
         elif busy and not self.outputs:
-            # The turn is a model's that may get a request, or whose prefix is being read.
+            # For something that is being read, or the turn is a model's that may get a request.
             time.sleep(_LINGER_PAUSE_SECONDS)
+        return False
 
     def _choose_running(self, busy: Sequence[HostedModel]) -> list[HostedModel]:
-        """Loads a model if its turn has come. Returns those that can run, neediest first."""
+        """Starts a load if a model's turn has come. Returns those that can run, neediest first."""
         model = self._residency.next_to_load(busy, time.monotonic())
         if model is not None:
-            self._load(model)
-            for failed in self._models:
-                if failed.name == model.name and failed.failure is not None:
-                    self.fail_requests(failed, failed.failure)
+            self._loads.start(self._loading(model))
         running = [model for model in busy if model.loaded]
         for model in running:
             # Time spent idle or waiting for memory earns no right to hold up the others later.
             model.compute_seconds = max(model.compute_seconds, self._compute_floor)
         return sorted(running, key=lambda model: model.compute_seconds)
 
+    def _loading(self, model: HostedModel) -> Task[None]:
+        yield from self._load(model)
+        for failed in self._models:
+            if failed.name == model.name and failed.failure is not None:
+                self.fail_requests(failed, failed.failure)
+
     def _run(self, model: HostedModel, running: Sequence[HostedModel]) -> bool:
         """Returns False if the model got no memory to run in, or waits for the disk."""
         self._step(model, running)
-        while model.engine.stalled and self._sharing.help_stalled(model):
+        while model.lacks_memory and self._sharing.help_stalled(model):
             self._step(model, [each for each in running if each.loaded])
         return not (model.engine.stalled or model.engine.awaits_disk)
 
@@ -106,7 +116,7 @@ class Dispatcher:
             outputs = model.step()
         except WeightsReadError as error:  # which has ended its open requests
             logger.error("%s cannot go on: %s", model.name, error)
-            model.unload("its next request loads it again")
+            model.evict("its next request loads it again")
             outputs = model.step()
         now = model.last_used = time.monotonic()
         if not model.engine.stalled:

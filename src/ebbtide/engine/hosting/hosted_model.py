@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ebbtide.engine.engine import Engine
 from ebbtide.engine.hosting.adapters import AdapterCache
+from ebbtide.engine.hosting.background import Task, aside, run_now
 from ebbtide.engine.messages import ResolvedModel
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
@@ -20,6 +21,8 @@ from ebbtide.weights.watch import FileWatch
 logger = logging.getLogger(__name__)
 
 MOST_LINGER_SECONDS = 1.0
+# The most that a model's disk tier gets to write the prefixes that are about to leave memory.
+FLUSH_SECONDS, FLUSH_SECONDS_WHILE_SERVING = 10.0, 0.25
 
 
 class HostedModel:
@@ -57,6 +60,7 @@ class HostedModel:
         self._num_loads = 0
         self._last_load_seconds = 0.0
         self.loaded = engine.admitting = False
+        self.is_loading = False
         self.is_tidy = True  # nothing that only a running step needs is resident
         self.has_expired = True  # nor is what is kept for as long as cached prefixes
         # The times are `time.monotonic`'s.
@@ -67,6 +71,11 @@ class HostedModel:
     @property
     def has_requests(self) -> bool:
         return self.engine.num_running + self.engine.num_waiting > 0
+
+    @property
+    def lacks_memory(self) -> bool:
+        """Whether that is why its last step could run nothing."""
+        return self.engine.stalled and not (self.adapters and self.adapters.is_loading)
 
     @property
     def text_refusal(self) -> str | None:
@@ -122,13 +131,14 @@ class HostedModel:
         Waiting for the next is worth as long as loading the weights again would take.
         """
         patience = min(self._last_load_seconds, MOST_LINGER_SECONDS)
-        return not self.is_tidy and not self.has_requests and now - self.last_used < patience
+        was_busy = self.loaded and not self.is_tidy
+        return was_busy and not self.has_requests and now - self.last_used < patience
 
     @property
     def expected_bytes(self) -> int:
         """The most of its charge that can be resident now."""
         if not self.loaded:
-            return 0
+            return self._ledger.charges.get(self._account, 0)  # while weights come or go
         if not self.is_tidy:
             return self.charged_bytes
         return self.needs.weights + (self.adapters.resident_bytes if self.adapters else 0)
@@ -139,20 +149,19 @@ class HostedModel:
         borrowed = self.adapters.borrowed_bytes if self.adapters else 0
         return self.needs.loaded_bytes * self.loaded + borrowed
 
-    def load(self) -> None:
+    def loading(self) -> Task[None]:
         """The caller has made room in the ledger. If this raises, the room is free again."""
         start = time.monotonic()
         self._ledger.charge(self._account, self.needs.loaded_bytes, force=True)
+        self.is_loading = True
         try:
-            for runner in self._runners:
-                runner.load_weights()
+            yield from aside(self._load_weights)
         except BaseException:
             self.needs_rebuild = True  # the cause may be a changed file that only another rank sees
-            for runner in self._runners:
-                runner.unload_weights()
             self._ledger.refund(self._account)
             raise
-        trim_heap()
+        finally:
+            self.is_loading = False
         self.loaded = self.engine.admitting = True
         self.last_used = time.monotonic()
         self._num_loads += 1
@@ -166,22 +175,18 @@ class HostedModel:
         self._ledger.refund(self._account)
         self._ledger.charge(self._account, needs.loaded_bytes, force=True)
 
-    def unload(self, reason: str | None = None) -> None:
+    def unloading(self, reason: str | None = None) -> Task[None]:
         """Preempts whatever runs. A reason is logged."""
-        if not self.loaded:
-            return
-        self.engine.preempt_all()
-        self.loaded = self.engine.admitting = False
-        if self.adapters is not None:
-            self.adapters.unload_all()
-        for runner in self._runners:
-            runner.unload_weights()
-        self.expire()
-        self._ledger.refund(self._account)
-        self.files.hash_ahead(with_weights=self.has_requests or self.blocks.cached_blocks > 0)
-        self.waiting_since = time.monotonic()
-        if reason:
-            logger.info("Unloaded %s: %s", self.name, reason)
+        if self.loaded:
+            yield from self._giving_back(reason)
+            yield from aside(self.files.wait_for_hash)
+
+    def unload(self) -> None:
+        run_now(self.unloading())
+
+    def evict(self, reason: str) -> None:
+        """For a loaded model whose memory a step or a request is waiting for."""
+        run_now(self._giving_back(reason))
 
     def tidy(self) -> None:
         """Gives back what a burst left resident. The next step takes it again."""
@@ -214,8 +219,12 @@ class HostedModel:
             self.blocks.flush(flush_seconds)
         self.blocks.sleep()
 
+    def forget_files(self) -> None:
+        """Nothing will be compared with them any more, so unloading need not hash them."""
+        self.files = FileWatch({}, ())
+
     def close(self, flush_seconds: float = 0.0) -> None:
-        self.files = FileWatch({}, ())  # nothing will be compared with them any more
+        self.forget_files()
         self.unload()
         is_kept = self.blocks.disk is not None and self.blocks.disk.store.folder is not None
         self.drop_kv(flush_seconds if is_kept else 0.0)
@@ -241,6 +250,7 @@ class HostedModel:
         return ModelStats(
             engine=self.engine.stats(),
             loaded=self.loaded,
+            loading=self.is_loading,
             num_loads=self._num_loads,
             last_load_seconds=self._last_load_seconds,
             memory=memory if self.loaded else dict.fromkeys(memory, 0),
@@ -251,3 +261,29 @@ class HostedModel:
             text_version=self.text_version,
             adapters=self.adapters.stats() if self.adapters else None,
         )
+
+    def _giving_back(self, reason: str | None) -> Task[None]:
+        self.engine.preempt_all()
+        self.loaded = self.engine.admitting = False
+        if self.adapters is not None:
+            self.adapters.unload_all()
+        yield from aside(self._unload_weights)
+        self.expire()
+        self._ledger.refund(self._account)
+        self.files.hash_ahead(with_weights=self.has_requests or self.blocks.cached_blocks > 0)
+        self.waiting_since = time.monotonic()
+        if reason:
+            logger.info("Unloaded %s: %s", self.name, reason)
+
+    def _load_weights(self) -> None:
+        try:
+            for runner in self._runners:
+                runner.load_weights()
+        except BaseException:
+            self._unload_weights()
+            raise
+        trim_heap()
+
+    def _unload_weights(self) -> None:
+        for runner in self._runners:
+            runner.unload_weights()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection
 
 from ebbtide.config.memory import CacheSettings
+from ebbtide.engine.hosting.background import Lane
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.memory.pages import Ledger
 from ebbtide.types.sizes import format_bytes
@@ -18,10 +19,11 @@ _MOST_IDLE_ADAPTER_SECONDS = 60.0  # loading one again takes a fraction of a sec
 
 
 class Housekeeper:
-    def __init__(self, ledger: Ledger, models: Collection[HostedModel]) -> None:
+    def __init__(self, ledger: Ledger, models: Collection[HostedModel], loads: Lane) -> None:
         """`models` is a live view of the core's."""
         self._ledger = ledger
         self._models = models
+        self._loads = loads
         self._was_short = False
 
     def run(self, now: float, shortage: int) -> None:
@@ -33,8 +35,8 @@ class Housekeeper:
         idle = [model for model in self._models if model.loaded and not model.engine.has_work]
         for model in idle:
             most_idle = model.needs.cache.unload_after_idle
-            if 0 < most_idle <= now - model.last_used:
-                model.unload(f"idle for {most_idle:g} s")
+            if 0 < most_idle <= now - model.last_used and not self._loads.is_busy:
+                self._loads.start(model.unloading(f"idle for {most_idle:g} s"))
             elif not model.has_expired and now - model.last_used >= _expiry(model.needs.cache):
                 model.expire()
             elif not model.is_tidy and now - model.last_used >= IDLE_SECONDS:
@@ -50,7 +52,7 @@ class Housekeeper:
         missing -= self._ledger.give_back(missing)
         for model in sorted(idle, key=lambda model: model.last_used):
             if missing > 0 and model.loaded:
-                model.unload("memory is short")
+                model.evict("memory is short")
                 missing -= model.needs.weights
 
 

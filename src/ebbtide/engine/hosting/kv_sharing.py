@@ -9,8 +9,11 @@ a request.
 import time
 from collections.abc import Collection, Sequence
 
+from ebbtide.engine.hosting.background import Task
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.memory.pages import Ledger
+
+_IDLE_REASON = "it is idle, and its memory is needed"
 
 
 class KvSharing:
@@ -63,7 +66,7 @@ class KvSharing:
         if self.favoured is not None and not (self.favoured.loaded and self.favoured.has_requests):
             self.favoured = None
         if self.favoured is None:
-            stalled = (each for each in self._models if each.loaded and each.engine.stalled)
+            stalled = (each for each in self._models if each.loaded and each.lacks_memory)
             busy = [each for each in stalled if each.has_requests]
             self.favoured = min(busy, key=lambda each: each.waiting_since, default=None)
             return model is self.favoured
@@ -73,6 +76,15 @@ class KvSharing:
         """Gives up what it must until `num_bytes` are available, or there is nothing left."""
         while self._ledger.available < num_bytes and self._give_up_one(sparing):
             pass
+
+    def making_room(self, num_bytes: int) -> Task[None]:
+        """`make_room` for a caller that can wait while idle models are unloaded."""
+        while self._ledger.available < num_bytes:
+            if not self._unload_idle_adapter():
+                if (idle := _longest_idle(self._models)) is None:
+                    break
+                yield from idle.unloading(_IDLE_REASON)
+        self.make_room(num_bytes)
 
     def _claim(self, model: HostedModel) -> int:
         held = model.blocks.live_bytes
@@ -99,7 +111,7 @@ class KvSharing:
             return True
         others = [model for model in self._models if model.loaded and model is not sparing]
         if others:
-            max(others, key=lambda model: model.waiting_since).unload("its memory is needed")
+            max(others, key=lambda model: model.waiting_since).evict("its memory is needed")
         return bool(others)
 
     def _by_kv_held(self, sparing: HostedModel | None) -> list[HostedModel]:
@@ -119,11 +131,14 @@ class KvSharing:
         return any(model.adapters.give_back() for model in self._models if model.adapters)
 
     def _unload_idle(self, models: Collection[HostedModel]) -> bool:
-        idle = [model for model in models if model.loaded and not model.engine.has_work]
-        if idle:
-            oldest = min(idle, key=lambda model: model.last_used)
-            oldest.unload("it is idle, and its memory is needed")
-        return bool(idle)
+        if (idle := _longest_idle(models)) is not None:
+            idle.evict(_IDLE_REASON)
+        return idle is not None
+
+
+def _longest_idle(models: Collection[HostedModel]) -> HostedModel | None:
+    idle = (model for model in models if model.loaded and not model.engine.has_work)
+    return min(idle, key=lambda model: model.last_used, default=None)
 
 
 def _elastic_bytes(model: HostedModel) -> int:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from ebbtide.engine.hosting.background import Lane
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.kv_sharing import KvSharing
 
@@ -25,10 +26,11 @@ class _Turn:
 
 
 class Residency:
-    def __init__(self, sharing: KvSharing, models: Collection[HostedModel]) -> None:
+    def __init__(self, sharing: KvSharing, models: Collection[HostedModel], loads: Lane) -> None:
         """`models` is a live view of the core's."""
         self._sharing = sharing
         self._models = models
+        self._loads = loads
         self._turns: dict[str, _Turn] = {}  # by model
 
     def begin_turn(self, model: HostedModel, now: float) -> None:
@@ -45,10 +47,10 @@ class Residency:
         self._turns.pop(model.name, None)
 
     def next_to_load(self, busy: Sequence[HostedModel], now: float) -> HostedModel | None:
-        """Makes room for the model that has waited longest, as far as the turns allow."""
+        """The model that has waited longest, once the turns that are in its way have ended."""
         running = [model for model in busy if model.loaded]
         running += [model for model in self._models if model.lingers(now)]
-        waiting = [model for model in busy if not model.loaded]
+        waiting = [model for model in busy if not (model.loaded or self._loads.is_busy)]
         first = min(waiting, key=lambda model: model.waiting_since, default=None)
         while first is not None and running and not self._fit_together([first, *running]):
             leaving = min(running, key=lambda model: self._turns[model.name].start)
@@ -59,7 +61,6 @@ class Residency:
             model.engine.admitting = True
             self._turns[model.name].draining_since = None
         if first is not None:
-            self._sharing.make_room(first.needs.loaded_bytes)
             self.begin_turn(first, now)
         return first
 
@@ -82,5 +83,5 @@ class Residency:
             model.engine.admitting = False
         if model.engine.num_running and now < turn.draining_since + turn.seconds:
             return False
-        model.unload("it is another model's turn")
-        return True
+        self._loads.start(model.unloading("it is another model's turn"))
+        return not self._loads.is_busy
