@@ -7,7 +7,10 @@ import subprocess
 
 import pytest
 
+from ebbtide import LLM, SamplingParams
 from ebbtide.cluster.jobs.feed import Feed
+from ebbtide.lora.request import LoRARequest
+from tests.adapters import write_adapter
 from tests.batch import jobs
 from tests.batch.jobs import read_lines, write_batch
 from tests.cluster.sandbox import PATIENCE
@@ -16,16 +19,19 @@ from tests.server.servers import wait_until
 
 LINES = [
     *jobs.mixed_lines(20),
+    *jobs.one_of_each_kind("tuned ", model="tuned"),
     *[b"{broken"] * 130,  # more than the window holds, in chunks that have nothing to run
     # These last long enough for the job to be caught while it runs.
     *(jobs.completion(f"long {n}", max_tokens=600, ignore_eos=True) for n in range(8)),
 ]
+ADAPTER = ("--enable-lora", "--lora-modules", "tuned=adapter")
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, tiny_llama):
     folder = tmp_path_factory.mktemp("unbroken")
-    jobs.run(tiny_llama, write_batch(folder / "in", LINES), folder / "out")
+    write_adapter(folder / "adapter", tiny_llama)
+    jobs.run(tiny_llama, write_batch(folder / "in", LINES), folder / "out", *ADAPTER, cwd=folder)
     return folder / "out"
 
 
@@ -38,12 +44,13 @@ def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
 ):
     write_batch(tmp_path / "in", LINES, b"\xef\xbb\xbf", b"\r\n\r\n")
     (tmp_path / "model").symlink_to(tiny_llama)  # workers must find a relative path too
+    shutil.copytree(unbroken.with_name("adapter"), tmp_path / "adapter")
     output, left = tmp_path / "out", 3
     kept = unbroken.read_bytes().splitlines(keepends=True)[:left]
     output.write_bytes(b"".join(kept) + b'{"id":')
     shutil.copy(f"{unbroken}.resume", tmp_path)
     on_ray = ("--ray-address", ray_cluster.address, "-dp", 2, "--max-inflight", 8)
-    command = jobs.command("./model", "in", "out", *on_ray)
+    command = jobs.command("./model", "in", "out", *on_ray, *ADAPTER)
     options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True}
     options["environment"] = {"HF_TOKEN": "for every node", "EBBTIDE_API_KEY": "for none"}
 
@@ -63,6 +70,19 @@ def test_ray_resumes_a_local_job_and_outlives_an_engine_and_a_worker(
     assert f"after {left} lines" in log
     assert output.read_bytes() == unbroken.read_bytes()
     wait_until(lambda: not engines_of(ray_cluster), "the job's engines to end")
+
+
+def test_a_line_gets_the_adapter_that_it_names(unbroken, tiny_llama):
+    bodies = {each["custom_id"]: each["response"] for each in read_lines(unbroken)}
+    reply = bodies["tuned scores"]["body"]
+    prompt, adapter = f"{jobs.OPENING}tuned scores", unbroken.with_name("adapter")
+    with LLM(tiny_llama, enable_lora=True) as llm:
+        params, request = SamplingParams(max_tokens=1, logprobs=1), LoRARequest("a", 1, adapter)
+        outputs = llm.generate([prompt] * 2, params, lora_request=[request, None], use_tqdm=False)
+    own, plain = (max(x.logprob for x in each.outputs[0].logprobs[0].values()) for each in outputs)
+    best = max(reply["choices"][0]["logprobs"]["top_logprobs"][0].values())
+    assert reply["model"] == "tuned"
+    assert best == pytest.approx(own, abs=1e-6) != plain
 
 
 def test_a_reader_waits_for_its_chunk_and_gets_it_again_until_it_is_written():
