@@ -11,7 +11,7 @@ import schemathesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebbtide.server.openai.decoding import MAX_NESTING, decode_object
+from ebbtide.server.decoding import MAX_NESTING, decode_object
 from ebbtide.types.errors import InvalidRequestError
 from tests.server.servers import Reply
 

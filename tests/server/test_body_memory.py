@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from ebbtide.chat.messages import normalize_messages
-from ebbtide.server.openai.decoding import decode_object
+from ebbtide.server.decoding import decode_object
 from ebbtide.types.allowance import AllowanceExceeded, allowed
 
 NESTED = json.dumps([{"a": [[]]}] * 2000, separators=(",", ":"))

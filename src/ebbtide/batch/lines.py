@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ebbtide.server.decoding import decode_object
 from ebbtide.server.errors import HttpError
 from ebbtide.server.json_pieces import json_parts
-from ebbtide.server.openai.decoding import decode_object
 from ebbtide.server.openai.requests import ChatRequest, CompletionRequest
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import InvalidRequestError

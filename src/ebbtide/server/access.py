@@ -71,17 +71,23 @@ class KeyRing:
         self._admin_keys = [_digest(key) for key in settings.admin_api_key]
         self._is_cache_shared = settings.share_prefix_cache
 
-    def authenticate(self, authorization: str, is_admin_route: bool) -> str | None:
-        """Returns the caller's tenant: only requests of one tenant share cached prefixes."""
+    def authenticate(self, authorization: str, api_key: str, is_admin_route: bool) -> str | None:
+        """Returns the caller's tenant: only requests of one tenant share cached prefixes.
+
+        Anthropic's clients may send both headers, with a key for another server in one.
+        """
         scheme, _, key = authorization.partition(" ")
         given = _digest(key if scheme.lower() == "bearer" else "")
+        if not _is_among(given, self._keys + self._admin_keys):
+            given = _digest(api_key)
         is_admin = _is_among(given, self._admin_keys)
         is_known = _is_among(given, self._keys) or is_admin
         needs_admin = is_admin_route and self.has_admin_keys
         if not is_known and (self.has_keys or needs_admin):
             raise HttpError(
                 401,
-                "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+                "the API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as "
+                "`x-api-key: KEY`.",
                 code="invalid_api_key",
                 headers={"www-authenticate": "Bearer"},
             )

@@ -12,10 +12,11 @@ from typing import TypeVar
 
 from ebbtide.config.memory import parse_memory_limit
 from ebbtide.server.context import Context
+from ebbtide.server.decoding import decode_object
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.info_routes import card_of
 from ebbtide.server.openai import replies
-from ebbtide.server.openai.decoding import decode_object, decode_request
+from ebbtide.server.openai.decoding import decode_request
 from ebbtide.server.openai.requests import MemoryLimitRequest
 from ebbtide.serving.memory.budget import Spare
 from ebbtide.types.checks import refusal, shown

@@ -98,9 +98,12 @@ class _Endpoint:
     async def _answer(self, scope: Scope, header: Callable[[str], str], exchange: Exchange) -> None:
         method, path = scope["method"], scope["path"][:200]
         operation = self.by_method.get("GET" if method == "HEAD" else method)
+        if self.by_method:
+            exchange.protocol = (operation or next(iter(self.by_method.values()))).protocol
         if not self.is_open:
-            is_admin_route = operation in ADMINISTRATIVE
-            exchange.tenant = self.keys.authenticate(header("authorization"), is_admin_route)
+            exchange.tenant = self.keys.authenticate(
+                header("authorization"), header("x-api-key"), operation in ADMINISTRATIVE
+            )
         if not self.by_method:
             raise HttpError(404, f"there is no route {path!r}. /openapi.json lists them.")
         if operation is None:

@@ -10,6 +10,7 @@ from ebbtide.types.errors import (
     EngineDeadError,
     InvalidRequestError,
     OverloadedError,
+    PromptTooLongError,
 )
 
 RETRY_AFTER_SECONDS = 1
@@ -35,12 +36,15 @@ class HttpError(Exception):
         self.code = code
         self.headers = headers or {}
 
+    @property
+    def message(self) -> str:
+        """A path or a library's message may hold what UTF-8 cannot."""
+        return str(self).encode(errors="backslashreplace").decode()
+
     def to_reply(self) -> ErrorReply:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        # A path or a library's message may hold what UTF-8 cannot.
-        message = str(self).encode(errors="backslashreplace").decode()
         return ErrorReply(
-            ErrorDetail(message, _TYPES.get(self.status, kind), self.param, self.code)
+            ErrorDetail(self.message, _TYPES.get(self.status, kind), self.param, self.code)
         )
 
 
@@ -52,6 +56,8 @@ def http_error_for(error: Exception, request_id: str | None = None) -> HttpError
             return error.with_traceback(None)
         case UnknownModelError():
             return HttpError(404, str(error), param=error.param, code="model_not_found")
+        case PromptTooLongError():
+            return HttpError(400, str(error), param=error.param, code="context_length_exceeded")
         case InvalidRequestError():
             return HttpError(400, str(error), param=error.param)
         case OverloadedError():

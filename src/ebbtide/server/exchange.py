@@ -11,12 +11,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from typing import TypeAlias
 from urllib.parse import parse_qs, quote
 
-import msgspec
-
 from ebbtide.config.server import ServerSettings
 from ebbtide.server.errors import HttpError, http_error_for
+from ebbtide.server.framing import END_OF_EVENT, Framing
 from ebbtide.server.json_pieces import PIECE_BYTES, in_pieces, json_parts
 from ebbtide.server.openai.requests import MAX_REQUEST_ID_CHARACTERS
+from ebbtide.server.protocol import OPENAI
 from ebbtide.serving.memory.budget import RequestBudget, Spare
 from ebbtide.types.errors import EbbtideError
 
@@ -24,18 +24,11 @@ Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
 
 _EXCHANGE_BYTES = 6 * 1024  # its tasks, and the objects that write its reply
 _WRITING_BYTES = 5 * PIECE_BYTES  # the piece that waits, the next, and the objects that make it
-_END_OF_EVENT = b"\n\n"
-_END_OF_EVENTS = b"data: [DONE]\n\n"
 _EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would gather the chunks
 }
-
-
-def event_parts(value: object) -> Iterable[bytes]:
-    """A server-sent event."""
-    return json_parts(value, b"data: ", _END_OF_EVENT)
 
 
 class Exchange(ABC):
@@ -49,7 +42,9 @@ class Exchange(ABC):
         self.path_fields: dict[str, str] = {}  # by their names in the route
         self.query_string = b""
         self.tenant: str | None = None  # whose prefix cache it uses; None is the common one
+        self.protocol = OPENAI  # its route's
         self._settings = settings
+        self._framing: Framing | None = None  # its stream's own
         # A deadline that is moved to now is a cancellation which its block then takes back.
         self._presence = asyncio.timeout(None)
         self._has_started = False
@@ -112,17 +107,18 @@ class Exchange(ABC):
         await self._write_pieces(itertools.chain([(first, more)], pieces), is_end=True)
 
     @contextlib.asynccontextmanager
-    async def event_stream(self) -> AsyncIterator[None]:
+    async def event_stream(self, framing: Framing | None = None) -> AsyncIterator[None]:
         """Sends the headers, keeps the stream alive during the block, and ends it afterwards."""
+        self._framing = framing = framing or self.protocol.framing
         await self.start(200, _EVENT_HEADERS)
         interval = self._settings.sse_keep_alive_interval
-        keeper = asyncio.create_task(self._keep_alive(interval)) if interval else None
+        keeper = asyncio.create_task(self._keep_alive(interval, framing)) if interval else None
         try:
             yield
         finally:
             if keeper is not None:
                 keeper.cancel()
-        await self.write(_END_OF_EVENTS, more=False)
+        await self.write(framing.end(), more=False)
 
     async def write_events(self, parts: Iterable[bytes]) -> None:
         """Waits while the client is behind."""
@@ -132,7 +128,8 @@ class Exchange(ABC):
         self._has_started = True
         self._is_stream = headers["content-type"].startswith("text/event-stream")
         request_id = quote(self.request_id, string.punctuation + " ").strip()
-        await self._send_head(status, {"x-request-id": request_id, **headers})
+        ids = dict.fromkeys(("x-request-id", self.protocol.request_id_header), request_id)
+        await self._send_head(status, {**ids, **headers})
 
     async def write(self, piece: bytes, more: bool) -> None:
         """Adds to a reply that has started. Waits while the client is behind."""
@@ -143,7 +140,7 @@ class Exchange(ABC):
         await self._send_body(piece, more)
         if is_behind:
             self.account.set_waiting(False)
-        self._is_writing = more and not piece.endswith(_END_OF_EVENT)
+        self._is_writing = more and not piece.endswith(END_OF_EVENT)
         self._last_write = time.monotonic()
 
     async def _write_pieces(self, pieces: Iterable[tuple[bytes, bool]], is_end: bool) -> None:
@@ -151,17 +148,18 @@ class Exchange(ABC):
             if piece or is_end:
                 await self.write(piece, more or not is_end)
             if more:
+                self._is_writing = True  # later events have been made, and may be numbered
                 self.account.charge("writing", _WRITING_BYTES)
                 await asyncio.sleep(0)  # making a piece takes about a millisecond
                 await self.account.budget.wait_while_short()
         self.account.charge("writing", 0)
 
-    async def _keep_alive(self, interval: float) -> None:
+    async def _keep_alive(self, interval: float, framing: Framing) -> None:
         while True:
             await asyncio.sleep(self._last_write + interval - time.monotonic())
             if time.monotonic() >= self._last_write + interval:
                 if not self._is_writing and self.is_keeping_up():
-                    self.write_now(b": keep-alive\n\n")
+                    self.write_now(framing.keep_alive())
                 self._last_write = time.monotonic()
 
     def _shed(self, error: EbbtideError | HttpError) -> None:
@@ -176,10 +174,11 @@ class Exchange(ABC):
         return None
 
     async def _report(self, error: HttpError) -> None:
-        body = msgspec.json.encode(error.to_reply())
         if not self._has_started:
-            await self.reply_parts([body], status=error.status, headers=error.headers)
+            parts = json_parts(self.protocol.error_reply(error))
+            await self.reply_parts(parts, status=error.status, headers=error.headers)
         elif self._is_stream and not self._is_writing:
-            await self.write(b"data: " + body + _END_OF_EVENT + _END_OF_EVENTS, more=False)
+            framing = self._framing or self.protocol.framing
+            await self.write(framing.failure(error), more=False)
         else:
             self._break_off()

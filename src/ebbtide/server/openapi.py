@@ -1,13 +1,13 @@
 """The OpenAPI document, made from the structs that read and write the bodies."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from ebbtide.server.access import KeyRing
-from ebbtide.server.openai.replies import ErrorReply
 from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
 from ebbtide.version import __version__
 
@@ -17,8 +17,8 @@ _TEXT = {"schema": {"type": "string"}}
 def openapi_document(
     operations: Sequence[Operation], root_path: str, keys: KeyRing
 ) -> dict[str, Any]:
-    used = (shape for item in operations for shape in (item.body, item.reply) if shape)
-    shapes = list(dict.fromkeys([ErrorReply, *used]))
+    used = ((item.protocol.error_shape, item.body, item.reply) for item in operations)
+    shapes = list(dict.fromkeys(shape for of_route in used for shape in of_route if shape))
     references, schemas = msgspec.json.schema_components(
         shapes, ref_template="#/components/schemas/{name}"
     )
@@ -49,17 +49,18 @@ def openapi_document(
 
 def _describe(operation: Operation, content: dict[Any, Any]) -> dict[str, Any]:
     success = content[operation.reply] | ({"text/event-stream": {}} if operation.streams else {})
+    failure = content[operation.protocol.error_shape]
     parameters: list[dict[str, Any]] = [
         {"name": name, "in": "query", **_TEXT} for name in operation.query
     ]
-    if "{model}" in operation.path:
-        parameters.append({"name": "model", "in": "path", "required": True, **_TEXT})
+    for name in re.findall(r"\{(\w+)\}", operation.path):
+        parameters.append({"name": name, "in": "path", "required": True, **_TEXT})
     described: dict[str, Any] = {
         "summary": inspect.getdoc(operation.handler) or "",
         "parameters": parameters,
         "responses": {
             "200": {"description": "Success.", "content": success},
-            "default": {"description": "An error.", "content": content[ErrorReply]},
+            "default": {"description": "An error.", "content": failure},
         },
     }
     if operation.body is not None:

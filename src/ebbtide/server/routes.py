@@ -14,6 +14,7 @@ from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai import replies, requests
 from ebbtide.server.openai import routes as generation
+from ebbtide.server.protocol import OPENAI, WireProtocol
 
 OPEN_PATHS = ("/health", "/ping", "/metrics")  # these need no API key
 
@@ -27,6 +28,7 @@ class Operation:
     body: type[msgspec.Struct] | None = None
     streams: bool = False
     query: tuple[str, ...] = ()
+    protocol: WireProtocol = OPENAI
 
 
 _MODEL = "/v1/models/{model}"  # the name may have slashes, as a hub id does

@@ -25,6 +25,18 @@ class InvalidRequestError(EbbtideError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(InvalidRequestError):
+    """Agents shorten their history when they get this in their protocol's form."""
+
+    def __init__(self, message: str, num_tokens: int, max_tokens: int) -> None:
+        super().__init__(message, "prompt")
+        self.num_tokens = num_tokens  # of a very long text, an estimate
+        self.max_tokens = max_tokens
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
+        return type(self), (str(self), self.num_tokens, self.max_tokens)
+
+
 class OverloadedError(EbbtideError, RuntimeError):
     """A request that there is no room to queue now. The same request may succeed later."""
 

@@ -24,7 +24,6 @@ from ebbtide.server import prometheus
 from ebbtide.server.app import build_app
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
-from ebbtide.server.openai.replies import ErrorReply
 from ebbtide.server.routes import Operation, operations_for
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.serving.memory.workers import Workers
@@ -214,6 +213,18 @@ class Front(Collector):
             await exchange.reply(merged_reply(operation.reply, [piece.body for piece in pieces]))
 
 
+class _Cause(msgspec.Struct):
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+class _Refusal(msgspec.Struct):
+    """What the errors of all protocols have in common."""
+
+    error: _Cause
+
+
 class _Reply:
     """Writes pieces to the client. Until it `has_data`, another replica's reply may follow."""
 
@@ -229,9 +240,10 @@ class _Reply:
             await exchange.start(piece.status, piece.headers)
         elif piece.headers and not piece.is_stream:
             # The second replica refuses what the first took.
-            error = msgspec.json.decode(piece.body, type=ErrorReply).error
+            error = msgspec.json.decode(piece.body, type=_Refusal).error
             raise HttpError(piece.status, error.message, param=error.param, code=error.code)
-        # Keep-alives are no data.
-        self.has_data = self.has_data or not self._is_stream or b"data:" in piece.body
+        if not self.has_data:
+            keep_alive = exchange.protocol.framing.keep_alive()
+            self.has_data = not self._is_stream or bool(piece.body.replace(keep_alive, b""))
         if piece.body or piece.is_last:
             await exchange.write(piece.body, more=not piece.is_last)

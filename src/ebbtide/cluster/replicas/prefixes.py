@@ -20,7 +20,10 @@ class _Fields(msgspec.Struct):
     cache_salt: str | None = None
     # In the order in which templates write them.
     tools: msgspec.Raw = msgspec.Raw()
+    system: msgspec.Raw = msgspec.Raw()
+    instructions: msgspec.Raw = msgspec.Raw()
     messages: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
 
 
@@ -33,7 +36,8 @@ def prefix_keys(
     """
     try:
         fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Fields)
-        text = b"".join(map(_plain, (fields.tools, fields.messages, fields.prompt)))
+        values = msgspec.structs.astuple(fields)
+        text = b"".join(_plain(value) for value in values if isinstance(value, msgspec.Raw))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return []  # a replica will say what is wrong with it
     key = hash((first_names.get(fields.model or None), tenant, fields.cache_salt))

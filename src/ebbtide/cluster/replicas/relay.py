@@ -14,6 +14,7 @@ from ebbtide.types.errors import OverloadedError
 
 _UNSENT_BYTES = 16 * 1024  # above this, a stream's tokens gather into one chunk
 _HANDLERS = {(operation.method, operation.path): operation.handler for operation in OPERATIONS}
+_PROTOCOLS = {(operation.method, operation.path): operation.protocol for operation in OPERATIONS}
 
 
 class Relayed(NamedTuple):
@@ -76,6 +77,7 @@ class _RelayedExchange(Exchange):
         super().__init__(context.async_llm.budget, context.settings, request.request_id)
         self.has_own_id, self.tenant = request.has_own_id, request.tenant
         self.path_fields, self.query_string = request.path_fields, request.query
+        self.protocol = _PROTOCOLS[request.method, request.path]
         self._body = request.body
         self._status = 0
         self._headers: dict[str, str] = {}

@@ -1,128 +1,15 @@
-"""Reads a request's body as JSON, and says what is wrong with one that is not."""
+"""Reads a body of OpenAI's or vLLM's, or of a route of our own."""
 
-import codecs
-import contextlib
-import functools
-import re
-from typing import Any, TypeVar
-
-import msgspec
-import msgspec.inspect
-
+from ebbtide.server.decoding import Body, Bytes, convert_fields, decode_fields
 from ebbtide.server.openai.other_fields import check_other_fields
-from ebbtide.types import allowance
-from ebbtide.types.checks import is_nested_deeper, shown
-from ebbtide.types.coercion import coerced
-from ebbtide.types.errors import InvalidRequestError
-
-MAX_NESTING = 64
-_CONTAINER_BYTES = 192  # or a key's place in one
-_VALUE_BYTES = 80
-
-Bytes = bytes | bytearray
-Body = TypeVar("Body", bound=msgspec.Struct)
-
-_FAULT_OFFSET = re.compile(r"\(byte (\d+)\)")
-_FAULT_PATH = re.compile(r" - at `(?:key` in `)?\$\.((\w+).*)`$")
-_MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`$")
-_NOT_A_NUMBER = re.compile(rb"-?(NaN|Infinity)")
-# Escaped backslashes and whole pairs are matched too, so that the scan steps over them.
-_ESCAPE = re.compile(
-    rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>ud[89a-f][0-9a-f]{2}))",
-    re.IGNORECASE,
-)
-_type_info = functools.cache(msgspec.inspect.type_info)
 
 
 def decode_request(body: Bytes, shape: type[Body]) -> Body:
-    fields = {name: value for name, value in decode_object(body).items() if _is_given(name, value)}
-    is_ours = shape.__struct_config__.forbid_unknown_fields  # a body that vLLM does not have
-    if not is_ours:
+    fields = decode_fields(body)
+    for name in ("logprobs", "prompt_logprobs"):
+        # As a count, false would be 0, which still asks for the chosen token's score.
+        if fields.get(name) is False:
+            del fields[name]
+    if not shape.__struct_config__.forbid_unknown_fields:
         check_other_fields(fields, shape.__struct_fields__)
-        # Most bodies have the right types, and this spares them a walk in Python.
-        with contextlib.suppress(msgspec.ValidationError):
-            return msgspec.convert(fields, shape)
-    try:
-        return msgspec.convert(fields if is_ours else coerced(fields, _type_info(shape)), shape)
-    except msgspec.ValidationError as error:
-        raise _wrong_field(str(error), fields) from None
-
-
-def decode_object(body: Bytes) -> dict[str, Any]:
-    if body.startswith(codecs.BOM_UTF8):  # `removeprefix` would copy any bytearray
-        body = body[len(codecs.BOM_UTF8) :]
-    if not body or body.isspace():
-        raise InvalidRequestError("the body is empty. Send a JSON object.")
-    num_containers, parsed_bytes = _measure(body)
-    allowance.keep(parsed_bytes)
-    try:
-        value = msgspec.json.decode(body)
-    except RecursionError:
-        raise _too_deep() from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequestError(_why_not_json(body, str(error))) from None
-    if not isinstance(value, dict):
-        raise InvalidRequestError(f"the body must be a JSON object, not {shown(value)}.")
-    if num_containers > MAX_NESTING and is_nested_deeper(value, MAX_NESTING):
-        raise _too_deep()
-    return value
-
-
-def _measure(body: Bytes) -> tuple[int, int]:
-    """The most containers in it, and the most that its values take, with their checks' copies.
-
-    Signs within strings count too, even as escapes: a call's arguments and a schema are JSON text.
-    """
-    num_escapes = body.count(b"\\u") - body.count(b"\\\\u")
-    has_escaped_signs = num_escapes > 0 and b"\\u00" in body
-
-    def count(sign: bytes) -> int:
-        escapes = {b"\\u%04x" % ord(sign), b"\\u%04X" % ord(sign)} if has_escaped_signs else ()
-        return body.count(sign) + sum(map(body.count, escapes))
-
-    # One character outside Latin-1 widens all of its string, and an escape may be such a one.
-    is_narrow = body.isascii() and not num_escapes
-    text = len(body) + (len(body) - 5 * num_escapes) * (1 if is_narrow else 6)
-    num_containers = count(b"[") + count(b"{")
-    num_keys = min(count(b":"), count(b'"') // 2)
-    num_values = count(b",") + num_keys
-    objects = _CONTAINER_BYTES * (num_containers + num_keys) + _VALUE_BYTES * num_values
-    return num_containers, text + objects
-
-
-def _is_given(name: str, value: object) -> bool:
-    """As a count, false would be 0, which still asks for the chosen token's score."""
-    return value is not None and not (value is False and name in ("logprobs", "prompt_logprobs"))
-
-
-def _too_deep() -> InvalidRequestError:
-    return InvalidRequestError(f"the body's JSON is nested too deeply: over {MAX_NESTING} levels.")
-
-
-def _why_not_json(body: Bytes, complaint: str) -> str:
-    try:
-        body.decode()
-    except UnicodeDecodeError as error:
-        return f"the body is not valid UTF-8: byte {error.start:,} is {body[error.start]:#04x}."
-    if offset := _FAULT_OFFSET.search(complaint):
-        at = int(offset[1])
-        if number := _NOT_A_NUMBER.search(body, max(0, at - 2), at + 10):
-            return f"the body is not valid JSON: {number[0].decode()} is not a JSON number."
-    for escape in _ESCAPE.finditer(body):
-        if escape["lone"]:
-            return (
-                f"the body has a lone surrogate, \\{escape['lone'].decode()}, at byte "
-                f"{escape.start():,}. Send valid Unicode."
-            )
-    return f"the body is not valid JSON: {complaint.removeprefix('JSON is malformed: ')}."
-
-
-def _wrong_field(complaint: str, fields: dict[str, Any]) -> InvalidRequestError:
-    if missing := _MISSING_FIELD.match(complaint):
-        return InvalidRequestError(f"{missing[1]} is required.", missing[1])
-    if path := _FAULT_PATH.search(complaint):
-        name = path[2]
-        problem = complaint[: path.start()].replace(" | null", "").replace("`", "")
-        message = f"{path[1]} is wrong. {problem}; {name} is {shown(fields[name])}."
-        return InvalidRequestError(message, name)
-    return InvalidRequestError(f"{complaint[:200]}.")
+    return convert_fields(fields, shape)

@@ -5,18 +5,13 @@ for nothing. One that could not is dropped. An unknown one is ignored, as vLLM i
 warning in the log.
 """
 
-import difflib
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ebbtide.server.decoding import warn_of_unknown_field
 from ebbtide.types.checks import shown
 from ebbtide.types.coercion import as_bool
 from ebbtide.types.errors import InvalidRequestError
-
-MAX_WARNINGS = 256
-
-logger = logging.getLogger(__name__)
 
 _CHAT_ONLY = "only chat requests take it"
 _OLD_FUNCTIONS = "tools and tool_choice have replaced it"
@@ -62,8 +57,6 @@ _WITHOUT_EFFECT = frozenset(
     }
 )
 
-_warned: set[str] = set()
-
 
 def check_other_fields(fields: Mapping[str, Any], known: Collection[str]) -> None:
     """`fields` holds no None. Raises InvalidRequestError for the first that is refused."""
@@ -71,7 +64,7 @@ def check_other_fields(fields: Mapping[str, Any], known: Collection[str]) -> Non
         if name in known or name in _WITHOUT_EFFECT:
             continue
         if name not in _REFUSED:
-            _warn_once(name[:64], known)
+            warn_of_unknown_field(name, known)
             continue
         reason, *neutral = _REFUSED[name]
         is_empty = value in ([], {}) and name not in _EMPTY_ASKS
@@ -79,12 +72,3 @@ def check_other_fields(fields: Mapping[str, Any], known: Collection[str]) -> Non
             raise InvalidRequestError(
                 f"{name} is {shown(value)}, but {reason}. Leave it out.", name
             )
-
-
-def _warn_once(name: str, known: Collection[str]) -> None:
-    if name in _warned or len(_warned) >= MAX_WARNINGS:
-        return
-    _warned.add(name)
-    nearest = difflib.get_close_matches(name, known, n=1)
-    hint = f" Is it {nearest[0]!r}?" if nearest else ""
-    logger.warning("Ignoring the unknown field %r in requests.%s", name, hint)

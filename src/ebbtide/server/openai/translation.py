@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import logging
 import sys
 from typing import Any
 
@@ -13,6 +12,7 @@ from ebbtide.chat.reply_parser import ReplyForm
 from ebbtide.config.server import ServerSettings
 from ebbtide.request import BeamSpec, EngineRequest
 from ebbtide.sampling_params import MAX_CHOICES, SamplingParams
+from ebbtide.server.generating import new_generation
 from ebbtide.server.openai.requests import (
     MAX_PROMPTS,
     ChatRequest,
@@ -23,7 +23,6 @@ from ebbtide.server.openai.requests import (
 from ebbtide.server.openai.response_format import structured_outputs_of
 from ebbtide.server.openai.writers import AnyWriter, ChatWriter, CompletionWriter
 from ebbtide.serving.async_llm import AsyncLLM
-from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
 from ebbtide.serving.inputs.chat_plan import Chat
 from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.serving.models import ServedModel
@@ -35,8 +34,6 @@ from ebbtide.types.errors import InvalidRequestError
 DEFAULT_COMPLETION_TOKENS = 16
 # Each prompt gets its own copy of the sampling fields, and these can be long lists.
 MAX_COPIED_BYTES = 4 * 2**20
-
-logger = logging.getLogger(__name__)
 
 
 def translate(
@@ -69,19 +66,21 @@ def translate(
     _check_fan_out(len(prompts), params, common.beam)
     inputs = [dataclasses.replace(common, prompt=prompt) for prompt in prompts]
     states = model.inputs.process(inputs, async_llm.new_request_id, "At prompt[{}]: ")
+    echoes = []
     for state in states:
         _check_min_tokens(params.min_tokens, state.request)
-        if settings.enable_log_requests and not settings.disable_log_requests:
-            _log_request(name, state, settings.max_log_len)
-        state.prompt_text = _echoed_text(state) if request.echo and not is_chat else None
-        allowance.keep(sys.getsizeof(state.prompt_text))
-
-    interval = request.stream_interval or model.settings.stream_interval or settings.stream_interval
-    wait = min(interval, model.limits.max_model_len) if request.stream else ONLY_AT_THE_END
-    generation = Generation(model, states, wait, arrival)
+        if request.echo and not is_chat:
+            echoes.append(_echoed_text(state))
+            allowance.keep(sys.getsizeof(echoes[-1]))
+    is_streamed, interval = bool(request.stream), request.stream_interval
+    generation = new_generation(
+        model, states, settings, name, arrival, is_streamed, interval, echoes
+    )
     if isinstance(request, CompletionRequest):
         return CompletionWriter(name, request, generation, settings)
-    _check_reply_form(states[0].reply_form or ReplyForm(), request.thinking_token_budget, params)
+    _check_thinking_budget(
+        states[0].reply_form or ReplyForm(), request.thinking_token_budget, params
+    )
     return ChatWriter(name, request, generation, settings)
 
 
@@ -145,14 +144,8 @@ def _check_min_tokens(wanted: int, built: EngineRequest) -> None:
         )
 
 
-def _check_reply_form(form: ReplyForm, budget: int | None, params: SamplingParams) -> None:
-    if form.tool_names and form.tool_parser is None:  # its calls would be taken for text
-        raise InvalidRequestError(
-            "tool_choice is auto, but the chat template shows no known format of tool calls. Name "
-            "one with --tool-call-parser, or set tool_choice to required or to a function.",
-            "tool_choice",
-        )
-    # Thinking cannot be cut short, so a budget is taken only if the reply cannot pass it.
+def _check_thinking_budget(form: ReplyForm, budget: int | None, params: SamplingParams) -> None:
+    """Thinking cannot be cut short, so a budget is taken only if the reply cannot pass it."""
     if budget is None or checked_integer("thinking_token_budget", budget, -1) == -1:
         return
     if form.thinking is not None and (params.max_tokens is None or params.max_tokens > budget):
@@ -228,10 +221,3 @@ def _check_fan_out(num_prompts: int, params: SamplingParams, beam: BeamSpec | No
             f"{copied_bytes:,} bytes; the limit is {MAX_COPIED_BYTES:,}. Split the request.",
             "prompt",
         )
-
-
-def _log_request(name: str, state: RequestState, most: int) -> None:
-    text, request = state.prompt_text, state.request
-    start = request.prompt_token_ids[:most].tolist() if text is None else text[:most]
-    fields = msgspec.json.encode(request.params).decode()
-    logger.info("Request %r: prompt %r, sampling %.1000s", name, start, fields)

@@ -5,7 +5,7 @@ What is long in a reply is lazy, so only the choice that is going out exists as 
 
 import sys
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -16,9 +16,8 @@ from msgspec.json import encode
 from ebbtide.chat.events import ReplyEvent
 from ebbtide.chat.messages import normalize_messages
 from ebbtide.config.server import ServerSettings
-from ebbtide.request import GRAMMAR_FAILURE
-from ebbtide.server.errors import HttpError
-from ebbtide.server.exchange import event_parts
+from ebbtide.server.framing import event_parts
+from ebbtide.server.generating import ReplyWriter, check_ending
 from ebbtide.server.json_pieces import lazy_list, lazy_text
 from ebbtide.server.openai import replies
 from ebbtide.server.openai.deltas import DeltaMaker, message_call
@@ -39,20 +38,12 @@ Choice = TypeVar("Choice", replies.CompletionChoice, replies.ChatChoice)
 _SMALL_CHUNK_SCORES = 256  # of tokens and their best others; as JSON each is about 100 bytes
 
 
-def _check_ending(state: RequestState) -> None:
-    if state.error is None:
-        return
-    if state.error.startswith(GRAMMAR_FAILURE):  # clients would retry a 503, and fail again
-        raise HttpError(400, f"{state.error}.", param="structured_outputs")
-    raise HttpError(503, f"the engine could not finish: {state.error}")
-
-
 def _prompt_ids(state: RequestState) -> memoryview:
     """It gives Python's integers one at a time."""
     return state.request.prompt_token_ids.data
 
 
-class Writer(ABC, Generic[Choice]):
+class Writer(ReplyWriter, Generic[Choice]):
     """What completions and chats share."""
 
     _chunk_shape: type[replies.Completion] | type[replies.ChatChunk]
@@ -96,7 +87,7 @@ class Writer(ABC, Generic[Choice]):
         """For a generation that is over. `edit` gets each choice before it is written."""
         states = self.generation.states
         for state in states:
-            _check_ending(state)
+            check_ending(state)
 
         def choices() -> Iterator[Choice]:
             for state in states:
@@ -110,7 +101,7 @@ class Writer(ABC, Generic[Choice]):
     def chunks(self, state: RequestState) -> Iterator[bytes]:
         """An event for each choice that is updated, with all that has come since its last."""
         for index in sorted(state.updated_choices):
-            _check_ending(state)
+            check_ending(state)
             untaken = state.num_untaken_tokens
             chunk = self._chunk(state, self.generation.take(state, index))
             if self._repeats_usage:
@@ -132,7 +123,7 @@ class Writer(ABC, Generic[Choice]):
                     events += encode(text).join(self._around_text)
         return events + b"".join(self.chunks(state)) if state.updated_choices else events
 
-    def last_chunk(self) -> Iterable[bytes]:
+    def last_events(self) -> Iterable[bytes]:
         shape = self._chunk_shape
         return (
             event_parts(shape(*self._envelope, [], self._usage())) if self._ends_with_usage else ()

@@ -25,7 +25,7 @@ from ebbtide.types.checks import (
     checked_text,
     refusal,
 )
-from ebbtide.types.errors import InvalidRequestError, SettingsError
+from ebbtide.types.errors import InvalidRequestError, PromptTooLongError, SettingsError
 from ebbtide.weights.files import ModelFiles
 
 logger = logging.getLogger(__name__)
@@ -161,8 +161,10 @@ class InputProcessor:
                 if tries_grammars and state.constraint and not state.constraint.grammar.lark:
                     self.grammars.verify(state.constraint)
             except InvalidRequestError as error:
-                prefix = place.format(index) if len(inputs) > 1 else ""
-                raise InvalidRequestError(f"{prefix}{error}", error.param) from None
+                if len(inputs) > 1:
+                    error.args = (f"{place.format(index)}{error}",)
+                error.__context__ = None  # its frames, like this one's, may hold a long text
+                raise error.with_traceback(None) from None
             states.append(state)
             allowance.keep(sizes.front_bytes(state.request, None))
         return states
@@ -241,11 +243,12 @@ class InputProcessor:
         room = context - prompt_len
         # A prompt that fills the context can be scored, but has no continuation.
         if room == 0 and params.max_tokens != 0 and params.prompt_logprobs is None:
-            raise InvalidRequestError(
+            raise PromptTooLongError(
                 f"prompt has {prompt_len:,} tokens, which fills this model's maximum context "
                 f"length of {context:,} and leaves no room for output. Shorten it, or set "
                 "max_tokens to 0 to score it.",
-                "prompt",
+                prompt_len,
+                context - 1,
             )
         params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         params.min_tokens = min(params.min_tokens, params.max_tokens)

@@ -11,7 +11,7 @@ from ebbtide.sampling_params import checked_truncation
 from ebbtide.tokenizer.tokenizer import EncodedEnd, Tokenizer, required_tokenizer
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.checks import checked_integers, checked_text, refusal, shown
-from ebbtide.types.errors import InvalidRequestError
+from ebbtide.types.errors import InvalidRequestError, PromptTooLongError
 
 MAX_PROMPT_LENGTH = 2**25  # characters or token ids, before truncation
 
@@ -69,13 +69,13 @@ class PromptEncoder:
             )
             self.check_range("prompt", token_ids.data)
         elif keep is None and isinstance(given_ids, list) and len(given_ids) > context:
-            raise self._too_long(f"{len(given_ids):,} tokens")
+            raise self._too_long(len(given_ids))
         else:
             token_ids = self.check_token_ids("prompt", given_ids)
         if keep is not None and len(token_ids) > keep:
             token_ids = token_ids[len(token_ids) - keep :].copy()
         if len(token_ids) > context:
-            raise self._too_long(f"{len(token_ids):,} tokens")
+            raise self._too_long(len(token_ids))
         if not len(token_ids):
             raise InvalidRequestError("prompt is empty. Send at least one token.", "prompt")
         return Prompt(token_ids, text, cache_salt, lengths)
@@ -110,16 +110,17 @@ class PromptEncoder:
             if encoded.length > usable + _WINDOW_MARGIN_TOKENS:
                 if keep is None:
                     estimate = encoded.length * len(text) // window
-                    raise self._too_long(f"{len(text):,} characters, about {estimate:,} tokens")
+                    raise self._too_long(estimate, f"{len(text):,} characters, about ")
                 return encoded
             window *= 2
         return encode(text, add_special_tokens, keep, prefixes)
 
-    def _too_long(self, size: str) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"prompt has {size}; this model's maximum context length is "
+    def _too_long(self, num_tokens: int, prefix: str = "") -> PromptTooLongError:
+        return PromptTooLongError(
+            f"prompt has {prefix}{num_tokens:,} tokens; this model's maximum context length is "
             f"{self._context:,} tokens. Shorten it or pass truncate_prompt_tokens.",
-            "prompt",
+            num_tokens,
+            self._context,
         )
 
 
