@@ -25,6 +25,8 @@ SHAPES: Mapping[str, type[ChatRequest] | type[CompletionRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
 }
+RESPONSES_URL = "/v1/responses"
+_URLS = (*SHAPES, RESPONSES_URL)
 
 _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')
 
@@ -89,9 +91,9 @@ def checked_request(custom_id: Any, method: Any, url: Any, body: bytes) -> Batch
         message = f"method must be POST, not {shown(method)}."
         return faulty(custom_id, "invalid_method", message, "method")
     path = url.removesuffix("/") if isinstance(url, str) else ""
-    if path not in SHAPES:
+    if path not in _URLS:
         given = "missing" if url is None else repr(url[:200]) if path else shown(url)
-        message = f"url is {given}; it must be {' or '.join(SHAPES)}."
+        message = f"url is {given}; it must be {', '.join(SHAPES)} or {RESPONSES_URL}."
         return faulty(custom_id, "invalid_url", message, "url")
     if body in (b"", b"null"):
         message = f"body is missing. It is the object that would be posted to {path}."

@@ -21,11 +21,16 @@ from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.server.context import Context
+from ebbtide.server.decoding import decode_fields
 from ebbtide.server.errors import http_error_for
 from ebbtide.server.json_pieces import in_pieces
 from ebbtide.server.openai.decoding import decode_request
 from ebbtide.server.openai.replies import ChatChoice, CompletionChoice
 from ebbtide.server.openai.requests import ChatRequest, CompletionRequest
+from ebbtide.server.openai.responses import translation as responses
+from ebbtide.server.openai.responses.history import named_ids
+from ebbtide.server.openai.responses.requests import ResponseRequest, checked_request
+from ebbtide.server.openai.responses.writer import ResponseWriter
 from ebbtide.server.openai.translation import translate
 from ebbtide.server.openai.writers import AnyWriter
 from ebbtide.serving.async_llm import AsyncLLM
@@ -192,19 +197,27 @@ class Responder:
             held.pop_all()
         return _Finished(answer, (piece for piece, _ in pieces), account)
 
-    def _translate(self, request: BatchRequest) -> AnyWriter:
-        body = decode_request(request.body, lines.SHAPES[request.url])
-        assert isinstance(body, CompletionRequest | ChatRequest)
+    def _translate(self, request: BatchRequest) -> AnyWriter | ResponseWriter:
+        body = _decoded(request)
         if body.stream:
             raise InvalidRequestError("stream has no place in a batch. Leave it out.", "stream")
         if body.seed in _NO_SEED:
             body.seed = request.own_seed(self._seed)
+        if isinstance(body, ResponseRequest):
+            caller = responses.Caller(f"resp_{request.own_id(self._seed)}", time.monotonic())
+            return responses.translate(body, self.context, caller)
         request_id = body.request_id or request.own_id(self._seed)
         context = self.context
         return translate(body, context.async_llm, context.settings, request_id, time.monotonic())
 
-    def _line(self, request: BatchRequest, writer: AnyWriter) -> Iterable[bytes]:
+    def _line(self, request: BatchRequest, writer: AnyWriter | ResponseWriter) -> Iterable[bytes]:
         """It leaves out what a reply owes to the clock, to chance, and to what the cache held."""
+        if isinstance(writer, ResponseWriter):
+            response = writer.reply(functools.partial(_call_id, request, self._seed, 0))
+            response.created_at, response.completed_at = 0, None
+            if response.usage is not msgspec.UNSET:
+                response.usage.input_tokens_details.cached_tokens = 0
+            return lines.reply_line(request, self._seed, response)
         reply = writer.reply(functools.partial(_fix_call_ids, request, self._seed))
         reply.created = 0
         if reply.usage is not msgspec.UNSET:
@@ -212,10 +225,28 @@ class Responder:
         return lines.reply_line(request, self._seed, reply)
 
 
+def _decoded(request: BatchRequest) -> CompletionRequest | ChatRequest | ResponseRequest:
+    if request.url != lines.RESPONSES_URL:
+        body = decode_request(request.body, lines.SHAPES[request.url])
+        assert isinstance(body, CompletionRequest | ChatRequest)
+        return body
+    fields = decode_fields(request.body) | {"store": False}
+    if named_ids(fields):
+        raise InvalidRequestError(
+            "a batch stores no response, so a request can name none. Put the items in input.",
+            "previous_response_id" if fields.get("previous_response_id") else "input",
+        )
+    return checked_request(fields)
+
+
 def _fix_call_ids(request: BatchRequest, seed: int, choice: CompletionChoice | ChatChoice) -> None:
     calls = choice.message.tool_calls if isinstance(choice, ChatChoice) else None
     for place, call in enumerate(calls or ()):
-        # The form stays, because some chat templates take no other back.
-        prefix, separator, random = call.id.rpartition("_")
-        digits = request.hashed(seed, f"call {choice.index} {place}").hex()
-        call.id = prefix + separator + digits[: len(random)]
+        call.id = _call_id(request, seed, choice.index, place, call.id)
+
+
+def _call_id(request: BatchRequest, seed: int, choice: int, place: int, given: str) -> str:
+    """The form stays, because some chat templates take no other back."""
+    prefix, separator, random = given.rpartition("_")
+    digits = request.hashed(seed, f"call {choice} {place}").hex()
+    return prefix + separator + digits[: len(random)]

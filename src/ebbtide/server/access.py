@@ -69,10 +69,9 @@ class KeyRing:
         self.has_admin_keys = bool(settings.admin_api_key)
         self._keys = [_digest(key) for key in settings.api_key]
         self._admin_keys = [_digest(key) for key in settings.admin_api_key]
-        self._is_cache_shared = settings.share_prefix_cache
 
     def authenticate(self, authorization: str, api_key: str, is_admin_route: bool) -> str | None:
-        """Returns the caller's tenant: only requests of one tenant share cached prefixes.
+        """Returns a name for the caller's key that does not give it away, if it needs one.
 
         Anthropic's clients may send both headers, with a key for another server in one.
         """
@@ -94,7 +93,7 @@ class KeyRing:
         if needs_admin and not is_admin:
             message = "this route is administrative. Send a key that is in --admin-api-key."
             raise HttpError(403, message, code="admin_key_required")
-        if not is_known or self._is_cache_shared:
+        if not is_known:
             return None
         return hmac.digest(given, b"tenant", "sha256")[:16].hex()
 

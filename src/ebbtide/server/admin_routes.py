@@ -62,6 +62,7 @@ async def set_memory_limit(context: Context, exchange: Exchange) -> None:
         message = f"memory_limit {error}, not {shown(given)}."
         raise InvalidRequestError(message, "memory_limit") from None
     num_bytes = await context.async_llm.client.call("set_memory_limit", limit)
+    context.responses.trim()
     await exchange.reply(replies.MemoryLimit(num_bytes))
 
 

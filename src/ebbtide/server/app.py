@@ -22,7 +22,7 @@ Perform = Callable[[Operation, Exchange], Awaitable[None]]
 def build_app(
     settings: ServerSettings, operations: Sequence[Operation], perform: Perform
 ) -> ASGIApp:
-    """`perform` gets each request that has a route and may use it, with its `tenant` set."""
+    """`perform` gets each request that has a route and may use it, with its `owner` set."""
     keys, root_path = KeyRing(settings), (settings.root_path or "").rstrip("/")
     document = functools.cache(lambda: openapi_document(operations, root_path, keys))
 
@@ -101,7 +101,7 @@ class _Endpoint:
         if self.by_method:
             exchange.protocol = (operation or next(iter(self.by_method.values()))).protocol
         if not self.is_open:
-            exchange.tenant = self.keys.authenticate(
+            exchange.owner = self.keys.authenticate(
                 header("authorization"), header("x-api-key"), operation in ADMINISTRATIVE
             )
         if not self.by_method:

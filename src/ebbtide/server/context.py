@@ -7,6 +7,7 @@ from typing import TypeVar
 from ebbtide.config.layers import ServeSettings
 from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.server.exchange import Exchange
+from ebbtide.server.openai.responses.store import ResponseStore
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.memory.budget import Spare
 
@@ -20,6 +21,7 @@ class Context:
         self.replica: int | None = None  # its rank, if this server is one of several
         self.first_model = settings.models[0]  # added models share its budget and threads
         self.async_llm = async_llm
+        self.responses = ResponseStore(async_llm.budget)
         self.admin_lock = asyncio.Lock()
         self.gc_monitor = GCMonitor()
 

@@ -41,7 +41,7 @@ class Exchange(ABC):
         self.request_id = given_id[:MAX_REQUEST_ID_CHARACTERS] or os.urandom(16).hex()
         self.path_fields: dict[str, str] = {}  # by their names in the route
         self.query_string = b""
-        self.tenant: str | None = None  # whose prefix cache it uses; None is the common one
+        self.owner: str | None = None  # stands for its API key
         self.protocol = OPENAI  # its route's
         self._settings = settings
         self._framing: Framing | None = None  # its stream's own
@@ -52,6 +52,11 @@ class Exchange(ABC):
         self._is_writing = False  # a reply or an event has begun, and nothing may come between
         self._last_write = self.arrival
         self._failure: HttpError | None = None
+
+    @property
+    def tenant(self) -> str | None:
+        """Whose prefix cache it uses. None is the common one."""
+        return None if self._settings.share_prefix_cache else self.owner
 
     @abstractmethod
     async def read_body(self, spare: Spare = Spare.REQUEST) -> bytearray:

@@ -38,6 +38,11 @@ def lazy_text(text: str, prefix: str = "") -> str:
     return cast(str, _Lazy(_text_parts((prefix, text))))
 
 
+def lazy_json(text: bytes) -> Any:
+    """Stands for a value that is JSON already. It becomes a part of its own, and is not copied."""
+    return _Lazy(iter((text,)))
+
+
 def json_parts(value: object, before: bytes = b"", after: bytes = b"") -> Iterable[bytes]:
     try:
         return (b"%b%b%b" % (before, _encode(value), after),)

@@ -14,6 +14,9 @@ from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai import replies, requests
 from ebbtide.server.openai import routes as generation
+from ebbtide.server.openai.responses import routes as responses
+from ebbtide.server.openai.responses.replies import DeletedResponse, Response
+from ebbtide.server.openai.responses.requests import ResponseRequest
 from ebbtide.server.protocol import OPENAI, WireProtocol
 
 OPEN_PATHS = ("/health", "/ping", "/metrics")  # these need no API key
@@ -32,6 +35,7 @@ class Operation:
 
 
 _MODEL = "/v1/models/{model}"  # the name may have slashes, as a hub id does
+_RESPONSE = "/v1/responses/{response_id}"
 
 _ALWAYS = (
     Operation(
@@ -50,6 +54,17 @@ _ALWAYS = (
         requests.ChatRequest,
         streams=True,
     ),
+    Operation(
+        "POST",
+        "/v1/responses",
+        responses.create,
+        Response,
+        ResponseRequest,
+        streams=True,
+        protocol=responses.RESPONSES,
+    ),
+    Operation("GET", _RESPONSE, responses.retrieve, Response),
+    Operation("DELETE", _RESPONSE, responses.delete, DeletedResponse),
     Operation("GET", "/v1/models", info.list_models, replies.ModelList),
     Operation("GET", _MODEL, info.show_model, replies.ModelCard),
     Operation("POST", "/tokenize", info.tokenize, replies.Tokens, requests.TokenizeRequest),

@@ -5,13 +5,14 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ebbtide.cluster.replicas import stored
 from ebbtide.cluster.replicas.balancer import Balancer, Route
 from ebbtide.cluster.replicas.merging import merged_metrics, merged_reply
 from ebbtide.cluster.replicas.prefixes import prefix_keys
@@ -24,6 +25,7 @@ from ebbtide.server import prometheus
 from ebbtide.server.app import build_app
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
+from ebbtide.server.openai.responses import routes as responses
 from ebbtide.server.routes import Operation, operations_for
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.serving.memory.workers import Workers
@@ -33,6 +35,7 @@ MAX_HELD_BYTES = 1 << 30  # of the open requests, which are kept in case their r
 _CALL_BYTES = 16 * 1024  # Ray's objects for a request
 _INLINE_BYTES = 32 * 1024  # a larger body's keys are found in a thread
 _ANSWER_SECONDS = 3.0  # /health and /metrics count a replica that takes longer as absent
+_SEARCH_SECONDS = 30.0  # for the replica that stores a response
 # A request may be what killed its replica, so it gets one more and not all of them.
 _ATTEMPTS = 2
 
@@ -44,6 +47,8 @@ _REFUSED = (
     *(admin.add_model, admin.remove_model, admin.set_memory_limit),
     *(lora.load_adapter, lora.unload_adapter),
 )
+
+Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -135,19 +140,76 @@ class Front(Collector):
             await self._metrics(Relayed.of(operation, exchange), exchange)
         elif operation.handler in _FOR_ALL:
             await self._tell_all(operation, exchange)
+        elif operation.handler in (responses.retrieve, responses.delete):
+            await self._ask_holder(Relayed.of(operation, exchange), exchange)
         else:
             exchange.account.charge("call", _CALL_BYTES)
             request = Relayed.of(operation, exchange, bytes(await exchange.read_body()))
-            keys = await self._keys_of(request) if operation.streams else []
+            if operation.handler is responses.create:
+                request = await self._with_stored_items(request, exchange)
+            keys = await self._keys_of(request, exchange.tenant) if operation.streams else []
             with contextlib.closing(self._balancer.route(keys)) as route:
                 await self._forward(request, route, _Reply(exchange))
 
-    async def _keys_of(self, request: Relayed) -> list[int]:
+    async def _keys_of(self, request: Relayed, tenant: str | None) -> list[int]:
         if not self._reads_prompts:
             return []
+        work = functools.partial(prefix_keys, request.body, self._first_names, tenant)
+        return await self._read(len(request.body), work)
+
+    async def _read(self, num_bytes: int, work: Callable[[], Result]) -> Result:
+        return work() if num_bytes <= _INLINE_BYTES else await self._workers.run(num_bytes, work)
+
+    async def _with_stored_items(self, request: Relayed, exchange: Exchange) -> Relayed:
         body = request.body
-        work = functools.partial(prefix_keys, body, self._first_names, request.tenant)
-        return work() if len(body) <= _INLINE_BYTES else await self._workers.run(len(body), work)
+        ids = await self._read(len(body), functools.partial(stored.ids_in, body))
+        if not ids:
+            return request
+        recalled: stored.Recalled = {}
+        num_bytes = len(body)
+        asking = Relayed.of(stored.RECALL, exchange, msgspec.json.encode(ids))
+        async with contextlib.aclosing(self._search(asking)) as pieces:
+            async for piece in pieces:
+                if piece.status != 200:
+                    raise _error_in(piece)
+                num_bytes += len(piece.body)
+                await exchange.account.claim("recalled", 2 * num_bytes, "Name fewer stored items")
+                recalled |= stored.recalled_in(piece.body)
+                if recalled.keys() >= ids:
+                    break
+        # In a thread, which bounds its memory: a short body may name one item many times.
+        work = functools.partial(stored.with_whole_input, body, recalled)
+        whole = await self._workers.run(num_bytes, work)
+        await exchange.account.claim("recalled", len(whole), "Name fewer stored items")
+        return Relayed.of(stored.CREATE_FROM_WHOLE_INPUT, exchange, whole)
+
+    async def _ask_holder(self, request: Relayed, exchange: Exchange) -> None:
+        """For a stored response. The replicas that do not have it answer 404."""
+        answer = None
+        async with contextlib.aclosing(self._search(request)) as pieces:
+            async for piece in pieces:
+                if answer is None or piece.status != 404:
+                    answer = piece
+                if piece.status == 200:
+                    break
+        if answer is None:
+            raise EngineDeadError("no replica is running.")
+        exchange.account.charge("response", len(answer.body))
+        await _Reply(exchange).write(answer)
+
+    async def _search(self, request: Relayed) -> AsyncGenerator[Piece]:
+        """Each replica's reply as it comes, so that a hung one holds up only what it may have."""
+        async with self._answers(request) as tasks:
+            pending = set(tasks)
+            while pending:
+                done, pending = await asyncio.wait(
+                    pending, timeout=_SEARCH_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if not done:
+                    raise EngineDeadError("a replica that may store the response does not answer.")
+                for task in done:
+                    if piece := task.result():
+                        yield piece
 
     async def _forward(self, request: Relayed, route: Route, reply: "_Reply") -> None:
         for attempt in range(1, _ATTEMPTS + 1):
@@ -225,6 +287,11 @@ class _Refusal(msgspec.Struct):
     error: _Cause
 
 
+def _error_in(piece: Piece) -> HttpError:
+    error = msgspec.json.decode(piece.body, type=_Refusal).error
+    return HttpError(piece.status, error.message, param=error.param, code=error.code)
+
+
 class _Reply:
     """Writes pieces to the client. Until it `has_data`, another replica's reply may follow."""
 
@@ -240,8 +307,7 @@ class _Reply:
             await exchange.start(piece.status, piece.headers)
         elif piece.headers and not piece.is_stream:
             # The second replica refuses what the first took.
-            error = msgspec.json.decode(piece.body, type=_Refusal).error
-            raise HttpError(piece.status, error.message, param=error.param, code=error.code)
+            raise _error_in(piece)
         if not self.has_data:
             keep_alive = exchange.protocol.framing.keep_alive()
             self.has_data = not self._is_stream or bool(piece.body.replace(keep_alive, b""))

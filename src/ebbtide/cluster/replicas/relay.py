@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import NamedTuple, Self
 
+from ebbtide.cluster.replicas import stored
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.routes import OPERATIONS, Operation
@@ -13,8 +14,9 @@ from ebbtide.serving.memory.budget import Spare
 from ebbtide.types.errors import OverloadedError
 
 _UNSENT_BYTES = 16 * 1024  # above this, a stream's tokens gather into one chunk
-_HANDLERS = {(operation.method, operation.path): operation.handler for operation in OPERATIONS}
-_PROTOCOLS = {(operation.method, operation.path): operation.protocol for operation in OPERATIONS}
+_OPERATIONS = (*OPERATIONS, stored.RECALL, stored.CREATE_FROM_WHOLE_INPUT)
+_HANDLERS = {(operation.method, operation.path): operation.handler for operation in _OPERATIONS}
+_PROTOCOLS = {(operation.method, operation.path): operation.protocol for operation in _OPERATIONS}
 
 
 class Relayed(NamedTuple):
@@ -27,7 +29,7 @@ class Relayed(NamedTuple):
     request_id: str
     has_own_id: bool
     body: bytes
-    tenant: str | None = None  # whose prefix cache it uses; the front finds that from the key
+    owner: str | None = None  # stands for the key
 
     @classmethod
     def of(cls, operation: Operation, exchange: Exchange, body: bytes = b"") -> Self:
@@ -39,7 +41,7 @@ class Relayed(NamedTuple):
             exchange.request_id,
             exchange.has_own_id,
             body,
-            exchange.tenant,
+            exchange.owner,
         )
 
 
@@ -75,7 +77,7 @@ class _RelayedExchange(Exchange):
 
     def __init__(self, context: Context, request: Relayed) -> None:
         super().__init__(context.async_llm.budget, context.settings, request.request_id)
-        self.has_own_id, self.tenant = request.has_own_id, request.tenant
+        self.has_own_id, self.owner = request.has_own_id, request.owner
         self.path_fields, self.query_string = request.path_fields, request.query
         self.protocol = _PROTOCOLS[request.method, request.path]
         self._body = request.body

@@ -7,6 +7,7 @@ import msgspec
 
 from ebbtide.sampling_params import KINDS, StructuredOutputsParams
 from ebbtide.server.openai.requests import GenerationRequest, ResponseFormat, TokenizeRequest
+from ebbtide.server.openai.responses.requests import ResponseRequest
 from ebbtide.types.errors import InvalidRequestError
 
 _GUIDED = {
@@ -19,7 +20,7 @@ _GUIDED = {
 
 
 def structured_outputs_of(
-    request: GenerationRequest | TokenizeRequest,
+    request: GenerationRequest | TokenizeRequest | ResponseRequest,
 ) -> StructuredOutputsParams | None:
     """The options in `structured_outputs` hold for a constraint in any of the fields."""
     whitespace = getattr(request, "guided_whitespace_pattern", None)
