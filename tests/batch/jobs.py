@@ -27,6 +27,11 @@ def chat(custom_id, **fields):
     return {"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}
 
 
+def response(custom_id, **fields):
+    body = {"input": f"{OPENING}{custom_id}", "max_output_tokens": 8} | fields
+    return {"custom_id": custom_id, "method": "POST", "url": "/v1/responses", "body": body}
+
+
 def one_of_each_kind(prefix="", **fields):
     one_call = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     json_of_place = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}}

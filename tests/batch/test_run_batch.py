@@ -17,6 +17,7 @@ import psutil
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from ebbtide.batch import transfer
 from ebbtide.batch.lines import checked_request
@@ -73,6 +74,25 @@ def test_each_request_gets_one_line_in_order_that_openais_client_reads(unbroken)
             assert response["status_code"] == 400
             assert line["error"]["message"] == response["body"]["error"]["message"]
     assert sum(line["error"] is not None for line in lines) == 3 * 6
+
+
+def test_responses_are_the_same_in_any_order_and_none_is_stored(tmp_path, tiny_llama):
+    tool = {"type": "function", **jobs.TOOLS[0]["function"]}
+    requests = [
+        jobs.response("text", top_logprobs=2),
+        jobs.response("call", tools=[tool], tool_choice=tool, max_output_tokens=200),
+        jobs.response("follows", previous_response_id="resp_1"),
+        jobs.response("streams", stream=True),
+    ]
+    for name, ordered in (("first", requests), ("second", requests[::-1])):
+        jobs.run(tiny_llama, write_batch(tmp_path / f"{name}.in", ordered), tmp_path / name)
+    lines = read_lines(tmp_path / "first")
+    assert lines == read_lines(tmp_path / "second")[::-1]
+    text, call, *refused = (line["response"]["body"] for line in lines)
+    assert Response.model_validate(text).output_text
+    assert json.loads(Response.model_validate(call).output[0].arguments).keys() == {"city"}
+    assert not text["store"]
+    assert [each["error"]["param"] for each in refused] == ["previous_response_id", "stream"]
 
 
 def test_however_it_is_stopped_a_job_resumes_to_an_unbroken_ones_lines(start, tmp_path, unbroken):

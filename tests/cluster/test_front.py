@@ -120,6 +120,22 @@ def test_health_and_metrics_go_on_beside_a_hung_replica(monkeypatch):
     assert b"ebbtide:replicas 0.0" in answer(Scripted(), "/metrics", b"")[1]
 
 
+def test_a_hung_replica_holds_up_only_the_responses_that_it_may_store(monkeypatch):
+    monkeypatch.setattr(front, "_SEARCH_SECONDS", 0.05)
+    found, absent = Piece(200, WHOLE, b"{}", True), Piece(404, WHOLE, b"{}", True)
+    path = "/v1/responses/resp_1"
+    assert answer(Scripted([HANGS], [absent], [found]), path, b"")[0] == 200
+    assert answer(Scripted([DIES], [absent]), path, b"")[0] == 404
+    assert answer(Scripted([HANGS], [absent]), path, b"")[0] == 503
+
+
+def test_a_response_whose_replica_dies_ends_with_its_own_protocols_error():
+    created = Piece(200, {}, b"event: response.created\ndata: {}\n\n", False)
+    _, body = answer(Scripted([STREAM, created, DIES]), "/v1/responses")
+    name, data = body.removeprefix(created.body).split(b"\ndata: ")
+    assert (name, json.loads(data)["code"]) == (b"event: error", "engine_unavailable")
+
+
 def test_held_requests_are_bounded_and_a_shutdown_ends_them_with_an_error(monkeypatch):
     monkeypatch.setattr(front, "MAX_HELD_BYTES", 32 << 20)
     replicas = Scripted([STREAM, HANGS], [HANGS], [Piece(200, WHOLE, b"{}", True)])

@@ -85,6 +85,31 @@ def test_a_call_streams_through_the_front(server):
     assert json.loads("".join(part["arguments"] for part in parts)) == {"city": "Oslo " * 40}
 
 
+def test_a_stored_response_is_found_on_whichever_replica_made_it(server):
+    fields = {"model": "tiny", "max_output_tokens": 4, "extra_body": {"ignore_eos": True}}
+    with server.openai(KEY) as client:
+        before = server.by_replica("vllm:request_success_total")
+        firsts = [client.responses.create(**fields, input=f"{n} the cat " * 200) for n in "ab"]
+        after = server.by_replica("vllm:request_success_total")
+        assert [after[rank] - before[rank] for rank in after] == [1, 1]
+        for first in (*firsts[::-1], firsts[0]):  # by load alone, one would change replica
+            assert client.responses.retrieve(first.id) == first
+            items = [{"type": "item_reference", "id": firsts[1].output[0].id}]
+            items.append({"role": "user", "content": "Go on"})
+            *_, last = client.responses.create(
+                **fields, input=items, previous_response_id=first.id, stream=True
+            )
+            assert last.response.previous_response_id == first.id
+            cached = last.response.usage.input_tokens_details.cached_tokens
+            assert cached > first.usage.input_tokens - 32
+        for first in firsts:
+            client.responses.delete(first.id)
+            with pytest.raises(openai.NotFoundError):
+                client.responses.retrieve(first.id)
+            with pytest.raises(openai.NotFoundError, match="previous_response_not_found"):
+                client.responses.create(**fields, input="a", previous_response_id=first.id)
+
+
 def test_requests_with_no_seed_differ_from_replica_to_replica(server):
     replies = [server.complete(model="other", temperature=1, max_tokens=20) for _ in range(2)]
     assert replies[0].json["choices"][0]["text"] != replies[1].json["choices"][0]["text"]
