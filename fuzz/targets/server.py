@@ -41,6 +41,33 @@ BODIES = (
     {"tokens": [5, 6]},
 )
 SOURCES = ["server/openai/requests.py", "chat/messages.py", "chat/tool_parsers/offer.py"]
+_FUNCTION = {"type": "function", "name": "f", "parameters": _SCHEMA}
+_GRAMMAR = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+_PARTS = [{"type": "input_text", "text": "Be"}]
+_ITEMS = [
+    {"role": "developer", "content": _PARTS},
+    {"type": "additional_tools", "tools": [_FUNCTION]},
+    {"type": "agent_message", "author": "a", "content": _PARTS},
+    {"type": "reasoning", "summary": [], "encrypted_content": "ebbtide.1.SG0="},
+    {"type": "message", "role": "assistant", "content": "Yes"},
+    {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": "{}"},
+    {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "a"},
+    {"type": "function_call_output", "call_id": "1", "output": _PARTS},
+]
+_TOOLS = [
+    {"type": "namespace", "name": "n", "description": "N", "tools": [_FUNCTION]},
+    {"type": "custom", "name": "c", "format": _GRAMMAR},
+    {"type": "web_search"},
+]
+_ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "c"}]}
+RESPONSE_BODIES = (
+    {"input": "Hello", "instructions": "Be", "top_logprobs": 1, "metadata": {"a": "b"}},
+    {"input": _ITEMS[2:], "tool_choice": "none", "truncation": "auto", "store": False},
+    {"input": _ITEMS[:2], "tool_choice": _FUNCTION, "reasoning": {"effort": "low"}},
+    {"input": "a", "tools": _TOOLS, "tool_choice": _ALLOWED, "stream": True},
+    {"input": "a", "text": {"format": {"type": "json_schema", "name": "a", "schema": _SCHEMA}}}
+    | {"include": ["message.output_text.logprobs"], "max_output_tokens": 2, "stream": True},
+)
 
 
 def write_short_model(folder):
@@ -71,12 +98,18 @@ def request_body(folder):
                 raise InvalidRequestError(f"statuses {statuses}")
 
         try:
-            yield Target(parse, as_seeds(*BODIES), SOURCES)
+            yield Target(
+                parse,
+                as_seeds(*BODIES, *RESPONSE_BODIES),
+                [*SOURCES, "server/openai/responses/*.py"],
+            )
         finally:
             context.async_llm.workers.close()
 
 
 def _paths_for(body):
+    if b'"input"' in body:
+        return ["/v1/responses"]
     if b'"tokens"' in body:
         return ["/detokenize"]
     return ["/v1/chat/completions" if b'"messages"' in body else "/v1/completions", "/tokenize"]
@@ -97,7 +130,7 @@ async def _post(context, app, path, body):
     await app(scope | {"state": {"connection": Peer(context.async_llm.budget)}}, receive, send)
     start, *pieces = sent
     reply = b"".join(piece["body"] for piece in pieces)
-    events = [line[6:] for line in reply.split(b"\n\n") if line.startswith(b"data: {")]
+    events = [line[6:] for line in reply.split(b"\n") if line.startswith(b"data: {")]
     for document in events or [reply]:
         json.loads(document, parse_constant=_refuse_constant)
     return start["status"]

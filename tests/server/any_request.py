@@ -10,16 +10,19 @@ from ebbtide.request import MAX_BEAM_WIDTH
 from ebbtide.sampling_params import MAX_GRAMMAR_CHOICES
 from ebbtide.server.openai import requests
 from ebbtide.server.openai.requests import MAX_PROMPTS, MAX_REQUEST_ID_CHARACTERS
+from ebbtide.server.openai.responses.requests import ResponseRequest
 from ebbtide.serving.inputs.processor import MAX_SALT_CHARACTERS
 from ebbtide.structured.checker import MAX_GRAMMAR_CHARACTERS
 from tests.checkpoints import CHAT_TEMPLATE
+from tests.server.responses.any_response import response_makers
 
 VOCAB_SIZE, CONTEXT, MAX_BODY, MAX_LOGPROBS = 49_152, 32_768, 16 * 2**20, 20
 UNITS = ["tide and ebb, ", "1", " ", "x", "潮汐", "😀.", '{"a":[', "\n", "\0", "<|im_end|>"]
 # Fields that exclude one another. A body mostly has one of each, so that it is mostly taken.
 CONSTRAINTS = ("response_format", "structured_outputs", "structural_tag", "guided_json")
 CONSTRAINTS += ("guided_regex", "guided_choice", "guided_grammar", "use_beam_search", "tools")
-REQUIRED = ("prompt", "messages", "tokens", "memory_limit", "lora_name", "lora_path")
+CONSTRAINTS += ("text",)
+REQUIRED = ("prompt", "messages", "input", "tokens", "memory_limit", "lora_name", "lora_path")
 
 
 class Maker:
@@ -193,12 +196,16 @@ class Maker:
 
     def body(self, shape):
         makers, share = self.makers(), self.random.choice([0.03, 0.1, 0.1, 0.3])
+        if shape is ResponseRequest:
+            makers |= response_makers(self, MAX_BODY - 4096)
         names = list(shape.__struct_fields__)
         assert makers.keys() >= set(names), "a new field needs a maker"
         chosen = {name for name in names if self.random.random() < share or name in REQUIRED}
         chosen |= {
             name for name in ("n", "logprobs", "stream", "echo") if self.random.random() < 0.3
         }
+        if shape is ResponseRequest:  # only one that ends is stored
+            chosen = chosen.intersection(names) | {"max_output_tokens"}
         if constraints := sorted(chosen.intersection(CONSTRAINTS)):
             chosen -= set(constraints) - {self.random.choice(constraints)}
         if shape is requests.TokenizeRequest:

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ from ebbtide.server.routes import ADMINISTRATIVE, OPERATIONS
 from ebbtide.types.sizes import MIB
 from tests.adapters import EVERYTHING, write_adapter
 from tests.server.any_request import Maker
+from tests.server.responses.any_response import MADE_IDS, recent_id
 from tests.server.servers import PATIENCE, wait_until
 from tests.server.watching import resident, within, write_tiny
 
@@ -66,7 +68,7 @@ class Client:
             body = json.dumps(added | {"max_num_seqs": 4, "max_num_batched_tokens": 64}).encode()
         elif operation.body is not None:
             body = self._maker.body(operation.body)
-        path = operation.path.format(model="other")
+        path = operation.path.format(model="other", response_id=recent_id(self._random))
         if path == "/sleep":
             path += f"?level={self._random.randrange(3)}&mode=keep"
         head = head_of(operation.method, path, len(body), self._maker.size(60_000))
@@ -84,8 +86,11 @@ class Client:
                     await asyncio.Event().wait()
                 if status_line := await reader.readline():
                     self._statuses[path, int(status_line.split()[1])] += 1
-                while await reader.read(16_000 if manner == "slow reader" else MIB):
+                start = b""
+                while piece := await reader.read(16_000 if manner == "slow reader" else MIB):
+                    start += piece[: 1024 - len(start)]
                     await asyncio.sleep(manner == "slow reader")
+                MADE_IDS.extend(re.findall(r'"id":"(resp_\w+)', start.decode("latin-1"))[:1])
 
 
 @contextlib.asynccontextmanager
@@ -163,6 +168,7 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
     assert {status for _, status in statuses} <= {200, 400, 404, 408, 413, 429}
     assert statuses["/v1/completions", 200] > 0
     assert statuses["/v1/chat/completions", 200] > 0
+    assert statuses["/v1/responses", 200] > 0
     assert "Traceback" not in server.log, server.log[-5000:]
     wait_until(lambda: resident(server) < before + KEPT, "the memory to go back")
     print(f"{before / MIB:.0f} MiB before, and {resident(server) / MIB:.0f} MiB after.")

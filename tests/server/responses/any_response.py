@@ -51,7 +51,7 @@ def response_makers(maker, most_bytes):
         "truncation": lambda: random.choice(["auto", "disabled"]),
         "metadata": lambda: {"notes": maker.text(most_bytes)},
         "tools": tools,
-        # A response has one output, and most should be short enough to be stored.
+        # A response has one output, and no place for its prompt's scores.
         "n": lambda: 1,
         "prompt_logprobs": lambda: None,
     }

@@ -36,7 +36,7 @@ def prefix_keys(
     """
     try:
         fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Fields)
-        if fields.input and memoryview(fields.input)[:1] == b'"':  # as its later turns will have it
+        if bytes(memoryview(fields.input)[:1]) == b'"':  # as its later turns will have it
             fields.input = msgspec.Raw(b'[{"role":"user","content":%b}]' % fields.input)
         values = msgspec.structs.astuple(fields)
         text = b"".join(_plain(value) for value in values if isinstance(value, msgspec.Raw))

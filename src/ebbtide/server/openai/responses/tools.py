@@ -61,7 +61,7 @@ class Toolbox:
 
         `about` describes the namespace. It goes in front of its first tool's description.
         """
-        offered = []
+        offered: list[dict[str, Any]] = []
         for index, given in enumerate(checked_list(place, tools, MAX_ITEMS)):
             at = f"{place}[{index}]"
             if not isinstance(given, dict):
