@@ -106,8 +106,9 @@ def test_a_stored_response_is_found_on_whichever_replica_made_it(server):
             client.responses.delete(first.id)
             with pytest.raises(openai.NotFoundError):
                 client.responses.retrieve(first.id)
-            with pytest.raises(openai.NotFoundError, match="previous_response_not_found"):
+            with pytest.raises(openai.NotFoundError) as refusal:
                 client.responses.create(**fields, input="a", previous_response_id=first.id)
+            assert refusal.value.code == "previous_response_not_found"
 
 
 def test_requests_with_no_seed_differ_from_replica_to_replica(server):
