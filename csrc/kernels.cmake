@@ -15,6 +15,7 @@ add_library(runtime STATIC
   csrc/runtime/sampler.cpp
   csrc/runtime/sleepers.cpp
   csrc/runtime/step.cpp
+  csrc/runtime/task_trace.cpp
   csrc/runtime/this_thread_linux.cpp
   csrc/runtime/thread_pool.cpp)
 target_link_libraries(runtime PUBLIC Threads::Threads)

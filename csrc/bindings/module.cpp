@@ -191,10 +191,14 @@ void bind_recording(nb::class_<Program>& program) {
              self.add(ToActivationsOp{width, input, output, outputs_only});
            })
       .def("add_linear",
-           [](Program& self, Rows input, PackedMatrix weight, Epilogue epilogue,
-              Nonlinearity nonlinearity, float scale, Rows output, bool outputs_only) {
-             const Linear linear = {weight, epilogue, input, output, nonlinearity, scale};
-             self.add(LinearOp{linear, outputs_only});
+           [](Program& self, Rows input, const std::vector<std::pair<PackedMatrix, Rows>>& parts,
+              Epilogue epilogue, Nonlinearity nonlinearity, float scale, bool outputs_only) {
+             require(!parts.empty(), "a product needs a matrix");
+             LinearOp op = {{}, outputs_only};
+             for (const auto& [weight, output] : parts) {
+               op.linears.push_back({weight, epilogue, input, output, nonlinearity, scale});
+             }
+             self.add(std::move(op));
            })
       .def("add_recurrent",
            [](Program& self, RecurrentLayer layer, int layer_index, Rows projected, Rows mixed,

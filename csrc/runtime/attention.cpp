@@ -13,6 +13,7 @@ std::vector<AttentionTask> plan_tasks(const Step& step, const Attention& attenti
   const AttentionLayer& layer = attention.layer;
   const int group_size = layer.heads_per_kv();
   std::vector<AttentionTask> tasks;
+  tasks.reserve(runs.size() * layer.cache.num_kv_heads);
   for (const QueryRun& run : runs) {
     const int num_queries = run.num_rows * group_size;
     const int first_row = attention.qkv_outputs_only ? run.first_result_row : run.first_row;
@@ -48,7 +49,11 @@ int num_spans(const AttentionTask& task) { return task.end_span - task.first_spa
 // Tasks that run between two barriers.
 class Round {
  public:
-  Round(Workers& workers, const AttentionLayer& layer) : workers_(workers), layer_(layer) {}
+  Round(Workers& workers, const AttentionLayer& layer, size_t num_tasks, size_t num_pieces)
+      : workers_(workers), layer_(layer) {
+    splits_.reserve(num_tasks);
+    pieces_.reserve(num_pieces);
+  }
 
   void add(const AttentionTask& task) { pieces_.push_back({task, kUnsplit}); }
 
@@ -106,7 +111,7 @@ void run_in_rounds(Workers& workers, const AttentionLayer& layer, const Attentio
     whole.end_span = std::min(first + spans_per_round, task.end_span);
     whole.partials = workers.partials.data();
     whole.keeps_partial = whole.end_span < task.end_span;
-    Round round(workers, layer);
+    Round round(workers, layer, 1, spans_per_round);
     round.add_spans(whole, first);
     round.run();
   }
@@ -174,7 +179,9 @@ void run_attention(Workers& workers, const Step& step, const Attention& attentio
   const bool splits = num_threads > 1 && int(tasks.size()) < kEnoughTasksPerThread * num_threads;
   std::span<float> free = workers.partials;
   std::vector<AttentionTask> too_long;
-  Round round(workers, layer);
+  size_t num_pieces = 0;
+  for (const AttentionTask& task : tasks) num_pieces += splits ? num_spans(task) : 1;
+  Round round(workers, layer, splits ? tasks.size() : 0, num_pieces);
   for (AttentionTask& task : tasks) {
     const size_t num_floats = num_spans(task) * span_floats(layer, task);
     const size_t num_places = workers.partials.size() / span_floats(layer, task);

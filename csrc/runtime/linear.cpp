@@ -12,12 +12,16 @@ namespace {
 constexpr int kRowsPerRead = 6;
 // With so many cells for each worker, whole ones share out evenly enough.
 constexpr int kEnoughCellsPerWorker = 16;
-// About half a microsecond's work.
-constexpr int kInputsPerQuantizing = 512;
+// Threads share the rounding of a row in parts of this size, if it takes longer than a barrier.
+constexpr int kInputsPerPart = 512;
+constexpr int kLeastInputsToShare = 6144;
 
-// Whether each group of a row is rounded with no regard to the others.
-bool quantizes_by_groups(const PackedMatrix& weight) {
-  return weight.format.is_grouped() && !weight.format.rotated && !weight.input_order;
+// Only where each group of a row is rounded with no regard to the others.
+int parts_to_quantize(const PackedMatrix& weight) {
+  const bool can_share =
+      weight.format.is_grouped() && !weight.format.rotated && !weight.input_order;
+  return can_share && weight.num_inputs >= kLeastInputsToShare ? weight.num_inputs / kInputsPerPart
+                                                               : 1;
 }
 
 // Products that run between two barriers.
@@ -125,8 +129,7 @@ class Round {
     constexpr int kRowsPerTask = 4;
     int num_parts = INT32_MAX;
     for (const Quantized& each : quantized_) {
-      const int most = each.weight->num_inputs / kInputsPerQuantizing;
-      num_parts = std::min(num_parts, quantizes_by_groups(*each.weight) && most >= 4 ? most : 1);
+      num_parts = std::min(num_parts, parts_to_quantize(*each.weight));
     }
     const auto quantize_parts = [&](int index, int first, int end) {
       const Quantized& own =

@@ -117,10 +117,14 @@ class Program::Replay {
   }
 
   void operator()(const LinearOp& op) {
-    Linear linear = op.linear;
-    linear.adapters = adapters_of(op.outputs_only);
-    timed(op.linear.epilogue == Epilogue::kGated ? "gated linear" : "linear",
-          [&] { run_linear(workers_, linear, step_.num_rows(op.outputs_only)); });
+    timed(op.linears[0].epilogue == Epilogue::kGated ? "gated linear" : "linear", [&] {
+      products_.clear();
+      for (const Linear& linear : op.linears) {
+        products_.push_back({linear, step_.num_rows(op.outputs_only)});
+        products_.back().linear.adapters = adapters_of(op.outputs_only);
+      }
+      run_products(workers_, products_);
+    });
   }
 
   void operator()(const ExpertsOp& op) {
@@ -330,6 +334,7 @@ class Program::Replay {
   const Host& host_;
   bool host_goes_on_ = true;
   std::optional<StateChunks> chunks_;
+  std::vector<Product> products_;
   std::vector<const LoraAdapter*> token_adapters_;
   std::vector<const LoraAdapter*> output_adapters_;
 };
@@ -450,14 +455,16 @@ std::vector<Timing> Program::stop_profile() {
 
 void Program::start_trace(int num_threads) {
   require(num_threads > 0, "a trace needs at least one thread");
-  trace_.emplace(num_threads);
+  trace_.emplace(num_threads, num_traces_++);
   traced_partials_.resize(scratch_.partials.size() / pool_.size() * num_threads);
 }
 
 std::vector<TracedJob> Program::stop_trace() {
   require(trace_.has_value(), "no trace has been started");
   traced_partials_ = std::vector<float>();
-  return std::exchange(trace_, {})->take();
+  std::vector<TracedJob> jobs = trace_->take();
+  trace_.reset();
+  return jobs;
 }
 
 }  // namespace ebbtide

@@ -74,8 +74,9 @@ struct ToActivationsOp {
   bool outputs_only;
 };
 
+// A weight is several matrices if its parts are stored in different formats.
 struct LinearOp {
-  Linear linear;
+  std::vector<Linear> linears;
   bool outputs_only;
 };
 
@@ -215,7 +216,7 @@ class Program {
   void start_profile();
   std::vector<Timing> stop_profile();
 
-  // Until the trace stops, steps are cut for so many threads, and run on the calling one.
+  // Until the trace stops, steps are cut for so many threads, and their tasks run one at a time.
   void start_trace(int num_threads);
   std::vector<TracedJob> stop_trace();
 
@@ -246,6 +247,7 @@ class Program {
   bool profiling_ = false;
   std::vector<Timing> timings_;
   std::optional<TaskTrace> trace_;
+  int num_traces_ = 0;
   std::vector<float> traced_partials_;  // as much for each thread as the pool's own have
 };
 

@@ -1,8 +1,9 @@
-// The cost of each task of a step that is cut for any number of threads, and run on one.
+// The cost of each task of a step that is cut for any number of threads, and run one at a time.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -18,38 +19,21 @@ struct TracedJob {
   std::vector<double> task_seconds;
 };
 
+// The caller does worker 0's tasks and a second thread does all the others', so that the caller's
+// caches hold what they would among that many threads.
 class TaskTrace {
  public:
-  explicit TaskTrace(int num_threads) : node_starts_{0, num_threads} {}
+  // The second thread's caches are colder than a real worker's when it starts a job. `turn` moves
+  // that cost to another share, so that it is in no task's median over several turns.
+  TaskTrace(int num_threads, int turn) : node_starts_{0, num_threads}, turn_(turn) {}
 
   std::span<const int> node_starts() const { return node_starts_; }
 
   // The time up to here goes to the last kind, if there is one.
-  void set_kind(std::string_view kind) {
-    if (!kind_.empty()) jobs_.push_back({kind_, 0, {lap()}});
-    kind_ = kind;
-    lap();
-  }
+  void set_kind(std::string_view kind);
   // For the next job.
   void note_reads(int64_t num_bytes) { bytes_read_ = num_bytes; }
-
-  // The shares go last to first, so that none finds its weights fetched by the one before.
-  template <class Task>
-  void run(int num_tasks, const Task& task) {
-    set_kind(kind_);
-    TracedJob job = {kind_, std::exchange(bytes_read_, 0), std::vector<double>(num_tasks)};
-    const int num_shares = std::min(num_tasks, node_starts_[1]);
-    lap();
-    for (int share = num_shares - 1; share >= 0; --share) {
-      const int end = share_start(num_tasks, share + 1, num_shares);
-      for (int index = share_start(num_tasks, share, num_shares); index < end; ++index) {
-        task(index, 0);
-        job.task_seconds[index] = lap();
-      }
-    }
-    jobs_.push_back(std::move(job));
-    lap();
-  }
+  void run(int num_tasks, const std::function<void(int index, int worker)>& task);
 
   std::vector<TracedJob> take() { return std::exchange(jobs_, {}); }
 
@@ -57,12 +41,11 @@ class TaskTrace {
   using Clock = std::chrono::steady_clock;
 
   // Seconds since the last call.
-  double lap() {
-    const Clock::time_point start = std::exchange(last_, Clock::now());
-    return std::chrono::duration<double>(last_ - start).count();
-  }
+  double lap();
 
   int node_starts_[2];
+  int turn_;
+  ThreadPool pair_{2};
   std::string_view kind_;
   int64_t bytes_read_ = 0;
   Clock::time_point last_;

@@ -71,7 +71,7 @@ class Workers {
   // Skips no task, for a short job whose results the caller relies on.
   template <class Task>
   void run_to_end(int num_tasks, const Task& task) {
-    trace_ ? trace_->run(num_tasks, task) : pool_.run(num_tasks, task);
+    trace_ ? trace_->run(num_tasks, std::cref(task)) : pool_.run(num_tasks, task);
   }
 
   // For work on single rows. Up to `rows_per_task` of them stay on the calling thread.

@@ -39,10 +39,10 @@ class TinyModel {
     program_.add(EmbedOp{square, hidden});
     program_.add(AnglesOp{{1.0f, 0.1f}, 1, angles});
     program_.add(NormOp{norm, NormResult::kActivations, hidden, normed, false});
-    program_.add(LinearOp{{square, Epilogue::kStore, normed, qkv}, false});
+    program_.add(LinearOp{{Linear{square, Epilogue::kStore, normed, qkv}}, false});
     program_.add(AttentionOp{{layer, 0, qkv, angles, normed, true}, 0});
     program_.add(OutputRowsOp{hidden, kept});
-    program_.add(LinearOp{{narrow, Epilogue::kAdd, normed, kept}, true});
+    program_.add(LinearOp{{Linear{narrow, Epilogue::kAdd, normed, kept}}, true});
     program_.add(NormOp{norm, NormResult::kActivations, kept, normed, true});
     program_.add(HeadOp{square, normed, logits, 7});
     program_.attach_cache(0, {cache_.data(), cache_.size(), 1024, 1024, 1});

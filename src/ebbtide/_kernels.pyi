@@ -303,11 +303,10 @@ class Program:
     def add_linear(
         self,
         input: Rows,
-        weight: PackedMatrix,
+        weights_and_outputs: Sequence[tuple[PackedMatrix, Rows]],
         epilogue: Epilogue,
         nonlinearity: Nonlinearity,
         scale: float,
-        output: Rows,
         outputs_only: bool,
         /,
     ) -> None: ...

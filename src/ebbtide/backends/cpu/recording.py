@@ -263,9 +263,11 @@ class Recording:
 
     def _emit_matmul(self, program: Program, op: MatMul, x: Rows) -> None:
         epilogue, nonlinearity = epilogue_of(op.weight, adds=op.residual is not None)
-        for column, matrix in self._weights.segments(op.weight):
-            out = self._rows(self._results[op], column)
-            program.add_linear(x, matrix, epilogue, nonlinearity, op.scale, out, op.outputs_only)
+        parts = [
+            (matrix, self._rows(self._results[op], column))
+            for column, matrix in self._weights.segments(op.weight)
+        ]
+        program.add_linear(x, parts, epilogue, nonlinearity, op.scale, op.outputs_only)
 
     def _emit_attention(
         self, program: Program, index: int, op: Attention, qkv: Rows, out: Rows

@@ -189,7 +189,7 @@ class CpuRunner:
         return logits
 
     def trace(self, batch: StepBatch, num_threads: int) -> list[TracedJob]:
-        """Runs a step on this thread alone, cut as for so many, and times each task."""
+        """Cuts a step as for so many threads, and times its tasks one at a time."""
         program = self._programs[0]
         program.start_trace(num_threads)
         try:

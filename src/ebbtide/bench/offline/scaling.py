@@ -1,7 +1,7 @@
 """`ebbtide bench scaling`: a decoding step by number of threads.
 
 Up to this machine's cores it is measured. For any number it is also cut as that many threads would
-cut it, run on one thread that times each task, and replayed on a simulated machine.
+cut it, timed one task at a time, and replayed on a simulated machine.
 """
 
 import argparse
@@ -28,6 +28,8 @@ from ebbtide.weights.read_files import files_of_model
 _MAX_THREADS = 1024
 _MAX_REQUESTS = 1024
 _DEFAULT_THREADS = (1, 2, 4, 8, 16, 32, 64, 128)
+# The least room for a step's rows. With less than an engine has, experts would go in more waves.
+_STEP_TOKENS = 256
 _CALL = "call"  # from Python into the native step and back
 _OUTSIDE_LAYERS = {_CALL, "embed", "rope angles", "output rows", "output head", "sampling"}
 
@@ -65,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = "GB/s of the simulated machine, beyond this one's cores (default: no limit)"
     add("--bandwidth", options.positive, meaning)
     add("--by-op", options.SWITCH, "also print the simulated time of each kind of op")
-    add("--repeats", options.repeats, "of each step", default=9)
+    add("--repeats", options.repeats, "of each step", default=15)
     add("--output-json", options.path, "save the result")
 
 
@@ -112,7 +114,8 @@ def _decoding(
     model: Model, num_threads: int, args: argparse.Namespace
 ) -> Iterator[tuple[Standalone, StepBatch]]:
     size = args.batch_size
-    rig = timed_steps.make_rig(model, args, num_threads, size, size, args.context + 1)
+    max_tokens = max(size, _STEP_TOKENS)
+    rig = timed_steps.make_rig(model, args, num_threads, max_tokens, size, args.context + 1)
     chunks = [Chunk(slot, args.context, 1) for slot in range(size)]
     try:
         yield rig, rig.batch(chunks, timed_steps.sampler_of(args))
@@ -161,8 +164,10 @@ def _time_step(rig: Standalone, batch: StepBatch) -> dict[str, float]:
     rig.runner.submit(batch)
     rig.runner.collect()
     whole = time.perf_counter() - start
-    seconds = timed_steps.seconds_by_kind(rig.runner.stop_profile())
-    return seconds | {_CALL: whole - sum(seconds.values())}
+    spans = list(rig.runner.stop_profile())
+    seconds = timed_steps.seconds_by_kind(spans)
+    native = (spans[-1].end_ns - spans[0].start_ns) / 1e9
+    return seconds | {"between ops": native - sum(seconds.values()), _CALL: whole - native}
 
 
 def _print_points(points: list[Point], batch_size: int) -> None:
