@@ -142,6 +142,9 @@ EBBTIDE_INLINE void multiply_lines(const MatmulTask& task, int first_line, int e
     const uint32_t* first = weights + size_t(line) * kStripWidth;
     const int count = smaller(slab_lines, end_line - line);
     const bool ends_panel = line + count == num_lines;
+    // A short slab fetches as far ahead as a whole one, or some lines would be left out.
+    const uint32_t* after =
+        ends_panel ? task.next_panel + header_words : first + count * kStripWidth;
     const Slab slab = {
         .weights = first,
         .strip_stride = strip_stride,
@@ -151,7 +154,7 @@ EBBTIDE_INLINE void multiply_lines(const MatmulTask& task, int first_line, int e
         .is_first = line == first_line,
         .is_last = line + count == end_line,
         .ends_panel = ends_panel,
-        .next = ends_panel ? task.next_panel + header_words : first + count * kStripWidth,
+        .next = after + (slab_lines - count) * kStripWidth,
     };
     const size_t skipped = line * Products::kLineInputs * sizeof(typename Products::Input);
     const Rows slab_inputs = {task.input.data + skipped, task.input.stride};
