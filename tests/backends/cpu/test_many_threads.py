@@ -19,7 +19,7 @@ from tests.gguf_files import Type, convert
 PROMPT = 270  # two spans of attention
 CHUNKS = [(0, PROMPT), (PROMPT, 1), (PROMPT + 1, 4), (PROMPT + 5, 9), (PROMPT + 14, 1)]
 SAMPLER = SamplerSpec(prompt_len=PROMPT, seed=3, temperature=1.5, top_k=900, top_p=0.9)
-WIDE = {"hidden_size": 256, "intermediate_size": 2304, "num_key_value_heads": 4}
+WIDE = {"hidden_size": 256, "intermediate_size": 6400, "num_key_value_heads": 4}
 HYBRID_MOE = {
     "model_type": "qwen3_next",
     "architectures": ["Qwen3NextForCausalLM"],

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ebbtide.bench.offline import scaling
-from ebbtide.bench.offline.limits import Limits
+from ebbtide.bench.offline import limits, scaling
 from ebbtide.bench.offline.replay import Machine, makespan, replay, typical_trace
 from ebbtide.bench.offline.roofline import model_cost
 from ebbtide.cli.commands import run_command
@@ -19,7 +18,7 @@ from ebbtide.types.step import TracedJob
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
     monkeypatch.setattr(scaling, "default_num_threads", lambda: 2)
-    monkeypatch.setattr(scaling, "measure_limits", lambda _: Limits(1e12, 1.0, 1.0))
+    monkeypatch.setattr(limits, "_BUFFER_BYTES", 8 << 20)
 
 
 @pytest.fixture

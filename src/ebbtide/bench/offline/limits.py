@@ -44,27 +44,40 @@ def _best_rate(work: Callable[[], float], repeats: int) -> float:
     return best
 
 
-def measure_limits(num_threads: int) -> Limits:
-    kernels = choose_kernels()
-    threads = Threads(CpuSettings(num_threads))
-    pool, buffer = threads.pool, Arena()
-    buffer.reserve(min(_BUFFER_BYTES, HostLimits().memory().available // 2))
-    if threads.node_pages is not None:  # each thread reads an equal part
-        threads.node_pages.place(buffer, [Extent(0, 1, num_threads, len(buffer.memory))])
-    buffer.memory.fill(1)
+class MemoryProbe:
+    """Threads, and a buffer for them to read."""
 
-    def read(streams: int) -> float:
-        kernels.read_memory(pool, buffer.memory, streams)
-        return len(buffer.memory)
+    def __init__(self, num_threads: int) -> None:
+        threads = Threads(CpuSettings(num_threads))
+        self.pool, self._buffer = threads.pool, Arena()
+        self._buffer.reserve(min(_BUFFER_BYTES, HostLimits().memory().available // 2))
+        if threads.node_pages is not None:  # each thread reads an equal part
+            whole = Extent(0, 1, num_threads, len(self._buffer.memory))
+            threads.node_pages.place(self._buffer, [whole])
+        self._buffer.memory.fill(1)
+        self._kernels = choose_kernels()
+
+    def bandwidth(self, streams: int, repeats: int = 1) -> float:
+        """Bytes a second, while each thread reads at so many places at once."""
+
+        def read() -> float:
+            self._kernels.read_memory(self.pool, self._buffer.memory, streams)
+            return len(self._buffer.memory)
+
+        return _best_rate(read, repeats)
+
+
+def measure_limits(num_threads: int) -> Limits:
+    probe = MemoryProbe(num_threads)
 
     def arithmetic(loop: Callable[[ThreadPool, int], float]) -> float:
-        return _best_rate(partial(loop, pool, _ROUNDS), _ARITHMETIC_REPEATS)
+        return _best_rate(partial(loop, probe.pool, _ROUNDS), _ARITHMETIC_REPEATS)
 
     # An engine's kernels need not have the CPU's best instruction for both kinds of number.
     contenders = allowed_kernels()[-2:]
     stream_counts = range(1, _MAX_STREAMS + 1)
     return Limits(
-        bandwidth=max(_best_rate(partial(read, count), _READ_REPEATS) for count in stream_counts),
+        bandwidth=max(probe.bandwidth(count, _READ_REPEATS) for count in stream_counts),
         flops=max(arithmetic(each.float_operations) for each in contenders),
         int8_ops=max(arithmetic(each.int8_operations) for each in contenders),
     )

@@ -15,7 +15,7 @@ from statistics import median
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.bench import options
 from ebbtide.bench.offline import timed_steps
-from ebbtide.bench.offline.limits import measure_limits
+from ebbtide.bench.offline.limits import MemoryProbe
 from ebbtide.bench.offline.replay import Machine, default_barrier_seconds, replay, typical_trace
 from ebbtide.bench.report.results import check_outputs, cpu_name, write_result
 from ebbtide.bench.report.text import table
@@ -30,6 +30,7 @@ _MAX_REQUESTS = 1024
 _DEFAULT_THREADS = (1, 2, 4, 8, 16, 32, 64, 128)
 # The least room for a step's rows. With less than an engine has, experts would go in more waves.
 _STEP_TOKENS = 256
+_STREAMS = 4  # that a product reads at once: the strips of a panel
 _CALL = "call"  # from Python into the native step and back
 _OUTSIDE_LAYERS = {_CALL, "embed", "rope angles", "output rows", "output head", "sampling"}
 
@@ -85,14 +86,11 @@ def run(args: argparse.Namespace) -> int:
         options.refuse_unused(args, "bandwidth", f"up to the {cores} threads that are measured")
     points = []
     for real in sorted({min(count, cores) for count in counts}):
-        bandwidth = measure_limits(real).bandwidth if real > 1 and real in counts else None
         with _decoding(model, real, args) as (rig, batch):
             instruction_set = rig.runner.instruction_set
             if real in counts:
-                points.append(_point(rig, batch, real, bandwidth, args))
-            stated = args.bandwidth and args.bandwidth * 1e9
-            beyond = [count for count in counts if count > cores == real]
-            points += [_point(rig, batch, count, stated, args) for count in beyond]
+                points.append(_point(rig, batch, real, args))
+            points += [_point(rig, batch, count, args) for count in counts if count > cores == real]
 
     print(f"{cpu_name()}, {cores} usable cores, {instruction_set} kernels")
     _print_points(points, args.batch_size)
@@ -124,19 +122,20 @@ def _decoding(
         rig.pool.close()
 
 
-def _point(
-    rig: Standalone,
-    batch: StepBatch,
-    num_threads: int,
-    bandwidth: float | None,
-    args: argparse.Namespace,
-) -> Point:
-    """Steps are measured and traced in turns, so that both meet the same noise."""
-    steps, traces = [], []
+def _point(rig: Standalone, batch: StepBatch, num_threads: int, args: argparse.Namespace) -> Point:
+    """Steps, traces and reads of memory take turns, so that all meet the same noise."""
+    is_measured = num_threads == rig.pool.num_threads
+    probe = MemoryProbe(num_threads) if is_measured and num_threads > 1 else None
+    steps, traces, rates = [], [], []
+    _time_step(rig, batch)  # faults the scratch in
     for _ in range(args.repeats):
-        _time_step(rig, batch)  # wakes the threads
         steps.append(_time_step(rig, batch))
         traces.append(rig.runner.trace(batch, num_threads))
+        if probe is not None:
+            rates.append(probe.bandwidth(_STREAMS))
+    bandwidth = median(rates) if rates else None
+    if args.bandwidth and not is_measured:
+        bandwidth = args.bandwidth * 1e9
     barrier = default_barrier_seconds(num_threads)
     if args.barrier_us is not None:
         barrier = args.barrier_us * 1e-6
@@ -150,7 +149,7 @@ def _point(
     measured = [sum(with_all_layers(step).values()) for step in steps]
     return Point(
         num_threads,
-        measured if num_threads == rig.pool.num_threads else [],
+        measured if is_measured else [],
         simulated=with_all_layers(replayed.elapsed | call),
         work=with_all_layers(replayed.work | call),
         barrier=barrier,
