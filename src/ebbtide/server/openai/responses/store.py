@@ -12,9 +12,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ebbtide.serving.memory.budget import Account, RequestBudget
-from ebbtide.types.sizes import MIB
 
-MAX_STORED_BYTES = 128 * MIB
+MAX_STORED_BYTES = 128 * 2**20
 _PART_OF_THE_ROOM = 1 / 8  # of what the memory limit leaves for open requests
 _PIECE_BYTES = 192  # a piece's object, and its places in two tables
 _REFERENCE_BYTES = 8
