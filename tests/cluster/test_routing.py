@@ -39,6 +39,19 @@ def test_a_later_turn_begins_with_the_keys_of_the_earlier():
     assert later[: len(first)] == first
 
 
+def test_an_agents_header_and_moving_marks_do_not_change_its_keys():
+    def keys(header, *messages):
+        texts = (f"x-anthropic-billing-header: {header}", SYSTEM["content"])
+        return keys_of(system=[{"type": "text", "text": text} for text in texts], messages=messages)
+
+    text = "More. " * 50
+    marked = [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
+    first = keys(1, {"role": "user", "content": marked})
+    later = keys(2, {"role": "user", "content": text}, {"role": "assistant", "content": marked})
+    assert len(keys(3)) < len(first) < len(later)
+    assert later[: len(first)] == first
+
+
 def test_the_spelling_of_a_request_does_not_matter():
     plain = keys_of(model="a", messages=[SYSTEM])
     other = {"messages": [dict(reversed(SYSTEM.items()))], "tools": None, "model": "alias"}

@@ -6,11 +6,13 @@ conversation with the same system prompt, and with that of this conversation's n
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from ebbtide.chat.messages import REASONING_KEYS, Message
+from ebbtide.chat.messages import CACHE_MARKS, REASONING_KEYS, Message
 from ebbtide.types import allowance
 from ebbtide.types.errors import InvalidRequestError
+
+MAX_CACHE_MARKS = 4  # each costs a rendering, and a copy of the state
 
 _TEXT = "\ue000"  # of private use, so that no real message begins with it
 _QUESTION: Message = {"role": "user", "content": _TEXT}
@@ -21,16 +23,30 @@ _COMPARED_CHARACTERS = 4096  # at a time
 def shared_lengths(
     prompt: str, conversation: list[Message], render: Callable[[list[Message]], str]
 ) -> tuple[int, ...]:
-    """In characters: the end of the system prompt and tools, and that of the last user turn."""
+    """In characters: the ends of the system prompt and of the last user turn, and each mark."""
     allowance.keep(sys.getsizeof(prompt))
     system = itertools.takewhile(lambda m: m["role"] in ("system", "developer"), conversation)
     lengths = set()
-    for other in ([*system, _QUESTION], _with_next_turn(conversation)):
+    usual = ([*system, _QUESTION], _with_next_turn(conversation))
+    for other in itertools.chain(usual, _parting_at_marks(conversation)):
         try:
             lengths.add(_common_length(prompt, render(other)))
         except InvalidRequestError:
             continue  # a checkpoint saves time, and is worth no refusal
     return tuple(sorted(lengths))
+
+
+def _parting_at_marks(conversation: list[Message]) -> Iterator[list[Message]]:
+    """For each of the last marks of `cache_control`, a conversation that differs from there on."""
+    marks = [
+        (index, length)
+        for index, message in enumerate(conversation)
+        for length in message.get(CACHE_MARKS, [])[-MAX_CACHE_MARKS:]
+    ]
+    for index, length in marks[-MAX_CACHE_MARKS:]:
+        other = list(conversation)
+        other[index] = other[index] | {"content": other[index]["content"][:length] + _TEXT}
+        yield other
 
 
 def _with_next_turn(conversation: list[Message]) -> list[Message]:

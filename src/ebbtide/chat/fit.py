@@ -2,7 +2,7 @@
 
 A template is a program, so this is found by trial: the chat is rendered with a short mark in place
 of each text and call, and every mark must come out. A chat that passes as it is gets exactly the
-prompt that transformers would give it.
+prompt that transformers would give it, unless the template moves a later system message forward.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ebbtide.chat.channels.base import ChannelFormat
 from ebbtide.chat.formatter import ChatFormatter, ChatOptions
 from ebbtide.chat.messages import TEMPLATE_KEYS, Message, plain_objects
-from ebbtide.chat.rewrites import Rewrite, rewrites, with_documents
+from ebbtide.chat.rewrites import Rewrite, rewrites, with_documents, with_later_system_as_user
 from ebbtide.chat.tool_parsers.base import ToolParser
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import InvalidRequestError
@@ -46,9 +46,10 @@ def render_whole(
 ) -> Rendered:
     """The prompt, with every message in it. Raises `InvalidRequestError` if there is none."""
     needed: list[Rewrite] = []
+    keeps_order: list[Rewrite] = []
 
     def render_alike(other: list[Message]) -> str:
-        for rewrite in needed:
+        for rewrite in (*keeps_order, *needed):
             other = rewrite(other)
         return formatter.render_normalized(other, _asking(options))
 
@@ -58,6 +59,10 @@ def render_whole(
         return Rendered(formatter.render_normalized(conversation, options), render_alike)
     if options.documents and "documents" not in template:
         conversation = with_documents(conversation, plain_objects("documents", options.documents))
+    in_place = with_later_system_as_user(conversation)
+    if in_place != conversation and _moves_system_forward(formatter, options):
+        conversation = in_place
+        keeps_order.append(with_later_system_as_user)
     fitter = _Fitter(formatter, conversation, options)
     try:
         prompt = fitter.render_as_given()
@@ -228,6 +233,15 @@ class _Fitter:
 def _first_missing(text: str, num_marks: int) -> int | None:
     found = {int(match[1]) for match in _MARKS.finditer(text)}
     return next((number for number in range(num_marks) if number not in found), None)
+
+
+def _moves_system_forward(formatter: ChatFormatter, options: ChatOptions) -> bool:
+    """DeepSeek's templates gather them all at the start, so each new one would miss the cache."""
+    marks = [_MARK.format(number) for number in range(3)]
+    roles = ("user", "assistant", "system")
+    before = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
+    text = _try_question(formatter, options, before) or ""
+    return 0 <= text.find(marks[2]) < text.find(marks[0])
 
 
 def _try_question(

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from ebbtide.chat.messages import Message, normalize_messages, plain_data, plain_objects
+from ebbtide.chat.messages import (
+    CACHE_MARKS,
+    Message,
+    normalize_messages,
+    plain_data,
+    plain_objects,
+)
 from ebbtide.io.user_text import read_user_text
 from ebbtide.types.checks import checked_flag, checked_text, refusal, shown
 from ebbtide.types.errors import InvalidRequestError, SettingsError
@@ -58,6 +64,8 @@ class ChatFormatter:
 
     def render_normalized(self, messages: list[Message], options: ChatOptions) -> str:
         conversation = [dict(message) for message in messages]
+        for message in conversation:
+            message.pop(CACHE_MARKS, None)
         variables = self._variables_for(options)
         source = self.template_for(options.chat_template, variables["tools"] is not None)
         if "developer" not in source:  # OpenAI's newer name for the system role

@@ -42,6 +42,15 @@ _MEDIA_KEY = re.compile(
 _AROUND_THOUGHTS = ("[THINK]", "[/THINK]")
 # Templates disagree on the name of an assistant's reasoning.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# The lengths of a message's content at which `cache_control` stands. No template sees this key.
+CACHE_MARKS = "cache_control"
+# Some agents begin their system prompt with a line that differs in each request.
+_HEADER_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
+
+
+def without_header(text: str) -> str:
+    header = _HEADER_LINE.match(text)
+    return text[header.end() :] if header else text
 
 
 def normalize_messages(messages: object, template: str = "") -> list[Message]:
@@ -50,9 +59,10 @@ def normalize_messages(messages: object, template: str = "") -> list[Message]:
     if not items:
         raise InvalidRequestError("messages is empty. Send at least one.", "messages")
     marks_thoughts = _AROUND_THOUGHTS[0] in template and "thinking" in template
-    return [
+    normalized = (
         _normalize(f"messages[{index}]", item, marks_thoughts) for index, item in enumerate(items)
-    ]
+    )
+    return [message for message in normalized if message] or [{"role": "system", "content": ""}]
 
 
 def is_batch_of_conversations(messages: object) -> bool:
@@ -88,7 +98,8 @@ def plain_objects(name: str, value: object) -> list[dict[str, Any]]:
     return items
 
 
-def _normalize(name: str, given: object, marks_thoughts: bool) -> Message:
+def _normalize(name: str, given: object, marks_thoughts: bool) -> Message | None:
+    """None for a system message that is only a header."""
     fields = plain_data(name, given)
     if not isinstance(fields, dict):
         raise refusal(name, "an object with a role and content", given)
@@ -100,9 +111,17 @@ def _normalize(name: str, given: object, marks_thoughts: bool) -> Message:
     _refuse_media(name, message)
     if "content" not in fields and role != "assistant":
         _refuse_misplaced_content(name, message)
+    is_marked = message.pop(CACHE_MARKS, None)
+    if role in ("system", "developer") and (given_content := message.get("content")):
+        message["content"] = _without_headers(given_content)
+        if not message["content"]:
+            return None
     if marks_thoughts and role in ("system", "assistant"):
         message["content"] = _with_thoughts_marked(f"{name}.content", message.get("content", ""))
+    parts = message.get("content")
     message["content"] = _take_text(name, message)
+    if marks := [len(message["content"])] if is_marked else _cache_marks(parts):
+        message[CACHE_MARKS] = marks
     if "tool_call_id" in message:
         message["tool_call_id"] = str(message["tool_call_id"])
     if calls := _take_calls(name, message):
@@ -115,6 +134,33 @@ def _normalize(name: str, given: object, marks_thoughts: bool) -> Message:
     if thoughts:
         message = dict.fromkeys(REASONING_KEYS, thoughts[0]) | message
     return message
+
+
+def _without_headers(content: object) -> object:
+    if isinstance(content, str):
+        return without_header(content)
+    if not isinstance(content, list):
+        return content
+    kept = []
+    for part in content:
+        text = part.get("text") if isinstance(part, dict) else None
+        if not (isinstance(text, str) and _HEADER_LINE.match(text)):
+            kept.append(part)
+        elif rest := without_header(text):
+            kept.append(part | {"text": rest})
+    return kept
+
+
+def _cache_marks(parts: object) -> list[int]:
+    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+        return []
+    marks, end = [], -1
+    for part in parts:
+        text = part.get("text")
+        end += 1 + (len(text) if isinstance(text, str) else 0)  # a line break joins them
+        if part.get(CACHE_MARKS):
+            marks.append(end)
+    return marks
 
 
 def _refuse_media(name: str, fields: dict[str, Any]) -> None:

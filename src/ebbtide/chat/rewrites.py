@@ -38,7 +38,7 @@ def rewrites(tool_parser: ToolParser, continues: bool) -> list[Rewrite]:
         _with_common_roles,
         _with_call_labels,
         _with_one_system_message,
-        _with_later_system_as_user,
+        with_later_system_as_user,
         functools.partial(_with_stray_results_as_user, tool_parser=tool_parser),
         functools.partial(_without_empty_turns, continues=continues),
         _with_neighbours_joined,
@@ -106,7 +106,7 @@ def _with_one_system_message(conversation: list[Message]) -> list[Message]:
     return [_joined(conversation[:count]), *conversation[count:]] if count else conversation
 
 
-def _with_later_system_as_user(conversation: list[Message]) -> list[Message]:
+def with_later_system_as_user(conversation: list[Message]) -> list[Message]:
     """In place, unless that is between a call and its result: then after the results."""
     count = _count_opening_system(conversation)
     result = conversation[:count]

@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from ebbtide.chat.messages import CACHE_MARKS, without_header
+
 BLOCK_BYTES = 128  # about 30 tokens
 MAX_BYTES = 1 << 20  # of a prompt; the rest has no say in where it goes
 
@@ -57,4 +59,25 @@ def _plain(field: msgspec.Raw) -> bytes:
     value: Any = msgspec.json.decode(field)
     if isinstance(value, list) and value and isinstance(value[0], str | list):
         value = value[0]  # of several prompts
+    value = _stable(value)
     return msgspec.json.encode(value, order="sorted") if value else b""
+
+
+def _stable(value: Any) -> Any:
+    """Without what an agent changes from turn to turn: headers, and the marks of `cache_control`.
+
+    It also sends a text as a block while that has a mark, and as a string afterwards.
+    """
+    if isinstance(value, str):
+        return without_header(value)
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        items = [item for item in map(_stable, value) if item]
+        return items[0] if len(items) == 1 and isinstance(items[0], str) else items
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") in ("text", "input_text"):
+        return _stable(value.get("text"))
+    fields = {key: item for key, item in value.items() if key != CACHE_MARKS}
+    if "content" in fields:
+        fields["content"] = _stable(fields["content"])
+    return fields
