@@ -28,7 +28,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "modalities": (_TEXT_ONLY, ["text"]),
     "audio": (_TEXT_ONLY,),
     "prompt_embeds": (_TEXT_ONLY,),
-    "suffix": ("text cannot be inserted before a suffix", ""),
+    "suffix": ("only completion requests take it", ""),
     "truncation_side": ("truncation keeps the end of the prompt", "left"),
     "early_stopping": (_ABSENT, False),
     "moderation": (_ABSENT,),

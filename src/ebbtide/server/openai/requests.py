@@ -123,6 +123,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
 
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: Prompts
+    suffix: str | None = None
     logprobs: int | None = None
 
 

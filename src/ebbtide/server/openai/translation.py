@@ -62,6 +62,7 @@ def translate(
         # A chat that sets no length may get one from the generation config.
         has_own_length=not is_chat or _max_tokens(request) is not None,
         adapter=adapter,
+        suffix=_suffix(request),
     )
     _check_fan_out(len(prompts), params, common.beam)
     inputs = [dataclasses.replace(common, prompt=prompt) for prompt in prompts]
@@ -82,6 +83,13 @@ def translate(
         states[0].reply_form or ReplyForm(), request.thinking_token_budget, params
     )
     return ChatWriter(name, request, generation, settings)
+
+
+def _suffix(request: CompletionRequest | ChatRequest) -> str:
+    suffix = request.suffix if isinstance(request, CompletionRequest) else None
+    if suffix and request.echo:
+        raise InvalidRequestError("echo cannot be used with suffix. Leave one out.", "suffix")
+    return suffix or ""
 
 
 def _echoed_text(state: RequestState) -> str:

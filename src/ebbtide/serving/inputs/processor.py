@@ -11,6 +11,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.request import MAX_BEAM_WIDTH, AdapterRef, BeamSpec, EngineRequest, ModelLimits
 from ebbtide.sampling_params import SamplingParams, checked_length_penalty
 from ebbtide.serving.inputs.chat_plan import Chat, ChatPlanner, with_turn_ends
+from ebbtide.serving.inputs.infill import infill
 from ebbtide.serving.inputs.prompts import PromptEncoder
 from ebbtide.serving.memory import sizes
 from ebbtide.serving.output_processor import RequestState
@@ -58,6 +59,7 @@ class RequestInput:
     truncate_prompt_tokens: int | None = None  # in place of the one in `params`
     has_own_length: bool = True  # if not, a prompt is not cut to make room for `max_tokens`
     adapter: AdapterRef | None = None
+    suffix: str = ""  # the text that follows the output
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +144,12 @@ class InputProcessor:
             self._text_settings.structured_outputs,
         )
 
+    @cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        """Those that the model has."""
+        added = required_tokenizer(self.tokenizer, "suffix").get_added_vocab()
+        return {token: id_ for token, id_ in added.items() if id_ < self.limits.vocab_size}
+
     def process(
         self,
         inputs: Sequence[RequestInput],
@@ -188,6 +196,11 @@ class InputProcessor:
             checked[id(params)] = self._check_sampling(params, given.beam)
         sampling = checked[id(params)]
         params = copy.copy(sampling.params)  # its lists may be long, and nothing changes them
+        end_token_ids = sampling.end_token_ids
+        if given.suffix:
+            source, more_ends = infill(source, given.suffix, self._added_tokens)
+            if not params.ignore_eos:
+                end_token_ids = tuple(sorted({*end_token_ids, *more_ends}))
         keep = given.truncate_prompt_tokens
         prompt = self.prompts.encode(
             source,
@@ -201,7 +214,7 @@ class InputProcessor:
             request_id,
             prompt.token_ids,
             params,
-            sampling.end_token_ids,
+            end_token_ids,
             sampling.bad_words,
             sampling.beam,
             self._checked_priority(given.priority),
