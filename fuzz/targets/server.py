@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 
 from ebbtide.config.engine import by_name
 from ebbtide.config.parsing import arguments
@@ -68,6 +69,23 @@ RESPONSE_BODIES = (
     {"input": "a", "text": {"format": {"type": "json_schema", "name": "a", "schema": _SCHEMA}}}
     | {"include": ["message.output_text.logprobs"], "max_output_tokens": 2, "stream": True},
 )
+_BLOCKS = [{"type": "text", "text": "Be", "cache_control": {"type": "ephemeral"}}]
+_THOUGHT = {"type": "thinking", "thinking": "Hm", "signature": "a"}
+_USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": True}}
+_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": _BLOCKS, "is_error": True}
+_DOCUMENT = {"type": "document", "title": "A", "source": {"type": "text", "data": "b"}}
+_TURNS = [
+    {"role": "assistant", "content": [_THOUGHT, _USE]},
+    {"role": "user", "content": [_RESULT, _DOCUMENT]},
+    {"role": "assistant", "content": "So"},
+]
+MESSAGE_BODIES = (
+    {"system": _BLOCKS, "messages": _TURNS[1:], "stop_sequences": ["a"], "max_tokens": 2},
+    {"system": "x-anthropic-billing-header: 1", "messages": _TURNS[:2], "stream": True}
+    | {"tools": [{"name": "f", "input_schema": _SCHEMA}], "tool_choice": {"type": "any"}},
+    {"system": "Be", "messages": _TURNS[1:2], "thinking": {"type": "adaptive"}}
+    | {"output_config": {"effort": "high", "format": {"type": "json_schema", "schema": _SCHEMA}}},
+)
 
 
 def write_short_model(folder):
@@ -100,14 +118,16 @@ def request_body(folder):
         try:
             yield Target(
                 parse,
-                as_seeds(*BODIES, *RESPONSE_BODIES),
-                [*SOURCES, "server/openai/responses/*.py"],
+                as_seeds(*BODIES, *RESPONSE_BODIES, *MESSAGE_BODIES),
+                [*SOURCES, "server/openai/responses/*.py", "server/anthropic/*.py"],
             )
         finally:
             context.async_llm.workers.close()
 
 
 def _paths_for(body):
+    if re.search(rb'"system"\s*:', body):
+        return ["/v1/messages", "/v1/messages/count_tokens"]
     if b'"input"' in body:
         return ["/v1/responses"]
     if b'"tokens"' in body:

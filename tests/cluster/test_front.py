@@ -110,6 +110,16 @@ def test_a_moved_stream_that_is_refused_ends_with_that_error():
     assert (status, error_event(body)) == (200, error)
 
 
+def test_a_stream_of_messages_moves_after_pings_and_fails_in_its_own_form():
+    ping = b'event: ping\ndata: {"type":"ping"}\n\n'
+    start = Piece(200, {}, b"event: message_start\ndata: {}\n\n", False)
+    replicas = Scripted([STREAM, Piece(200, {}, ping, False), DIES], [STREAM, start, DIES])
+    *events, last, _ = answer(replicas, "/v1/messages")[1].split(b"\n\n")
+    assert len(events) == len(replicas.chosen) == 2
+    error = json.loads(last.removeprefix(b"event: error\ndata: "))
+    assert (error["type"], error["error"]["type"]) == ("error", "overloaded_error")
+
+
 def test_health_and_metrics_go_on_beside_a_hung_replica(monkeypatch):
     monkeypatch.setattr(front, "_ANSWER_SECONDS", 0.05)
     well, ill = Piece(200, WHOLE, b"", True), Piece(503, WHOLE, b"", True)

@@ -111,6 +111,21 @@ def test_a_stored_response_is_found_on_whichever_replica_made_it(server):
             assert refusal.value.code == "previous_response_not_found"
 
 
+def test_an_agents_messages_stay_on_the_replica_that_has_their_prefix(server):
+    def ask(header, name, *later):
+        texts = (f"x-anthropic-billing-header: {header}", f"{name} the dog " * 200)
+        body = {"model": "tiny", "max_tokens": 2, "messages": [{"role": "user", "content": "Go"}]}
+        body["system"] = [{"type": "text", "text": text} for text in texts]
+        body["messages"] += later
+        return server.post("/v1/messages?beta=true", body).json["usage"]
+
+    firsts = {name: ask(0, name) for name in "cd"}
+    for header, name in enumerate("dcc", 1):  # by load alone, one would change replica
+        usage = ask(header, name, {"role": "system", "content": "Go on"})
+        assert usage["cache_read_input_tokens"] > firsts[name]["input_tokens"] - 32
+    assert server.post("/v1/messages", {"model": "tiny"}).json["type"] == "error"
+
+
 def test_requests_with_no_seed_differ_from_replica_to_replica(server):
     replies = [server.complete(model="other", temperature=1, max_tokens=20) for _ in range(2)]
     assert replies[0].json["choices"][0]["text"] != replies[1].json["choices"][0]["text"]

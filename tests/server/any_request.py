@@ -8,12 +8,14 @@ from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES
 from ebbtide.chat.sandbox import MAX_TEMPLATE_CHARACTERS
 from ebbtide.request import MAX_BEAM_WIDTH
 from ebbtide.sampling_params import MAX_GRAMMAR_CHOICES
+from ebbtide.server.anthropic.requests import CountTokensRequest
 from ebbtide.server.openai import requests
 from ebbtide.server.openai.requests import MAX_PROMPTS, MAX_REQUEST_ID_CHARACTERS
 from ebbtide.server.openai.responses.requests import ResponseRequest
 from ebbtide.serving.inputs.processor import MAX_SALT_CHARACTERS
 from ebbtide.structured.checker import MAX_GRAMMAR_CHARACTERS
 from tests.checkpoints import CHAT_TEMPLATE
+from tests.server.any_message import message_makers
 from tests.server.responses.any_response import response_makers
 
 VOCAB_SIZE, CONTEXT, MAX_BODY, MAX_LOGPROBS = 49_152, 32_768, 16 * 2**20, 20
@@ -21,7 +23,7 @@ UNITS = ["tide and ebb, ", "1", " ", "x", "潮汐", "😀.", '{"a":[', "\n", "\0
 # Fields that exclude one another. A body mostly has one of each, so that it is mostly taken.
 CONSTRAINTS = ("response_format", "structured_outputs", "structural_tag", "guided_json")
 CONSTRAINTS += ("guided_regex", "guided_choice", "guided_grammar", "use_beam_search", "tools")
-CONSTRAINTS += ("text",)
+CONSTRAINTS += ("text", "output_config", "output_format")
 REQUIRED = ("prompt", "messages", "input", "tokens", "memory_limit", "lora_name", "lora_path")
 
 
@@ -154,6 +156,7 @@ class Maker:
             "lora_int_id": lambda: size(2**62),
             "base_model_name": lambda: self._model,
             "prompt": self.prompt,
+            "suffix": lambda: self.text(MAX_BODY // 2),
             "tokens": lambda: self.ids(MAX_BODY // 7),
             "messages": lambda: self.many(self.message, MAX_MESSAGES),
             "n": lambda: size(random.choice([MAX_BEAM_WIDTH, sampling.MAX_CHOICES])),
@@ -198,6 +201,8 @@ class Maker:
         makers, share = self.makers(), self.random.choice([0.03, 0.1, 0.1, 0.3])
         if shape is ResponseRequest:
             makers |= response_makers(self, MAX_BODY - 4096)
+        if is_anthropic := issubclass(shape, CountTokensRequest):
+            makers |= message_makers(self)
         names = list(shape.__struct_fields__)
         assert makers.keys() >= set(names), "a new field needs a maker"
         chosen = {name for name in names if self.random.random() < share or name in REQUIRED}
@@ -206,6 +211,8 @@ class Maker:
         }
         if shape is ResponseRequest:  # only one that ends is stored
             chosen = chosen.intersection(names) | {"max_output_tokens"}
+        if is_anthropic:
+            chosen.intersection_update(names)
         if constraints := sorted(chosen.intersection(CONSTRAINTS)):
             chosen -= set(constraints) - {self.random.choice(constraints)}
         if shape is requests.TokenizeRequest:

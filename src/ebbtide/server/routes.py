@@ -10,6 +10,9 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.server import admin_routes as admin
 from ebbtide.server import info_routes as info
 from ebbtide.server import lora_routes as lora
+from ebbtide.server.anthropic import routes as anthropic
+from ebbtide.server.anthropic.replies import MESSAGES, Message, TokenCount
+from ebbtide.server.anthropic.requests import CountTokensRequest, MessagesRequest
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai import replies, requests
@@ -65,6 +68,23 @@ _ALWAYS = (
     ),
     Operation("GET", _RESPONSE, responses.retrieve, Response),
     Operation("DELETE", _RESPONSE, responses.delete, DeletedResponse),
+    Operation(
+        "POST",
+        "/v1/messages",
+        anthropic.create_message,
+        Message,
+        MessagesRequest,
+        streams=True,
+        protocol=MESSAGES,
+    ),
+    Operation(
+        "POST",
+        "/v1/messages/count_tokens",
+        anthropic.count_tokens,
+        TokenCount,
+        CountTokensRequest,
+        protocol=MESSAGES,
+    ),
     Operation("GET", "/v1/models", info.list_models, replies.ModelList),
     Operation("GET", _MODEL, info.show_model, replies.ModelCard),
     Operation("POST", "/tokenize", info.tokenize, replies.Tokens, requests.TokenizeRequest),
