@@ -41,9 +41,7 @@ def main():
     for index, count in enumerate(counts):
         seconds = median(each[index] for each in rounds)
         ratio = median(each[index] / each[0] for each in rounds)
-        print(
-            f"{count} threads: {1000 * seconds:.1f} ms of CPU a step, {ratio:.2f} times the first"
-        )
+        print(f"{count} threads: {1000 * seconds:.1f} ms of CPU a step, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":
