@@ -72,7 +72,8 @@ std::optional<int64_t> BlockManager::begin_read(int32_t slot, int32_t num_tokens
   int32_t* next = fresh.data();
   for (int32_t group = 0; group < std::ssize(wants_); ++group) {
     Want& want = wants_[group];
-    want.count = static_cast<int32_t>(std::ranges::count(read.missing, group, &disk::Wanted::group));
+    want.count =
+        static_cast<int32_t>(std::ranges::count(read.missing, group, &disk::Wanted::group));
     want.blocks = std::exchange(next, next + want.count);
   }
   const Verdict verdict = ledger_.take(lock, wants_, share_);

@@ -129,6 +129,24 @@ void test_a_store_closes_and_lets_go_of_memory_while_its_disk_hangs() {
   rig.memory = std::vector<uint8_t>();  // AddressSanitizer sees any later use
 }
 
+void test_another_rank_reads_only_once_its_pages_have_followed() {
+  Rig first, other;
+  first.store->take_journal();
+  std::ranges::fill(other.bytes_of(0), 1);
+  first.reuse(0, 1);
+  other.store->replay(first.store->take_journal());
+  CHECK(other.store->flush(kPatience));
+
+  const int64_t ended = first.store->begin_read({{0, 1, {1}}});
+  first.store->end_read(ended);
+  const int64_t number = first.store->begin_read({{0, 2, {1}}});
+  other.store->replay(first.store->take_journal());
+  other.store->begin_replayed_reads(number);
+  CHECK(other.read_to_end(number) == 0 && other.holds(2, 0));
+  other.store->begin_replayed_reads(first.store->num_reads());
+  CHECK(other.read_to_end(number) == 1 && other.holds(2, 1) && other.holds(1, 0));
+}
+
 void test_blocks_that_are_reused_as_they_are_written_are_never_read_back_mixed() {
   Rig rig;
   std::mt19937 random(0);
@@ -157,5 +175,6 @@ int main() {
   test_no_call_waits_for_a_disk_that_hangs();
   test_a_store_closes_and_lets_go_of_memory_while_its_disk_hangs();
   test_blocks_that_are_reused_as_they_are_written_are_never_read_back_mixed();
+  test_another_rank_reads_only_once_its_pages_have_followed();
   std::puts("passed");
 }

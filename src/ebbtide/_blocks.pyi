@@ -92,7 +92,12 @@ class DiskStore:
     def close(self) -> None: ...
     def take_journal(self) -> bytes:
         """The calls since the last of these, for another rank's `replay`. The first starts it."""
-    def replay(self, journal: bytes, /) -> None: ...
+    def replay(self, journal: bytes, /) -> None:
+        """Its reads wait for `begin_replayed_reads`."""
+    def begin_replayed_reads(self, end: int, /) -> None:
+        """Those whose numbers are below `end`."""
+    @property
+    def num_reads(self) -> int: ...
 
 class BlockManager:
     def __init__(

@@ -15,6 +15,7 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.lora import CpuAdapterStore
 from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.distributed.collectives import TorchTpGroup
+from ebbtide.kv_cache import disk_tier
 from ebbtide.lora.locate import refer_to
 from ebbtide.sampling_params import BeamSearchParams, StructuredOutputsParams
 from ebbtide.types.errors import EngineDeadError, ModelLoadError
@@ -70,6 +71,32 @@ def requests(driver, one_at_a_time=False):
 def alone(shared):
     with hosted(shared, enable_prefix_caching=False):
         return requests(shared, one_at_a_time=True)
+
+
+def test_a_prefix_on_disk_is_a_hit_only_if_every_rank_has_its_part(
+    shared, alone, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(disk_tier, "LEAST_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(disk_tier, "UNNOTICED_SECONDS", 60)
+
+    def disk_hits(**keywords):
+        with hosted(shared, **keywords):
+            assert requests(shared, one_at_a_time=True) == alone
+            shared.host.sleep()
+            shared.host.wake_up()
+            before = shared.model().engine.disk_hits
+            assert requests(shared) == alone
+            assert shared.model().engine.disk_hits - before == 80 + 48
+            return before
+
+    assert disk_hits() == disk_hits(prefix_cache_dir=tmp_path) == 0
+    assert disk_hits(prefix_cache_dir=tmp_path) == 80 + 48
+    ranks = {path.name.partition("-")[0] for path in tmp_path.glob("*.kv")}
+    assert len(ranks) == 2
+    for rank in ranks:
+        for path in tmp_path.glob(f"{rank}-*"):
+            path.unlink()
+        assert disk_hits(prefix_cache_dir=tmp_path) == 0
 
 
 @pytest.mark.parametrize("mode", ["recompute", "swap"])

@@ -160,7 +160,7 @@ def test_a_draft_models_prefix_comes_back_too(tiny_llama, tmp_path):
     with LLM(tiny_llama, **SMALL | keywords) as llm:
         [model] = llm._client.core._models.values()
         draft_store = model.blocks.draft.disk.store
-        while not draft_store.is_open:
+        while draft_store.is_opening:
             time.sleep(0.01)
         assert ask(llm) == (CACHED, first)
         assert draft_store.stats().read_bytes > 0

@@ -89,6 +89,9 @@ void bind(nb::module_& module) {
       .def("flush", &flush, WithoutGil())
       .def(
           "close", [](Self self) { self.target->close(); }, WithoutGil())
+      .def("begin_replayed_reads",
+           [](Self self, int64_t end) { self.target->begin_replayed_reads(end); })
+      .def_prop_ro("num_reads", [](Self self) { return self.target->num_reads(); })
       .def("take_journal",
            [](Self self) {
              const std::string journal = self.target->take_journal();

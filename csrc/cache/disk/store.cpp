@@ -37,6 +37,7 @@ Store::Store(std::unique_ptr<Volume> volume, Capacity capacity, std::vector<Grou
 Store::~Store() { close(); }
 
 void Store::close() {
+  const std::lock_guard lock(closing_);
   writer_->stop();
   reader_->stop();
   for (auto& [thread, ended] : threads_) {
@@ -79,12 +80,16 @@ void Store::clear() {
 int64_t Store::begin_read(std::vector<Wanted> blocks) {
   for (const auto& [group, block, hash] : blocks) {
     note({.call = Call::want, .group = group, .block = block, .hash = hash});
-    catalog_->touch(group, hash);
   }
   const int64_t number = num_reads_++;
-  note({.call = Call::begin_read});
-  reader_->begin(number, std::move(blocks));
+  note({.call = Call::begin_read, .number = number});
+  begin_read(number, std::move(blocks));
   return number;
+}
+
+void Store::begin_read(int64_t number, std::vector<Wanted> blocks) {
+  for (const Wanted& each : blocks) catalog_->touch(each.group, each.hash);
+  reader_->begin(number, std::move(blocks));
 }
 
 std::vector<int64_t> Store::end_read(int64_t number) {
@@ -136,12 +141,20 @@ void Store::replay(std::string_view journal) {
         wanted.push_back({entry.group, entry.block, entry.hash});
         break;
       case Call::begin_read:
-        begin_read(std::exchange(wanted, {}));
+        replayed_reads_[entry.number] = std::exchange(wanted, {});
         break;
       case Call::end_read:
+        replayed_reads_.erase(entry.number);
         end_read(entry.number);
         break;
     }
+  }
+}
+
+void Store::begin_replayed_reads(int64_t end) {
+  while (!replayed_reads_.empty() && replayed_reads_.begin()->first < end) {
+    auto read = replayed_reads_.extract(replayed_reads_.begin());
+    begin_read(read.key(), std::move(read.mapped()));
   }
 }
 

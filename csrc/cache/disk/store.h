@@ -45,7 +45,10 @@ class Store {
 
   // The calls since the last of these. Nothing is noted before the first.
   std::string take_journal();
+  // Its reads wait for the next call. Their pages may have yet to be backed, which wipes them.
   void replay(std::string_view journal);
+  void begin_replayed_reads(int64_t end);  // those with lower numbers
+  int64_t num_reads() const { return num_reads_; }
 
  private:
   enum class Call : int32_t { open, save, forget, forget_all, clear, want, begin_read, end_read };
@@ -64,14 +67,17 @@ class Store {
   template <typename Worker>
   static Thread start(std::shared_ptr<Worker> worker);
   void note(const Entry& entry);
+  void begin_read(int64_t number, std::vector<Wanted> blocks);
 
   const Capacity capacity_;
   const int32_t rank_;
   const std::shared_ptr<Catalog> catalog_;
   const std::shared_ptr<Writer> writer_;
   const std::shared_ptr<Reader> reader_;
+  std::mutex closing_;  // guards the next
   std::array<Thread, 2> threads_;
   std::atomic<int64_t> num_reads_ = 0;
+  std::map<int64_t, std::vector<Wanted>> replayed_reads_;  // by number
 
   std::mutex journal_mutex_;
   std::optional<std::string> journal_;

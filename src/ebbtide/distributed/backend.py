@@ -151,19 +151,20 @@ class ParallelBackend(Backend[ParallelRunner]):
         return self._group
 
     def _take_news(self) -> list[Command]:
-        pages: list[Command] = [
+        """A page changes after the disk tier has let go of it, and before a read fills it.
+
+        A loading thread may be here while the engine's goes on, so these are taken in reverse.
+        """
+        disks = list(self._disks.values())
+        reads = [call for disk in disks for call in disk.take_reads()]
+        pages = [
             RankCall("follow_pages", (group, changes), runner)
-            for runner, pools in list(self._pools.items())  # a loading thread may be here
+            for runner, pools in list(self._pools.items())
             for group, pool in enumerate(pools)
             if (changes := pool.take_changes())
         ]
-        # Taken later and sent first, so that no rank gives up a page that it is still to save.
-        news: list[Command] = [
-            RankCall("follow_disk", (journal,), runner)
-            for runner, disk in list(self._disks.items())
-            if (journal := disk.native.take_journal())
-        ]
-        news += pages
+        journals = [call for disk in disks for call in disk.take_journal()]
+        news: list[Command] = [*journals, *pages, *reads]
         while self._forgotten:
             runner = self._forgotten.pop()
             news.append(RankCall("forget", (runner,)))

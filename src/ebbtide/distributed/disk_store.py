@@ -16,13 +16,16 @@ class ParallelDiskStore(DiskStore):
         super().__init__(own.native, own.folder)
         self._runner = runner
         self._ranks = ranks
+        self._num_announced = 0  # reads
         self.native.take_journal()  # which starts it
         if own.folder is not None:
             self.other_builds = ranks.ask(RankCall("build_digest"))
 
     @property
-    def is_open(self) -> bool:
-        return super().is_open and all(self._ranks.ask(self._call("disk_is_open")))
+    def is_opening(self) -> bool:
+        if self._is_closed:
+            return False
+        return super().is_opening or any(self._ranks.ask(self._call("disk_is_opening")))
 
     def progress(self, read: int, *, is_last_look: bool = False) -> ReadProgress:
         own = super().progress(read)
@@ -44,6 +47,17 @@ class ParallelDiskStore(DiskStore):
         with contextlib.suppress(EngineDeadError):  # closing flushes too
             return all(self._ranks.ask(self._call("flush_disk", left))) and is_done
         return False
+
+    def take_journal(self) -> list[RankCall]:
+        """What has the others follow it, but for beginning its reads."""
+        journal = self.native.take_journal()
+        return [self._call("follow_disk", journal)] if journal else []
+
+    def take_reads(self) -> list[RankCall]:
+        """What has the others begin the reads that it has begun so far."""
+        before, self._num_announced = self._num_announced, self.native.num_reads
+        is_new = self._num_announced > before
+        return [self._call("begin_disk_reads", self._num_announced)] if is_new else []
 
     def _call(self, method: str, *arguments: object) -> RankCall:
         return RankCall(method, arguments, self._runner)

@@ -190,8 +190,12 @@ class WorkerRunner:
         if self.kv.disk is not None:
             self.kv.disk.native.replay(journal)
 
-    def disk_is_open(self) -> bool:
-        return self.kv.disk is None or self.kv.disk.is_open
+    def begin_disk_reads(self, end: int) -> None:
+        if self.kv.disk is not None:
+            self.kv.disk.native.begin_replayed_reads(end)
+
+    def disk_is_opening(self) -> bool:
+        return self.kv.disk is not None and self.kv.disk.is_opening
 
     def disk_progress(self, read: int) -> ReadProgress:
         return ReadProgress(True, 0, 0) if self.kv.disk is None else self.kv.disk.progress(read)

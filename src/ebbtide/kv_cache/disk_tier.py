@@ -95,7 +95,7 @@ class DiskTier:
     def begin_read(self, slot: int, num_cached: int, num_tokens: int) -> ReadStart:
         """For a slot of `num_tokens` that was just opened on `num_cached` of them."""
         if self._may_gain_by_waiting:
-            self._may_gain_by_waiting = not self.store.is_open
+            self._may_gain_by_waiting = self.store.is_opening
             deadline = self._created + self._patience(num_cached, num_tokens)
             if self._may_gain_by_waiting and time.monotonic() < deadline:
                 self._has_put_off = True

@@ -36,15 +36,16 @@ class DiskStore:
         self.native = native
         self.folder = folder
         self.other_builds: Sequence[str] = ()  # the other ranks' `build_digest`, for a folder
+        self._is_closed = False
 
     def open(self, key: bytes) -> None:
         """Takes a digest of all that the KV's bits depend on. Any thread may call it, once."""
         self.native.open(key)
 
     @property
-    def is_open(self) -> bool:
-        """Whether it has its key, and knows what the folder holds."""
-        return self.native.is_open
+    def is_opening(self) -> bool:
+        """Whether it has yet to get its key, or to learn what the folder holds."""
+        return not (self.native.is_open or self._is_closed)
 
     def progress(self, read: int, *, is_last_look: bool = False) -> ReadProgress:
         """Of a read that is not done, the rest is exact only at its last look."""
@@ -63,6 +64,7 @@ class DiskStore:
 
     def close(self) -> None:
         """What is not written yet is lost. Safe to repeat."""
+        self._is_closed = True
         self.native.close()
 
 
