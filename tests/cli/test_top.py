@@ -36,7 +36,7 @@ def test_rates_are_of_what_happened_between_two_views(server):
     now.time = before.time + 2
     console = Console(width=100, record=True)
     console.print(top.render(before, now))
-    assert re.search(r"other +0 +0 +20\.0 +5\.0 +0% +0", console.export_text())
+    assert re.search(r"other +0 +0 +20\.0 +5\.0 +0% +0% +0", console.export_text())
 
 
 def test_a_port_with_no_server_gets_one_line(capsys):

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
 from ebbtide.backends.cpu.block_store import CpuBlockStore
@@ -30,6 +30,7 @@ from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
 from tests.families import save_family
 from tests.gguf_files import save_in_small_types
 from tests.gpt_oss_files import save_in_mxfp4
+from tests.kv_cache.on_disk import PATIENCE, attach_disk
 from tests.mtp_heads import WITH_HEADS, save_with_head
 from tests.quantized_files import quantize
 from tests.scheduler import schedules
@@ -110,6 +111,7 @@ def cpu_engine(
     block_size=16,
     threads=1,
     caching=False,
+    disk=None,
     overlaps=False,
     drafting=None,
     draft_model=None,
@@ -118,6 +120,7 @@ def cpu_engine(
     most_adapters=None,
     **scheduling,
 ):
+    """`disk` is "private", or a folder."""
     scheduling = SchedulerSettings(**{"max_num_seqs": 8, **scheduling})
     slots = scheduling.max_num_seqs
     with contextlib.ExitStack() as stack:
@@ -146,7 +149,7 @@ def cpu_engine(
             fitter = LoraFitter(model, adapted_files, lora)
             adapters = AdapterCache(runner.adapter_store(), fitter, lora, ledger)
         regions = [pool.region for pool in pools]
-        manager, draft_runner = BlockManager, None
+        manager, draft_runner, draft_pools = BlockManager, None, []
         if drafting and drafting.method == "draft_model":
             draft_shape = StepShape(drafting.draft_budget, slots, block_size, 0)
             draft_runner, draft_pools = load(draft_model, draft_shape)
@@ -168,6 +171,14 @@ def cpu_engine(
             max_model_len=max_model_len,
             enable_prefix_caching=caching,
         )
+        if disk and caching:
+            managers = {b"model": blocks, b"draft": getattr(blocks, "draft", None)}
+            for key, own_pools in ((b"model", pools), (b"draft", draft_pools)):
+                if own_pools:
+                    sizes = [pool.layout.block_bytes for pool in own_pools]
+                    folder = None if disk == "private" else disk
+                    tier = attach_disk(managers[key], own_pools, sizes, folder, key=key)
+                    stack.callback(tier.close)
         limits = ModelLimits(max_model_len, model.vocab_size, slots, TOKENIZER_SIZE)
         speculator = drafting and drafting.speculator(
             blocks, overlaps, draft_runner, model.vocab_size, settings=scheduling
@@ -201,12 +212,14 @@ def cpu_engine(
     num_states=st.sampled_from([32, 1, 3, 6]),
     threads=st.sampled_from([1, 2, 3, 19, 128]),
     caching=st.sampled_from([True, True, False]),
+    tier=st.sampled_from([None, "private", "folder"]),
     overlaps=st.booleans(),
     quantization=st.sampled_from([None, "int8", "int4"]),
     seed=st.integers(0, 1000),
 )
 def test_every_request_gets_its_solo_answer(
     models,
+    tmp_path_factory,
     shapes,
     data,
     requests,
@@ -216,6 +229,7 @@ def test_every_request_gets_its_solo_answer(
     num_states,
     threads,
     caching,
+    tier,
     overlaps,
     quantization,
     seed,
@@ -231,13 +245,15 @@ def test_every_request_gets_its_solo_answer(
             each.adapter = data.draw(st.sampled_from([*adapters, None]))
     with cpu_engine(models[shape], quantization=quantization, adapted_files=files) as alone:
         expected = [alone.run(each)[0] for each in requests]
-    with cpu_engine(
+    under_load = functools.partial(
+        cpu_engine,
         models[(shape, "mtp") if drafting and drafting.method == "mtp" else shape],
         pool_tokens=pool_tokens,
         num_states=num_states,
         block_size=block_size,
         threads=threads,
         caching=caching,
+        disk=tmp_path_factory.mktemp("prefixes") if tier == "folder" else tier,
         overlaps=overlaps,
         drafting=drafting,
         draft_model=models[draft_shape],
@@ -245,9 +261,14 @@ def test_every_request_gets_its_solo_answer(
         adapted_files=files,
         most_adapters=data.draw(st.sampled_from([None, 1, 2])),
         **scheduling,
-    ) as loaded:
-        schedules.disturb(loaded, requests, seed)
-    assert [loaded.answers[each.request_id] for each in requests] == expected
+    )
+    # With a folder, a second engine starts from what the first has left there.
+    for start in range(2 if caching and tier == "folder" else 1):
+        with under_load() as loaded:
+            schedules.disturb(loaded, requests, seed + start)
+            loaded.blocks.flush(PATIENCE)
+            event(f"hits on disk: {loaded.engine.stats().disk_hits > 0}")
+        assert [loaded.answers[each.request_id] for each in requests] == expected
 
 
 @pytest.mark.parametrize(

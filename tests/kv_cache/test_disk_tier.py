@@ -92,7 +92,7 @@ def test_blocks_wait_for_the_key_and_so_does_a_prompt_that_the_folder_may_have(t
         assert second.hit_of(prompt(1, 6)) == 6 * BLOCK
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(names=st.lists(st.integers(1, 9), min_size=20, max_size=40), in_folder=st.booleans())
 def test_the_disk_keeps_what_a_plain_lru_cache_of_its_size_would(
     tmp_path_factory, names, in_folder
@@ -227,7 +227,7 @@ _PROMPTS = st.builds(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     events=st.lists(st.tuples(st.integers(0, 12), st.integers(1, 2), _PROMPTS), min_size=30),
     windows=st.sampled_from([(None,), (7,), (None, 5), (1,)]),

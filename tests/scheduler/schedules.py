@@ -86,6 +86,9 @@ def disturb(driver, made, seed, aborts=False):
             request_id = int(random.integers(len(made)))
             aborted.add(request_id)
             engine.abort(request_id)
+        elif event >= 50 and driver.blocks.disk is not None:
+            driver.blocks.flush(60 * (event % 2))
+            driver.blocks.pools[0].ledger.give_back(1 << 40)  # all that is only cached
         driver.step()
         assert not engine.stalled
     driver.run(*coming)

@@ -391,6 +391,8 @@ class Driver:
         for request_id, request in self.engine._scheduler.committer.requests.items():
             self._params[request_id] = request.source.params
         outputs = self.engine.step()
+        if self.engine.awaits_disk:
+            time.sleep(0.002)
         for started in outputs.started:
             assert started.request_id not in self.start_order
             self.start_order.append(started.request_id)

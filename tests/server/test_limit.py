@@ -17,6 +17,7 @@ import trustme
 
 from ebbtide.server.http.sockets import raise_open_file_limit
 from ebbtide.types.sizes import MIB
+from tests.engine.hosting import KV_BYTES_PER_TOKEN, write_kv_heavy_model
 from tests.server.servers import Reply, Server, wait_until
 from tests.server.watching import resident, within, write_tiny
 
@@ -326,3 +327,34 @@ def test_a_key_learns_nothing_of_another_keys_prompts(launch):
     assert [cached(apart, key) for key in ("one", "two", "one", "two")] == [0, 0, 96, 96]
     assert [cached(apart, key, cache_salt="s") for key in ("one", "two", "one")] == [0, 0, 96]
     assert [cached(joined.ready(), key) for key in ("one", "two")] == [0, 96]
+
+
+def test_prefixes_go_to_disk_and_come_back_within_the_limit(tmp_path):
+    """They take more than the whole limit. A stop finishes the folder, and a restart reads it."""
+    model = write_kv_heavy_model(tmp_path / "model")
+    flags = ("--served-model-name", "tiny", "--memory-limit", LIMIT, "--prefix-cache-ttl", 1)
+    flags += ("--prefix-cache-dir", tmp_path / "cache", "--api-key", "one", "two")
+    prompts = [[3 + name, *range(5, 245)] for name in range(1 + LIMIT // KV_BYTES_PER_TOKEN // 240)]
+
+    def ask(server, prompt, key="one"):
+        server.headers = {"Authorization": f"Bearer {key}"}
+        reply = server.complete(prompt=prompt, max_tokens=1, logprobs=3).json
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"]
+
+    with Server(tmp_path, model, *flags) as server, within(server.ready(), LIMIT):
+        ask(server, [5, 6])
+        at_rest = resident(server)
+        answers = [ask(server, prompt)[1] for prompt in prompts]
+        wait_until(lambda: resident(server) < at_rest + 2 * KEPT, "the memory to go back")
+        answers.append(ask(server, last := [200, *range(5, 245)])[1])
+        server.process.terminate()
+        assert server.wait_for_exit() == 0
+    with Server(tmp_path, model, *flags) as server, within(server.ready(), LIMIT):
+        # A prompt may be computed while the folder is being opened.
+        wait_until(lambda: ask(server, [5, 6]) and server.metric("ebbtide:disk_cache_bytes"))
+        assert ask(server, last, "two") == (0, answers[-1])
+        again = [ask(server, prompt) for prompt in (last, *prompts)]
+        assert [answer for _, answer in again] == [answers[-1], *answers[:-1]]
+        from_disk = server.metric("ebbtide:prefix_cache_hits_total", tier="disk")
+        assert from_disk == sum(cached for cached, _ in again) >= again[0][0] == 240
+        assert server.metric("ebbtide:prefix_cache_hits_total", tier="memory") == 0

@@ -249,6 +249,14 @@ class TestThePlan:
         with pytest.raises(SettingsError, match="--quantization int8 is not supported on a GPU"):
             hosting(quantization="int8")
 
+    def test_the_prefix_cache_has_no_disk_tier(self, hosting, tmp_path, caplog):
+        driver = hosting(prefix_cache_disk_space=2)
+        assert "prefix_cache_disk_space has no effect" in caplog.text
+        assert driver.model().engine.disk is None
+        assert driver.host.plan.models[0].disk_cache == 0
+        with pytest.raises(SettingsError, match="--prefix-cache-dir is not supported on a GPU"):
+            hosting(prefix_cache_dir=tmp_path)
+
     @pytest.mark.usefixtures("hosting")
     def test_float16_is_refused_for_a_family_that_overflows_it(self, tmp_path):
         gemma = save_model(reference_model("gemma2"), tmp_path)
