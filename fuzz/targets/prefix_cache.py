@@ -2,6 +2,8 @@
 
 import contextlib
 import shutil
+import tempfile
+from pathlib import Path
 
 from ebbtide.engine.disk_cache.key import DIGESTS_FILE, read_digests
 from ebbtide.types.errors import InvalidRequestError
@@ -28,7 +30,12 @@ def _with_middles(data):
 @contextlib.contextmanager
 def prefix_cache_segment(folder):
     """The input leaves out the zeros in the middle of each sector, so that mutations count."""
-    cache = folder / "cache"
+    # The fuzzer's own folder is in memory, which the cache refuses.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as on_disk:
+        yield _segment_target(Path(on_disk, "cache"))
+
+
+def _segment_target(cache):
     with Rig(cache, **_SHAPE) as rig:
         rig.serve(_PROMPT)
         rig.expire()
@@ -44,7 +51,7 @@ def prefix_cache_segment(folder):
         if hit < len(_PROMPT):
             raise InvalidRequestError(f"only {hit} tokens are a hit")
 
-    yield Target(parse, [seed], ["memory/disk_store.py"])
+    return Target(parse, [seed], ["memory/disk_store.py"])
 
 
 @contextlib.contextmanager

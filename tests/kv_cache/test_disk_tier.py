@@ -175,7 +175,7 @@ def test_nothing_that_is_written_or_read_stays_in_the_page_cache(tmp_path):
 def test_a_memory_file_system_is_passed_over_by_default_and_refused_by_name(tmp_path, monkeypatch):
     if not disk_store.lives_in_memory("/dev/shm"):
         pytest.skip("/dev/shm is no tmpfs")
-    with pytest.raises(SettingsError, match=r"--prefix-cache-dir .* memory file system"):
+    with pytest.raises(SettingsError, match=r"^--prefix-cache-dir \S+ is on a memory file system"):
         Rig("/dev/shm/ebbtide-never-made")
     assert not os.path.exists("/dev/shm/ebbtide-never-made")
     monkeypatch.setenv("TMPDIR", "/dev/shm")

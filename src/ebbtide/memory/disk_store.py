@@ -117,16 +117,16 @@ def _places_for_file(cache: CacheSettings) -> list[str]:
 def _checked_folder(given: str) -> Path:
     folder = Path(os.path.abspath(os.path.expanduser(given)))
     try:
-        if lives_in_memory(str(folder)):
-            raise SettingsError(
-                f"--prefix-cache-dir {given!r} is on a memory file system, where its files would "
-                "take memory that the limit does not count. Name a folder on a disk."
-            )
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        if not lives_in_memory(str(folder)):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return folder
     except (OSError, ValueError) as error:
         raise SettingsError(
             f"--prefix-cache-dir {given!r} is not a folder that can be written to "
             f"({getattr(error, 'strerror', error)}). Name one that is."
         ) from None
-    return folder
+    raise SettingsError(
+        f"--prefix-cache-dir {given!r} is on a memory file system, where its files would take "
+        "memory that the limit does not count. Name a folder on a disk."
+    )
