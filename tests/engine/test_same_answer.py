@@ -1,6 +1,7 @@
 """On the real CPU backend, tokens and logprobs are bit for bit those of the request's solo run."""
 
 import contextlib
+import copy
 import functools
 
 import numpy as np
@@ -189,6 +190,15 @@ def cpu_engine(
         yield Driver(engine, blocks)
 
 
+def leave_on_disk(driver, requests):
+    copies = [copy.copy(each) for each in requests]
+    for each in copies:
+        each.request_id += 1000
+    driver.run(*copies)
+    driver.blocks.flush(PATIENCE)
+    driver.blocks.drop_cached()
+
+
 @pytest.mark.parametrize(
     "shapes",
     [SHAPES, HYBRIDS, FAMILIES | LATENT, QUANTIZED],
@@ -262,13 +272,15 @@ def test_every_request_gets_its_solo_answer(
         most_adapters=data.draw(st.sampled_from([None, 1, 2])),
         **scheduling,
     )
-    # With a folder, a second engine starts from what the first has left there.
-    for start in range(2 if caching and tier == "folder" else 1):
-        with under_load() as loaded:
-            schedules.disturb(loaded, requests, seed + start)
-            loaded.blocks.flush(PATIENCE)
-            event(f"hits on disk: {loaded.engine.stats().disk_hits > 0}")
-        assert [loaded.answers[each.request_id] for each in requests] == expected
+    if caching and tier == "folder":
+        with under_load() as before_restart:
+            leave_on_disk(before_restart, requests)
+    with under_load() as loaded:
+        if caching and tier == "private":
+            leave_on_disk(loaded, requests)
+        schedules.disturb(loaded, requests, seed)
+        event(f"hits on disk: {loaded.engine.stats().disk_hits > 0}")
+    assert [loaded.answers[each.request_id] for each in requests] == expected
 
 
 @pytest.mark.parametrize(
