@@ -58,7 +58,7 @@ def test_a_request_is_answered_while_a_model_is_added(start):
     driver = start()
     expected = answer(driver, "a", 20, 10)
     with Gate(CpuRunner, "load_weights") as gate:
-        added = driver.host.add_model("b", driver.settings)
+        added = driver.host.add_model_between_steps("b", driver.settings)
         assert go_on_streaming(driver, gate) == expected
         stats, needs = driver.host.stats(), driver.host.plan.models
         assert (added.done(), stats.models["b"].loading, driver.loaded()) == (False, True, "a")
@@ -130,7 +130,7 @@ def test_what_needs_a_loading_models_memory_waits_for_it_and_does_not_fail(start
 def test_a_sleep_during_a_load_ends_with_nothing_loaded(start):
     driver = start()
     with Gate(CpuRunner, "load_weights") as gate:
-        driver.host.add_model("b", driver.settings)
+        driver.host.add_model_between_steps("b", driver.settings)
         driver.run(until=gate.is_reached)
         driver.host.sleep()
     driver.run()
@@ -146,7 +146,7 @@ def test_a_model_that_fails_in_the_background_leaves_no_trace(start, monkeypatch
     driver = start()
     before = driver.host.plan.models, dict(driver.host.budget.ledger.charges)
     monkeypatch.setattr(CpuRunner, "load_weights", fail)
-    added = driver.host.add_model("b", driver.settings)
+    added = driver.host.add_model_between_steps("b", driver.settings)
     driver.run()
     assert "damaged" in str(added.exception())
     assert (driver.host.plan.models, driver.host.budget.ledger.charges) == before

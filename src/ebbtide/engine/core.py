@@ -125,10 +125,17 @@ class EngineCore:
 
     def add_model(
         self, name: str, settings: EngineSettings, files: ModelFiles | None = None
+    ) -> ResolvedModel:
+        return self.add_models({name: (settings, files or fetch_model(settings.model))})[name]
+
+    def add_model_between_steps(
+        self, name: str, settings: EngineSettings
     ) -> Eventually[ResolvedModel]:
+        """`add_model` for an engine that is at work."""
+
         def adding() -> Task[ResolvedModel]:
-            found = files or (yield from aside(partial(fetch_model, settings.model)))
-            return (yield from self._adding({name: (settings, found)}))[name]
+            files = yield from aside(partial(fetch_model, settings.model))
+            return (yield from self._adding({name: (settings, files)}))[name]
 
         return self._loads.start(adding())
 

@@ -73,7 +73,7 @@ class LLM:
             files = fetch_model(settings.model)
             with ThreadPoolExecutor(1, "ebbtide-tokenizer") as beside:
                 text = beside.submit(load_text, settings, files)
-                [resolved] = core.add_models({settings.names[0]: (settings, files)}).values()
+                resolved = core.add_model(settings.names[0], settings, files)
             self._model = model = ServedModel(text.result(), resolved)
             core.set_vocabulary(model.name, model.inputs.vocabulary)
         except BaseException:

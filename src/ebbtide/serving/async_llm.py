@@ -158,7 +158,7 @@ class AsyncLLM:
             await asyncio.to_thread(fetch_model, speculation.draft_settings(settings.model))
         for module in settings.lora.modules:
             await asyncio.to_thread(locate_adapter, module.path, settings.model)
-        answer = await self.client.call("add_model", name, settings)
+        answer = await self.client.call("add_model_between_steps", name, settings)
         try:
             resolved = msgspec.convert(answer, messages.ResolvedModel)
             async with self.budget.borrowed(tokenizer_loading_bytes(resolved.limits.vocab_size)):
