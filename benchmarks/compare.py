@@ -224,7 +224,7 @@ class Comparison:
         limits = measure_limits(self._args.threads)
         lengths = [(case.shape.input_len, case.shape.output_len)] * case.shape.requests
         rates = (limits.bandwidth, limits.flops)
-        least = roofline_seconds(self._cost, lengths, *rates, int8_ops=limits.int8_ops)
+        least = roofline_seconds(self._cost, lengths, *rates, 1, limits.int8_ops, limits.int4_ops)
         case.limits.append({**dataclasses.asdict(limits), "seconds": least})
 
     def _fail(self, case: Case, engine: str, error: DriverError) -> None:

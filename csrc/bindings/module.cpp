@@ -99,7 +99,11 @@ void bind_machine(nb::module_& module) {
            })
       .def("int8_operations",
            [](const Kernels& self, ThreadPool& pool, int64_t rounds) {
-             return on_every_thread(pool, [&](int) { return self.integers->rate(rounds); });
+             return on_every_thread(pool, [&](int) { return self.integers->int8_rate(rounds); });
+           })
+      .def("int4_operations",
+           [](const Kernels& self, ThreadPool& pool, int64_t rounds) {
+             return on_every_thread(pool, [&](int) { return self.integers->int4_rate(rounds); });
            })
       .def("read_memory",
            [](const Kernels& self, ThreadPool& pool, Array<const uint8_t, 1> memory, int streams) {

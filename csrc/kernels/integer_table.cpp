@@ -113,7 +113,8 @@ extern const IntegerKernels integer_kernels = {
     .quantize_inputs = quantize_inputs,
     .round_to_bytes = round_to_bytes,
     .round_to_groups = round_to_groups,
-    .rate = int8_rate,
+    .int8_rate = int8_rate,
+    .int4_rate = int4_rate,
 };
 
 }  // namespace ebbtide::EBBTIDE_ISA

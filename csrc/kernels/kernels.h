@@ -243,7 +243,9 @@ struct IntegerKernels {
   float (*round_to_bytes)(const uint16_t* weights, int width, bool rotated, int8_t* bytes);
   void (*round_to_groups)(const uint16_t* weights, int width, const WeightFormat&, uint8_t* codes,
                           float* scales);
-  double (*rate)(int64_t rounds);  // as Kernels::float_rate
+  // As Kernels::float_rate, for codes of 8 bits and for narrower ones.
+  double (*int8_rate)(int64_t rounds);
+  double (*int4_rate)(int64_t rounds);
 };
 
 struct RecurrentKernels;  // in recurrent_layer.h

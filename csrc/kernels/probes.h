@@ -56,6 +56,7 @@ double unit_rate(int64_t rounds) {
 
 inline double float_rate(int64_t rounds) { return unit_rate<Bf16Products>(rounds); }
 inline double int8_rate(int64_t rounds) { return unit_rate<ByteProducts>(rounds); }
+inline double int4_rate(int64_t rounds) { return int8_rate(rounds); }
 
 #else
 
@@ -70,6 +71,11 @@ inline double float_rate(int64_t rounds) {
 
 inline double int8_rate(int64_t rounds) {
   return run_chains<Ints>(rounds, 8, [](Ints sum) { return dot_bytes(sum, sum, sum); });
+}
+
+// Without a dot product of bytes, narrower codes take two instructions where bytes take three.
+inline double int4_rate(int64_t rounds) {
+  return run_chains<Ints>(rounds, 8, [](Ints sum) { return dot_codes(sum, sum, sum); });
 }
 
 #endif

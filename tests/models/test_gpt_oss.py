@@ -162,5 +162,5 @@ def test_the_roofline_counts_each_matrix_at_its_own_size_and_rate(tmp_path):
     in_mxfp4, in_bf16 = 2 * 4 * 3 * 2880**2, 2 * 2880 * (2 * 4096 + 2 * 512 + 128)
     read = in_mxfp4 * 4.25 / 8 + 2 * (in_bf16 + 201_088 * 2880)
     assert cost.weight_bytes == pytest.approx(read, rel=1e-3)
-    least = roofline_seconds(cost, [(10, 0)], bandwidth=1, flops=1, int8_ops=4)
+    least = roofline_seconds(cost, [(10, 0)], bandwidth=1, flops=1, int4_ops=4)
     assert least == pytest.approx(10 * 2 * (in_bf16 + in_mxfp4 / 4), rel=1e-3)

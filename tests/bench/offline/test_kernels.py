@@ -46,7 +46,7 @@ def test_each_kernel_is_timed_in_each_step(tiny_llama, tmp_path, capsys):
     ],
 )
 def test_the_limits_are_the_formats(tmp_path, monkeypatch, flags, body_bits, head_bits, kv_bits):
-    machine = limits.Limits(bandwidth=1.0, flops=10.0, int8_ops=30.0)
+    machine = limits.Limits(bandwidth=1.0, flops=10.0, int8_ops=30.0, int4_ops=45.0)
     monkeypatch.setattr(kernels, "measure_limits", lambda _: machine)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_key_value_heads": 4}
     model = write_checkpoint(tmp_path, vocab_size=320, **sizes)
@@ -60,7 +60,7 @@ def test_the_limits_are_the_formats(tmp_path, monkeypatch, flags, body_bits, hea
     assert decode["products"] == pytest.approx(14 * matrix * body_bits / 8, rel=0.04)
     assert decode["output head"] == pytest.approx(320 * 256 * head_bits / 8, rel=0.04)
     assert decode["attention"] == pytest.approx(2 * 100 * 512 * kv_bits / 8)
-    rate = machine.flops if body_bits == 16 else machine.int8_ops
+    rate = {16: machine.flops, 8: machine.int8_ops}.get(body_bits, machine.int4_ops)
     assert prefill["products"] == pytest.approx(2 * (100 * 10 + 4) * matrix / rate)
 
 

@@ -150,8 +150,8 @@ class PackedWeights:
     def stored_bytes(self, weight: Linear) -> int:
         return sum(matrix.num_bytes for matrix in self._matrices[weight])
 
-    def num_integer_weights(self, weight: Linear) -> int:
-        kept = (matrix for matrix in self._matrices[weight] if matrix.format.bits < 16)
+    def num_weights_under(self, bits: int, weight: Linear) -> int:
+        kept = (matrix for matrix in self._matrices[weight] if matrix.format.bits < bits)
         return sum(math.prod(part.shape) for matrix in kept for part in matrix.parts)
 
     def load(self) -> None:

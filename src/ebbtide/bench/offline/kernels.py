@@ -121,7 +121,7 @@ def step_roofline(cost: ModelCost, chunks: list[Chunk], limits: Limits) -> dict[
     def bound(arithmetic_seconds: float, num_bytes: float) -> float:
         return max(arithmetic_seconds, num_bytes / limits.bandwidth)
 
-    in_body, in_head = cost.seconds_per_weight(limits.flops, limits.int8_ops)
+    in_body, in_head = cost.seconds_per_weight(limits.flops, limits.int8_ops, limits.int4_ops)
     num_tokens = sum(chunk.length for chunk in chunks)
     head_bytes = cost.head * cost.head_bytes_per_weight
     roofline = {"output head": bound(len(chunks) * cost.head * in_head, head_bytes)}

@@ -28,6 +28,7 @@ class Limits:
     bandwidth: float  # bytes read a second
     flops: float  # with 16-bit weights: the best of FMA, bf16 dot products and the matrix unit
     int8_ops: float
+    int4_ops: float  # with codes of under 8 bits
 
     @classmethod
     def best_of(cls, repeats: Iterable[Self]) -> Self:
@@ -80,13 +81,15 @@ def measure_limits(num_threads: int) -> Limits:
         bandwidth=max(probe.bandwidth(count, _READ_REPEATS) for count in stream_counts),
         flops=max(arithmetic(each.float_operations) for each in contenders),
         int8_ops=max(arithmetic(each.int8_operations) for each in contenders),
+        int4_ops=max(arithmetic(each.int4_operations) for each in contenders),
     )
 
 
 def describe(limits: Limits) -> str:
     return (
         f"{limits.bandwidth / 1e9:.1f} GB/s read, {limits.flops / 1e9:.0f} GFLOP/s with 16-bit "
-        f"weights, {limits.int8_ops / 1e9:.0f} Gop/s with 8-bit weights"
+        f"weights, {limits.int8_ops / 1e9:.0f} Gop/s with 8-bit weights, "
+        f"{limits.int4_ops / 1e9:.0f} with narrower ones"
     )
 
 

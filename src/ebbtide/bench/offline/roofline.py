@@ -40,14 +40,26 @@ class MoeCost:
 
 
 @dataclass(frozen=True)
+class WidthShares:
+    """Of some matrices' weights, by the peak rate that multiplies them. The rest have 16 bits."""
+
+    int8: float = 0.0
+    int4: float = 0.0  # any integers of under 8 bits
+
+    def seconds_per_weight(self, flops: float, int8_ops: float, int4_ops: float) -> float:
+        floats = 1 - self.int8 - self.int4
+        return 2 * (floats / flops + self.int8 / int8_ops + self.int4 / int4_ops)
+
+
+@dataclass(frozen=True)
 class ModelCost:
     body: int  # weights in the layers' matrices that one token meets
     head: int
     layers: tuple[AttentionCost, ...]
     moe_layers: tuple[MoeCost, ...] = ()
     bytes_per_weight: float = 2.0  # as they are stored, with their scales
-    integer_share: float = 0.0  # of `body`, the weights that are kept as integers
-    head_integer_share: float = 0.0
+    body_widths: WidthShares = WidthShares()
+    head_widths: WidthShares = WidthShares()
     head_bytes_per_weight: float = 2.0  # the head's own; the figure above is for head and body
     tail: int = 0  # the weights of `body` that only the sampled rows meet
     state_bytes: int = 0  # of one sequence's recurrent state, which a step reads and writes
@@ -60,15 +72,16 @@ class ModelCost:
 
     @property
     def has_integer_weights(self) -> bool:
-        return self.integer_share + self.head_integer_share > 0
+        return any(each.int8 or each.int4 for each in (self.body_widths, self.head_widths))
 
-    def seconds_per_weight(self, flops: float, int8_ops: float) -> tuple[float, float]:
+    def seconds_per_weight(
+        self, flops: float, int8_ops: float, int4_ops: float
+    ) -> tuple[float, float]:
         """One row's arithmetic, in the body and in the head."""
-        body, head = (
-            2 * (share / int8_ops + (1 - share) / flops)
-            for share in (self.integer_share, self.head_integer_share)
+        rates = flops, int8_ops, int4_ops
+        return self.body_widths.seconds_per_weight(*rates), self.head_widths.seconds_per_weight(
+            *rates
         )
-        return body, head
 
     def recurrence_seconds(self, num_rows: int, bandwidth: float, flops: float) -> float:
         """For one sequence's rows in one step. A write goes back to memory behind its read."""
@@ -90,8 +103,12 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
     def stored_bytes(matrices: Sequence[Linear]) -> int:
         return sum(map(packed.stored_bytes, matrices))
 
-    def integer_share(matrices: Sequence[Linear]) -> float:
-        return sum(map(packed.num_integer_weights, matrices)) / _count(matrices)
+    def share_under(bits: int, matrices: Sequence[Linear]) -> float:
+        return sum(packed.num_weights_under(bits, each) for each in matrices) / _count(matrices)
+
+    def widths(matrices: Sequence[Linear]) -> WidthShares:
+        narrow = share_under(8, matrices)
+        return WidthShares(int8=share_under(16, matrices) - narrow, int4=narrow)
 
     for matrix in body + head:
         packed.add(matrix)
@@ -114,8 +131,8 @@ def model_cost(model: Model, quantization: Quantization | None = None) -> ModelC
             if isinstance(op, MoE)
         ),
         bytes_per_weight=stored_bytes(body + head) / _count(body + head),
-        integer_share=integer_share(body),
-        head_integer_share=integer_share(head),
+        body_widths=widths(body),
+        head_widths=widths(head),
         head_bytes_per_weight=stored_bytes(head) / _count(head),
         tail=_count(tail),
         state_bytes=sum(op.cache.state_bytes for op in recurrent),
@@ -134,15 +151,17 @@ def roofline_seconds(
     flops: float,
     choices: int = 1,
     int8_ops: float | None = None,
+    int4_ops: float | None = None,
 ) -> float:
     """For requests of (prompt, output) tokens that all start together. Rates are per second.
 
     A prompt costs its arithmetic. A step costs the longer of its arithmetic and one read of the
     weights that its rows need, and then one read of each sequence's KV and a pass over its
-    recurrent state. Products with integer weights go at `int8_ops`, and all else at `flops`.
+    recurrent state. Products with integer weights go at `int8_ops` or `int4_ops`, and all else at
+    `flops`.
     """
     prompts, outputs = np.array(lengths, np.float64).T
-    in_body, in_head = cost.seconds_per_weight(flops, int8_ops or flops)
+    in_body, in_head = cost.seconds_per_weight(flops, int8_ops or flops, int4_ops or flops)
     prefill = (cost.body * in_body + cost.state_operations / flops) * prompts.sum()
     kv_bytes = 0.0
     for layer in cost.layers:

@@ -136,9 +136,13 @@ def _compare_with_limit(
     threads = bench.settings.cpu.num_threads or default_num_threads()
     limits = measure_limits(threads)
     cost = model_cost(bench.model, bench.settings.model.rounding)
-    int8_ops = limits.int8_ops if cost.has_integer_weights else None
-    roofline = roofline_seconds(cost, lengths, limits.bandwidth, limits.flops, choices, int8_ops)
-    in_8_bits = f"{int8_ops / 1e9:.0f} Gop/s in 8 bits, " if int8_ops else ""
+    int8_ops, int4_ops = limits.int8_ops, limits.int4_ops
+    rates = limits.bandwidth, limits.flops
+    roofline = roofline_seconds(cost, lengths, *rates, choices, int8_ops, int4_ops)
+    integer_rates, in_8_bits = {}, ""
+    if cost.has_integer_weights:
+        integer_rates = {"int8_ops_per_second": int8_ops, "int4_ops_per_second": int4_ops}
+        in_8_bits = f"{int8_ops / 1e9:.0f} Gop/s in 8 bits, {int4_ops / 1e9:.0f} in fewer, "
     print(
         f"Share of the limit: {roofline / seconds:.0%} (roofline {roofline:.2f} s at "
         f"{limits.bandwidth / 1e9:.1f} GB/s and {limits.flops / 1e9:.0f} GFLOP/s, "
@@ -149,5 +153,5 @@ def _compare_with_limit(
         "share_of_limit": roofline / seconds,
         "bandwidth_bytes_per_second": limits.bandwidth,
         "flops_per_second": limits.flops,
-        **({"int8_ops_per_second": int8_ops} if int8_ops else {}),
+        **integer_rates,
     }

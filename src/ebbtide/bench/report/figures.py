@@ -49,7 +49,7 @@ _RULES = {
     "latency": {},
     "kernels": {},
     "scaling": {},
-    "limits": _each(_RATE, "bandwidth flops int8_ops"),
+    "limits": _each(_RATE, "bandwidth flops int8_ops int4_ops"),
     "scheduler": {"total_ms": _COST, "decode_step_us": _COST, "admit_us_per_request": _SHOWN},
     "memory": _each(_COST, "before_bytes peak_bytes mean_bytes after_bytes")
     | _each(_COST, "mean_ttft_ms mean_tpot_ms"),
