@@ -64,6 +64,7 @@ struct PackedGroup : GroupTraits {
     block += block_words;
   }
 
+  EBBTIDE_INLINE void skip_columns(int count) { block += at(count); }
   EBBTIDE_INLINE size_t at(int column) const {
     return column / kStripWidth * strip_stride + column % kStripWidth;
   }
@@ -149,6 +150,7 @@ struct NarrowGroup : GroupTraits {
     into_span = kUnitWords;
   }
 
+  EBBTIDE_INLINE void skip_columns(int count) { block += at(count); }
   EBBTIDE_INLINE size_t at(int column) const {
     return column / kStripWidth * strip_stride + column % kStripWidth;
   }
@@ -193,6 +195,7 @@ struct TableGroup : GroupTraits {
     block += kFormat.frame_lines() * kStripWidth;
   }
 
+  EBBTIDE_INLINE void skip_columns(int count) { block += at(count); }
   EBBTIDE_INLINE size_t at(int column) const {
     return column / kStripWidth * strip_stride + column % kStripWidth;
   }
@@ -222,6 +225,7 @@ struct UnpackedGroup : GroupTraits {
   EBBTIDE_INLINE Ints shift(int column) const { return load<Ints>(line(column, 1)); }
   EBBTIDE_INLINE void next() { advance(block, kLines * kStripWidth); }
 
+  EBBTIDE_INLINE void skip_columns(int count) { block += at(count); }
   EBBTIDE_INLINE size_t at(int column) const {
     return column / kStripWidth * kStripStride + column % kStripWidth;
   }

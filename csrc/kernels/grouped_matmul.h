@@ -1,7 +1,7 @@
 // Rows of quantised inputs times one panel of weights of 2 to 6 bits, with the epilogue.
 //
-// A single tile of rows unpacks the codes in its registers. For more, a slab of them is unpacked to
-// bytes once, and stays in L1 while the tiles pass over it. The arithmetic is the same.
+// The first tile of rows unpacks the codes in its registers. If it is full, it also stores the
+// bytes, and that slab stays in L1 while the other tiles pass over it. The arithmetic is the same.
 #pragma once
 
 #include "kernels/code_groups.h"
@@ -14,44 +14,55 @@ namespace ebbtide::EBBTIDE_ISA {
 constexpr bool kHoldsTotals = kLanes == 16;
 // A sum is shifted in place of a multiplication by a power of two. That gives the same bits, and on
 // Zen 5 it is 7% faster, since shifts have ports of their own.
-#ifdef EBBTIDE_VNNI
-constexpr bool kShiftsSums = kHoldsTotals;
-#else
-constexpr bool kShiftsSums = false;
-#endif
+constexpr bool kShiftsSums = kHoldsTotals && !kHasNarrowSums;
 
 struct GroupSlab {
   int num_groups;
   bool has_offsets;
   size_t strip_stride;  // of the stored weights
-  bool has_shifts;      // its scales are all powers of two, and `unpack` has left their exponents
+  bool has_shifts = false;
 };
 
-// Returns the slab's `has_shifts`.
-template <class Packed, class Unpacked>
-__attribute__((noinline)) bool unpack(Packed from, Unpacked to, const GroupSlab slab) {
-  constexpr bool kTriesShifts = kShiftsSums && std::is_same_v<Packed, TableGroup<32>>;
+// Leaves each scale's exponent beside it, and returns whether they are all powers of two.
+inline bool find_shifts(UnpackedGroup<32> group, int num_groups) {
   Words flaws = {};
-  for (int left = slab.num_groups; left > 0; --left, from.next(), to.next()) {
-    unrolled<kPanelWidth / kLanes>(EBBTIDE_EACH(vector) {
-      const int column = vector * kLanes;
-      Words codes[Packed::kSize / 4];
-      unrolled<Packed::kSize / 4>(EBBTIDE_EACH(quad) { codes[quad] = from.codes(column, quad); });
-      unrolled<Packed::kSize / 4>(
-          EBBTIDE_EACH(quad) { store(to.line(column, 2 + quad), codes[quad]); });
-      const Ints scale = from.scale(column);
-      store(to.line(column, 0), scale);
-      if constexpr (Packed::kMayHaveOffsets) {
-        if (slab.has_offsets) store(to.line(column, 1), from.offset(column));
-      } else if constexpr (kTriesShifts) {
-        const Words above_one = (Words)scale - (Words)splat(1);
-        flaws |= above_one & 0x807fffffu;  // a fraction, or a scale of zero
-        store(to.line(column, 1), above_one >> 23);
-      }
-    });
+  for (int left = num_groups; left > 0; --left, group.next()) {
+    for (int column = 0; column < kPanelWidth; column += kLanes) {
+      const Words above_one = (Words)group.scale(column) - (Words)splat(1);
+      flaws |= above_one & 0x807fffffu;  // a fraction, or a scale of zero
+      store(group.line(column, 1), above_one >> 23);
+    }
   }
-  return kTriesShifts && sum_of_lanes(to_floats(flaws != 0)) == 0;
+  return sum_of_lanes(to_floats(flaws != 0)) == 0;
 }
+
+// A reader that stores what it reads. Beside the multiplications that costs next to nothing, where
+// a pass of its own takes a tenth of the time of 16 rows.
+template <class Packed>
+struct UnpackingGroup : Packed {
+  EBBTIDE_INLINE Words codes(int column, int quad) const {
+    return kept(Packed::codes(column, quad), column, 2 + quad);
+  }
+  EBBTIDE_INLINE Ints scale(int column) const { return kept(Packed::scale(column), column, 0); }
+  EBBTIDE_INLINE Floats offset(int column) const { return kept(Packed::offset(column), column, 1); }
+
+  EBBTIDE_INLINE void next() {
+    Packed::next();
+    copy.next();
+  }
+  EBBTIDE_INLINE void skip_columns(int count) {
+    Packed::skip_columns(count);
+    copy.skip_columns(count);
+  }
+
+  template <class Vector>
+  EBBTIDE_INLINE Vector kept(Vector values, int column, int line) const {
+    store(copy.line(column, line), values);
+    return values;
+  }
+
+  UnpackedGroup<Packed::kSize, Packed::kHasFloatScales> copy;
+};
 
 // Adds one group's products to a tile of totals, whose rows are `stride` apart.
 template <int kRows, int kVectors, class Group>
@@ -87,17 +98,15 @@ EBBTIDE_INLINE void add_group(const Group& group, const GroupSlab& slab,
     unrolled<kRows>(EBBTIDE_EACH(row) {
       const Floats scale = splat(inputs[row]->scale), sum = splat(inputs[row]->sum);
       unrolled<kVectors>(EBBTIDE_EACH(at) {
-        float* total = totals + row * stride + at * kLanes;
-        Floats term;
+        float* place = totals + row * stride + at * kLanes;
+        Floats total = load<Floats>(place);
         if constexpr (kByShifts) {
-          term = to_floats(sums[row][at] << scales[at]);
-        } else if constexpr (Group::kHasFloatScales) {
-          term = widened_group_sum(sums[row][at]) * (Floats)scales[at];
+          total = multiply_add(to_floats(sums[row][at] << scales[at]), scale, total);
         } else {
-          term = scaled_group_sum(sums[row][at], scales[at]);
+          total = add_group_sum<Group::kSize, Group::kHasFloatScales>(sums[row][at], scales[at],
+                                                                      scale, total);
         }
-        const Floats scaled = multiply_add(term, scale, load<Floats>(total));
-        store(total, kWithOffsets ? multiply_add(offsets[at], sum, scaled) : scaled);
+        store(place, kWithOffsets ? multiply_add(offsets[at], sum, total) : total);
       });
     });
   };
@@ -125,7 +134,7 @@ __attribute__((noinline)) void multiply_groups(const Group first, const GroupSla
   const uint32_t* due = next;
   for (int column = 0; column < kPanelWidth; column += kWidth) {
     Group group = first;
-    group.block += group.at(column);
+    group.skip_columns(column);
     const InputGroup* inputs[kRows];
     for (int row = 0; row < kRows; ++row) inputs[row] = input.row<InputGroup>(row);
     const auto add_groups = [&](float* to, int stride) __attribute__((always_inline)) {
@@ -155,22 +164,27 @@ template <class Packed>
 EBBTIDE_INLINE void multiply_group_slab(const Packed& packed, GroupSlab slab, Rows inputs,
                                         int num_rows, float (*totals)[kPanelWidth],
                                         Lookahead& ahead) {
-  if (num_rows <= kTileRows) {
-    with_row_count(num_rows, [&]<int kRows>() {
+  const size_t tile_words = slab.num_groups * ahead.pace;
+  if (num_rows < kTileRows) {
+    with_row_count<kTileRows - 1>(num_rows, [&]<int kRows>() {
       multiply_groups<kRows>(packed, slab, inputs, totals[0], ahead);
     });
-    ahead.next += slab.num_groups * ahead.pace;
+    ahead.next += tile_words;
     return;
   }
-  using Unpacked = UnpackedGroup<Packed::kSize, Packed::kHasFloatScales>;
+  using Unpacked = decltype(UnpackingGroup<Packed>::copy);
   alignas(kLineBytes) uint32_t bytes[kPanelStrips * Unpacked::kStripStride];
   const Unpacked unpacked = {{}, bytes};
-  slab.has_shifts = unpack(packed, unpacked, slab);
-  for_each_tile(num_rows, [&]<int kRows>(int row) {
-    if constexpr (2 * kRows >= kTileRows) {  // no tile among several is lower
-      multiply_groups<kRows>(unpacked, slab, inputs.from(row), totals[row], ahead);
-    }
-    ahead.next += slab.num_groups * ahead.pace;
+  multiply_groups<kTileRows>(UnpackingGroup<Packed>{packed, unpacked}, slab, inputs, totals[0],
+                             ahead);
+  ahead.next += tile_words;
+  if constexpr (kShiftsSums && std::is_same_v<Packed, TableGroup<32>>) {
+    slab.has_shifts = num_rows > kTileRows && find_shifts(unpacked, slab.num_groups);
+  }
+  for_each_tile(num_rows - kTileRows, [&]<int kRows>(int later) {
+    const int row = kTileRows + later;
+    multiply_groups<kRows>(unpacked, slab, inputs.from(row), totals[row], ahead);
+    ahead.next += tile_words;
   });
 }
 
@@ -200,7 +214,7 @@ void multiply_grouped_panel(const MatmulTask& task, float (*totals)[kPanelWidth]
     const int first = segment * kSlabBlocks;
     const int num_groups =
         smaller(kSlabBlocks, num_blocks - first) * Packed::kFormat.block_groups();
-    const GroupSlab slab = {num_groups, format.has_offsets, strip_stride, false};
+    const GroupSlab slab = {num_groups, format.has_offsets, strip_stride};
     const uint32_t* stored = blocks + segment * slab_words;
     const Rows inputs = {task.input.data + first * format.input_block_bytes(), task.input.stride};
     const int wanted = first + kSlabBlocks;

@@ -32,9 +32,9 @@ constexpr uint32_t kScaleBias = 126u << 23;
 
 // What goes with the bytes of each group in a row of quantised inputs.
 struct InputGroup {
-  float scale;
+  float scale;    // or what the instruction set's `input_group` makes of it
   int32_t start;  // what a sum starts from, so that codes count from their middle value
-  float sum;      // of the group's values, for the weights' offsets
+  float sum;      // of the group's values, for the weights' offsets; of a whole row, of its bytes
   int32_t unused;
 };
 

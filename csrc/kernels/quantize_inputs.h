@@ -22,7 +22,7 @@ EBBTIDE_INLINE bool is_widened([[maybe_unused]] const WeightFormat& format) {
 constexpr int kKeptBlocks = 64;
 
 // One of the two factors of a product carries kInputBias. If the weights do, the group has what
-// takes it out again.
+// takes it out again, and neighbours change places, as widened weights do.
 template <bool kInputsAreBiased>
 void quantize_row(const Activation* input, const PackedMatrix& weight, char* output) {
   const int num_blocks = weight.num_blocks();
@@ -46,6 +46,10 @@ void quantize_row(const Activation* input, const PackedMatrix& weight, char* out
       bytes[at] = uint8_t(nearest(block.values[at] * factor)) + kInputsAreBiased * kInputBias;
     }
     if constexpr (!kInputsAreBiased) {
+      for (int at = 0; at < kBlockInputs; at += sizeof(WideHalves)) {
+        const WideHalves pairs = load<WideHalves>(bytes + at);
+        store(bytes + at, pairs << 8 | pairs >> 8);
+      }
       unrolled<Block::kVectors>(EBBTIDE_EACH(at) {
         total += (Ints)(block.vector(at) * factor + kRounder) - (Ints)splat(kRounder);
       });
@@ -53,7 +57,8 @@ void quantize_row(const Activation* input, const PackedMatrix& weight, char* out
   }
   uint32_t sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
-  store(bytes, InputGroup{largest / kInputLimit, int32_t(-sum * kInputBias), 0, 0});
+  store(bytes,
+        InputGroup{largest / kInputLimit, int32_t(-sum * kInputBias), float(int32_t(sum)), 0});
 }
 
 // The sums of the first two bytes of each quad, and of the last two.
@@ -94,15 +99,17 @@ void quantize_groups(const Activation* input, const PackedMatrix& weight, char* 
                             : read_block(input, weight.num_inputs, index, weight.format.rotated);
     for (int first = 0; first < kBlockInputs; first += kGroupSize) {
       const float largest = max_of_lanes(block.largest_magnitudes(first / kLanes, kGroupVectors));
-      const float factor = factor_to(kInputLimit, largest);
+      const float range = input_range_for<kGroupSize>(largest);
+      const float factor = factor_to(kInputLimit, range), scale = range / kInputLimit;
       int8_t bytes[kGroupSize];
       for (int at = 0; at < kGroupSize; ++at) {
         bytes[at] = int8_t(nearest(block.values[first + at] * factor));
       }
       const auto [first_pairs, second_pairs] = sum_pairs(bytes);
-      const float scale = largest / kInputLimit;
-      const int32_t start = group_sum_of(-middle_code * first_pairs, -middle_code * second_pairs);
-      store(output, InputGroup{scale, start, scale * float(first_pairs + second_pairs), 0});
+      InputGroup group =
+          input_group<kGroupSize>(scale, -middle_code * first_pairs, -middle_code * second_pairs);
+      group.sum = scale * float(first_pairs + second_pairs);
+      store(output, group);
       __builtin_memcpy(output + sizeof(InputGroup), bytes, kGroupSize);
       output += sizeof(InputGroup) + kGroupSize;
     }

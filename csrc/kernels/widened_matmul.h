@@ -1,8 +1,9 @@
 // Rotated weights of 4 or 5 bits on AVX-512 with VNNI.
 //
-// There, scaling each group's sums costs half as much again as the sums. So each weight, its code
-// times its group's scale, is rounded to a byte of its output's range, and the loop is the one for
-// 8-bit weights. The rotation is what lets one range serve a whole row of weights, or of inputs.
+// There, scaling each group's sums costs a quarter as much again as the sums. So each weight, its
+// code times its group's scale, is rounded to a byte of its output's range, and the loop is the one
+// for 8-bit weights. The rotation is what lets one range serve a whole row of weights, or of
+// inputs.
 #pragma once
 
 #include "kernels/grouped_matmul.h"
@@ -19,29 +20,37 @@ struct WidenedCodeProducts : ByteProducts {
   }
 };
 
-// Takes a group's codes to bytes, in 16-bit arithmetic with 8 bits of fraction.
+// Takes a group's codes to bytes, which is most of the work for one row. It so takes the fewest
+// instructions: the bytes are rounded down, and neighbours change places, as those of the inputs
+// do.
 template <int kBits>
 class Widening {
  public:
   // What a byte counts in, as a multiple of the output's unit. The largest weight becomes 127.
   static constexpr float kUnits = 256.0f * (64 << kBits) / 127;
+  // What rounding down takes from a byte, on average over all codes and scales.
+  static constexpr float kMeanLoss = float((1 << kBits) - kBits - 1) / (2 << kBits);
 
   Widening() = default;
   EBBTIDE_INLINE explicit Widening(Ints multiple) {
-    const Words step = (Words)(((multiple << 7) - multiple + (32 << kBits)) >> (6 + kBits));
-    step_ = (WideHalves)(step << 16 | (step & 0xffffu));
-    start_ = uint16_t(kInputBias * 256 + 128) - (step_ << (kBits - 1));
+    const Words reach = (Words)(((multiple << 7) - multiple + (1 << 14)) >> 15);  // of code 0
+    const WideHalves both = (WideHalves)(reach << 16 | (reach & 0xffffu));
+    step_ = both << (9 - kBits);  // with 8 bits of fraction
+    start_ = (Bytes)((uint16_t(kInputBias) - both) * 0x0101);
   }
 
   EBBTIDE_INLINE Ints bytes(Words codes) const {
-    const WideHalves low = ((WideHalves)codes & 0xff) * step_ + start_;
-    const WideHalves high = ((WideHalves)codes >> 8) * step_ + start_;
-    return (Ints)(low >> 8 | (high & 0xff00));
+    constexpr uint32_t kLowBytes = 0x00ff00ffu;
+    const Words first = (Words)((WideHalves)(codes & kLowBytes) * step_);
+    const Words second = (Words)high_products((WideHalves)(codes & ~kLowBytes), step_);
+    return (Ints)((Bytes)(first ^ ((first ^ second) & kLowBytes)) + start_);
   }
 
  private:
+  typedef uint8_t Bytes __attribute__((vector_size(sizeof(Words))));
+
   WideHalves step_;
-  WideHalves start_;
+  Bytes start_;
 };
 
 constexpr int kGroupQuads = 8;
@@ -89,7 +98,9 @@ __attribute__((noinline)) void widen_slab(const PackedGroup<kBits> first, int nu
       });
 }
 
-// A single tile multiplies the bytes as they are made.
+// So many rows multiply the bytes as they are made. The sums of more would not stay in registers.
+constexpr int kMostUnstoredRows = 4;
+
 template <int kRows, int kBits>
 __attribute__((noinline)) void multiply_unstored(const PackedGroup<kBits> first, int num_groups,
                                                  const Slab& slab, Rows inputs, int32_t* sums) {
@@ -137,8 +148,8 @@ void multiply_widened_blocks(const MatmulTask& task, int first_block, int end_bl
         .next = ends_panel ? task.next_panel + kStripWidth : stored + count * block_words,
     };
     const Rows inputs = {task.input.data + first * kBlockInputs, task.input.stride};
-    if (num_tiles == 1) {
-      with_row_count(task.num_rows, [&]<int kRows>() {
+    if (task.num_rows <= kMostUnstoredRows) {
+      with_row_count<kMostUnstoredRows>(task.num_rows, [&]<int kRows>() {
         multiply_unstored<kRows>(packed, num_groups, slab, inputs, sums[0]);
       });
       for (int row = 0; slab.is_last && row < task.num_rows; ++row) finish(row, sums[row]);
@@ -156,10 +167,11 @@ void matmul_widened_codes(const MatmulTask& task) {
   const auto finish = [&](int row, const int32_t* sums) {
     const InputGroup input = whole_row_group(task, row);
     const float scale = input.scale * Widening<kBits>::kUnits;
+    const float loss = input.sum * Widening<kBits>::kMeanLoss;
     alignas(kLineBytes) float values[kPanelWidth];
     for (int at = 0; at < kPanelWidth; at += kLanes) {
       const Words sum = load<Words>(sums + at) + uint32_t(input.start);
-      store(values + at, to_floats((Ints)sum) * load<Floats>(units.values + at) * scale);
+      store(values + at, (to_floats((Ints)sum) + loss) * load<Floats>(units.values + at) * scale);
     }
     finish_row(task, row, values);
   };

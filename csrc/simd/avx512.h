@@ -91,6 +91,11 @@ constexpr int kInputBias = 128;
 // Vectors of this size widen codes about as fast as memory brings them.
 #define EBBTIDE_WIDEN_CODES
 
+// The high halves of the products of signed halves.
+EBBTIDE_INLINE WideHalves high_products(WideHalves a, WideHalves b) {
+  return (WideHalves)_mm512_mulhi_epi16((__m512i)a, (__m512i)b);
+}
+
 EBBTIDE_INLINE Ints dot_bytes(Ints a, Ints b, Ints sum) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }

@@ -17,20 +17,26 @@ EBBTIDE_INLINE Ints dot_codes(Ints codes, Ints inputs, Ints sum) {
   return (Ints)((WideHalves)sum + (WideHalves)multiply_bytes(codes, inputs));
 }
 
-EBBTIDE_INLINE int32_t group_sum_of(int first_pairs, int second_pairs) {
-  return int32_t(uint32_t(second_pairs) << 16 | uint16_t(first_pairs));
+// What a byte of 127 stands for, in a group of inputs with this largest magnitude.
+template <int /*kGroupSize*/>
+EBBTIDE_INLINE float input_range_for(float largest) {
+  return largest;
+}
+
+// The sums are what the first and the second halves of the lanes are to start from.
+template <int /*kGroupSize*/>
+EBBTIDE_INLINE InputGroup input_group(float scale, int first_sum, int second_sum) {
+  return {scale, int32_t(uint32_t(second_sum) << 16 | uint16_t(first_sum)), 0, 0};
 }
 
 EBBTIDE_INLINE Ints as_group_scale(Ints scale) {
   return (Ints)((Words)scale << 16 | ((Words)scale & 0xffffu));
 }
 
-EBBTIDE_INLINE Floats scaled_group_sum(Ints sum, Ints scale) {
-  return to_floats(multiply_halves(sum, scale));
-}
-
-EBBTIDE_INLINE Floats widened_group_sum(Ints sum) {
-  return scaled_group_sum(sum, Ints{} + 0x00010001);
+template <int /*kGroupSize*/, bool kScaleIsFloat>
+EBBTIDE_INLINE Floats add_group_sum(Ints sum, Ints scale, Floats input_scale, Floats total) {
+  const Floats term = to_floats(multiply_halves(sum, kScaleIsFloat ? Ints{} + 0x00010001 : scale));
+  return multiply_add(kScaleIsFloat ? term * (Floats)scale : term, input_scale, total);
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

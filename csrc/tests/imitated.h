@@ -48,6 +48,13 @@ __attribute__((noinline)) Vector add_products(Vector sum, Vector a, Vector b) {
   return (Vector)((Lanes)sum + (Lanes)sum_products<int32_t, First, Second>(a, b));
 }
 
+__attribute__((noinline)) inline __m512i mulhi(__m512i a, __m512i b) {
+  typedef int16_t Halves __attribute__((vector_size(64)));
+  Halves high = {};
+  for (int lane = 0; lane < 32; ++lane) high[lane] = ((Halves)a)[lane] * ((Halves)b)[lane] >> 16;
+  return (__m512i)high;
+}
+
 // Within each 16 bytes. An index with its top bit set gives zero.
 template <class Vector>
 __attribute__((noinline)) Vector shuffle_bytes(Vector table, Vector indices) {
@@ -141,6 +148,7 @@ inline Words add_bf16(Words sum, Words a, Words b) { return (Words)dpbf16((Float
 #define _mm512_dpwssd_epi32 imitation::add_products<int16_t, int16_t>
 #define _mm512_cvtneps_pbh imitation::cvtneps
 #define _mm512_maskz_cvtph_ps imitation::cvtph
+#define _mm512_mulhi_epi16 imitation::mulhi
 #define _mm512_shuffle_epi8 imitation::shuffle_bytes
 #define _mm512_fmadd_ps imitation::fmadd
 #define _mm512_dpbf16_ps(sum, a, b) imitation::dpbf16(sum, (Words)(a), (Words)(b))

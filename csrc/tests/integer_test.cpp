@@ -320,6 +320,26 @@ KERNEL_TEST(rounded_groups_are_right_at_every_row_count) {
   }
 }
 
+// Inputs that are all equal once they are rotated add up any error that the weights have in common.
+KERNEL_TEST(products_of_rounded_groups_lean_to_neither_side) {
+  constexpr int kWidth = 1024, kOutputs = 128;
+  for (const int bits : {4, 5}) {
+    const WeightFormat format = {bits, 32, false, true};
+    Weights level(format, 1, kWidth), weights(format, kOutputs, kWidth);
+    const std::vector<uint8_t> codes(kWidth, (1 << (bits - 1)) + 1);
+    const std::vector<float> scales(kWidth / 32, 1);
+    pack_groups(codes.data(), scales.data(), nullptr, {0, 1, {}}, level.packed);
+    std::vector<float> inputs(kWidth);
+    kernels.integers->embed(level.packed, 0, inputs.data());
+    for (float& input : inputs) input = rounded(input);
+    weights.round_from(kernels, random_values(kOutputs * kWidth, 14));
+    for (int row = 0; row < kOutputs; ++row) {
+      kernels.integers->embed(weights.packed, row, &weights.plain[row * kWidth]);
+    }
+    check_product(kernels, weights, inputs, 0.003);  // a third of a byte in each would be 0.01
+  }
+}
+
 // Unrotated, so that equal weights meet equal inputs at the ends of their ranges.
 KERNEL_TEST(bytes_do_not_saturate) {
   Weights weights({8}, 2, 128);
