@@ -63,7 +63,7 @@ def reference_states(
     for module in list(reference.modules()):
         for name in dict(module.named_parameters(recurse=False)):
             register_parametrization(module, name, _AsFloat32(), unsafe=True)
-    outputs = (reference.model(torch.tensor([piece]), use_cache=False) for piece in pieces)
+    outputs = (reference.base_model(torch.tensor([piece]), use_cache=False) for piece in pieces)
     return [output.last_hidden_state[0] for output in outputs], reference.lm_head
 
 
