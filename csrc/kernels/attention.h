@@ -161,6 +161,7 @@ class Attending {
     const Extent extent = extent_of(layer_, task_, span);
     const int num_tiles = extent.num_tiles();
     const int count = num_tiles * kTileTokens;
+    const int in_groups = round_up(count, kScoreGroup);
     list_halves(cache_, task_, extent, 2 * num_tiles, halves_);
     list_upcoming(span, halves_ + 2 * num_tiles);
 
@@ -175,9 +176,9 @@ class Attending {
       if (!cache_.is_latent())
         Format::scale_scores(cache_, halves_, count, scales_[row], scores_[row]);
       if (layer_.soft_cap > 0) cap_scores(scores_[row], count, layer_.soft_cap * kLog2E);
-      mask_scores(scores_[row], count, cache_.first_visible(positions_[row]) - extent.start,
-                  positions_[row] + 1 - extent.start);
-      ceilings[row] = ceiling_of(scores_[row], count);
+      mask_scores(scores_[row], in_groups, cache_.first_visible(positions_[row]) - extent.start,
+                  smaller(positions_[row] + 1 - extent.start, count));
+      ceilings[row] = ceiling_of(scores_[row], in_groups);
     }
     Weighing weighings[kMaxAttentionRows];
     for (int row = 0; row < task_.num_queries; ++row) {
@@ -195,9 +196,10 @@ class Attending {
 #ifdef EBBTIDE_MATRIX_UNIT
     if (UnitSpan::suits(cache_)) return on_unit(halves_, extent).score(queries_, scores_[0]);
 #endif
-    for_each_run(halves_, extent, [&]<int kRows>(const TileRun& run, int row, int token) {
-      score_keys<Products, kRows>(run, queries_[row], scores_[row] + token);
-    });
+    for_each_run(halves_, extent, kRunTiles,
+                 [&]<int kRows>(const TileRun& run, int row, int token) {
+                   score_keys<Products, kRows>(run, queries_[row], scores_[row] + token);
+                 });
   }
 
   EBBTIDE_INLINE LatentSpan<Format> latents_in(Extent extent) const {
@@ -227,7 +229,9 @@ class Attending {
     if (UnitSpan::suits(cache_))
       return on_unit(values, extent).sum(scores_[0], parts, part_stride_);
 #endif
-    for_each_run(values, extent, [&]<int kRows>(const TileRun& run, int row, int token) {
+    // A tile that spans the head keeps its sums in registers to the end.
+    const int run_tiles = tile_spans(cache_.padded_head_size()) ? kSpanTiles : kRunTiles;
+    for_each_run(values, extent, run_tiles, [&]<int kRows>(const TileRun& run, int row, int token) {
       const Input* weights = reinterpret_cast<const Input*>(scores_[row]) + token;
       sum_values<Products, kRows>(run, weights, token == 0, parts + row * part_stride_,
                                   part_stride_);
@@ -258,12 +262,13 @@ class Attending {
 
   // Calls `work.operator()<rows>(run, first_row, first_token)` for each run and tile of rows.
   template <class Work>
-  EBBTIDE_INLINE void for_each_run(const uint32_t* const* halves, Extent extent,
+  EBBTIDE_INLINE void for_each_run(const uint32_t* const* halves, Extent extent, int run_tiles,
                                    Work&& work) const {
     const size_t step = divide_up(kLineBytes, divide_up(task_.num_queries, kTileRows));
     const size_t share = cache_.half_tile() / kStripWidth * step;
-    for (int token = 0; token < extent.num_tokens; token += kRunTokens, halves += kRunTiles) {
-      const int num_tokens = smaller(extent.num_tokens - token, kRunTokens);
+    const int run_tokens = run_tiles * kTileTokens;
+    for (int token = 0; token < extent.num_tokens; token += run_tokens, halves += run_tiles) {
+      const int num_tokens = smaller(extent.num_tokens - token, run_tokens);
       TileRun run = {halves, halves + lead_, num_tokens, cache_.padded_head_size(), 0, step};
       // The scales follow a tile's values, and are needed once the keys are done.
       if (cache_.has_scales() && halves < halves_ + extent.num_tiles()) {

@@ -22,7 +22,7 @@ struct ScratchRows {
   EBBTIDE_INLINE const Input* operator[](int row) const { return first + row * kStride; }
 };
 
-// The keys, or the values, of up to kRunTiles tiles.
+// The keys, or the values, of up to kRunTiles tiles. For values, it may be a whole span.
 struct TileRun {
   const uint32_t* const* halves;
   const uint32_t* const* upcoming;  // for each, a half of a tile to prefetch
@@ -66,6 +66,40 @@ __attribute__((noinline)) void score_keys(const TileRun& run,
   }
 }
 
+// Whether a head is one panel wide, and a full tile takes all of it in one pass.
+EBBTIDE_INLINE constexpr bool tile_spans(int padded_size) {
+  return padded_size == kPanelWidth && tile_strips(kTileRows) == kPanelStrips;
+}
+
+// Adds the values of such a head, kRunTiles whole tiles at a time, and returns the tiles done. They
+// are fetched as four streams, as keys are, which memory serves faster than one.
+template <class Products, class RowTile, class Inputs>
+EBBTIDE_INLINE int add_whole_runs(const TileRun& run, RowTile& tile, Inputs& inputs) {
+  constexpr int kTileLines = kTileTokens / Products::kLineInputs;
+  const size_t step = run.prefetch_step;
+  const int num_tiles = run.num_tokens / kRunTokens * kRunTiles;
+  for (int first = 0; first < num_tiles; first += kRunTiles) {
+    const char* upcoming[kRunTiles];
+    unrolled<kRunTiles>(EBBTIDE_EACH(at) { upcoming[at] = run.to_prefetch(first + at); });
+    size_t fetched = 0;
+    for (int index = first; index < first + kRunTiles; ++index) {
+      const uint32_t* words = run.halves[index];
+      unrolled<kTileLines>(EBBTIDE_EACH(/*line*/) {
+        typename RowTile::Strips values;
+        unrolled<kPanelStrips>(EBBTIDE_EACH(strip) {
+          prefetch(upcoming[strip] + fetched);
+          values[strip] = words + strip * kStripWidth;
+        });
+        tile.add_line(inputs, 0, values, 0);
+        advance(inputs.first, Products::kLineInputs);
+        advance(words, kPanelWidth);
+        fetched += step;
+      });
+    }
+  }
+  return num_tiles;
+}
+
 // Adds the weighted values to the sums, or starts the sums, from `element` to the head's end. They
 // overhang that by less than a panel. The weights lie where their scores did.
 template <class Products, int kRows, int kStrips = tile_strips(kRows)>
@@ -94,7 +128,11 @@ __attribute__((noinline)) void sum_values(const TileRun& run,
       tile.read(columns, stride);
     }
     ScratchRows<Input, kScoreStride * sizeof(float) / sizeof(Input)> inputs = {weights};
-    for (int index = 0; index * kTileLines < num_lines; ++index) {
+    int index = 0;
+    if constexpr (tile_spans(RowTile::kWidth)) {
+      if (tile_spans(padded_size)) index = add_whole_runs<Products>(run, tile, inputs);
+    }
+    for (; index * kTileLines < num_lines; ++index) {
       typename RowTile::Strips values;
       unrolled<kStrips>(EBBTIDE_EACH(strip) {
         const int column = smaller(element + strip * kStripWidth, padded_size - kStripWidth);

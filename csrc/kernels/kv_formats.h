@@ -39,14 +39,20 @@ struct FloatCache {
     }
   }
 
-  // Overwrites the scores with their weights, as inputs.
+  // Overwrites the scores with their weights, as inputs. They are masked to the end of a group.
   static EBBTIDE_INLINE Weighing weigh(const KvLayer&, const uint32_t* const* /*tiles*/, int count,
                                        float ceiling, float* scores) {
     Floats total = {};
-    for (int token = 0; token < count; token += kLanes) {
-      const Floats weight = power_of_two(load<Floats>(scores + token) - ceiling);
-      total += weight;
-      store_activations(reinterpret_cast<Input*>(scores) + token, weight);
+    for (int token = 0; token < count; token += kScoreGroup) {
+      Floats weights[kScoreVectors];
+      unrolled<kScoreVectors>(
+          EBBTIDE_EACH(at) { weights[at] = load<Floats>(scores + token + at * kLanes) - ceiling; });
+      powers_of_two(weights);
+      unrolled<kScoreVectors>(EBBTIDE_EACH(at) { total += weights[at]; });
+      unrolled<kScoreVectors / 2>(EBBTIDE_EACH(pair) {
+        Input* inputs = reinterpret_cast<Input*>(scores) + token + 2 * pair * kLanes;
+        store_activations(inputs, weights[2 * pair], weights[2 * pair + 1]);
+      });
     }
     return {sum_of_lanes(total), 1};
   }

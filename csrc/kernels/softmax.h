@@ -7,19 +7,39 @@ namespace ebbtide::EBBTIDE_ISA {
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x for x up to 0: within 3e-6 relatively, and exact at integers. Exactly 0 for NaN and below
-// -90, which keeps later products away from denormals.
-EBBTIDE_INLINE Floats power_of_two(Floats x) {
+// A row of scores is taken so many vectors at a time, which do not wait for one another.
+constexpr int kScoreVectors = kLanes == 16 ? 4 : 2;  // more would spill 16 registers
+constexpr int kScoreGroup = kScoreVectors * kLanes;
+
+// 2^x in place, for x up to 0: within 3e-6 relatively, and exact at integers. Exactly 0 for NaN and
+// below -90, which keeps later products away from denormals.
+template <int kCount>
+EBBTIDE_INLINE void powers_of_two(Floats (&x)[kCount]) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
-  const Floats shifted = x + 12582912.0f;
-  const Floats rest = x - (shifted - 12582912.0f);
+  constexpr float kShift = 12582912.0f;
   // The polynomial with the least relative error from -0.5 to 0.5.
-  Floats series = multiply_add(splat(0.00958284f), rest, splat(0.05590654f));
-  series = multiply_add(series, rest, splat(0.24024099f));
-  series = multiply_add(series, rest, splat(0.69312417f));
-  series = multiply_add(series, rest, splat(1.0f));
-  const Floats result = (Floats)((Words)series + ((Words)shifted << 23));
-  return x > -90.0f ? result : Floats{};
+  constexpr float kTerms[] = {0.00958284f, 0.05590654f, 0.24024099f, 0.69312417f, 1.0f};
+  Floats shifted[kCount], rest[kCount], series[kCount];
+  unrolled<kCount>(EBBTIDE_EACH(at) { shifted[at] = x[at] + kShift; });
+  unrolled<kCount>(EBBTIDE_EACH(at) {
+    rest[at] = x[at] - (shifted[at] - kShift);
+    series[at] = splat(kTerms[0]);
+  });
+  unrolled<4>(EBBTIDE_EACH(term) {
+    unrolled<kCount>(EBBTIDE_EACH(at) {
+      series[at] = multiply_add(series[at], rest[at], splat(kTerms[term + 1]));
+    });
+  });
+  unrolled<kCount>(EBBTIDE_EACH(at) {
+    const Floats result = (Floats)((Words)series[at] + ((Words)shifted[at] << 23));
+    x[at] = x[at] > -90.0f ? result : Floats{};
+  });
+}
+
+EBBTIDE_INLINE Floats power_of_two(Floats x) {
+  Floats one[] = {x};
+  powers_of_two(one);
+  return one[0];
 }
 
 // score = cap * tanh(score / cap).
@@ -41,17 +61,17 @@ EBBTIDE_INLINE void mask_scores(float* scores, int count, int begin, int end) {
 }
 
 // The least integer that no score is above. Weights are taken relative to it, so that spans are
-// brought to a common scale with no rounding. `count` is of whole tiles.
+// brought to a common scale with no rounding. `count` is of whole groups.
 EBBTIDE_INLINE float ceiling_of(const float* scores, int count) {
-  Floats best = splat(-kInfinity);
-  for (int token = 0; token < count; token += kTileTokens) {
-    Floats in_tile = load<Floats>(scores + token);
-    for (int next = kLanes; next < kTileTokens; next += kLanes) {
-      in_tile = larger(load<Floats>(scores + token + next), in_tile);
-    }
-    best = larger(in_tile, best);
+  Floats best[kScoreVectors];
+  unrolled<kScoreVectors>(EBBTIDE_EACH(at) { best[at] = splat(-kInfinity); });
+  for (int token = 0; token < count; token += kScoreGroup) {
+    unrolled<kScoreVectors>(EBBTIDE_EACH(at) {
+      best[at] = larger(load<Floats>(scores + token + at * kLanes), best[at]);
+    });
   }
-  return __builtin_ceilf(max_of_lanes(best));
+  unrolled<kScoreVectors - 1>(EBBTIDE_EACH(at) { best[0] = larger(best[at + 1], best[0]); });
+  return __builtin_ceilf(max_of_lanes(best[0]));
 }
 
 // A partial result is a query's unnormalised values over some spans, and then these.

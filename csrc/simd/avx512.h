@@ -42,6 +42,10 @@ EBBTIDE_INLINE void store_activations(Activation* to, Floats values) {
   store(to, _mm512_cvtneps_pbh(values));
 }
 
+EBBTIDE_INLINE void store_activations(Activation* to, Floats first, Floats second) {
+  store(to, _mm512_cvtne2ps_pbh(second, first));
+}
+
 #else
 
 // On Intel's cores, widening a vector of this size takes a turn of one of the two FMA ports.

@@ -31,4 +31,9 @@ EBBTIDE_INLINE void accumulate_row(const Activation* pair, int step,
 
 EBBTIDE_INLINE void store_activations(Activation* to, Floats values) { store(to, values); }
 
+EBBTIDE_INLINE void store_activations(Activation* to, Floats first, Floats second) {
+  store(to, first);
+  store(to + kLanes, second);
+}
+
 }  // namespace ebbtide::EBBTIDE_ISA

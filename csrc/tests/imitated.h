@@ -80,6 +80,11 @@ __attribute__((noinline)) inline auto cvtneps(Floats values) {
   return rounded;
 }
 
+inline Words cvtne2ps(Floats high, Floats low) {
+  const decltype(cvtneps(low)) halves[] = {cvtneps(low), cvtneps(high)};
+  return __builtin_bit_cast(Words, halves);
+}
+
 __attribute__((noinline)) inline Floats cvtph(int /*mask*/, __m256i halves) {
   typedef uint16_t Halves __attribute__((vector_size(32)));
   Floats values;
@@ -147,6 +152,7 @@ inline Words add_bf16(Words sum, Words a, Words b) { return (Words)dpbf16((Float
 #define _mm512_dpbusd_epi32 imitation::add_products<uint8_t, int8_t>
 #define _mm512_dpwssd_epi32 imitation::add_products<int16_t, int16_t>
 #define _mm512_cvtneps_pbh imitation::cvtneps
+#define _mm512_cvtne2ps_pbh imitation::cvtne2ps
 #define _mm512_maskz_cvtph_ps imitation::cvtph
 #define _mm512_mulhi_epi16 imitation::mulhi
 #define _mm512_shuffle_epi8 imitation::shuffle_bytes
