@@ -45,6 +45,8 @@ SHAPES = {
     "mixed": {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]},
     "8-bit cache": {"head_dim": 80},  # wide enough for its keys to be rotated
     "8-bit windowed cache": {"sliding_window": 37},
+    "float16": {"dtype": "float16", "head_dim": 64},
+    "float16 windowed": {"dtype": "float32", "sliding_window": 37},
 }
 # One family for each kind of recurrence, one with a window, and a model with no attention at all.
 HYBRIDS = {
@@ -63,6 +65,7 @@ FAMILIES = {
 LATENT = {
     "latent cache": functools.partial(save_family, family="deepseek_v3"),
     "8-bit latent cache": functools.partial(save_family, family="glm4_moe_lite"),
+    "float16 latent cache": functools.partial(save_family, family="deepseek_v3"),
 }
 
 
@@ -89,7 +92,8 @@ def models(tmp_path_factory):
         folder = tmp_path_factory.mktemp("model")
         savers[name](folder) if name in savers else write_checkpoint(folder, **SHAPES[name])
         kv_cache_dtype = "int8" if name.startswith("8-bit") else "auto"
-        model_settings = ModelSettings(model=str(folder), kv_cache_dtype=kv_cache_dtype)
+        dtype = "float16" if name.startswith("float16") else "auto"
+        model_settings = ModelSettings(str(folder), dtype=dtype, kv_cache_dtype=kv_cache_dtype)
         files = locate_model(model_settings, with_weights=True)
         built[name] = build_model(files, model_settings)
         adapters = [
