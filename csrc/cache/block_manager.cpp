@@ -155,6 +155,9 @@ int32_t BlockManager::tokens_in_flight(int32_t slot) {
     while (common < limit && peer.hashes->chain[common] == chain[common]) ++common;
     // What the peer has already committed would have been a hit, if waiting could make it one.
     if (common <= peer.committed / block_size_) continue;
+    // A read publishes nothing until it ends, which is too long to wait for a small part of it.
+    const int32_t shared = common * block_size_ - peer.committed;
+    if (peer.read && 2 * shared < peer.read->num_tokens - peer.committed) continue;
     if (states_)
       common = states_->offer(other, sequence.committed, common * block_size_) / block_size_;
     if (common > reach) {
