@@ -101,7 +101,8 @@ std::vector<std::optional<int64_t>> Reader::read_some(Read& read) {
     }
   } catch (const std::system_error&) {
     bases.emplace_back();
-    give_up_segment(place->segment, true);
+    // In a file with no name, an evicted segment's place may hold another's records by now.
+    give_up_segment(place->segment, catalog_->contains(first.group, first.hash));
   }
   return bases;
 }

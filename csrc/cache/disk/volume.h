@@ -62,6 +62,8 @@ class Volume {
   virtual void touch(const std::string& name, FileTime used) = 0;
   virtual void shrink(const std::string& name, int64_t bytes) = 0;
   virtual void remove(const std::string& name) = 0;
+  // Gives back what does not outlive the process. After this, segments may only be opened.
+  virtual void release() {}
 };
 
 }  // namespace ebbtide::disk

@@ -14,6 +14,7 @@
 #include <string_view>
 #include <system_error>
 #include <tuple>
+#include <utility>
 
 #include "cache/disk/volume.h"
 
@@ -141,7 +142,7 @@ class PrivateFile : public Volume {
  public:
   PrivateFile(int descriptor, int64_t stride)
       : descriptor_(checked(fcntl(descriptor, F_DUPFD_CLOEXEC, 0))), stride_(stride) {}
-  ~PrivateFile() override { close(descriptor_); }
+  ~PrivateFile() override { PrivateFile::release(); }
 
   bool outlives_process() const override { return false; }
 
@@ -192,13 +193,19 @@ class PrivateFile : public Volume {
     if (extents_.empty()) checked(ftruncate(descriptor_, 0));
   }
 
+  void release() override {
+    const std::lock_guard lock(mutex_);
+    extents_.clear();
+    if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
+  }
+
  private:
   struct Extent {
     int64_t start, bytes;
     FileTime used;
   };
 
-  const int descriptor_;
+  int descriptor_;
   const int64_t stride_;
   std::mutex mutex_;
   std::map<std::string, Extent> extents_;

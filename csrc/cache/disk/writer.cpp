@@ -115,6 +115,7 @@ void Writer::run() {
   } catch (const std::exception&) {
     // An unsealed segment only counts as longer than it is.
   }
+  catalog_->volume().release();  // a closed store may be referred to for long
 }
 
 void Writer::work() {
