@@ -1,6 +1,7 @@
 """Gives a block manager its disk tier, and opens the store without holding up the engine."""
 
 import logging
+import secrets
 import threading
 from pathlib import Path
 
@@ -32,6 +33,6 @@ def _open(store: DiskStore, origin: KvOrigin, folder: Path) -> None:
         store.open(key_of(origin, folder, store.other_builds))
     except (ModelLoadError, OSError) as error:
         logger.warning(
-            "The prefixes of %s are not kept in %s: %s", origin.files.name, folder, error
+            "The prefixes of %s will not outlast a restart: %s", origin.files.name, error
         )
-        store.close()
+        store.open(secrets.token_bytes(KEY_BYTES))  # a reset must still be able to clear the folder

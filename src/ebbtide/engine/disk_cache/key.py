@@ -19,12 +19,14 @@ from ebbtide.backends.interface import Hardware
 from ebbtide.config.model import ModelSettings
 from ebbtide.ops import Model
 from ebbtide.platform.build import build_digest
-from ebbtide.weights.content import hash_file, settled_stamp
+from ebbtide.weights.content import Stamp, hash_file, settled_stamp
+from ebbtide.weights.damage import changed, reading
 from ebbtide.weights.files import ModelFiles
 
 DIGESTS_FILE = "weight-digests.json"
 MAX_DIGESTS = 4096  # of 140 bytes each
 _MOST_DIGESTS_BYTES = 1 << 20
+_NUM_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 # Every other setting of a model is in the key, so a new one is there without a thought.
 _WITHOUT_EFFECT = (
@@ -76,13 +78,30 @@ def _weight_digests(files: ModelFiles, folder: Path) -> list[str]:
     if not paths and files.gguf is not None:
         paths = files.gguf.paths  # dummy weights take their shapes from them
     stamps = {path: files.stamps.get(path) or settled_stamp(path) for path in paths}
-    names = {path: hashlib.sha256(repr(stamps[path]).encode()).hexdigest() for path in paths}
+    names = {path: _fingerprint(path, stamps[path]) for path in paths}
     known = read_digests(folder)
     if unknown := [path for path in paths if names[path] not in known]:
         found = {names[path]: hash_file(path, stamps[path]) for path in unknown}
         _write_digests(folder, read_digests(folder) | found)  # another process may have added some
         known |= found
     return [known[names[path]] for path in paths]
+
+
+def _fingerprint(path: Path, stamp: Stamp) -> str:
+    """The stamp with a sample of the bytes, since a stamp says less on another mount or machine.
+
+    Read-only images with fixed file times give two fine-tunes of one model the same stamp.
+    """
+    digest = hashlib.sha256(repr(stamp).encode())
+    with reading(path), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+        # The model was made after the stamp was taken, and so may be of the file that is there now.
+        if Stamp.of(os.fstat(file.fileno())) != stamp:
+            raise changed(path)
+        for index in range(_NUM_SAMPLES):
+            digest.update(
+                os.pread(file.fileno(), _SAMPLE_BYTES, stamp.size * index // _NUM_SAMPLES)
+            )
+    return digest.hexdigest()
 
 
 def read_digests(folder: Path) -> dict[str, str]:
