@@ -1,6 +1,7 @@
 """A prefix that has left memory comes back from disk, with the same bits or not at all."""
 
 import functools
+import os
 import shutil
 import time
 from contextlib import closing, contextmanager
@@ -8,15 +9,18 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.engine.disk_cache import key
+from ebbtide.engine.disk_cache import clearing, key
 from ebbtide.kv_cache import disk_tier
 from ebbtide.memory.disk_store import DiskStore, ReadProgress
 from ebbtide.platform.build import code_digest
+from ebbtide.weights.content import Stamp
 from tests.checkpoints import write_checkpoint
 from tests.engine.hosting import Driver
 from tests.families import save_family
 from tests.kv_cache.on_disk import PATIENCE, segments
 from tests.mtp_heads import save_with_head
+from tests.server.servers import wait_until
+from tests.weights.replacing import overwrite
 
 PROMPT = list(range(5, 106))
 CACHED = 96
@@ -99,6 +103,55 @@ def test_other_weights_under_the_same_name_are_a_miss_and_a_copy_of_the_same_a_h
     assert ask_once(model, **kept) == (CACHED, first)
 
 
+@pytest.fixture
+def twins(tmp_path):
+    """Two models that differ only in their weights' values."""
+    folders = tmp_path / "model", tmp_path / "other"
+    for seed, folder in enumerate(folders):
+        write_checkpoint(folder, seed=seed)
+    return folders
+
+
+def test_other_weights_with_the_same_stamp_are_a_miss(twins, tmp_path, monkeypatch):
+    """As on read-only images whose file times are all zero."""
+    monkeypatch.setattr(Stamp, "of", lambda status: Stamp(1, 1, status.st_size, 0, 0))
+    kept = {"served_model_name": "a", "prefix_cache_dir": tmp_path / "cache"}
+    assert [ask_once(model, **kept)[0] for model in (*twins, twins[0])] == [0, 0, CACHED]
+
+
+def test_weights_that_are_replaced_between_finding_and_reading_get_no_old_prefix(twins, tmp_path):
+    model, other = twins
+    with closing((driver := Driver(model, prefix_cache_dir=tmp_path / "cache")).host) as host:
+        driver.add("a", 100, 5)
+        driver.run()
+        host.sleep()
+        host.remove_model("a")
+        host.wake_up()
+        overwrite(model / "model.safetensors", other / "model.safetensors")
+        host.add_model("a", driver.settings, driver.files)
+        again = driver.add("a", 100, 5)
+        driver.run()
+        assert driver.cached[again] == 0
+        host.reset_prefix_cache()
+        host.sleep()
+        assert segments(tmp_path / "cache") == []
+
+
+def test_the_file_of_a_replaced_or_closed_model_is_given_back(twins, tmp_path):
+    def open_files():
+        links = (os.path.realpath(each.path) for each in os.scandir("/proc/self/fd"))
+        return sum(link.startswith(str(tmp_path)) and link.endswith("(deleted)") for link in links)
+
+    model, other = twins
+    with LLM(model, swap_dir=tmp_path, **SMALL) as llm:
+        ask(llm)
+        llm.sleep()
+        overwrite(model / "model.safetensors", other / "model.safetensors")
+        llm.wake_up()
+        wait_until(lambda: open_files() == 1, "the file to be closed")
+    wait_until(lambda: open_files() == 0, "the file to be closed")
+
+
 def test_whatever_changes_the_bits_changes_the_key(tiny_llama, tmp_path, monkeypatch):
     cached_with = functools.partial(ask_once, tiny_llama, prefix_cache_dir=tmp_path)
     changes = [
@@ -139,6 +192,19 @@ def test_a_reset_clears_the_disk_too(tiny_llama, tmp_path, in_folder):
         llm.reset_prefix_cache()
         empty_memory(llm)
         assert (segments(tmp_path), ask(llm)[0]) == ([], 0)
+
+
+def test_a_reset_on_a_slow_disk_holds_up_no_step(tiny_llama, monkeypatch):
+    monkeypatch.setattr(clearing, "_MOST_SECONDS", PATIENCE)
+    with closing((driver := Driver(tiny_llama, serving=True)).host) as host:
+        with monkeypatch.context() as patch:
+            patch.setattr(DiskStore, "flush", lambda _, seconds: time.sleep(seconds))
+            reset = host.reset_prefix_cache()
+            request = driver.add("a", 100, 5)
+            driver.run(until=lambda: request in driver.reasons)
+            assert not reset.done()
+        driver.run()
+        assert reset.result() is True
 
 
 def test_no_disk_space_turns_the_tier_off_and_a_folder_then_gets_a_notice(
@@ -197,6 +263,21 @@ def test_a_read_holds_up_no_other_request_and_those_that_share_it_read_once(paus
     assert [paused.tokens[each] for each in waiting] == [paused.tokens[paused.first]] * 2
     assert [paused.cached[each] for each in waiting] == [CACHED] * 2
     assert paused.model().engine.disk_hits == CACHED
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_read_that_begins_with_it(paused, monkeypatch):
+    progress = DiskStore.progress
+
+    def hang_the_first(store, read, **options):
+        return progress(store, read, **options) if read else ReadProgress(False, 0, 0)
+
+    monkeypatch.setattr(DiskStore, "progress", hang_the_first)
+    long, short = paused.add("a", 100, 5), paused.add("a", 20, 5)
+    paused.run(until=lambda: short in paused.reasons, most_steps=5000)
+    assert (paused.cached[short], long in paused.cached) == (16, False)
+    monkeypatch.setattr(DiskStore, "progress", progress)
+    paused.run()
+    assert (paused.cached[long], paused.tokens[long]) == (CACHED, paused.tokens[paused.first])
 
 
 def test_a_disk_that_hangs_is_given_up_on_and_the_prompt_is_computed(paused, monkeypatch):

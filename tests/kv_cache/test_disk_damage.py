@@ -141,6 +141,7 @@ def test_another_users_files_are_neither_read_nor_deleted(tmp_path):
     with Rig(tmp_path) as rig:
         assert rig.hit_of(PROMPTS[0]) == 0
         rig.blocks.reset_prefix_cache()
+        assert rig.store.flush(PATIENCE)
     assert path.exists()
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Self
 
 from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.disk_cache.clearing import awaiting_deletion
 from ebbtide.engine.hosting import housekeeping
 from ebbtide.engine.hosting.background import (
     Background,
@@ -90,6 +91,7 @@ class EngineCore:
         self._background = Background(self._interactive and not backend.hardware.has_trial_run)
         self._loads = Lane(self._background)  # and all else that changes the models or the plan
         self._adapter_checks = Lane(self._background)
+        self._deletions = Lane(self._background)
         sharing = self.budget.sharing
         self._reloader = Reloader(self._rebuilding, self._loading_if_it_fits, sharing)
         self._dispatcher = Dispatcher(sharing, models, self._reloader.loading, self._loads)
@@ -296,11 +298,11 @@ class EngineCore:
             },
         )
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self) -> Eventually[bool]:
         """Always succeeds: running requests keep their blocks, and add nothing to the cache."""
         for model in self._models.values():
             model.engine.reset_prefix_cache()
-        return True
+        return self._deletions.start(awaiting_deletion(self._models.values()))
 
     def start_profile(self, prefix: str | None = None) -> None:
         if self.profiler is not None:

@@ -81,10 +81,10 @@ class DraftingBlockManager(BlockManager):
         super().drop_cached()
         self.draft.drop_cached()
 
-    def flush(self, seconds: float) -> None:
+    def flush(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        super().flush(seconds)
-        self.draft.flush(max(deadline - time.monotonic(), 0.0))
+        is_done = super().flush(seconds)
+        return self.draft.flush(max(deadline - time.monotonic(), 0.0)) and is_done
 
     def release_rows(self, slots: Iterable[int]) -> None:
         slots = list(slots)

@@ -46,7 +46,6 @@ BlockHashes: TypeAlias = _blocks.BlockHashes
 
 # Bounds on the tokens between two checkpoints along a prompt.
 _LEAST_INTERVAL, _MOST_INTERVAL = 256, 4096
-_CLEAR_SECONDS = 2.0  # a disk that takes longer to delete the prefixes goes on in the background
 
 
 @dataclass(frozen=True, slots=True)
@@ -314,20 +313,18 @@ class BlockManager:
         ticket.places.clear()
 
     def reset_prefix_cache(self) -> None:
-        """`drop_cached`, and the disk tier is emptied too."""
+        """`drop_cached`, and the disk tier finds nothing any more. `flush` awaits the deletion."""
         self._native.drop_cached()
         if self.disk is not None:
             self.disk.store.clear()
-            self.disk.store.flush(_CLEAR_SECONDS)
 
     def drop_cached(self) -> None:
         """Forgets the prefixes in memory. Open and swapped sequences go on, but add no more."""
         self._native.drop_cached()
 
-    def flush(self, seconds: float) -> None:
-        """Waits until the disk tier has all that is cached, but no longer than that."""
-        if self.disk is not None:
-            self.disk.store.flush(seconds)
+    def flush(self, seconds: float) -> bool:
+        """Waits at most that long for the disk tier's writes and deletions. Returns if they end."""
+        return self.disk is None or self.disk.store.flush(seconds)
 
     def disk_stats(self) -> DiskStats | None:
         return None if self.disk is None else self.disk.stats()
