@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from itertools import pairwise
@@ -18,6 +19,7 @@ from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.backends.interface import StepShape
 from ebbtide.cli import main
 from ebbtide.config.model import ModelSettings
+from ebbtide.distributed import ray_ranks
 from ebbtide.distributed.member import identity_of
 from ebbtide.distributed.sharding import check_heads, cut, shard_model
 from ebbtide.models.build import build_model, fetch_model
@@ -143,3 +145,12 @@ def test_a_bound_thread_gets_its_own_settings_back():
         assert policy is None or maps.read_text().split()[1] in ("prefer:0", policy)
     assert os.sched_getaffinity(0) == before
     assert policy is None or maps.read_text().split()[1] == policy
+
+
+def test_a_rank_on_ray_is_not_held_to_the_one_cpu_that_its_actor_reserves(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as Ray does
+    inherited = []
+    monkeypatch.setattr(ray_ranks, "spawn_rank", lambda *_: inherited.append(dict(os.environ)))
+    with socket.create_server(("127.0.0.1", 0)) as leader:
+        ray_ranks._Keeper().start(1, leader.getsockname(), b"token", {})
+    assert "OMP_NUM_THREADS" not in inherited[0]

@@ -1,6 +1,8 @@
 """Threads are counted and placed for machines that `machines.py` describes."""
 
+import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -160,7 +162,7 @@ def test_listed_cpus_get_a_thread_each_by_node(layout_on):
 
 @pytest.mark.parametrize(
     ("binding", "num_ranks", "cause"),
-    [("0-40", 1, "CPUs 32-40, which this process may not use"), ("0-3", 2, "for 2 ranks")],
+    [("0-40", 1, "CPUs 32-40, which this process may not use"), ("0-3", 2, "1 of the 2 ranks")],
 )
 def test_a_list_that_cannot_be_followed_is_refused(layout_on, binding, num_ranks, cause):
     with pytest.raises(SettingsError, match=cause):
@@ -195,6 +197,35 @@ def test_a_wrong_variable_is_named(layout_on, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(SettingsError, match=variable):
         layout_on(TWO_SOCKETS)
+
+
+def test_a_sys_that_only_root_may_read_is_no_error(tmp_path, monkeypatch):
+    host = TWO_SOCKETS.install(tmp_path, monkeypatch)
+
+    def refusing(call):
+        def refuse(path, *arguments, **keywords):
+            if "/sys/" in str(path):
+                raise PermissionError(path)
+            return call(path, *arguments, **keywords)
+
+        return refuse
+
+    with monkeypatch.context() as patch:
+        for owner, name in ((os, "stat"), (os, "scandir"), (Path, "open")):
+            patch.setattr(owner, name, refusing(getattr(owner, name)))
+        layout = choose_layout(host, None, "auto", Role())
+    assert (layout.num_threads, layout.cpus) == (32, [])
+
+
+def test_a_memory_policy_that_was_there_is_kept():
+    def policy():
+        return Path("/proc/thread-self/numa_maps").read_text().split()[1]
+
+    with Placement(nodes=frozenset({0, 1})).bound():  # as numactl --interleave does
+        if not os.path.exists("/proc/thread-self/numa_maps") or "interleave" not in policy():
+            pytest.skip("memory policies cannot be set here")
+        with Placement(nodes=frozenset({0})).bound():
+            assert "interleave" in policy()
 
 
 @given(st.sets(st.integers(0, 40), min_size=1))

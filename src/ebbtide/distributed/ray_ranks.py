@@ -17,6 +17,7 @@ from ebbtide.distributed.messages import LOOPBACK, Seat
 from ebbtide.distributed.processes import spawn_rank
 from ebbtide.distributed.ray_session import ray_session
 from ebbtide.platform.children import Child, cause_of_death
+from ebbtide.platform.thread_layout import THREADS_VARIABLE
 from ebbtide.types.errors import SettingsError
 from ebbtide.version import __version__
 
@@ -27,7 +28,7 @@ _CAUSE_SECONDS = 1.5
 _SILENCE_SECONDS = 5  # after which a machine that does not answer counts as lost
 _TOKEN_BYTES = 32
 # Variables that go to the ranks, where their own nodes do not set them.
-_SHARED_PREFIXES = ("EBBTIDE_", "HF_", "NCCL_", "TORCH_NCCL_", "VLLM_CPU_")
+_SHARED_PREFIXES = ("EBBTIDE_", "HF_", "NCCL_", "TORCH_NCCL_", "VLLM_CPU_", THREADS_VARIABLE)
 
 
 class _Place(NamedTuple):
@@ -50,6 +51,8 @@ class _Keeper:
     def start(
         self, rank: int, leader: tuple[str, int], token: bytes, variables: Mapping[str, str]
     ) -> None:
+        # Ray sets it to the CPUs that this actor reserves, which by default is one.
+        os.environ.pop(THREADS_VARIABLE, None)
         with socket.create_connection(leader, _CONNECT_SECONDS) as sock:
             _prepare(sock)
             sock.sendall(token)

@@ -92,7 +92,7 @@ def _allocating_on(nodes: frozenset[int]) -> Iterator[None]:
     for node in nodes:
         wanted[node // 64] |= 1 << node % 64
     _libc.syscall(get_policy, ctypes.byref(mode), before, size, nothing, nothing)
-    if mode.value == _DEFAULT_POLICY or len(nodes) == 1:  # or it is the user's, from numactl
+    if mode.value == _DEFAULT_POLICY:  # any other is from numactl, or from an outer `bound`
         _libc.syscall(set_policy, _PREFERRED if len(nodes) == 1 else _INTERLEAVE, wanted, size)
     try:
         yield

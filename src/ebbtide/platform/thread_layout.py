@@ -21,7 +21,7 @@ from ebbtide.types.errors import SettingsError
 AUTO, NO_BINDING = "auto", "nobind"
 MAX_THREADS = 1024
 RESERVED_VARIABLE = "VLLM_CPU_NUM_OF_RESERVED_CPU"
-_THREADS_VARIABLE = "OMP_NUM_THREADS"
+THREADS_VARIABLE = "OMP_NUM_THREADS"
 
 # From here on a core is at most 6% of the arithmetic, and next to none of the bandwidth.
 _LEAST_CORES_TO_SPARE_ONE = 16
@@ -93,8 +93,8 @@ def cores_to_spare(num_cores: int, role: Role) -> int:
 
 
 def _count(host: HostLimits, cores: Sequence[Core], binding: str, role: Role) -> tuple[int, str]:
-    if binding == NO_BINDING and (wanted := _number_in(_THREADS_VARIABLE, least=1)):
-        return wanted, f"from ${_THREADS_VARIABLE}"
+    if binding == NO_BINDING and (wanted := _number_in(THREADS_VARIABLE, least=1)):
+        return wanted, f"from ${THREADS_VARIABLE}"
     quota = host.cpu_quota()
     usable = threads_within(len(cores), quota)
     reason = f"one for each physical core that may be used ({_describe(host, cores)})"
@@ -175,8 +175,8 @@ def _listed(
     """One thread on each CPU, as in vLLM. Another number of threads shares them."""
     if len(lists) < role.num_ranks:
         raise SettingsError(
-            f"the CPU binding has {len(lists)} list of CPUs for {role.num_ranks} ranks on this "
-            "machine. Give one for each, as in 0-31|32-63."
+            f"the CPU binding has a list of CPUs for {len(lists)} of the {role.num_ranks} ranks on "
+            "this machine. Give one for each, as in 0-31|32-63."
         )
     listed = lists[role.rank]
     with Placement(frozenset(listed)).bound():  # isolated CPUs are allowed only to those who ask

@@ -1,6 +1,7 @@
 """The machine's physical cores as /sys describes them: their hyper-threads, kinds and nodes."""
 
 import enum
+import glob
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -50,9 +51,12 @@ def _folder(devices: Path, cpu: int) -> Path:
 
 def _nodes_by_cpu(devices: Path) -> dict[int, int]:
     """Some firmware lists every CPU under every node, which makes them all one here."""
-    folders = devices.glob("system/node/node[0-9]*")
-    nodes = sorted(((int(each.name[4:]), each) for each in folders), reverse=True)
-    return {cpu: node for node, folder in nodes for cpu in read_list(folder / "cpulist")}
+    folder = devices / "system/node"
+    names = glob.glob(
+        "node[0-9]*", root_dir=folder
+    )  # `Path.glob` raises if only root may read /sys
+    nodes = sorted((int(name.removeprefix("node")) for name in names), reverse=True)
+    return {cpu: node for node in nodes for cpu in read_list(folder / f"node{node}/cpulist")}
 
 
 def _kinds(devices: Path, cpus: list[int]) -> dict[int, CoreKind]:

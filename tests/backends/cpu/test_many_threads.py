@@ -6,11 +6,14 @@ import json
 import numpy as np
 import pytest
 
+from ebbtide import LLM
+from ebbtide.backends.cpu import threads
 from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
+from ebbtide.types.errors import SettingsError
 from ebbtide.types.step import SamplerSpec
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import write_checkpoint
@@ -72,7 +75,21 @@ def test_a_hybrid_with_experts_answers_alike_on_any_number_of_threads(tmp_path, 
     )
 
 
-@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_1])
+def test_float16_answers_alike_on_any_number_of_threads(tmp_path):
+    write_checkpoint(tmp_path, **WIDE, num_hidden_layers=1, dtype="float16")
+    check_thread_counts(ModelSettings(str(tmp_path), dtype="float16"))
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_1, Type.Q2_K, Type.Q3_K, Type.IQ4_XS])
 def test_stored_groups_answer_alike_on_any_number_of_threads(tmp_path, kind):
     path = convert(write_checkpoint(tmp_path, **WIDE), tmp_path / "model.gguf", kind)
     check_thread_counts(ModelSettings(str(path)))
+
+
+def test_threads_that_the_system_refuses_get_an_error_with_the_remedy(tiny_llama, monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("Resource temporarily unavailable")
+
+    monkeypatch.setattr(threads, "ThreadPool", refuse)
+    with pytest.raises(SettingsError, match=r"refuses to start 900 threads .* Lower --num-threads"):
+        LLM(tiny_llama, device="cpu", num_threads=900)
