@@ -1,12 +1,13 @@
 """`ebbtide bench scaling`: its simulation on cases worked out by hand, and the command."""
 
 import json
+import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ebbtide.bench.offline import limits, scaling
+from ebbtide.bench.offline import limits
 from ebbtide.bench.offline.replay import Machine, makespan, replay, typical_trace
 from ebbtide.bench.offline.roofline import model_cost
 from ebbtide.cli.commands import run_command
@@ -14,10 +15,14 @@ from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model, fetch_model
 from ebbtide.types.step import TracedJob
 
+# Its step has 16 TB of KV.
+HUGE = '{"num_hidden_layers":500,"head_dim":256,"max_position_embeddings":20000}'
+
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr(scaling, "default_num_threads", lambda: 2)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setattr(limits, "_BUFFER_BYTES", 8 << 20)
 
 
@@ -72,6 +77,17 @@ def test_threads_beyond_the_cores_are_only_simulated(points, tmp_path, capsys):
     assert "2 threads" in capsys.readouterr().out
 
 
+def test_threads_beyond_a_list_of_cpus_are_not_measured(points, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", str(min(os.sched_getaffinity(0))))
+    assert [len(each["measured"]) for each in points("--num-threads 1 2").values()] == [2, 0]
+
+
+def test_a_result_has_its_number_types(points, tmp_path):
+    points("--num-threads 1 --dtype half --kv-cache-dtype int8")
+    saved = json.loads((tmp_path / "scaling.json").read_text())
+    assert (saved["dtype"], saved["kv_cache_dtype"]) == ("float16", "int8")
+
+
 def test_a_slow_memory_takes_as_long_as_the_models_weights_do(points, tiny_llama):
     settings = ModelSettings(str(tiny_llama))
     cost = model_cost(build_model(fetch_model(settings), settings))
@@ -84,7 +100,11 @@ def test_a_slow_memory_takes_as_long_as_the_models_weights_do(points, tiny_llama
 
 @pytest.mark.parametrize(
     ("flags", "complaint"),
-    [("--context 1024", "Lower --context"), ("--num-threads 2 --bandwidth 9", "does nothing")],
+    [
+        ("--context 1024", "Lower --context"),
+        ("--num-threads 2 --bandwidth 9", "does nothing"),
+        (f"--context 16384 --batch-size 1024 --hf-overrides {HUGE}", "does not fit"),
+    ],
 )
 def test_what_cannot_be_measured_is_refused(tiny_llama, capsys, flags, complaint):
     assert run_command(["bench", "scaling", str(tiny_llama), *flags.split()]) == 2

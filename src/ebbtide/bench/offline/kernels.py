@@ -11,6 +11,7 @@ from statistics import median
 import numpy as np
 
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
+from ebbtide.backends.cpu.threads import engine_num_threads
 from ebbtide.bench import options
 from ebbtide.bench.offline import timed_steps
 from ebbtide.bench.offline.limits import Limits, describe, measure_limits
@@ -18,7 +19,6 @@ from ebbtide.bench.offline.roofline import ModelCost, model_cost
 from ebbtide.bench.report.results import check_outputs, write_result
 from ebbtide.bench.report.text import table
 from ebbtide.config.model import ModelSettings
-from ebbtide.platform.system import default_num_threads
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.step import SamplerSpec
 from ebbtide.weights.read_files import files_of_model
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         for size in args.decode
     }
     steps |= {f"prefill {size}": [Chunk(0, 0, size)] for size in prefills}
-    num_threads = args.num_threads or default_num_threads()
+    num_threads = args.num_threads or engine_num_threads()
     limits = measure_limits(num_threads)
 
     max_tokens, max_slots = max([1, *args.decode, *prefills]), max([1, *args.decode])
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     result = {
         "model_id": args.model,
         "quantization": args.quantization,
-        "kv_cache_dtype": next((each.dtype for each in model.kv_specs), "auto"),
+        **timed_steps.number_types(model),
         "limits": asdict(limits),
         "seconds": seconds,
         "least_seconds": roofline,

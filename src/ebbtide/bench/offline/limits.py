@@ -10,11 +10,11 @@ from typing import Self
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.isa import allowed_kernels, choose_kernels
 from ebbtide.backends.cpu.node_pages import Extent
-from ebbtide.backends.cpu.threads import ThreadPool, Threads
+from ebbtide.backends.cpu.threads import ThreadPool, Threads, engine_num_threads
 from ebbtide.bench import options
 from ebbtide.bench.report.results import check_outputs, cpu_name, write_result
 from ebbtide.config.cpu import CpuSettings
-from ebbtide.platform.system import HostLimits, default_num_threads
+from ebbtide.platform.system import HostLimits
 
 _BUFFER_BYTES = 2 << 30  # far beyond any cache
 _MAX_STREAMS = 8
@@ -102,7 +102,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_outputs([args.output_json])
-    num_threads = args.num_threads or default_num_threads()
+    num_threads = args.num_threads or engine_num_threads()
     instruction_set = choose_kernels().name
     repeats = [measure_limits(num_threads) for _ in range(args.repeats)]
     limits = Limits.best_of(repeats)

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from statistics import median
 
 from ebbtide.backends.cpu.standalone import Chunk, Standalone
+from ebbtide.backends.cpu.threads import engine_num_threads
 from ebbtide.bench import options
 from ebbtide.bench.offline import timed_steps
 from ebbtide.bench.offline.limits import MemoryProbe
@@ -20,7 +21,6 @@ from ebbtide.bench.offline.replay import Machine, default_barrier_seconds, repla
 from ebbtide.bench.report.results import check_outputs, cpu_name, write_result
 from ebbtide.bench.report.text import table
 from ebbtide.ops import Model
-from ebbtide.platform.system import default_num_threads
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.step import StepBatch
 from ebbtide.weights.read_files import files_of_model
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
             f"a step would reach token {args.context + 1:,}, and the context of {args.model} is "
             f"{model.max_position_embeddings:,}. Lower --context."
         )
-    cores = default_num_threads()
+    cores = engine_num_threads()
     counts = sorted(set(args.num_threads or (*_DEFAULT_THREADS, cores)))
     if counts[-1] <= cores:
         options.refuse_unused(args, "bandwidth", f"up to the {cores} threads that are measured")
@@ -100,6 +100,7 @@ def run(args: argparse.Namespace) -> int:
     result = {
         "model_id": args.model,
         "instruction_set": instruction_set,
+        **timed_steps.number_types(model),
         **{name: getattr(args, name) for name in names},
         "points": [asdict(point) | {"busy_share": point.busy_share} for point in points],
     }

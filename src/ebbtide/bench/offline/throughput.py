@@ -133,7 +133,7 @@ def _time_batch(
 def _compare_with_limit(
     bench: OfflineBench, lengths: Lengths, choices: int, seconds: float
 ) -> dict[str, float]:
-    threads = bench.settings.cpu.num_threads or default_num_threads()
+    threads = bench.llm.settings["num_threads"] or default_num_threads()
     limits = measure_limits(threads)
     cost = model_cost(bench.model, bench.settings.model.rounding)
     int8_ops, int4_ops = limits.int8_ops, limits.int4_ops

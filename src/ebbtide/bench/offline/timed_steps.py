@@ -7,14 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from ebbtide.backends.cpu.runner import StepShape
+from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.standalone import Standalone
+from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.bench import options
 from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.parsing.arguments import add_keyword_flag
 from ebbtide.models.build import build_model, fetch_model
 from ebbtide.ops import Model
+from ebbtide.platform.system import HostLimits
+from ebbtide.types.cache import RecurrentStateSpec
+from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import format_bytes
 from ebbtide.types.step import SamplerSpec, Span
 from ebbtide.weights.files import locate_model
 
@@ -50,6 +55,12 @@ def build(args: argparse.Namespace) -> Model:
     return build_model(files, replace(settings, load_format="dummy"))
 
 
+def number_types(model: Model) -> dict[str, str]:
+    """For a saved result."""
+    kv_cache_dtype = next((each.dtype for each in model.kv_specs), "auto")
+    return {"dtype": model.dtype, "kv_cache_dtype": kv_cache_dtype}
+
+
 def sampler_of(args: argparse.Namespace) -> SamplerSpec:
     return _SAMPLED if args.sample else _GREEDY
 
@@ -65,11 +76,29 @@ def make_rig(
     """Its sequences are random tokens, so that the experts vary."""
     shape = StepShape(max_tokens, max_slots, _BLOCK_SIZE, max_top_logprobs=0)
     rounding = ModelSettings(quantization=args.quantization).rounding
+    _check_room(CpuRunner(model, ThreadPool(1), shape, rounding), max_slots, args.context)
     rig = Standalone(model, num_threads, shape, context, rounding)
     tokens = rig.tables.tokens
     tokens[:] = np.random.default_rng(0).integers(model.vocab_size, size=tokens.shape)
     back_contexts(rig, args.context)
     return rig
+
+
+def _check_room(runner: CpuRunner, num_slots: int, context: int) -> None:
+    """No memory limit holds a rig, so the kernel would end this process, or another."""
+    num_blocks = context // _BLOCK_SIZE + 1
+    cache = num_slots * sum(
+        block_bytes * (1 if isinstance(spec, RecurrentStateSpec) else num_blocks)
+        for spec, block_bytes in zip(runner.cache_specs, runner.block_bytes, strict=True)
+    )
+    available = HostLimits().memory().available
+    if runner.weight_bytes + sum(runner.scratch_bytes.values()) + cache > available:
+        raise SettingsError(
+            f"the step does not fit in the {format_bytes(available)} that are available: its "
+            f"weights take {format_bytes(runner.weight_bytes)} and its KV cache "
+            f"{format_bytes(cache)}. Use fewer sequences, a lower --context, or fewer layers with "
+            "--hf-overrides."
+        )
 
 
 def back_contexts(rig: Standalone, context: int) -> None:

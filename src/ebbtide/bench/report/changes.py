@@ -21,7 +21,7 @@ _WORKLOAD_KEYS = """
 """.split()  # noqa: SIM905
 _SETUP_KEYS = """
     ebbtide_version model_id model reference_model_id tokenizer_id quantization kv_cache_dtype
-    hf_overrides instruction_set num_threads text settings server arguments machine
+    dtype hf_overrides instruction_set num_threads text settings server arguments machine
 """.split()  # noqa: SIM905
 # These say where a result went, or repeat a key above.
 _IDLE_ARGUMENTS = """
