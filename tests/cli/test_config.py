@@ -242,3 +242,8 @@ def test_it_says_how_threads_are_placed_and_why(config, model, tmp_path, monkeyp
 def test_a_wrong_variable_of_vllms_is_named(config, model, monkeypatch, variable):
     monkeypatch.setenv(variable, "4G")
     assert f"${variable} is '4G'" in config(f"{model} {LIMIT}", status=2)
+
+
+def test_a_cache_that_does_not_fit_names_the_variable_that_set_it(config, model, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "40")
+    assert "from $VLLM_CPU_KVCACHE_SPACE" in config(f"{model} {LIMIT}", status=2)

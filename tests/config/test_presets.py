@@ -19,11 +19,11 @@ from tests.config.command_line import serve_settings
 
 
 def cpu(instruction_set, num_threads):
-    return CpuHardware(arithmetic=instruction_set, num_threads=num_threads).machine
+    return CpuHardware(arithmetic=instruction_set, num_threads=num_threads).machine()
 
 
 def gpu(num_bytes):
-    return GpuHardware(name="GPU", total=num_bytes, available=num_bytes, runtime=0).machine
+    return GpuHardware(name="GPU", total=num_bytes, available=num_bytes, runtime=0).machine()
 
 
 PRESETS = ("latency", "throughput", "offline")

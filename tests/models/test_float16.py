@@ -9,6 +9,8 @@ from gguf import GGMLQuantizationType as Type
 
 from ebbtide import LLM, SamplingParams
 from ebbtide._kernels import supported_kernels
+from ebbtide.backends.cpu.backend import CpuHardware
+from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.engine.resolution import dry_run
@@ -115,6 +117,19 @@ def test_a_draft_model_changes_no_token(llama):
 @pytest.mark.parametrize("cache", ["bfloat16", "int8"])
 def test_the_kv_cache_may_have_another_type(llama, cache):
     assert error_of(*llama) < error_of(*llama, kv_cache_dtype=cache) < 0.1
+
+
+def test_the_kv_cache_alone_may_be_float16(llama, tmp_path):
+    assert run_in_chunks(llama[0], kv_cache_dtype="float16") == run_in_chunks(llama[0])
+    model = load_reference(write_checkpoint(tmp_path))
+    assert error_of(tmp_path, model, kv_cache_dtype="float16") < error_of(tmp_path, model) / 2
+
+
+def test_steps_are_sized_by_the_speed_of_the_kernels_that_run_it():
+    def speeds(name, has_float16):
+        return CpuHardware(arithmetic=name, num_threads=8).machine(has_float16)
+
+    assert speeds("amx", True) == speeds(choose_kernels(True).name, False) != speeds("amx", False)
 
 
 def test_weights_and_activations_outside_the_range_of_float16_lose_nothing(tmp_path):

@@ -120,9 +120,9 @@ class Hardware(ABC):
     arithmetic: str  # names how it rounds; ranks that differ in it might choose different experts
     ranks: RankCount = field(default_factory=RankCount)
 
-    @property
     @abstractmethod
-    def machine(self) -> Machine: ...
+    def machine(self, has_float16: bool = False) -> Machine:
+        """Its nominal speeds, for a model with or without that type."""
 
     @property
     @abstractmethod

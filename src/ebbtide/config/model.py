@@ -48,7 +48,7 @@ def parse_quantization(value: Any) -> Quantization | QuantizationMethod | None:
 
 def _parse_kv_cache_dtype(value: Any) -> str:
     word = str(value).strip().lower()
-    if word in ("auto", "bfloat16", "int8"):
+    if word in ("auto", "bfloat16", "float16", "int8"):
         return word
     if word == "int8_per_token_head":  # vLLM's name for it
         return "int8"
@@ -59,7 +59,7 @@ def _parse_kv_cache_dtype(value: Any) -> str:
             word,
         )
         return "int8"
-    raise ValueError("must be auto, bfloat16, int8 or fp8")
+    raise ValueError("must be auto, bfloat16, float16, int8 or fp8")
 
 
 def _parse_max_model_len(value: Any) -> int | None:
@@ -124,7 +124,7 @@ class ModelSettings:
         "Where weights that took over 3 s of work to quantize are kept for the next start, or "
         "`off`. Default: ~/.cache/ebbtide.",
     )
-    kv_cache_dtype: Literal["auto", "bfloat16", "int8"] = setting(
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "int8"] = setting(
         "auto",
         "`int8` keeps the KV cache in 8 bits, with a scale for each token and head: nearly twice "
         "the tokens fit, and nearly exactly. vLLM's `fp8` gives it too. Otherwise it has 16 bits.",

@@ -99,7 +99,8 @@ class DraftLoader:
         """`blocks` and `kv` are the draft's own."""
         model, settings, hardware = self._model, self._settings, self._backend.hardware
         origin = KvOrigin(model, self.files, settings.model, hardware, settings.cache.block_size)
-        times = StepTimes(nominal_costs(model, needs.draft_weights, hardware.machine))
+        machine = hardware.machine(model.has_float16)
+        times = StepTimes(nominal_costs(model, needs.draft_weights, machine))
         attach_disk(blocks, kv.disk, origin, times)
 
     def drafter(
@@ -117,7 +118,8 @@ class DraftLoader:
         self.runner.set_known_tokens(np.ones(self._target_vocab_size, np.bool_))
         catch_up = None
         if scheduler.bounds_step_time:
-            costs = nominal_costs(model, needs.draft_weights, self._backend.hardware.machine)
+            machine = self._backend.hardware.machine(model.has_float16)
+            costs = nominal_costs(model, needs.draft_weights, machine)
             catch_up = CatchUp(StepTimes(costs), scheduler.target_step_seconds or 0)
         return ModelDrafter(self.runner, blocks, shape, speculation.max_draft, catch_up=catch_up)
 

@@ -159,7 +159,9 @@ class ModelLoader:
         asked = self.settings.model.max_model_len
         context = asked or self.model.max_position_embeddings
         formats = self.backend.hardware.smaller_formats
-        return Candidate(self.size, context, bool(asked), formats, self._in_format)
+        cap = self.choices.get("kv_cache_memory_bytes")
+        cap_reason = cap.reason if cap else ""
+        return Candidate(self.size, context, bool(asked), formats, self._in_format, cap_reason)
 
     def _in_format(self, setting: str, number_format: str) -> Sizer:
         variant = copy.copy(self)
@@ -259,7 +261,8 @@ class ModelLoader:
         )
         resolved = ResolvedModel(final, limits, self._named_adapters)
         own_bytes, hardware = needs.weights - needs.draft_weights, self.backend.hardware
-        step_times = StepTimes(nominal_costs(self.model, own_bytes, hardware.machine))
+        machine = hardware.machine(self.model.has_float16)
+        step_times = StepTimes(nominal_costs(self.model, own_bytes, machine))
         origin = KvOrigin(self.model, self._files, settings.model, hardware, cache.block_size)
         attach_disk(blocks, kv.disk, origin, step_times)
         engine = Engine(

@@ -100,7 +100,7 @@ def _apply_preset(loader: ModelLoader, plan: MemoryPlan) -> None:
     alone = replace(plan, models=(needs,), serving=True)
     room = Room(needs.tokens_in(max(alone.kv_bytes, 0)), 1 + max(alone.step_growth(needs), 0))
     weight_bytes = needs.weights - needs.draft_weights
-    machine = loader.backend.hardware.machine
+    machine = loader.backend.hardware.machine(loader.model.has_float16)
     costs = Costs.of(machine, weight_bytes, *count_weights(loader.model.ops))
     choices = preset_choices(settings, needs.context, costs, room)
     listed = ", ".join(f"{flag_of(name)}={choice.value}" for name, choice in choices.items())

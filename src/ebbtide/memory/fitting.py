@@ -34,6 +34,7 @@ class Candidate:
     context_was_set: bool  # by the user, so that it may not be lowered
     smaller_formats: Mapping[str, Sequence[str]]  # by setting, the most exact first
     in_format: Callable[[str, str], Sizer]  # takes a setting and one of its formats
+    cap_reason: str = ""  # where the KV cache's set size comes from, if not from a flag
 
     @property
     def modest_context(self) -> int:
@@ -148,6 +149,8 @@ def _refusal(others: MemoryPlan, candidate: Candidate, longest: int) -> str:
             break
     remedies += _formats_that_fit(others, candidate)
     advice = f"It would fit with {', or with '.join(remedies)}."
+    if candidate.cap_reason:
+        advice += f" The cache's size is {candidate.cap_reason}."
     if _is_capped_too_low(model):
         return (
             f"the KV cache of {model.name} is set to "

@@ -36,6 +36,11 @@ class Model:
         return [spec for spec in self.cache_specs if not isinstance(spec, RecurrentStateSpec)]
 
     @property
+    def has_float16(self) -> bool:
+        """In its weights or in its KV cache."""
+        return "float16" in (self.dtype, *(spec.dtype for spec in self.kv_specs))
+
+    @property
     def hidden_width(self) -> int:
         """Of the float32 rows that its MTP head takes, or 0."""
         return next((op.width for op in self.mtp_ops if isinstance(op, HiddenInput)), 0)

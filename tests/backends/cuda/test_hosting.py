@@ -257,6 +257,10 @@ class TestThePlan:
         with pytest.raises(SettingsError, match="--prefix-cache-dir is not supported on a GPU"):
             hosting(prefix_cache_dir=tmp_path)
 
+    def test_the_kv_cache_has_the_type_of_the_weights(self, hosting, caplog):
+        hosting(kv_cache_dtype="float16")
+        assert "kv_cache_dtype has no effect" in caplog.text
+
     @pytest.mark.usefixtures("hosting")
     def test_float16_is_refused_for_a_family_that_overflows_it(self, tmp_path):
         gemma = save_model(reference_model("gemma2"), tmp_path)

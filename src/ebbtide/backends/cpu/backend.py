@@ -66,9 +66,9 @@ class CpuHardware(Hardware):
     count_reason: str = ""  # why so many, unless the user said
     binding_reason: str = ""  # where they run, and why
 
-    @property
-    def machine(self) -> Machine:
-        flops, integer_ops = (rate * self.num_threads for rate in _CORE_RATES[self.arithmetic])
+    def machine(self, has_float16: bool = False) -> Machine:
+        kernels = choose_kernels(has_float16).name if has_float16 else self.arithmetic
+        flops, integer_ops = (rate * self.num_threads for rate in _CORE_RATES[kernels])
         bandwidth = _CORE_BANDWIDTH * self.num_threads**_BANDWIDTH_EXPONENT
         return Machine(flops, integer_ops, bandwidth, host_seconds=300e-6)
 

@@ -3,14 +3,13 @@
 import os
 
 from ebbtide._kernels import Kernels, supported_kernels
-from ebbtide.types.arrays import Dtype
 from ebbtide.types.errors import SettingsError
 
 
-def choose_kernels(dtype: Dtype = "bfloat16") -> Kernels:
+def choose_kernels(has_float16: bool = False) -> Kernels:
     """Those that round activations to bf16 leave float16 to the best that do not."""
     chosen = allowed_kernels()[-1]
-    if dtype == "bfloat16" or chosen.takes_float16:
+    if not has_float16 or chosen.takes_float16:
         return chosen
     return [kernels for kernels in supported_kernels() if kernels.takes_float16][-1]
 

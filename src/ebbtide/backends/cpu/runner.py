@@ -65,7 +65,7 @@ class CpuRunner:
     ) -> None:
         if shape.block_size % STRIP_WIDTH:
             raise ValueError(f"block size {shape.block_size} is no multiple of {STRIP_WIDTH}")
-        self._kernels = choose_kernels(model.dtype)
+        self._kernels = choose_kernels(model.has_float16)
         self._pool = pool
         self._shape = shape
         self._model = model

@@ -45,8 +45,7 @@ class GpuHardware(Hardware):
     available: int  # all that other processes left
     runtime: int  # what this process takes of it with no model: its context and libraries
 
-    @property
-    def machine(self) -> Machine:
+    def machine(self, has_float16: bool = False) -> Machine:
         is_stacked = self.total >= _STACKED_MEMORY_BYTES
         flops, bandwidth = (500e12, 2.5e12) if is_stacked else (120e12, 7e11)
         return Machine(flops, flops, bandwidth, host_seconds=1e-3)
@@ -86,6 +85,12 @@ class GpuHardware(Hardware):
             chosen["device"] = derived("cuda", self.name)
         if settings.model.dtype == "auto":
             chosen["dtype"] = derived("bfloat16", "on a GPU, activations could overflow float16")
+        if settings.model.kv_cache_dtype not in (
+            "auto",
+            "int8",
+            settings.model.asked_dtype or "bfloat16",
+        ):
+            settings.notice("kv_cache_dtype", "on a GPU the KV cache has the type of --dtype")
         reason = f"for a GPU of {format_bytes(self.total)}"
         is_large = self.total >= _LARGE_GPU_BYTES
         num_seqs, num_tokens = _LARGE_GPU_STEP if is_large else _SMALL_GPU_STEP
