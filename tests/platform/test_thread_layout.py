@@ -199,6 +199,13 @@ def test_a_wrong_variable_is_named(layout_on, monkeypatch, variable, value):
         layout_on(TWO_SOCKETS)
 
 
+def test_lists_that_end_with_a_nul_are_read(tmp_path, monkeypatch):
+    host = TWO_SOCKETS.install(tmp_path, monkeypatch)
+    for path in tmp_path.glob("sys/devices/system/node/*/cpulist"):
+        path.write_text(path.read_text() + "\0")
+    assert choose_layout(host, None, "auto", Role()).nodes == [0] * 8 + [1] * 8
+
+
 def test_a_sys_that_only_root_may_read_is_no_error(tmp_path, monkeypatch):
     host = TWO_SOCKETS.install(tmp_path, monkeypatch)
 

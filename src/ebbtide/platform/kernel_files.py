@@ -9,7 +9,8 @@ MAX_CPUS = 8192  # Linux's own limit
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").strip()
+        # Some kernels end a list of CPUs with a NUL.
+        return path.read_text(errors="replace").rstrip("\0").strip()
     except OSError:
         return ""
 
