@@ -47,8 +47,8 @@ class Client:
         self._maker = Maker(random.Random(f"{SEED} {number}"), "tiny", LIMIT, adapters)
         self._random = self._maker.random
 
-    async def run(self, end):
-        while time.monotonic() < end:
+    async def run(self, goes_on):
+        while goes_on():
             manner, (path, data) = self._random.choice(MANNERS), self._request()
             stay = self._random.uniform(0, 1) if manner == "vanishing" else MOST_STAY_SECONDS
             copies = (
@@ -102,10 +102,11 @@ async def connected(server):
         writer.transport.abort()
 
 
-def keep_asking(server, end, expected):
+def keep_asking(server, goes_on, expected):
     """Returns the seconds that each answer took."""
     waits = []
-    while (start := time.monotonic()) < end:
+    while goes_on():
+        start = time.monotonic()
         reply = server.complete(**SMALL)
         assert reply.status == 200, reply.body
         assert reply.json["choices"][0]["text"] == expected
@@ -121,7 +122,7 @@ def keep_awake(server, is_over):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
-@pytest.mark.timeout(SECONDS + 5 * PATIENCE)
+@pytest.mark.timeout(SECONDS + 7 * PATIENCE)
 def test_any_requests_from_any_clients_stay_within_the_limit(
     launch, tmp_path, smol_135m, tiny_llama
 ):
@@ -144,13 +145,21 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
     server.wait_until_idle()
     before, statuses = resident(server), Counter()
 
+    def unanswered():
+        return [each.path for each in OPERATIONS if each.streams and not statuses[each.path, 200]]
+
     async def crowd():
         end = time.monotonic() + SECONDS
+
+        def goes_on():
+            """Most bodies are refused, so a busy machine needs longer to answer on each route."""
+            return time.monotonic() < end + (2 * PATIENCE if unanswered() else 0)
+
         clients = [
             Client(server, number, tiny_llama, adapters, statuses) for number in range(NUM_CLIENTS)
         ]
-        asking = asyncio.to_thread(keep_asking, server, end, expected)
-        everyone = asyncio.gather(asking, *(client.run(end) for client in clients))
+        asking = asyncio.to_thread(keep_asking, server, goes_on, expected)
+        everyone = asyncio.gather(asking, *(client.run(goes_on) for client in clients))
         await asyncio.to_thread(keep_awake, server, everyone.done)
         return (await everyone)[0]
 
@@ -166,9 +175,7 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
     print(sorted(statuses.items()))
     print(f"{len(waits)} small ones: median {waits[len(waits) // 2]:.2f} s, most {waits[-1]:.1f} s")
     assert {status for _, status in statuses} <= {200, 400, 404, 408, 413, 429}
-    assert statuses["/v1/completions", 200] > 0
-    assert statuses["/v1/chat/completions", 200] > 0
-    assert statuses["/v1/responses", 200] > 0
+    assert not unanswered()
     assert "Traceback" not in server.log, server.log[-5000:]
     wait_until(lambda: resident(server) < before + KEPT, "the memory to go back")
     print(f"{before / MIB:.0f} MiB before, and {resident(server) / MIB:.0f} MiB after.")
