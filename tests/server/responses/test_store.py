@@ -1,13 +1,16 @@
 """The store of responses, against a plain dict."""
 
 import asyncio
+import contextlib
 import tracemalloc
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebbtide.server.openai.responses.store import ResponseStore, StoredResponse, item_id
 from ebbtide.serving.memory.budget import RequestBudget
+from ebbtide.types.errors import InvalidRequestError, OverloadedError
 from ebbtide.types.sizes import KIB, MIB
 
 OWNERS = (None, "a", "b")
@@ -80,6 +83,36 @@ def test_a_long_conversation_is_kept_once():
             history = [(b"%d" % each).ljust(10 * KIB) for each in range(turn)]
             store.put(None, name(turn), StoredResponse([], history, []))
         assert store.get(None, name(1))
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("num_others", [0, 2])
+def test_a_large_request_is_refused_for_its_sake_only_if_a_retry_could_succeed(num_others):
+    async def scenario():
+        budget = RequestBudget.fixed(16 * MIB)
+        store = ResponseStore(budget)
+        for number in range(8):
+            store.put(None, name(number), of_size(number, 100 * KIB))
+        for _ in range(num_others):
+            budget.open().charge("request", 70 * KIB)
+        with pytest.raises(OverloadedError) if num_others else contextlib.nullcontext():
+            await budget.open().claim("request", 5 * MIB + 700 * KIB, "")
+        kept = [number for number in range(8) if store.get(None, name(number))]
+        assert kept == list(range(0 if num_others else 6, 8))
+
+    asyncio.run(scenario())
+
+
+def test_work_that_cannot_fit_beside_it_takes_nothing_and_is_not_told_to_retry():
+    async def scenario():
+        budget = RequestBudget.fixed(16 * MIB)
+        store = ResponseStore(budget)
+        store.put(None, name(0), of_size(0, 400 * KIB))
+        more = budget.most_for_work + 1
+        with pytest.raises(InvalidRequestError, match="raise --memory-limit"):
+            await budget.reserve(more, more, "")
+        assert store.get(None, name(0))
 
     asyncio.run(scenario())
 

@@ -74,6 +74,7 @@ class RequestBudget:
         self._unmeasured_bytes = 0
         self._shared: dict[Hashable, _Shared] = {}
         self._large: set[Account] = set()
+        self._lasting: set[Account] = set()
         self._waiting: dict[Account, float] = {}  # for their clients, and since when
         self._next_search = 0.0
         self._last_shortage = 0.0  # when one began or ended; what was read since may yet be refused
@@ -104,6 +105,12 @@ class RequestBudget:
         """`on_shed` must make the holder end soon. Without it the account is never shed."""
         return Account(self, on_shed)
 
+    def open_lasting(self, on_shed: Callable[[EbbtideError], None]) -> "Account":
+        """For a holder that outlasts requests. `on_shed` must make it hold less at once."""
+        account = Account(self, on_shed)
+        self._lasting.add(account)
+        return account
+
     def update(self, lease: Lease) -> None:
         self._lease.update(lease, self._in_use + _CLAIM_MARGIN + _LEAST_WORK_BYTES)
         self._measure()
@@ -116,6 +123,8 @@ class RequestBudget:
         what the same request holds already.
         """
         most = self._lease.most_when_idle - _CLAIM_MARGIN - self._spare_beside(least)
+        # Nothing lasting is shed for large work, which may come back for more until it is refused.
+        most -= self._lasting_bytes if least > _LEAST_WORK_BYTES else 0
         if own_bytes + least > most:
             raise too_large(own_bytes + least, most, advice)
         is_small = own_bytes <= _SMALL_BYTES and least <= _LEAST_WORK_BYTES
@@ -181,6 +190,10 @@ class RequestBudget:
         return self.held_bytes + self._reserved_bytes
 
     @property
+    def _lasting_bytes(self) -> int:
+        return sum(each.num_bytes for each in self._lasting)
+
+    @property
     def _left_by_accounts(self) -> int:
         return self._lease.most - _CLAIM_MARGIN - self.held_bytes
 
@@ -211,7 +224,7 @@ class RequestBudget:
         most = ceiling - int(min(self._lease.room, ceiling) * spare.value)
         if own_bytes > most:
             raise too_large(own_bytes, most, advice)
-        return self._make_room(missing, is_small=own_bytes <= _SMALL_BYTES)
+        return self._shed_lasting(missing) or self._make_room(missing, own_bytes <= _SMALL_BYTES)
 
     def _make_room(self, missing: int, is_small: bool) -> bool:
         """Large holders grow after they are let in, but not into the small ones' part."""
@@ -229,6 +242,15 @@ class RequestBudget:
         # What cannot be shed goes by itself: a trial's process, or the engine's garbage.
         self._may_ease_soon = self._may_ease_soon or self.held_bytes > target
         return self.held_bytes <= target
+
+    def _shed_lasting(self, missing: int) -> bool:
+        """Only if a retry may never help: the one large request, if any, may be the caller's."""
+        if self._lasting_bytes < missing or len(self._large - self._lasting) > 1:
+            return False
+        target = self.held_bytes - missing
+        while self.held_bytes > target:
+            max(self._lasting, key=_SIZE)._shed(self._full())
+        return True
 
     async def _wait_or_refuse(self, is_small: bool, start: float) -> None:
         has_time = time.monotonic() - start < _MOST_WAIT_SECONDS
@@ -461,6 +483,7 @@ class Account:
         freed, self.num_bytes, self._is_closed = self.num_bytes, 0, True
         self._sort_by_size()
         self.set_waiting(False)
+        self.budget._lasting.discard(self)
         if freed:
             self.budget._add(-freed)
 

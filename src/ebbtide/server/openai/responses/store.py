@@ -132,7 +132,7 @@ class ResponseStore:
 
     def _charge(self, shelf: _Shelf) -> None:
         if shelf.account is None:
-            shelf.account = self._budget.open(functools.partial(self._make_way, shelf))
+            shelf.account = self._budget.open_lasting(functools.partial(self._make_way, shelf))
         shelf.account.charge("responses", shelf.num_bytes)
 
     def _make_way(self, shelf: _Shelf, _: Exception) -> None:
