@@ -74,6 +74,11 @@ _THOUGHT = {"type": "thinking", "thinking": "Hm", "signature": "a"}
 _USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": True}}
 _RESULT = {"type": "tool_result", "tool_use_id": "1", "content": _BLOCKS, "is_error": True}
 _DOCUMENT = {"type": "document", "title": "A", "source": {"type": "text", "data": "b"}}
+_ADDITION = {
+    "type": "tool_addition",
+    "tool": {"type": "tool_definition", "definition": {"name": "f"}},
+}
+_CHANGE = {"role": "system", "content": [_ADDITION], "output_config": {"effort": "low"}}
 _TURNS = [
     {"role": "assistant", "content": [_THOUGHT, _USE]},
     {"role": "user", "content": [_RESULT, _DOCUMENT]},
@@ -83,6 +88,7 @@ MESSAGE_BODIES = (
     {"system": _BLOCKS, "messages": _TURNS[1:], "stop_sequences": ["a"], "max_tokens": 2},
     {"system": "x-anthropic-billing-header: 1", "messages": _TURNS[:2], "stream": True}
     | {"tools": [{"name": "f", "input_schema": _SCHEMA}], "tool_choice": {"type": "any"}},
+    {"system": "Be", "messages": [_TURNS[1], _CHANGE], "tool_choice": {"type": "none"}},
     {"system": "Be", "messages": _TURNS[1:2], "thinking": {"type": "adaptive"}}
     | {"output_config": {"effort": "high", "format": {"type": "json_schema", "schema": _SCHEMA}}},
 )

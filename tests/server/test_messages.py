@@ -7,6 +7,8 @@ import json
 import anthropic
 import pytest
 
+from ebbtide.server.anthropic.conversation import conversation_of
+from ebbtide.server.anthropic.requests import MessagesRequest, decode_request
 from tests.server.servers import wait_until
 
 GREEDY = {"model": "smol", "max_tokens": 12, "extra_body": {"temperature": 0}}
@@ -14,6 +16,9 @@ QUESTION = [{"role": "user", "content": "Count from one to ten."}]
 SCHEMA = {"type": "object", "properties": {"lit": {"type": "boolean"}}, "required": ["lit"]}
 SCHEMA["additionalProperties"] = False
 TOOL = {"name": "lamp", "description": "Sets the lamp.", "input_schema": SCHEMA}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+FORMAT = {"type": "json_schema", "schema": SCHEMA}
+PREFILLED = [*QUESTION, {"role": "assistant", "content": "{"}]
 
 
 @pytest.fixture
@@ -107,13 +112,79 @@ def test_a_tool_round_trip_is_cached_and_the_same_in_every_protocol(server, clie
     assert said == texts != []
 
 
+def conversation_in(body):
+    return conversation_of(decode_request(json.dumps(body).encode(), MessagesRequest))
+
+
+def count(server, *messages, **fields):
+    body = {"model": "smol", "messages": messages} | fields
+    return server.post("/v1/messages/count_tokens", body).json["input_tokens"]
+
+
+def test_a_history_goes_on_after_an_image_from_a_tool_and_after_hosted_tools(server):
+    def history(*hosted, content):
+        use = {"type": "tool_use", "id": "1", "name": "read", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": content}
+        turns = {"assistant": [*hosted, use], "user": [result]}
+        return [*QUESTION, *({"role": role, "content": each} for role, each in turns.items())]
+
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA" * 1000}}
+    hosted = [{"type": "server_tool_use"}, {"type": "web_search_tool_result"}]
+    note = "[The tool returned 'image', which is left out: you can read only text.]"
+    assert count(server, *history(*hosted, content=[image])) == count(
+        server, *history(content=note)
+    )
+    assert "Passing over 'image' in tool results" in server.log
+
+
+def test_system_messages_change_the_tools_and_can_be_cleared(server):
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": f"tool_{kind}", "tool": tool}]}
+
+    defined = change("addition", type="tool_definition", definition=TOOL)
+    removed, added = (
+        change(kind, type="tool_reference", name="lamp") for kind in ("removal", "addition")
+    )
+    plain, with_tool = count(server, *QUESTION), count(server, *QUESTION, tools=[TOOL])
+    assert count(server, *QUESTION, defined) == with_tool > plain
+    assert count(server, *QUESTION, removed, tools=[TOOL]) == plain
+    assert count(server, *QUESTION, removed, added, tools=[TOOL]) == with_tool
+
+    reminder = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+    assert count(server, *QUESTION, reminder) > plain
+    assert count(server, *QUESTION, reminder, *QUESTION) == count(server, *QUESTION * 2)
+
+
+def test_neighbouring_answers_are_one_turn_and_results_follow_their_calls():
+    uses = [[{"type": "tool_use", "id": each, "name": "f", "input": {}}] for each in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": each} for each in "ba"]
+    answers = [{"role": "assistant", "content": each} for each in ("One,", " two.", *uses)]
+    body = {"messages": [*answers, {"role": "user", "content": results}]}
+    turn, *answered = conversation_in(body).messages
+    assert [part["text"] for part in turn["content"]] == ["One, two."]
+    called = [call["id"] for call in turn["tool_calls"]]
+    assert called == [each["tool_call_id"] for each in answered] == ["a", "b"]
+
+
+def test_the_last_effort_of_a_system_message_counts():
+    efforts = [{"role": "system", "output_config": {"effort": each}} for each in ("max", "low")]
+    body = {"messages": [*QUESTION, *efforts], "output_config": {"effort": "high"}}
+    conversation = conversation_in(body)
+    assert (conversation.effort, len(conversation.messages)) == ("low", 1)
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "words"),
     [
         ({"system": "tide " * 2000}, 400, "prompt is too long: 20"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "'image'"),
         ({"messages": []}, 400, "empty"),
+        ({"messages": [{"role": "system", "content": []}]}, 400, "empty"),
+        ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
+        ({"messages": [{"role": "system", "content": [{"type": "tool_removal"}]}]}, 400, ".tool"),
         ({"tool_choice": {"type": "any"}}, 400, "no tools"),
+        ({"tools": [SEARCH], "tool_choice": SEARCH | {"type": "tool"}}, 400, "does not have"),
+        ({"messages": PREFILLED, "output_format": FORMAT}, 400, "prefilled"),
         ({"model": "other"}, 404, "does not exist"),
     ],
 )

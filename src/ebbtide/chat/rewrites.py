@@ -63,6 +63,19 @@ def with_documents(conversation: list[Message], documents: list[dict[str, Any]])
     return [*conversation[:count], turn, *conversation[count:]]
 
 
+def with_results_in_order(conversation: list[Message]) -> list[Message]:
+    """In that of their calls. Agents send them as they finish, and most templates show no ids."""
+    result: list[Message] = []
+    for is_result, messages in itertools.groupby(conversation, lambda each: each["role"] == "tool"):
+        run = list(messages)
+        if is_result and result:
+            calls = result[-1].get("tool_calls", ())
+            places = {call["id"]: place for place, call in enumerate(calls)}
+            run.sort(key=lambda each: places.get(each["tool_call_id"], len(places)))
+        result += run
+    return result
+
+
 def _with_common_roles(conversation: list[Message]) -> list[Message]:
     """A role that has no synonym speaks as the user, under its own name."""
     result = []

@@ -2,11 +2,8 @@
 
 import codecs
 import contextlib
-import difflib
 import functools
-import logging
 import re
-from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,7 +15,6 @@ from ebbtide.types.coercion import coerced
 from ebbtide.types.errors import InvalidRequestError
 
 MAX_NESTING = 64
-MAX_WARNINGS = 256
 _CONTAINER_BYTES = 192  # or a key's place in one
 _VALUE_BYTES = 80
 
@@ -35,9 +31,6 @@ _ESCAPE = re.compile(
     re.IGNORECASE,
 )
 _type_info = functools.cache(msgspec.inspect.type_info)
-_warned: set[str] = set()
-
-logger = logging.getLogger(__name__)
 
 
 def decode_fields(body: Bytes) -> dict[str, Any]:
@@ -56,17 +49,6 @@ def convert_fields(fields: dict[str, Any], shape: type[Body]) -> Body:
         return msgspec.convert(fields if is_ours else coerced(fields, _type_info(shape)), shape)
     except msgspec.ValidationError as error:
         raise _wrong_field(str(error), fields) from None
-
-
-def warn_of_unknown_field(name: str, known: Collection[str]) -> None:
-    """Once for each name."""
-    name = name[:64]
-    if name in _warned or len(_warned) >= MAX_WARNINGS:
-        return
-    _warned.add(name)
-    nearest = difflib.get_close_matches(name, known, n=1)
-    hint = f" Is it {nearest[0]!r}?" if nearest else ""
-    logger.warning("Ignoring the unknown field %r in requests.%s", name, hint)
 
 
 def decode_object(body: Bytes) -> dict[str, Any]:

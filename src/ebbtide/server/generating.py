@@ -14,7 +14,8 @@ from ebbtide.server.exchange import Exchange
 from ebbtide.server.framing import Framing
 from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
 from ebbtide.serving.models import ServedModel
-from ebbtide.serving.output_processor import RequestState
+from ebbtide.serving.output_processor import ChoiceDelta, RequestState
+from ebbtide.types.checks import INT64_MAX, checked_integer
 from ebbtide.types.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,14 @@ class ReplyWriter(ABC):
 
     def last_events(self) -> Iterable[bytes]:
         return ()
+
+
+def max_tokens_of(request: object, names: Iterable[str], least: int) -> int | None:
+    """The first of these fields that is given. It is only a ceiling, so no value is too large."""
+    for name in names:
+        if (count := getattr(request, name)) is not None:
+            return checked_integer(name, min(count, INT64_MAX), least)
+    return None
 
 
 def new_generation(
@@ -87,6 +96,16 @@ def check_ending(state: RequestState) -> None:
     if state.error.startswith(GRAMMAR_FAILURE):  # clients would retry a 503, and fail again
         raise HttpError(400, f"{state.error}.", param="structured_outputs")
     raise HttpError(503, f"the engine could not finish: {state.error}")
+
+
+def take_only_choice(generation: Generation) -> ChoiceDelta:
+    """For a protocol with one output, and no ending that says that it was aborted."""
+    [state] = generation.states
+    check_ending(state)
+    delta = generation.take(state, 0)
+    if delta.end is not None and delta.end.reason == "abort":
+        raise HttpError(503, "the server aborted the request. Send it again.")
+    return delta
 
 
 async def _stream(exchange: Exchange, writer: ReplyWriter) -> None:

@@ -10,6 +10,8 @@ import openai
 import pydantic
 import pytest
 
+from ebbtide.server.openai.responses.items import messages_of
+from ebbtide.server.openai.responses.tools import Toolbox
 from tests.server.responses.streams import events_in, final_response, text_in, without_ids
 from tests.server.servers import wait_until
 
@@ -149,6 +151,35 @@ def test_newer_items_reach_the_prompt(server):
     assert count(added, sent) == count(said, tools=[WEATHER])
 
 
+def test_a_history_goes_on_after_an_image_from_a_tool(server):
+    def answer(output):
+        call = {"type": "function_call", "call_id": "1", "name": "view", "arguments": "{}"}
+        result = {"type": "function_call_output", "call_id": "1", "output": output}
+        turns = [{"role": "user", "content": "Look."}, {"role": "assistant", "content": None}]
+        return without_ids(server.post(URL, TINY | {"input": [*turns, call, result]}).json)
+
+    note = "[The tool returned 'input_image', which is left out: you can read only text.]"
+    assert answer([IMAGE]) == answer(note)
+
+
+def test_an_answer_that_was_cut_off_is_continued(client):
+    fields = SMOL | {"max_output_tokens": 2}
+    whole = client.responses.create(**SMOL | {"max_output_tokens": 6}, input=QUESTION)
+    start = client.responses.create(**fields, input=QUESTION)
+    asked = {"role": "user", "content": QUESTION}
+    rest = client.responses.create(**fields, input=[asked, *start.output])
+    end = client.responses.create(**fields, previous_response_id=rest.id)
+    assert start.output_text + rest.output_text + end.output_text == whole.output_text
+    assert end.usage.total_tokens == whole.usage.total_tokens
+
+
+def test_results_reach_the_prompt_in_the_order_of_their_calls():
+    calls = [{"type": "function_call", "call_id": each, "name": "f"} for each in "abc"]
+    results = [{"type": "function_call_output", "call_id": each, "output": each} for each in "cxab"]
+    _, *messages = messages_of([*calls, *results], Toolbox())
+    assert [message["content"] for message in messages] == list("abcx")
+
+
 def test_a_stored_response_is_its_keys_alone_even_if_the_prefix_cache_is_shared(launch):
     server = launch("--api-key", "one", "two", "--share-prefix-cache").ready()
     own, other = ({"Authorization": f"Bearer {key}"} for key in ("one", "two"))
@@ -197,6 +228,15 @@ def test_truncation_drops_the_fewest_turns_and_keeps_the_instructions(server):
     assert ask(turns[:2], truncation="auto").error["code"] == "context_length_exceeded"
     truncated = ask(turns, truncation="auto").json["usage"]["input_tokens"]
     assert truncated == ask(turns[2:]).json["usage"]["input_tokens"]
+
+
+def test_truncation_leaves_room_for_the_answer(server):
+    context = server.get("/v1/models/picky").json["max_model_len"]
+    items = [{"role": role, "content": "a"} for role in ("user", "assistant")] * context
+    fields = {"model": "picky", "input": items[:-1], "truncation": "auto", "ignore_eos": True}
+    usage = server.post(URL, TINY | fields | {"max_output_tokens": 40}).json["usage"]
+    assert usage["output_tokens"] == 40
+    assert usage["total_tokens"] > context - 40
 
 
 def test_a_waiting_stream_gets_events_and_a_disconnect_aborts(server):

@@ -1,36 +1,107 @@
 """Turns a request's blocks of content into the messages that chat templates take."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES, Message
-from ebbtide.server.anthropic.requests import Content, CountTokensRequest
+from ebbtide.chat.rewrites import with_results_in_order
+from ebbtide.server.anthropic.requests import CountTokensRequest, InputTool
+from ebbtide.server.decoding import convert_fields
+from ebbtide.server.notices import give_notice, note_for_unread_result
 from ebbtide.types.checks import check_count, checked_list, checked_text, refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 
 Part = dict[str, Any]
 
+# What Anthropic's own tools did. Its model's answer follows in the history.
+_HOSTED = ("server_tool_use", "mcp_tool_use", "_tool_result")
 
-def messages_of(request: CountTokensRequest) -> list[Message]:
-    messages: list[Message] = []
-    if request.system:
-        messages += _turn("system", "system", request.system)
-    check_count("messages", len(request.messages), MAX_MESSAGES)
-    for index, given in enumerate(request.messages):
-        messages += _turn(f"messages[{index}].content", given.role, given.content)
+
+class Conversation(NamedTuple):
+    """The tools and the effort are those that hold at its end: system messages may change them."""
+
+    messages: list[Message]
+    tools: list[InputTool]
+    effort: str | None
+
+
+def conversation_of(request: CountTokensRequest) -> Conversation:
     if not request.messages:
         raise InvalidRequestError("messages is empty. Send at least one.", "messages")
-    return messages
+    check_count("messages", len(request.messages), MAX_MESSAGES)
+    tools = _Tools(request.tools or [])
+    effort = request.output_config.effort if request.output_config else None
+    messages = _turn("system", "system", request.system or [], tools)
+    users = (index for index, given in enumerate(request.messages) if given.role == "user")
+    last_user = max(users, default=-1)
+    for index, given in enumerate(request.messages):
+        content = given.content
+        if given.role == "system" and given.output_config is not None:
+            effort, content = given.output_config.effort or effort, content or []
+        turn = _turn(f"messages[{index}].content", given.role, content, tools)
+        is_cleared = given.clear_at == "next_user_message" and index < last_user
+        if not (given.role == "system" and is_cleared):
+            messages += turn
+    return Conversation(
+        with_results_in_order(_with_answers_joined(messages)), tools.offered, effort
+    )
 
 
-def _turn(name: str, role: str, content: Content) -> list[Message]:
+def _with_answers_joined(messages: list[Message]) -> list[Message]:
+    """The protocol reads the assistant's neighbouring messages as one: a prefill and its reply."""
+    result: list[Message] = []
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role != "assistant" or len(run) == 1:
+            result += run
+            continue
+        text = "".join("\n".join(part["text"] for part in each["content"]) for each in run)
+        is_marked = any(part["cache_control"] for each in run for part in each["content"])
+        parts = [{"type": "text", "text": text, "cache_control": is_marked}]
+        thoughts = [each["reasoning"] for each in run if "reasoning" in each]
+        calls = [call for each in run for call in each.get("tool_calls", ())]
+        result.append(_message(role, parts, thoughts, calls))
+    return result
+
+
+class _Tools:
+    """A request's, as its system messages add and remove them."""
+
+    def __init__(self, listed: list[InputTool]) -> None:
+        self._known = {tool.name: tool for tool in listed}
+        self._removed: set[str] = set()
+
+    @property
+    def offered(self) -> list[InputTool]:
+        return [tool for name, tool in self._known.items() if name not in self._removed]
+
+    def change(self, name: str, block: Part) -> None:
+        match block["type"], block.get("tool"):
+            case "tool_addition", {"type": "tool_definition", "definition": dict(definition)}:
+                tool = convert_fields(definition, InputTool)
+                self._known[tool.name] = tool
+                self._removed.discard(tool.name)
+            case "tool_addition", {"type": "tool_reference", "name": str(tool_name)}:
+                self._removed.discard(tool_name)
+            case "tool_removal", {"type": "tool_reference", "name": str(tool_name)}:
+                self._removed.add(tool_name)
+            case _, other:
+                raise refusal(f"{name}.tool", "a tool_reference or a new tool_definition", other)
+
+
+def _turn(name: str, role: str, content: object, tools: _Tools) -> list[Message]:
     """Each result is a message of its own, and they come before the user's text."""
     parts, thoughts, calls, results = [], [], [], []
     for place, block in _blocks(name, content):
         match role, block.get("type"):
             case "assistant", "thinking":
                 thoughts.append(_text(place, block, "thinking"))
-            case "assistant", "redacted_thinking":
-                pass  # only Anthropic can read it
+            case "assistant", "redacted_thinking" | "fallback":
+                pass  # they mean something only to Anthropic
+            case "assistant", str(kind) if kind.endswith(_HOSTED):
+                give_notice(f"Passing over blocks of the type {shown(kind)}.")
+            case "system", "tool_addition" | "tool_removal":
+                tools.change(place, block)
             case "assistant", "tool_use":
                 function = {"name": _text(place, block, "name"), "arguments": block.get("input")}
                 call_id = _text(place, block, "id")
@@ -39,17 +110,23 @@ def _turn(name: str, role: str, content: Content) -> list[Message]:
                 results.append(_result(place, block))
             case _:
                 parts.append(_part(place, block))
+    if role == "system" and not parts:
+        return []
+    return [*results, _message(role, parts, thoughts, calls)] if parts or not results else results
+
+
+def _message(role: str, parts: list[Part], thoughts: list[str], calls: list[Part]) -> Message:
     message: Message = {"role": role, "content": parts}
     if any(thoughts):
         message["reasoning"] = "\n".join(thoughts)
     if calls:
         message["tool_calls"] = calls
-    return [*results, message] if parts or not results else results
+    return message
 
 
 def _result(name: str, block: Part) -> Message:
     blocks = _blocks(f"{name}.content", block.get("content") or "")
-    parts = [_part(place, each) for place, each in blocks]
+    parts = [_part(place, each, is_result=True) for place, each in blocks]
     if block.get("is_error") and "error" not in parts[0]["text"][:32].lower():
         parts[0]["text"] = f"Error: {parts[0]['text']}"  # templates have no flag for it
     if block.get("cache_control"):
@@ -67,22 +144,24 @@ def _blocks(name: str, content: object) -> list[tuple[str, Part]]:
     return [(f"{name}[{index}]", block) for index, block in enumerate(blocks)]
 
 
-def _part(name: str, block: Part) -> Part:
+def _part(name: str, block: Part, is_result: bool = False) -> Part:
     is_marked = bool(block.get("cache_control"))
-    return {"type": "text", "text": _block_text(name, block), "cache_control": is_marked}
+    return {"type": "text", "text": _block_text(name, block, is_result), "cache_control": is_marked}
 
 
-def _block_text(name: str, block: Part) -> str:
+def _block_text(name: str, block: Part, is_result: bool) -> str:
     match block:
         case {"type": "text"}:
             return _text(name, block, "text")
         case {"type": "tool_reference"}:
             return _text(name, block, "tool_name")
         case {"type": "search_result"}:
-            return _titled(name, block, ("title", "source"), block.get("content"))
+            return _titled(name, block, ("title", "source"), block.get("content"), is_result)
         case {"type": "document", "source": {"type": "text" | "content"} as source}:
             content = source.get("data", source.get("content"))
-            return _titled(name, block, ("title", "context"), content)
+            return _titled(name, block, ("title", "context"), content, is_result)
+        case {"type": "image" | "document" as kind} if is_result:
+            return note_for_unread_result(kind)
     raise InvalidRequestError(
         f"{name} has type {shown(block.get('type'))}, which cannot be read here. This model takes "
         "only text, the assistant's thinking and tool_use, and the user's tool_result.",
@@ -90,10 +169,10 @@ def _block_text(name: str, block: Part) -> str:
     )
 
 
-def _titled(name: str, block: Part, keys: tuple[str, ...], content: object) -> str:
+def _titled(name: str, block: Part, keys: tuple[str, ...], content: object, is_result: bool) -> str:
     heads = [_text(name, block, key) for key in keys if block.get(key)]
     blocks = _blocks(f"{name}.content", content)
-    return "\n".join([*heads, *(_block_text(place, each) for place, each in blocks)])
+    return "\n".join([*heads, *(_block_text(place, each, is_result) for place, each in blocks)])
 
 
 def _text(name: str, block: Part, key: str) -> str:

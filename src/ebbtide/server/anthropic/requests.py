@@ -4,13 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ebbtide.server.decoding import (
-    Body,
-    Bytes,
-    convert_fields,
-    decode_fields,
-    warn_of_unknown_field,
-)
+from ebbtide.server.decoding import Body, Bytes, convert_fields, decode_fields
+from ebbtide.server.notices import warn_of_unknown_field
 from ebbtide.types.errors import InvalidRequestError
 
 Content = str | list[dict[str, Any]]
@@ -26,17 +21,17 @@ _WITHOUT_EFFECT = frozenset(
 )
 
 
-class InputMessage(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: Content
-
-
 class InputTool(Struct):
     name: str = ""
     type: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+
+    @property
+    def is_anthropics(self) -> bool:
+        """Whether Anthropic defines it, so that the request does not describe it."""
+        return self.type not in (None, "custom")
 
 
 class ToolUseChoice(Struct):
@@ -56,9 +51,20 @@ class OutputFormat(Struct):
     schema: dict[str, Any]
 
 
-class OutputConfig(Struct):
+class EffortConfig(Struct):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class OutputConfig(EffortConfig):
     format: OutputFormat | None = None
+
+
+class InputMessage(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: Content | None = None
+    # Only a system message has these, and may then have no content.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: EffortConfig | None = None
 
 
 class CountTokensRequest(Struct, kw_only=True):

@@ -1,12 +1,10 @@
 """Turns a request into the serving layer's terms. For a worker thread."""
 
-import functools
-import logging
 from typing import Any
 
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.sampling_params import StructuredOutputsParams
-from ebbtide.server.anthropic.conversation import messages_of
+from ebbtide.server.anthropic.conversation import conversation_of
 from ebbtide.server.anthropic.requests import (
     CountTokensRequest,
     InputTool,
@@ -15,14 +13,13 @@ from ebbtide.server.anthropic.requests import (
 )
 from ebbtide.server.anthropic.writer import MessageWriter
 from ebbtide.server.context import Context
-from ebbtide.server.generating import new_generation
+from ebbtide.server.generating import max_tokens_of, new_generation
+from ebbtide.server.notices import give_notice
 from ebbtide.serving.inputs.chat_plan import Chat
 from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.tokenizer.tokenizer import required_tokenizer
-from ebbtide.types.checks import INT64_MAX, checked_text
+from ebbtide.types.checks import checked_text, shown
 from ebbtide.types.errors import InvalidRequestError, PromptTooLongError
-
-logger = logging.getLogger(__name__)
 
 
 def translate(
@@ -30,7 +27,7 @@ def translate(
 ) -> MessageWriter:
     model, adapter = context.async_llm.resolve(request.model)
     params = model.inputs.sampling_params(
-        max_tokens=request.max_tokens and min(request.max_tokens, INT64_MAX),
+        max_tokens=max_tokens_of(request, ("max_tokens",), 0),
         stop=request.stop_sequences,
         temperature=request.temperature,
         top_p=request.top_p,
@@ -61,28 +58,30 @@ def count_prompt_tokens(request: CountTokensRequest, context: Context) -> int:
 
 
 def _chat(request: CountTokensRequest) -> Chat:
-    messages = messages_of(request)
-    is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-    if is_prefilled and not any(part["text"] for part in messages[-1]["content"]):
+    messages, tools, effort = conversation_of(request)
+    last = messages[-1] if messages else {}
+    is_prefilled = last.get("role") == "assistant" and "tool_calls" not in last
+    if is_prefilled and not any(part["text"] for part in last["content"]):
         messages.pop()
         is_prefilled = False
-    effort: str | None = request.output_config.effort if request.output_config else None
+    if is_prefilled and _structured_outputs(request):  # the schema's text would start over
+        message = "output_config.format cannot be used with a prefilled reply. Leave one out."
+        raise InvalidRequestError(message, "output_config")
     variables = request.chat_template_kwargs or {}
     if request.thinking is not None and request.thinking.type == "disabled":
         effort = "none"
     elif request.thinking is not None:
         variables = {"enable_thinking": True, "thinking": True, **variables}
-    tools = request.tools or []
-    functions = [_function(tool) for tool in tools if tool.type in (None, "custom")]
+    functions = [_function(tool) for tool in tools if not tool.is_anthropics]
     if len(functions) < len(tools):
-        _give_notice()
+        give_notice("Passing over tools that Anthropic defines, such as web search.")
     choice = request.tool_choice or ToolUseChoice("auto")
     options = ChatOptions(
         tools=functions or None,
         add_generation_prompt=not is_prefilled,
         continue_final_message=is_prefilled,
         chat_template_kwargs=variables,
-        tool_choice=_tool_choice(choice),
+        tool_choice=_tool_choice(choice, tools),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         reasoning_effort=effort,
     )
@@ -100,9 +99,15 @@ def _function(tool: InputTool) -> dict[str, Any]:
     return {"type": "function", "function": given}
 
 
-def _tool_choice(choice: ToolUseChoice) -> str | dict[str, Any]:
+def _tool_choice(choice: ToolUseChoice, tools: list[InputTool]) -> str | dict[str, Any]:
     if choice.type == "tool":
         name = checked_text("tool_choice.name", choice.name)
+        if any(tool.name == name and tool.is_anthropics for tool in tools):
+            raise InvalidRequestError(
+                f"tool_choice demands {shown(name)}, a tool of Anthropic's that this server does "
+                "not have. Name a tool that has an input_schema.",
+                "tool_choice",
+            )
         return {"type": "function", "function": {"name": name}}
     return "required" if choice.type == "any" else choice.type
 
@@ -112,8 +117,3 @@ def _structured_outputs(request: CountTokensRequest) -> StructuredOutputsParams 
     if asked is None:
         return None
     return StructuredOutputsParams(json=asked.schema, asked_in="output_config")
-
-
-@functools.cache
-def _give_notice() -> None:
-    logger.warning("Passing over tools that Anthropic defines, such as web search, in requests.")

@@ -18,9 +18,8 @@ from ebbtide.outputs import ToolCall
 from ebbtide.request import Finished
 from ebbtide.server.anthropic import replies
 from ebbtide.server.anthropic.replies import Block, TextBlock, ThinkingBlock, ToolUseBlock, event
-from ebbtide.server.errors import HttpError
 from ebbtide.server.framing import event_parts
-from ebbtide.server.generating import ReplyWriter, check_ending
+from ebbtide.server.generating import ReplyWriter, take_only_choice
 from ebbtide.server.json_pieces import lazy_text
 from ebbtide.serving.generation import Generation
 from ebbtide.serving.output_processor import ChoiceDelta, RequestState
@@ -81,10 +80,7 @@ class MessageWriter(ReplyWriter):
         return None if is_long else b"".join(self.chunks(state))
 
     def _take(self) -> ChoiceDelta:
-        check_ending(self._state)
-        delta = self.generation.take(self._state, 0)
-        if delta.end is not None and delta.end.reason == "abort":  # no stop reason says that
-            raise HttpError(503, "the server aborted the request. Send it again.")
+        delta = take_only_choice(self.generation)
         for each in delta.events:
             self._has_call |= isinstance(each, ToolCall)
             self._has_abandoned_call |= isinstance(each, ToolCallAbandoned)

@@ -8,7 +8,7 @@ warning in the log.
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ebbtide.server.decoding import warn_of_unknown_field
+from ebbtide.server.notices import warn_of_unknown_field
 from ebbtide.types.checks import shown
 from ebbtide.types.coercion import as_bool
 from ebbtide.types.errors import InvalidRequestError

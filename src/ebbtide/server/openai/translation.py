@@ -12,7 +12,7 @@ from ebbtide.chat.reply_parser import ReplyForm
 from ebbtide.config.server import ServerSettings
 from ebbtide.request import BeamSpec, EngineRequest
 from ebbtide.sampling_params import MAX_CHOICES, SamplingParams
-from ebbtide.server.generating import new_generation
+from ebbtide.server.generating import max_tokens_of, new_generation
 from ebbtide.server.openai.requests import (
     MAX_PROMPTS,
     ChatRequest,
@@ -28,7 +28,7 @@ from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.serving.models import ServedModel
 from ebbtide.serving.output_processor import RequestState
 from ebbtide.types import allowance
-from ebbtide.types.checks import INT64_MAX, check_count, checked_integer, refusal
+from ebbtide.types.checks import check_count, checked_integer, refusal
 from ebbtide.types.errors import InvalidRequestError
 
 DEFAULT_COMPLETION_TOKENS = 16
@@ -134,11 +134,7 @@ def _check_streaming(request: CompletionRequest | ChatRequest) -> None:
 
 
 def _max_tokens(request: CompletionRequest | ChatRequest) -> int | None:
-    """It is only a ceiling, so no value is too large."""
-    for name in ("max_completion_tokens", "max_tokens"):
-        if (count := getattr(request, name)) is not None:
-            return checked_integer(name, min(count, INT64_MAX), 0)
-    return None
+    return max_tokens_of(request, ("max_completion_tokens", "max_tokens"), 0)
 
 
 def _check_min_tokens(wanted: int, built: EngineRequest) -> None:

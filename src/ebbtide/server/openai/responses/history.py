@@ -25,20 +25,22 @@ def named_ids(fields: dict[str, Any]) -> list[str]:
 
 
 def whole_input(fields: dict[str, Any], recall: Recall) -> list[Any]:
-    items: list[Any] = []
+    items: list[
+        Any
+    ] = []  # stored ones are decoded last, once it is known that they are not too many
     if previous := _previous_id(fields):
         if (earlier := recall(previous)) is None:
             raise _not_stored("previous_response_id", previous, "previous_response_not_found")
-        items += map(decode_object, earlier)
+        items += earlier
     for index, item in enumerate(_given_items(fields)):
         if not _is_reference(item):
             items.append(item)
         elif (found := recall(item["id"])) is not None:
-            items += map(decode_object, found)
+            items += found
         else:
             raise _not_stored(f"input[{index}].id", item["id"], "item_not_found")
         check_count("input", len(items), MAX_MESSAGES)
-    return items
+    return [decode_object(item) if isinstance(item, bytes) else item for item in items]
 
 
 def as_items(given: object) -> list[Any]:

@@ -4,7 +4,9 @@ import base64
 from typing import Any
 
 from ebbtide.chat.messages import MAX_ITEMS, Message
-from ebbtide.server.openai.responses.tools import CUSTOM_INPUT, Toolbox, give_notice, name_in
+from ebbtide.chat.rewrites import with_results_in_order
+from ebbtide.server.notices import give_notice, note_for_unread_result
+from ebbtide.server.openai.responses.tools import CUSTOM_INPUT, Toolbox, name_in
 from ebbtide.types.checks import checked_list, checked_text, refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 
@@ -22,8 +24,9 @@ _TEXT_KEYS = {
 # What another server's own tools did. Its model's answer follows in the history.
 _HOSTED = (
     *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
-    *("mcp_list_tools", "tool_search_call"),
+    *("mcp_list_tools", "mcp_call", "tool_search_call"),
 )
+_MEDIA = ("input_image", "input_file", "input_audio")
 _PACKED_REASONING = "ebbtide.1."  # with the format's version
 
 
@@ -39,7 +42,7 @@ def messages_of(items: list[Item], toolbox: Toolbox) -> list[Message]:
         place = f"input[{index}]"
         match kind := item.get("type") or "message":
             case "message":
-                _add_message(messages, place, item)
+                _add_message(messages, place, item, index > 0 and is_open_answer(items[index - 1]))
             case "reasoning":
                 if text := _reasoning(place, item):
                     _open_turn(messages, is_for_text=True).setdefault("reasoning", []).append(text)
@@ -47,7 +50,8 @@ def messages_of(items: list[Item], toolbox: Toolbox) -> list[Message]:
                 _add_call(messages, place, item)
             case "function_call_output" | "custom_tool_call_output":
                 result = {"role": "tool", "tool_call_id": _call_id(place, item)}
-                messages.append(result | {"content": _text(f"{place}.output", item.get("output"))})
+                text = _text(f"{place}.output", item.get("output"), is_result=True)
+                messages.append(result | {"content": text})
             case "agent_message":
                 author = checked_text(f"{place}.author", item.get("author"))
                 text = _text(f"{place}.content", item.get("content"))
@@ -66,19 +70,28 @@ def messages_of(items: list[Item], toolbox: Toolbox) -> list[Message]:
         if message["role"] == "assistant":
             texts = (key for key in ("content", "reasoning") if key in message)
             message |= {key: "\n".join(message[key]) for key in texts}
-    return messages
+    return with_results_in_order(messages)
 
 
-def _add_message(messages: list[Message], place: str, item: Item) -> None:
+def is_open_answer(item: Item) -> bool:
+    """One that was cut off. The response, or an answer right after it, continues its text."""
+    is_answer = (item.get("type") or "message", item.get("role")) == ("message", "assistant")
+    return is_answer and item.get("status") in ("incomplete", "in_progress")
+
+
+def _add_message(messages: list[Message], place: str, item: Item, continues: bool) -> None:
     role = item.get("role")
     if role not in _ROLES:
         raise refusal(f"{place}.role", "user, assistant, system or developer", role)
     if item.get("tool_calls"):
         message = f"{place} has a chat's tool_calls. Send each as an item of type function_call."
         raise InvalidRequestError(message, f"{place}.tool_calls")
-    text = _text(f"{place}.content", item.get("content"))
     if role != "assistant":
-        messages.append({"role": role, "content": text})
+        messages.append({"role": role, "content": _text(f"{place}.content", item.get("content"))})
+        return
+    text = _text(f"{place}.content", item.get("content") or "")  # null, in a turn of calls
+    if continues and messages[-1]["content"]:
+        messages[-1]["content"][-1] += text
     else:
         _open_turn(messages, is_for_text=True)["content"] += [text] if text else []
 
@@ -122,21 +135,23 @@ def _reasoning(place: str, item: Item) -> str:
         raise refusal(f"{place}.encrypted_content", "as a response had it", packed) from None
 
 
-def _text(place: str, content: object) -> str:
+def _text(place: str, content: object, is_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise refusal(place, "a string or a list of parts", content)
     parts = enumerate(checked_list(place, content, MAX_ITEMS))
-    return "\n".join(_part_text(f"{place}[{index}]", part) for index, part in parts)
+    return "\n".join(_part_text(f"{place}[{index}]", part, is_result) for index, part in parts)
 
 
-def _part_text(place: str, part: object) -> str:
+def _part_text(place: str, part: object, is_result: bool) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):
         raise refusal(place, 'a part such as {"type": "input_text", "text": "..."}', part)
     kind = checked_text(f"{place}.type", part.get("type") or "text")
+    if is_result and kind in _MEDIA:
+        return note_for_unread_result(kind)
     if kind not in _TEXT_KEYS:
         message = f"{place} has type {shown(kind)}, but this model takes only text."
         raise InvalidRequestError(message, place)

@@ -1,21 +1,17 @@
 """Puts a request's tools in a chat's terms, where each is a function with one plain name."""
 
-import logging
 from typing import Any, NamedTuple
 
 from ebbtide.chat.messages import MAX_ITEMS
+from ebbtide.server.notices import give_notice
 from ebbtide.types import allowance
 from ebbtide.types.checks import check_count, checked_list, checked_text, refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 
-MAX_NOTICES = 64
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _TOOL_BYTES = 2048  # the objects around a tool's own
-_noticed: set[str] = set()
-
-logger = logging.getLogger(__name__)
 
 
 class ToolName(NamedTuple):
@@ -34,13 +30,6 @@ class ToolName(NamedTuple):
 def name_in(place: str, fields: dict[str, Any], is_custom: bool = False) -> ToolName:
     namespace = checked_text(f"{place}.namespace", fields.get("namespace") or "")
     return ToolName(checked_text(f"{place}.name", fields.get("name")), namespace or None, is_custom)
-
-
-def give_notice(message: str) -> None:
-    """Once for each message."""
-    if message not in _noticed and len(_noticed) < MAX_NOTICES:
-        _noticed.add(message)
-        logger.warning("%s", message)
 
 
 class Toolbox:

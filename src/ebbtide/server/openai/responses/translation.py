@@ -12,11 +12,11 @@ from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.messages import Message
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.server.context import Context
-from ebbtide.server.generating import new_generation
+from ebbtide.server.generating import max_tokens_of, new_generation
 from ebbtide.server.openai.requests import SamplingFields
 from ebbtide.server.openai.response_format import structured_outputs_of
 from ebbtide.server.openai.responses.history import as_items
-from ebbtide.server.openai.responses.items import messages_of
+from ebbtide.server.openai.responses.items import is_open_answer, messages_of
 from ebbtide.server.openai.responses.replies import Response
 from ebbtide.server.openai.responses.requests import ResponseRequest
 from ebbtide.server.openai.responses.store import stored_bytes
@@ -27,11 +27,12 @@ from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.serving.models import ServedModel
 from ebbtide.serving.output_processor import RequestState
 from ebbtide.types import allowance
-from ebbtide.types.checks import INT64_MAX, checked_integer
+from ebbtide.types.checks import checked_integer
 from ebbtide.types.errors import InvalidRequestError, PromptTooLongError
 
 _LOGPROBS = "message.output_text.logprobs"
 _PACKED_REASONING = "reasoning.encrypted_content"
+_PART_FOR_THE_ANSWER = 1 / 4  # of the context: the most that truncation makes room for
 # The serving layer names a chat's fields.
 _FIELD_NAMES = {
     "messages": "input",
@@ -74,6 +75,8 @@ def translate(request: ResponseRequest, context: Context, caller: Caller) -> Res
         messages.insert(0, {"role": "system", "content": request.instructions})
     if not messages:
         raise InvalidRequestError("input is empty. Send text, or at least one message.", "input")
+    is_open = bool(items) and is_open_answer(items[-1])
+    continues = is_open and bool(messages[-1]["content"]) and "tool_calls" not in messages[-1]
 
     def process(kept: list[Message]) -> RequestState:
         given = RequestInput(
@@ -87,8 +90,12 @@ def translate(request: ResponseRequest, context: Context, caller: Caller) -> Res
         return model.inputs.process([given], context.async_llm.new_request_id)[0]
 
     try:
-        options, params = _chat_options(request, toolbox), _sampling_params(request, model)
-        state = _truncated(messages, process) if request.truncation == "auto" else process(messages)
+        options = _chat_options(request, toolbox, continues)
+        params = _sampling_params(request, model)
+        if request.truncation == "auto":
+            state = _truncated(messages, process, model.limits.max_model_len, params.max_tokens)
+        else:
+            state = process(messages)
     except InvalidRequestError as error:
         field = (error.param or "").partition("[")[0]
         error.param = _FIELD_NAMES.get(field, error.param)
@@ -108,9 +115,16 @@ def translate(request: ResponseRequest, context: Context, caller: Caller) -> Res
 
 
 def _truncated(
-    messages: list[Message], process: Callable[[list[Message]], RequestState]
+    messages: list[Message],
+    process: Callable[[list[Message]], RequestState],
+    context: int,
+    max_tokens: int | None,
 ) -> RequestState:
-    """Drops the fewest whole turns from the start, and keeps the instructions before them."""
+    """Of a prompt that is too long, drops the fewest first turns that leave room for an answer.
+
+    The instructions before them stay.
+    """
+    longest = context - min(max_tokens or context, int(context * _PART_FOR_THE_ANSWER))
     starts = [place for place, message in enumerate(messages) if message["role"] == "user"]
     with contextlib.suppress(PromptTooLongError):
         return process(messages)
@@ -120,21 +134,22 @@ def _truncated(
 
     def fits(start: int) -> bool:
         try:
-            process(from_turn(start))
+            return len(process(from_turn(start)).request.prompt_token_ids) <= longest
         except PromptTooLongError:
             return False
-        return True
 
     # If not even the last turn fits, this raises its error.
     turn = bisect.bisect_left(starts, True, 0, len(starts) - 1, key=fits)
     return process(from_turn(starts[turn]) if starts else messages)
 
 
-def _chat_options(request: ResponseRequest, toolbox: Toolbox) -> ChatOptions:
+def _chat_options(request: ResponseRequest, toolbox: Toolbox, continues: bool) -> ChatOptions:
     if "chat_template" in (request.chat_template_kwargs or {}):
         message = "chat_template is refused: a response takes no template. Leave it out."
         raise InvalidRequestError(message, "chat_template_kwargs")
     return ChatOptions(
+        add_generation_prompt=not continues,
+        continue_final_message=continues,
         chat_template_kwargs=request.chat_template_kwargs,
         tools=toolbox.for_chat,
         tool_choice=toolbox.choice(request.tool_choice),
@@ -144,11 +159,7 @@ def _chat_options(request: ResponseRequest, toolbox: Toolbox) -> ChatOptions:
 
 
 def _max_tokens(request: ResponseRequest) -> int | None:
-    """It is only a ceiling, so no value is too large."""
-    for name in ("max_output_tokens", "max_tokens"):
-        if (count := getattr(request, name)) is not None:
-            return checked_integer(name, min(count, INT64_MAX), 1)
-    return None
+    return max_tokens_of(request, ("max_output_tokens", "max_tokens"), 1)
 
 
 def _sampling_params(request: ResponseRequest, model: ServedModel) -> SamplingParams:

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from ebbtide.chat import events as chat
 from ebbtide.outputs import ToolCall
-from ebbtide.server.errors import HttpError
-from ebbtide.server.generating import ReplyWriter, check_ending
+from ebbtide.server.generating import ReplyWriter, take_only_choice
 from ebbtide.server.json_pieces import json_parts, lazy_json, lazy_list
 from ebbtide.server.openai.logprobs import LogprobWriter
 from ebbtide.server.openai.replies import TokenLogprob
@@ -104,12 +103,9 @@ class ResponseWriter(ReplyWriter):
         return self.framing.parts([new_event(self._response.status, response=self._with_output())])
 
     def _events(self, state: RequestState) -> Iterator[Event]:
-        check_ending(state)
         if not state.updated_choices:
             return
-        delta = self.generation.take(state, 0)
-        if delta.end is not None and delta.end.reason == "abort":
-            raise HttpError(503, "the server has aborted this response. Send the request again.")
+        delta = take_only_choice(self.generation)
         self._tokens.add(delta)
         self._num_characters += len(delta.text)
         self._charge()
