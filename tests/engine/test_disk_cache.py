@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import time
+import weakref
 from contextlib import closing, contextmanager
 
 import pytest
@@ -145,10 +146,12 @@ def test_the_file_of_a_replaced_or_closed_model_is_given_back(twins, tmp_path):
     model, other = twins
     with LLM(model, swap_dir=tmp_path, **SMALL) as llm:
         ask(llm)
+        [blocks] = (weakref.ref(each.blocks) for each in llm._client.core._models.values())
         llm.sleep()
         overwrite(model / "model.safetensors", other / "model.safetensors")
         llm.wake_up()
         wait_until(lambda: open_files() == 1, "the file to be closed")
+        assert blocks() is None
     wait_until(lambda: open_files() == 0, "the file to be closed")
 
 

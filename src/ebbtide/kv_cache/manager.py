@@ -14,6 +14,7 @@ no uncollected step touches it. The work is done in csrc/cache; call from one th
 import hashlib
 import logging
 import mmap
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -151,7 +152,9 @@ class BlockManager:
         """From here on published blocks are saved there, and `disk` can read them back."""
         states = [spec for spec in self.specs if isinstance(spec, RecurrentStateSpec)]
         self._native.attach_disk(store.native, states[0].max_drafts if states else 0)
-        self.disk = DiskTier(store, self._native, self._make_room, cost, name)
+        # In a cycle, a replaced model's tables and buffers would be frozen by the next `gc.freeze`.
+        manager = weakref.proxy(self)
+        self.disk = DiskTier(store, self._native, lambda: manager._make_room(), cost, name)
 
     def new_hashes(self, salt: str | None = None, adapter: AdapterRef | None = None) -> BlockHashes:
         """Starts a sequence's hashes. Blocks are shared only with equal salts and adapters."""
