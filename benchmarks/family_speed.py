@@ -28,7 +28,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from peers.gguf_timers import IK_PROGRAMS, time_ik_llama_cpp, time_llama_cpp
+from peers.gguf_timers import IK_PROGRAMS, PeerError, time_ik_llama_cpp, time_llama_cpp
 from real_cells import FILE_TYPES, MANY, MODELS, ONE, PROMPT, TURN, TURN_INPUT, Setup
 from step_timer import time_cells
 
@@ -76,13 +76,15 @@ def report(path, rounds, peers, limits, with_profile):
         for chunks in run.steps:
             roofline.update(step_roofline(cost, chunks, limits))
         share = roofline.total() / run.seconds
-        theirs = [min(rounds.peer_seconds[peer, cell]) for peer in peers]
+        theirs = [min(rounds.peer_seconds[peer, cell], default=None) for peer in peers]
         row = [f"{num_tokens / run.seconds:.1f}", judged(f"{share:.0%}", share >= LEAST_SHARE)]
-        row += [f"{num_tokens / seconds:.1f}" for seconds in theirs]
-        if theirs:
-            lead = min(theirs) / run.seconds
+        row += [f"{num_tokens / seconds:.1f}" if seconds else "fails" for seconds in theirs]
+        if any(theirs):
+            lead = min(filter(None, theirs)) / run.seconds
             is_out_of_reach = share / lead * LEAST_LEAD > ENOUGH_SHARE
             row.append(judged(f"{lead:.2f}", lead >= LEAST_LEAD or is_out_of_reach))
+        elif theirs:
+            row.append("")
         hybrid = ["", ""]
         if recurrence := run.in_recurrence / run.in_layers:
             hybrid[0] = judged(f"{recurrence:.1%}", cell != PROMPT or recurrence < MOST_RECURRENCE)
@@ -178,4 +180,7 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except PeerError as error:
+        sys.exit(str(error))

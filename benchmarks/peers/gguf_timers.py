@@ -28,6 +28,10 @@ IK_PROGRAMS = BATCHED_BENCH, SWEEP_BENCH = "llama-batched-bench", "llama-sweep-b
 _ROW = re.compile(r"^\|((?: *[\d.]+ *\|)+)$", re.MULTILINE)
 
 
+class PeerError(Exception):
+    pass
+
+
 def time_llama_cpp(python: Path, file: Path, setup: Setup) -> dict[str, float]:
     cases = [
         (0, SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS),
@@ -46,7 +50,7 @@ def time_llama_cpp(python: Path, file: Path, setup: Setup) -> dict[str, float]:
 def time_ik_llama_cpp(programs: Path, file: Path, setup: Setup) -> dict[str, float]:
     """In each cell, the better of with and without repacking the weights as they load."""
     runs = [_time_ik(programs, ["-m", file, *repack], setup) for repack in ([], ["-rtr"])]
-    return {cell: min(run[cell] for run in runs) for cell in runs[0]}
+    return {cell: min(run[cell] for run in runs if cell in run) for cell in runs[0] | runs[1]}
 
 
 def _time_ik(programs: Path, model: list, setup: Setup) -> dict[str, float]:
@@ -54,7 +58,7 @@ def _time_ik(programs: Path, model: list, setup: Setup) -> dict[str, float]:
         done = _run([programs / program, *model, "-t", setup.threads, "-c", context, *flags])
         rows = read_table(done.stdout + done.stderr)
         if not rows:
-            sys.exit(f"{done.stderr[-3000:]}\n{program} printed no figures.")
+            raise PeerError(f"{done.stderr[-3000:]}\n{program} printed no figures.")
         return rows
 
     # Its columns are PP, TG, B, N_KV, T_PP, S_PP, T_TG, S_TG. The rates have more digits than the
@@ -63,9 +67,13 @@ def _time_ik(programs: Path, model: list, setup: Setup) -> dict[str, float]:
         shape = ["-npp", f"{warm_up},{prompt_len}", "-ntg", num_steps, "-npl", num_requests]
         return table(BATCHED_BENCH, prompt_len + 4096, *shape)[-1]
 
-    many = batched(SHORT_PROMPT, SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS)
     one = batched(min(setup.prompt_len, 512), setup.prompt_len, NUM_STEPS[ONE], 1)
-    seconds = {PROMPT: setup.prompt_len / one[5], ONE: 1 / one[7], MANY: NUM_REQUESTS / many[7]}
+    seconds = {PROMPT: setup.prompt_len / one[5], ONE: 1 / one[7]}
+    try:
+        many = batched(SHORT_PROMPT, SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS)
+        seconds[MANY] = NUM_REQUESTS / many[7]
+    except PeerError as error:  # a hybrid's graph for so many requests outgrows its buffer
+        print(str(error).splitlines()[-1], file=sys.stderr)
     if setup.prefix_len:
         shape = ["-ub", TURN_INPUT, "-n", TURN_OUTPUT]
         shape += ["--sweep-stride", setup.prefix_len // TURN_INPUT]
@@ -84,5 +92,5 @@ def _run(command: list, given: str = "") -> subprocess.CompletedProcess:
     words = [str(word) for word in command]
     done = subprocess.run(words, input=given, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        sys.exit(f"{done.stderr[-3000:]}\nThis command failed: {' '.join(words)}")
+        raise PeerError(f"{done.stderr[-3000:]}\nThis command failed: {' '.join(words)}")
     return done

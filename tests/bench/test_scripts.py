@@ -113,3 +113,22 @@ def test_soak_tells_a_leak_from_a_passing_rise():
         for at in range(6)
     ]
     assert growth(rests) == {"bytes": 30, "threads": 0, "handles": 0, "processes": 0}
+
+
+def test_real_workloads_take_the_better_run_of_a_peer_and_outlive_its_failure(tiny_llama, tmp_path):
+    """The stand-in is twice as fast with -rtr, and fails on 16 requests."""
+    script = """#!/bin/sh
+        case "$*" in *"-npl 16"*) exit 1;; *-rtr*) rate=8;; *) rate=4;; esac
+        echo "| PP | TG | B | N_KV | T_PP s | S_PP t/s | T_TG s | S_TG t/s |"
+        echo "| 1 | 1 | 1 | 1 | 1.0 | 999.0 | 1.0 | 999.0 |"
+        echo "| 1 | 1 | 1 | 1 | 1.0 | ${rate}0.0 | 1.0 | $rate.0 |"
+    """
+    for name in ("llama-batched-bench", "llama-sweep-bench"):
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o700)
+    flags = ["--ik-llama-cpp", tmp_path, "--prompt-len", "20", "--rounds", "1"]
+    command = [sys.executable, SCRIPTS / "family_speed.py", tiny_llama, *flags]
+    table = subprocess.run(command, capture_output=True, text=True).stdout
+    rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines()[3:]]
+    theirs = {row[2]: row[5] for row in rows}
+    assert theirs == {"one request": "8.0", "16 requests": "fails", "prompt": "80.0"}
