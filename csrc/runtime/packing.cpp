@@ -150,11 +150,11 @@ template <int kGroupSize>
 void part_neighbours(const uint8_t* codes, uint32_t* words) {
   using Bytes = uint8_t __attribute__((vector_size(8)));
   using Pairs = uint16_t __attribute__((vector_size(16)));
-  Bytes halves[2] = {};
+  uint64_t halves[2] = {};  // GCC 12 for Arm crashes on a copy into part of a vector
   std::memcpy(&halves[0], codes, kGroupSize / 4);
   std::memcpy(&halves[1], codes + kGroupSize / 4, kGroupSize / 4);
-  const Pairs first = __builtin_convertvector(halves[0], Pairs);
-  const Pairs second = __builtin_convertvector(halves[1], Pairs);
+  const Pairs first = __builtin_convertvector((Bytes)halves[0], Pairs);
+  const Pairs second = __builtin_convertvector((Bytes)halves[1], Pairs);
   const Pairs parted = ((first | first << 4) & 0x0f0f) | ((second << 4 | second << 8) & 0xf0f0);
   std::memcpy(words, &parted, kGroupSize / 2);
 }
