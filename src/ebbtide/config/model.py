@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, cast, get_args
 from ebbtide.config.declare import setting
 from ebbtide.config.parsing.checking import notice
 from ebbtide.config.parsing.values import parse_int, parse_text
-from ebbtide.types.arrays import Dtype
+from ebbtide.types.dtype import Dtype
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from ebbtide.ops.trace import HiddenInput, Op
-from ebbtide.types.arrays import BoolArray, Dtype
+from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
+from ebbtide.types.dtype import Dtype
 from ebbtide.types.sizes import round_up
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 

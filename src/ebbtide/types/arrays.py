@@ -1,6 +1,6 @@
 """Names for the NumPy arrays that cross package boundaries."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,3 @@ ByteArray: TypeAlias = NDArray[np.uint8]
 Bf16Array: TypeAlias = NDArray[np.uint16]
 # Values that no reader has rounded: a `Bf16Array`, or of float16 or float32.
 ExactArray: TypeAlias = NDArray[Any]
-
-# The 16-bit type of a model's weights, where they are not integers.
-Dtype: TypeAlias = Literal["bfloat16", "float16"]

@@ -5,7 +5,8 @@ from typing import ClassVar, Literal, Protocol, Self, TypeAlias
 
 import msgspec
 
-from ebbtide.types.arrays import ByteArray, Dtype, Int32Array
+from ebbtide.types.arrays import ByteArray, Int32Array
+from ebbtide.types.dtype import Dtype
 
 KvDtype: TypeAlias = Literal[Dtype, "int8"]
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ebbtide.config.choices import Choice, derived
 from ebbtide.config.model import ModelSettings
-from ebbtide.types.arrays import Dtype
+from ebbtide.types.dtype import Dtype
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.files import ModelFiles
 from ebbtide.weights.layout import find_weight_files

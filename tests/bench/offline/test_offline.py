@@ -24,7 +24,7 @@ def bench(tiny_llama, tmp_path):
 
 
 def test_throughput_counts_every_token_and_gives_the_share_of_the_limit(bench, monkeypatch, capsys):
-    machine = SimpleNamespace(bandwidth=1e9, flops=1e10)
+    machine = SimpleNamespace(bandwidth=1e9, flops=1e10, int8_ops=2e10, int4_ops=3e10)
     monkeypatch.setattr(throughput, "measure_limits", lambda threads: machine)
     result = bench("throughput", "--num-prompts 6 --input-len 10 --output-len 7 --n 2")
     assert (result["num_requests"], result["total_num_tokens"]) == (6, 6 * (10 + 2 * 7))

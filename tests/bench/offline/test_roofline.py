@@ -30,7 +30,7 @@ def test_standard_workloads_follow_the_formula(smol_360m, name):
 
 @pytest.mark.parametrize("window", [None, 300])
 def test_uneven_requests_cost_what_their_steps_do(window):
-    cost = ModelCost(body=3000, head=1000, layers=(AttentionCost(16, 32, window),))
+    cost = ModelCost(body=3000, head=1000, layers=(AttentionCost(4 * 16, 32, window),))
     lengths = [(100, 400), (900, 50), (250, 120)]
     bandwidth, flops = 1000.0, 1500.0
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ebbtide._kernels import WeightFormat
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import Linear, Role
-from ebbtide.types.arrays import Dtype
+from ebbtide.types.dtype import Dtype
 from ebbtide.types.quantized import GroupFormat, TensorSource, is_grouped
 from ebbtide.weights.views import scheme_of
 

@@ -32,7 +32,8 @@ from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import Linear, Norm, Parameter, Weight
-from ebbtide.types.arrays import Dtype, ExactArray
+from ebbtide.types.arrays import ExactArray
+from ebbtide.types.dtype import Dtype
 from ebbtide.types.quantized import InputOrder, TensorSource, is_grouped
 from ebbtide.types.sizes import round_up
 from ebbtide.weights.stored import as_floats

@@ -9,7 +9,8 @@ import numpy as np
 from ebbtide._kernels import PANEL_WIDTH, Placement
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.ops.weights import Norm, Parameter
-from ebbtide.types.arrays import Dtype, Float32Array
+from ebbtide.types.arrays import Float32Array
+from ebbtide.types.dtype import Dtype
 from ebbtide.types.quantized import TensorSource
 from ebbtide.types.sizes import round_up
 from ebbtide.weights.stored import as_floats
