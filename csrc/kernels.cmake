@@ -35,6 +35,13 @@ function(add_kernels which isa header into)
   if(is_sanitized OR isa MATCHES "^imitated")
     target_compile_options(kernels_${isa} PRIVATE -include tests/little_inlining.h)
   endif()
+  if(CMAKE_CXX_FLAGS MATCHES "fsanitize=address" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # These checks keep a tile's sums out of registers, and then a file takes minutes to compile.
+    # Each access to memory is still checked, by a call.
+    target_compile_options(kernels_${isa} PRIVATE
+      -fno-sanitize=null,alignment,bounds,object-size,pointer-overflow,nonnull-attribute,vptr
+      -fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0)
+  endif()
   target_sources(${into} PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
@@ -45,7 +52,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(vnni_flags -mavx512vnni -DEBBTIDE_VNNI)
   add_kernels(all avx2 simd/avx2.h runtime ${avx2_flags})
   set(with_avx512 TRUE)
-  if(is_sanitized) # it is slow to compile, so it leaves out what this CPU cannot run
+  if(CMAKE_CXX_FLAGS MATCHES "fsanitize=thread") # tasks share the same data at any vector width
+    set(with_avx512 FALSE)
+  elseif(is_sanitized) # it is slow to compile, so it leaves out what this CPU cannot run
     include(CheckCXXSourceRuns)
     check_cxx_source_runs([[int main() { return !__builtin_cpu_supports("avx512f"); }]] has_avx512)
     set(with_avx512 ${has_avx512})

@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import median_high
 
@@ -89,8 +90,11 @@ def read_table(text: str) -> list[list[float]]:
 
 
 def _run(command: list, given: str = "") -> subprocess.CompletedProcess:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, input=given, capture_output=True, text=True, errors="replace")
+    words = [str(word.absolute() if isinstance(word, Path) else word) for word in command]
+    with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs
+        done = subprocess.run(
+            words, input=given, cwd=folder, capture_output=True, text=True, errors="replace"
+        )
     if done.returncode:
         raise PeerError(f"{done.stderr[-3000:]}\nThis command failed: {' '.join(words)}")
     return done
