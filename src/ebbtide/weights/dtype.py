@@ -94,7 +94,9 @@ def _would_be_rounded(tensors: list[StoredTensor]) -> bool:
     if (usual := _usual_type(tensors)) not in _WIDER_TYPES:
         return False
     for tensor in tensors:
-        if tensor.type.name != usual or len(tensor.shape) < 2:
+        # Converters compute some vectors anew, such as Mamba 2's decays, which are [heads, 1].
+        is_vector = sum(length > 1 for length in tensor.shape) < 2
+        if tensor.type.name != usual or is_vector:
             continue
         size, num_bytes = math.prod(tensor.shape), tensor.type.num_bytes
         first, count = size // 2, min(_SAMPLED_WEIGHTS, size - size // 2)
