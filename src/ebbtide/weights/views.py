@@ -333,10 +333,13 @@ class _Transposed(_View):
         num_rows, width = self.shape
         num_reads = max(_BAND_WEIGHTS // (width * rows_per_read), 1)
         stop = min(start + num_reads * rows_per_read, num_rows)
-        rows = np.empty((stop - start, width), read(self.source, 0, 1).dtype)
         for first in range(0, width, _ROWS_PER_READ):
             last = min(first + _ROWS_PER_READ, width)
-            rows[:, first:last] = read(self.source, first, last)[:, start:stop].T
+            stored = read(self.source, first, last)
+            if first == 0:  # only a read tells the type
+                rows = np.empty((stop - start, width), stored.dtype)
+            rows[:, first:last] = stored[:, start:stop].T
+            del stored  # before the next is read
         return _Band((self, read), start, stop, rows)
 
 
