@@ -138,10 +138,18 @@ MISSED = {
     "gpt2": [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}],
 }
 
+# With seed 0, three experts lie within 0.11 at a position where rounding the activations to bf16
+# reorders them, in transformers too. Only ties between two are resolved.
+SEEDS = {"qwen3_next": 1}
+
+
+def seeded_model(family, **changes):
+    return reference_model(family, seed=SEEDS.get(family, 0), **changes)
+
 
 class Saved:
     def __init__(self, family, folder):
-        self.model = reference_model(family)
+        self.model = seeded_model(family)
         self.folder = save_model(self.model, folder)
 
     @functools.cached_property
@@ -193,7 +201,7 @@ def test_any_missing_norm_weight_or_bias_would_fail(saved, family):
     ("family", "change"), [(name, each) for name in MISSED for each in MISSED[name]], ids=str
 )
 def test_a_missed_window_cap_or_other_setting_would_fail(saved, family, change):
-    assert_unlike(reference_model(family, **change), *saved(family).answer)
+    assert_unlike(seeded_model(family, **change), *saved(family).answer)
 
 
 @pytest.mark.parametrize(

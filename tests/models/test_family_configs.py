@@ -107,6 +107,7 @@ def test_a_multimodal_config_with_few_keys_is_gemma_3_4b(tmp_path, caplog):
     text = {"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34}
     text |= {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8}}
     config = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    config["torch_dtype"] = "bfloat16"  # which the published one states, outside text_config
     model = outline(tmp_path, config | {"vision_config": {}, "image_token_index": 262_144})
     assert model.cache_specs == (attention_spec(5, 4, 256), attention_spec(29, 4, 256, 1024))
     assert (model.vocab_size, model.max_position_embeddings) == (262_208, 131_072)
@@ -145,6 +146,6 @@ def test_nothing_allows_a_context_past_the_learned_positions(tmp_path, monkeypat
 )
 def test_weights_are_planned_at_the_published_models_size(tmp_path, model_type, num_weights):
     """transformers' defaults are Mixtral-8x7B, Gemma 2 2B, Phi-3-mini and GPT-2."""
-    model = outline(tmp_path, AutoConfig.for_model(model_type).to_diff_dict())
+    model = outline(tmp_path, AutoConfig.for_model(model_type).to_diff_dict(), dtype="bfloat16")
     runner = CpuRunner(model, ThreadPool(1), StepShape(2048, 8, 16, 0))
     assert runner.weight_bytes == pytest.approx(2 * num_weights, rel=0.01)

@@ -38,8 +38,8 @@ CHANGES = {
 }
 
 
-def logits(path, chunk=LENGTH, num_threads=2):
-    settings = ModelSettings(model=str(path))
+def logits(path, chunk=LENGTH, num_threads=2, dtype="auto"):
+    settings = ModelSettings(model=str(path), dtype=dtype)
     model = build_model(locate_model(settings, with_weights=True), settings)
     rig = Standalone(model, num_threads, StepShape(LENGTH, 1, 16, 0), LENGTH)
     rig.tables.tokens[0, :LENGTH] = TOKEN_IDS
@@ -160,7 +160,7 @@ def test_a_small_type_takes_about_its_size_on_disk_or_gets_a_notice(stored, tmp_
     model = build_model(locate_model(settings, with_weights=True), settings)
     on_disk = next(t.n_bytes for t in gguf.GGUFReader(path).tensors if "ffn_down" in t.name)
     down = next(each for op in model.ops for each in op.products if each.role == "mlp_down")
-    in_memory = 4 * 256 * format_of(down, down.parts, None).lines_for(512)
+    in_memory = 4 * 256 * format_of(down, down.parts, None, model.dtype).lines_for(512)
     is_kept = stored in KEPT_SMALL_TYPES
     assert (in_memory <= 1.15 * on_disk) == is_kept
     assert (f"weights in {stored.name} that are widened as they load" in caplog.text) != is_kept

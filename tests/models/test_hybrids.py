@@ -27,6 +27,7 @@ from tests.families import (
 )
 from tests.models.comparing import TOLERANCE, errors, our_logprobs, run_in_chunks, their_logprobs
 from tests.models.test_build import build, refusal
+from tests.models.ties import logprobs_with_our_ties
 
 TEXT = np.random.default_rng(1).integers(3, TOKENIZER_SIZE, 1900).tolist()
 
@@ -161,7 +162,8 @@ def test_the_text_model_is_taken_out_of_a_multimodal_checkpoint(tmp_path, family
     folder = save_model(model, tmp_path)
     assert any(".visual." in name for name in read_tensors(folder))
     token_ids, ours = run_in_chunks(folder)
-    assert median_error(ours, model, token_ids) < TOLERANCE
+    errors_from = functools.partial(errors, ours)
+    assert np.median(errors_from(logprobs_with_our_ties(model, token_ids, errors_from))) < TOLERANCE
     assert "does not read" not in caplog.text
 
 

@@ -37,7 +37,9 @@ def test_a_quantized_table_of_per_layer_embeddings_gives_its_exact_values(stored
     (blocks,) = (each.data for each in gguf.GGUFReader(path).tensors if each.name == table)
     plain = tensors | {table: gguf.dequantize(blocks, stored)}
     ours = logits(path)
-    assert distance(ours, logits(write_gguf(tmp_path / "plain.gguf", metadata, plain))) < 0.005
+    # In F32 the table has more bits than bf16, for which `auto` would run all else in float16.
+    expected = logits(write_gguf(tmp_path / "plain.gguf", metadata, plain), dtype="bfloat16")
+    assert distance(ours, expected) < 0.005
     np.testing.assert_array_equal(logits(path, chunk=5, num_threads=1), ours)
 
 

@@ -18,6 +18,7 @@ from ebbtide.weights.files import locate_model
 from tests.checkpoints import edit_json, read_tensors, write_tensors
 from tests.families import reference_model, save_family
 from tests.models.comparing import PROMPT, TOLERANCE
+from tests.models.ties import our_ties
 from tests.mtp_heads import WITH_HEADS, ReferenceHead, save_with_head
 
 CHUNK = 8
@@ -65,7 +66,11 @@ def test_a_head_guesses_as_the_reference_does_and_leaves_the_models_logits_alone
     own, guesses = our_logits(model_of(head.save(tmp_path)))
     np.testing.assert_array_equal(own, our_logits(model_of(tmp_path, mtp=False))[0])
 
-    rows = head.hidden_rows(PROMPT)
+    # A recurrent state carries a swap of two experts in the decoder to most later positions.
+    ours = torch.tensor(np.concatenate(own)).log_softmax(-1).numpy()
+    scored = PROMPT[: len(ours) + 1]
+    with our_ties(head.decoder, scored, lambda theirs: np.abs(ours - theirs).mean(-1)):
+        rows = head.hidden_rows(scored)
     before = torch.cat([torch.zeros_like(rows[:1]), rows[:-1]])
     assert distances(guesses, their_guesses(head, before)).max() < TOLERANCE
     assert distances(guesses, their_guesses(head, rows)).min() > 2 * TOLERANCE

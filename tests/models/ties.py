@@ -4,6 +4,8 @@ Rounding may swap two experts whose scores are all but equal, in transformers' o
 changes a token's logprobs by far more than rounding does, and through attention those after it.
 """
 
+from contextlib import contextmanager
+
 from tests.models.comparing import their_logprobs
 
 NEAR_TIE = 0.03  # between two router logits, whose deviation is 1
@@ -22,6 +24,13 @@ def _scores_for_the_choice(router, hidden, bias=None):
 
 def logprobs_with_our_ties(model, token_ids, errors_from):
     """`errors_from(logprobs)` is our mean error at each position. Dense models have no ties."""
+    with our_ties(model, token_ids, errors_from) as logprobs:
+        return logprobs
+
+
+@contextmanager
+def our_ties(model, token_ids, errors_from):
+    """Gives those logprobs. Within it, `model` goes on breaking these tokens' ties our way."""
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     routers = [getattr(each, "proj", each) for each in routers]  # Gemma 4's norms its input first
     config = model.config.get_text_config()
@@ -59,7 +68,7 @@ def logprobs_with_our_ties(model, token_ids, errors_from):
                 best = other
             else:
                 swapped.remove(tie)
+        yield best
     finally:
         for hook in hooks:
             hook.remove()
-    return best

@@ -383,6 +383,6 @@ def test_a_gpus_settings_get_a_notice_on_the_cpu(folder, caplog):
     }
     Driver(folder, **keywords).host.close()
     noticed = [line.split()[0] for line in caplog.messages if "has no effect" in line]
-    assert noticed == ["dtype", "enforce_eager", "max_seq_len_to_capture"]
+    assert noticed == ["enforce_eager", "max_seq_len_to_capture"]
     with pytest.raises(SettingsError, match="is for a GPU"):
         Driver(folder, device="cpu", host_memory_limit="1GiB")
