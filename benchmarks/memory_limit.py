@@ -59,7 +59,12 @@ class Flood:
 def flood(model, kv_bytes, num_requests, input_len, *, settle_seconds=5.0, **settings) -> Flood:
     """The limit is what the plan needs for two copies of the model, and `kv_bytes` more."""
     models = [{"model": model, "served_model_name": name} for name in "ab"]
-    settings = {"max_model_len": 2 * input_len, "prefix_cache_ttl": 2, **settings}
+    settings = {
+        "max_model_len": 2 * input_len,
+        "prefix_cache_ttl": 2,
+        "target_step_seconds": 0,  # or only a fast machine would reach the plan's largest steps
+        **settings,
+    }
     with local_server(models, **settings) as roomy:
         planned_non_kv = roomy.planned_non_kv_bytes()
     limit = planned_non_kv + kv_bytes
