@@ -16,6 +16,8 @@ _RUNTIME_BYTES = 52 * MIB  # Python, NumPy, the native modules and the heap of a
 _THREAD_BYTES = 256 * KIB
 _TORCH_BYTES = 200 * MIB  # in each of several ranks: its CPU build, and room for an exchange
 _HTTP_BYTES = 46 * MIB
+# With no HTTP process the engine's own renders prompts and outputs, and shares no library's pages.
+_FRONTEND_BYTES = 16 * MIB
 _TOKENIZER_BYTES = 2 * MIB
 # Large vocabularies, such as Llama 3's, have over two merges an id, and small ones about one.
 _SMALL_TOKENIZER_BYTES_PER_ID = 240
@@ -117,6 +119,8 @@ class MemoryPlan:
         }
         if self.serving:
             shared |= {"http": _HTTP_BYTES, "requests": LEAST_REQUEST_BYTES}
+        else:
+            shared["runtime"] += _FRONTEND_BYTES
         return shared
 
     @property
