@@ -6,6 +6,8 @@ import json
 import logging
 import re
 
+import psutil
+
 from ebbtide.config.engine import by_name
 from ebbtide.config.parsing import arguments
 from ebbtide.config.parsing.flag_parser import FlagParser
@@ -15,6 +17,7 @@ from ebbtide.server.http.asgi import Peer
 from ebbtide.server.lifecycle import OwnEngine
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.types.errors import InvalidRequestError
+from ebbtide.types.sizes import MIB
 from fuzz.target import Target, as_seeds
 from tests.checkpoints import write_checkpoint
 
@@ -104,8 +107,10 @@ def request_body(folder):
     parser = FlagParser()
     arguments.add_serve_arguments(parser)
     words = [str(write_short_model(folder)), "--device", "cpu", "--num-threads", "1"]
+    # This process stands for the HTTP process, so all that it holds already counts too.
+    limit = 512 + psutil.Process().memory_info().rss // MIB
     settings = arguments.read_serve_settings(
-        parser.parse_command_line([*words, "--memory-limit", "512MiB"])
+        parser.parse_command_line([*words, "--memory-limit", f"{limit}MiB"])
     )
     process = EngineProcess(by_name(settings.models), serving=True)
     with contextlib.closing(process), asyncio.Runner() as runner, _logged_errors() as errors:
@@ -114,12 +119,13 @@ def request_body(folder):
 
         def parse(data):
             errors.clear()
-            statuses = [runner.run(_post(context, app, path, data)) for path in _paths_for(data)]
+            replies = [runner.run(_post(context, app, path, data)) for path in _paths_for(data)]
+            statuses = [status for status, _ in replies]
             if errors:
                 raise errors[0]
             assert max(statuses) < 500, statuses
             if min(statuses) != 200:
-                raise InvalidRequestError(f"statuses {statuses}")
+                raise InvalidRequestError(f"the replies are {replies}")
 
         try:
             yield Target(
@@ -142,7 +148,7 @@ def _paths_for(body):
 
 
 async def _post(context, app, path, body):
-    """Returns the status, having checked that the reply is strict JSON."""
+    """Returns the status and the reply, having checked that it is strict JSON."""
     context.async_llm.client.attach()
     sent = []
 
@@ -159,7 +165,7 @@ async def _post(context, app, path, body):
     events = [line[6:] for line in reply.split(b"\n") if line.startswith(b"data: {")]
     for document in events or [reply]:
         json.loads(document, parse_constant=_refuse_constant)
-    return start["status"]
+    return start["status"], reply
 
 
 def _refuse_constant(name):
