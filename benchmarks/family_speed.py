@@ -169,7 +169,12 @@ def main():
             for cell, run in runs.items():
                 rounds.runs[cell].append(run)
             for peer, time_peer in peers.items():
-                for cell, seconds in time_peer(path, setup).items():
+                try:
+                    timed = time_peer(path, setup)
+                except PeerError as error:
+                    print(error, file=sys.stderr)
+                    continue
+                for cell, seconds in timed.items():
                     rounds.peer_seconds[peer, cell].append(seconds)
 
     print(f"{cpu_name()}, {args.threads} threads")
@@ -181,7 +186,4 @@ def main():
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except PeerError as error:
-        sys.exit(str(error))
+    sys.exit(main())

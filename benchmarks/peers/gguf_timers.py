@@ -59,7 +59,7 @@ def _time_ik(programs: Path, model: list, setup: Setup) -> dict[str, float]:
         done = _run([programs / program, *model, "-t", setup.threads, "-c", context, *flags])
         rows = read_table(done.stdout + done.stderr)
         if not rows:
-            raise PeerError(f"{done.stderr[-3000:]}\n{program} printed no figures.")
+            raise PeerError(f"{done.stderr[-500:]}\n{program} printed no figures.")
         return rows
 
     # Its columns are PP, TG, B, N_KV, T_PP, S_PP, T_TG, S_TG. The rates have more digits than the
@@ -73,7 +73,7 @@ def _time_ik(programs: Path, model: list, setup: Setup) -> dict[str, float]:
     try:
         many = batched(SHORT_PROMPT, SHORT_PROMPT, NUM_STEPS[MANY], NUM_REQUESTS)
         seconds[MANY] = NUM_REQUESTS / many[7]
-    except PeerError as error:  # a hybrid's graph for so many requests outgrows its buffer
+    except PeerError as error:  # a hybrid's graph for so many requests can outgrow its buffer
         print(str(error).splitlines()[-1], file=sys.stderr)
     if setup.prefix_len:
         shape = ["-ub", TURN_INPUT, "-n", TURN_OUTPUT]
@@ -96,5 +96,5 @@ def _run(command: list, given: str = "") -> subprocess.CompletedProcess:
             words, input=given, cwd=folder, capture_output=True, text=True, errors="replace"
         )
     if done.returncode:
-        raise PeerError(f"{done.stderr[-3000:]}\nThis command failed: {' '.join(words)}")
+        raise PeerError(f"{done.stderr[-500:]}\nThis command failed: {' '.join(words)}")
     return done
