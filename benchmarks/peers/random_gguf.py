@@ -21,6 +21,10 @@ from convert_random import convert  # first, since it finds llama.cpp's own gguf
 import gguf
 import llama_cpp as llama
 import numpy as np
+from conversion.qwen import Qwen3_5TextModel
+
+# It would merge matrices that share an input, and ik_llama.cpp cannot load those.
+Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
 
 LEAST_MATRIX_SIDE = 64
 RUN_WEIGHTS = 256 * 4099  # a prime number of blocks, so that few rows are alike
