@@ -1,5 +1,7 @@
 """Adapters that PEFT has made and saved give PEFT's logprobs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,7 @@ from tests.families import FAMILIES, load_reference, reference_model, save_model
 from tests.gguf_files import convert, write_gguf
 from tests.listed_gguf_files import converted_by_list
 from tests.models.comparing import PROMPT, TOLERANCE, errors, their_logprobs
+from tests.models.ties import logprobs_with_our_ties
 from tests.quantized_files import quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -64,7 +67,7 @@ def our_logprobs(base, adapter, prompt=PROMPT, top=TOKENIZER_SIZE, **settings):
 def check(theirs, base, adapter, tolerance=TOLERANCE, **settings):
     """By medians, since a token whose experts are nearly tied may get others."""
     token_ids, ours, plain = our_logprobs(base, adapter, **settings)
-    expected = their_logprobs(theirs, token_ids)
+    expected = logprobs_with_our_ties(theirs, token_ids, partial(errors, ours))
     assert np.median(errors(ours, expected)) < tolerance
     assert np.median(errors(plain, expected[: len(plain)])) > 3 * tolerance
 
@@ -173,9 +176,12 @@ def test_a_quantised_checkpoint_takes_the_adapter_of_its_dequantised_model(
     family, scheme, tmp_path
 ):
     """With activation order, the base's inputs are sorted and the adapter's are not."""
-    base = save_model(reference_model(family, num_heads=8), tmp_path / "base")
+    has_experts = family == "qwen3_moe"
+    # Every token takes every expert. Rounded activations would choose others now and then.
+    routing = {"num_experts": 3, "num_experts_per_tok": 3} if has_experts else {}
+    base = save_model(reference_model(family, num_heads=8, **routing), tmp_path / "base")
     quantize(base, scheme, twin := tmp_path / "twin")
-    experts = {"target_parameters": EXPERTS} if family == "qwen3_moe" else {}
+    experts = {"target_parameters": EXPERTS} if has_experts else {}
     theirs = adapted(load_reference(twin), tmp_path / "adapter", lora_alpha=10, **experts)
     token_ids, ours, plain = our_logprobs(base, tmp_path / "adapter")
     expected = their_logprobs(theirs, token_ids)
