@@ -25,6 +25,10 @@ set(integer_kernels csrc/kernels/integer_table.cpp)
 set(all_kernels ${float_kernels} ${integer_kernels})
 
 string(REGEX MATCH "fsanitize" is_sanitized "${CMAKE_CXX_FLAGS}")
+# Tasks share the same data at any vector width, and a run under the emulator is for NEON.
+if(EBBTIDE_NATIVE_TESTS AND (CMAKE_CXX_FLAGS MATCHES "fsanitize=thread" OR CMAKE_CROSSCOMPILING))
+  set(tests_best_only TRUE)
+endif()
 
 # Compiles `which` kernels into the namespace `isa`. Further arguments are compiler flags.
 function(add_kernels which isa header into)
@@ -32,7 +36,9 @@ function(add_kernels which isa header into)
   target_compile_definitions(kernels_${isa} PRIVATE
     EBBTIDE_ISA=${isa} EBBTIDE_ISA_NAME="${isa}" EBBTIDE_SIMD_HEADER="${header}")
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
-  if(is_sanitized OR isa MATCHES "^imitated")
+  if(tests_best_only AND isa STREQUAL "portable")
+    target_compile_options(kernels_${isa} PRIVATE -O0 -include tests/little_inlining.h)
+  elseif(is_sanitized OR isa MATCHES "^imitated")
     target_compile_options(kernels_${isa} PRIVATE -include tests/little_inlining.h)
   endif()
   if(CMAKE_CXX_FLAGS MATCHES "fsanitize=address" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -52,7 +58,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(vnni_flags -mavx512vnni -DEBBTIDE_VNNI)
   add_kernels(all avx2 simd/avx2.h runtime ${avx2_flags})
   set(with_avx512 TRUE)
-  if(CMAKE_CXX_FLAGS MATCHES "fsanitize=thread") # tasks share the same data at any vector width
+  if(tests_best_only)
     set(with_avx512 FALSE)
   elseif(is_sanitized) # it is slow to compile, so it leaves out what this CPU cannot run
     include(CheckCXXSourceRuns)
@@ -117,8 +123,10 @@ foreach(test kernels_test thread_pool_test)
   add_test(NAME ${test} COMMAND ${test})
 endforeach()
 
+if(tests_best_only)
+  target_compile_definitions(kernels_test PRIVATE EBBTIDE_BEST_KERNELS_ONLY)
+endif()
 if(CMAKE_CROSSCOMPILING AND TARGET kernels_neon)
-  # NEON is what a run under the emulator is for, so it must not be passed over.
   target_compile_definitions(kernels_test PRIVATE EBBTIDE_EXPECT_NEON)
 endif()
 if(avx2_flags AND NOT is_sanitized)

@@ -39,6 +39,9 @@ int main(int argc, char** argv) {
     instruction_sets.push_back(&imitated_amx::kernels);
   }
 #endif
+#ifdef EBBTIDE_BEST_KERNELS_ONLY
+  instruction_sets = {instruction_sets.back()};
+#endif
 #ifdef EBBTIDE_EXPECT_NEON
   CHECK(std::string(instruction_sets.back()->name) == "neon");
 #endif
