@@ -8,9 +8,8 @@ With no file it runs the `real` workloads, whose files real_widths.py first writ
 
 The cells are a prompt of 1,500 tokens in one step, that request decoding, and 16 short requests
 decoding. The roofline leaves out the rows that no logit and no cache needs. Each round times
-each file in every engine. A shared machine's limits drift, so they are measured anew just before
-Ebbtide's steps on each file. Noise only ever slows a run down, so each figure is the best of the
-rounds.
+each file in every engine. Noise only ever slows a run down, so each figure is the best of the
+rounds. The machine's limits are measured before each file, and the best of all those count.
 
 For a hybrid it also gives the recurrent layers' share of the time, and what logging three drafts
 and applying them in the next step add to that step. Both are shares of the time without the output
@@ -52,7 +51,6 @@ class Rounds:
     """What has been measured on one file."""
 
     runs: dict = field(default_factory=lambda: defaultdict(list))  # by cell
-    limits: list = field(default_factory=list)
     rollbacks: list = field(default_factory=list)
     peer_seconds: dict = field(default_factory=lambda: defaultdict(list))  # by peer and cell
 
@@ -62,9 +60,9 @@ def load(path):
     return build_model(fetch_model(settings), settings)
 
 
-def report(path, rounds, peers, with_profile):
+def report(path, rounds, limits, peers, with_profile):
     """Prints a file's rows, and returns whether it meets every target."""
-    cost, limits = model_cost(load(path)), Limits.best_of(rounds.limits)
+    cost = model_cost(load(path))
     verdicts = []
 
     def judged(text, is_met):
@@ -160,10 +158,11 @@ def main():
         peers["ik_llama.cpp"] = functools.partial(time_ik_llama_cpp, args.ik_llama_cpp)
 
     measured = {path: Rounds() for path in args.files}
+    readings = []
     for _ in range(args.rounds):
         for path, rounds in measured.items():
-            rounds.limits.append(measure_limits(args.threads))
-            print(f"{path.stem}: {describe(rounds.limits[-1])}", file=sys.stderr)
+            readings.append(measure_limits(args.threads))
+            print(f"{path.stem}: {describe(readings[-1])}", file=sys.stderr)
             runs, rollback = time_cells(load(path), setup)
             rounds.rollbacks.append(rollback)
             for cell, run in runs.items():
@@ -177,11 +176,12 @@ def main():
                 for cell, seconds in timed.items():
                     rounds.peer_seconds[peer, cell].append(seconds)
 
-    print(f"{cpu_name()}, {args.threads} threads")
+    limits = Limits.best_of(readings)
+    print(f"{cpu_name()}, {args.threads} threads: {describe(limits)}")
     titles = ["file", "cell", "tokens/s", "of the roofline", *peers, *["lead"] * bool(peers)]
     titles += ["recurrence", "rollback"]
     print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
-    verdicts = [report(*each, peers, args.profile) for each in measured.items()]
+    verdicts = [report(*each, limits, peers, args.profile) for each in measured.items()]
     return int(not all(verdicts))
 
 
