@@ -13,7 +13,8 @@ from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.request import EngineRequest
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.serving.memory import budget as budget_module
-from ebbtide.serving.memory.budget import HelperProcess, RequestBudget, Spare
+from ebbtide.serving.memory.account import Spare
+from ebbtide.serving.memory.budget import HelperProcess, RequestBudget
 from ebbtide.serving.memory.leasing import Leaseholder
 from ebbtide.serving.memory.sizes import list_bytes
 from ebbtide.serving.memory.workers import Workers

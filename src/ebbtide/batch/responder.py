@@ -34,7 +34,7 @@ from ebbtide.server.openai.responses.writer import ResponseWriter
 from ebbtide.server.openai.translation import translate
 from ebbtide.server.openai.writers import AnyWriter
 from ebbtide.serving.async_llm import AsyncLLM
-from ebbtide.serving.memory.budget import Account
+from ebbtide.serving.memory.account import Account
 from ebbtide.serving.watchdog import end_engine_if_stuck
 from ebbtide.types.errors import (
     EngineDeadError,

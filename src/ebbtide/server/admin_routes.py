@@ -18,7 +18,7 @@ from ebbtide.server.info_routes import card_of
 from ebbtide.server.openai import replies
 from ebbtide.server.openai.decoding import decode_request
 from ebbtide.server.openai.requests import MemoryLimitRequest
-from ebbtide.serving.memory.budget import Spare
+from ebbtide.serving.memory.account import Spare
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import EbbtideError, InvalidRequestError
 

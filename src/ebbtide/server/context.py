@@ -9,7 +9,7 @@ from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai.responses.store import ResponseStore
 from ebbtide.serving.async_llm import AsyncLLM
-from ebbtide.serving.memory.budget import Spare
+from ebbtide.serving.memory.account import Spare
 
 Result = TypeVar("Result")
 

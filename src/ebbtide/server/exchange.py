@@ -17,7 +17,8 @@ from ebbtide.server.framing import END_OF_EVENT, Framing
 from ebbtide.server.json_pieces import PIECE_BYTES, in_pieces, json_parts
 from ebbtide.server.openai.requests import MAX_REQUEST_ID_CHARACTERS
 from ebbtide.server.protocol import OPENAI
-from ebbtide.serving.memory.budget import RequestBudget, Spare
+from ebbtide.serving.memory.account import Spare
+from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.types.errors import EbbtideError
 
 Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]

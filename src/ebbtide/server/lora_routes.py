@@ -9,7 +9,7 @@ from ebbtide.server.admin_routes import in_turn
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai.decoding import decode_request
-from ebbtide.serving.memory.budget import Spare
+from ebbtide.serving.memory.account import Spare
 from ebbtide.types.checks import refusal
 from ebbtide.types.errors import InvalidRequestError
 

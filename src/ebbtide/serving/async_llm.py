@@ -23,7 +23,8 @@ from ebbtide.serving.following import FileFollower
 from ebbtide.serving.generation import Generation
 from ebbtide.serving.grammars import GrammarGate
 from ebbtide.serving.memory import sizes
-from ebbtide.serving.memory.budget import Account, RequestBudget, Spare
+from ebbtide.serving.memory.account import Account, Spare
+from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.serving.memory.leasing import Leaseholder
 from ebbtide.serving.memory.spool import SpoolFolder
 from ebbtide.serving.memory.workers import Workers

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from ebbtide.serving.memory import sizes
-from ebbtide.serving.memory.budget import Account
+from ebbtide.serving.memory.account import Account
 from ebbtide.serving.memory.spool import spill
 from ebbtide.serving.models import ServedModel
 from ebbtide.serving.output_processor import ChoiceDelta, RequestState

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 
 from ebbtide.serving.generation import Generation
-from ebbtide.serving.memory.budget import Account, HelperProcess, RequestBudget
+from ebbtide.serving.memory.account import Account
+from ebbtide.serving.memory.budget import HelperProcess, RequestBudget
 from ebbtide.serving.memory.sizes import TRIAL_PROCESS_BYTES
 from ebbtide.serving.memory.workers import Turns
 from ebbtide.serving.models import ServedModel

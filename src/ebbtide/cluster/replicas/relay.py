@@ -10,7 +10,7 @@ from ebbtide.cluster.replicas import stored
 from ebbtide.server.context import Context
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.routes import OPERATIONS, Operation
-from ebbtide.serving.memory.budget import Spare
+from ebbtide.serving.memory.account import Spare
 from ebbtide.types.errors import OverloadedError
 
 _UNSENT_BYTES = 16 * 1024  # above this, a stream's tokens gather into one chunk

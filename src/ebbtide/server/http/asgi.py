@@ -9,7 +9,8 @@ from starlette.types import Message, Receive, Scope, Send
 from ebbtide.config.server import ServerSettings
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange, Handler
-from ebbtide.serving.memory.budget import RequestBudget, Spare
+from ebbtide.serving.memory.account import Spare
+from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.types.errors import EbbtideError
 
 MIN_UPLOAD_BYTES_PER_SECOND = 1024  # an upload may fall behind this by the client's timeout

@@ -21,7 +21,7 @@ from uvloop.loop import SSLProtocol  # type: ignore[attr-defined]
 
 from ebbtide.server.errors import HttpError, http_error_for
 from ebbtide.server.http.asgi import Peer
-from ebbtide.serving.memory.budget import Account
+from ebbtide.serving.memory.account import Account
 from ebbtide.types.errors import EbbtideError
 from ebbtide.types.sizes import KIB
 

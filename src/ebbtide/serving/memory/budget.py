@@ -1,24 +1,23 @@
-"""Counts what connections and requests hold against the memory limit, as it comes to exist.
+"""Decides whether requests get the memory that they ask for, and who makes way when there is none.
 
-Each holder has an `Account`. It `charge`s bytes that exist already, a bounded amount at a time, and
-`claim`s those that it is about to make. Work that needs memory only while it runs `reserve`s it.
+Holders count their bytes in `Account`s. Work that needs memory only while it runs `reserve`s it.
 Nothing waits here for another request to finish: what does not fit is refused, or takes the place
 of a client that keeps the server waiting. The only queue is the scheduler's.
 """
 
 import asyncio
 import contextlib
-import enum
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Self
 
 from ebbtide.memory.lease import Lease
+from ebbtide.serving.memory.account import Account, Spare
 from ebbtide.serving.memory.leasing import Leaseholder
-from ebbtide.serving.memory.spool import Spool, SpoolFolder
+from ebbtide.serving.memory.spool import SpoolFolder
 from ebbtide.types.errors import EbbtideError, InvalidRequestError, OverloadedError
 from ebbtide.types.sizes import KIB, MIB, format_bytes
 
@@ -37,15 +36,6 @@ _SEARCH_SECONDS = 0.05  # between searches for such clients, when the last found
 _LAST_CONNECTIONS = 16  # may be open without a request however full the queue is, for /health
 _UNLIMITED = 1 << 60
 _SIZE = attrgetter("num_bytes_with_shared")
-
-
-class Spare(enum.Enum):
-    """The share of the usual room that a claim must leave, so that smaller ones still get in."""
-
-    LARGE_REQUEST = 1 / 4
-    CROWDED_MODEL = 1 / 8
-    REQUEST = 1 / 16
-    NOTHING = 0
 
 
 @dataclass(frozen=True)
@@ -101,11 +91,11 @@ class RequestBudget:
     def usual_room(self) -> int:
         return min(self._lease.room, self._lease.most) - _CLAIM_MARGIN - _LEAST_WORK_BYTES
 
-    def open(self, on_shed: Callable[[EbbtideError], None] | None = None) -> "Account":
+    def open(self, on_shed: Callable[[EbbtideError], None] | None = None) -> Account:
         """`on_shed` must make the holder end soon. Without it the account is never shed."""
         return Account(self, on_shed)
 
-    def open_lasting(self, on_shed: Callable[[EbbtideError], None]) -> "Account":
+    def open_lasting(self, on_shed: Callable[[EbbtideError], None]) -> Account:
         """For a holder that outlasts requests. `on_shed` must make it hold less at once."""
         account = Account(self, on_shed)
         self._lasting.add(account)
@@ -165,7 +155,7 @@ class RequestBudget:
         now = time.monotonic()
         for account, since in list(itertools.islice(self._waiting.items(), _LAST_CONNECTIONS)):
             if now - since >= _PATIENCE_SECONDS:
-                account._shed(self._full())
+                account.shed(self._full())
 
     def refusal_of_large(self) -> OverloadedError | None:
         """For bytes that came unasked, and that no small request has."""
@@ -184,6 +174,77 @@ class RequestBudget:
     async def wait_while_short(self) -> None:
         while self.is_short:
             await self._next_change()
+
+    # What an `Account` calls.
+
+    async def wait_for_room(
+        self,
+        account: Account,
+        added: Callable[[], int],
+        advice: str,
+        spare: Spare,
+        shared: Mapping[Hashable, int],
+    ) -> None:
+        """Until the engine has granted what the account would add, and `shared`. Or refuses it."""
+        start = time.monotonic()
+        while True:
+            more = added() + sum(size for key, size in shared.items() if key not in self._shared)
+            if not self._has_room(account.num_bytes + more, more, spare, advice):
+                await self._wait_or_refuse(more <= _SMALL_BYTES, start)
+                continue
+            is_urgent = spare is Spare.NOTHING and more <= _SMALL_BYTES
+            if is_urgent or self._free - more >= _CLAIM_MARGIN:
+                return
+            with self._pending(more):
+                await self._next_change()
+
+    def count(self, account: Account, added: int) -> None:
+        """The account has grown by so much. That may shed a holder, even this one."""
+        if account.num_bytes_with_shared > _SMALL_BYTES:
+            self._large.add(account)
+        else:
+            self._large.discard(account)
+        self._add(added)
+        if added > 0:
+            self._relieve()
+
+    def join_shared(self, key: Hashable, num_bytes: int) -> None:
+        entry = self._shared.setdefault(key, _Shared(num_bytes))
+        entry.num_users += 1
+        self._add(num_bytes if entry.num_users == 1 else 0)
+
+    def leave_shared(self, key: Hashable) -> None:
+        entry = self._shared[key]
+        entry.num_users -= 1
+        if not entry.num_users:
+            self._add(-self._shared.pop(key).num_bytes)
+
+    def shared_bytes(self, keys: Iterable[Hashable]) -> int:
+        return sum(self._shared[key].num_bytes for key in keys)
+
+    def set_waiting(self, account: Account, is_waiting: bool) -> None:
+        if is_waiting:
+            self._waiting.setdefault(account, time.monotonic())
+        else:
+            self._waiting.pop(account, None)
+
+    def forget(self, account: Account, freed: int) -> None:
+        self._large.discard(account)
+        self._lasting.discard(account)
+        self._waiting.pop(account, None)
+        if freed:
+            self._add(-freed)
+
+    def count_as_leaving(self, num_bytes: int) -> None:
+        """Measured as uncharged memory, they would have one holder shed after another."""
+
+        def have_left() -> None:
+            self._leaving_bytes -= num_bytes
+            self._unmeasured_bytes += num_bytes
+            self._changed()
+
+        self._leaving_bytes += num_bytes
+        asyncio.get_running_loop().call_later(_LETTING_GO_SECONDS, have_left)
 
     @property
     def _in_use(self) -> int:
@@ -238,7 +299,7 @@ class RequestBudget:
         if large_bytes >= missing:
             for account in sorted(self._large, key=_SIZE, reverse=True):
                 if self.held_bytes > target:
-                    account._shed(self._full())
+                    account.shed(self._full())
         # What cannot be shed goes by itself: a trial's process, or the engine's garbage.
         self._may_ease_soon = self._may_ease_soon or self.held_bytes > target
         return self.held_bytes <= target
@@ -249,7 +310,7 @@ class RequestBudget:
             return False
         target = self.held_bytes - missing
         while self.held_bytes > target:
-            max(self._lasting, key=_SIZE)._shed(self._full())
+            max(self._lasting, key=_SIZE).shed(self._full())
         return True
 
     async def _wait_or_refuse(self, is_small: bool, start: float) -> None:
@@ -278,7 +339,7 @@ class RequestBudget:
         for account in sorted(slow, key=attrgetter("num_bytes"), reverse=True):
             if self.held_bytes <= target:
                 break
-            account._shed(self._full())
+            account.shed(self._full())
         return True
 
     def _relieve(self) -> None:
@@ -290,9 +351,9 @@ class RequestBudget:
                 return
             if size > self._lease.most_when_idle // 2:
                 advice = "Ask for fewer logprobs, tokens or choices"
-                largest._shed(too_large(size, self._lease.most_when_idle // 2, advice))
+                largest.shed(too_large(size, self._lease.most_when_idle // 2, advice))
             else:
-                largest._shed(self._full())
+                largest.shed(self._full())
 
     def _add(self, num_bytes: int) -> None:
         self.held_bytes += num_bytes
@@ -328,17 +389,6 @@ class RequestBudget:
         self._lease.measure(self._measurable, is_partial=self._reserved_bytes > 0)
         self._relieve()
 
-    def _count_as_leaving(self, num_bytes: int) -> None:
-        """Measured as uncharged memory, they would have one holder shed after another."""
-
-        def have_left() -> None:
-            self._leaving_bytes -= num_bytes
-            self._unmeasured_bytes += num_bytes
-            self._changed()
-
-        self._leaving_bytes += num_bytes
-        asyncio.get_running_loop().call_later(_LETTING_GO_SECONDS, have_left)
-
     def _look_again(self) -> None:
         before = self._lease.uncharged
         self._measure()
@@ -369,130 +419,6 @@ class RequestBudget:
             f"open requests hold {format_bytes(self.held_bytes)}, which is all that the memory "
             "limit leaves for them. Retry shortly, or raise --memory-limit."
         )
-
-
-class Account:
-    """What one connection or request holds, by use. Close it, or leave its `with` block."""
-
-    __slots__ = ("_is_closed", "_keys", "_spool", "_uses", "budget", "num_bytes", "on_shed")
-
-    def __init__(
-        self, budget: RequestBudget, on_shed: Callable[[EbbtideError], None] | None
-    ) -> None:
-        self.budget = budget
-        self.on_shed = on_shed
-        self.num_bytes = 0
-        self._uses: dict[str, int] = {}
-        self._keys: tuple[Hashable, ...] = ()
-        self._spool: Spool | None = None
-        self._is_closed = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @property
-    def num_bytes_with_shared(self) -> int:
-        return self.num_bytes + sum(self.budget._shared[key].num_bytes for key in self._keys)
-
-    @property
-    def spool(self) -> Spool | None:
-        if self._spool is None and self.budget.spool_folder is not None and not self._is_closed:
-            self._spool = Spool(self.budget.spool_folder)
-        return self._spool
-
-    def charge(self, use: str, num_bytes: int) -> None:
-        """Sets what a use holds. It never fails, but it may shed a holder, even this one."""
-        added = num_bytes - self._uses.get(use, 0)
-        if not added or self._is_closed:
-            return
-        self._uses[use] = num_bytes
-        self.num_bytes += added
-        self._sort_by_size()
-        self.budget._add(added)
-        if added > 0:
-            self.budget._relieve()
-
-    async def claim(
-        self,
-        use: str,
-        num_bytes: int,
-        advice: str,
-        spare: Spare = Spare.REQUEST,
-        shared: Mapping[Hashable, int] | None = None,
-    ) -> None:
-        """Sets what a use is about to hold, once the engine has granted it.
-
-        Each of `shared` counts once for all the accounts that name its key. Raises
-        OverloadedError if there is no room now, and InvalidRequestError if there never would be.
-        """
-        budget, shared = self.budget, shared or {}
-        start = time.monotonic()
-        while True:
-            added = num_bytes - self._uses.get(use, 0)
-            added += sum(size for key, size in shared.items() if key not in budget._shared)
-            if not budget._has_room(self.num_bytes + added, added, spare, advice):
-                await budget._wait_or_refuse(added <= _SMALL_BYTES, start)
-                continue
-            is_urgent = spare is Spare.NOTHING and added <= _SMALL_BYTES
-            if is_urgent or budget._free - added >= _CLAIM_MARGIN:
-                break
-            with budget._pending(added):
-                await budget._next_change()
-        for key, size in () if self._is_closed else shared.items():
-            entry = budget._shared.setdefault(key, _Shared(size))
-            entry.num_users += 1
-            self._keys += (key,)
-            budget._add(size if entry.num_users == 1 else 0)
-        self.charge(use, num_bytes)
-
-    def leave_shared(self) -> None:
-        keys, self._keys = self._keys, ()
-        for key in keys:
-            entry = self.budget._shared[key]
-            entry.num_users -= 1
-            if not entry.num_users:
-                self.budget._add(-self.budget._shared.pop(key).num_bytes)
-
-    def set_waiting(self, is_waiting: bool) -> None:
-        """Says whether it is the client that this holder waits for. Then it is the first to go."""
-        if is_waiting and not self._is_closed:
-            self.budget._waiting.setdefault(self, time.monotonic())
-        else:
-            self.budget._waiting.pop(self, None)
-
-    def close(self) -> None:
-        """May be called more than once."""
-        self._release()
-        self.on_shed = None
-        if self._spool is not None:
-            self._spool.close()
-
-    def _sort_by_size(self) -> None:
-        if (self.num_bytes_with_shared if self._keys else self.num_bytes) > _SMALL_BYTES:
-            self.budget._large.add(self)
-        else:
-            self.budget._large.discard(self)
-
-    def _release(self) -> None:
-        if self._is_closed:
-            return
-        self.leave_shared()
-        freed, self.num_bytes, self._is_closed = self.num_bytes, 0, True
-        self._sort_by_size()
-        self.set_waiting(False)
-        self.budget._lasting.discard(self)
-        if freed:
-            self.budget._add(-freed)
-
-    def _shed(self, error: EbbtideError) -> None:
-        """Its holder lets go in the next pass of the event loop."""
-        if self.on_shed is not None and not self._is_closed:
-            self.budget._count_as_leaving(self.num_bytes)
-            self._release()
-            self.on_shed(error)
 
 
 def too_large(num_bytes: int, most: int, advice: str) -> InvalidRequestError:

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from ebbtide.serving.memory.budget import Account, RequestBudget
+from ebbtide.serving.memory.account import Account
+from ebbtide.serving.memory.budget import RequestBudget
 
 MAX_STORED_BYTES = 128 * 2**20
 _PART_OF_THE_ROOM = 1 / 8  # of what the memory limit leaves for open requests
