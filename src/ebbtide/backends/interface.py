@@ -16,6 +16,7 @@ from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
 from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.ops import Model, ModelRunner
+from ebbtide.ops.encoder import Encoder, EncoderRunner, EncoderShape
 from ebbtide.platform.placement import Placement
 from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.request import AdapterRef
@@ -190,6 +191,13 @@ class Backend(ABC, Generic[OwnRunner]):
 
         One rank's part of a model can be sized without `tp_group`, but not run.
         """
+
+    def encoder_runner(
+        self, encoder: Encoder, settings: EngineSettings, shape: EncoderShape, part: str = ""
+    ) -> EncoderRunner:
+        """Reads no weight and takes no memory. `part` names an encoder that is only a part of its
+        checkpoint, such as a vision tower. An encoder is never split: ask `local` for it."""
+        raise SettingsError("This device cannot run encoders. Use --device cpu.")
 
     def adapter_store(self, runner: OwnRunner) -> AdapterStore:
         raise SettingsError(
