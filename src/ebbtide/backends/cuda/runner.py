@@ -179,7 +179,7 @@ def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
         partial_bytes(layer.cache, layer.num_heads, tiling.short_rows) for layer in survey.layers
     )
     partials = tiling.max_cut * max(piece_bytes, default=0)
-    inputs = 4 * (design.largest.num_words + shape.max_outputs)
+    inputs = 4 * (design.input_words + shape.max_outputs)
     logits_width = survey.head_outputs
     if (shard := survey.head.weight.vocab_shard) is not None:
         # Its own as made and as sent, and all the ranks' as received, as listed and as joined.

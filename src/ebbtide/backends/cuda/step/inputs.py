@@ -1,5 +1,6 @@
 """What the forward pass reads of a step, in one buffer on the device that one copy fills."""
 
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -77,6 +78,29 @@ class Layout(NamedTuple):
         return Inputs(*sections)
 
 
+class ExtraInput(NamedTuple):
+    """An input that only some models have. It is sent in the same copy as the others."""
+
+    num_words: Callable[[Layout], int]  # never more for any layout than for the largest
+    describe: Callable[[StepBatch, Layout], Int32Array]  # flat, and no longer than `num_words`
+    padding: int = 0  # fills the rest; a step of padding alone must touch no cache
+
+
+def extra_sections(layout: Layout, extras: Sequence[ExtraInput]) -> dict[ExtraInput, slice]:
+    """They follow the layout's own sections."""
+    sections, stop = {}, layout.num_words
+    for extra in extras:
+        start = -(-stop // _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS
+        stop = start + extra.num_words(layout)
+        sections[extra] = slice(start, stop)
+    return sections
+
+
+def input_words(layout: Layout, extras: Sequence[ExtraInput]) -> int:
+    stops = (section.stop for section in extra_sections(layout, extras).values())
+    return max(stops, default=layout.num_words)
+
+
 def describe(batch: StepBatch, tiling: Tiling) -> Inputs[Int32Array]:
     chunk, index = spread(batch.counts)
     slots = batch.slots[chunk]
@@ -94,13 +118,22 @@ def describe(batch: StepBatch, tiling: Tiling) -> Inputs[Int32Array]:
 class InputBuffer:
     """It stays where it is, because graphs hold its address."""
 
-    def __init__(self, largest: Layout, device: torch.device, transfers: Transfers) -> None:
-        self._words = torch.zeros(largest.num_words, dtype=torch.int32, device=device)
+    def __init__(
+        self,
+        largest: Layout,
+        extras: Sequence[ExtraInput],
+        device: torch.device,
+        transfers: Transfers,
+    ) -> None:
+        self._words = torch.zeros(input_words(largest, extras), dtype=torch.int32, device=device)
+        self._extras = extras
         self._transfers = transfers
 
-    def write(self, layout: Layout, inputs: Inputs[Int32Array]) -> Inputs[torch.Tensor]:
+    def write(
+        self, layout: Layout, inputs: Inputs[Int32Array], batch: StepBatch | None
+    ) -> Inputs[torch.Tensor]:
         sections = layout.sections()
-        staged = self._transfers.stage(sections[-1].stop)
+        staged = self._transfers.stage(input_words(layout, self._extras))
         words = staged.numpy()
         words.fill(0)
         words[sections.slots] = -1
@@ -108,10 +141,19 @@ class InputBuffer:
             words[section][: len(values)] = values
         if layout.output_rows and not len(inputs.output_rows):
             words[sections.output_rows][: len(inputs.tokens)] = np.arange(len(inputs.tokens))
+        for extra, section in extra_sections(layout, self._extras).items():
+            words[section] = extra.padding
+            if batch is not None:
+                values = extra.describe(batch, layout)
+                words[section][: len(values)] = values
         self._words[: len(words)].copy_(staged, non_blocking=True)
         return Inputs(*(self._words[section] for section in sections))
 
     def write_padding(self, layout: Layout) -> Inputs[torch.Tensor]:
         """A step that neither reads nor writes the cache."""
         nothing = np.empty(0, np.int32)
-        return self.write(layout, Inputs(*[nothing] * len(Inputs._fields)))
+        return self.write(layout, Inputs(*[nothing] * len(Inputs._fields)), None)
+
+    def extras(self, layout: Layout) -> dict[ExtraInput, torch.Tensor]:
+        sections = extra_sections(layout, self._extras)
+        return {extra: self._words[section] for extra, section in sections.items()}

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda.step.forward import Forward, multiply
+from ebbtide.backends.cuda.executors.products import multiply
+from ebbtide.backends.cuda.step.forward import Forward
 from ebbtide.backends.cuda.step.graphs import Buckets, Capturer
-from ebbtide.backends.cuda.step.inputs import InputBuffer, Inputs, Layout, describe
+from ebbtide.backends.cuda.step.inputs import InputBuffer, Inputs, Layout, describe, input_words
 from ebbtide.backends.cuda.step.sampler import Report, Sampler, read_result
 from ebbtide.backends.cuda.step.sampler_settings import SamplerSettings
 from ebbtide.backends.cuda.step.spans import SpanRecorder
@@ -51,6 +52,10 @@ class Design:
     def largest(self) -> Layout:
         return Layout.largest(self.shape, self.tiling)
 
+    @property
+    def input_words(self) -> int:
+        return input_words(self.largest, self.survey.extras)
+
     def block_columns(self, context: int) -> int:
         return context // self.shape.block_size + 1
 
@@ -74,8 +79,8 @@ class Stepper:
         self._settings = settings
         self._weights = survey.weights.load(device)
         mask_words = design.slice_rows * len(settings.known)
-        self._transfers = Transfers(device, design.largest.num_words + mask_words + _SPARE_WORDS)
-        self._inputs = InputBuffer(design.largest, device, self._transfers)
+        self._transfers = Transfers(device, design.input_words + mask_words + _SPARE_WORDS)
+        self._inputs = InputBuffer(design.largest, survey.extras, device, self._transfers)
         self._drawn = DrawnTokens(shape.max_outputs, shape.max_slots, device)
         mirror = partial(
             Mirror, shape.max_slots, device=device, transfers=self._transfers, drawn=self._drawn
@@ -101,7 +106,7 @@ class Stepper:
         self._graph_hidden = torch.empty(size, dtype=design.dtype, device=design.device)
         for layout in reversed(layouts):
             inputs = self._inputs.write_padding(layout)
-            self._replays[layout] = capturer.capture(partial(self._run_for_graph, inputs))
+            self._replays[layout] = capturer.capture(partial(self._run_for_graph, layout, inputs))
             self._transfers.abandon_step()
 
     def launch(
@@ -121,11 +126,11 @@ class Stepper:
             self._update_tables(batch, step)
             layout = Layout.of(step)
             padded = None if eager else self._graph_for(layout, step)
-            inputs = self._write_inputs(padded or layout, step)
+            inputs = self._write_inputs(padded or layout, step, batch)
             if recorder:
                 recorder.mark("inputs")
             if padded is None:
-                hidden = self._forward(inputs, recorder)
+                hidden = self._forward(layout, inputs, recorder)
             else:
                 self._replays[padded]()
                 hidden = self._graph_hidden
@@ -192,21 +197,33 @@ class Stepper:
             return None
         return self._design.buckets.padded(layout)
 
-    def _write_inputs(self, layout: Layout, step: Inputs[Int32Array]) -> Inputs[torch.Tensor]:
+    def _write_inputs(
+        self, layout: Layout, step: Inputs[Int32Array], batch: StepBatch
+    ) -> Inputs[torch.Tensor]:
         if step.tokens.min() != PENDING_TOKEN:
-            return self._inputs.write(layout, step)
+            return self._inputs.write(layout, step, batch)
         referring = step._replace(tokens=self._drawn.refer(step.tokens, step.slots))
-        inputs = self._inputs.write(layout, referring)
+        inputs = self._inputs.write(layout, referring, batch)
         self._drawn.fill(inputs.tokens)
         return inputs
 
-    def _forward(self, inputs: Inputs[torch.Tensor], recorder: SpanRecorder | None) -> torch.Tensor:
+    def _forward(
+        self, layout: Layout, inputs: Inputs[torch.Tensor], recorder: SpanRecorder | None
+    ) -> torch.Tensor:
         design = self._design
-        forward = Forward(self._weights, self._caches, design.tiling, inputs, design.tp_group)
+        forward = Forward(
+            weights=self._weights,
+            caches=self._caches,
+            tiling=design.tiling,
+            layout=layout,
+            inputs=inputs,
+            extras=self._inputs.extras(layout),
+            tp_group=design.tp_group,
+        )
         return forward.run(design.survey.launches, recorder)
 
-    def _run_for_graph(self, inputs: Inputs[torch.Tensor]) -> None:
-        hidden = self._forward(inputs, None)
+    def _run_for_graph(self, layout: Layout, inputs: Inputs[torch.Tensor]) -> None:
+        hidden = self._forward(layout, inputs, None)
         self._graph_hidden[: hidden.shape[0]].copy_(hidden)
 
     def _sample(
