@@ -8,8 +8,10 @@ from typing import Literal, TypeAlias
 import msgspec
 import numpy as np
 
+from ebbtide.pooling_params import PoolingParams
 from ebbtide.sampling_params import SamplingParams
-from ebbtide.types.arrays import BoolArray, Int32Array, Int64Array
+from ebbtide.types.arrays import BoolArray, Float32Array, Int32Array, Int64Array
+from ebbtide.types.pooling import PoolingInfo
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 # How the cause of an "error" begins if the fault is the request's own.
@@ -59,6 +61,8 @@ class ModelLimits(msgspec.Struct, frozen=True):
     max_num_seqs: int
     max_logprobs: int
     keeps_checkpoints: bool = False  # of recurrent state; see `EngineRequest.checkpoints`
+    # Set if it takes `PoolingRequest`s, and no others. `max_model_len` is then its longest input.
+    pooling: PoolingInfo | None = None
 
 
 class BeamSpec(msgspec.Struct, frozen=True, gc=False):
@@ -98,7 +102,7 @@ class AdapterRef(msgspec.Struct, frozen=True, gc=False):
     digest: str  # of its files
 
 
-class EngineRequest(msgspec.Struct, gc=False):
+class EngineRequest(msgspec.Struct, gc=False, tag=True):
     """A request that has passed every check."""
 
     request_id: int  # unique among all the models of a process
@@ -129,6 +133,26 @@ class EngineRequest(msgspec.Struct, gc=False):
         return tuple(dict.fromkeys((*self.eos_token_ids, *self.params.stop_token_ids)))
 
 
+class PoolingRequest(msgspec.Struct, gc=False, tag=True):
+    """One or more inputs for a pooling model, which have passed every check. N is their number.
+
+    Its outputs are a `Started`, `Pooled` parts in the inputs' order, and a `Finished` of choice 0.
+    """
+
+    request_id: int  # unique among all the requests of a process
+    token_ids: Int32Array  # [sum(lengths)] one input after another
+    lengths: Int32Array  # [N] each from 1 to `max_model_len`
+    params: PoolingParams  # as `resolved` returns them
+    token_type_ids: Int32Array | None = None  # like `token_ids`; None for zeros
+    # The first tokens of each input that are its prompt. Only a model without `pools_prompt` asks.
+    prompt_length: int = 0
+    priority: int = 0  # lower goes first
+    group: int | None = None  # as in `EngineRequest`; without one, the request is a caller's all
+
+
+AnyRequest: TypeAlias = EngineRequest | PoolingRequest
+
+
 @functools.cache
 def score_dtype(num_top: int) -> np.dtype[np.void]:
     """One position: its token, that token's logprob and rank, and the best tokens, best first."""
@@ -149,6 +173,18 @@ class Scores(msgspec.Struct, array_like=True, gc=False):
     request_id: int
     choice: int  # or PROMPT
     records: bytes  # of `score_dtype`, since objects would take ten times as much
+
+
+class Pooled(msgspec.Struct, array_like=True, gc=False):
+    """The results of the next inputs of a `PoolingRequest`."""
+
+    request_id: int
+    num_inputs: int
+    values: bytes  # float32 rows: one for each input, or for each of their tokens
+
+    def rows(self, width: int) -> Float32Array:
+        """Read-only. `width` is the request's `params.dimensions`."""
+        return np.frombuffer(self.values, np.float32).reshape(-1, width)
 
 
 class Started(msgspec.Struct, array_like=True, gc=False):
@@ -186,9 +222,9 @@ class StepOutputs(msgspec.Struct, array_like=True, gc=False):
     finished: list[Finished]
     # By request: the bytes of a beam search, whose tokens stay in the engine until it ends.
     search_bytes: dict[int, int]
+    pooled: list[Pooled] = []  # these are to be read before `finished`
 
     @property
     def has_updates(self) -> bool:
-        return bool(
-            len(self.token_ids) or self.started or self.scores or self.finished or self.search_bytes
-        )
+        parts = (self.started, self.scores, self.finished, self.search_bytes, self.pooled)
+        return bool(len(self.token_ids) or any(parts))

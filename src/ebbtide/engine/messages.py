@@ -9,7 +9,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.lease import Lease
 from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.failure import Failure
-from ebbtide.request import AdapterRef, EngineRequest, ModelLimits, StepOutputs
+from ebbtide.request import AdapterRef, AnyRequest, ModelLimits, StepOutputs
 
 if TYPE_CHECKING:
     import asyncio
@@ -45,7 +45,7 @@ class UtilityCall(_Command):
 
 class Add(_Command):
     model: str
-    request: EngineRequest
+    request: AnyRequest
 
 
 class Abort(_Command):
