@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from ebbtide.ops.trace import HiddenInput, Op
+from ebbtide.ops.vision import Vision
 from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
 from ebbtide.types.dtype import Dtype
@@ -31,6 +32,8 @@ class Model:
     # `HiddenInput`, the `HiddenOutput` of the position before, and guesses the next token.
     mtp_ops: Sequence[Op] = ()
     dtype: Dtype = "bfloat16"
+    vision: Vision | None = None
+    why_no_vision: str = "it is a text model"  # ends "MODEL takes no images: ", for the user
 
     @property
     def kv_specs(self) -> list[KvSpec]:

@@ -45,6 +45,9 @@ class Attention(Op):
     value_norm_epsilon: float | None = None  # of an RMS norm without weights on each head of V
     sinks: Parameter | None = None  # [heads] one more score in each softmax, which has no value
     query_scale: QueryScale | None = None
+    # A row of one of the step's `images` also sees the later rows of it. A window bounds only how
+    # far back a row sees.
+    bidirectional_images: bool = False
 
     @cached_property
     def width(self) -> int:

@@ -17,6 +17,7 @@ class TableRows(Op):
 
     name = "per-layer embeddings"
     table: TensorSource
+    image_token: int = 0  # whose row the tokens of an image get
 
     @cached_property
     def width(self) -> int:

@@ -102,3 +102,6 @@ class Rope:
 
     frequencies: Float32Array  # radians a position, at most head_size / 2 of them
     scale: float = 1.0  # multiplies the cosines and sines
+    # For M-RoPE: the column of a step's `rope_positions` that each frequency turns by. Without
+    # these or those, it turns by the token's place in its sequence.
+    axes: tuple[int, ...] = ()

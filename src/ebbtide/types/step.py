@@ -4,6 +4,7 @@ A running sequence has a slot: its row in `SequenceTables`. Axes in the comments
 sequences, R output rows. The step's token axis is the S chunks laid end to end.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -92,6 +93,16 @@ class StateRows(NamedTuple):
     checkpoint_blocks: Int32Array  # [C] each also takes the state after its row
 
 
+class ImageRows(NamedTuple):
+    """The tokens of one tile that a chunk has. Their ids must be valid, and are otherwise unused.
+
+    Where a tile's tokens see one another, they must run to its end. They may start inside it.
+    """
+
+    first_row: int  # on the token axis
+    encoded: Float32Array  # [tokens, `Vision.width`], contiguous: a slice of the tile's rows
+
+
 @dataclass(slots=True)
 class StepBatch:
     """One forward pass. The arrays are contiguous, and may be reused once `submit` has returned."""
@@ -119,6 +130,9 @@ class StepBatch:
     hidden_output: Float32Array | None = None
     # [S] NO_ADAPTER, or a number in the runner's `AdapterStore`. None if no chunk has one.
     adapters: Int32Array | None = None
+    images: Sequence[ImageRows] = ()  # in ascending order
+    # [tokens, 3], for M-RoPE: see `mrope_positions`. None if no chunk lies in or after an image.
+    rope_positions: Int32Array | None = None
 
 
 @dataclass(slots=True)
