@@ -4,11 +4,27 @@ As there, they have no slots: scripts save them with `vars` and hang fields on t
 """
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from ebbtide.logprobs import PositionLogprobs
+from ebbtide.types.arrays import Float32Array
 
-__all__ = ["ChatOutput", "CompletionOutput", "RequestOutput", "ToolCall"]
+__all__ = [
+    "ChatOutput",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "PoolingOutput",
+    "PoolingRequestOutput",
+    "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+    "ToolCall",
+]
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -95,3 +111,57 @@ class BeamSearchSequence:
 @dataclass
 class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # best first
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    data: Float32Array  # [width], or [tokens, width]; vLLM has a torch tensor here
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and self.data.tolist() == other.data.tolist()
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Result]):
+    """The result for one input, or for one pair."""
+
+    request_id: str
+    outputs: Result
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """What `LLM.embed` returns."""
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """What `LLM.classify` returns."""
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """What `LLM.score` returns."""

@@ -82,7 +82,7 @@ def without(field):
         (completion(""), None, "invalid_custom_id", "not ''"),
         (completion("a"), "a", "duplicate_custom_id", "an earlier request"),
         (completion("x") | {"method": "GET"}, "x", "invalid_method", "not 'GET'"),
-        (completion("x") | {"url": "/v1/embeddings"}, "x", "invalid_url", "'/v1/embeddings'"),
+        (completion("x") | {"url": "/v1/moderations"}, "x", "invalid_url", "'/v1/moderations'"),
         (completion("x") | {"url": [COMPLETIONS]}, "x", "invalid_url", "url is ["),
         (without("url"), "x", "invalid_url", "url is missing"),
         (without("body"), "x", "missing_required_parameter", "body is missing"),

@@ -132,7 +132,7 @@ def test_a_model_must_be_one_of_the_servers(server):
 
 
 def test_wrong_routes_get_error_objects(server):
-    assert "/v1/embeddings" in server.post("/v1/embeddings", {}).error["message"]
+    assert "/v1/audio/speech" in server.post("/v1/audio/speech", {}).error["message"]
     reply = server.get("/v1/completions")
     assert (reply.status, reply.headers["allow"]) == (405, "POST")
     encoded = server.post("/tokenize", gzip.compress(b"{}"), **{"Content-Encoding": "gzip"})

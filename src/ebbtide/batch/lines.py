@@ -16,6 +16,7 @@ from ebbtide.server.decoding import decode_object
 from ebbtide.server.errors import HttpError
 from ebbtide.server.json_pieces import json_parts
 from ebbtide.server.openai.requests import ChatRequest, CompletionRequest
+from ebbtide.server.routes import POOLING
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import InvalidRequestError
 
@@ -26,7 +27,8 @@ SHAPES: Mapping[str, type[ChatRequest] | type[CompletionRequest]] = {
     "/v1/completions": CompletionRequest,
 }
 RESPONSES_URL = "/v1/responses"
-_URLS = (*SHAPES, RESPONSES_URL)
+POOLING_SHAPES: Mapping[str, Any] = {operation.path: operation.body for operation in POOLING}
+_URLS = (*SHAPES, RESPONSES_URL, *POOLING_SHAPES)
 
 _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')
 
@@ -93,7 +95,7 @@ def checked_request(custom_id: Any, method: Any, url: Any, body: bytes) -> Batch
     path = url.removesuffix("/") if isinstance(url, str) else ""
     if path not in _URLS:
         given = "missing" if url is None else repr(url[:200]) if path else shown(url)
-        message = f"url is {given}; it must be {', '.join(SHAPES)} or {RESPONSES_URL}."
+        message = f"url is {given}; it must be one of {', '.join(_URLS)}."
         return faulty(custom_id, "invalid_url", message, "url")
     if body in (b"", b"null"):
         message = f"body is missing. It is the object that would be posted to {path}."

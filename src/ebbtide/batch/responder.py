@@ -33,8 +33,12 @@ from ebbtide.server.openai.responses.requests import ResponseRequest, checked_re
 from ebbtide.server.openai.responses.writer import ResponseWriter
 from ebbtide.server.openai.translation import translate
 from ebbtide.server.openai.writers import AnyWriter
+from ebbtide.server.pooling import translation as pooling
+from ebbtide.server.pooling.requests import decode_pooling_request
+from ebbtide.server.pooling.writers import PoolingWriter, RowsWriter
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.memory.account import Account
+from ebbtide.serving.pooling.calls import PoolingCall
 from ebbtide.serving.watchdog import end_engine_if_stuck
 from ebbtide.types.errors import (
     EngineDeadError,
@@ -56,6 +60,7 @@ class _Finished(NamedTuple):
     account: Account
 
 
+_Writer = AnyWriter | ResponseWriter | PoolingWriter
 Take = Callable[[Answer, Iterable[bytes]], None]
 
 
@@ -154,7 +159,7 @@ class Responder:
         fault, tries_alone = request.fault, 0
         while fault is None:
             try:
-                return await self._generate(request, is_sent)
+                return await self._compute(request, is_sent)
             except OverloadedError as error:
                 tries_alone = tries_alone + 1 if self._num_inflight == 1 else 0
                 self._one_ended.clear()
@@ -175,7 +180,7 @@ class Responder:
         account.charge("line", len(answer.line) + _WAITING_BYTES)
         return _Finished(answer, (), account)
 
-    async def _generate(self, request: BatchRequest, is_sent: asyncio.Event) -> _Finished:
+    async def _compute(self, request: BatchRequest, is_sent: asyncio.Event) -> _Finished:
         async_llm, size = self.context.async_llm, len(request.body)
         if size > self.context.settings.max_body_bytes:
             raise lines.too_long_error(self.context.settings.max_body_bytes)
@@ -183,10 +188,13 @@ class Responder:
             account = held.enter_context(async_llm.budget.open())
             await account.claim("body", size, "Send less")
             writer = await async_llm.workers.run(size, functools.partial(self._translate, request))
-            async with async_llm.running(writer.generation, account):
-                is_sent.set()
-                account.on_shed = writer.generation.fail
-                await writer.generation.wait_until_over()
+            if isinstance(writer, PoolingWriter):
+                await self._pool(writer.call, account, is_sent)
+            else:
+                async with async_llm.running(writer.generation, account):
+                    is_sent.set()
+                    account.on_shed = writer.generation.fail
+                    await writer.generation.wait_until_over()
             account.on_shed = None
             pieces = in_pieces(self._line(request, writer))
             start, is_long = next(pieces)
@@ -197,7 +205,25 @@ class Responder:
             held.pop_all()
         return _Finished(answer, (piece for piece, _ in pieces), account)
 
-    def _translate(self, request: BatchRequest) -> AnyWriter | ResponseWriter:
+    async def _pool(self, call: PoolingCall, account: Account, is_sent: asyncio.Event) -> None:
+        def on_sent() -> None:
+            is_sent.set()
+            account.on_shed = call.fail
+
+        await self.context.async_llm.pooling.run(call, account, on_sent=on_sent)
+
+    def _translate_pooling(self, request: BatchRequest) -> PoolingWriter:
+        body = decode_pooling_request(request.body, lines.POOLING_SHAPES[request.url])
+        request_id = body.request_id or request.own_id(self._seed)
+        writer = pooling.translate(body, self.context, request_id, time.monotonic())
+        if isinstance(writer, RowsWriter) and writer.is_binary:
+            message = "a batch's output is JSON, so encoding_format must be float or base64."
+            raise InvalidRequestError(message, "encoding_format")
+        return writer
+
+    def _translate(self, request: BatchRequest) -> _Writer:
+        if request.url in lines.POOLING_SHAPES:
+            return self._translate_pooling(request)
         body = _decoded(request)
         if body.stream:
             raise InvalidRequestError("stream has no place in a batch. Leave it out.", "stream")
@@ -210,8 +236,11 @@ class Responder:
         context = self.context
         return translate(body, context.async_llm, context.settings, request_id, time.monotonic())
 
-    def _line(self, request: BatchRequest, writer: AnyWriter | ResponseWriter) -> Iterable[bytes]:
+    def _line(self, request: BatchRequest, writer: _Writer) -> Iterable[bytes]:
         """It leaves out what a reply owes to the clock, to chance, and to what the cache held."""
+        if isinstance(writer, PoolingWriter):
+            writer.created = 0
+            return lines.reply_line(request, self._seed, writer.reply())
         if isinstance(writer, ResponseWriter):
             response = writer.reply(functools.partial(_call_id, request, self._seed, 0))
             response.created_at, response.completed_at = 0, None

@@ -92,8 +92,9 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _generated_text(answer: Answer) -> str | None:
-    if answer.failure is not None:
+    choices = msgspec.json.decode(answer.line)["response"]["body"].get("choices")
+    if not choices:  # an error, or a route that has none
         return None
-    choice = msgspec.json.decode(answer.line)["response"]["body"]["choices"][0]
+    choice = choices[0]
     text: str | None = choice["message"]["content"] if "message" in choice else choice["text"]
     return text

@@ -20,6 +20,22 @@ def inputs_of(
     beam: BeamSpec | None,
     adapters: Sequence[AdapterRef | None],
 ) -> list[RequestInput]:
+    add_special_tokens, keep = read_tokenization(tokenization)
+    all_params = one_each("sampling_params", sampling_params, len(prompts))
+    for params in all_params:
+        if not isinstance(params, SamplingParams):
+            raise refusal("sampling_params", "a SamplingParams or a list of them", params)
+    priorities = one_each("priority", 0 if priority is None else priority, len(prompts))
+    return [
+        RequestInput(prompt, params, beam, rank, None, add_special_tokens, keep, adapter=adapter)
+        for prompt, params, rank, adapter in zip(
+            prompts, all_params, priorities, adapters, strict=True
+        )
+    ]
+
+
+def read_tokenization(tokenization: Mapping[str, Any] | None) -> tuple[bool | None, int | None]:
+    """Returns `add_special_tokens` and `truncate_prompt_tokens`, unchecked."""
     options = dict(tokenization or {})
     add_special_tokens = options.pop("add_special_tokens", None)
     keep = options.pop("truncate_prompt_tokens", None)
@@ -31,24 +47,14 @@ def inputs_of(
     if options:
         wanted = "add_special_tokens, truncate_prompt_tokens, truncation or max_length"
         raise refusal("tokenization_kwargs", wanted, next(iter(options)))
-    all_params = _one_each("sampling_params", sampling_params, len(prompts))
-    for params in all_params:
-        if not isinstance(params, SamplingParams):
-            raise refusal("sampling_params", "a SamplingParams or a list of them", params)
-    priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
-    return [
-        RequestInput(prompt, params, beam, rank, None, add_special_tokens, keep, adapter=adapter)
-        for prompt, params, rank, adapter in zip(
-            prompts, all_params, priorities, adapters, strict=True
-        )
-    ]
+    return add_special_tokens, keep
 
 
 def adapters_of(
     lora_request: object, num_prompts: int, find: Callable[[LoRARequest], AdapterRef]
 ) -> tuple[Sequence[LoRARequest | None], list[AdapterRef | None]]:
     """What each prompt was given, and its adapter. Each object is looked up once."""
-    requests = _one_each("lora_request", lora_request, num_prompts)
+    requests = one_each("lora_request", lora_request, num_prompts)
     distinct = {id(each): each for each in requests if each is not None}
     found = {key: find(each) for key, each in distinct.items()}
     return requests, [found.get(id(each)) for each in requests]
@@ -74,7 +80,7 @@ def refuse_unsupported(mm_processor_kwargs: object) -> None:
         )
 
 
-def _one_each(name: str, value: object, count: int) -> Sequence[Any]:
+def one_each(name: str, value: object, count: int) -> Sequence[Any]:
     if not is_list(value):
         return [value] * count
     if len(value) != count:

@@ -1,10 +1,11 @@
 """`AsyncLLMEngine`: the engine in a child process, for an asyncio service of one's own."""
 
 import argparse
+import contextlib
 import os
 import time
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,17 +17,22 @@ from ebbtide.config.server import ServerSettings
 from ebbtide.engine.process import EngineProcess
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
+from ebbtide.llm import pooling
 from ebbtide.llm.arguments import notice_named_adapters
 from ebbtide.lora.request import LoRARequest
 from ebbtide.metrics.profiling import show_profile
-from ebbtide.outputs import RequestOutput
+from ebbtide.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from ebbtide.pooling_params import PoolingParams
 from ebbtide.request import AdapterRef
 from ebbtide.sampling_params import RequestOutputKind, SamplingParams
 from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.generation import ONLY_AT_THE_END, Generation
 from ebbtide.serving.inputs.processor import RequestInput
 from ebbtide.serving.models import ServedModel
+from ebbtide.serving.pooling.calls import PoolingCall
+from ebbtide.serving.pooling.results import PoolingFailedError
 from ebbtide.serving.request_outputs import OutputCollector
+from ebbtide.serving.tasks import check_task
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import refusal
 from ebbtide.types.errors import SettingsError
@@ -61,9 +67,10 @@ class AsyncEngineArgs:
 
 @dataclass(eq=False)
 class _Call:
-    """One `generate`, which `abort` can find while its prompt is still being tokenised."""
+    """One request, which `abort` can find while its prompt is still being tokenised."""
 
     generation: Generation | None = None
+    pooling: PoolingCall | None = None
     aborted: bool = False
 
 
@@ -106,10 +113,7 @@ class AsyncLLMEngine:
         if not isinstance(sampling_params, SamplingParams):
             raise refusal("sampling_params", "a SamplingParams", sampling_params)
         self._client.check_alive()
-        call = _Call()
-        calls = self._calls.setdefault(request_id, [])
-        calls.append(call)
-        try:
+        with self._abortable(request_id) as call:
             params, adapter = sampling_params.clone(), None
             if lora_request is not None:
                 adapter = await self._adapter_for(lora_request)
@@ -126,18 +130,56 @@ class AsyncLLMEngine:
                         await generation.updates()
                         if output := outputs.take():
                             yield output
-        finally:
-            calls.remove(call)
-            if not calls:
-                del self._calls[request_id]
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        *,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+        lora_request: None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields one output, as `LLM.encode` makes it, or none if the request is aborted."""
+        pooling.refuse_adapter(lora_request)
+        options = pooling.options_of(
+            pooling_params, None, tokenization_kwargs, prompt_name, priority
+        )
+        arrival, async_llm = time.monotonic(), self._async_llm
+        self._client.check_alive()
+        with self._abortable(request_id) as call, async_llm.budget.open() as account:
+            await async_llm.follow_files()
+            model, number = self._model, async_llm.new_request_id()
+            check_task(model, options.params.task or "pooling")
+            state = await async_llm.workers.run(
+                _text_length(prompt),
+                lambda: model.pooling.process([prompt], options, number, "prompt"),
+            )
+            if call.aborted:
+                return
+            token_ids = state.request.token_ids.tolist()
+            call.pooling = PoolingCall(model, [state], arrival)
+            try:
+                await async_llm.pooling.run(call.pooling, account)
+            except PoolingFailedError:
+                if call.aborted:
+                    return
+                raise
+        rows = state.all_rows()
+        result = PoolingOutput(rows if state.is_per_token else rows[0])
+        yield PoolingRequestOutput(request_id, result, token_ids)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Each request yields a last output with the reason "abort". Unknown ids are ignored."""
+        """A `generate` yields a last output with the reason "abort". Unknown ids are ignored."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
             for call in self._calls.get(name, ()):
                 call.aborted = True
                 if call.generation is not None:
                     self._async_llm.abort(call.generation)
+                if call.pooling is not None:
+                    call.pooling.fail(PoolingFailedError("the request was aborted."))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Fetches and checks an adapter ahead of its first request, which loads it."""
@@ -158,6 +200,9 @@ class AsyncLLMEngine:
         if self._model.inputs.tokenizer is None:
             raise SettingsError("This engine was loaded without a tokenizer.")
         return self._model.inputs.tokenizer
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._model.tasks
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -217,6 +262,18 @@ class AsyncLLMEngine:
         [model] = self._async_llm.models.values()
         return model
 
+    @contextlib.contextmanager
+    def _abortable(self, request_id: str) -> Iterator[_Call]:
+        call = _Call()
+        calls = self._calls.setdefault(request_id, [])
+        calls.append(call)
+        try:
+            yield call
+        finally:
+            calls.remove(call)
+            if not calls:
+                del self._calls[request_id]
+
     async def _adapter_for(self, request: LoRARequest) -> AdapterRef:
         adapter = await self._async_llm.adapter_for(self._model, request)
         self._lora_ids.pop(request.lora_int_id, None)
@@ -229,10 +286,15 @@ class AsyncLLMEngine:
         arrival, async_llm = time.monotonic(), self._async_llm
         await async_llm.follow_files()
         model, kind = self._model, given.params.output_kind
-        text = given.prompt.get("prompt") if isinstance(given.prompt, dict) else given.prompt
+        check_task(model, "generate")
         states = await async_llm.workers.run(
-            len(text) if isinstance(text, str) else 0,
+            _text_length(given.prompt),
             lambda: model.inputs.process([given], async_llm.new_request_id),
         )
         interval = ONLY_AT_THE_END if kind is RequestOutputKind.FINAL_ONLY else 1
         return Generation(model, states, interval, arrival)
+
+
+def _text_length(prompt: object) -> int:
+    text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
+    return len(text) if isinstance(text, str) else 0

@@ -1,27 +1,30 @@
 """Runs the requests of `LLM`'s calls on the engine's thread, and gives each call its outputs."""
 
+import contextlib
 import queue
 import threading
-from collections.abc import Callable, Generator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 from ebbtide.engine.core import EngineCore
 from ebbtide.engine.inproc_client import InprocClient
 from ebbtide.engine.messages import Abort
 from ebbtide.outputs import RequestOutput
-from ebbtide.request import StepOutputs
+from ebbtide.request import AnyRequest, StepOutputs
 from ebbtide.serving.output_processor import OutputProcessor
+from ebbtide.serving.pooling.results import PoolingState
 from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.types.errors import EngineDeadError
 
-_Inbox: TypeAlias = queue.SimpleQueue[RequestOutput | EngineDeadError]
+_Inbox: TypeAlias = queue.SimpleQueue[RequestOutput | int | PoolingState | EngineDeadError]
 
 # A Ctrl-C that lands on another thread, or just before the wait begins, does not end the wait.
 _SIGNAL_CHECK_SECONDS = 0.25
 
 
 class Calls:
-    """Any thread may call `run`. The requests' state is touched on the engine's thread alone."""
+    """Any thread may make a call. The requests' state is touched on the engine's thread alone."""
 
     def __init__(self, core: EngineCore, model_name: str) -> None:
         self._model_name = model_name
@@ -29,7 +32,8 @@ class Calls:
         self._inboxes: dict[
             int, tuple[OutputCollector, _Inbox]
         ] = {}  # by the id of each open request
-        # To the two above. The engine's thread makes them before it hands out outputs.
+        self._pooling: dict[int, tuple[PoolingState, _Inbox]] = {}
+        # To the three above. The engine's thread makes them before it hands out outputs.
         self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._num_running = 0  # calls
         self._counting = threading.RLock()  # the collector may close a generator at any point
@@ -37,28 +41,47 @@ class Calls:
 
     def run(self, collectors: Sequence[OutputCollector]) -> Generator[RequestOutput, None, None]:
         """Yields outputs as they come. Closed or interrupted, it aborts what is still open."""
-        inbox: _Inbox = queue.SimpleQueue()
         num_open = len(collectors)
+        requests = [collector.state.request for collector in collectors]
+        with self._running(requests, partial(self._open, collectors), lambda: num_open) as take:
+            while num_open:
+                output: RequestOutput = take()
+                num_open -= output.finished
+                yield output
+
+    def pool(self, states: Sequence[PoolingState], on_progress: Callable[[int], object]) -> None:
+        """Returns once each has its rows. `on_progress` gets the number of inputs newly done."""
+        num_open = len(states)
+        requests = [state.request for state in states]
+        with self._running(requests, partial(self._open_pooling, states), lambda: num_open) as take:
+            while num_open:
+                news: int | PoolingState = take()
+                if isinstance(news, int):
+                    on_progress(news)
+                else:
+                    num_open -= 1
+                    news.check_ending()
+
+    @contextlib.contextmanager
+    def _running(
+        self,
+        requests: Sequence[AnyRequest],
+        open_with: Callable[[_Inbox], None],
+        count_open: Callable[[], int],
+    ) -> Iterator[Callable[[], Any]]:
+        """Queues the requests, and gives a function that waits for the next news of them."""
+        inbox: _Inbox = queue.SimpleQueue()
         with self._counting:
             self._num_running += 1
         try:
-            self._changes.put(lambda: self._open(collectors, inbox))
-            requests = [collector.state.request for collector in collectors]
+            self._changes.put(partial(open_with, inbox))
             self.client.call("add_unless_asleep", self._model_name, requests)
-            while num_open:
-                try:
-                    output = inbox.get(timeout=_SIGNAL_CHECK_SECONDS)
-                except queue.Empty:
-                    continue
-                if isinstance(output, EngineDeadError):
-                    raise output
-                num_open -= output.finished
-                yield output
+            yield partial(_next_in, inbox)
         finally:
             with self._counting:
                 self._num_running -= 1
-                if num_open:
-                    self._give_up(collectors)
+                if count_open():
+                    self._give_up([request.request_id for request in requests])
 
     def _on_step(self, outputs: StepOutputs) -> None:
         self._make_changes()
@@ -68,21 +91,36 @@ class Calls:
                 inbox.put(output)
                 if output.finished:
                     del self._inboxes[state.request_id]
+        if self._pooling:
+            self._take_pooled(outputs)
+
+    def _take_pooled(self, outputs: StepOutputs) -> None:
+        for pooled in outputs.pooled:
+            if found := self._pooling.get(pooled.request_id):
+                state, inbox = found
+                state.add(pooled)
+                inbox.put(pooled.num_inputs)
+        for end in outputs.finished:
+            if found := self._pooling.pop(end.request_id, None):
+                state, inbox = found
+                state.end = end
+                inbox.put(state)
 
     def _on_death(self, error: EngineDeadError) -> None:
         self._make_changes()
-        for inbox in {inbox for _, inbox in self._inboxes.values()}:
+        for inbox in {inbox for _, inbox in (*self._inboxes.values(), *self._pooling.values())}:
             inbox.put(error)
         self._inboxes.clear()
+        self._pooling.clear()
 
-    def _give_up(self, collectors: Sequence[OutputCollector]) -> None:
+    def _give_up(self, request_ids: Sequence[int]) -> None:
         """With no other call open, the step in progress is of no use, and may have far to go."""
-        self._changes.put(lambda: self._forget(collectors))
+        self._changes.put(lambda: self._forget(request_ids))
         cuts_step = self._num_running == 0
         if cuts_step:
             self.client.core.set_interrupted(True)
-        for collector in collectors:
-            self.client.post(Abort(collector.state.request_id))
+        for request_id in request_ids:
+            self.client.post(Abort(request_id))
         if cuts_step:
             self.client.tell("set_interrupted", False)
 
@@ -95,7 +133,22 @@ class Calls:
             self._outputs.add(collector.state)
             self._inboxes[collector.state.request_id] = (collector, inbox)
 
-    def _forget(self, collectors: Sequence[OutputCollector]) -> None:
-        for request_id in (collector.state.request_id for collector in collectors):
+    def _open_pooling(self, states: Sequence[PoolingState], inbox: _Inbox) -> None:
+        self._pooling.update((state.request_id, (state, inbox)) for state in states)
+
+    def _forget(self, request_ids: Sequence[int]) -> None:
+        for request_id in request_ids:
+            self._pooling.pop(request_id, None)
             if self._inboxes.pop(request_id, None) is not None:
                 self._outputs.discard(request_id)
+
+
+def _next_in(inbox: _Inbox) -> object:
+    while True:
+        try:
+            news = inbox.get(timeout=_SIGNAL_CHECK_SECONDS)
+        except queue.Empty:
+            continue
+        if isinstance(news, EngineDeadError):
+            raise news
+        return news

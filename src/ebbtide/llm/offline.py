@@ -17,6 +17,7 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
+from ebbtide.llm import pooling
 from ebbtide.llm.arguments import (
     adapters_of,
     as_list_of_prompts,
@@ -29,16 +30,32 @@ from ebbtide.lora.request import LoRARequest
 from ebbtide.metrics.names import snapshot
 from ebbtide.metrics.profiling import show_profile
 from ebbtide.models.build import fetch_model
-from ebbtide.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from ebbtide.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from ebbtide.pooling_params import PoolingParams
 from ebbtide.request import AdapterRef, BeamSpec
 from ebbtide.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from ebbtide.serving.inputs.chat_plan import Chat
 from ebbtide.serving.models import ServedModel, load_text
+from ebbtide.serving.pooling.options import PairOptions
+from ebbtide.serving.pooling.results import PoolingState
 from ebbtide.serving.request_outputs import OutputCollector
+from ebbtide.serving.tasks import check_task
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import checked_integer, refusal
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.metrics import Metric
+from ebbtide.types.pooling import PoolingTask
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 # False, True, or something to call in place of `tqdm.tqdm`.
@@ -204,6 +221,7 @@ class LLM:
 
     def count_chat_tokens(self, messages: Conversation, **options: Any) -> int:
         """The length of the prompt that `stream_chat` would make, even if it is too long."""
+        check_task(self._model, "generate")
         text = self._model.inputs.chats.plan(messages, ChatOptions(**options)).prompt
         return len(self.get_tokenizer().encode(text, add_special_tokens=False))
 
@@ -232,6 +250,121 @@ class LLM:
             for start in range(0, len(requests), at_once)
             for output in self._collect(requests[start : start + at_once], use_tqdm)
         ]
+
+    def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+        cache_salt: str | None = None,
+        lora_request: None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns a vector for each prompt. `prompt_name` picks one of the checkpoint's prompts.
+
+        Pooled inputs share no cached prefix, so `cache_salt` is accepted and not needed.
+        """
+        states = self._pool(
+            prompts,
+            pooling_params,
+            "embed",
+            tokenization_kwargs,
+            prompt_name,
+            lora_request,
+            use_tqdm,
+        )
+        return pooling.outputs_of(
+            states, EmbeddingRequestOutput, lambda row: EmbeddingOutput(row.tolist())
+        )
+
+    def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+        cache_salt: str | None = None,
+        lora_request: None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Returns the probability of each class, for each prompt."""
+        states = self._pool(
+            prompts,
+            pooling_params,
+            "classify",
+            tokenization_kwargs,
+            prompt_name,
+            lora_request,
+            use_tqdm,
+        )
+        return pooling.outputs_of(
+            states, ClassificationRequestOutput, lambda row: ClassificationOutput(row.tolist())
+        )
+
+    def encode(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        use_tqdm: Progress = True,
+        pooling_task: PoolingTask | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+        cache_salt: str | None = None,
+        lora_request: None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Returns an array for each prompt, by any of the model's tasks, and by default its own."""
+        states = self._pool(
+            prompts,
+            pooling_params,
+            pooling_task,
+            tokenization_kwargs,
+            prompt_name,
+            lora_request,
+            use_tqdm,
+        )
+        return pooling.outputs_of(states, PoolingRequestOutput, PoolingOutput)
+
+    def score(
+        self,
+        data_1: str | Iterable[str],
+        data_2: str | Iterable[str],
+        /,
+        *,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | None = None,
+        chat_template: str | None = None,
+        instruction: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+        cache_salt: str | None = None,
+        lora_request: None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document of `data_2` against the one query of `data_1`, or against its own.
+
+        A reranker reads the two together. An embedder gives the cosine of their vectors.
+        """
+        pooling.refuse_adapter(lora_request)
+        self._follow_files()
+        check_task(self._model, "score")
+        states = self._model.pooling.process_pairs(
+            pooling.as_list_of_texts(data_1),
+            pooling.as_list_of_texts(data_2),
+            pooling.options_of(pooling_params, None, tokenization_kwargs, prompt_name),
+            PairOptions(instruction=instruction, chat_template=chat_template),
+            self._new_request_id,
+            ("data_1", "data_2"),
+        )
+        self._compute(states, use_tqdm)
+        return pooling.scoring_outputs_of(states)
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        """Either "generate", or pooling tasks and perhaps "score"."""
+        return self._model.tasks
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -292,6 +425,7 @@ class LLM:
     ) -> list[OutputCollector]:
         """Checks all of a call's requests, before any is queued."""
         self._follow_files()
+        check_task(self._model, "generate")
         processor = self._model.inputs
         given = processor.sampling_params() if params is None else params
         named, adapters = adapters_of(lora_request, len(prompts), self._adapter_for)
@@ -303,6 +437,35 @@ class LLM:
             OutputCollector(str(state.request_id), state, each)
             for state, each in zip(states, named, strict=True)
         ]
+
+    def _pool(
+        self,
+        prompts: object,
+        params: object,
+        task: PoolingTask | None,
+        tokenization: Mapping[str, Any] | None,
+        prompt_name: str | None,
+        lora_request: object,
+        use_tqdm: Progress,
+    ) -> list[PoolingState]:
+        """Checks all the prompts, and then returns once they have their rows."""
+        pooling.refuse_adapter(lora_request)
+        self._follow_files()
+        states = pooling.states_of(
+            self._model,
+            as_list_of_prompts(prompts),
+            params,
+            lambda each: pooling.options_of(each, task, tokenization, prompt_name),
+            self._new_request_id,
+        )
+        self._compute(states, use_tqdm)
+        return states
+
+    def _compute(self, states: Sequence[PoolingState], use_tqdm: Progress) -> None:
+        if not use_tqdm:
+            return self._calls.pool(states, lambda _: None)
+        with _progress_bar(sum(state.num_inputs for state in states), use_tqdm) as bar:
+            return self._calls.pool(states, bar.update)
 
     def _adapter_for(self, request: LoRARequest) -> AdapterRef:
         adapters = self._model.adapters
@@ -337,15 +500,19 @@ class LLM:
             )
 
 
-def _with_progress(
-    outputs: Iterable[RequestOutput], total: int, use_tqdm: Progress
-) -> Iterator[RequestOutput]:
+def _progress_bar(total: int, use_tqdm: Progress) -> Any:
     from tqdm import tqdm
 
     make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    return make_bar(total=total, desc="Prompts done", unit="prompt", dynamic_ncols=True)
+
+
+def _with_progress(
+    outputs: Iterable[RequestOutput], total: int, use_tqdm: Progress
+) -> Iterator[RequestOutput]:
     start = time.monotonic()
     tokens_in = tokens_out = 0
-    with make_bar(total=total, desc="Prompts done", unit="prompt", dynamic_ncols=True) as bar:
+    with _progress_bar(total, use_tqdm) as bar:
         for output in outputs:
             tokens_in += len(output.prompt_token_ids)
             tokens_out += sum(len(choice.token_ids) for choice in output.outputs)

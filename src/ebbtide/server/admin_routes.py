@@ -42,7 +42,7 @@ async def remove_model(context: Context, exchange: Exchange) -> None:
         raise InvalidRequestError("name the model to remove: DELETE /v1/models/NAME.", "model")
 
     async def remove() -> None:
-        model, adapter = context.async_llm.resolve(name)
+        model, adapter = context.async_llm.resolve(name, None)
         if adapter is not None:
             message = f"{name!r} is an adapter. Remove it with POST /v1/unload_lora_adapter."
             raise InvalidRequestError(message, "model")

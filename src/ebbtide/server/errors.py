@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from ebbtide.server.openai.replies import ErrorDetail, ErrorReply
 from ebbtide.serving.models import UnknownModelError
+from ebbtide.serving.pooling.results import PoolingFailedError
 from ebbtide.types.errors import (
     EbbtideError,
     EngineDeadError,
@@ -65,6 +66,8 @@ def http_error_for(error: Exception, request_id: str | None = None) -> HttpError
             return HttpError(429, str(error), code="queue_full", headers=headers)
         case EngineDeadError():
             return HttpError(503, str(error), code="engine_unavailable")
+        case PoolingFailedError():
+            return HttpError(503, str(error))
         case EbbtideError():
             return HttpError(400, str(error))
     logger.error("Request %.200r failed.", request_id, exc_info=error)

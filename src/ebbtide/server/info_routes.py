@@ -63,11 +63,11 @@ async def metrics(context: Context, exchange: Exchange) -> None:
 
 
 def card_of(model: ServedModel, name: str) -> replies.ModelCard:
-    max_model_len = model.limits.max_model_len
-    if adapter := model.adapters.named.get(name):
-        parent = model.adapters.parent_of(name)
-        return replies.ModelCard(name, model.created, adapter.path, max_model_len, parent=parent)
-    return replies.ModelCard(name, model.created, model.settings.model.model, max_model_len)
+    adapter = model.adapters.named.get(name)
+    root = adapter.path if adapter else model.settings.model.model
+    parent = model.adapters.parent_of(name) if adapter else None
+    limit = model.limits.max_model_len
+    return replies.ModelCard(name, model.created, root, limit, model.tasks, parent=parent)
 
 
 async def list_models(context: Context, exchange: Exchange) -> None:

@@ -43,6 +43,11 @@ def lazy_json(text: bytes) -> Any:
     return _Lazy(iter((text,)))
 
 
+def lazy_parts(parts: Iterator[bytes]) -> Any:
+    """Stands for the value whose JSON is the parts joined."""
+    return _Lazy(parts)
+
+
 def json_parts(value: object, before: bytes = b"", after: bytes = b"") -> Iterable[bytes]:
     try:
         return (b"%b%b%b" % (before, _encode(value), after),)

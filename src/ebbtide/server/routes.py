@@ -20,6 +20,15 @@ from ebbtide.server.openai import routes as generation
 from ebbtide.server.openai.responses import routes as responses
 from ebbtide.server.openai.responses.replies import DeletedResponse, Response
 from ebbtide.server.openai.responses.requests import ResponseRequest
+from ebbtide.server.pooling import replies as pooled
+from ebbtide.server.pooling import routes as pooling
+from ebbtide.server.pooling.requests import (
+    ClassifyRequest,
+    EmbeddingRequest,
+    PoolRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from ebbtide.server.protocol import OPENAI, WireProtocol
 
 OPEN_PATHS = ("/health", "/ping", "/metrics")  # these need no API key
@@ -40,6 +49,17 @@ class Operation:
 _MODEL = "/v1/models/{model}"  # the name may have slashes, as a hub id does
 _RESPONSE = "/v1/responses/{response_id}"
 
+POOLING = tuple(
+    Operation("POST", path, handler, reply, body)
+    for paths, handler, reply, body in (
+        (["/v1/embeddings"], pooling.embed, pooled.EmbeddingList, EmbeddingRequest),
+        (["/rerank", "/v1/rerank", "/v2/rerank"], pooling.rerank, pooled.Ranking, RerankRequest),
+        (["/score", "/v1/score"], pooling.score, pooled.ScoreList, ScoreRequest),
+        (["/classify"], pooling.classify, pooled.ClassificationList, ClassifyRequest),
+        (["/pooling"], pooling.pool, pooled.PoolingList, PoolRequest),
+    )
+    for path in paths
+)
 _ALWAYS = (
     Operation(
         "POST",
@@ -85,6 +105,7 @@ _ALWAYS = (
         CountTokensRequest,
         protocol=MESSAGES,
     ),
+    *POOLING,
     Operation("GET", "/v1/models", info.list_models, replies.ModelList),
     Operation("GET", _MODEL, info.show_model, replies.ModelCard),
     Operation("POST", "/tokenize", info.tokenize, replies.Tokens, requests.TokenizeRequest),

@@ -30,6 +30,8 @@ from ebbtide.serving.memory.spool import SpoolFolder
 from ebbtide.serving.memory.workers import Workers
 from ebbtide.serving.models import ServedModel, UnknownModelError, load_text
 from ebbtide.serving.output_processor import OutputProcessor, RequestState
+from ebbtide.serving.pooling.calls import PoolingCalls
+from ebbtide.serving.tasks import Task, check_task, only_model_for
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError, SettingsError
 
 # A check of health waits this long for the step in progress, and then goes by the state before it.
@@ -59,6 +61,7 @@ class AsyncLLM:
             lease = Leaseholder(self.client.lease, lambda n: self.client.send(messages.AskLease(n)))
             self.budget = RequestBudget(lease, SpoolFolder(models[0].cache.swap_dir))
         self.workers = Workers(self.budget)
+        self.pooling = PoolingCalls(self.client)
         self._grammars = GrammarGate(self.budget)
         self._follower = FileFollower(self.client, self.budget, self._replace)
         self._outputs = OutputProcessor()
@@ -89,16 +92,22 @@ class AsyncLLM:
             raise EngineDeadError(f"no model can answer. {reason}")
 
     def model_named(self, name: str | None) -> ServedModel:
-        """An adapter's name gives its base model."""
-        return self.resolve(name)[0]
+        """Whatever its tasks. An adapter's name gives its base model."""
+        return self.resolve(name, None)[0]
 
-    def resolve(self, name: str | None) -> tuple[ServedModel, AdapterRef | None]:
-        """What a request's `model` means. With one model no name is needed. For any thread."""
+    def resolve(
+        self, name: str | None, task: Task | None = "generate"
+    ) -> tuple[ServedModel, AdapterRef | None]:
+        """What a request's `model` means. It needs none if one has the task. For any thread."""
         models = list(self.models.values())
+        if models and not name and task is not None:
+            return only_model_for(task, models), None
         for model in models:
-            if name in model.names or (not name and len(models) == 1):
-                return model, None
-            if name and (adapter := model.adapters.named.get(name)):
+            is_meant = name in model.names or (not name and len(models) == 1)
+            adapter = None if is_meant or not name else model.adapters.named.get(name)
+            if is_meant or adapter:
+                if task is not None:
+                    check_task(model, task, models)
                 return model, adapter
         offered = ", ".join(repr(name) for model in models for name in model.names) or "no model"
         if name and any(model.adapters.named for model in models):
@@ -140,6 +149,7 @@ class AsyncLLM:
     def fail_all(self, reason: str) -> None:
         for generation, _ in self._open.values():
             generation.fail(EngineDeadError(reason))
+        self.pooling.fail_all(reason)
 
     async def add_model(self, settings: EngineSettings) -> ServedModel:
         """Calls that add and remove models must not overlap."""
@@ -271,10 +281,7 @@ class AsyncLLM:
         self.client.check_alive()
         if first.request_id not in self._open:
             return
-        if model.removed:
-            raise InvalidRequestError(f"the model {model.name!r} has just been removed.", "model")
-        if model.replaced:
-            raise EngineDeadError(f"{model.name} has just been replaced. Send the request again.")
+        model.check_is_current()
         generation.is_submitted = True
         for state in generation.states:
             self._outputs.add(state)
@@ -310,6 +317,7 @@ class AsyncLLM:
                 generation.fail(failure.to_error())
         for step in outputs.outputs:
             self._take_step(step)
+        self.pooling.take_outputs(outputs)
         if outputs.lease is not None and self._is_limited:
             self.budget.update(outputs.lease)
         if self._spans is not None and outputs.outputs:

@@ -2,15 +2,18 @@
 
 import time
 from dataclasses import dataclass
+from functools import cached_property
 
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.metrics.engine import EngineStats
 from ebbtide.serving.adapters import ServedAdapters
 from ebbtide.serving.inputs.processor import InputProcessor
+from ebbtide.serving.pooling.processor import PoolingProcessor
 from ebbtide.serving.request_stats import RequestStats
+from ebbtide.serving.tasks import tasks_of
 from ebbtide.tokenizer.tokenizer import Tokenizer, load_tokenizer
-from ebbtide.types.errors import InvalidRequestError, OverloadedError
+from ebbtide.types.errors import EngineDeadError, InvalidRequestError, OverloadedError
 from ebbtide.weights.content import Stamps, current_stamps
 from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps_of_tokenizer
 
@@ -44,6 +47,7 @@ class ServedModel:
         self.settings = settings
         self.names = settings.names
         self.name = self.names[0]  # in replies, in metrics and to the engine
+        self.tasks = tasks_of(limits.pooling)
         self.inputs = InputProcessor(text.tokenizer, text.files, limits, settings)
         self.adapters = ServedAdapters(settings, resolved.adapters)
         self.created = int(time.time())
@@ -52,6 +56,18 @@ class ServedModel:
         self.num_open_requests = 0
         self.removed = False
         self.replaced = False  # by another of this class, made of the model's new files
+
+    @cached_property
+    def pooling(self) -> PoolingProcessor:
+        """For a model whose tasks are not "generate"."""
+        return PoolingProcessor(self.inputs.tokenizer, self.limits, self.settings.text)
+
+    def check_is_current(self) -> None:
+        """For a request that was made for this model, and is about to be sent."""
+        if self.removed:
+            raise InvalidRequestError(f"the model {self.name!r} has just been removed.", "model")
+        if self.replaced:
+            raise EngineDeadError(f"{self.name} has just been replaced. Send the request again.")
 
     def changed_stamps(self, engine_version: int) -> Stamps | None:
         """None if neither the files nor the engine's `text_version` call for a `check_files`."""

@@ -4,6 +4,7 @@ from collections import Counter
 
 from ebbtide.metrics.engine import Histogram
 from ebbtide.serving.output_processor import RequestState
+from ebbtide.serving.pooling.results import PoolingState
 
 # vLLM's buckets, in seconds: dashboards sum histograms over servers, which needs equal bounds.
 _FIRST_TOKEN_BOUNDS = (
@@ -58,3 +59,15 @@ class RequestStats:
         later_tokens = times.num_generation_tokens / choices - 1
         if later_tokens > 0:
             self.per_output_token.observe((end - first_token) / later_tokens)
+
+    def record_pooled(self, state: PoolingState, arrival: float, end: float) -> None:
+        """Times count once for a request. Lengths and endings count for each of its inputs."""
+        assert state.end is not None
+        self.finished_choices[state.end.reason] += state.num_inputs
+        self.end_to_end.observe(end - arrival)
+        for length in state.lengths.data:
+            self.prompt_tokens.observe(length)
+        if state.scheduled_time:
+            self.queue.observe(state.scheduled_time - arrival)
+            self.prefill.observe(end - state.scheduled_time)
+            self.inference.observe(end - state.scheduled_time)

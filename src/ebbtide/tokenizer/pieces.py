@@ -41,14 +41,17 @@ def tokenizing_bytes(num_characters: int) -> int:
     return min(num_characters, PIECE_CHARACTERS) * (_BYTES_PER_CHARACTER + _BYTES_PER_UTF8_BYTE)
 
 
+def encoding_bytes(text: str) -> int:
+    """What the library takes to encode it whole."""
+    return len(text) * _BYTES_PER_CHARACTER + len(text.encode()) * _BYTES_PER_UTF8_BYTE
+
+
 def encode_in_pieces(backend: Any, text: str) -> Iterator[tuple[list[int], list[int]]]:
     """Runs of ids that join to the whole text's, with no special token added, and their starts."""
 
     def encode(start: int, length: int) -> _EncodedPiece:
         part = text[start : start + length]
-        allowance.borrow(
-            len(part) * _BYTES_PER_CHARACTER + len(part.encode()) * _BYTES_PER_UTF8_BYTE
-        )
+        allowance.borrow(encoding_bytes(part))
         [encoding] = backend.encode_batch([part], add_special_tokens=False)  # releases the GIL
         starts = [start + offset for offset, _ in encoding.offsets]
         return _EncodedPiece(encoding.ids, starts, encoding.word_ids, start + len(part))

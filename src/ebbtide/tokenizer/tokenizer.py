@@ -4,7 +4,6 @@ import logging
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -14,6 +13,7 @@ from ebbtide.chat.formatter import ChatFormatter, ChatOptions, read_template_set
 from ebbtide.chat.messages import is_batch_of_conversations, plain_data
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.text import TextSettings
+from ebbtide.tokenizer.batches import BatchEncoder, untokenizable
 from ebbtide.tokenizer.files import read_tokenizer_files
 from ebbtide.tokenizer.gguf import read_gguf_tokenizer
 from ebbtide.tokenizer.pieces import encode_in_pieces
@@ -64,6 +64,7 @@ class Tokenizer:
         else:
             files, self.name_or_path = read_tokenizer_files(source), str(source)
         self._backend = files.backend
+        self.batches = BatchEncoder(files.backend)
         # Its cache of words saves a sixth of the time, and keeps up to 60 MiB in every thread for
         # good. No public call turns it off in a model that was read from a file.
         if resize_cache := getattr(files.backend.model, "_resize_cache", None):
@@ -161,7 +162,7 @@ class Tokenizer:
         """The last `keep` ids, still led by any BOS that is added. `prefixes` are in characters."""
         checked_text("prompt", text)
         checked_flag("add_special_tokens", add_special_tokens)
-        before, after = self._added_ids if add_special_tokens else ([], [])
+        before, after = self.batches.frame if add_special_tokens else ([], [])
         gathered = array("i", before)
         # The last token that starts by a prefix's end is not within it. The one before that is
         # left out too, since other text after the prefix may merge with it.
@@ -173,7 +174,7 @@ class Tokenizer:
                     lengths[index] += bisect_right(starts, prefix)
                 allowance.keep(_BYTES_PER_ID * len(run))
         except Exception as error:  # the library raises nothing narrower
-            raise InvalidRequestError(f"The text cannot be tokenized: {error}.", "prompt") from None
+            raise untokenizable(error) from None
         gathered.extend(after)
         length = len(gathered)
         num_dropped = 0 if keep is None else max(length - keep, 0)
@@ -182,15 +183,6 @@ class Tokenizer:
             del gathered[num_leading : num_leading + num_dropped]
         kept = tuple(each - num_dropped for each in lengths if each - num_dropped > len(before))
         return EncodedEnd(np.array(gathered, np.int32), length, kept)
-
-    @cached_property
-    def _added_ids(self) -> tuple[list[int], list[int]]:
-        """What `add_special_tokens` puts before and after a text."""
-        marker = self._backend.encode("", add_special_tokens=False)
-        marker.pad(1, pad_id=_LARGEST_ID)
-        token_ids: list[int] = self._backend.post_process(marker).ids
-        place = token_ids.index(_LARGEST_ID)
-        return token_ids[:place], token_ids[place + 1 :]
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         token_ids = self.encode(text, add_special_tokens)

@@ -4,6 +4,7 @@ Each stage says what it is about to allocate. Outside `allowed` nothing is count
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -32,6 +33,12 @@ def allowed(num_bytes: int) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def left() -> float:
+    """What may still be borrowed."""
+    allowance = _current.get()
+    return math.inf if allowance is None else allowance.total - allowance.kept
 
 
 def borrow(num_bytes: int) -> None:

@@ -52,7 +52,7 @@ def translate(
 
 def count_prompt_tokens(request: CountTokensRequest, context: Context) -> int:
     """The prompt may be longer than the context."""
-    inputs = context.async_llm.model_named(request.model).inputs
+    inputs = context.async_llm.resolve(request.model)[0].inputs
     text = inputs.chats.plan(*_chat(request), asked=_structured_outputs(request)).prompt
     return required_tokenizer(inputs.tokenizer, "messages").encode_end(text, False, 1).length
 

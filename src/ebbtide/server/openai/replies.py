@@ -165,6 +165,7 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     created: int
     root: str
     max_model_len: int
+    tasks: tuple[str, ...]
     owned_by: str = "ebbtide"
     parent: str | None = None  # an adapter's base model
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import sys
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -34,6 +34,11 @@ from ebbtide.types.errors import InvalidRequestError
 DEFAULT_COMPLETION_TOKENS = 16
 # Each prompt gets its own copy of the sampling fields, and these can be long lists.
 MAX_COPIED_BYTES = 4 * 2**20
+
+
+class _HasTemplate(Protocol):
+    chat_template: str | None
+    chat_template_kwargs: dict[str, Any] | None
 
 
 def translate(
@@ -99,7 +104,7 @@ def _echoed_text(state: RequestState) -> str:
     return state.pieces.spelling_of(state.request.prompt_token_ids.data)
 
 
-def chat_of(request: ChatRequest | TokenizeRequest, settings: ServerSettings) -> Chat:
+def trusted_template(request: _HasTemplate, settings: ServerSettings) -> str | None:
     template = request.chat_template or (request.chat_template_kwargs or {}).get("chat_template")
     if template and not settings.trust_request_chat_template:
         raise InvalidRequestError(
@@ -107,10 +112,14 @@ def chat_of(request: ChatRequest | TokenizeRequest, settings: ServerSettings) ->
             "Leave it out, or start the server with --trust-request-chat-template.",
             "chat_template",
         )
+    return template or None
+
+
+def chat_of(request: ChatRequest | TokenizeRequest, settings: ServerSettings) -> Chat:
     continues = bool(request.continue_final_message)
     adds_prompt = request.add_generation_prompt
     options = ChatOptions(
-        chat_template=template or None,
+        chat_template=trusted_template(request, settings),
         documents=request.documents,
         add_generation_prompt=not continues if adds_prompt is None else adds_prompt,
         continue_final_message=continues,

@@ -1,0 +1,1 @@
+"""Embedding, classifying and scoring, whatever the protocol: inputs, and their results."""
