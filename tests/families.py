@@ -84,8 +84,6 @@ CPU_ONLY = {
     "gemma4_moe": "layer scalar",
     "muse_glimmer": "output gate",
     "mistral3": "position",
-    "granite": "multiplier",
-    "granite_moe": "multiplier",
     "gpt_oss": "sinks",
     "deepseek_v3": "latent attention",
     "glm4_moe_lite": "latent attention",

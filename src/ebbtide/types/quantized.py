@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeGuard
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -130,3 +130,48 @@ class GroupedSource(TensorSource, Protocol):
 def is_grouped(source: TensorSource) -> TypeGuard[GroupedSource]:
     """`isinstance` on a protocol would take a third of the time that sizing a model does."""
     return hasattr(source, "read_groups")
+
+
+ScaledCodes: TypeAlias = Literal["int4", "int8", "e4m3", "e5m2"]
+
+
+@dataclass(frozen=True, slots=True)
+class Grouping:
+    """Of a matrix whose groups are not runs of neighbouring inputs."""
+
+    digest: bytes  # equal for equal groupings
+    is_even: bool  # every group but the last has `group_size` inputs
+    read: Callable[[], Int32Array] = field(compare=False)  # the group of each input
+
+
+@dataclass(frozen=True, slots=True)
+class ScaledFormat:
+    """As safetensors have it: a weight is scale * (code - zero point), in groups of any size.
+
+    Integer codes are unsigned. Without zero points of its own, a matrix counts from their middle.
+    """
+
+    codes: ScaledCodes
+    group_size: int  # at most the matrix's inputs
+    has_zeros: bool = False
+    grouping: Grouping | None = None
+
+
+class ScaledRows(NamedTuple):
+    codes: ByteArray  # [rows, inputs]
+    scales: Float32Array  # [rows, groups]
+    zeros: Float32Array | None  # [rows, groups]
+
+
+class ScaledSource(TensorSource, Protocol):
+    """A quantised matrix that gives its codes and scales as its file has them."""
+
+    @property
+    def scaled_format(self) -> ScaledFormat: ...
+
+    def read_scaled(self, start: int, stop: int) -> ScaledRows:
+        """Returns rows [start:stop]. Threads may call this at once."""
+
+
+def is_scaled(source: TensorSource) -> TypeGuard[ScaledSource]:
+    return getattr(source, "scaled_format", None) is not None

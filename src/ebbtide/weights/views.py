@@ -111,6 +111,28 @@ def selection_of(view: TensorSource) -> Selection:
     return inner._replace(columns=inner.columns[chosen])
 
 
+def whole_of(view: TensorSource) -> tuple[TensorSource, int]:
+    """The matrix that `view` has some rows and columns of, and a number that divides the start and
+    the length of every run of those columns. That is 0 if it has them all."""
+    unit = 0
+    while isinstance(view, _Part):
+        if isinstance(view, _Columns):
+            unit = math.gcd(unit, view.size, *view.starts)
+        view = view.source
+    return view, unit
+
+
+def places_in_whole(view: TensorSource, places: Int64Array, axis: int) -> Int64Array:
+    """Where those rows or columns of `view` lie in `whole_of` it."""
+    while isinstance(view, _Part):
+        if isinstance(view, _AlternateRows):
+            places = places if axis else view.starts[0] + 2 * places
+        elif isinstance(view, _Columns) == bool(axis):
+            places = np.take(view.starts, places // view.size) + places % view.size
+        view = view.source
+    return places
+
+
 def read_bf16(source: TensorSource, start: int, stop: int) -> Bf16Array:
     return source.read(start, stop)
 

@@ -49,7 +49,7 @@ class _Tape(TorchFunctionMode):
             return result
         call = partial(function, *args, **kwargs)
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
-        if name.endswith("_") and not name.endswith("__"):
+        if (name.endswith("_") and not name.endswith("__")) or kwargs.get("out") is not None:
             self.launches.append(call)
         elif all(each.untyped_storage() is not result.untyped_storage() for each in given):
             self._allocated.append(result)

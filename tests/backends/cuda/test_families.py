@@ -8,7 +8,6 @@ from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.interface import StepShape
 from ebbtide.types.errors import ModelLoadError
 from tests.backends.cuda.rig import DEVICE, PRECISE, TOLERANCE, CountingCapturer, Rig, model_of
-from tests.checkpoints import write_checkpoint
 from tests.families import (
     CPU_ONLY,
     FAMILIES,
@@ -18,7 +17,6 @@ from tests.families import (
     reference_model,
     save_model,
 )
-from tests.quantized_files import quantize
 
 pytestmark = pytest.mark.usefixtures("little_padding")
 
@@ -57,11 +55,3 @@ def test_a_family_with_a_part_that_has_no_kernel_is_refused_by_its_name(family, 
     shape = StepShape(LENGTH, max_slots=1, block_size=16, max_top_logprobs=0)
     with pytest.raises(ModelLoadError, match=r"CUDA backend cannot run .*--device cpu"):
         Rig(model_of(tmp_path, load_format="dummy"), shape, LENGTH, PRECISE)
-
-
-@pytest.mark.parametrize("scheme", ["fp8", "nvfp4", "awq", "gptq", "int8"])
-def test_a_quantised_checkpoint_is_refused_by_its_scheme(scheme, tmp_path):
-    quantize(write_checkpoint(tmp_path), scheme)
-    shape = StepShape(LENGTH, max_slots=1, block_size=16, max_top_logprobs=0)
-    with pytest.raises(ModelLoadError, match=f"(?i)quantised with .*{scheme}.*--device cpu"):
-        Rig(model_of(tmp_path), shape, LENGTH, PRECISE)

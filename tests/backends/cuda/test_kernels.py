@@ -8,20 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ebbtide.backends.cuda.kernels.attention import Pieces, attend
-from ebbtide.backends.cuda.kernels.experts import ExpertWeights, mix_experts
 from ebbtide.backends.cuda.kernels.paging import HeadNorms, LayerCache, RopeAngles, write_cache
-from ebbtide.backends.cuda.kernels.rowwise import apply_activation, normalize
+from ebbtide.backends.cuda.kernels.rowwise import normalize
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.types.cache import attention_spec
 from tests.backends.cuda.rig import DEVICE
 
 FP16, BF16 = torch.float16, torch.bfloat16
-ACTIVATIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu": F.relu,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -57,17 +50,6 @@ def test_norms(dtype, rows, width, centred, adds):
         expected = F.rms_norm(x.double(), [width], weight.double(), 0.1)
     actual = normalize(x, weight, bias if centred else None, 0.1, residual if adds else None)
     assert_rounds_to(actual, expected + adds * residual.double())
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("dtype", "rows", "width"), [(FP16, 21, 133), (BF16, 2, 2100)])
-def test_activations(activation, dtype, rows, width):
-    x = randn(rows, 2 * width, dtype=dtype, gain=3)
-    x[0, :2] = torch.tensor([-200.0, 200.0])
-    plain = ACTIVATIONS[activation](x.double())
-    assert_rounds_to(apply_activation(x, activation, gated=False), plain)
-    gated = plain[:, :width] * x[:, width:].double()
-    assert_rounds_to(apply_activation(x, activation, gated=True), gated)
 
 
 def nan_cache(spec, block_size, dtype, num_slots, context):
@@ -179,39 +161,3 @@ def test_pieces_cover_each_row_once_and_stay_within_their_bounds(group, kv_heads
     )
     wanted = [(slot, at + i) for slot, (at, count) in enumerate(chunks) for i in range(count)]
     assert rows == [(row, *place) for row, place in enumerate(wanted)]
-
-
-@pytest.mark.parametrize(
-    ("dtype", "rows", "num_experts", "top_k", "renormalize", "activation"),
-    [(BF16, 3, 20, 3, False, "silu"), (FP16, 75, 3, 2, True, "gelu_tanh")],
-)
-def test_experts(dtype, rows, num_experts, top_k, renormalize, activation):
-    hidden, inner = 136, 40
-    x, residual = randn(rows, hidden, dtype=dtype), randn(rows, hidden, dtype=dtype)
-    weights = ExpertWeights(
-        randn(num_experts, hidden, dtype=dtype, gain=0.1),
-        randn(num_experts, dtype=dtype) if renormalize else None,
-        randn(num_experts, 2 * inner, hidden, dtype=dtype, gain=hidden**-0.5),
-        randn(num_experts, hidden, inner, dtype=dtype, gain=inner**-0.5),
-    )
-    weights.router[2] = weights.router[0]  # a tie, which the lower index wins
-    scores = x.double() @ weights.router.double().T
-    scores[:, 2] = scores[:, 0]
-    if renormalize:
-        weights.router_bias[2] = weights.router_bias[0]
-        scores += weights.router_bias
-    shares, chosen = (
-        each[:, :top_k] for each in scores.softmax(1).sort(descending=True, stable=True)
-    )
-    if renormalize:
-        shares = shares / shares.sum(1, keepdim=True)
-    gate, up = torch.einsum("rkoi,ri->rko", weights.gate_up.double()[chosen], x.double()).chunk(
-        2, 2
-    )
-    inners = ACTIVATIONS[activation](gate) * up
-    expected = torch.einsum("rk,rkoi,rki->ro", shares, weights.down.double()[chosen], inners)
-
-    x[1] = torch.nan  # as a padding row may be
-    real = torch.arange(rows) != 1
-    actual = mix_experts(x, weights, top_k, renormalize, activation, residual)
-    assert_rounds_to(actual[real], (expected + residual)[real], roundings=3)

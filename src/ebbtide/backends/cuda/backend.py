@@ -57,17 +57,14 @@ class CudaBackend(Backend[ManagedRunner]):
         shape: StepShape,
         tp_group: TpGroup | None = None,
     ) -> ManagedRunner:
-        if settings.model.quantization is not None:
-            raise SettingsError(
-                f"--quantization {settings.model.quantization} is not supported on a GPU, where "
-                "weights have 16 bits. Leave it out, or use --device cpu."
-            )
         is_half = settings.model.asked_dtype == "float16"
         runner = CudaRunner(
             model,
             shape,
             device=self.torch_device,
             dtype=torch.float16 if is_half else torch.bfloat16,
+            quantization=settings.model.rounding,
+            enable_lora=settings.lora.enable_lora,
             enforce_eager=settings.model.enforce_eager,
             max_seq_len_to_capture=settings.model.max_seq_len_to_capture,
             tp_group=tp_group,

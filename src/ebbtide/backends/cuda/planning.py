@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 from ebbtide.backends.interface import Hardware
 from ebbtide.config.choices import Choice, derived
@@ -38,6 +38,7 @@ class GpuHardware(Hardware):
     """A GPU as it was when this process opened it."""
 
     has_trial_run = True
+    smaller_formats: ClassVar = {"quantization": ("int8", "int4")}
 
     arithmetic: str = "CUDA"
     name: str

@@ -22,6 +22,7 @@ from ebbtide.backends.cuda.step.worst_case import worst_batches
 from ebbtide.backends.cuda.survey import Survey
 from ebbtide.backends.cuda.transfers import STEPS_IN_FLIGHT
 from ebbtide.backends.interface import StepShape, TpGroup
+from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
@@ -39,6 +40,8 @@ class CudaRunner:
         *,
         device: torch.device,
         dtype: torch.dtype,
+        quantization: Quantization | None = None,
+        enable_lora: bool = False,
         enforce_eager: bool = False,
         max_seq_len_to_capture: int | None = None,
         new_capturer: Callable[[], Capturer] | None = None,
@@ -48,7 +51,7 @@ class CudaRunner:
 
         On CPU tensors there are graphs only if `new_capturer` is given.
         """
-        survey = Survey(model, dtype)
+        survey = Survey(model, dtype, quantization, enable_lora)
         groups = (layer.num_heads // layer.cache.num_kv_heads for layer in survey.layers)
         tiling = Tiling(max(groups, default=1), model.kv_specs)
         self._design = Design(
@@ -75,6 +78,7 @@ class CudaRunner:
 
         self.is_split = tp_group is not None
         self.fits_float16 = survey.fits_float16
+        self.adapters = survey.adapters
         self.weight_bytes = survey.weights.num_bytes
         # For each cache group: one block's keys and values in one layer.
         self.layer_block_bytes = [
@@ -191,6 +195,7 @@ def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
             design.slice_rows, design.model.vocab_size, shape.max_top_logprobs
         ),
     }
+    sizes["activations"] += survey.weights.scratch_bytes(shape.max_tokens)
     if has_graphs:
         row_bytes = survey.bytes_per_row + survey.head.x.width * design.dtype.itemsize
         sizes["graphs"] = design.buckets.layouts[-1].rows * row_bytes + partials

@@ -5,16 +5,23 @@ from collections import defaultdict
 import torch
 
 from ebbtide.backends.cuda.executors import launch_order
+from ebbtide.backends.cuda.linear.adapters import Adapters
 from ebbtide.backends.cuda.weights import WeightPlan
+from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.ops.attention import Attention
-from ebbtide.ops.experts import MoE
-from ebbtide.ops.trace import LmHead, MatMul, Op, PostNorm
-from ebbtide.types.errors import ModelLoadError, SettingsError
+from ebbtide.ops.trace import LmHead, PostNorm
+from ebbtide.types.errors import SettingsError
 
 
 class Survey:
-    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Model,
+        dtype: torch.dtype,
+        quantization: Quantization | None = None,
+        enable_lora: bool = False,
+    ) -> None:
         *body, head = model.ops
         assert isinstance(head, LmHead)
         if any(spec.dtype == "int8" for spec in model.kv_specs):
@@ -23,30 +30,21 @@ class Survey:
                 "16 bits. Leave it out, or use --device cpu."
             )
         self.launches = launch_order(model.ops)
-        for op in model.ops:
-            if feature := _missing_feature(op):
-                raise ModelLoadError(
-                    f"the CUDA backend cannot run the model's {feature}. Use --device cpu."
-                )
         widths: dict[object, int] = defaultdict(int)
         for op, executor, _ in self.launches:
             for use, width in executor.widths(op).items():
                 widths[use] = max(widths[use], width)
         extras = (each for op, executor, _ in self.launches for each in executor.extras(op))
         self.extras = list(dict.fromkeys(extras))
+        self.adapters = Adapters(model, dtype) if enable_lora else None
+        if self.adapters is not None:
+            self.extras += self.adapters.extras
         # One tensor for each use, at its widest: torch's allocator keeps each size that it met.
         self.bytes_per_row = sum(widths.values()) * dtype.itemsize
-        self.weights = WeightPlan(model.ops, dtype)
+        self.weights = WeightPlan(model.ops, dtype, quantization, self.adapters)
         self.head = head
         self.head_outputs = self.weights.padded_outputs(head.weight)
         self.layers = [op for op in body if isinstance(op, Attention)]
         # Where a norm stands between a block and the residual, training did not keep the block's
         # outputs small, and they pass float16's 65,504.
         self.fits_float16 = not any(isinstance(op, PostNorm) and op.residual for op in body)
-
-
-def _missing_feature(op: Op) -> str | None:
-    """Of an op whose type has an executor."""
-    if isinstance(op, MatMul | MoE | LmHead) and op.scale != 1:
-        return f"multiplier on its {op.name} op"
-    return "squared ReLU" if any(each.activation == "relu2" for each in op.products) else None

@@ -1,29 +1,37 @@
 """Where each weight of a model lies in one allocation on the device, and how it gets there."""
 
 import math
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda.kernels.experts import ExpertWeights
-from ebbtide.ops.attention import Attention
+from ebbtide.backends.cuda.kernels.lora import Adapted
+from ebbtide.backends.cuda.kernels.products import SPLIT_BYTES, Segment
+from ebbtide.backends.cuda.kernels.weight_tiles import Format, Stored
+from ebbtide.backends.cuda.linear.adapters import Adapters
+from ebbtide.backends.cuda.linear.formats import Choice, choose_format, floats
+from ebbtide.backends.cuda.linear.packing import Job, copying_jobs, packing_jobs
+from ebbtide.backends.cuda.linear.products import MOST_FUSED_ROWS, WIDENED_WEIGHTS, Matrix
+from ebbtide.backends.cuda.step.inputs import ExtraInput
+from ebbtide.config.model import Quantization
 from ebbtide.ops.experts import MoE
-from ebbtide.ops.trace import Op
-from ebbtide.ops.weights import Linear, Norm, Rope
-from ebbtide.types.arrays import ExactArray
-from ebbtide.types.errors import ModelLoadError
-from ebbtide.types.quantized import TensorSource, is_grouped
-from ebbtide.weights.views import read_bf16, read_exact, scheme_of
+from ebbtide.ops.trace import Embed, LmHead, MatMul, Op
+from ebbtide.ops.weights import Linear, Norm, Parameter, Rope
+from ebbtide.types.arrays import Float32Array
+from ebbtide.types.quantized import TensorSource
+from ebbtide.types.sizes import round_up
+from ebbtide.weights.views import read_floats
 
 _ALIGNMENT_BYTES = 256  # cuBLAS picks its fastest kernels for pointers aligned so
-# The tensor cores' kernels need rows of logits that are a multiple of 16 bytes long.
-_VOCABULARY_MULTIPLE = 64
-_SLICE_BYTES = 16 << 20
+# The tensor cores' kernels need rows of logits and of scores that are a multiple of 16 bytes long.
+_VOCABULARY_MULTIPLE, _ROUTER_MULTIPLE = 64, 16
 _READING_THREADS = 4
 
 
@@ -31,127 +39,243 @@ class _Place(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
-    parts: Sequence[TensorSource]  # stacked along the first axis; rows past them are zeros
 
     def within(self, memory: torch.Tensor) -> torch.Tensor:
         size = math.prod(self.shape) * self.dtype.itemsize
         return memory[self.offset : self.offset + size].view(self.dtype).view(self.shape)
 
 
-class Matrix(NamedTuple):
-    rows: torch.Tensor  # [outputs, inputs]
-    transposed: torch.Tensor
-    bias: torch.Tensor | None
+class _Run(NamedTuple):
+    """Neighbouring parts of a matrix that share a format, and so one product."""
+
+    expert: int
+    parts: Sequence[tuple[TensorSource, Choice]]
+    biases: Sequence[TensorSource]
+
+
+class _SegmentPlan(NamedTuple):
+    format: Format
+    first_output: int
+    num_outputs: int
+    runs: Sequence[_Run]
+    places: dict[str, _Place]  # by the fields of `Segment` and `Stored`
+
+
+class _MatrixPlan(NamedTuple):
+    segments: Sequence[_SegmentPlan]
+    width: int
 
 
 @dataclass
 class Weights:
     """Loaded weights, by their descriptions. Dropping this frees them."""
 
+    # A layer's experts are stacked under the matrices of its first.
     matrices: dict[Linear, Matrix] = field(default_factory=dict)
     # In float32: the weight with its offset added, and a layer norm's bias.
     norms: dict[Norm, tuple[torch.Tensor, torch.Tensor | None]] = field(default_factory=dict)
-    experts: dict[MoE, ExpertWeights] = field(default_factory=dict)
+    parameters: dict[Parameter, torch.Tensor] = field(default_factory=dict)  # in float32
     frequencies: dict[Rope, torch.Tensor] = field(default_factory=dict)
+    adapters: Adapters | None = None
+
+    def adapted(
+        self, extras: Mapping[ExtraInput, torch.Tensor], op: Op, weight: Linear
+    ) -> Adapted | None:
+        """The adapters of the op's rows, in a step with those inputs."""
+        return None if self.adapters is None else self.adapters.of(extras, op, weight)
 
 
 class WeightPlan:
     """Nothing is read or allocated before `load`."""
 
-    def __init__(self, ops: Sequence[Op], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        dtype: torch.dtype,
+        quantization: Quantization | None = None,
+        adapters: Adapters | None = None,
+    ) -> None:
         self.num_bytes = 0
         self._dtype = dtype
-        self._places: list[_Place] = []
-        self._weights: dict[Linear | Norm, tuple[_Place, _Place | None]] = {}  # with any bias
-        self._experts: dict[MoE, list[_Place]] = {}  # all the gated matrices, and all the downs
-        self._ropes = {op.rope for op in ops if isinstance(op, Attention) and op.rope}
+        self._quantization = quantization
+        self._adapters = adapters
+        self._matrices: dict[Linear, _MatrixPlan] = {}
+        self._norms: dict[Norm, list[_Place]] = {}  # the weight, and any bias
+        self._parameters: dict[Parameter, _Place] = {}
+        self._ropes = {rope for op in ops if (rope := getattr(op, "rope", None))}
+        self._multiples = {op.weight: _VOCABULARY_MULTIPLE for op in ops if isinstance(op, LmHead)}
+        self._multiples |= {op.router: _ROUTER_MULTIPLE for op in ops if isinstance(op, MoE)}
         for op in ops:
-            for weight in [op.router] if isinstance(op, MoE) else op.weights:
-                assert isinstance(weight, Linear | Norm)  # no op that runs here has another
-                if weight not in self._weights:
-                    self._weights[weight] = self._place_with_bias(weight)
-            if isinstance(op, MoE):
-                self._experts[op] = [
-                    self._place([part for matrix in matrices for part in matrix.parts], dtype)
-                    for matrices in zip(*op.experts, strict=True)
-                ]
+            self._add(op)
 
     def padded_outputs(self, weight: Linear) -> int:
-        return self._weights[weight][0].shape[0]
+        return self._matrices[weight].width
+
+    def scratch_bytes(self, max_rows: int) -> int:
+        """What a product may take besides its executor's `widths`."""
+        most = 0
+        for weight, (segments, width) in self._matrices.items():
+            is_stack = "matrix_of" in segments[0].places
+            if is_stack:
+                most = max(most, SPLIT_BYTES)
+            elif any(each.format.codes != "float" for each in segments):
+                is_head = self._multiples.get(weight) == _VOCABULARY_MULTIPLE
+                sums = 0 if is_head else 4 * min(max_rows, MOST_FUSED_ROWS) * width
+                most = max(most, SPLIT_BYTES + sums)
+                if max_rows > MOST_FUSED_ROWS and not is_head:
+                    num_places = max(each.format.num_places for each in segments)
+                    rows = width + num_places * any(each.format.is_gathered for each in segments)
+                    widened = min(width * num_places, WIDENED_WEIGHTS)
+                    most = max(most, (widened + max_rows * rows) * self._dtype.itemsize)
+        return most
 
     def load(self, device: torch.device) -> Weights:
         memory = torch.zeros(self.num_bytes, dtype=torch.uint8, device=device)
-        self._fill(memory)
-        weights = Weights()
-        for weight, (place, bias_place) in self._weights.items():
-            values, bias = place.within(memory), bias_place.within(memory) if bias_place else None
-            if isinstance(weight, Norm):
-                weights.norms[weight] = values.add_(weight.offset), bias
-            else:
-                weights.matrices[weight] = Matrix(values, values.t(), bias)
-        for op, stacks in self._experts.items():
-            router = weights.matrices[op.router]
-            split = (stack.within(memory).unflatten(0, (len(op.experts), -1)) for stack in stacks)
-            weights.experts[op] = ExpertWeights(router.rows, router.bias, *split)
+        weights = Weights(adapters=self._adapters)
+        for weight, plan in self._matrices.items():
+            segments = tuple(_segment_within(memory, each) for each in plan.segments)
+            weights.matrices[weight] = Matrix(weight, segments, plan.width, self._dtype)
+        for norm, places in self._norms.items():
+            gain, *bias = (place.within(memory) for place in places)
+            weights.norms[norm] = gain, bias[0] if bias else None
+        for parameter, place in self._parameters.items():
+            weights.parameters[parameter] = place.within(memory)
+        _run(self._jobs(weights))
+        for norm, (gain, _) in weights.norms.items():
+            gain.add_(norm.offset)
         for rope in self._ropes:
             weights.frequencies[rope] = torch.tensor(rope.frequencies, device=device)
         return weights
 
-    def _place_with_bias(self, weight: Linear | Norm) -> tuple[_Place, _Place | None]:
-        if isinstance(weight, Norm):
-            gain = self._place([weight.weight], torch.float32)
-            return gain, None if weight.bias is None else self._place([weight.bias], torch.float32)
-        multiple = _VOCABULARY_MULTIPLE if weight.role == "vocabulary" else 1
-        matrix = self._place(weight.parts, self._dtype, multiple)
-        return matrix, self._place(weight.biases, self._dtype, multiple) if weight.biases else None
+    def _add(self, op: Op) -> None:
+        routed: set[Linear] = set()
+        if isinstance(op, MoE):
+            for matrices in zip(*op.experts, strict=True):
+                routed.update(matrices)
+                if matrices[0] not in self._matrices:
+                    self._matrices[matrices[0]] = self._place_matrices(op, matrices, is_stack=True)
+        for weight in op.weights:
+            if isinstance(weight, Linear):
+                if weight not in routed and weight not in self._matrices:
+                    self._matrices[weight] = self._place_matrices(op, [weight], is_stack=False)
+            elif isinstance(weight, Parameter):
+                if weight not in self._parameters:
+                    self._parameters[weight] = self._place(weight.shape, torch.float32)
+            elif weight not in self._norms:
+                sources = _vectors_of(weight)
+                self._norms[weight] = [self._place(each.shape, torch.float32) for each in sources]
 
-    def _place(
-        self, parts: Sequence[TensorSource], dtype: torch.dtype, multiple: int = 1
-    ) -> _Place:
-        for part in parts:
-            kind = f"to {part.group_format.bits} bits" if is_grouped(part) else None
-            if (scheme := scheme_of(part)) is not None:
-                kind = f"with {scheme.name}"
-            if kind is not None:
-                raise ModelLoadError(
-                    f"the checkpoint's weights are quantised {kind}, and "
-                    "the CUDA backend runs only bfloat16 and float16. Use an unquantised "
-                    "checkpoint, or --device cpu."
-                )
-        num_rows = -(-sum(part.shape[0] for part in parts) // multiple) * multiple
-        place = _Place(self.num_bytes, (num_rows, *parts[0].shape[1:]), dtype, parts)
-        size = math.prod(place.shape) * dtype.itemsize
-        self.num_bytes += -(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-        self._places.append(place)
+    def _choices(self, op: Op, weight: Linear) -> list[Choice]:
+        if isinstance(op, Embed | MatMul | MoE | LmHead):
+            choices = [
+                choose_format(each, weight.role, self._quantization) for each in weight.parts
+            ]
+            # A lookup reads one segment, with its inputs in their own order.
+            is_plain = len(set(choices)) == 1 and not choices[0].format.is_gathered
+            if is_plain or not isinstance(op, Embed):
+                return choices
+        return [floats(part) for part in weight.parts]
+
+    def _place_matrices(self, op: Op, matrices: Sequence[Linear], is_stack: bool) -> _MatrixPlan:
+        runs: dict[tuple[Format, int, int], list[_Run]] = defaultdict(list)
+        width = sum(part.shape[0] for part in matrices[0].parts)
+        padded = round_up(width, self._multiples.get(matrices[0], 1))
+        for expert, weight in enumerate(matrices):
+            first_output = first_part = 0
+            chosen = zip(weight.parts, self._choices(op, weight), strict=True)
+            for (kept, _), alike in groupby(chosen, lambda each: (each[1].format, each[1].order)):
+                parts = list(alike)
+                end = first_output + sum(part.shape[0] for part, _ in parts)
+                num_outputs = (padded if end == width else end) - first_output
+                biases = weight.biases[first_part : first_part + len(parts)]
+                runs[kept, first_output, num_outputs].append(_Run(expert, parts, biases))
+                first_output, first_part = end, first_part + len(parts)
+        segments = []
+        for (kept, first_output, num_outputs), own in runs.items():
+            places = self._place_rows(kept, len(own) * num_outputs)
+            if own[0].biases:
+                places["bias"] = self._place((len(own) * num_outputs,), self._dtype)
+            if kept.is_gathered:
+                places["order"] = self._place((len(own), kept.num_places), torch.int32)
+            if is_stack:
+                places["matrix_of"] = self._place((len(matrices),), torch.int32)
+            segments.append(_SegmentPlan(kept, first_output, num_outputs, own, places))
+        return _MatrixPlan(segments, padded)
+
+    def _place_rows(self, kept: Format, num_rows: int) -> dict[str, _Place]:
+        if kept.codes == "float":
+            return {"codes": self._place((num_rows, kept.num_places), self._dtype)}
+        per_word, word = (8, torch.int32) if kept.bits == 4 else (1, torch.uint8)
+        places = {
+            "codes": self._place((num_rows, kept.num_places // per_word), word),
+            "factors": self._place((num_rows,), torch.float32),
+        }
+        if kept.group_size:
+            places["scales"] = self._place((kept.num_groups, num_rows), kept.scale_type)
+        if kept.shift:
+            places["shifts"] = self._place((kept.num_groups, num_rows), torch.float16)
+        return places
+
+    def _place(self, shape: tuple[int, ...], dtype: torch.dtype) -> _Place:
+        place = _Place(self.num_bytes, shape, dtype)
+        self.num_bytes += round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT_BYTES)
         return place
 
-    def _fill(self, memory: torch.Tensor) -> None:
-        """Threads read a few slices ahead of the copies, so the host never holds a whole tensor."""
-        reading: deque[tuple[torch.Tensor, Future[ExactArray]]] = deque()
-        read = read_exact if self._dtype == torch.float16 else read_bf16
-        with ThreadPoolExecutor(_READING_THREADS, thread_name_prefix="ebbtide-load") as threads:
-            for target, source, start in self._slices(memory):
-                reading.append((target, threads.submit(read, source, start, start + len(target))))
-                if len(reading) > _READING_THREADS:
-                    _copy_slice(*reading.popleft())
-            while reading:
-                _copy_slice(*reading.popleft())
-
-    def _slices(self, memory: torch.Tensor) -> Iterator[tuple[torch.Tensor, TensorSource, int]]:
-        for place in self._places:
-            rest = place.within(memory)
-            step = max(_SLICE_BYTES // (2 * math.prod(place.shape[1:])), 1)
-            for part in place.parts:
-                target, rest = rest[: part.shape[0]], rest[part.shape[0] :]
-                for start in range(0, part.shape[0], step):
-                    yield target[start : start + step], part, start
+    def _jobs(self, weights: Weights) -> Iterator[Job]:
+        for weight, plan in self._matrices.items():
+            for each in zip(plan.segments, weights.matrices[weight].segments, strict=True):
+                yield from _segment_jobs(*each)
+        for norm, targets in weights.norms.items():
+            for source, target in zip(_vectors_of(norm), targets, strict=False):
+                assert target is not None
+                yield from copying_jobs(source, target)
+        for parameter, target in weights.parameters.items():
+            yield Job(partial(_values_of, parameter), target.copy_)
 
 
-def _copy_slice(target: torch.Tensor, reading: Future[ExactArray]) -> None:
-    rows = np.require(reading.result(), requirements=["C", "W"])
-    if rows.dtype == np.uint16:
-        values = torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
-    else:
-        values = torch.from_numpy(rows)
-    # Another type is converted on the device, which is far quicker at it.
-    target.copy_(values if target.dtype == values.dtype else values.to(target.device))
+def _vectors_of(norm: Norm) -> list[TensorSource]:
+    return [norm.weight] if norm.bias is None else [norm.weight, norm.bias]
+
+
+def _values_of(parameter: Parameter) -> torch.Tensor:
+    values: Float32Array
+    values = np.concatenate([read_floats(part, 0, part.shape[0]) for part in parameter.parts])
+    return torch.from_numpy(values if parameter.convert is None else parameter.convert(values))
+
+
+def _segment_within(memory: torch.Tensor, plan: _SegmentPlan) -> Segment:
+    tensors = {name: place.within(memory) for name, place in plan.places.items()}
+    own = {name: tensors.pop(name, None) for name in ("bias", "order", "matrix_of")}
+    return Segment(Stored(plan.format, **tensors), plan.first_output, plan.num_outputs, **own)
+
+
+def _segment_jobs(plan: _SegmentPlan, segment: Segment) -> Iterator[Job]:
+    if segment.matrix_of is not None:
+        matrix_of = np.full(len(segment.matrix_of), -1, np.int32)
+        matrix_of[[run.expert for run in plan.runs]] = range(len(plan.runs))
+        segment.matrix_of.copy_(torch.from_numpy(matrix_of))
+    for index, run in enumerate(plan.runs):
+        row = index * plan.num_outputs
+        order = None if segment.order is None else segment.order[index]
+        for number, (part, choice) in enumerate(run.parts):
+            yield from packing_jobs(part, choice, segment.stored, row, order)
+            if segment.bias is not None and number < len(run.biases):
+                yield from copying_jobs(run.biases[number], segment.bias[row:])
+            row += part.shape[0]
+
+
+def _run(jobs: Iterator[Job]) -> None:
+    """Threads read a few slices ahead of the copies, so the host never holds a whole tensor."""
+    reading: deque[tuple[Job, Future[Any]]] = deque()
+
+    def write_oldest() -> None:
+        job, result = reading.popleft()
+        job.write(result.result())
+
+    with ThreadPoolExecutor(_READING_THREADS, thread_name_prefix="ebbtide-load") as threads:
+        for job in jobs:
+            reading.append((job, threads.submit(job.read)))
+            if len(reading) > _READING_THREADS:
+                write_oldest()
+        while reading:
+            write_oldest()

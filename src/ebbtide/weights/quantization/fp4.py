@@ -42,6 +42,9 @@ class Fp4:
             return None
         return GroupFormat(4, self.group_size, False, LEVELS, pairs_neighbours=True)
 
+    def scaled_format(self, width: int) -> None:
+        return None
+
     def take(self, module: StoredModule) -> TensorSource:
         if (group_format := self.group_format(module.width)) is None:
             problem = f"has {module.width:,} inputs, which make no groups of {self.group_size}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from ebbtide.types.quantized import TensorSource
+from ebbtide.types.quantized import ScaledFormat, TensorSource
 from ebbtide.weights.json_files import Fields, is_whole_number
 from ebbtide.weights.quantization.module_lists import ModuleList
 from ebbtide.weights.quantization.scaled import ScaledMatrix
@@ -29,18 +29,22 @@ class Fp8:
     def group_format(self, width: int) -> None:
         return None
 
+    def scaled_format(self, width: int) -> ScaledFormat:
+        return ScaledFormat("e4m3", min(self.blocks[0].inputs, width))
+
     def take(self, module: StoredModule) -> TensorSource:
         codes = module.take("weight", FP8_TYPES, (module.num_rows, module.width))
         # Both multiply. The second is the inverse of what the weights were multiplied by.
         part = max("weight_scale", "weight_scale_inv", key=module.has)
         scales = module.take_grid(part, [*FLOAT_TYPES, *EXPONENT_TYPES], *self.blocks)
+        size = min(scales.block.inputs, module.width)
         return ScaledMatrix(
             scheme=self,
+            scaled_format=ScaledFormat("e4m3" if codes.type.name == "F8_E4M3" else "e5m2", size),
             shape=module.shape,
             tensor=codes,
             codes=partial(read_numbers, codes),
             scales=scales.read,
-            group_size=min(scales.block.inputs, module.width),
         )
 
 

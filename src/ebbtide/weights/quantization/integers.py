@@ -9,7 +9,15 @@ from typing import Any, cast
 import numpy as np
 
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.quantized import BLOCK_INPUTS, GroupedRows, GroupFormat, InputOrder
+from ebbtide.types.quantized import (
+    BLOCK_INPUTS,
+    GroupedRows,
+    GroupFormat,
+    Grouping,
+    InputOrder,
+    ScaledCodes,
+    ScaledFormat,
+)
 from ebbtide.weights.json_files import Fields
 from ebbtide.weights.quantization.scaled import ScaledMatrix, clipped
 from ebbtide.weights.quantization.scheme import Scheme
@@ -52,10 +60,15 @@ class IntegerScheme:
         spans_blocks = not self.symmetric and (size == width or size % BLOCK_INPUTS == 0)
         order = None
         if self.reorders and size < width:  # any will do until the tensors tell
-            order = InputOrder(
-                b"", lambda: np.random.default_rng(0).permutation(width).astype("i4")
-            )
+            order = InputOrder(b"", partial(_any_order, width))
         return GroupFormat(4, 32, not self.symmetric, spans_blocks=spans_blocks, order=order)
+
+    def scaled_format(self, width: int) -> ScaledFormat:
+        size, grouping = min(self.block.inputs, width), None
+        if self.reorders and size < width:  # any will do until the tensors tell
+            grouping = Grouping(b"", True, lambda: _any_order(width) // size)
+        codes: ScaledCodes = "int4" if self.bits == 4 else "int8"
+        return ScaledFormat(codes, size, not self.symmetric, grouping)
 
     def matrix(
         self,
@@ -76,22 +89,24 @@ class IntegerScheme:
             "tensor": tensor,
             "codes": codes,
             "scales": scales,
-            "group_size": size,
             "zeros": zeros,
             "middle": 2 ** (self.bits - 1),
             "held_bytes": held_bytes,
         }
-        group_format, order = self.group_format(module.width), None
+        group_format, order, grouping = self.group_format(module.width), None, None
         if index_part and (module.has(index_part) or (self.reorders and size < module.width)):
             index = module.take(index_part, ["I32"], (module.width, 1))
             groups, in_runs = _read_index(index, size), np.arange(module.width) // size
             if not np.array_equal(groups, in_runs):
-                parts["group_index"] = lambda start, stop: _read_index(index, size)[start:stop]
-                order = InputOrder(
-                    hashlib.sha256(groups.data).digest(), partial(_order, index, size)
-                )
-                if not np.array_equal(np.sort(groups), in_runs):
+                digest = hashlib.sha256(groups.data).digest()
+                is_even = np.array_equal(np.sort(groups), in_runs)
+                grouping = Grouping(digest, is_even, partial(_read_index, index, size))
+                order = InputOrder(digest, partial(_order, index, size))
+                if not is_even:
                     group_format = None
+        parts["scaled_format"] = replace(
+            self.scaled_format(module.width), has_zeros=zeros is not None, grouping=grouping
+        )
         if group_format is None:
             return ScaledMatrix(**parts)
         return _FourBitMatrix(**parts, group_format=replace(group_format, order=order))
@@ -114,6 +129,10 @@ class _FourBitMatrix(ScaledMatrix):
             offsets = scales * (np.float32(self.middle) - self.zeros(start, stop))
             offsets = offsets.take(groups, axis=1)
         return GroupedRows(np.ascontiguousarray(codes), scales.take(groups, axis=1), offsets)
+
+
+def _any_order(width: int) -> Int32Array:
+    return np.random.default_rng(0).permutation(width).astype(np.int32)
 
 
 def _read_index(tensor: StoredTensor, group_size: int) -> Int32Array:

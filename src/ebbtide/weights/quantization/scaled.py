@@ -7,27 +7,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ebbtide.types.arrays import Bf16Array, Float32Array
+from ebbtide.types.quantized import ScaledFormat, ScaledRows
 from ebbtide.weights.quantization.scheme import Scheme
-from ebbtide.weights.quantization.stored_module import RowReader
+from ebbtide.weights.quantization.stored_module import FP8_TYPES, RowReader, damaged_tensor
 from ebbtide.weights.stored import StoredTensor, check_finite
 
 _USUAL_READ_WEIGHTS = 128 << 10
+_LARGEST_FINITE = {"e4m3": 0x7E, "e5m2": 0x7B}  # codes, without their sign
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ScaledMatrix:
-    """A `TensorSource`."""
+    """A `ScaledSource`."""
 
     scheme: Scheme
+    scaled_format: ScaledFormat
     shape: tuple[int, ...]
     tensor: StoredTensor  # that of the codes, for errors
     codes: RowReader  # [rows, inputs], in an array of their own
     scales: RowReader  # [rows, groups]
-    group_size: int
     zeros: RowReader | None = None  # [rows, groups]
     middle: int = 0  # the zero point where there are no `zeros`
-    group_index: RowReader | None = None  # of each input, where groups are not runs of inputs
     held_bytes: int = 0  # by a thread that reads it, from one read to the next
+
+    @property
+    def group_size(self) -> int:
+        return self.scaled_format.group_size
 
     @property
     def reading_bytes(self) -> int:
@@ -45,9 +50,20 @@ class ScaledMatrix:
             self._apply(np.multiply, values, self.scales(start, stop))
         return as_bf16(values, self.tensor)
 
+    def read_scaled(self, start: int, stop: int) -> ScaledRows:
+        start, stop = clipped(start, stop, self.shape[0])
+        if self.tensor.type.name in FP8_TYPES:
+            codes = self.tensor.read_bytes(start, stop)
+            if (codes & 0x7F).max(initial=0) > _LARGEST_FINITE[self.scaled_format.codes]:
+                raise damaged_tensor(self.tensor, "has NaN or infinity")
+        else:
+            codes = self.codes(start, stop)
+        zeros = None if self.zeros is None else self.zeros(start, stop).astype(np.float32)
+        return ScaledRows(codes, self.scales(start, stop), zeros)
+
     def _apply(self, operation: np.ufunc, values: Float32Array, by_group: NDArray[Any]) -> None:
-        if self.group_index is not None:
-            operation(values, by_group.take(self.group_index(0, self.shape[1]), axis=1), out=values)
+        if (grouping := self.scaled_format.grouping) is not None:
+            operation(values, by_group.take(grouping.read(), axis=1), out=values)
             return
         count = self.shape[1] // self.group_size
         whole, rest = np.hsplit(values, [count * self.group_size])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from ebbtide.types.quantized import GroupFormat, NamedScheme, TensorSource
+from ebbtide.types.quantized import GroupFormat, NamedScheme, ScaledFormat, TensorSource
 from ebbtide.weights.quantization.stored_module import StoredModule
 
 
@@ -14,6 +14,9 @@ class Scheme(NamedScheme, Protocol):
 
     def group_format(self, width: int) -> GroupFormat | None:
         """As far as the config tells. None if the kernels cannot take the codes as they are."""
+
+    def scaled_format(self, width: int) -> ScaledFormat | None:
+        """As far as the config tells. None if its matrices are no `ScaledSource`s."""
 
     def take(self, module: StoredModule) -> TensorSource:
         """Checks the types and the shapes of the module's tensors."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebbtide.types.arrays import Bf16Array
-from ebbtide.types.quantized import GroupedRows, GroupFormat, TensorSource
+from ebbtide.types.quantized import GroupedRows, GroupFormat, ScaledFormat, ScaledRows, TensorSource
 from ebbtide.weights.checkpoint import Checkpoint
 from ebbtide.weights.quantization.scheme import QuantizationConfig, Scheme
 
@@ -23,9 +23,10 @@ class StandInCheckpoint(Checkpoint):
         scheme = self._config.scheme_of(name.removesuffix(".weight")) if is_matrix else None
         if scheme is None:
             return plain
+        scaled_format = scheme.scaled_format(shape[-1])
         if (group_format := scheme.group_format(shape[-1])) is None:
-            return _Matrix(scheme, plain.shape, plain)
-        return _GroupedMatrix(scheme, plain.shape, plain, group_format)
+            return _Matrix(scheme, plain.shape, plain, scaled_format)
+        return _GroupedMatrix(scheme, plain.shape, plain, scaled_format, group_format)
 
     def take_transposed(self, name: str, num_rows: int, width: int) -> TensorSource:
         if self._config.scheme_of(name.removesuffix(".weight")):
@@ -38,9 +39,29 @@ class _Matrix:
     scheme: Scheme
     shape: tuple[int, ...]
     plain: TensorSource
+    scaled_format: ScaledFormat | None
 
     def read(self, start: int, stop: int) -> Bf16Array:
         return self.plain.read(start, stop)
+
+    def read_scaled(self, start: int, stop: int) -> ScaledRows:
+        """Codes from the random weights' low bits, with scales that keep an input's variance."""
+        assert self.scaled_format is not None
+        kind, width = self.scaled_format.codes, self.shape[1]
+        codes = self.plain.read(start, stop).astype(np.uint8)
+        if kind == "e4m3":
+            codes &= 0x87
+            codes |= 0x38  # from 1 to 2, of either sign
+            middle, deviation = 0, 1.5
+        else:
+            middle = 8 if kind == "int4" else 128
+            codes &= 2 * middle - 1
+            codes[codes == 0] = middle  # the lowest has no twin
+            deviation = middle / 3**0.5
+        shape = len(codes), -(-width // self.scaled_format.group_size)
+        scales = np.full(shape, 1 / (deviation * width**0.5), np.float32)
+        zeros = np.full(shape, middle, np.float32) if self.scaled_format.has_zeros else None
+        return ScaledRows(codes, scales, zeros)
 
 
 @dataclass(frozen=True, eq=False)

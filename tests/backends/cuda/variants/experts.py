@@ -1,12 +1,18 @@
-from ebbtide.backends.cuda.kernels.experts import ExpertWeights, mix_experts
-from tests.backends.cuda.variants import BF16, FP16, zeros
+from ebbtide.backends.cuda.kernels.experts import route, sum_experts
+from ebbtide.ops.experts import MoE
+from tests.backends.cuda.variants import BF16, FP16, FP32, zeros
 
-WIDTH = 1024  # enough turns for a product's loop to be pipelined, which takes shared memory
+
+def routing_of(num_rows, num_experts, top_k, extra=None, **options):
+    op = MoE(None, None, (None,) * num_experts, top_k, True, **options)
+    return route(zeros(FP32, num_rows, num_experts + 16), op, extra, extra)
 
 
-def compile_experts():
-    for dtype, count, is_plain in (BF16, 4, True), (FP16, 3, False):
-        x, bias = zeros(dtype, 40, WIDTH), None if is_plain else zeros(dtype, count)
-        stacks = zeros(dtype, count, 2 * WIDTH, WIDTH), zeros(dtype, count, WIDTH, WIDTH)
-        weights = ExpertWeights(zeros(dtype, count, WIDTH), bias, *stacks)
-        mix_experts(x, weights, 2, is_plain, "silu", x if is_plain else None)
+def compile_routing_and_sums():
+    routing = routing_of(2, 512, 10)
+    gated = {"shared": zeros(BF16, 2, 2048), "gates": zeros(FP32, 2, 528), "gate_column": 512}
+    sum_experts(zeros(BF16, 2, 2048), (zeros(FP32, 2, 20, 2048), routing), adds=True, **gated)
+    routing = routing_of(
+        2, 256, 22, zeros(FP32, 256), scoring="sigmoid", num_groups=8, top_groups=4
+    )
+    sum_experts(zeros(FP16, 2, 1024), (zeros(FP16, 1, 44, 1024), routing))

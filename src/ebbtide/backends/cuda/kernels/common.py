@@ -46,6 +46,8 @@ def activate(x, ACTIVATION: tl.constexpr):
         result = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is the logistic function of 2y
         result = x / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == "relu2":
+        result = tl.maximum(x, 0.0) * x
     else:
         tl.static_assert(ACTIVATION == "relu")
         result = tl.maximum(x, 0.0)

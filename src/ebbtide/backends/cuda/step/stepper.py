@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda.executors.products import multiply
+from ebbtide.backends.cuda.kernels.lora import Adapted
+from ebbtide.backends.cuda.linear.products import multiply
 from ebbtide.backends.cuda.step.forward import Forward
 from ebbtide.backends.cuda.step.graphs import Buckets, Capturer
 from ebbtide.backends.cuda.step.inputs import InputBuffer, Inputs, Layout, describe, input_words
@@ -136,7 +137,9 @@ class Stepper:
                 hidden = self._graph_hidden
                 if recorder:
                     recorder.mark("graph")
-            reports = self._sample(batch, step, inputs, hidden, recorder, watch_logits)
+            head, extras = self._design.survey.head, self._inputs.extras(padded or layout)
+            adapted = self._weights.adapted(extras, head, head.weight)
+            reports = self._sample(batch, step, inputs, hidden, adapted, recorder, watch_logits)
             self._drawn.expect(batch.output_slots)
             tokens = self._transfers.fetch(self._drawn.tokens[: len(batch.output_rows)])
         except BaseException:
@@ -232,6 +235,7 @@ class Stepper:
         step: Inputs[Int32Array],
         inputs: Inputs[torch.Tensor],
         hidden: torch.Tensor,
+        adapted: Adapted | None,
         recorder: SpanRecorder | None,
         watch_logits: Callable[[torch.Tensor], None] | None,
     ) -> dict[int, Report]:
@@ -240,7 +244,7 @@ class Stepper:
         reports = {}
         for first in range(0, num_outputs, design.slice_rows):
             part = slice(first, min(first + design.slice_rows, num_outputs))
-            logits = self._logits(hidden[part])
+            logits = self._logits(hidden[part], adapted and adapted.of_rows(part))
             if recorder:
                 recorder.mark("output head")
             if tp_group is not None and tp_group.rank:
@@ -264,16 +268,17 @@ class Stepper:
             tp_group.broadcast_tensor(self._drawn.tokens[:num_outputs])
         return reports
 
-    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def _logits(self, hidden: torch.Tensor, adapted: Adapted | None) -> torch.Tensor:
         design, logits = self._design, self._head[: hidden.shape[0]]
         weight = design.survey.head.weight
-        matrix = self._weights.matrices[weight]
+        matrix, scale = self._weights.matrices[weight], design.survey.head.scale
+        product = partial(multiply, hidden, matrix, scale=scale, adapted=adapted)
         if weight.vocab_shard is None:
-            return multiply(hidden, matrix, out=logits)[:, : design.model.vocab_size]
+            return product(out=logits)[:, : design.model.vocab_size]
         assert design.tp_group is not None
         bounds, own_width = weight.vocab_shard.bounds, len(weight.vocab_shard.tokens)
         sent = hidden.new_empty((hidden.shape[0], bounds[1]))  # as wide as the widest shard
-        sent[:, :own_width] = multiply(hidden, matrix)[:, :own_width]
+        sent[:, :own_width] = product()[:, :own_width]
         parts = design.tp_group.gather_tensors(sent)
         if weight.vocab_shard.rank == 0:
             for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):

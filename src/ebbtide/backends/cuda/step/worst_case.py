@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ebbtide.backends.cuda.linear.products import MOST_FUSED_ROWS
 from ebbtide.backends.cuda.step.sampler import MAX_EDITS
 from ebbtide.backends.cuda.step.stepper import Design
 from ebbtide.types.arrays import Int32Array
@@ -16,6 +17,9 @@ def worst_batches(design: Design, context: int) -> Iterator[StepBatch]:
     most_chunks = min(shape.max_slots, shape.max_tokens)
     left = shape.max_tokens - context * np.arange(most_chunks)
     yield _batch(design, context, np.minimum(left[left > 0], context).astype(np.int32), token=0)
+    if shape.max_tokens > MOST_FUSED_ROWS:  # quantised products then have a kernel of their own
+        left = MOST_FUSED_ROWS - context * np.arange(most_chunks)
+        yield _batch(design, context, np.minimum(left[left > 0], context).astype(np.int32), token=0)
     yield _batch(design, context, np.ones(most_chunks, np.int32), token=0)
     yield _batch(design, context, np.ones(1, np.int32), token=PENDING_TOKEN)
 
