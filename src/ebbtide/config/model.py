@@ -105,6 +105,22 @@ class ModelSettings:
         "`auto` reads safetensors, or GGUF where there is nothing else; `gguf` prefers GGUF. "
         "`dummy` makes random weights from the config alone.",
     )
+    runner: Literal["auto", "generate", "pooling"] = setting(
+        "auto",
+        "Whether the model generates text, or embeds and classifies (`pooling`). `auto` follows "
+        "its architecture and its sentence-transformers files.",
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = setting(
+        "auto",
+        "Runs a model as an embedder or a classifier, whatever head it was saved with. A chat "
+        'model classifies by its logit for "yes" against "no".',
+    )
+    pooler_config: Mapping[str, Any] | None = setting(
+        None,
+        "A JSON object that replaces a pooling model's own choices: `pooling_type` (CLS, MEAN, "
+        "LAST or ALL), `use_activation`, `dimensions`, `task`, `logit_mean` and `logit_sigma`.",
+        aliases=("--override-pooler-config",),
+    )
     dtype: Literal["auto", "bfloat16", "half", "float16", "float", "float32"] = setting(
         "auto",
         "The type of the weights and the KV cache. On the CPU, `auto` is float16 for an "
@@ -172,6 +188,8 @@ class ModelSettings:
         return "bfloat16" if self.dtype == "bfloat16" else "float16"
 
     def __post_init__(self) -> None:
+        if self.runner == "generate" and self.convert in ("embed", "classify"):
+            raise SettingsError(f"convert {self.convert} needs runner pooling, not generate.")
         if self.dtype in ("float", "float32"):
             raise SettingsError(
                 f"dtype {self.dtype} is not supported: models run in 16 bits. Use --dtype auto."

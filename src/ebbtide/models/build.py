@@ -11,8 +11,11 @@ from ebbtide.models.config_keys import account_for_other_keys
 from ebbtide.models.decoder import DecoderSpec
 from ebbtide.models.gguf_config import GgufKeys
 from ebbtide.models.gguf_other_keys import refuse_other_keys
+from ebbtide.models.pooling.registry import any_entry_for_gguf, is_pooling
 from ebbtide.models.registry import entry_for_config, entry_for_gguf
 from ebbtide.ops import Model
+from ebbtide.types.errors import ModelLoadError
+from ebbtide.types.pooling import PoolingInfo
 from ebbtide.weights.checkpoint import Checkpoint, SafetensorsCheckpoint
 from ebbtide.weights.config_file import merged_config
 from ebbtide.weights.dtype import choose_dtype, rounding_notices
@@ -30,7 +33,9 @@ logger = logging.getLogger(__name__)
 
 def fetch_model(settings: ModelSettings) -> ModelFiles:
     """Locates a model with its weights, but downloads none for a config that cannot be run."""
-    read_spec(locate_model(settings, with_weights=False), settings)
+    files = locate_model(settings, with_weights=False)
+    if pooling_info(files, settings) is None:
+        read_spec(files, settings)
     return locate_model(settings, with_weights=True)
 
 
@@ -47,14 +52,24 @@ def build_model(files: ModelFiles, settings: ModelSettings, *, mtp: bool = False
         notices += format_notices(files.gguf, settings)
     for notice in notices + rounded:
         logger.warning("%s", notice)
-    checkpoint = _open_checkpoint(files, settings)
+    checkpoint = open_checkpoint(files, settings)
     return replace(spec.trace(checkpoint, mtp), weight_files=files.weight_files, dtype=dtype)
 
 
-def _open_checkpoint(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
+def pooling_info(files: ModelFiles, settings: ModelSettings) -> PoolingInfo | None:
+    """From the configs alone. None for a model that generates."""
+    if not is_pooling(files, settings):
+        return None
+    from ebbtide.models.pooling.build import read_pooling_spec
+
+    # Only the engine knows whether that setting was meant for this model.
+    return read_pooling_spec(files, replace(settings, max_model_len=None))[0].head.info
+
+
+def open_checkpoint(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     is_dummy = settings.load_format == "dummy"
     if files.gguf is not None and not is_dummy:  # its header tells the types, and so the sizes
-        keys, family = GgufKeys(files.gguf), entry_for_gguf(files.gguf).family
+        keys, family = GgufKeys(files.gguf), any_entry_for_gguf(files.gguf).family
         return GgufCheckpoint(files.gguf, lambda tensor: family.restore_gguf(keys, tensor))
     quantization = read_quantization(files.name, files.config)
     if files.weight_files and not is_dummy:
@@ -72,25 +87,43 @@ def outline_model(files: ModelFiles, settings: ModelSettings) -> Model:
 
 def read_spec(files: ModelFiles, settings: ModelSettings) -> tuple[DecoderSpec, list[str]]:
     """Also returns the notices that the user should get."""
-    source = "the metadata" if files.gguf else "config.json"
-    overridden = " with hf_overrides" if settings.hf_overrides else ""
-    stated = Fields(stated_config(files, settings), f"{source} of {files.name}{overridden}")
+    if is_pooling(files, settings):
+        raise ModelLoadError(
+            f"{files.name} embeds or classifies, and a model that generates text is needed here."
+        )
+    stated = stated_fields(files, settings)
     entry = entry_for_config(stated)
     config = Config(stated, entry.architecture, entry.family, settings)
+    check_quantization(files, settings, config)
+    spec = entry.family.read(config)
+    return spec, config.notices + account_for_other_keys(config, stated.values, settings)
+
+
+def stated_fields(files: ModelFiles, settings: ModelSettings) -> Fields:
+    source = "the metadata" if files.gguf else "config.json"
+    overridden = " with hf_overrides" if settings.hf_overrides else ""
+    return Fields(stated_config(files, settings), f"{source} of {files.name}{overridden}")
+
+
+def check_quantization(files: ModelFiles, settings: ModelSettings, config: Config) -> None:
     quantization = read_quantization(files.name, files.config)
     check_method(settings, quantization)
     if quantization is not None:
         config.asked.update(KEYS)
-    spec = entry.family.read(config)
-    return spec, config.notices + account_for_other_keys(config, stated.values, settings)
 
 
 def stated_config(files: ModelFiles, settings: ModelSettings) -> Mapping[str, Any]:
     """config.json with `hf_overrides` applied. For GGUF, the one that its source model had."""
     if files.gguf is None:
         return files.config
+    if is_pooling(files, settings):
+        from ebbtide.models.pooling.reading import config_of_gguf
+
+        return config_of_gguf(files.gguf, settings)
     entry = entry_for_gguf(files.gguf)
     keys = GgufKeys(files.gguf)
+    if not keys.get("attention.causal", True):
+        raise keys.wrong("attention.causal", "true, as in a model that generates text")
     stated = keys.common_config() | {"model_type": entry.model_type} | entry.family.read_gguf(keys)
     refuse_other_keys(keys, entry.family.applies_rope)
     return merged_config(stated, settings.hf_overrides or {})

@@ -60,9 +60,10 @@ class Keys(NamedTuple):
     head_size: str = "head_dim"
 
 
-@dataclass(frozen=True)
-class Family:
-    read: Callable[["Config"], DecoderSpec]
+@dataclass(frozen=True, kw_only=True)
+class ConfigRules:
+    """How a family's config is to be read, whatever is then made of it."""
+
     context: int  # where the config has none
     # What transformers assumes for other keys that a config leaves out. A null is not left out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -79,11 +80,16 @@ class Family:
     restore_gguf: Callable[[GgufKeys, GgufTensor], GgufTensor] = lambda _, tensor: tensor
 
 
+@dataclass(frozen=True)
+class Family(ConfigRules):
+    read: Callable[["Config"], DecoderSpec]
+
+
 class Config(Fields):
     """config.json over a family's defaults. A key that nothing asks for is reported afterwards."""
 
     def __init__(
-        self, stated: Fields, architecture: str, family: Family, settings: ModelSettings
+        self, stated: Fields, architecture: str, family: ConfigRules, settings: ModelSettings
     ) -> None:
         values = {**family.defaults, **stated.values}
         self.rope_parameters = Fields({}, stated.origin)  # with the family's own keys
@@ -246,7 +252,7 @@ class Config(Fields):
         return replace(positions, context=context, longest_context=context)
 
 
-def _read_context(fields: Fields, family: Family) -> int:
+def _read_context(fields: Fields, family: ConfigRules) -> int:
     lengths = [fields.integer(key, 1, MAX_CONTEXT) for key in _CONTEXT_KEYS if fields.has(key)]
     # Qwen2.5-1M needs attention in chunks only past the context that it was trained on.
     key = "dual_chunk_attention_config"

@@ -106,8 +106,6 @@ class GgufKeys:
     def common_config(self) -> dict[str, Any]:
         """Checks what holds for any family, and returns the keys that the tensors decide."""
         model = self.model
-        if not self.get("attention.causal", True):
-            raise self.wrong("attention.causal", "true, as in a model that generates text")
         if "prism.hadamard.version" in model.metadata:
             raise self._fields.error(
                 "its weights are rotated (prism.hadamard), which is not supported."

@@ -61,6 +61,9 @@ REGISTRY = (
     Entry("opt", "OPTForCausalLM", "opt"),
     Entry("gpt2", "GPT2LMHeadModel", "gpt2", "gpt2"),
 )
+# Those of `pooling/registry.py`.
+_ENCODERS = ", and the encoders BERT, DistilBERT, RoBERTa, XLM-R, MPNet, ModernBERT and nomic"
+_GGUF_ENCODERS = ", and the encoders bert, modern-bert, nomic-bert and gemma-embedding"
 
 
 def entry_for_config(fields: Fields) -> Entry:
@@ -75,7 +78,7 @@ def entry_for_config(fields: Fields) -> Entry:
             not architectures and entry.model_type == model_type
         ):
             return entry
-    supported = ", ".join(entry.architecture for entry in REGISTRY)
+    supported = ", ".join(entry.architecture for entry in REGISTRY) + _ENCODERS
     if not architectures and model_type is None:
         raise fields.error(f"it names no architecture. These are supported: {supported}.")
     name = architectures[0] if architectures else model_type
@@ -87,6 +90,6 @@ def entry_for_gguf(model: GgufModel) -> Entry:
     if (name := model.architecture()) not in entries:
         raise model.fields().error(
             f"architecture {shown(name)} is not supported. In GGUF files these are: "
-            f"{', '.join(entries)}."
+            f"{', '.join(entries)}{_GGUF_ENCODERS}."
         )
     return entries[name]

@@ -13,7 +13,15 @@ Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 # What a matrix is for, which decides how far it may be quantised.
 Role: TypeAlias = Literal[
-    "qkv", "attention_output", "mlp_up", "mlp_down", "vocabulary", "positions", "router", "other"
+    "qkv",
+    "attention_output",
+    "mlp_up",
+    "mlp_down",
+    "vocabulary",
+    "positions",
+    "router",
+    "pooler",
+    "other",
 ]
 
 

@@ -11,6 +11,8 @@ PoolingTask: TypeAlias = Literal["embed", "classify", "token_embed", "token_clas
 # messages whose roles are "query" and "document".
 PairFormat: TypeAlias = Literal["pair", "joined", "template"]
 
+TOKEN_TYPES = "token_types"  # among an encoder's inputs
+
 
 class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     """It is read from the checkpoint's configs, and needs no weights."""
@@ -29,6 +31,9 @@ class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     pair_format: PairFormat = "pair"
     score_template: str | None = None  # for "template"; None means the checkpoint's chat template
     template_kwargs: dict[str, Any] = {}
+    # A single text too goes through the chat template: as a user's message, after any prompt as
+    # the system's.
+    texts_are_messages: bool = False
 
     @property
     def tasks(self) -> tuple[PoolingTask, ...]:

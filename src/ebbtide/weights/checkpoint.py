@@ -34,6 +34,9 @@ class Checkpoint:
     def pass_over(self, pattern: str) -> None:
         """Lets the tensors whose whole name matches this regular expression go unclaimed."""
 
+    def rename_endings(self, endings: Mapping[str, str]) -> None:
+        """From here on, a tensor whose name has one of these endings goes by the other."""
+
     def take(self, name: str, *shape: int) -> TensorSource:
         """A stack of matrices comes as one matrix, with the rows of each in turn."""
         return _Outline(unstacked(shape))
@@ -82,6 +85,15 @@ class StoredCheckpoint(Checkpoint):
 
     def pass_over(self, pattern: str) -> None:
         self._unclaimed -= {name for name in self._unclaimed if re.fullmatch(pattern, name)}
+
+    def rename_endings(self, endings: Mapping[str, str]) -> None:
+        tensors = dict(self._tensors)
+        for old, new in endings.items():
+            for name in [each for each in self._unclaimed if each.endswith(old)]:
+                if (renamed := name.removesuffix(old) + new) not in tensors:
+                    tensors[renamed] = replace(tensors.pop(name), name=renamed)
+                    self._unclaimed ^= {name, renamed}
+        self._tensors = tensors
 
     def take(self, name: str, *shape: int) -> TensorSource:
         tensor = self._find(name)

@@ -19,6 +19,7 @@ from ebbtide.weights.hub.cache import Need
 from ebbtide.weights.json_files import Fields, read_json_object
 from ebbtide.weights.locate import locate
 from ebbtide.weights.quantization.registry import SIDE_FILES, with_side_file
+from ebbtide.weights.sentence_modules import MODULES, SentenceFiles
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class ModelFiles:
     gguf: GgufModel | None = None  # where there is one, `folder` means nothing
     # Never drawn. Gemma 4 12B would otherwise now and then end an image that it never began.
     suppressed_token_ids: frozenset[int] = frozenset()
+    sentence: SentenceFiles | None = None  # where sentence-transformers has saved the model
     # Leads to the same place from any working directory, and without the hub.
     address: str = field(default="", compare=False)
     # From before they were read: of the tokenizer's files, and of all, with the tokenizer's.
@@ -54,13 +56,19 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
     reads_weights = with_weights and load_format != "dummy"
     need = Need.WEIGHTS if reads_weights else Need.CONFIG
     found = locate(name, settings.revision, settings, need)
+    sentence = None
     if isinstance(found, Path):
+        address, stamps = str(found), settled_stamps([found / MODULES])
+        if (sentence := SentenceFiles.find(found)) is not None:
+            found = sentence.transformer
+            stamps |= settled_stamps(sentence.config_paths)
+            stamps |= settled_stamps(sentence.weight_paths if reads_weights else ())
         if not (found / layout.CONFIG).exists():
             raise layout.no_config_error(name, layout.names_in(found))
         folder, gguf, origin = found, None, str(found / layout.CONFIG)
-        address, tokenizer_stamps = str(found), settled_stamps(layout.tokenizer_paths(found))
+        tokenizer_stamps = settled_stamps(layout.tokenizer_paths(found))
         names = (layout.CONFIG, layout.GENERATION_CONFIG, *SIDE_FILES)
-        stamps = tokenizer_stamps | settled_stamps(found / name for name in names)
+        stamps |= tokenizer_stamps | settled_stamps(found / name for name in names)
         stored = with_side_file(read_json_object(found / layout.CONFIG), found)
         generation = generation_file(found)
     elif load_format in ("hf", "safetensors"):
@@ -89,6 +97,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
         weight_files=weight_files,
         gguf=gguf,
         suppressed_token_ids=frozenset(token_ids_of(generation, "suppress_tokens")),
+        sentence=sentence,
         address=address,
         tokenizer_stamps=tokenizer_stamps,
         stamps=stamps,

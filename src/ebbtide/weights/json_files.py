@@ -16,13 +16,19 @@ _LONGEST_KEY = 200  # characters, in an error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
+        raise ModelLoadError(f"{path} must hold a JSON object, not {shown(value)}.")
+    return value
+
+
+def read_json(path: Path) -> object:
     """Takes UTF-8 or UTF-16, with or without a byte-order mark."""
     file = StoredFile.at(path)
     if file.size > MAX_JSON_BYTES:
         raise ModelLoadError(f"{path} has {file.size:,} bytes; the limit is {MAX_JSON_BYTES:,}.")
     content = file.start(file.size)
     try:
-        value = json.loads(content)
+        return json.loads(content)
     except UnicodeDecodeError as error:
         raise ModelLoadError(
             f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
@@ -31,9 +37,6 @@ def read_json_object(path: Path) -> dict[str, Any]:
         raise ModelLoadError(f"{path} is nested too deeply to read.") from None
     except ValueError as error:
         raise ModelLoadError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise ModelLoadError(f"{path} must hold a JSON object, not {shown(value)}.")
-    return value
 
 
 class Fields:

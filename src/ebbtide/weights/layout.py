@@ -14,7 +14,15 @@ GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 BPE_FILES = ("vocab.json", "merges.txt")
 SENTENCEPIECE = "tokenizer.model"
-OLDER_TOKENIZER_FILES = (*BPE_FILES, SENTENCEPIECE)  # read where there is no tokenizer.json
+WORDPIECE = "vocab.txt"
+UNIGRAM = "sentencepiece.bpe.model"  # XLM-R's, which despite its name is no BPE
+_WHOLE_TOKENIZERS = (SENTENCEPIECE, WORDPIECE, UNIGRAM)
+OLDER_TOKENIZER_FILES = (*BPE_FILES, *_WHOLE_TOKENIZERS)  # read where there is no tokenizer.json
+# sentence-transformers' settings of a transformer, such as lower-casing. The first is the usual.
+SENTENCE_CONFIGS = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+)
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -28,6 +36,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 MAX_SHARDS = 4096
+MAX_TOKENIZER_BYTES = 2**28
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # Mistral's own format repeats the weights under other tensor names. "." hides macOS's "._" files.
 _OTHER_SAFETENSORS = ("consolidated", "adapter_model", ".")
@@ -62,13 +71,14 @@ def names_under(folder: Path, depth: int) -> list[str]:
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
-    return TOKENIZER in names or SENTENCEPIECE in names or all(name in names for name in BPE_FILES)
+    has_one_file = any(name in names for name in (TOKENIZER, *_WHOLE_TOKENIZERS))
+    return has_one_file or all(name in names for name in BPE_FILES)
 
 
 def tokenizer_paths(folder: Path) -> list[Path]:
     """What a tokenizer in this folder is read from. Some of them need not exist."""
     older = () if os.path.exists(folder / TOKENIZER) else OLDER_TOKENIZER_FILES
-    names = TOKENIZER_FILES + older
+    names = TOKENIZER_FILES + older + SENTENCE_CONFIGS[:1]
     return [folder / name for name in names] + sorted(folder.glob(EXTRA_TEMPLATES))
 
 

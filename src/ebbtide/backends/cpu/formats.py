@@ -15,8 +15,9 @@ _FOUR_BITS = WeightFormat(bits=4, group_size=32, rotated=True)
 _FIVE_BITS = WeightFormat(bits=5, group_size=32, rotated=True)
 # In SmolLM2-360M, these cause nearly four fifths of the error of 4 bits with half of the weights.
 _SENSITIVE_ROLES: tuple[Role, ...] = ("qkv", "mlp_down", "vocabulary")
-# Rounding a router changes the choice of experts. Rounding positions saves no reads.
-UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions")
+# Rounding a router changes the choice of experts. Rounding positions saves no reads, and rounding
+# what follows an encoder's pooling saves next to nothing.
+UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions", "pooler")
 
 
 def stored_format(source: TensorSource) -> GroupFormat | None:

@@ -175,13 +175,10 @@ _TABLE = [
     ),
     *_harmless("an adapter with new tokens is refused", values="lora_extra_vocab_size"),
     *_refused("all of an adapter's modules are applied", values="lora_target_modules..."),
+    *_refused("prompts are text or token ids", switches="enable_prompt_embeds"),
     *_refused(
-        "models only generate text from tokens",
-        switches="enable_prompt_embeds",
-        values="pooler_config",
+        "a model's task follows from its files, or from --runner and --convert",
         task=("auto", "generate"),
-        runner=("auto", "generate"),
-        convert=("auto", "none"),
     ),
     *_refused(
         "a model is read from its config.json and tokenizer.json",

@@ -18,7 +18,9 @@ Block: TypeAlias = Callable[[Tensors, Op], MatMul | MoE | PostNorm]
 class NormSpec:
     name: Name
     epsilon: float
-    kind: Literal["rms", "rms_without_weights", "layer", "layer_without_weights"] = "rms"
+    kind: Literal[
+        "rms", "rms_without_weights", "layer", "layer_without_bias", "layer_without_weights"
+    ] = "rms"
     offset: float = 0.0  # added to the stored weights
 
     @classmethod
@@ -31,6 +33,8 @@ class NormSpec:
         if self.kind == "layer_without_weights":
             return Norm(constant(1, size), self.epsilon, bias=constant(0, size))
         weight = tensors.weight(self.name, size)
+        if self.kind == "layer_without_bias":
+            return Norm(weight, self.epsilon, bias=constant(0, size))
         bias = tensors.bias(self.name, size) if self.kind == "layer" else None
         return Norm(weight, self.epsilon, bias, self.offset)
 

@@ -11,9 +11,12 @@ from pathlib import Path
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.gguf.naming import all_parts, matching_models
+from ebbtide.weights.sentence_modules import MODULES, SentenceFiles, read_optional
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_POOLING_NAME = re.compile("embed|rerank|gte-", re.IGNORECASE)
+_POOLING_CLASS = re.compile("(?<!LMHead)Model'|MaskedLM|PreTraining|Classification")
 _ABSENT_MARKS = ".no_exist"
 _ONE_GGUF_MARKS = ".one_gguf"  # Ebbtide's own addition to the layout
 
@@ -66,7 +69,23 @@ class CachedRepository:
         else:
             # Other tools do not mark every absent file, but they too fetch the weights last.
             is_complete = layout.has_tokenizer(names) and is_listed and self._has_weights(folder)
-        return folder if is_complete else None
+        return folder if is_complete and self._has_modules(folder, need) else None
+
+    def _has_modules(self, folder: Path, need: Need) -> bool:
+        """transformers fetches none of sentence-transformers' files, which decide the vectors."""
+        if need is Need.TOKENIZER:
+            return True
+        if (sentence := SentenceFiles.find(folder)) is not None:
+            wanted = list(sentence.names(with_weights=need is Need.WEIGHTS))
+        else:
+            wanted = [MODULES] if self._may_be_an_embedder(folder) else []
+        places = folder, self.root / _ABSENT_MARKS / folder.name
+        return all(any(os.path.exists(place / name) for place in places) for name in wanted)
+
+    def _may_be_an_embedder(self, folder: Path) -> bool:
+        """It only decides whether the hub is asked, which a cached chat model is spared."""
+        architectures = str(read_optional(folder / layout.CONFIG).get("architectures"))
+        return bool(_POOLING_NAME.search(self.hub_id) or _POOLING_CLASS.search(architectures))
 
     def usable_snapshot(self, need: Need) -> Path | None:
         """The snapshot, if it has the files that there is no doing without."""

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from http import HTTPStatus
 from multiprocessing.pool import ThreadPool
@@ -33,6 +33,7 @@ from ebbtide.weights.gguf.naming import all_parts, choose_model
 from ebbtide.weights.hub.cache import CachedRepository, Need, is_commit
 from ebbtide.weights.json_files import read_json_object
 from ebbtide.weights.quantization.registry import SIDE_FILES, read_quantization, with_side_file
+from ebbtide.weights.sentence_modules import MODULES, SentenceFiles
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -90,9 +91,12 @@ class Download:
         self._fetch_all(fnmatch.filter(self.files, layout.EXTRA_TEMPLATES))
         if layout.TOKENIZER not in top_level and layout.has_tokenizer(top_level):
             self._fetch_all([name for name in layout.OLDER_TOKENIZER_FILES if name in top_level])
-        self._fetch_all([name for name in need.small_files if name in self.files])
-        for name in set(need.small_files).difference(self.files):
-            self.repository.mark_absent(self.commit, name)
+        if need is not Need.TOKENIZER:
+            self._fetch_or_mark([MODULES])
+            if (sentence := SentenceFiles.find(self.folder)) is not None:
+                self._fetch_all([name for name in layout.SENTENCE_CONFIGS if name in top_level])
+                self._fetch_or_mark(list(sentence.names(with_weights=need is Need.WEIGHTS)))
+        self._fetch_or_mark(need.small_files)
         if need is Need.WEIGHTS:
             config = with_side_file(read_json_object(self.folder / layout.CONFIG), self.folder)
             read_quantization(self._hub_id, config)  # which refuses what cannot be run
@@ -103,6 +107,11 @@ class Download:
             self._fetch_weights(names)
         self.repository.point_at(self.commit)
         return self.folder
+
+    def _fetch_or_mark(self, names: Sequence[str]) -> None:
+        self._fetch_all([name for name in names if name in self.files])
+        for name in set(names).difference(self.files):
+            self.repository.mark_absent(self.commit, name)
 
     def fetch_files(self, names: list[str]) -> Path:
         self._fetch_weights(names)
