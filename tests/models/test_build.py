@@ -106,7 +106,7 @@ class TestConfig:
         ("changes", "cause"),
         [
             ({"architectures": ["BananaForCausalLM"]}, "'BananaForCausalLM' is not supported"),
-            ({"architectures": ["LlamaForSequenceClassification"]}, "is not supported"),
+            ({"architectures": ["LlamaForQuestionAnswering"]}, "is not supported"),
             ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
             ({"architectures": None, "model_type": None}, "names no architecture"),
             ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
