@@ -46,6 +46,8 @@ def describe_settings(files: ModelFiles, settings: ServeSettings) -> dict[str, A
     values["dtype"] = expected_dtype(files, engine.model)
     if values["kv_cache_dtype"] == "auto":
         values["kv_cache_dtype"] = values["dtype"]
+    elif values["kv_cache_dtype"] == "fp8":  # a device has one cache of 8 bits
+        values["kv_cache_dtype"] = "int8"
     values["served_model_name"] = engine.names
     values["tensor_parallel_size"] = engine.parallel.tensor_parallel_size
     values[ISA_VARIABLE] = os.environ.get(ISA_VARIABLE, "").strip().lower() or None

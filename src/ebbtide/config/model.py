@@ -26,7 +26,7 @@ _METHOD_ALIASES = {
     "compressed_tensors": "compressed-tensors",
     "fbgemm_fp8": "fp8",
 }
-_FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla", "fp8_per_token_head")
+_OTHER_FP8_CACHES = ("fp8_e5m2", "fp8_inc", "fp8_ds_mla", "fp8_per_token_head")
 
 
 def parse_quantization(value: Any) -> Quantization | QuantizationMethod | None:
@@ -52,13 +52,10 @@ def _parse_kv_cache_dtype(value: Any) -> str:
         return word
     if word == "int8_per_token_head":  # vLLM's name for it
         return "int8"
-    if word in _FP8_CACHES:
-        logger.warning(
-            "The KV cache is int8 in place of %s: 8 bits too, with a scale for each token and "
-            "head, which is more exact and needs no calibration.",
-            word,
-        )
-        return "int8"
+    if word in _OTHER_FP8_CACHES:
+        logger.warning("--kv-cache-dtype %s is taken as fp8, which has 8 bits too.", word)
+    if word in ("fp8", "fp8_e4m3", *_OTHER_FP8_CACHES):
+        return "fp8"
     raise ValueError("must be auto, bfloat16, float16, int8 or fp8")
 
 
@@ -140,10 +137,11 @@ class ModelSettings:
         "Where weights that took over 3 s of work to quantize are kept for the next start, or "
         "`off`. Default: ~/.cache/ebbtide.",
     )
-    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "int8"] = setting(
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "int8", "fp8"] = setting(
         "auto",
-        "`int8` keeps the KV cache in 8 bits, with a scale for each token and head: nearly twice "
-        "the tokens fit, and nearly exactly. vLLM's `fp8` gives it too. Otherwise it has 16 bits.",
+        "`int8` keeps the CPU's KV cache in 8 bits, with a scale for each token and head: nearly "
+        "twice the tokens fit, and nearly exactly. `fp8` gives that on the CPU, and e4m3 with the "
+        "checkpoint's scales on a GPU. Otherwise it has 16 bits.",
         parse=_parse_kv_cache_dtype,
         why="16 bits, since rounding to 8 changes answers",
     )

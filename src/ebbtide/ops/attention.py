@@ -48,6 +48,8 @@ class Attention(Op):
     # A row of one of the step's `images` also sees the later rows of it. A window bounds only how
     # far back a row sees.
     bidirectional_images: bool = False
+    # An FP8 cache holds K and V divided by these. They are those of the op that writes the layer.
+    kv_scales: tuple[float, float] = (1.0, 1.0)
 
     @cached_property
     def width(self) -> int:

@@ -8,7 +8,7 @@ import msgspec
 from ebbtide.types.arrays import ByteArray, Int32Array
 from ebbtide.types.dtype import Dtype
 
-KvDtype: TypeAlias = Literal[Dtype, "int8"]
+KvDtype: TypeAlias = Literal[Dtype, "int8", "fp8"]  # int8 is the CPU's, and fp8 a GPU's
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class _AttentionSpec:
 
     @property
     def element_bytes(self) -> int:
-        return 1 if self.dtype == "int8" else 2
+        return 1 if self.dtype in ("int8", "fp8") else 2
 
     @property
     def token_bytes(self) -> int:

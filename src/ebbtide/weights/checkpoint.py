@@ -1,6 +1,7 @@
 """Hands a checkpoint's tensors to a model by name, and sees that none is missing or left over."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,19 +10,21 @@ from typing import NoReturn
 
 import numpy as np
 
+from ebbtide.types.arrays import Float32Array
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.quantized import TensorSource
 from ebbtide.weights.mxfp4 import GROUP_SIZE, Mxfp4Matrix
 from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.stored import FLOAT_TYPES, StoredTensor, by_name
-from ebbtide.weights.views import transposed
+from ebbtide.weights.views import read_floats, transposed
 
 logger = logging.getLogger(__name__)
 
 # Older checkpoints saved these tables, which follow from the config.
 _DERIVED = r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
 _COMPARED_ROWS = 256
+_MOST_SCALES = 1 << 16
 
 
 class Checkpoint:
@@ -54,6 +57,10 @@ class Checkpoint:
         # Tools that save tied weights keep the first name, the second, or both.
         tensors = [self.take(each, *shape) for each in [*filter(self.has, (name, twin))] or [name]]
         return tensors[0], tensors[-1]
+
+    def read_calibration(self, name: str) -> Float32Array | None:
+        """A few scales, in any shape, or None if there is no such tensor."""
+        return None
 
     def finish(self) -> None:
         """Call when the model has taken all that it needs."""
@@ -123,6 +130,17 @@ class StoredCheckpoint(Checkpoint):
         scales = take_bytes("_scales", *groups)
         origin = scales.source.name, scales.name
         return Mxfp4Matrix((num_rows, width), codes.read_bytes, scales.read_bytes, *origin)
+
+    def read_calibration(self, name: str) -> Float32Array | None:
+        if (tensor := self._tensors.get(name)) is None:
+            return None
+        if (size := math.prod(tensor.shape)) > _MOST_SCALES or tensor.type.name not in FLOAT_TYPES:
+            raise ModelLoadError(
+                f"{self._model} has tensor {name} of {size:,} {shown(tensor.type.name)} values, "
+                "where a few scales are called for."
+            )
+        self._unclaimed.discard(name)
+        return read_floats(replace(tensor, shape=(size,)), 0, size)
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self._tensors:

@@ -1,6 +1,6 @@
 """Compiles the kernels of `variants/` for GPUs that are not there, and prints what each takes.
 
-    python -m tests.backends.cuda.cross_compile [MODULE[.FUNCTION]...] [--gpus 80 90] [--json]
+    python -m tests.backends.cuda.cross_compile [MODULE[.FUNCTION]...] [--gpus 80 90] [--more]
 
 It runs in a process of its own, because a process has either Triton's compiler or its interpreter.
 The kernels' own launchers run on CPU tensors, with a driver that launches nothing, so each kernel
@@ -134,13 +134,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--gpus", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--more", action="store_true")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     # Torch looks these tokens up, so they must be valid.
     _fill_pending.add_pre_run_hook(lambda tokens, *args, **keywords: tokens.clamp_(min=0))
+    prefixes = ("compile_", "more_") if args.more else "compile_"
     compiled = [
         kernel
-        for name, launch in find_cases("compile_", args.cases).items()
+        for name, launch in find_cases(prefixes, args.cases).items()
         for capability in args.gpus
         for kernel in compile_case(name, launch, capability)
     ]

@@ -20,7 +20,6 @@ from ebbtide.backends.cuda.step.inputs import Layout
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
-from ebbtide.ops.attention import Attention, QueryScale
 from ebbtide.ops.experts import Clamp, MoE
 from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, ShortConv, StateShape
 from ebbtide.ops.trace import Embed, HiddenOutput, LmHead, MatMul, Op, trace
@@ -105,7 +104,7 @@ def test_the_stand_in_breaks_what_a_real_graph_would():
 )
 def test_every_usual_step_has_a_graph_with_little_padding(max_slots, group, prompts, data):
     shape = StepShape(2048, max_slots, 16, 0)
-    tiling = Tiling(group, [attention_spec(1, 8, 128)])
+    tiling = Tiling(8 * group, [attention_spec(1, 8, 128)])
     prompts = prompts[: max_slots - 1]
     num_decodes = data.draw(st.integers(1, min(max_slots - len(prompts), 1024 - sum(prompts))))
     counts = np.array([1] * num_decodes + prompts, np.int32)
@@ -234,18 +233,6 @@ def test_the_ops_of_hybrid_models_are_refused_by_name():
             projected=x, shape=StateShape(3, 32), conv=small
         ),
         "hidden output op": HiddenOutput,
-        "attention with an output gate": lambda x: Attention(x, 1, 1.0, spec, gate="head"),
-        "attention sinks": lambda x: Attention(x, 1, 1.0, spec, sinks=small),
-        "layers that share a KV cache": lambda x: Attention(x, 1, 1.0, spec, kv_in_row="none"),
-        "attention whose keys are also its values": (
-            lambda x: Attention(x, 1, 1.0, spec, kv_in_row="keys")
-        ),
-        "attention with a norm on its values": (
-            lambda x: Attention(x, 1, 1.0, spec, value_norm_epsilon=0.0)
-        ),
-        "query scale by position": (
-            lambda x: Attention(x, 1, 1.0, spec, query_scale=QueryScale(0.1, 8))
-        ),
         "shared experts": lambda x: moe(x, shared=(square, square)),
         "sigmoid routing": lambda x: moe(x, scoring="sigmoid"),
         "latent experts": lambda x: moe(x, latent=(square, square)),

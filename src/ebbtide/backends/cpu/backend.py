@@ -1,5 +1,6 @@
 """The CPU backend as the engine sees it: one thread pool, and KV caches in host memory."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -41,6 +42,8 @@ from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, MIB
 
+logger = logging.getLogger(__name__)
+
 # Operations a second on one core, with 16-bit weights and with integer weights.
 _CORE_RATES = {
     "portable": (20e9, 20e9),
@@ -54,6 +57,14 @@ _CORE_RATES = {
 }
 _CORE_BANDWIDTH = 20e9
 _BANDWIDTH_EXPONENT = 0.7  # cores share the memory's channels: 64 of them read 370 GB/s
+
+
+def int8_for_fp8() -> Choice:
+    logger.warning(
+        "The KV cache is int8 in place of fp8: 8 bits too, with a scale for each token and head, "
+        "which is more exact and needs no calibration."
+    )
+    return derived("int8", "the CPU's KV cache of 8 bits")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +100,8 @@ class CpuHardware(Hardware):
         if settings.device.device == "auto":
             chosen["device"] = derived("cpu", "no GPU can be used")
         chosen |= self._thread_choices(settings) | self._kv_choices(settings)
+        if settings.model.kv_cache_dtype == "fp8":
+            chosen["kv_cache_dtype"] = int8_for_fp8()
         if settings.scheduler.leaves_token_budget_open:
             reason = "long enough for prompts to run at full speed on a CPU"
             chosen["max_num_batched_tokens"] = derived(DEFAULT_TOKEN_BUDGET, reason)

@@ -89,6 +89,7 @@ class GpuHardware(Hardware):
         if settings.model.kv_cache_dtype not in (
             "auto",
             "int8",
+            "fp8",
             settings.model.asked_dtype or "bfloat16",
         ):
             settings.notice("kv_cache_dtype", "on a GPU the KV cache has the type of --dtype")

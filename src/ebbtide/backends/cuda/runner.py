@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda.kernels.attention import partial_bytes
-from ebbtide.backends.cuda.kernels.paging import block_elements
+from ebbtide.backends.cuda.executors.attention import split_kv_bytes
+from ebbtide.backends.cuda.kernels.paging import block_elements, element_type
 from ebbtide.backends.cuda.step import sampler
 from ebbtide.backends.cuda.step.graphs import Buckets, Capturer, CudaCapturer
 from ebbtide.backends.cuda.step.sampler_settings import SamplerSettings
@@ -52,8 +52,8 @@ class CudaRunner:
         On CPU tensors there are graphs only if `new_capturer` is given.
         """
         survey = Survey(model, dtype, quantization, enable_lora)
-        groups = (layer.num_heads // layer.cache.num_kv_heads for layer in survey.layers)
-        tiling = Tiling(max(groups, default=1), model.kv_specs)
+        num_heads = max((layer.num_heads for layer in survey.layers), default=1)
+        tiling = Tiling(num_heads, model.kv_specs)
         self._design = Design(
             model=model,
             shape=shape,
@@ -82,7 +82,8 @@ class CudaRunner:
         self.weight_bytes = survey.weights.num_bytes
         # For each cache group: one block's keys and values in one layer.
         self.layer_block_bytes = [
-            block_elements(spec, shape.block_size) * dtype.itemsize for spec in model.kv_specs
+            block_elements(spec, shape.block_size) * element_type(spec, dtype).itemsize
+            for spec in model.kv_specs
         ]
         self.scratch_bytes = _scratch_bytes(self._design, self._new_capturer is not None)
 
@@ -179,10 +180,7 @@ class CudaRunner:
 def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
     """Tensors only. What cuBLAS and the driver take for themselves has to be measured."""
     shape, survey, tiling = design.shape, design.survey, design.tiling
-    piece_bytes = (
-        partial_bytes(layer.cache, layer.num_heads, tiling.short_rows) for layer in survey.layers
-    )
-    partials = tiling.max_cut * max(piece_bytes, default=0)
+    partials = max((split_kv_bytes(layer, tiling) for layer in survey.layers), default=0)
     inputs = 4 * (design.input_words + shape.max_outputs)
     logits_width = survey.head_outputs
     if (shard := survey.head.weight.vocab_shard) is not None:

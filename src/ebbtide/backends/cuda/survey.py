@@ -26,8 +26,8 @@ class Survey:
         assert isinstance(head, LmHead)
         if any(spec.dtype == "int8" for spec in model.kv_specs):
             raise SettingsError(
-                "--kv-cache-dtype int8 or fp8 is not supported on a GPU, where the KV cache has "
-                "16 bits. Leave it out, or use --device cpu."
+                "--kv-cache-dtype int8 is not supported on a GPU, whose KV cache of 8 bits is fp8. "
+                "Use that, or --device cpu."
             )
         self.launches = launch_order(model.ops)
         widths: dict[object, int] = defaultdict(int)

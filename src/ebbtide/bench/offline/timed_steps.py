@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ebbtide.backends.cpu.backend import int8_for_fp8
 from ebbtide.backends.cpu.runner import CpuRunner, StepShape
 from ebbtide.backends.cpu.standalone import Standalone
 from ebbtide.backends.cpu.threads import ThreadPool
@@ -49,6 +50,8 @@ def build(args: argparse.Namespace) -> Model:
         dtype=args.dtype or "auto",
         kv_cache_dtype=args.kv_cache_dtype or "auto",
     )
+    if settings.kv_cache_dtype == "fp8":
+        settings = replace(settings, kv_cache_dtype=int8_for_fp8().value)
     files = locate_model(settings, with_weights=False)
     if files.gguf is not None:  # its tensors' types choose the kernels
         return build_model(fetch_model(settings), settings)

@@ -141,7 +141,7 @@ _TABLE = [
         "data_parallel_start_rank",
     ),
     *_harmless(
-        "the 8-bit KV cache makes a scale for each token and head",
+        "an int8 KV cache has a scale for each token and head, and an fp8 one the checkpoint's",
         switches="calculate_kv_scales",
     ),
     *_harmless(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from ebbtide.models.layers.kv_scales import read_kv_scales
 from ebbtide.models.layers.norms import NormSpec
 from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops.attention import Attention, KvInRow, QueryScale
@@ -70,6 +71,8 @@ class AttentionSpec:
             sinks=sinks,
             query_scale=self.query_scale,
         )
+        if self.cache.dtype == "fp8" and not self.shares_kv:
+            attended = replace(attended, kv_scales=read_kv_scales(tensors, self.output))
         by_head = ShardAxis("inputs", (self.num_heads,))
         output = tensors.linear(
             [self.output], [x.width], attended.width, "attention_output", by_head, self.output_bias

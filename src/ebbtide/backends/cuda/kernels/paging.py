@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 
 from ebbtide.backends.cuda.kernels.common import ceil_div, power_of_two
+from ebbtide.backends.cuda.kernels.fp8 import round_to_e4m3
+from ebbtide.ops.attention import KvInRow, QueryScale
 from ebbtide.types.cache import KvSpec
 
 _TILE_ELEMENTS = 2048
@@ -24,6 +26,7 @@ class LayerCache(NamedTuple):
     # [slots, blocks]: a block begins `unit` times its entry after `base`, counted in elements.
     table: torch.Tensor
     unit: int
+    scales: tuple[float, float] = (1.0, 1.0)  # what a 1 stands for in FP8 keys, and in values
 
 
 class RopeAngles(NamedTuple):
@@ -38,8 +41,23 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
+class RowForm(NamedTuple):
+    """What a row of Q, K and V holds, and what is done to it. `Attention` describes each."""
+
+    num_heads: int
+    kv_in_row: KvInRow = "keys_and_values"
+    rope: RopeAngles | None = None
+    norms: HeadNorms | None = None
+    value_norm_epsilon: float | None = None
+    query_scale: QueryScale | None = None
+
+
 def block_elements(spec: KvSpec, block_size: int) -> int:
     return 2 * spec.num_kv_heads * block_size * spec.head_size
+
+
+def element_type(spec: KvSpec, model_dtype: torch.dtype) -> torch.dtype:
+    return torch.int8 if spec.dtype == "fp8" else model_dtype
 
 
 def write_cache(
@@ -47,32 +65,35 @@ def write_cache(
     cache: LayerCache,
     slots: torch.Tensor,
     positions: torch.Tensor,
-    rope: RopeAngles | None,
-    norms: HeadNorms | None,
+    form: RowForm,
 ) -> torch.Tensor:
     """Norms Q and K, applies RoPE, stores K and V (not in a negative slot), and returns Q."""
-    spec = cache.spec
-    num_rows = qkv.shape[0]
-    heads_in_row = qkv.shape[1] // spec.head_size
-    num_heads = heads_in_row - 2 * spec.num_kv_heads
-    queries = qkv.new_empty((num_rows, num_heads * spec.head_size))
+    spec, num_rows = cache.spec, qkv.shape[0]
+    num_kv_heads = 0 if form.kv_in_row == "none" else spec.num_kv_heads
+    queries = qkv.new_empty((num_rows, form.num_heads * spec.head_size))
     elements = power_of_two(spec.head_size)
     heads = max(_TILE_ELEMENTS // elements, 1)
-    _write_cache[(ceil_div(num_rows * heads_in_row, heads),)](
+    _write_cache[(ceil_div(num_rows * (form.num_heads + 2 * num_kv_heads), heads),)](
         qkv,
         queries,
         cache.base,
         cache.table,
         slots,
         positions,
-        *(rope or (None, None, 1.0)),
-        *(norms or (None, None, 0.0)),
+        *(form.rope or (None, None, 1.0)),
+        *(form.norms or (None, None, 0.0)),
+        *(1.0 / scale for scale in cache.scales),
         num_rows,
         cache.table.stride(0),
-        NUM_HEADS=num_heads,
-        NUM_KV_HEADS=spec.num_kv_heads,
+        ROW_WIDTH=qkv.shape[1],
+        NUM_HEADS=form.num_heads,
+        NUM_KV_HEADS=num_kv_heads,
         HEAD_SIZE=spec.head_size,
-        FREQUENCIES=rope.cosines.shape[1] if rope else 0,
+        KEYS_ARE_VALUES=form.kv_in_row == "keys",
+        VALUE_EPSILON=form.value_norm_epsilon,
+        QUERY_BETA=form.query_scale.beta if form.query_scale else None,
+        QUERY_PERIOD=form.query_scale.period if form.query_scale else None,
+        FREQUENCIES=form.rope.cosines.shape[1] if form.rope else 0,
         BLOCK_SIZE=cache.block_size,
         UNIT=cache.unit,
         HEADS=heads,
@@ -96,11 +117,18 @@ def _write_cache(
     query_weight,
     key_weight,
     epsilon,
+    key_factor,
+    value_factor,
     num_rows,
     table_stride,
+    ROW_WIDTH: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    KEYS_ARE_VALUES: tl.constexpr,
+    VALUE_EPSILON: tl.constexpr,
+    QUERY_BETA: tl.constexpr,
+    QUERY_PERIOD: tl.constexpr,
     FREQUENCIES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     UNIT: tl.constexpr,
@@ -116,11 +144,18 @@ def _write_cache(
     element = tl.arange(0, ELEMENTS)[None, :]
     in_head = element < HEAD_SIZE
     inside = (row < num_rows) & in_head
-    source = qkv + listed.to(tl.int64) * HEAD_SIZE
+    position = tl.load(positions + row, row < num_rows, 0)
+    source_head = head
+    if KEYS_ARE_VALUES:
+        source_head = tl.where(is_value, head - NUM_KV_HEADS, head)
+    source = qkv + (row * ROW_WIDTH + source_head * HEAD_SIZE)
     x = tl.load(source + element, inside, 0.0).to(tl.float32)
 
+    mean_square = tl.sum(x * x, 1)[:, None] / HEAD_SIZE  # not computed unless a norm reads it
+    if VALUE_EPSILON is not None:
+        x = tl.where(is_value, x * tl.rsqrt(mean_square + VALUE_EPSILON), x)
     if query_weight is not None:
-        shrink = tl.rsqrt(tl.sum(x * x, 1)[:, None] / HEAD_SIZE + epsilon)
+        shrink = tl.rsqrt(mean_square + epsilon)
         gain = _weight_of(query_weight, key_weight, is_query, element, in_head)
         x = tl.where(is_value, x, x * shrink * gain)
 
@@ -138,17 +173,23 @@ def _write_cache(
         rotated = x * cosine + tl.where(is_first, -other, other) * sine
         x = tl.where(has_rope, rotated * rope_scale, x)
 
+    if QUERY_BETA is not None:
+        periods = (position // QUERY_PERIOD).to(tl.float32)
+        x *= tl.where(is_query, 1.0 + QUERY_BETA * tl.log(1.0 + periods), 1.0)
+
     result = x.to(queries.dtype.element_ty)
     tl.store(queries + (row * NUM_HEADS + head) * HEAD_SIZE + element, result, inside & is_query)
 
-    slot = tl.load(slots + row, row < num_rows, -1)
-    position = tl.load(positions + row, row < num_rows, 0)
-    is_stored = (slot >= 0) & ~is_query
-    entry = table + slot.to(tl.int64) * table_stride + position // BLOCK_SIZE
-    block = cache + tl.load(entry, is_stored, 0).to(tl.int64) * UNIT
-    # A row has its keys and then its values, head by head, and so has a block.
-    line = (head - NUM_HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
-    tl.store(block + line * HEAD_SIZE + element, result, is_stored & in_head)
+    if NUM_KV_HEADS > 0:
+        if cache.dtype.element_ty == tl.int8:
+            result = round_to_e4m3(x * tl.where(is_value, value_factor, key_factor))
+        slot = tl.load(slots + row, row < num_rows, -1)
+        is_stored = (slot >= 0) & ~is_query
+        entry = table + slot.to(tl.int64) * table_stride + position // BLOCK_SIZE
+        block = cache + tl.load(entry, is_stored, 0).to(tl.int64) * UNIT
+        # A row has its keys and then its values, head by head, and so has a block.
+        line = (head - NUM_HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
+        tl.store(block + line * HEAD_SIZE + element, result, is_stored & in_head)
 
 
 @triton.jit

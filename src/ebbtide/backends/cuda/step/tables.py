@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda.kernels.paging import LayerCache
+from ebbtide.backends.cuda.kernels.paging import LayerCache, element_type
 from ebbtide.backends.cuda.kernels.patches import fill_pending, patch_table
 from ebbtide.backends.cuda.transfers import Transfers
 from ebbtide.types.arrays import Int32Array
@@ -89,6 +89,7 @@ class CacheGroup:
         dtype: torch.dtype,
     ) -> None:
         """Each layer is bytes of [pages, blocks in a page, block], and they have one shape."""
+        dtype = element_type(spec, dtype)
         self._spec = spec
         self._block_size = block_size
         self._bases = [layer[0, 0].view(dtype) for layer in layers]
