@@ -135,8 +135,11 @@ class Reader:
         self._server_words = tuple(words)
         for settings in serve_settings(shlex.join(words)).models:
             with LLM.from_settings(settings) as llm:
-                [output] = llm.generate([5], SamplingParams(max_tokens=1), use_tqdm=False)
-            assert output.outputs[0].token_ids
+                if "generate" in llm.supported_tasks:
+                    [output] = llm.generate([5], SamplingParams(max_tokens=1), use_tqdm=False)
+                    assert output.outputs[0].token_ids
+                else:
+                    assert llm.encode([5], use_tqdm=False)[0].outputs.data.size
 
     def _server(self):
         return self._servers.started_with(self._server_words)

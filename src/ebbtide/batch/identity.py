@@ -63,6 +63,9 @@ def describe_model(files: ModelFiles, settings: EngineSettings) -> dict[str, str
         "tokenizer": _tokenizer_digest(files, settings),
         "chat template": _template_digest(settings.text.chat_template),
     }
+    if files.sentence is not None and not hub_commit(files):
+        paths = (*files.sentence.config_paths, *files.sentence.weight_paths)
+        parts["pooling modules"] = _files_digest(path for path in paths if path.is_file())
     for module in settings.lora.modules:
         adapter = open_adapter(locate_adapter(module.path, settings.model))
         parts[f"adapter {module.name!r}"] = adapter.digest
@@ -76,7 +79,8 @@ def describe_model(files: ModelFiles, settings: EngineSettings) -> dict[str, str
 def hub_commit(files: ModelFiles) -> str | None:
     """None for a folder of the user's, and for GGUF."""
     is_from_hub = files.gguf is None and not os.path.isdir(layout.local_path(files.name))
-    return files.folder.name if is_from_hub else None
+    root = files.folder if files.sentence is None else files.sentence.root
+    return root.name if is_from_hub else None
 
 
 def _weights_digest(files: ModelFiles, settings: ModelSettings) -> str:
