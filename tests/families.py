@@ -78,16 +78,6 @@ MINISTRAL3_ROPE = {
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.3,
 }
-# They are not hybrids, but the CUDA backend lacks one of their parts, which is named here.
-CPU_ONLY = {
-    "gemma4_e": "per-layer embeddings|multiplier",
-    "gemma4_moe": "layer scalar",
-    "muse_glimmer": "output gate",
-    "mistral3": "position",
-    "gpt_oss": "sinks",
-    "deepseek_v3": "latent attention",
-    "glm4_moe_lite": "latent attention",
-}
 DEEPSEEK_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0}
 DEEPSEEK_YARN |= {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
 _DEEPSEEK = {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2}

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from ebbtide.backends.cpu.standalone import Standalone
+from ebbtide.backends.cuda.memory import num_ranges
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.cuda.step.graphs import CudaCapturer
 from ebbtide.config.model import ModelSettings
@@ -26,7 +27,7 @@ def nan_layers(runner, specs, num_blocks):
     groups = []
     for spec, block_bytes in zip(specs, runner.layer_block_bytes, strict=True):
         used = BLOCKS_PER_PAGE * block_bytes
-        size = spec.num_layers, num_pages, used + PAGE_PADDING
+        size = num_ranges(spec), num_pages, used + PAGE_PADDING
         memory = torch.full(size, 0xFF, dtype=torch.uint8, device=DEVICE)
         groups.append(list(memory[:, :, :used].unflatten(2, (BLOCKS_PER_PAGE, block_bytes))))
     return groups
@@ -44,11 +45,11 @@ class Rig:
         rng = np.random.default_rng(0)
         blocks = tuple(
             (1 + rng.permutation(num_blocks)).astype(np.int32).reshape(shape.max_slots, -1)
-            for _ in model.cache_specs
+            for _ in model.kv_specs
         )
         self.tables = SequenceTables(np.zeros((shape.max_slots, context + 1), np.int32), blocks)
+        self.has_states = len(model.cache_specs) > len(blocks)
 
-    has_states = False
     batch = Standalone.batch
 
     def step(self, batch):

@@ -6,14 +6,10 @@ import torch
 
 from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.interface import StepShape
-from ebbtide.types.errors import ModelLoadError
 from tests.backends.cuda.rig import DEVICE, PRECISE, TOLERANCE, CountingCapturer, Rig, model_of
 from tests.families import (
-    CPU_ONLY,
     FAMILIES,
-    HYBRIDS,
     WINDOW,
-    family_config,
     reference_model,
     save_model,
 )
@@ -22,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("little_padding")
 
 LENGTH = WINDOW + 6
 TOKENS = np.random.default_rng(0).integers(3, 300, size=LENGTH)
-CASES = [(family, PRECISE) for family in FAMILIES if family not in HYBRIDS | CPU_ONLY]
+CASES = [(family, PRECISE) for family in FAMILIES]
 CASES += [("qwen3", torch.bfloat16), ("gpt2", torch.float16)]
 
 
@@ -47,11 +43,3 @@ def test_a_prompt_and_then_a_graphs_decode_give_transformers_logits(family, dtyp
         assert errors.max() < TOLERANCE
     else:
         assert errors.mean() < 8 * torch.finfo(dtype).eps * expected.std()
-
-
-@pytest.mark.parametrize("family", CPU_ONLY)
-def test_a_family_with_a_part_that_has_no_kernel_is_refused_by_its_name(family, tmp_path):
-    family_config(family).save_pretrained(tmp_path)
-    shape = StepShape(LENGTH, max_slots=1, block_size=16, max_top_logprobs=0)
-    with pytest.raises(ModelLoadError, match=r"CUDA backend cannot run .*--device cpu"):
-        Rig(model_of(tmp_path, load_format="dummy"), shape, LENGTH, PRECISE)

@@ -20,10 +20,8 @@ from ebbtide.backends.cuda.step.inputs import Layout
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
-from ebbtide.ops.experts import Clamp, MoE
-from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, ShortConv, StateShape
-from ebbtide.ops.trace import Embed, HiddenOutput, LmHead, MatMul, Op, trace
-from ebbtide.ops.weights import Linear, Parameter
+from ebbtide.ops.trace import Embed, LmHead, Op, trace
+from ebbtide.ops.weights import Linear
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.types.quantized import GroupFormat
@@ -212,44 +210,6 @@ def only_table(source, spec, between=lambda x: x):
 class Unknown(Op):
     name = "banana"
     x: Op
-
-
-def test_the_ops_of_hybrid_models_are_refused_by_name():
-    spec, square = attention_spec(1, 1, 32), Linear((np.zeros((32, 32)),))
-    relu2 = replace(square, activation="relu2")
-    small = Parameter((np.zeros((32, 4)),))
-    scan = {"shape": StateShape(4, 32, 1, 8, 1), "conv": small, "epsilon": 1e-6}
-    scan |= dict.fromkeys(("decay_rates", "step_bias", "norm_weight"), small)
-
-    gated = replace(square, activation="silu", gated=True)
-
-    def moe(x, up=gated, **others):
-        return MoE(x, square, ((up, square),), 1, renormalize=True, **others)
-
-    cases = {
-        "gated delta net op": lambda x: GatedDeltaNet(projected=x, **scan),
-        "mamba2 op": lambda x: Mamba2(projected=x, skip=small, **scan),
-        "short convolution op": lambda x: ShortConv(
-            projected=x, shape=StateShape(3, 32), conv=small
-        ),
-        "hidden output op": HiddenOutput,
-        "shared experts": lambda x: moe(x, shared=(square, square)),
-        "sigmoid routing": lambda x: moe(x, scoring="sigmoid"),
-        "latent experts": lambda x: moe(x, latent=(square, square)),
-        "scaled routing": lambda x: moe(x, routed_scale=2.5),
-        "clamped experts": lambda x: moe(x, clamp=Clamp(7, 1.702)),
-        "experts with biases": lambda x: moe(x, replace(gated, biases=(np.zeros(32),))),
-        "router with an input of its own": lambda x: moe(x, router_input=x),
-        "scaled scores": lambda x: moe(x, score_scale=0.5),
-        "scale for each expert": lambda x: moe(x, expert_scales=small),
-        "experts without a gate": lambda x: moe(x, relu2),
-        "squared ReLU": lambda x: MatMul(x, relu2),
-        "multiplier on its linear op": lambda x: MatMul(x, square, scale=0.22),
-    }
-    for name, between in cases.items():
-        model = only_table(np.zeros((8, 32)), spec, between)
-        with pytest.raises(ModelLoadError, match=f"cannot run the model's {name}. Use --device"):
-            CudaRunner(model, SHAPE, device=DEVICE, dtype=torch.bfloat16)
 
 
 def test_formats_that_it_lacks_are_refused_by_name():

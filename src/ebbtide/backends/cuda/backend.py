@@ -6,7 +6,7 @@ from ebbtide.backends.cuda.block_store import CudaBlockStore
 from ebbtide.backends.cuda.device import ESTIMATED_RUNTIME_BYTES, OpenGpu
 from ebbtide.backends.cuda.discovery import Gpu
 from ebbtide.backends.cuda.managed import ManagedRunner
-from ebbtide.backends.cuda.memory import open_pools, page_layouts
+from ebbtide.backends.cuda.memory import num_ranges, open_pools, page_layouts
 from ebbtide.backends.cuda.planning import GpuHardware
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.interface import Backend, Footprint, KvMemory, StepShape, TpGroup
@@ -74,14 +74,14 @@ class CudaBackend(Backend[ManagedRunner]):
                 f"--dtype {settings.model.dtype} cannot run {settings.names[0]}: the activations "
                 "of its architecture can overflow float16. Leave it out, for bfloat16."
             )
-        return ManagedRunner(runner, model.kv_specs, settings)
+        return ManagedRunner(runner, model.cache_specs, settings)
 
     def footprint(self, runner: ManagedRunner, context: int, host_tables: int) -> Footprint:
         inner = runner.inner
         layouts = page_layouts(runner.specs, inner.layer_block_bytes, self._granularity)
         # Each group has one piece of a page for padding rows to write to.
         pairs = zip(runner.specs, layouts, strict=True)
-        padding = sum(layout.page_bytes // spec.num_layers for spec, layout in pairs)
+        padding = sum(layout.page_bytes // num_ranges(spec) for spec, layout in pairs)
         return Footprint(
             weights=inner.weight_bytes,
             scratch=runner.scratch_bytes,

@@ -10,7 +10,7 @@ from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.pages import Ledger
 from ebbtide.types.arrays import BoolArray
-from ebbtide.types.cache import KvSpec
+from ebbtide.types.cache import CacheSpec
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.sizes import MIB
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted
@@ -37,7 +37,7 @@ class ManagedRunner:
     """An `ops.ModelRunner`. It can be sized before `attach`, and nothing else."""
 
     def __init__(
-        self, runner: CudaRunner, specs: Sequence[KvSpec], settings: EngineSettings
+        self, runner: CudaRunner, specs: Sequence[CacheSpec], settings: EngineSettings
     ) -> None:
         self.inner = runner
         self.specs = specs

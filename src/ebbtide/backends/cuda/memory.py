@@ -5,22 +5,28 @@ from collections.abc import Sequence
 from ebbtide._blocks import MAX_BLOCKS, CudaContext, DeviceBacking
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageLayout, PagePool
-from ebbtide.types.cache import KvSpec
+from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 
 # Mapping a page takes three calls for each layer, so the background thread keeps pages ready for
 # this many full steps, but for no more than this share of the limit.
 _RESERVE_STEPS = 2
 _MOST_RESERVE_SHARE = 0.05
+_STATES_IN_STEP = 2  # a new sequence's own, and a checkpoint
+
+
+def num_ranges(spec: CacheSpec) -> int:
+    """One layer of a recurrent state fills granules by itself, so its layers share a range."""
+    return 1 if isinstance(spec, RecurrentStateSpec) else spec.num_layers
 
 
 def page_layouts(
-    specs: Sequence[KvSpec], layer_block_bytes: Sequence[int], granularity: int
+    specs: Sequence[CacheSpec], layer_block_bytes: Sequence[int], granularity: int
 ) -> tuple[PageLayout, ...]:
     """A page is the same whole granules of every layer's range."""
     layouts = []
     for spec, block_bytes in zip(specs, layer_block_bytes, strict=True):
-        piece, layers = PageLayout.for_blocks(block_bytes, granularity), spec.num_layers
+        piece, layers = PageLayout.for_blocks(block_bytes, granularity), num_ranges(spec)
         layouts.append(
             PageLayout(layers * block_bytes, piece.blocks_per_page, layers * piece.page_bytes)
         )
@@ -37,7 +43,9 @@ def open_pools(
         max_blocks = needs.max_blocks[group] if needs.max_blocks else layout.blocks_in(device_bytes)
         max_blocks = min(max_blocks, MAX_BLOCKS // 2)
         step_bytes = layout.bytes_for(needs.token_budget // needs.cache.block_size + 1)
-        backings.append(_reserve(context, spec.num_layers, layout, max_blocks))
+        if isinstance(spec, RecurrentStateSpec):
+            step_bytes = layout.bytes_for(_STATES_IN_STEP)
+        backings.append(_reserve(context, num_ranges(spec), layout, max_blocks))
         pool = PagePool(
             ledger,
             layout,

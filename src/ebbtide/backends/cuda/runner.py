@@ -25,6 +25,7 @@ from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
+from ebbtide.types.cache import CacheSpec, LatentAttentionSpec, RecurrentStateSpec, attention_spec
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
 
 
@@ -53,7 +54,8 @@ class CudaRunner:
         """
         survey = Survey(model, dtype, quantization, enable_lora)
         num_heads = max((layer.num_heads for layer in survey.layers), default=1)
-        tiling = Tiling(num_heads, model.kv_specs)
+        # The layouts count pieces also in a model whose layers are all recurrent.
+        tiling = Tiling(num_heads, model.kv_specs or [attention_spec(1, 1, 16)])
         self._design = Design(
             model=model,
             shape=shape,
@@ -71,6 +73,7 @@ class CudaRunner:
         self._new_capturer = None if enforce_eager else new_capturer
         self._settings = SamplerSettings(shape.max_slots, model.vocab_size)
         self._groups: list[CacheGroup] = []
+        self._state_blocks: torch.Tensor | None = None
         self._context = 0
         self._stepper: Stepper | None = None
         self._uncollected: deque[Launched] = deque()
@@ -80,18 +83,18 @@ class CudaRunner:
         self.fits_float16 = survey.fits_float16
         self.adapters = survey.adapters
         self.weight_bytes = survey.weights.num_bytes
-        # For each cache group: one block's keys and values in one layer.
+        # For each cache group: a block's keys and values in one layer, or a whole recurrent state.
         self.layer_block_bytes = [
-            block_elements(spec, shape.block_size) * element_type(spec, dtype).itemsize
-            for spec in model.kv_specs
+            _layer_block_bytes(spec, shape.block_size, dtype) for spec in model.cache_specs
         ]
         self.scratch_bytes = _scratch_bytes(self._design, self._new_capturer is not None)
 
     def table_bytes(self, context: int) -> int:
         """The device's copies of the token and block tables, and the patches on their way there."""
         design = self._design
-        columns = context + 1 + len(self.layer_block_bytes) * design.block_columns(context)
-        return 4 * (design.shape.max_slots * columns + 3 * MAX_PATCHES)
+        columns = context + 1 + len(design.model.kv_specs) * design.block_columns(context)
+        guessed = (design.shape.max_slots + 1) * design.model.hidden_width * design.dtype.itemsize
+        return 4 * (design.shape.max_slots * columns + 3 * MAX_PATCHES) + guessed
 
     def attach_cache(self, layers: Sequence[Sequence[torch.Tensor]], context: int) -> None:
         """By group and layer, bytes of [pages, blocks in a page, `layer_block_bytes`].
@@ -102,15 +105,19 @@ class CudaRunner:
         self._context = context
         self._groups = [
             CacheGroup(spec, design.shape.block_size, tensors, design.dtype)
-            for spec, tensors in zip(design.model.kv_specs, layers, strict=True)
+            for spec, tensors in zip(design.model.kv_specs, layers, strict=False)
         ]
+        if len(layers) > len(self._groups):
+            (self._state_blocks,) = layers[-1]
 
     def load_weights(self) -> None:
         """Also allocates all that stays between steps, and captures the graphs."""
-        if not self._groups:
+        if not self._context:
             raise RuntimeError("the model has no cache")
         self.unload_weights()
-        stepper = Stepper(self._design, self._groups, self._context, self._settings)
+        stepper = Stepper(
+            self._design, self._groups, self._context, self._settings, self._state_blocks
+        )
         if self._new_capturer is not None:
             stepper.capture_graphs(self._new_capturer())
         self._stepper = stepper
@@ -177,10 +184,20 @@ class CudaRunner:
         return self._stepper
 
 
+def _layer_block_bytes(spec: CacheSpec, block_size: int, dtype: torch.dtype) -> int:
+    if isinstance(spec, RecurrentStateSpec):
+        return spec.block_bytes
+    element_bytes = element_type(spec, dtype).itemsize
+    if isinstance(spec, LatentAttentionSpec):
+        return block_size * (spec.head_size + spec.rope_size) * element_bytes
+    return block_elements(spec, block_size) * element_bytes
+
+
 def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
     """Tensors only. What cuBLAS and the driver take for themselves has to be measured."""
     shape, survey, tiling = design.shape, design.survey, design.tiling
     partials = max((split_kv_bytes(layer, tiling) for layer in survey.layers), default=0)
+    partials += survey.fixed_bytes
     inputs = 4 * (design.input_words + shape.max_outputs)
     logits_width = survey.head_outputs
     if (shard := survey.head.weight.vocab_shard) is not None:

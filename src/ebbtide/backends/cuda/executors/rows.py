@@ -4,13 +4,17 @@ import torch
 
 from ebbtide.backends.cuda.kernels.rowwise import normalize
 from ebbtide.backends.cuda.step.forward import Executor, Forward
-from ebbtide.ops.trace import AllReduce, Op, OutputRows, PostNorm, PreNorm
+from ebbtide.ops.trace import AllReduce, Concat, Op, OutputRows, PostNorm, PreNorm, Scale
 
 
 def _norm(
     forward: Forward, op: PreNorm | PostNorm, x: torch.Tensor, residual: torch.Tensor | None = None
 ) -> torch.Tensor:
     return normalize(x, *forward.weights.norms[op.norm], op.norm.epsilon, residual)
+
+
+def _scale(forward: Forward, op: Scale, x: torch.Tensor) -> torch.Tensor:
+    return x.mul_(forward.weights.parameters[op.factor])
 
 
 def _all_reduce(
@@ -24,6 +28,8 @@ def _all_reduce(
 EXECUTORS: dict[type[Op], Executor] = {
     PreNorm: Executor(_norm),
     PostNorm: Executor(_norm),
+    Scale: Executor(_scale, widths=lambda op: {}),
+    Concat: Executor(lambda forward, op, *parts: torch.cat(parts, dim=1)),
     OutputRows: Executor(lambda forward, op, x: forward.output_rows(x)),
     AllReduce: Executor(_all_reduce, widths=lambda op: {}),
 }

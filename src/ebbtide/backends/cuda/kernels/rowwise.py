@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ebbtide.backends.cuda.kernels.common import ceil_div, power_of_two
+from ebbtide.backends.cuda.kernels.common import activate, ceil_div, power_of_two
+from ebbtide.ops.layer_inputs import GatedLayerInput
 
 # A program takes at least this many elements, so narrow rows go several at a time.
 _TILE_ELEMENTS = 2048
@@ -66,3 +67,70 @@ def _normalize(
     if residual is not None:
         values += tl.load(residual + places, inside, 0.0).to(tl.float32)
     tl.store(out + places, values.to(out.dtype.element_ty), inside)
+
+
+def gate_layer_input(
+    op: GatedLayerInput,
+    gate: torch.Tensor,
+    projected: torch.Tensor,
+    looked_up: torch.Tensor,
+    own_rows: torch.Tensor,
+    weight: torch.Tensor,
+) -> torch.Tensor:
+    """`own_rows` has the row of the two wide tensors for each of `gate`."""
+    num_rows, width = gate.shape
+    out = torch.empty_like(gate)
+    columns = power_of_two(width)
+    rows = max(_TILE_ELEMENTS // columns, 1)
+    _gate_layer_input[(ceil_div(num_rows, rows),)](
+        gate,
+        projected,
+        looked_up,
+        own_rows,
+        weight,
+        out,
+        num_rows,
+        op.layer,
+        op.norm.epsilon,
+        op.table_scale,
+        op.scale,
+        ACTIVATION=op.activation,
+        WIDTH=width,
+        STRIDE=projected.shape[1],
+        ROWS=rows,
+        COLUMNS=columns,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows", "layer"])
+def _gate_layer_input(
+    gate,
+    projected,
+    looked_up,
+    own_rows,
+    weight,
+    out,
+    num_rows,
+    layer,
+    epsilon,
+    table_scale,
+    scale,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < num_rows) & (columns < WIDTH)
+    wide = tl.load(own_rows + rows, rows < num_rows, 0).to(tl.int64) * STRIDE
+    wide += layer * WIDTH + columns
+    x = tl.load(projected + wide, inside, 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
+    x *= tl.load(weight + columns, columns < WIDTH, 0.0)
+    x += table_scale * tl.load(looked_up + wide, inside, 0.0).to(tl.float32)
+    gates = tl.load(gate + rows * WIDTH + columns, inside, 0.0).to(tl.float32)
+    x *= activate(gates, ACTIVATION) * scale
+    tl.store(out + rows * WIDTH + columns, x.to(out.dtype.element_ty), inside)

@@ -14,10 +14,12 @@ import torch
 from ebbtide.backends.cuda.kernels.paging import LayerCache
 from ebbtide.backends.cuda.step.inputs import ExtraInput, Inputs, Layout
 from ebbtide.backends.cuda.step.spans import SpanRecorder
+from ebbtide.backends.cuda.step.states import States
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.cuda.weights import Weights
 from ebbtide.backends.interface import TpGroup
 from ebbtide.ops.trace import MatMul, Op
+from ebbtide.types.step import ImageRows
 
 Shared = TypeVar("Shared")
 
@@ -31,6 +33,7 @@ class Executor(NamedTuple):
     widths: Callable[[Any], Mapping[object, int]] = lambda op: {op.name: op.width}
     check: Callable[[Any], None] = lambda op: None  # raises ModelLoadError past a kernel's limits
     extras: Callable[[Any], Iterable[ExtraInput]] = lambda op: ()  # what it reads of `extras`
+    fixed_bytes: Callable[[Any], int] = lambda op: 0  # what it allocates for any number of rows
 
 
 class Launch(NamedTuple):
@@ -48,6 +51,8 @@ class Forward:
     inputs: Inputs[torch.Tensor]
     extras: Mapping[ExtraInput, torch.Tensor]
     tp_group: TpGroup | None = None
+    states: States | None = None
+    images: Sequence[ImageRows] = ()  # none in a graph
     _shared: dict[object, object] = field(default_factory=dict)
 
     def run(self, launches: Sequence[Launch], recorder: SpanRecorder | None) -> torch.Tensor:

@@ -21,6 +21,7 @@ from ebbtide.backends.cuda.step.inputs import InputBuffer, Inputs, Layout, descr
 from ebbtide.backends.cuda.step.sampler import Report, Sampler, read_result
 from ebbtide.backends.cuda.step.sampler_settings import SamplerSettings
 from ebbtide.backends.cuda.step.spans import SpanRecorder
+from ebbtide.backends.cuda.step.states import States
 from ebbtide.backends.cuda.step.tables import CacheGroup, DrawnTokens, Mirror
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.cuda.survey import Survey
@@ -28,7 +29,7 @@ from ebbtide.backends.cuda.transfers import Transfers
 from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.ops import Model
 from ebbtide.types.arrays import Int32Array
-from ebbtide.types.step import PENDING_TOKEN, ModelRunnerOutput, StepBatch
+from ebbtide.types.step import PENDING_TOKEN, ImageRows, ModelRunnerOutput, StepBatch
 
 # Pinned room in each step for patches, edits and logprobs, beside its inputs and masks.
 _SPARE_WORDS = 1 << 20
@@ -71,7 +72,12 @@ class Stepper:
     """Owns every tensor and graph of a loaded model, so dropping it frees them."""
 
     def __init__(
-        self, design: Design, groups: Sequence[CacheGroup], context: int, settings: SamplerSettings
+        self,
+        design: Design,
+        groups: Sequence[CacheGroup],
+        context: int,
+        settings: SamplerSettings,
+        state_blocks: torch.Tensor | None,
     ) -> None:
         shape, device, survey = design.shape, design.device, design.survey
         vocab_size = design.model.vocab_size
@@ -91,12 +97,15 @@ class Stepper:
         self._caches = [
             group.layers(blocks.table) for group, blocks in zip(groups, self._blocks, strict=True)
         ]
+        self._states = None
+        if state_blocks is not None:
+            self._states = States(design.model, state_blocks, shape.max_slots, design.dtype)
         head_width = vocab_size if survey.head.weight.vocab_shard else survey.head_outputs
         self._head = torch.empty((design.slice_rows, head_width), dtype=design.dtype, device=device)
         self._sampler = Sampler(
             design.slice_rows, vocab_size, survey.head.softcap, device, self._transfers
         )
-        self._replays: dict[Layout, Callable[[], None]] = {}
+        self._replays: dict[tuple[Layout, bool], Callable[[], None]] = {}  # True for an MTP head's
         self._graph_hidden: torch.Tensor
 
     def capture_graphs(self, capturer: Capturer) -> None:
@@ -105,9 +114,12 @@ class Stepper:
         layouts = design.buckets.layouts
         size = max(layout.num_outputs for layout in layouts), design.survey.head.x.width
         self._graph_hidden = torch.empty(size, dtype=design.dtype, device=design.device)
-        for layout in reversed(layouts):
-            inputs = self._inputs.write_padding(layout)
-            self._replays[layout] = capturer.capture(partial(self._run_for_graph, layout, inputs))
+        passes = [(layout, False) for layout in reversed(layouts)]
+        if design.model.mtp_ops:
+            passes += [(layout, True) for layout in reversed(layouts) if not layout.output_rows]
+        for layout, is_mtp in passes:
+            work = partial(self._run_for_graph, is_mtp, layout, self._inputs.write_padding(layout))
+            self._replays[layout, is_mtp] = capturer.capture(work)
             self._transfers.abandon_step()
 
     def launch(
@@ -126,14 +138,14 @@ class Stepper:
             self._check(batch, step)
             self._update_tables(batch, step)
             layout = Layout.of(step)
-            padded = None if eager else self._graph_for(layout, step)
+            padded = None if eager else self._graph_for(layout, step, batch)
             inputs = self._write_inputs(padded or layout, step, batch)
             if recorder:
                 recorder.mark("inputs")
             if padded is None:
-                hidden = self._forward(layout, inputs, recorder)
+                hidden = self._forward(batch.is_mtp, layout, inputs, recorder, batch.images)
             else:
-                self._replays[padded]()
+                self._replays[padded, batch.is_mtp]()
                 hidden = self._graph_hidden
                 if recorder:
                     recorder.mark("graph")
@@ -194,11 +206,14 @@ class Stepper:
     ) -> Int32Array:
         return self._drawn.refer(batch.tables.tokens[slots, positions], slots)
 
-    def _graph_for(self, layout: Layout, step: Inputs[Int32Array]) -> Layout | None:
+    def _graph_for(
+        self, layout: Layout, step: Inputs[Int32Array], batch: StepBatch
+    ) -> Layout | None:
         longest = self._design.max_seq_len_to_capture
-        if not self._replays or (longest is not None and step.positions.max() >= longest):
+        if batch.images or (longest is not None and step.positions.max() >= longest):
             return None
-        return self._design.buckets.padded(layout)
+        padded = self._design.buckets.padded(layout)
+        return padded if (padded, batch.is_mtp) in self._replays else None
 
     def _write_inputs(
         self, layout: Layout, step: Inputs[Int32Array], batch: StepBatch
@@ -211,7 +226,12 @@ class Stepper:
         return inputs
 
     def _forward(
-        self, layout: Layout, inputs: Inputs[torch.Tensor], recorder: SpanRecorder | None
+        self,
+        is_mtp: bool,
+        layout: Layout,
+        inputs: Inputs[torch.Tensor],
+        recorder: SpanRecorder | None = None,
+        images: Sequence[ImageRows] = (),
     ) -> torch.Tensor:
         design = self._design
         forward = Forward(
@@ -222,11 +242,14 @@ class Stepper:
             inputs=inputs,
             extras=self._inputs.extras(layout),
             tp_group=design.tp_group,
+            states=self._states,
+            images=images,
         )
-        return forward.run(design.survey.launches, recorder)
+        survey = design.survey
+        return forward.run(survey.guess_launches if is_mtp else survey.launches, recorder)
 
-    def _run_for_graph(self, layout: Layout, inputs: Inputs[torch.Tensor]) -> None:
-        hidden = self._forward(layout, inputs, None)
+    def _run_for_graph(self, is_mtp: bool, layout: Layout, inputs: Inputs[torch.Tensor]) -> None:
+        hidden = self._forward(is_mtp, layout, inputs)
         self._graph_hidden[: hidden.shape[0]].copy_(hidden)
 
     def _sample(
