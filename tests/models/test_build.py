@@ -107,7 +107,7 @@ class TestConfig:
         [
             ({"architectures": ["BananaForCausalLM"]}, "'BananaForCausalLM' is not supported"),
             ({"architectures": ["LlamaForQuestionAnswering"]}, "is not supported"),
-            ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
+            ({"architectures": None, "model_type": "t5"}, "'t5' is not supported"),
             ({"architectures": None, "model_type": None}, "names no architecture"),
             ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
             ({"hidden_size": None}, "hidden_size is missing"),

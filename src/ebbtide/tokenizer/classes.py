@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
+from ebbtide.tokenizer import encoders
 from ebbtide.tokenizer.sentencepiece import space_restorers
 from ebbtide.tokenizer.vocabulary import decoder_steps
 
 # These can be built from vocab.json and merges.txt.
-BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
+BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "RobertaTokenizer")
+WORDPIECE_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "MPNetTokenizer")
+XLM_R_CLASS = "XLMRobertaTokenizer"
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTERS]+|\p{N}| ?[^\sLETTERS\p{N}]+[\r\n]*"
@@ -30,6 +33,9 @@ _DEFAULT_TOKENS = {
     "GemmaTokenizer": {f"{n}_token": f"<{n}>" for n in ("unk", "bos", "eos", "pad", "mask")},
     "LlamaTokenizer": _LLAMA_TOKENS,
     "CodeLlamaTokenizer": _LLAMA_TOKENS,
+    **dict.fromkeys(("BertTokenizer", "DistilBertTokenizer"), encoders.BERT_TOKENS),
+    **dict.fromkeys(("RobertaTokenizer", XLM_R_CLASS), encoders.ROBERTA_TOKENS),
+    "MPNetTokenizer": encoders.ROBERTA_TOKENS | {"unk_token": "[UNK]"},
 }
 # By model type. Transformers trusts these over `tokenizer_class`; "" leaves it to tokenizer.json.
 _FORCED_CLASSES = {
@@ -43,6 +49,10 @@ _USUAL_CLASSES = {
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     "qwen3_5_text": "Qwen3_5Tokenizer",
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("bert", "distilbert", "nomic_bert"), "BertTokenizer"),
+    "mpnet": "MPNetTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": XLM_R_CLASS,
 }
 
 
@@ -57,6 +67,10 @@ def is_followed(name: str) -> bool:
     return name in _DEFAULT_TOKENS
 
 
+def default_tokens(name: str) -> dict[str, str]:
+    return _DEFAULT_TOKENS.get(name, {})
+
+
 def follow_class(
     backend: tokenizers.Tokenizer, name: str, config: dict[str, Any]
 ) -> dict[str, Any]:
@@ -65,9 +79,11 @@ def follow_class(
     if not is_followed(name) or is_byte_level != (name in BYTE_LEVEL_CLASSES):
         return config
     prefix_space = config.get("add_prefix_space")
+    if name in (*WORDPIECE_CLASSES, XLM_R_CLASS):
+        return _follow_encoder_class(backend, name, config)
     restore_spaces = space_restorers()
     backend.normalizer = None
-    if name == "GPT2Tokenizer":
+    if name in ("GPT2Tokenizer", "RobertaTokenizer"):
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
     elif name in _QWEN_LETTERS:
         backend.normalizer = normalizers.NFC()
@@ -86,4 +102,17 @@ def follow_class(
             restore_spaces.append(decoders.Strip(content=" ", left=1))
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         backend.decoder = decoders.Sequence(restore_spaces)
+    return _DEFAULT_TOKENS[name] | config
+
+
+def _follow_encoder_class(
+    backend: tokenizers.Tokenizer, name: str, config: dict[str, Any]
+) -> dict[str, Any]:
+    """Some checkpoints of BERT have XLM-R's tokenizer, and name either class."""
+    if name == XLM_R_CLASS and isinstance(backend.model, models.Unigram):
+        encoders.split_as_xlm_r(backend, config.get("add_prefix_space") is not False)
+    elif name != XLM_R_CLASS and isinstance(backend.model, models.WordPiece):
+        encoders.split_as_bert(backend, config)
+    else:
+        return config
     return _DEFAULT_TOKENS[name] | config

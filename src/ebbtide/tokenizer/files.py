@@ -10,15 +10,24 @@ from tokenizers import AddedToken, decoders, models, processors
 
 from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
 from ebbtide.io.user_text import read_user_text
-from ebbtide.tokenizer.classes import BYTE_LEVEL_CLASSES, class_name, follow_class, is_followed
+from ebbtide.tokenizer import encoders
+from ebbtide.tokenizer.classes import (
+    BYTE_LEVEL_CLASSES,
+    WORDPIECE_CLASSES,
+    XLM_R_CLASS,
+    class_name,
+    default_tokens,
+    follow_class,
+    is_followed,
+)
 from ebbtide.tokenizer.sentencepiece import read_sentencepiece
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.weights import layout
 from ebbtide.weights.json_files import is_whole_number, read_json_object
+from ebbtide.weights.sentence_modules import transformer_config
 from ebbtide.weights.stored import StoredFile
 
-MAX_TOKENIZER_BYTES = 2**28
 MAX_MERGES_BYTES = 2**25
 MAX_TOKENS = 2**21  # in vocab.json
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -51,9 +60,9 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         config = follow_class(backend, name, config)
         named_tokens = _add_tokens(backend, config)
         if not has_backend:  # as in transformers, tokenizer.json's post-processor comes first
-            asked = [end for end in ("bos", "eos") if config.get(f"add_{end}_token")]
-            ends = {end: token for end in asked if (token := named_tokens.get(f"{end}_token"))}
-            add_ends(backend, {end: backend.token_to_id(token) for end, token in ends.items()})
+            _add_post_processor(backend, name, config, named_tokens)
+        if transformer_config(folder).boolean("do_lower_case", False):
+            encoders.lower_case(backend)
         backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     except ModelLoadError:
         raise
@@ -65,6 +74,18 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     model_max_length = int(stated) if is_whole_number(stated) and stated > 0 else NO_LENGTH_LIMIT
     templates, declared = _read_templates(folder, config), config.get("response_template")
     return TokenizerFiles(backend, named_tokens, templates, model_max_length, declared)
+
+
+def _add_post_processor(
+    backend: tokenizers.Tokenizer, name: str, config: Mapping[str, Any], named: Mapping[str, str]
+) -> None:
+    ids = {key.removesuffix("_token"): backend.token_to_id(text) for key, text in named.items()}
+    if "cls_token" in default_tokens(name):
+        doubled = default_tokens(name) != encoders.BERT_TOKENS
+        encoders.add_separators(backend, ids["cls"], ids["sep"], doubled)
+    else:
+        asked = [end for end in ("bos", "eos") if config.get(f"add_{end}_token")]
+        add_ends(backend, {end: ids.get(end) for end in asked})
 
 
 def _read_text(path: Path, max_bytes: int) -> str:
@@ -80,7 +101,7 @@ def _read_optional(path: Path) -> dict[str, Any]:
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
-    text = _read_text(path, MAX_TOKENIZER_BYTES)
+    text = _read_text(path, layout.MAX_TOKENIZER_BYTES)
     try:
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
@@ -97,9 +118,22 @@ def _build_backend(
     folder: Path, name: str, config: Mapping[str, Any]
 ) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """Also returns defaults for the config."""
+    if name in WORDPIECE_CLASSES and (path := folder / layout.WORDPIECE).exists():
+        unknown = config.get("unk_token") or default_tokens(name)["unk_token"]
+        return _wordpiece_backend(path, _added_token(unknown, special=True).content), {}
+    if name == XLM_R_CLASS and (path := folder / layout.UNIGRAM).exists():
+        return encoders.read_xlm_r(path), {}
     if name not in BYTE_LEVEL_CLASSES and (folder / layout.SENTENCEPIECE).exists():
         return read_sentencepiece(folder / layout.SENTENCEPIECE, config, is_followed(name))
     return _byte_level_backend(folder, name), {}
+
+
+def _wordpiece_backend(path: Path, unknown: str) -> tokenizers.Tokenizer:
+    """A token a line. Some tokens are characters that `splitlines` would take for a line's end."""
+    lines = _read_text(path, MAX_MERGES_BYTES).removesuffix("\n").split("\n")
+    if len(lines) > MAX_TOKENS:
+        raise ModelLoadError(f"{path} has {len(lines):,} lines; the limit is {MAX_TOKENS:,}.")
+    return encoders.wordpiece_backend({line: at for at, line in enumerate(lines)}, unknown, path)
 
 
 def _byte_level_backend(folder: Path, name: str) -> tokenizers.Tokenizer:

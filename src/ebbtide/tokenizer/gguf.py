@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from ebbtide.chat.formatter import MAX_TEMPLATE_BYTES
+from ebbtide.tokenizer import encoders
 from ebbtide.tokenizer.files import NO_LENGTH_LIMIT, TokenizerFiles, add_ends
 from ebbtide.tokenizer.gguf_splits import SPLITTINGS, Splitting
 from ebbtide.tokenizer.sentencepiece import SPACE, merges_by_score, space_restorers
@@ -32,6 +33,8 @@ _ADVICE = "Name the source model's tokenizer with --tokenizer."
 def read_gguf_tokenizer(model: GgufModel) -> TokenizerFiles:
     fields = model.fields()
     style = fields.get("tokenizer.ggml.model")
+    if style in ("bert", "t5"):
+        return _encoder_tokenizer(model, is_wordpiece=style == "bert")
     if style not in ("gpt2", "llama", "gemma4"):
         raise fields.error(f"its tokenizer is {shown(style)}, which is not supported. {_ADVICE}")
     tokens, kinds = model.array(TOKENS, of_strings=True).strings(), token_kinds(model)
@@ -58,7 +61,72 @@ def read_gguf_tokenizer(model: GgufModel) -> TokenizerFiles:
     if style == "gemma4" and "bos" not in asked:  # its first files said no, by mistake
         asked.insert(0, "bos")
     add_ends(backend, {end: ids[end] for end in asked})
+    if model.architecture() in ("bert", "modern-bert"):  # RoBERTa's or ModernBERT's
+        _add_separators(model, backend, doubled=model.architecture() == "bert")
+        if model.architecture() == "modern-bert":
+            backend.normalizer = normalizers.NFC()
     return TokenizerFiles(backend, named, _templates(model), NO_LENGTH_LIMIT)
+
+
+def _encoder_tokenizer(model: GgufModel, is_wordpiece: bool) -> TokenizerFiles:
+    tokens, kinds = model.array(TOKENS, of_strings=True).strings(), token_kinds(model)
+    unknown = named_token_id(model, "unknown")
+    if unknown is None:
+        raise model.fields().error(f"it names no token for unknown words. {_ADVICE}")
+    if is_wordpiece:
+        backend = _wordpiece(model, tokens, kinds, unknown)
+    else:
+        backend = _unigram(model, tokens, unknown)
+    whole = [at for at, kind in enumerate(kinds) if kind in _MATCHED_WHOLE and tokens[at]]
+    texts = [str(backend.id_to_token(at)) for at in whole]
+    backend.add_tokens(
+        [_added_token(model, text, kinds[at]) for text, at in zip(texts, whole, strict=True)]
+    )
+    _add_separators(model, backend, doubled=not is_wordpiece)
+    ids = {key: named_token_id(model, name) for name, key in _NAMES.items()}
+    named = {key: str(backend.id_to_token(at)) for key, at in ids.items() if at is not None}
+    return TokenizerFiles(backend, named, _templates(model), NO_LENGTH_LIMIT)
+
+
+def _wordpiece(
+    model: GgufModel, tokens: list[str], kinds: list[int], unknown: int
+) -> tokenizers.Tokenizer:
+    """The file marks a word's first piece, where WordPiece marks the others."""
+    texts = [
+        token if kind == TokenKind.CONTROL else token[1:] if token[:1] == SPACE else f"##{token}"
+        for token, kind in zip(tokens, kinds, strict=True)
+    ]
+    vocab = {text: at for at, text in enumerate(texts)}
+    backend = encoders.wordpiece_backend(vocab, texts[unknown], model.name)
+    fields = model.fields()
+    is_lower = fields.boolean("tokenizer.ggml.normalizer.lowercase", True)
+    strips = fields.boolean("tokenizer.ggml.normalizer.strip_accents", is_lower)
+    encoders.split_as_bert(backend, {"do_lower_case": is_lower, "strip_accents": strips})
+    return backend
+
+
+def _unigram(model: GgufModel, tokens: list[str], unknown: int) -> tokenizers.Tokenizer:
+    scores = model.array("tokenizer.ggml.scores", of_strings=False, count=len(tokens)).numbers()
+    charsmap = b""
+    if (key := "tokenizer.ggml.precompiled_charsmap") in model.metadata:
+        charsmap = model.array(key, of_strings=False).numbers().tobytes()
+    pieces = list(zip(tokens, map(float, scores.tolist()), strict=True))
+    backend = encoders.unigram_backend(pieces, unknown, charsmap, model.name)
+    encoders.split_as_xlm_r(
+        backend, model.fields().boolean("tokenizer.ggml.add_space_prefix", True)
+    )
+    return backend
+
+
+def _add_separators(model: GgufModel, backend: tokenizers.Tokenizer, doubled: bool) -> None:
+    def first_of(*names: str) -> int:
+        for name in names:
+            if (token_id := named_token_id(model, name)) is not None:
+                return token_id
+        raise model.fields().error(f"it names no {names[0]} token. {_ADVICE}")
+
+    # The format spells the separator's key so.
+    encoders.add_separators(backend, first_of("bos", "cls"), first_of("seperator", "eos"), doubled)
 
 
 def _splitting(model: GgufModel) -> Splitting:

@@ -41,6 +41,7 @@ _BY_NAMES = {
     "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum trillion exaone4 granite-docling": Splitting(
         (_GPT2,)
     ),
+    "modern-bert roberta-bpe": Splitting((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting(
         (_DIGIT, _GPT2)
     ),

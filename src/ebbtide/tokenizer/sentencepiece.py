@@ -11,7 +11,6 @@ import tokenizers
 from numpy.typing import ArrayLike
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.stored import StoredFile
 
@@ -50,7 +49,7 @@ def read_sentencepiece(
 
     With `follows_class`, one of transformers' classes will replace the splitting of text.
     """
-    proto = _parse(path)
+    proto = parse_sentencepiece(path, "BPE")
     pieces, training = proto.pieces, proto.trainer_spec
     _rename(pieces, config["added_tokens_decoder"])
     vocab = {each.piece: at for at, each in enumerate(pieces)}
@@ -95,7 +94,7 @@ def _rename(pieces: Any, declared: Mapping[Any, Mapping[str, Any]]) -> None:
             pieces[at].piece = text
 
 
-def _parse(path: Path) -> Any:
+def parse_sentencepiece(path: Path, model_type: str) -> Any:
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -110,9 +109,10 @@ def _parse(path: Path) -> Any:
     if not (proto.pieces and proto.HasField("normalizer_spec")):
         raise ModelLoadError(f"{path} is not a whole SentencePiece model. {_ADVICE}")
     training = proto.trainer_spec
-    if training.model_type != training.BPE:
-        kind = training.ModelType.Name(training.model_type)
-        raise ModelLoadError(f"{path} is of the type {kind}, and only BPE is read. {_ADVICE}")
+    if (kind := training.ModelType.Name(training.model_type)) != model_type:
+        raise ModelLoadError(
+            f"{path} is of the type {kind}, and only {model_type} is read. {_ADVICE}"
+        )
     if training.treat_whitespace_as_suffix:
         raise ModelLoadError(f"{path} has treat_whitespace_as_suffix set. {_ADVICE}")
     return proto
@@ -128,7 +128,7 @@ def _set_splitting(
     """
     steps: list[normalizers.Normalizer] = []
     if spec.precompiled_charsmap:
-        steps.append(_precompiled(spec, path))
+        steps.append(precompiled(spec.precompiled_charsmap, path))
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| (?= )"), ""))
     steps.append(normalizers.Replace(" ", SPACE))
@@ -149,11 +149,11 @@ def _set_splitting(
     backend.decoder = decoders.Sequence(reading)
 
 
-def _precompiled(spec: Any, path: Path) -> normalizers.Normalizer:
-    if _stays_in_bounds(spec.precompiled_charsmap):
+def precompiled(charsmap: bytes, origin: object) -> normalizers.Normalizer:
+    if _stays_in_bounds(charsmap):
         with contextlib.suppress(Exception):  # the library raises nothing narrower
-            return normalizers.Precompiled(spec.precompiled_charsmap)
-    raise ModelLoadError(f"{path} has a damaged normaliser, {shown(spec.name)}.")
+            return normalizers.Precompiled(charsmap)
+    raise ModelLoadError(f"{origin} has a damaged normaliser.")
 
 
 def _stays_in_bounds(table: bytes) -> bool:

@@ -20,6 +20,7 @@ from ebbtide.weights.json_files import Fields, read_json_object
 from ebbtide.weights.locate import locate
 from ebbtide.weights.quantization.registry import SIDE_FILES, with_side_file
 from ebbtide.weights.sentence_modules import MODULES, SentenceFiles
+from ebbtide.weights.stored import StoredFile
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +118,16 @@ def stamps_of_tokenizer(files: ModelFiles, given: str | None) -> Stamps:
         return files.tokenizer_stamps
     path = _tokenizer_path(given)
     return settled_stamps(layout.tokenizer_paths(path) if os.path.isdir(path) else [path])
+
+
+def has_unigram_tokenizer(files: ModelFiles) -> bool:
+    """Without reading it whole. tokenizer.json has that model's first key ahead of its tokens."""
+    if files.gguf is not None:
+        return files.gguf.metadata.get("tokenizer.ggml.model") == "t5"
+    if not os.path.exists(path := files.folder / layout.TOKENIZER):
+        return os.path.exists(files.folder / layout.UNIGRAM)
+    file = StoredFile.at(path)
+    return b'"unk_id"' in file.start(min(file.size, 2**20))
 
 
 def _gguf_address(name: str, gguf: GgufModel) -> str:

@@ -20,6 +20,10 @@ _END_TEXTS = frozenset(
 )
 _END_TEXTS_IF_MARKED = frozenset(("</s>", "<eos>"))  # other vocabularies have them as plain text
 _HARMONY_TEXTS = frozenset(("<|end|>", "<|return|>", "<|call|>"))
+_USUAL_IDS = {  # by the kind of tokenizer
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+}
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -56,8 +60,7 @@ def token_kinds(model: GgufModel) -> list[int]:
 
 def named_token_id(model: GgufModel, name: str) -> int | None:
     """Takes GGUF's name, such as "bos". Like llama.cpp, passes over an id that no token has."""
-    is_sentencepiece = model.metadata.get("tokenizer.ggml.model") == "llama"
-    usual = {"unknown": 0, "bos": 1, "eos": 2}.get(name) if is_sentencepiece else None
+    usual = _USUAL_IDS.get(str(model.metadata.get("tokenizer.ggml.model")), {}).get(name)
     token_id = model.metadata.get(f"tokenizer.ggml.{name}_token_id")
     count = model.array(TOKENS, of_strings=True).count if TOKENS in model.metadata else 2**31
     for candidate in (token_id, usual):
