@@ -115,6 +115,7 @@ class Hardware(ABC):
 
     # Whether a runner's first load runs its worst case, and its size is as measured from then on.
     has_trial_run: ClassVar[bool] = False
+    rounds_activations: ClassVar[bool] = False  # to the model's dtype; otherwise they are float32
     # The number formats that would save memory, by setting, the most exact first.
     smaller_formats: ClassVar[Mapping[str, Sequence[str]]] = {}
 

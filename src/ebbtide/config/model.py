@@ -120,7 +120,7 @@ class ModelSettings:
     )
     dtype: Literal["auto", "bfloat16", "half", "float16", "float", "float32"] = setting(
         "auto",
-        "The type of the weights and the KV cache. On the CPU, `auto` is float16 for an "
+        "The type of the weights and the KV cache. `auto` is float16 for an "
         "unquantised checkpoint in fp16 or fp32, and otherwise bfloat16. float32 is refused.",
     )
     quantization: Literal[Quantization, QuantizationMethod] | None = setting(

@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from ebbtide.backends.device import Device
-from ebbtide.backends.interface import Backend, StepShape
+from ebbtide.backends.interface import Backend, Hardware, StepShape
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.model import ModelSettings
 from ebbtide.config.parsing.checking import notice
 from ebbtide.engine.disk_cache.attaching import attach_disk
 from ebbtide.engine.disk_cache.key import KvOrigin
@@ -74,6 +75,14 @@ def check_split(settings: EngineSettings, files: ModelFiles) -> None:
     check_shardable(files.name, outline_model(files, settings.model), size)
 
 
+def _auto_dtype(hardware: Hardware, files: ModelFiles, settings: ModelSettings) -> Choice:
+    choice = choose_dtype(files, settings)
+    is_at_risk = choice.value == "float16" and hardware.rounds_activations
+    if is_at_risk and not outline_model(files, settings).fits_float16:
+        return derived("bfloat16", "this architecture's activations can overflow float16")
+    return choice
+
+
 class ModelLoader:
     """A model that has been checked, and can be sized without reading a weight."""
 
@@ -104,8 +113,8 @@ class ModelLoader:
         self._adapter_room: int | None = None
         self.choices: dict[str, Choice] = {}
         defaults = backend.hardware.defaults(settings)
-        if settings.model.dtype == "auto" and "dtype" not in defaults:
-            defaults["dtype"] = choose_dtype(files, settings.model)
+        if settings.model.dtype == "auto":
+            defaults["dtype"] = _auto_dtype(backend.hardware, files, settings.model)
         chosen = with_values(settings, values_of(defaults))
         self.model, self.speculation = build_for_drafts(files, chosen)
         self.choose(defaults)

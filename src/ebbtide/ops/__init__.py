@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
 
-from ebbtide.ops.trace import HiddenInput, Op
+from ebbtide.ops.trace import HiddenInput, Op, PostNorm
 from ebbtide.ops.vision import Vision
 from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
@@ -43,6 +43,12 @@ class Model:
     def has_float16(self) -> bool:
         """In its weights or in its KV cache."""
         return "float16" in (self.dtype, *(spec.dtype for spec in self.kv_specs))
+
+    @property
+    def fits_float16(self) -> bool:
+        """Whether its activations do. Where a norm stands between a block and the residual,
+        training did not keep the block's outputs small, and they pass 65,504."""
+        return not any(isinstance(op, PostNorm) and op.residual for op in self.ops)
 
     @property
     def hidden_width(self) -> int:

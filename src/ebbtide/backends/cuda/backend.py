@@ -69,7 +69,7 @@ class CudaBackend(Backend[ManagedRunner]):
             max_seq_len_to_capture=settings.model.max_seq_len_to_capture,
             tp_group=tp_group,
         )
-        if is_half and not runner.fits_float16:
+        if is_half and not model.fits_float16:
             raise SettingsError(
                 f"--dtype {settings.model.dtype} cannot run {settings.names[0]}: the activations "
                 "of its architecture can overflow float16. Leave it out, for bfloat16."

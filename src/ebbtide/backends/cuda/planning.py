@@ -38,6 +38,7 @@ class GpuHardware(Hardware):
     """A GPU as it was when this process opened it."""
 
     has_trial_run = True
+    rounds_activations = True
     smaller_formats: ClassVar = {"quantization": ("int8", "int4")}
 
     arithmetic: str = "CUDA"
@@ -84,13 +85,11 @@ class GpuHardware(Hardware):
             chosen["prefix_cache_disk_space"] = derived(0.0, no_disk)
         if settings.device.device == "auto":
             chosen["device"] = derived("cuda", self.name)
-        if settings.model.dtype == "auto":
-            chosen["dtype"] = derived("bfloat16", "on a GPU, activations could overflow float16")
         if settings.model.kv_cache_dtype not in (
             "auto",
             "int8",
             "fp8",
-            settings.model.asked_dtype or "bfloat16",
+            settings.model.asked_dtype,
         ):
             settings.notice("kv_cache_dtype", "on a GPU the KV cache has the type of --dtype")
         reason = f"for a GPU of {format_bytes(self.total)}"

@@ -80,7 +80,6 @@ class CudaRunner:
         self._recorder: SpanRecorder | None = None
 
         self.is_split = tp_group is not None
-        self.fits_float16 = survey.fits_float16
         self.adapters = survey.adapters
         self.weight_bytes = survey.weights.num_bytes
         # For each cache group: a block's keys and values in one layer, or a whole recurrent state.
@@ -205,7 +204,7 @@ def _scratch_bytes(design: Design, has_graphs: bool) -> dict[str, int]:
         logits_width *= 2 + 3 * (len(shard.bounds) - 1)
     sizes = {
         "activations": shape.max_outputs * survey.bytes_per_row + partials + inputs,
-        "logits": design.slice_rows * logits_width * design.dtype.itemsize,
+        "logits": design.slice_rows * logits_width * torch.float32.itemsize,
         "sampler": sampler.scratch_bytes(
             design.slice_rows, design.model.vocab_size, shape.max_top_logprobs
         ),

@@ -13,7 +13,7 @@ from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.ops.attention import Attention
 from ebbtide.ops.layer_inputs import TableRows
-from ebbtide.ops.trace import LmHead, PostNorm
+from ebbtide.ops.trace import LmHead
 from ebbtide.types.errors import SettingsError
 
 
@@ -53,6 +53,3 @@ class Survey:
         self.head = head
         self.head_outputs = self.weights.padded_outputs(head.weight)
         self.layers = [op for op in body if isinstance(op, Attention)]
-        # Where a norm stands between a block and the residual, training did not keep the block's
-        # outputs small, and they pass float16's 65,504.
-        self.fits_float16 = not any(isinstance(op, PostNorm) and op.residual for op in body)

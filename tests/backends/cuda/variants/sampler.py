@@ -1,11 +1,11 @@
 from ebbtide.backends.cuda.kernels import draws, logits, patches
-from tests.backends.cuda.variants import BF16, FP32, INT32, zeros
+from tests.backends.cuda.variants import FP32, INT32, zeros
 
 VOCABULARY = 128_256
 
 
 def compile_sampler():
-    head, copy = zeros(BF16, 2, VOCABULARY), zeros(FP32, 2, logits.padded_size(VOCABULARY))
+    head, copy = zeros(FP32, 2, VOCABULARY), zeros(FP32, 2, logits.padded_size(VOCABULARY))
     words = zeros(INT32, 2, 16)
     logits.copy_logits(head, None, copy, words, words, None)
     logits.copy_logits(head, 30.0, copy, words, words, None)

@@ -101,7 +101,10 @@ class Stepper:
         if state_blocks is not None:
             self._states = States(design.model, state_blocks, shape.max_slots, design.dtype)
         head_width = vocab_size if survey.head.weight.vocab_shard else survey.head_outputs
-        self._head = torch.empty((design.slice_rows, head_width), dtype=design.dtype, device=device)
+        # In bfloat16, the best two logits would often tie.
+        self._head = torch.empty(
+            (design.slice_rows, head_width), dtype=torch.float32, device=device
+        )
         self._sampler = Sampler(
             design.slice_rows, vocab_size, survey.head.softcap, device, self._transfers
         )
@@ -300,8 +303,9 @@ class Stepper:
             return product(out=logits)[:, : design.model.vocab_size]
         assert design.tp_group is not None
         bounds, own_width = weight.vocab_shard.bounds, len(weight.vocab_shard.tokens)
-        sent = hidden.new_empty((hidden.shape[0], bounds[1]))  # as wide as the widest shard
-        sent[:, :own_width] = product()[:, :own_width]
+        sent = logits.new_empty((len(logits), bounds[1]))  # as wide as the widest shard
+        own = product(out=logits.new_empty((len(logits), matrix.width)))
+        sent[:, :own_width] = own[:, :own_width]
         parts = design.tp_group.gather_tensors(sent)
         if weight.vocab_shard.rank == 0:
             for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
