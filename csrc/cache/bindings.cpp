@@ -197,6 +197,20 @@ void bind_hashes(nb::module_& module) {
               bool keeps_output) {
              self.target->hints = {prompt_len, std::move(positions), keeps_output};
            })
+      .def("set_images",
+           [](const HashesHandle& self, const std::vector<int32_t>& starts, const nb::bytes& all) {
+             std::vector<ImageHash> images(starts.size());
+             constexpr size_t kSize = sizeof(ImageHash::digest);
+             if (all.size() != kSize * starts.size() || !std::ranges::is_sorted(starts) ||
+                 !self.target->chain.empty()) {
+               throw nb::value_error("images come in order, 32 bytes each, before any block");
+             }
+             for (size_t i = 0; i < starts.size(); ++i) {
+               images[i].start = starts[i];
+               std::copy_n(all.c_str() + i * kSize, kSize, images[i].digest.begin());
+             }
+             self.target->images = std::make_shared<std::vector<ImageHash>>(std::move(images));
+           })
       .def_prop_ro("digests", [](const HashesHandle& self) {
         nb::list digests;
         uint64_t num_chunks = 1;

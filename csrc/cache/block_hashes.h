@@ -1,6 +1,7 @@
 // The chained hashes that name a sequence's full blocks.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "cache/sha256.h"
@@ -19,6 +20,16 @@ struct CheckpointHints {
   bool keeps_output = true;
 };
 
+// An image's tokens are the same for every image, so its digest joins the chain before the block in
+// which it starts.
+struct ImageHash {
+  int32_t tag = INT32_MIN;  // no chunk of tokens begins with it
+  int32_t start = 0;
+  std::array<uint8_t, 32> digest = {};
+  std::array<uint8_t, 24> padding = {};
+};
+static_assert(sizeof(ImageHash) == sha256::kChunkBytes);
+
 // Outlives a slot, so that a sequence that waits or is preempted hashes no block twice.
 struct BlockHashes {
   // The key covers the model and the salt.
@@ -32,6 +43,8 @@ struct BlockHashes {
   uint64_t chunks_per_block = 0;
   bool bypass_cache = false;  // it neither hits nor publishes
   CheckpointHints hints;
+  // In order of their starts. The choices of a request share them.
+  std::shared_ptr<const std::vector<ImageHash>> images;
 };
 
 }  // namespace ebbtide

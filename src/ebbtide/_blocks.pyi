@@ -66,6 +66,7 @@ class BlockHashes:
     def set_hints(
         self, prompt_len: int, positions: Sequence[int], keeps_output: bool, /
     ) -> None: ...
+    def set_images(self, starts: Sequence[int], digests: bytes, /) -> None: ...
     @property
     def digests(self) -> list[bytes]:
         """For each block hashed so far, the SHA-256 of the key and the tokens up to its end."""

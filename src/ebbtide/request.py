@@ -11,11 +11,14 @@ import numpy as np
 from ebbtide.pooling_params import PoolingParams
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.types.arrays import BoolArray, Float32Array, Int32Array, Int64Array
+from ebbtide.types.images import PromptImage
 from ebbtide.types.pooling import PoolingInfo
+from ebbtide.types.vision import VisionConfig
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 # How the cause of an "error" begins if the fault is the request's own.
 GRAMMAR_FAILURE = "the grammar cannot be followed"
+IMAGE_FAILURE = "an image cannot be used"
 
 PROMPT = -1  # in place of a choice, for scores of the prompt
 
@@ -63,6 +66,8 @@ class ModelLimits(msgspec.Struct, frozen=True):
     keeps_checkpoints: bool = False  # of recurrent state; see `EngineRequest.checkpoints`
     # Set if it takes `PoolingRequest`s, and no others. `max_model_len` is then its longest input.
     pooling: PoolingInfo | None = None
+    vision: VisionConfig | None = None  # set if it takes images
+    why_no_images: str = ""  # a clause, for a refusal
 
 
 class BeamSpec(msgspec.Struct, frozen=True, gc=False):
@@ -125,6 +130,7 @@ class EngineRequest(msgspec.Struct, gc=False, tag=True):
     # prompt's. A model with recurrent state keeps a checkpoint at each. Others need none.
     checkpoints: tuple[int, ...] = ()
     adapter: AdapterRef | None = None
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
     @property
     def end_token_ids(self) -> tuple[int, ...]:

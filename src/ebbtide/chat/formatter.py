@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from ebbtide.chat.images import Render, Spelling, has_images, with_images
 from ebbtide.chat.messages import (
     CACHE_MARKS,
     Message,
@@ -42,6 +43,9 @@ class ChatOptions:
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None
+    image_spelling: Spelling | None = None  # set by the planner, if messages have images' marks
 
 
 class ChatFormatter:
@@ -76,8 +80,11 @@ class ChatFormatter:
         if form not in ("auto", "string", "openai"):
             raise refusal("chat_template_content_format", "auto, string or openai", form)
         as_parts = form == "openai" or (form == "auto" and _reads_only_parts(source))
+        render: Render = functools.partial(_render, variables=variables, as_parts=as_parts)
+        if options.image_spelling is not None and has_images(conversation):
+            render = with_images(render, options.image_spelling, tries_parts=form != "string")
         if not checked_flag("continue_final_message", options.continue_final_message):
-            return _render(source, conversation, variables, as_parts)
+            return render(source, conversation)
         if variables["add_generation_prompt"]:
             raise InvalidRequestError(
                 "continue_final_message and add_generation_prompt are both true. Set "
@@ -85,7 +92,7 @@ class ChatFormatter:
                 "continue_final_message",
             )
         conversation[-1]["content"] += _MARK
-        return _cut_at_mark(_render(source, conversation, variables, as_parts))
+        return _cut_at_mark(render(source, conversation))
 
     def _variables_for(self, options: ChatOptions) -> dict[str, Any]:
         variables = {
@@ -156,6 +163,8 @@ def _render(
     if as_parts:
         conversation = [
             message | {"content": [{"type": "text", "text": message["content"]}]}
+            if isinstance(message["content"], str)
+            else message
             for message in conversation
         ]
     return render_template(source, {**variables, "messages": conversation})

@@ -34,7 +34,7 @@ _MORE_TEXT_KEYS = ("refusal", "text", "parts")
 # Only some templates read these keys of a message.
 TEMPLATE_KEYS = ("documents", "tools", "functions", "tool_responses", "tool_results")
 _LABEL_KEYS = ("role", "name", "tool_call_id")
-_MEDIA_KEY = re.compile(
+MEDIA_KEY = re.compile(
     r"(^|_)(image|img|audio|video|media|file|attachment)s?(_?(url|data|base64|id|path|embed)s?)?$",
     re.IGNORECASE,
 )
@@ -165,7 +165,7 @@ def _cache_marks(parts: object) -> list[int]:
 
 def _refuse_media(name: str, fields: dict[str, Any]) -> None:
     for key, value in fields.items():
-        if value and isinstance(value, str | list | dict) and _MEDIA_KEY.search(key):
+        if value and isinstance(value, str | list | dict) and MEDIA_KEY.search(key):
             place = f"{name}.{key[-64:]}"
             raise InvalidRequestError(
                 f"{name} has {shown(key)}, but this model takes only text. Leave it out.", place
@@ -212,7 +212,7 @@ def _is_text_or_parts(content: object) -> bool:
 
     def is_part(item: object) -> bool:
         kind = item.get("type") if isinstance(item, dict) else None
-        return isinstance(kind, str) and (kind in _TEXT_KEYS or bool(_MEDIA_KEY.search(kind)))
+        return isinstance(kind, str) and (kind in _TEXT_KEYS or bool(MEDIA_KEY.search(kind)))
 
     items = content if isinstance(content, list) else [content]
     return all(isinstance(item, str) for item in items) or any(map(is_part, items))

@@ -12,6 +12,7 @@ from ebbtide.config.device import DeviceSettings
 from ebbtide.config.lora import LoraSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
 from ebbtide.config.model import ModelSettings
+from ebbtide.config.multimodal import MultimodalSettings
 from ebbtide.config.parallel import ParallelSettings
 from ebbtide.config.parsing import checking
 from ebbtide.config.parsing.checking import Given, settings_of
@@ -30,6 +31,7 @@ MODEL_GROUPS = (
     CacheSettings,
     SpeculationSettings,
     LoraSettings,
+    MultimodalSettings,
 )
 # One value for all the models of a process.
 PROCESS_GROUPS = (DeviceSettings, CpuSettings, ParallelSettings, BudgetSettings, ProfileSettings)
@@ -54,6 +56,7 @@ class EngineSettings:
     profile: ProfileSettings = dataclasses.field(default_factory=ProfileSettings)
     speculation: SpeculationSettings = dataclasses.field(default_factory=SpeculationSettings)
     lora: LoraSettings = dataclasses.field(default_factory=LoraSettings)
+    multimodal: MultimodalSettings = dataclasses.field(default_factory=MultimodalSettings)
     stream_interval: int | None = None  # a preset's choice for this model, in place of the server's
     # Where the user set each setting, the server's too: "command line", "serve.yaml, line 3", ...
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
@@ -104,6 +107,7 @@ class EngineSettings:
             cache=cache,
             speculation=checked.build(SpeculationSettings),
             lora=lora,
+            multimodal=checked.build(MultimodalSettings),
             device=checked.build(DeviceSettings),
             cpu=checked.build(CpuSettings),
             parallel=checked.build(ParallelSettings),
@@ -158,7 +162,8 @@ class EngineSettings:
     def public(self) -> dict[str, Any]:
         """Every setting but the secret ones, by name, for logs and saved results."""
         of_model = (self.model, self.text, self.scheduler, self.cache, self.speculation, self.lora)
-        groups = (*of_model, self.device, self.cpu, self.parallel, self.budget, self.profile)
+        of_process = (self.device, self.cpu, self.parallel, self.budget, self.profile)
+        groups = (*of_model, self.multimodal, *of_process)
         values = {name: value for group in groups for name, value in public_values(group).items()}
         return values | ({"stream_interval": self.stream_interval} if self.stream_interval else {})
 

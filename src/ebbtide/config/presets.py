@@ -62,6 +62,7 @@ class Room:
 
     kv_tokens: int
     growth: float  # by which a step's sequences and tokens may be multiplied; at least 1
+    least_tokens: int = 1  # that a step must hold: those of an image, if they see one another
 
 
 def preset_choices(
@@ -157,7 +158,7 @@ class _Recipe:
 
     def _choose_budget(self, value: int, reason: str) -> None:
         if self._scheduler.enable_chunked_prefill:  # otherwise it must hold the whole context
-            self._choose("max_num_batched_tokens", value, reason)
+            self._choose("max_num_batched_tokens", max(value, self._room.least_tokens), reason)
 
     def _choose(self, name: str, value: object, reason: str) -> None:
         self.choices[name] = Choice(value, "preset", reason)

@@ -427,6 +427,8 @@ class EngineCore:
                     self.budget.sharing.make_room(needs.least_kv_bytes)
                 model = loader.build(needs, settings, self.budget.ledger, self._background)
                 self._models[needs.name] = model
+                if model.images is not None:
+                    model.images.room = partial(self.budget.sure_room, needs.name)
                 undo.callback(self._discard, model)
                 added.append((model, loader.size))
             if self._backend.hardware.has_trial_run and not self.budget.try_out(added):

@@ -15,6 +15,7 @@ from ebbtide.scheduler.adapters import AdapterSource
 from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.budget.step_times import StepTimes
 from ebbtide.scheduler.budget.tokens import Neighbours
+from ebbtide.scheduler.images import ImageSource
 from ebbtide.scheduler.scheduler import Scheduler
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.scheduler.stops import Ending
@@ -41,6 +42,7 @@ class Engine:
         draft_runner: ModelRunner | None = None,
         adapters: AdapterSource | None = None,
         step_times: StepTimes | None = None,
+        images: ImageSource | None = None,
     ) -> None:
         """`blocks` has `settings.max_num_seqs` slots. Only stop strings need the vocabulary.
 
@@ -51,12 +53,13 @@ class Engine:
         self.limits = limits
         # The last step had open requests and could run none, for lack of memory or of `admitting`.
         self.stalled = False
-        self.awaits_disk = False  # or it could run none until a prefix has been read
+        self.awaits_disk = False  # or it could run none until a prefix or an image has been read
         self._runner = runner
+        self._images = images
         self._blocks = blocks
         self._settings = settings
         self._scheduler = Scheduler(
-            blocks, settings, limits, seed, speculator, adapters, step_times
+            blocks, settings, limits, seed, speculator, adapters, step_times, images
         )
         self._uncollected: deque[SchedulerOutput] = deque()
         self._step_seconds = Histogram.empty(STEP_BOUNDS)
@@ -128,7 +131,8 @@ class Engine:
         scheduler = self._scheduler
         start = time.perf_counter()
         try:
-            has_run = self._advance()
+            has_encoded = self._images is not None and self._encode()
+            has_run = self._advance() or has_encoded
             while not self._settings.multi_step_stream_outputs and scheduler.has_decided_steps:
                 self._advance()
         except BaseException as error:
@@ -139,14 +143,14 @@ class Engine:
             self._step_seconds.observe(time.perf_counter() - start)
         is_idle = not has_run and bool(committer.requests) and committer.outputs.is_empty
         disk = self._blocks.disk
-        self.awaits_disk = is_idle and disk is not None and disk.is_awaited
+        is_reading = scheduler.running.images.is_encoding or (disk is not None and disk.is_awaited)
+        self.awaits_disk = is_idle and is_reading
         self.stalled = is_idle and not (self.awaits_disk or scheduler.grammars.wait_for_threads())
         return committer.outputs.take()
 
     def preempt_one(self) -> bool:
         """Takes the KV of the least important running sequence. Returns whether there was one."""
-        while self._uncollected:
-            self._collect()
+        self._settle()
         return self._scheduler.preempt_last()
 
     def preempt_all(self) -> None:
@@ -194,6 +198,7 @@ class Engine:
             disk_hits=running.num_disk_hit_tokens,
             disk=self._blocks.disk_stats(),
             lora=running.adapters.requests(committer.requests.values()),
+            images=None if self._images is None else self._images.stats(),
             prompts=[
                 PromptProgress(
                     int(running.slots.num_computed_tokens[each.slot]), request.prompt_len
@@ -219,6 +224,19 @@ class Engine:
                 self._tracer.add_draft_ops(self._draft_runner.stop_profile())
             self._scheduler.running.blocks = self._blocks
             self._tracer = None
+
+    def _settle(self) -> None:
+        while self._uncollected:
+            self._collect()
+
+    def _encode(self) -> bool:
+        tracer = self._tracer
+        if tracer:
+            tracer.begin()
+        has_run = self._scheduler.encode(self._settle)
+        if tracer and has_run:
+            tracer.lap("encoding an image")
+        return has_run
 
     def _advance(self) -> bool:
         """Submits the next step, and collects one unless it may overlap. Returns if either was."""

@@ -20,6 +20,8 @@ from ebbtide.engine.engine import Engine, table_bytes
 from ebbtide.engine.hosting.adapters import AdapterCache, kept_room
 from ebbtide.engine.hosting.background import Background
 from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.engine.hosting.images import EncoderCache
+from ebbtide.engine.hosting.vision import Tower
 from ebbtide.engine.messages import ResolvedModel
 from ebbtide.engine.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
@@ -42,11 +44,13 @@ from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter, index_bytes
 from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB
 from ebbtide.weights.dtype import choose_dtype
 from ebbtide.weights.files import ModelFiles, locate_again, stamps_of_tokenizer
 from ebbtide.weights.watch import FileWatch, have_same_content
 
 _TOKENIZER_KEYS = ("model_type", "tokenizer_class")  # of config.json; they can choose its class
+_TURNED_OFF = "--language-model-only or --limit-mm-per-prompt has turned its images off"
 
 
 def open_backend(
@@ -118,12 +122,16 @@ class ModelLoader:
         chosen = with_values(settings, values_of(defaults))
         self.model, self.speculation = build_for_drafts(files, chosen)
         self.choose(defaults)
+        settings.multimodal.notice_unused(has_images=self.tower is not None)
 
     def choose(self, choices: Mapping[str, Choice]) -> None:
         """The model is sized and built with these from here on."""
         self.choices = {**self.choices, **choices}
         self.settings = settings = with_values(self._given_settings, values_of(self.choices))
         self._runners: dict[int, ModelRunner] = {}  # by token budget
+        self.tower: Tower | None = None
+        if self.model.vision is not None and settings.multimodal.takes_images:
+            self.tower = Tower(self.model.vision, self.backend, settings)
         self._draft: DraftLoader | None = None
         if (speculation := self.speculation) is not None and speculation.method == "draft_model":
             files, vocab_size = self._files, self.model.vocab_size
@@ -204,6 +212,7 @@ class ModelLoader:
             specs=tuple(model.cache_specs),
             tokenizer=tokenizer_bytes(model.vocab_size) if has_tokenizer else 0,
             disk_cache=ranks.on_machine * disk_store_bytes(settings.cache, footprint.layouts),
+            images=None if self.tower is None else self.tower.needs,
             **footprint._asdict(),
         )
         return needs if self._draft is None else self._draft.added_to(needs, block_table)
@@ -267,7 +276,19 @@ class ModelLoader:
             max_logprobs=settings.text.most_logprobs(self.model.vocab_size),
             keeps_checkpoints=cache.enable_prefix_caching
             and any(isinstance(spec, RecurrentStateSpec) for spec in needs.specs),
+            vision=None if self.tower is None else self.tower.config,
+            why_no_images=self.model.why_no_vision if self.model.vision is None else _TURNED_OFF,
         )
+        images = None
+        if self.tower is not None:
+            images = EncoderCache(
+                self.tower,
+                needs,
+                int(settings.multimodal.mm_processor_cache_gb * GIB),
+                ledger,
+                decodes_aside=background.threaded or final.scheduler.bounds_step_time,
+                loads_aside=background.threaded,
+            )
         resolved = ResolvedModel(final, limits, self._named_adapters)
         own_bytes, hardware = needs.weights - needs.draft_weights, self.backend.hardware
         machine = hardware.machine(self.model.has_float16)
@@ -284,10 +305,11 @@ class ModelLoader:
             draft_runner=None if draft is None else draft.runner,
             adapters=adapters,
             step_times=step_times if final.scheduler.bounds_step_time else None,
+            images=images,
         )
         files = self._watch_files()
         return HostedModel(
-            needs, resolved, engine, runners, blocks, files, ledger, closers.close, adapters
+            needs, resolved, engine, runners, blocks, files, ledger, closers.close, adapters, images
         )
 
     def runner(self, token_budget: int) -> ModelRunner:

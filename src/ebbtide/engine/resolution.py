@@ -99,6 +99,8 @@ def _apply_preset(loader: ModelLoader, plan: MemoryPlan) -> None:
     settings, needs = loader.settings, loader.size(loader.candidate.context)
     alone = replace(plan, models=(needs,), serving=True)
     room = Room(needs.tokens_in(max(alone.kv_bytes, 0)), 1 + max(alone.step_growth(needs), 0))
+    if loader.tower is not None:
+        room = replace(room, least_tokens=loader.tower.whole_tile_tokens)
     weight_bytes = needs.weights - needs.draft_weights
     machine = loader.backend.hardware.machine(loader.model.has_float16)
     costs = Costs.of(machine, weight_bytes, *count_weights(loader.model.ops))

@@ -168,6 +168,9 @@ class BlockManager:
     def hashes_for(self, request: EngineRequest) -> BlockHashes:
         """`new_hashes` for one of the request's sequences, which also say where checkpoints go."""
         hashes = self.new_hashes(request.cache_salt, request.adapter)
+        if images := request.images:
+            digests = b"".join(image.digest for image in images)
+            hashes.set_images([image.start for image in images], digests)
         if self.has_state:
             # Most beams are dropped, and each would leave a checkpoint of no use.
             keeps_output = request.beam is None

@@ -122,6 +122,9 @@ def _room(others: MemoryPlan, model: ModelNeeds) -> int:
     left = plan.kv_bytes - sum(each.least_kv_bytes for each in plan.models if each.max_blocks)
     if plan.serving:
         left -= min(plan.kv_bytes // 8, GIB)
+    # Nor can images. They get up to half of what one sequence of each model leaves.
+    spare = left - sum(each.sequence_bytes for each in plan.models if not each.max_blocks)
+    left -= min(max(each.image_bytes for each in plan.models), max(spare, 0) // 2)
     return left // sum(not each.max_blocks for each in plan.models)
 
 

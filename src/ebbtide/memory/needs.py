@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from ebbtide.config.memory import CacheSettings
 from ebbtide.memory.pages import PageLayout
@@ -16,6 +16,13 @@ _WORKING_TOKENS = 1024
 # each with this many states: its own, and a checkpoint.
 _USUAL_TOKENS, _USUAL_STATES = 4096, 2
 _SPARE_STATES = 4  # so that one agent keeps a checkpoint of each kind beside its running state
+
+
+class ImageNeeds(NamedTuple):
+    """Bytes that are borrowed from the KV cache while a large photo is encoded."""
+
+    tower: int
+    work: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class ModelNeeds:
     on_host: Mapping[str, int] = field(default_factory=dict)  # by use, outside a device's budget
     draft_weights: int = 0  # a part of `weights`; a draft model's cache groups come last
     block_caps: tuple[int, ...] | None = None  # set by `only_groups`
+    images: ImageNeeds | None = None
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(self.images or ())
 
     @cached_property
     def loaded_bytes(self) -> int:
@@ -93,6 +105,10 @@ class ModelNeeds:
     def least_kv_bytes(self) -> int:
         """The room that the KV cache must be able to have."""
         return self.bytes_for(self.max_blocks) if self.max_blocks else self.sequence_bytes
+
+    def kv_bytes_until(self, num_tokens: int) -> int:
+        """What the KV cache holds at least while one sequence has that length."""
+        return self.bytes_for(self.static_blocks or self.peak_blocks(num_tokens))
 
     def only_groups(self, groups: slice) -> Self:
         """These cache groups alone, with the sizes that they have among all of them."""

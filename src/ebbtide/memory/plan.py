@@ -24,6 +24,7 @@ _SMALL_TOKENIZER_BYTES_PER_ID = 240
 _LARGE_TOKENIZER_BYTES_PER_ID = 420
 _MOST_IDS_OF_SMALL_TOKENIZER = 1 << 16
 _OVERRUN_STEP = 2 * MIB
+_REQUESTS_BEFORE_IMAGES = 128 * MIB  # what they may borrow in any case, if that is half of all
 # Of the memory that is left beside one whole sequence, which a preset's steps may take as scratch.
 SHARE_FOR_STEPS = 1 / 8
 
@@ -157,13 +158,23 @@ class MemoryPlan:
         return self.shared | ({"requests": lease.granted} if self.serving else {})
 
     def lease(self, asked: int) -> Lease:
-        """Requests may borrow from the KV cache, but never the room for one whole sequence."""
+        """Requests may borrow from the KV cache, but never the room for one whole sequence.
+
+        Nor that for an image, which could not be encoded while waiting requests held its memory.
+        """
         if self.elastic and self.models:
             slack = min(self.kv_bytes_alone(model) - model.sequence_bytes for model in self.models)
             usual = (slack if self.takes_turns else self.kv_bytes) // 2
         else:
             usual = slack = self.limit - self.least_limit
+        for_images = max((model.image_bytes for model in self.models), default=0)
+        slack -= max(min(for_images, slack - min(slack // 2, _REQUESTS_BEFORE_IMAGES)), 0)
         return self._lease_within(asked, usual, slack, self.overrun)
+
+    def sure_room(self, model: ModelNeeds) -> int:
+        """`kv_bytes_alone`, when requests have borrowed all that they may."""
+        borrowed = sum(self.charges(self.lease(self.limit)).values()) - sum(self.shared.values())
+        return self.kv_bytes_alone(model) - borrowed
 
     def _lease_within(self, asked: int, usual: int, slack: int, overrun: int) -> Lease:
         most = LEAST_REQUEST_BYTES + slack
@@ -227,7 +238,22 @@ class MemoryPlan:
             for use, size in uses.items():
                 rows.append((use.replace("_", " ").capitalize() + whose, size, notes.get(use, "")))
         total = ("Total without the KV cache", self.non_kv_bytes, "")
-        return [*rows, *self._shared_rows(), total, self._kv_row()]
+        return [*rows, *self._shared_rows(), total, self._kv_row(), *self._image_rows()]
+
+    def _image_rows(self) -> list[Row]:
+        rows = []
+        for model in self.models:
+            if model.images is None:
+                continue
+            whose = f" of {model.name}" if len(self.models) > 1 else ""
+            source = "from the KV cache" if self.elastic else "from what is left"
+            room = self.sure_room(model) - model.working_bytes
+            room -= model.least_kv_bytes if model.static_blocks else 0
+            left = format_bytes(max(room - model.images.tower, 0))
+            note = f"for a photo of 48 megapixels; one that needs over {left} is refused"
+            rows.append((f"Vision tower{whose}", model.images.tower, f"{source}, once images come"))
+            rows.append((f"Encoding an image{whose}", model.images.work, note))
+        return rows
 
     def _shared_rows(self) -> list[Row]:
         rows = [("Swap buffers", 0, "swap on tmpfs is charged as it is used")]

@@ -53,6 +53,13 @@ class PromptProgress(msgspec.Struct, frozen=True, gc=False):
     num_tokens: int
 
 
+class ImageStats(msgspec.Struct, frozen=True, gc=False):
+    num_queries: int  # images that sequences have come to, outside their cached prefixes
+    num_hits: int  # those that had been encoded before
+    num_encoded: int
+    tower_bytes: int  # 0 while it is not loaded
+
+
 class EngineStats(msgspec.Struct, frozen=True, gc=False):
     """One model at one moment. Counts run from the engine's start, and never fall."""
 
@@ -71,4 +78,5 @@ class EngineStats(msgspec.Struct, frozen=True, gc=False):
     disk_hits: int = 0  # those of `prefix_cache_hits` that were read from disk
     disk: DiskStats | None = None
     lora: LoraRequests | None = None
+    images: ImageStats | None = None  # for a model that takes them
     prompts: list[PromptProgress] = []  # of running requests that have no token yet, by rank

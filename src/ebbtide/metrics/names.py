@@ -8,7 +8,12 @@ ACCEPTED_BY_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos"
 
 def counters(stats: EngineStats) -> list[tuple[str, str, int]]:
     """The name, the help text and the value of each."""
-    drafts = stats.drafts
+    drafts, images = stats.drafts, stats.images
+    of_images = images and [
+        ("vllm:mm_cache_queries", "Images outside a cached prefix.", images.num_queries),
+        ("vllm:mm_cache_hits", "Those whose encoding was cached.", images.num_hits),
+        ("ebbtide:images_encoded", "Images that the vision tower encoded.", images.num_encoded),
+    ]
     return [
         ("vllm:prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
         ("vllm:generation_tokens", "Tokens generated.", stats.generation_tokens),
@@ -18,6 +23,7 @@ def counters(stats: EngineStats) -> list[tuple[str, str, int]]:
         ("vllm:spec_decode_num_drafts", "Drafts that a step checked.", drafts.num_drafts),
         ("vllm:spec_decode_num_draft_tokens", "Tokens in drafts.", drafts.num_draft_tokens),
         ("vllm:spec_decode_num_accepted_tokens", "Those accepted.", drafts.num_accepted_tokens),
+        *(of_images or ()),
     ]
 
 

@@ -15,6 +15,7 @@ from ebbtide.kv_cache.disk_tier import ReadStart
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.scheduler.adapters import AdapterSource, Hold, SlotAdapters
 from ebbtide.scheduler.fair_share import FairShare
+from ebbtide.scheduler.images import SlotImages
 from ebbtide.scheduler.sequence import NO_SLOT, Request, Sequence
 from ebbtide.scheduler.slots import SlotTable
 from ebbtide.scheduler.waiting import WaitingQueue
@@ -39,10 +40,12 @@ class RunningSet:
         swaps: bool,
         splits_prompts: bool,
         adapters: AdapterSource | None,
+        images: SlotImages,
     ) -> None:
         self.blocks = blocks
         self.slots = SlotTable(blocks.tables)
         self.adapters = SlotAdapters(self.slots.size, adapters)
+        self.images = images
         self.sequences: list[Sequence] = []  # by rank
         self.num_requests = 0
         self.num_submitted = 0  # steps
@@ -226,6 +229,7 @@ class RunningSet:
         for slot in range(self.slots.size):
             self.blocks.free(slot)
             self.adapters.release(slot)
+            self.images.release(slot)
         self.slots = SlotTable(self.blocks.tables)
         self.sequences, self.retired, self._order = [], [], None
         self._fair_share = FairShare(self.slots.size)
@@ -298,6 +302,7 @@ class RunningSet:
 
     def _enter(self, sequence: Sequence, slot: int, num_tokens: int, computed: int) -> None:
         self.slots.seat(sequence, slot, num_tokens, computed)
+        self.images.seat(self.slots, sequence)
         insort(self.sequences, sequence, key=_RANK)
         self._order = None
         sequence.request.num_running += 1
@@ -309,6 +314,7 @@ class RunningSet:
         sequence.request.num_running -= 1
         self.num_requests -= sequence.request.num_running == 0
         self.slots.sequences[sequence.slot] = None
+        self.images.release(sequence.slot)
         self._close(sequence.slot)
         sequence.slot = NO_SLOT
         self.release_spare_slots(sequence)

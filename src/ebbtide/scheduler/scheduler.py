@@ -5,6 +5,8 @@ waiting ones. A sequence that is refused blocks takes those of the last in rank;
 itself, it keeps what it has and sits the step out.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ebbtide.config.scheduler import SchedulerSettings
@@ -17,7 +19,9 @@ from ebbtide.scheduler.budget.step_times import StepTimes
 from ebbtide.scheduler.budget.timed import TimeBudget
 from ebbtide.scheduler.budget.tokens import TokenBudget
 from ebbtide.scheduler.commit import Committer
+from ebbtide.scheduler.encoding import ImageEncoding
 from ebbtide.scheduler.grammars import Grammars
+from ebbtide.scheduler.images import ImageSource, SlotImages
 from ebbtide.scheduler.running import Admission, RunningSet
 from ebbtide.scheduler.sequence import NO_SLOT, Request, Sequence, request_seed
 from ebbtide.scheduler.spec_decode.speculator import Speculator
@@ -37,6 +41,7 @@ class Scheduler:
         speculator: Speculator | None = None,
         adapters: AdapterSource | None = None,
         step_times: StepTimes | None = None,
+        images: ImageSource | None = None,
     ) -> None:
         """With `step_times`, steps keep to the settings' `target_step_seconds`."""
         self._speculator = speculator
@@ -53,9 +58,11 @@ class Scheduler:
             swaps=settings.preemption_mode == "swap",
             splits_prompts=settings.enable_chunked_prefill,
             adapters=adapters,
+            images=SlotImages(images, settings.token_budget(limits.max_model_len)),
         )
         parts = self.running, self._waiting, settings, limits.max_model_len
         self.budget = TokenBudget(*parts) if step_times is None else TimeBudget(*parts, step_times)
+        self._encoding = ImageEncoding(self.running, self.budget)
         self.committer = Committer(self.running, self._waiting, self._rules, limits.vocab_size)
         self.grammars = Grammars(self.committer.requests, limits.vocab_size)
         self._builder = BatchBuilder(self.running.slots.size)
@@ -91,6 +98,7 @@ class Scheduler:
                 f"a prompt of {prompt_len:,} tokens with max_tokens {max_tokens} cannot run in a "
                 f"context of {context:,}. Send a prompt and max_tokens that fit."
             )
+        self.running.images.check(source)
         request = Request(
             source=source,
             arrival=self._num_arrivals,
@@ -142,6 +150,12 @@ class Scheduler:
         self.running.preempt(self.running.sequences[-1])
         return True
 
+    def encode(self, settle: Callable[[], None]) -> bool:
+        """Goes on with an image, before `schedule`. Returns whether it has. `settle` collects."""
+        has_run = self._encoding.run(settle, self.preempt_last)
+        self._end_failed(self._encoding.failures)
+        return has_run
+
     def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run, or not until the last step is collected."""
         running, speculator = self.running, self._speculator
@@ -178,6 +192,7 @@ class Scheduler:
         if self.grammars.followers:
             plan.batch.masks = self.grammars.masks_for(plan, running.slots)
         plan.batch.adapters = running.adapters.numbers_of(plan.batch.slots)
+        running.images.add_inputs(plan.batch, running.slots)
         if running.blocks.has_state:
             plan.batch.states = running.blocks.plan_states(*chunks, plan.batch.counts)
         self.budget.begin_step(plan)
@@ -228,11 +243,14 @@ class Scheduler:
         ends = np.minimum(table.num_tokens[slots], table.horizon[slots])
         if self.grammars.followers and (held := self.grammars.prepare(self.running)):
             ends[np.isin(slots, held)] -= 1  # the last token, which draws, waits for its mask
+        if images := self.running.images:
+            images.limit(slots, starts, ends)
         behind = ends - starts
         if np.count_nonzero(behind) < len(behind):
             (rows,) = behind.nonzero()
             slots, starts, ends = slots[rows], starts[rows], ends[rows]
-        return self.budget.share(Chunks(slots, starts, ends))
+        chunks = self.budget.share(Chunks(slots, starts, ends))
+        return images.align(chunks) if images else chunks
 
     def _reserve_for_running(self) -> Chunks | None:
         """Chunks whose blocks are reserved, or None if that takes a step to be collected first."""
@@ -260,8 +278,9 @@ class Scheduler:
         changed = False
         # These wait for a prefix or an adapter. Others may pass them, but a slot is left for each.
         set_aside: list[Sequence] = []
+        short = (self._sitting_out, self._encoding.short)
         for sequence, budget in self.budget.offers(chunks):
-            if self._sitting_out is not None and self._sitting_out.rank < sequence.rank:
+            if any(each is not None and each.rank < sequence.rank for each in short):
                 break
             outcome = Admission.NO_ROOM
             if running.slots_needed(sequence) + len(set_aside) <= len(running.slots.free):
@@ -302,6 +321,8 @@ class Scheduler:
 
     def _preempt_parked_beam(self) -> bool:
         """When nothing can run, beams that wait for their round make way for the rest of it."""
+        if self.running.images.is_encoding:
+            return False
         if self.running.is_settled and (self.admitting or self._sitting_out is not None):
             for sequence in reversed(self.running.sequences):
                 if sequence.parked:

@@ -31,6 +31,8 @@ class SlotTable:
         self.request_ids = np.zeros(size, np.int64)
         self.choices = np.zeros(size, np.int32)
         self.is_beam = np.zeros(size, np.bool_)
+        # With M-RoPE: by how much the positions after a sequence's last image lag behind.
+        self.rope_lags = np.zeros(size, np.int32)
         self.last_step = np.zeros(size, np.int64)  # the number of the last step that used the slot
         self.new_samplers: dict[int, SamplerSpec] = {}
         # The lowest goes first, so that a light load keeps to the first rows of the tables.
@@ -84,6 +86,15 @@ class SlotTable:
         if (slot := sequence.slot) == NO_SLOT:
             return 0
         return int(min(self.num_tokens[slot], self.horizon[slot]) - self.num_computed_tokens[slot])
+
+    def rope_positions(
+        self, slots: Int32Array, starts: Int32Array, counts: Int32Array
+    ) -> Int32Array:
+        """[tokens, 3], for chunks that lie after their sequences' images."""
+        first_rows = counts.cumsum(dtype=np.int32) - counts
+        offsets = (starts - self.rope_lags[slots] - first_rows).repeat(counts)
+        positions: Int32Array = offsets + np.arange(len(offsets), dtype=np.int32)
+        return positions[:, None].repeat(3, axis=1)
 
     def output_of(self, sequence: Sequence) -> Int32Array:
         """A view of the known tokens after the prompt, wherever they are."""

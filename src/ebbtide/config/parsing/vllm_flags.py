@@ -118,12 +118,22 @@ _TABLE = [
     ),
     *_harmless("all the weights stay where the model runs", values="cpu_offload_gb"),
     *_harmless(
-        "models take text only",
-        switches="language_model_only skip_mm_profiling disable_mm_preprocessor_cache "
-        "disable_chunked_mm_input enable_tower_connector_lora",
-        values="limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_encoder_tp_mode "
-        "allowed_local_media_path allowed_media_domains... media_io_kwargs "
-        "mm_processor_cache_type mm_encoder_attn_backend default_mm_loras",
+        "images have one way to be sized, cached and encoded",
+        switches="skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input "
+        "mm_device_do_normalize",
+        values="mm_encoder_tp_mode mm_processor_cache_type mm_encoder_attn_backend "
+        "mm_hasher_algorithm mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name "
+        "mm_tensor_ipc mm_processor_device mm_ipc_gpu_memory_gb",
+    ),
+    *_harmless("an image always stands where its message has it", switches="interleave_mm_strings"),
+    *_harmless("video is not supported", values="video_pruning_rate video_pruning_method"),
+    *_harmless("an adapter for a vision tower is refused", switches="enable_tower_connector_lora"),
+    *_refused("a request names its own adapter", values="default_mm_loras"),
+    *_refused(
+        "images come as files, and the model's own tower encodes them",
+        switches="enable_mm_embeds mm_encoder_only",
+        values="mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path "
+        "mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_every_wrap",
     ),
     *_refused(
         "a model is split by --tensor-parallel-size alone, and Ray reaches other machines",
@@ -193,7 +203,7 @@ _TABLE = [
         values="rope_scaling rope_theta",
     ),
     *_refused(
-        "a chat template gets each message's content as text",
+        "a chat template gets typed parts where a message has images, and otherwise text",
         chat_template_content_format=("auto", "string"),
     ),
     *_refused("logprobs come from the unfiltered logits", logprobs_mode=("raw_logprobs",)),

@@ -70,6 +70,10 @@ class Budget:
         if lease != self.lease:
             self.lease = lease
 
+    def sure_room(self, name: str) -> int:
+        [needs] = (model for model in self.plan.models if model.name == name)
+        return self.plan.sure_room(needs)
+
     def remove(self, name: str) -> None:
         others = tuple(model for model in self.plan.models if model.name != name)
         self.adopt(replace(self.plan, models=others))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ebbtide.engine.engine import Engine
 from ebbtide.engine.hosting.adapters import AdapterCache
 from ebbtide.engine.hosting.background import Task, aside, run_now
+from ebbtide.engine.hosting.images import EncoderCache
 from ebbtide.engine.messages import ResolvedModel
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
@@ -39,6 +40,7 @@ class HostedModel:
         ledger: Ledger,
         close_swap: Callable[[], None],
         adapters: AdapterCache | None,
+        images: EncoderCache | None = None,
     ) -> None:
         self.name = needs.name
         self.needs = needs
@@ -46,6 +48,7 @@ class HostedModel:
         self.engine = engine
         self.blocks = blocks
         self.adapters = adapters
+        self.images = images
         self.files = files
         self.failure: str | None = None  # of the last attempt to load it again
         self.needs_rebuild = False  # even if its files hold the same bytes
@@ -141,13 +144,18 @@ class HostedModel:
             return self._ledger.charges.get(self._account, 0)  # while weights come or go
         if not self.is_tidy:
             return self.charged_bytes
-        return self.needs.weights + (self.adapters.resident_bytes if self.adapters else 0)
+        adapters = self.adapters.resident_bytes if self.adapters else 0
+        return self.needs.weights + adapters + self._image_bytes
 
     @property
     def charged_bytes(self) -> int:
         """What unloading it would give back, besides its KV."""
         borrowed = self.adapters.borrowed_bytes if self.adapters else 0
-        return self.needs.loaded_bytes * self.loaded + borrowed
+        return self.needs.loaded_bytes * self.loaded + borrowed + self._image_bytes
+
+    @property
+    def _image_bytes(self) -> int:
+        return self.images.borrowed_bytes if self.images else 0
 
     def loading(self) -> Task[None]:
         """The caller has made room in the ledger. If this raises, the room is free again."""
@@ -240,6 +248,9 @@ class HostedModel:
         if self.adapters is not None:
             memory["scratch"] -= needs.scratch["adapters"]
             memory["adapters"] = needs.scratch["adapters"] + self.adapters.borrowed_bytes
+        if self.images is not None:
+            memory["vision_tower"] = self.images.stats().tower_bytes
+            memory["images"] = self._image_bytes - memory["vision_tower"]
         kv_pages = dict.fromkeys(PageCounts._fields, 0)
         for pool in self.blocks.pools:
             for state, pages in pool.pages._asdict().items():
@@ -267,6 +278,8 @@ class HostedModel:
         self.loaded = self.engine.admitting = False
         if self.adapters is not None:
             self.adapters.unload_all()
+        if self.images is not None:
+            self.images.drop_all()
         yield from aside(self._unload_weights)
         self.expire()
         self._ledger.refund(self._account)

@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 INTERVAL_SECONDS = 0.5
 # A model is idle after this long without a step: longer than the gaps within a burst.
 IDLE_SECONDS = 2.0
-_MOST_IDLE_ADAPTER_SECONDS = 60.0  # loading one again takes a fraction of a second
+# Of an adapter or a vision tower. Loading one again takes a fraction of a second.
+_MOST_IDLE_PART_SECONDS = 60.0
 
 
 class Housekeeper:
@@ -29,9 +30,12 @@ class Housekeeper:
     def run(self, now: float, shortage: int) -> None:
         """`shortage` is what the backend's memory lacks because of other programs."""
         for model in self._models:
+            expiry = IDLE_SECONDS if shortage > 0 else _expiry(model.needs.cache)
+            part_used = now - min(expiry, _MOST_IDLE_PART_SECONDS)
             if model.adapters is not None:
-                most_idle = min(_expiry(model.needs.cache), _MOST_IDLE_ADAPTER_SECONDS)
-                model.adapters.unload_idle(now - (IDLE_SECONDS if shortage > 0 else most_idle))
+                model.adapters.unload_idle(part_used)
+            if model.images is not None:
+                model.images.drop_idle(now - expiry, part_used)
         idle = [model for model in self._models if model.loaded and not model.engine.has_work]
         for model in idle:
             most_idle = model.needs.cache.unload_after_idle

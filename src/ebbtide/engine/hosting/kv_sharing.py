@@ -80,7 +80,7 @@ class KvSharing:
     def making_room(self, num_bytes: int) -> Task[None]:
         """`make_room` for a caller that can wait while idle models are unloaded."""
         while self._ledger.available < num_bytes:
-            if not self._unload_idle_adapter():
+            if not self._give_back_borrowed():
                 if (idle := _longest_idle(self._models)) is None:
                     break
                 yield from idle.unloading(_IDLE_REASON)
@@ -97,7 +97,7 @@ class KvSharing:
 
     def _give_up_one(self, sparing: HostedModel | None) -> bool:
         """The ledger itself gives up spare and cached pages. This is what comes after them."""
-        if self._unload_idle_adapter() or self._unload_idle(self._models):
+        if self._give_back_borrowed() or self._unload_idle(self._models):
             return True
         holders = self._by_kv_held(sparing)
         # A model's last sequence goes last: without it that model makes no progress.
@@ -119,7 +119,7 @@ class KvSharing:
         return sorted(holders, key=_elastic_bytes, reverse=True)
 
     def _on_pressure(self, missing: int) -> bool:
-        if self._unload_idle_adapter():
+        if self._give_back_borrowed():
             return True
         now = time.monotonic()
         if self._unload_idle([model for model in self._models if not model.lingers(now)]):
@@ -127,8 +127,10 @@ class KvSharing:
         self._missing = missing
         return False
 
-    def _unload_idle_adapter(self) -> bool:
-        return any(model.adapters.give_back() for model in self._models if model.adapters)
+    def _give_back_borrowed(self) -> bool:
+        """An idle encoding of an image, vision tower or adapter."""
+        borrowers = (each for model in self._models for each in (model.images, model.adapters))
+        return any(each.give_back() for each in borrowers if each is not None)
 
     def _unload_idle(self, models: Collection[HostedModel]) -> bool:
         if (idle := _longest_idle(models)) is not None:

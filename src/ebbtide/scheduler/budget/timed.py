@@ -157,6 +157,20 @@ class TimeBudget(TokenBudget):
         rows = max(int(self._target / row_seconds), DECODE_STEPS * len(chunks.slots))
         return min(rows, self._tokens) - len(chunks.slots)
 
+    def encoder_seconds(self, num_stopped: int) -> float:
+        """An image has what a prompt would, and shares time with prompts as another model does."""
+        table, sequences = self._running.slots, self._running.sequences
+        decoding = [each.slot for each in sequences if each.request.started]
+        has_prompts = len(sequences) > len(decoding) + num_stopped
+        if not (decoding or has_prompts or self.neighbours.any_decodes):
+            return TARGETS_WITHOUT_DECODING * self._target
+        decode_seconds = 0.0
+        if decoding:
+            decode_seconds = self._times.shared(len(decoding))
+            decode_seconds += self._times.decodes(table.num_computed_tokens[decoding])
+        seconds = self._target / (1 + self.neighbours.num_prefilling + has_prompts)
+        return max(seconds, DECODE_STEPS * decode_seconds) - decode_seconds
+
     def begin_step(self, plan: SchedulerOutput) -> None:
         plan.start_time = self._times.clock()
 
@@ -193,7 +207,7 @@ class TimeBudget(TokenBudget):
         if not decoding and not self.neighbours.any_decodes:
             seconds = self._seconds_alone(prompts[0].start if prompts else 0)
         else:
-            seconds = self._target / (1 + self.neighbours.num_prefilling)
+            seconds = self._target / (1 + self.neighbours.num_prefilling + self.is_encoding)
             seconds *= reply_lengths.min(initial=_RAMP_TOKENS) / _RAMP_TOKENS
         return step, _Limit(max(seconds, DECODE_STEPS * step.seconds), most_rows), prompts
 

@@ -11,6 +11,8 @@ from ebbtide.scheduler.running import RunningSet
 from ebbtide.scheduler.sequence import Sequence
 from ebbtide.scheduler.waiting import WaitingQueue
 
+_MOST_ENCODER_SECONDS = 1.0  # at a time, so that commands are heard and other sequences go on
+
 
 class Offer(NamedTuple):
     """A waiting sequence that the step has room for."""
@@ -37,6 +39,7 @@ class TokenBudget:
         max_model_len: int,
     ) -> None:
         self.neighbours = Neighbours()
+        self.is_encoding = False  # an image has had a part of this step
         self._running = running
         self._waiting = waiting
         self._tokens = settings.token_budget(max_model_len)
@@ -72,6 +75,10 @@ class TokenBudget:
     def spare_rows(self, chunks: Chunks) -> int:
         """For drafts."""
         return self._tokens - len(chunks.slots)
+
+    def encoder_seconds(self, num_stopped: int) -> float:
+        """For an image, before the next step. So many running sequences wait for images."""
+        return _MOST_ENCODER_SECONDS
 
     def begin_step(self, plan: SchedulerOutput) -> None:
         """It is about to be submitted."""

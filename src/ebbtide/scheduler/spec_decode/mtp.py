@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ebbtide.kv_cache.manager import BlockManager
+from ebbtide.scheduler.slots import SlotTable
 from ebbtide.scheduler.spec_decode.drafter import Opening, Wish
 from ebbtide.scheduler.spec_decode.guessing import DraftRunner, GuessingDrafter
 from ebbtide.types.arrays import BoolArray, Int32Array, Int64Array
@@ -29,12 +30,14 @@ class MtpDrafter(GuessingDrafter):
         """`runner` and `blocks` are the model's own."""
         super().__init__(runner, blocks.tables, shape, max_draft, clock)
         self._blocks = blocks
+        self._table: SlotTable  # of the last wish
 
     def seat(self, slot: int, sampler: SamplerSpec) -> None:
         super().seat(slot, sampler)
         self._just_opened.add(slot)
 
     def _ready(self, opening: Opening, wanted: BoolArray, most_behind: Int32Array) -> Int64Array:
+        self._table = opening.table
         return np.flatnonzero(wanted)
 
     def _guess_first(self, wish: Wish) -> tuple[Wish, ModelRunnerOutput]:
@@ -50,4 +53,6 @@ class MtpDrafter(GuessingDrafter):
     ) -> ModelRunnerOutput:
         batch = self._batch(slots, positions, positions + 1)
         batch.is_mtp, batch.states = True, states
+        if self._table.rope_lags[slots].any():
+            batch.rope_positions = self._table.rope_positions(slots, positions, batch.counts)
         return self._run(batch)

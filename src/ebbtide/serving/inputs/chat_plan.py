@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ebbtide.chat.checkpoints import shared_lengths
 from ebbtide.chat.fit import fit_tools, render_whole, with_effort
 from ebbtide.chat.formatter import ChatOptions
+from ebbtide.chat.images import GivenImage, Spelling, refuse_images, take_images
 from ebbtide.chat.messages import plain_data, plain_objects
 from ebbtide.chat.reply_format import choose_reply_format
 from ebbtide.chat.reply_parser import ReplyForm
@@ -43,6 +44,7 @@ class Chat(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class ChatPlan:
     prompt: str  # to encode without special tokens: the template has written them
+    images: Sequence[GivenImage]  # each has a mark in the prompt
     form: ReplyForm
     offer: ToolOffer
     special_ids: Mapping[str, int]  # of the special tokens in the form's markers
@@ -86,7 +88,14 @@ class ChatPlan:
 class ChatPlanner:
     """One model's. Any thread may use it."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: TextSettings,
+        image_spelling: Spelling | None = None,
+        why_no_images: str = "",
+    ) -> None:
+        self._image_spelling, self._why_no_images = image_spelling, why_no_images
         self._formatter = tokenizer.chat
         self._settings = settings
         special = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
@@ -113,6 +122,12 @@ class ChatPlanner:
             )
         if offer.choice == "none" and settings.exclude_tools_when_tool_choice_none:
             options = dataclasses.replace(options, tools=None)
+        images: list[GivenImage] = []
+        if self._image_spelling is None:
+            refuse_images(messages, self._why_no_images)
+        else:
+            messages, images = take_images(messages)
+        options = dataclasses.replace(options, image_spelling=self._image_spelling)
         conversation = self._formatter.normalize(messages, options)
         tools = [] if options.tools is None else plain_objects("tools", options.tools)
         template = self._formatter.template_for(options.chat_template, has_tools=bool(tools))
@@ -150,7 +165,8 @@ class ChatPlanner:
         form = ReplyForm(
             thinking, tool_parser if names else None, names, offer.allows_many_calls, types, layout
         )
-        return ChatPlan(prompt, form, offer, self._special_ids_in(form.markers), checkpoints)
+        special_ids = self._special_ids_in(form.markers)
+        return ChatPlan(prompt, images, form, offer, special_ids, checkpoints)
 
     def _give_notice(self) -> None:
         if not self._has_given_notice:

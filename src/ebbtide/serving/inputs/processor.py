@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ebbtide.chat.formatter import ChatOptions
 from ebbtide.config.engine import EngineSettings
 from ebbtide.request import MAX_BEAM_WIDTH, AdapterRef, BeamSpec, EngineRequest, ModelLimits
-from ebbtide.sampling_params import SamplingParams, checked_length_penalty
-from ebbtide.serving.inputs.chat_plan import Chat, ChatPlanner, with_turn_ends
+from ebbtide.sampling_params import SamplingParams, StructuredOutputsParams, checked_length_penalty
+from ebbtide.serving.inputs.chat_plan import Chat, ChatPlan, ChatPlanner, with_turn_ends
+from ebbtide.serving.inputs.images import ImageOptions, ImagePrompt, ImageReader
 from ebbtide.serving.inputs.infill import infill
 from ebbtide.serving.inputs.prompts import PromptEncoder
 from ebbtide.serving.memory import sizes
@@ -20,6 +22,7 @@ from ebbtide.tokenizer.detokenizer import TokenPieces
 from ebbtide.tokenizer.tokenizer import Tokenizer, required_tokenizer
 from ebbtide.tokenizer.vocabulary import blank_vocabulary
 from ebbtide.types import allowance
+from ebbtide.types.arrays import Int32Array
 from ebbtide.types.checks import (
     INT64_MAX,
     checked_integer,
@@ -86,7 +89,10 @@ class InputProcessor:
     ) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
-        self.prompts = PromptEncoder(tokenizer, limits)
+        self.images = None
+        if limits.vision is not None and tokenizer is not None:
+            self.images = ImageReader(tokenizer, limits, settings.multimodal)
+        self.prompts = PromptEncoder(tokenizer, limits, self.images)
         self._text_settings = settings.text
         self.vocabulary = (
             blank_vocabulary(limits.vocab_size) if tokenizer is None else tokenizer.vocabulary
@@ -133,7 +139,12 @@ class InputProcessor:
 
     @cached_property
     def chats(self) -> ChatPlanner:
-        return ChatPlanner(required_tokenizer(self.tokenizer, "messages"), self._text_settings)
+        return ChatPlanner(
+            required_tokenizer(self.tokenizer, "messages"),
+            self._text_settings,
+            None if self.images is None else self.images.spelling,
+            self.limits.why_no_images,
+        )
 
     @cached_property
     def grammars(self) -> GrammarChecker:
@@ -174,8 +185,27 @@ class InputProcessor:
                 error.__context__ = None  # its frames, like this one's, may hold a long text
                 raise error.with_traceback(None) from None
             states.append(state)
-            allowance.keep(sizes.front_bytes(state.request, None))
+            # Its images' files were counted as they were read.
+            allowance.keep(
+                sizes.front_bytes(state.request, None) - sizes.image_bytes(state.request)
+            )
         return states
+
+    def chat_token_ids(
+        self,
+        chat: Chat,
+        asked: StructuredOutputsParams | None = None,
+        add_special_tokens: bool = False,
+    ) -> Int32Array:
+        """Those of its prompt, even if that is longer than the context. No image is decoded."""
+        prompt = self._prompt_of(self.chats.plan(*chat, asked=asked), chat.options)
+        return self.prompts.encode_whole(prompt, add_special_tokens)
+
+    def _prompt_of(self, plan: ChatPlan, options: ChatOptions) -> str | ImagePrompt:
+        if self.images is None or not plan.images:
+            return plan.prompt
+        own = ImageOptions(options.mm_processor_kwargs, options.media_io_kwargs)
+        return self.images.in_chat(plan.prompt, plan.images, own)
 
     def _process_one(
         self, given: RequestInput, checked: dict[int, _Sampling], request_id: int, index: int
@@ -191,7 +221,8 @@ class InputProcessor:
             )
             checkpoints = plan.checkpoints
             allowance.keep(plan.form.num_bytes)
-            source, params, form = plan.prompt, plan.sampling_params(params), plan.form
+            source = self._prompt_of(plan, source.options)
+            params, form = plan.sampling_params(params), plan.form
         if id(params) not in checked:
             checked[id(params)] = self._check_sampling(params, given.beam)
         sampling = checked[id(params)]
@@ -222,6 +253,7 @@ class InputProcessor:
             None if sampling.constraint is None else sampling.constraint.grammar,
             checkpoints=prompt.checkpoints,
             adapter=given.adapter,
+            images=prompt.images,
         )
         return RequestState(request, prompt.text, self.pieces, index, form, sampling.constraint)
 

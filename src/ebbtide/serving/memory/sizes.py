@@ -13,6 +13,7 @@ _ENGINE_PER_PROMPT = 2 * KIB
 PER_CHOICE = 1 * KIB  # its sequence in the engine, and its tapes here
 _ENGINE_PER_PROMPT_TOKEN = 14  # the id and its share of a block's hash; and twice on its way there
 _PER_OUTPUT_TOKEN = 8  # a preempted sequence keeps its own output
+_PER_IMAGE, _PER_TILE = 2 * KIB, 256
 _MATCHER_BYTES = 8 * KIB  # a running choice's place in its grammar
 _MATCHER_PER_TOKEN = 512
 _LEAST_GRAMMAR_BYTES = 128 * KIB
@@ -22,7 +23,14 @@ _LLGUIDANCE_PER_ID = 320  # its trees of the tokens' bytes, while they are built
 
 def front_bytes(request: EngineRequest, prompt_text: str | None) -> int:
     """Without `list_bytes`, which the prompts of one call share."""
-    return _FRONT_PER_PROMPT + request.prompt_token_ids.nbytes + sys.getsizeof(prompt_text)
+    size = _FRONT_PER_PROMPT + request.prompt_token_ids.nbytes + sys.getsizeof(prompt_text)
+    return size + image_bytes(request)
+
+
+def image_bytes(request: EngineRequest) -> int:
+    """Their files. The engine charges for what it decodes."""
+    images = request.images
+    return sum(_PER_IMAGE + len(each.file.data) + _PER_TILE * len(each.tiles) for each in images)
 
 
 def engine_bytes(request: EngineRequest, limits: ModelLimits, lists: int) -> int:
@@ -30,6 +38,7 @@ def engine_bytes(request: EngineRequest, limits: ModelLimits, lists: int) -> int
     choices = max(request.params.n, request.beam.width if request.beam else 1)
     size = _ENGINE_PER_PROMPT + len(request.prompt_token_ids) * _ENGINE_PER_PROMPT_TOKEN
     size += choices * PER_CHOICE
+    size += 3 * image_bytes(request)  # as they came, and twice on their way
     size += 3 * lists  # on their way, as they came, and as the sampler takes them
     if request.grammar is not None:
         size += 3 * sys.getsizeof(request.grammar.lark)

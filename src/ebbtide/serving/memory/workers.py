@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ebbtide.multimodal.downloads import Downloads, DownloadsNeeded, download, downloaded
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.tokenizer.pieces import tokenizing_bytes
 from ebbtide.types.allowance import AllowanceExceeded, allowed
@@ -41,7 +42,30 @@ class Workers:
         self._threads = ThreadPoolExecutor(sum(threads for _, threads in _LANES), "ebbtide-text")
 
     async def run(self, input_bytes: int, work: Callable[[], Result]) -> Result:
-        """Runs `work` under an allowance of memory, and again with more if it asks for more."""
+        """Runs `work` under an allowance of memory, and again with more if it asks for more.
+
+        If it asks for images to be downloaded, they are, and no thread waits meanwhile.
+        """
+        contents: dict[str, bytes] = {}
+
+        def with_downloads() -> Result | Downloads:
+            try:
+                with downloaded(contents):
+                    return work()
+            except DownloadsNeeded as needed:
+                return needed.downloads
+
+        with self._budget.open() as account:
+            while isinstance(outcome := await self._run(input_bytes, with_downloads), Downloads):
+                use = f"downloads after {len(contents)}"
+                claim = functools.partial(account.claim, use, advice="Send smaller images")
+                contents |= await download(outcome, claim)
+        return outcome
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self, input_bytes: int, work: Callable[[], Result]) -> Result:
         lane = next(turns for most, turns in self._lanes if most is None or input_bytes <= most)
         needed = _LEAST_BYTES
         wanted = _LEAST_BYTES + _BYTES_PER_INPUT_BYTE * input_bytes
@@ -52,9 +76,6 @@ class Workers:
                 return outcome
             needed = outcome.needed_bytes
             wanted = 2 * needed
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _attempt(
         self,
