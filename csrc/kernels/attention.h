@@ -1,4 +1,4 @@
-// Paged causal attention. Prefill and decode are the same code, with more queries or fewer.
+// Paged attention. Prefill and decode are the same code, with more queries or fewer.
 #pragma once
 
 #include "kernels/attention_products.h"
@@ -40,7 +40,7 @@ inline Extent extent_of(const AttentionLayer& layer, const AttentionTask& task, 
   const int last = task.first_position + (task.first_query + task.num_queries - 1) / group;
   const int first_tile = layer.cache.first_visible(first) / kTileTokens;
   const int start = larger(first_tile * kTileTokens, span * kSpanTokens);
-  return {start, smaller(last + 1, (span + 1) * kSpanTokens) - start};
+  return {start, smaller(task.last_visible(last) + 1, (span + 1) * kSpanTokens) - start};
 }
 
 // The first `count` halves of tiles in the order of their use: all the keys, and then the values.
@@ -175,9 +175,10 @@ class Attending {
     for (int row = 0; row < task_.num_queries; ++row) {
       if (!cache_.is_latent())
         Format::scale_scores(cache_, halves_, count, scales_[row], scores_[row]);
+      if (layer_.relative_bias) add_bias(row, extent.start, count);
       if (layer_.soft_cap > 0) cap_scores(scores_[row], count, layer_.soft_cap * kLog2E);
       mask_scores(scores_[row], in_groups, cache_.first_visible(positions_[row]) - extent.start,
-                  smaller(positions_[row] + 1 - extent.start, count));
+                  smaller(task_.last_visible(positions_[row]) + 1 - extent.start, count));
       ceilings[row] = ceiling_of(scores_[row], in_groups);
     }
     Weighing weighings[kMaxAttentionRows];
@@ -190,6 +191,13 @@ class Attending {
       Format::scale_sums(cache_.padded_head_size(), weighings[row].scale, part);
       store(part + cache_.padded_head_size(), Totals{ceilings[row], weighings[row].total});
     }
+  }
+
+  EBBTIDE_INLINE void add_bias(int row, int first_position, int count) {
+    const int group = layer_.heads_per_kv(), reach = layer_.bias_reach;
+    const int head = task_.kv_head * group + (task_.first_query + row) % group;
+    const float* bias = layer_.relative_bias + head * (2 * reach + 1) + reach;
+    add_by_distance(scores_[row], count, bias, reach, first_position - positions_[row]);
   }
 
   EBBTIDE_INLINE void score(Extent extent) {

@@ -40,7 +40,11 @@ inline void apply_rope(float* __restrict head, const float* __restrict angles,
 inline void prepare_head(const AttentionLayer& layer, const float* norm, const float* angles,
                          float* head) {
   if (norm) normalize_head(head, norm, layer.cache.head_size, layer.norm_epsilon);
-  apply_rope(head, angles, layer.num_frequencies);
+  if (layer.num_frequencies == 0) return;
+  const int count = layer.num_frequencies / layer.rope_sections;
+  for (int start = 0; start < 2 * layer.num_frequencies; start += 2 * count) {
+    apply_rope(head + start, angles + start, count);
+  }
 }
 
 }  // namespace ebbtide::EBBTIDE_ISA

@@ -178,6 +178,11 @@ struct AttentionLayer {
   float query_scale_beta = 0;
   int query_scale_period = 1;
   int latent_query_stride = 0;  // floats from one head's query to the next, with a latent cache
+  int rope_sections = 1;        // equal runs of a head, each with its own cosines and then sines
+  // As [head][2 * bias_reach + 1], in units of ln 2. It is added to a score, by the key's position
+  // less the query's.
+  const float* relative_bias = nullptr;
+  int bias_reach = 0;
 
   EBBTIDE_INLINE int gates_start() const {
     return (num_heads + int(kv_in_row) * cache.num_kv_heads) * cache.head_size;
@@ -213,6 +218,13 @@ struct AttentionTask {
   float* partials;
   // With this, `merge_spans` leaves its result in the first span's place, for more to be added.
   bool keeps_partial = false;
+  // A query also sees so many keys after its own, as far as `last_position`.
+  int lookahead = 0;
+  int last_position = INT32_MAX;
+
+  EBBTIDE_INLINE int last_visible(int position) const {
+    return last_position - position < lookahead ? last_position : position + lookahead;
+  }
 };
 
 // Tokens are ranked by logit, ties to the lower id. A cut keeps those that rank ahead of this

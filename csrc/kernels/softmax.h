@@ -49,6 +49,22 @@ inline void cap_scores(float* scores, int count, float cap) {
   }
 }
 
+// Adds bias[d] to each score, where d counts up from `distance` and is held within the reach.
+__attribute__((noinline)) inline void add_by_distance(float* scores, int count, const float* bias,
+                                                      int reach, int distance) {
+  for (int token = 0; token < count; token += kLanes, distance += kLanes) {
+    Floats added = splat(bias[distance < 0 ? -reach : reach]);
+    if (distance >= -reach && distance + kLanes <= reach) {
+      added = load<Floats>(bias + distance);
+    } else if (distance + kLanes > -reach && distance < reach) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        added[lane] = bias[smaller(larger(distance + lane, -reach), reach)];
+      }
+    }
+    store(scores + token, load<Floats>(scores + token) + added);
+  }
+}
+
 // Replaces the scores before `begin`, and those from `end` on, whatever they were.
 EBBTIDE_INLINE void mask_scores(float* scores, int count, int begin, int end) {
   const Floats never = splat(-kInfinity);

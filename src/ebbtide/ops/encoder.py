@@ -20,7 +20,7 @@ from ebbtide.types.step import Span
 # Names in `EncoderBatch.inputs`. An op may name others.
 TOKENS = "tokens"  # [rows], for `Embed`
 POSITIONS = "positions"  # [rows], for `AddPositions` and RoPE; by default 0, 1, ... in a sequence
-GRID = "grid"  # [rows, axes], for RoPE with `rope_axes`
+GRID = "grid"  # [rows, axes], for a `Rope` that has axes
 
 # "mean_sqrt_len" is the sum over the root of the count. "weighted_mean" weighs row i by i + 1.
 PoolKind: TypeAlias = Literal["cls", "last", "mean", "max", "mean_sqrt_len", "weighted_mean"]
@@ -74,7 +74,6 @@ class EncoderAttention(Op):
     causal: bool = False
     reach: int | None = None  # a query sees keys at most so many rows before or after its own
     rope: Rope | None = None
-    rope_axes: tuple[int, ...] = ()  # for each frequency, the column of `GRID` that it turns by
     # The frequencies are cut into so many equal runs, of n each. Run r rotates element
     # 2 * n * r + i of a head with element 2 * n * r + n + i.
     rope_sections: int = 1
