@@ -65,10 +65,11 @@ void bind_attention(nb::module_& module, nb::class_<Program>& program) {
 
   program.def("add_attention", [](Program& self, AttentionLayer layer, int group, int layer_index,
                                   Rows qkv, Rows angles, Rows output, bool outputs_only,
-                                  bool qkv_outputs_only) {
+                                  bool qkv_outputs_only, bool bidirectional_images) {
     require(!qkv_outputs_only || (outputs_only && layer.kv_in_row == KvInRow::kNone),
             "a layer that writes the cache needs every row");
-    const Attention attention = {layer, group, qkv, angles, output, outputs_only, qkv_outputs_only};
+    const Attention attention = {
+        layer, group, qkv, angles, output, outputs_only, qkv_outputs_only, bidirectional_images};
     self.add(AttentionOp{attention, layer_index});
   });
 }

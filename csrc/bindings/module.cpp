@@ -163,14 +163,25 @@ void bind_recording(nb::class_<Program>& program) {
   program
       .def("add_embed",
            [](Program& self, PackedMatrix table, Rows output, float scale, int first_token,
-              int end_token) { self.add(EmbedOp{table, output, scale, first_token, end_token}); })
+              int end_token) {
+             self.add(EmbedOp{table, output, scale, first_token, end_token});
+           })
       .def("add_positions",
            [](Program& self, PackedMatrix table, int num_positions, Rows scratch, Rows sums) {
              self.add(PositionsOp{table, num_positions, scratch, sums});
            })
       .def("add_angles",
-           [](Program& self, std::vector<float> frequencies, float scale, Rows output) {
-             self.add(AnglesOp{std::move(frequencies), scale, output});
+           [](Program& self, std::vector<float> frequencies, float scale, Rows output,
+              std::vector<int> axes) {
+             require(axes.empty() || axes.size() == frequencies.size(),
+                     "M-RoPE needs an axis for each frequency");
+             for (const int axis : axes)
+               require(axis >= 0 && axis < kRopeAxes, "M-RoPE has three axes");
+             self.add(AnglesOp{std::move(frequencies), scale, output, std::move(axes)});
+           })
+      .def("add_image_input",
+           [](Program& self, int width, int part, Rows rows) {
+             self.add(ImageInputOp{width, part, rows});
            })
       .def("add_norm",
            [](Program& self, uintptr_t weight, uintptr_t bias, int width, float epsilon,
@@ -211,7 +222,9 @@ void bind_recording(nb::class_<Program>& program) {
              self.add(RecurrentOp{layer, layer_index, rows, average_call, mean_squares});
            })
       .def("add_hidden_input",
-           [](Program& self, int width, Rows output) { self.add(HiddenInputOp{width, output}); })
+           [](Program& self, int width, Rows output) {
+             self.add(HiddenInputOp{width, output});
+           })
       .def("add_hidden_output",
            [](Program& self, int width, Rows input, bool outputs_only) {
              self.add(HiddenOutputOp{width, input, outputs_only});
@@ -222,9 +235,13 @@ void bind_recording(nb::class_<Program>& program) {
              self.add(ConcatOp{left, left_width, right, right_width, output, outputs_only});
            })
       .def("add_output_rows",
-           [](Program& self, Rows input, Rows output) { self.add(OutputRowsOp{input, output}); })
+           [](Program& self, Rows input, Rows output) {
+             self.add(OutputRowsOp{input, output});
+           })
       .def("add_host_call",
-           [](Program& self, int call, bool outputs_only) { self.add(HostOp{call, outputs_only}); })
+           [](Program& self, int call, bool outputs_only) {
+             self.add(HostOp{call, outputs_only});
+           })
       .def("add_residual",
            [](Program& self, int width, Rows input, Rows sums, bool outputs_only) {
              self.add(AddOp{width, input, sums, outputs_only});
@@ -271,7 +288,8 @@ bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, I
               std::optional<std::pair<IntVector, IntTable>> masks,
               std::optional<StateArrays> states, std::optional<Array<float, 2>> hidden_input,
               std::optional<Array<float, 2>> hidden_output, std::optional<IntVector> adapters,
-              const Host& host) {
+              std::vector<std::pair<int, Array<const float, 2>>> images,
+              std::optional<IntTable> rope_positions, const Host& host) {
   Batch batch = {table_of(tokens),       {},
                  span_of(slots),         span_of(starts),
                  span_of(counts),        span_of(output_rows),
@@ -288,6 +306,10 @@ bool run_step(Program& program, IntTable tokens, std::vector<IntTable> blocks, I
   batch.hidden_input = hidden_rows_of(hidden_input);
   batch.hidden_output = hidden_rows_of(hidden_output);
   if (adapters) batch.adapters = span_of(*adapters);
+  for (const auto& [first_row, encoded] : images) {
+    batch.images.push_back({first_row, int(encoded.shape(0)), encoded.data(), encoded.shape(1)});
+  }
+  if (rope_positions) batch.rope_positions = {rope_positions->data(), rope_positions->size()};
   const Results results = {token_ids.data(),
                            logprobs.data(),
                            ranks.data(),
@@ -355,7 +377,8 @@ NB_MODULE(_kernels, module) {
            "counts"_a, "output_rows"_a, "output_slots"_a, "output_targets"_a, "output_num_top"_a,
            "token_ids"_a, "logprobs"_a, "ranks"_a, "top_token_ids"_a, "top_logprobs"_a,
            "logits"_a.none(), "masks"_a.none(), "states"_a.none(), "hidden_input"_a.none(),
-           "hidden_output"_a.noconvert().none(), "adapters"_a.none(), "host"_a.none())
+           "hidden_output"_a.noconvert().none(), "adapters"_a.none(), "images"_a,
+           "rope_positions"_a.none(), "host"_a.none())
       .def("start_profile", &Program::start_profile)
       .def("stop_profile", [](Program& self) { return Timings{self.stop_profile()}; })
       .def("start_trace", &Program::start_trace)

@@ -31,13 +31,38 @@ std::vector<AttentionTask> plan_tasks(const Step& step, const Attention& attenti
             .first_query = first,
             .num_queries = count,
             .first_span = layer.cache.first_visible(first_position) / kSpanTokens,
-            .end_span = last_position / kSpanTokens + 1,
+            .end_span = std::max(last_position, run.image_end - 1) / kSpanTokens + 1,
             .partials = nullptr,
+            .lookahead = run.image_end,
+            .last_position = run.image_end ? run.image_end - 1 : INT32_MAX,
         });
       }
     }
   }
   return tasks;
+}
+
+// The same rows, with those of each image in a run of their own that sees to the image's end.
+std::vector<QueryRun> cut_at_images(const Step& step, std::span<const QueryRun> runs) {
+  const std::vector<ImageRows>& images = step.batch.images;
+  std::vector<QueryRun> pieces;
+  for (const QueryRun& run : runs) {
+    for (int done = 0; done < run.num_rows;) {
+      const int row = run.first_row + done;
+      QueryRun piece = {run.slot, run.first_position + done, row, run.first_result_row + done,
+                        run.num_rows - done};
+      const auto image = std::ranges::upper_bound(images, row, {}, &ImageRows::end_row);
+      if (image != images.end()) {
+        const bool is_inside = image->first_row <= row;
+        const int end_row = is_inside ? image->end_row() : image->first_row;
+        piece.num_rows = std::min(piece.num_rows, end_row - row);
+        if (is_inside) piece.image_end = step.rows[end_row - 1].position + 1;
+      }
+      pieces.push_back(piece);
+      done += piece.num_rows;
+    }
+  }
+  return pieces;
 }
 
 size_t span_floats(const AttentionLayer& layer, const AttentionTask& task) {
@@ -133,13 +158,17 @@ float query_scale_at(const AttentionLayer& layer, int position) {
 }  // namespace
 
 void compute_angles(Workers& workers, const Step& step, std::span<const float> frequencies,
-                    float scale, Rows angles) {
+                    float scale, Rows angles, std::span<const int> axes) {
+  const std::span<const int32_t> by_axis = step.batch.rope_positions;
+  const bool has_axes = !axes.empty() && !by_axis.empty();
   workers.run_rows(step.num_rows(false), 16, [&](int row) {
     float* cosines = angles.row<float>(row);
     float* sines = cosines + frequencies.size();
     for (size_t index = 0; index < frequencies.size(); ++index) {
+      const int position =
+          has_axes ? by_axis[row * kRopeAxes + axes[index]] : step.rows[row].position;
       // The product is rounded to float32, as it was when the models were trained.
-      const float angle = float(step.rows[row].position) * frequencies[index];
+      const float angle = float(position) * frequencies[index];
       cosines[index] = std::cos(angle) * scale;
       sines[index] = std::sin(angle) * scale;
     }
@@ -167,8 +196,11 @@ void run_cache_write(Workers& workers, const Step& step, const Attention& attent
 }
 
 void run_attention(Workers& workers, const Step& step, const Attention& attention) {
-  run_attention(workers, step, attention,
-                attention.outputs_only ? step.output_runs : step.all_runs);
+  const std::vector<QueryRun>& runs = attention.outputs_only ? step.output_runs : step.all_runs;
+  if (attention.bidirectional_images && !step.batch.images.empty()) {
+    return run_attention(workers, step, attention, cut_at_images(step, runs));
+  }
+  run_attention(workers, step, attention, runs);
 }
 
 void run_attention(Workers& workers, const Step& step, const Attention& attention,

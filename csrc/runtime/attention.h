@@ -15,12 +15,14 @@ struct Attention {
   Rows angles;
   Rows output;
   bool outputs_only;
-  bool qkv_outputs_only = false;  // which only a layer that writes no cache can be
+  bool qkv_outputs_only = false;      // which only a layer that writes no cache can be
+  bool bidirectional_images = false;  // an image's rows see up to its last
 };
 
-// Fills a row of `angles` for each row of the step: the cosines, then the sines.
+// Fills a row of `angles` for each row of the step: the cosines, then the sines. With M-RoPE,
+// `axes` has the one of the batch's `rope_positions` that each frequency turns by.
 void compute_angles(Workers&, const Step&, std::span<const float> frequencies, float scale,
-                    Rows angles);
+                    Rows angles, std::span<const int> axes = {});
 
 void run_cache_write(Workers&, const Step&, const Attention&);
 

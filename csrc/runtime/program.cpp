@@ -74,7 +74,24 @@ class Program::Replay {
 
   void operator()(const AnglesOp& op) {
     timed("rope angles",
-          [&] { compute_angles(workers_, step_, op.frequencies, op.scale, op.output); });
+          [&] { compute_angles(workers_, step_, op.frequencies, op.scale, op.output, op.axes); });
+  }
+
+  void operator()(const ImageInputOp& op) {
+    for (const ImageRows& image : step_.batch.images) {
+      require(size_t(op.part + 1) * op.width <= image.width, "an image's rows are too narrow");
+      timed("image input", [&] {
+        workers_.run_rows(image.num_rows, kRowsPerSmallTask, [&](int row) {
+          const float* part = image.encoded + row * image.width + op.part * op.width;
+          float* values = op.rows.row<float>(image.first_row + row);
+          if (op.part == 0) {
+            std::copy_n(part, op.width, values);
+          } else {
+            for (int column = 0; column < op.width; ++column) values[column] += part[column];
+          }
+        });
+      });
+    }
   }
 
   void operator()(const NormOp& op) {

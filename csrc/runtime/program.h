@@ -41,6 +41,14 @@ struct AnglesOp {
   std::vector<float> frequencies;
   float scale;
   Rows output;
+  std::vector<int> axes = {};  // see `compute_angles`
+};
+
+// Part 0 of an image's encoded rows replaces theirs in `rows`, and any other part is added.
+struct ImageInputOp {
+  int width;
+  int part;
+  Rows rows;
 };
 
 struct NormOp {
@@ -157,9 +165,10 @@ struct HeadOp {
   float scale = 1;
 };
 
-using Op = std::variant<EmbedOp, PositionsOp, AnglesOp, NormOp, ToActivationsOp, LinearOp,
-                        ExpertsOp, AttentionOp, RecurrentOp, HiddenInputOp, HiddenOutputOp,
-                        ConcatOp, OutputRowsOp, HostOp, AddOp, ScaleOp, LayerInputOp, HeadOp>;
+using Op =
+    std::variant<EmbedOp, PositionsOp, AnglesOp, NormOp, ToActivationsOp, LinearOp, ExpertsOp,
+                 AttentionOp, RecurrentOp, HiddenInputOp, HiddenOutputOp, ConcatOp, OutputRowsOp,
+                 HostOp, AddOp, ScaleOp, LayerInputOp, ImageInputOp, HeadOp>;
 
 // Returns whether the step goes on. Other ranks wait for each call, so it is made even in a step
 // that has `stopped`, until one returns false.

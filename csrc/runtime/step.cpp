@@ -31,6 +31,19 @@ Step::Step(const Batch& batch, int max_tokens, int max_outputs, int vocab_size) 
     }
   }
 
+  require(batch.rope_positions.empty() || batch.rope_positions.size() == rows.size() * kRopeAxes,
+          "the batch needs three RoPE positions for each token");
+  int first_free_row = 0;
+  for (const ImageRows& image : batch.images) {
+    require(image.first_row >= first_free_row && image.num_rows > 0 &&
+                image.num_rows <= int(rows.size()) - image.first_row,
+            "an image's rows overlap another's, or lie outside the step");
+    first_free_row = image.end_row();
+    for (int row = image.first_row; row + 1 < image.end_row(); ++row) {
+      require(!rows[row].is_last, "an image's rows lie in two chunks");
+    }
+  }
+
   const size_t num_outputs = batch.output_rows.size();
   require(num_outputs <= size_t(max_outputs), "the batch has more outputs than the step allows");
   require(batch.output_slots.size() == num_outputs && batch.output_targets.size() == num_outputs &&

@@ -53,6 +53,17 @@ struct HiddenRows {
   size_t width = 0;
 };
 
+struct ImageRows {
+  int first_row;
+  int num_rows;
+  const float* encoded;
+  size_t width;
+
+  int end_row() const { return first_row + num_rows; }
+};
+
+constexpr int kRopeAxes = 3;
+
 struct Batch {
   Table tokens;
   std::vector<Table> blocks;
@@ -70,6 +81,8 @@ struct Batch {
   HiddenRows hidden_input = {};
   HiddenRows hidden_output = {};
   std::span<const int32_t> adapters = {};  // by chunk; empty if none has one
+  std::vector<ImageRows> images = {};
+  std::span<const int32_t> rope_positions = {};  // [rows][kRopeAxes], or empty
 
   const int32_t* mask_of(int output) const {
     return output_masks.empty() || output_masks[output] < 0 ? nullptr
@@ -90,6 +103,7 @@ struct QueryRun {
   int first_row;
   int first_result_row;
   int num_rows;
+  int image_end = 0;  // if they are an image's that see one another, the position after its last
 };
 
 struct Step {

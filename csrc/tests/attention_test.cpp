@@ -27,7 +27,14 @@ struct Shape {
   bool has_sinks = false;
   float query_scale_beta = 0;
   bool is_float16 = false;
+  std::vector<std::pair<int, int>> images = {};  // the first position of each, and its end
 
+  int last_visible(int position) const {
+    for (const auto& [first, end] : images) {
+      if (first <= position && position < end) return end - 1;
+    }
+    return position;
+  }
   bool rotates_keys() const { return element_bytes == 1 && head_size > 48; }
   int query_width() const { return num_heads * head_size; }
   int gates_start() const { return (num_heads + 2 * num_kv_heads) * head_size; }
@@ -100,7 +107,8 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
   const int32_t slot = 0;
   int32_t start = 0;
   for (size_t turn = 0; start < shape.length; ++turn) {
-    const int32_t count = std::min(chunks[std::min(turn, chunks.size() - 1)], shape.length - start);
+    const int wanted = std::min(chunks[std::min(turn, chunks.size() - 1)], shape.length - start);
+    const int32_t count = shape.last_visible(start + wanted - 1) + 1 - start;
     // Blocks behind the window have been given away, and reading them would go out of bounds.
     std::fill_n(blocks.begin(), cache.first_visible(start) / block_size, 1 << 28);
     Batch batch = {};
@@ -109,9 +117,14 @@ std::vector<float> attend(const Kernels& kernels, const Shape& shape, const std:
     batch.slots = {&slot, 1};
     batch.starts = {&start, 1};
     batch.counts = {&count, 1};
+    for (const auto& [first, end] : shape.images) {
+      if (first >= start && end <= start + count)
+        batch.images.push_back({first - start, end - first, nullptr, 0});
+    }
     const Step step(batch, shape.length, 0, 1);
-    const Attention attention = {
+    Attention attention = {
         layer, 0, rows.rows().from(start), angles.rows(), output.rows().from(start), false};
+    attention.bidirectional_images = true;
     compute_angles(workers, step, frequencies, kRopeScale, angles.rows());
     if (shape.kv_in_row == KvInRow::kNone) {
       Attention writer = attention;
@@ -224,8 +237,8 @@ std::vector<double> plain_attention(const Shape& shape, const std::vector<float>
   }
   std::vector<double> sums(shape.head_size);
   double total = shape.has_sinks ? std::exp(double(kSinks[head])) : 0;
-  for (int token = position; token >= 0 && (!shape.window || position - token < shape.window);
-       --token) {
+  for (int token = shape.last_visible(position);
+       token >= 0 && (!shape.window || position - token < shape.window); --token) {
     double score = 0;
     for (int index = 0; index < shape.head_size; ++index)
       score += query[index] * element(token, key_head, index);
@@ -370,6 +383,15 @@ KERNEL_TEST(attention_sees_its_window_and_reads_nothing_behind_it) {
       kernels, {.num_heads = 4, .num_kv_heads = 2, .head_size = 16, .window = 37, .length = 330});
   check_attention(kernels, {1, 1, 10, 1, 270});
   check_attention(kernels, {2, 1, 32, 270, 600});
+}
+
+// One image is longer than the window, one crosses a span, and two touch.
+KERNEL_TEST(attention_sees_to_the_end_of_an_image) {
+  for (const int window : {0, 37}) {
+    Shape shape = {2, 1, 16, window, 300};
+    shape.images = {{0, 5}, {20, 81}, {81, 84}, {251, 263}, {293, 300}};
+    check_attention(kernels, shape);
+  }
 }
 
 }  // namespace

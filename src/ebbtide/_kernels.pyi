@@ -285,7 +285,10 @@ class Program:
     def add_positions(
         self, table: PackedMatrix, num_positions: int, scratch: Rows, sums: Rows, /
     ) -> None: ...
-    def add_angles(self, frequencies: Sequence[float], scale: float, output: Rows, /) -> None: ...
+    def add_angles(
+        self, frequencies: Sequence[float], scale: float, output: Rows, axes: Sequence[int], /
+    ) -> None: ...
+    def add_image_input(self, width: int, part: int, rows: Rows, /) -> None: ...
     def add_norm(
         self,
         weight_address: int,
@@ -354,6 +357,7 @@ class Program:
         output: Rows,
         outputs_only: bool,
         qkv_outputs_only: bool,
+        bidirectional_images: bool,
         /,
     ) -> None: ...
     def add_latent_attention(
@@ -443,6 +447,8 @@ class Program:
         hidden_input: Float32Array | None,
         hidden_output: Float32Array | None,
         adapters: Int32Array | None,
+        images: Sequence[tuple[int, Float32Array]],
+        rope_positions: Int32Array | None,
         host: Callable[[int, int, bool], bool] | None,
     ) -> bool: ...
     def set_adapter(self, number: int, adapter: LoraAdapter, /) -> None: ...

@@ -57,6 +57,8 @@ class Step(msgspec.Struct, tag=True, array_like=True):
     states: list[Int32Array]  # the columns of `StateRows`, if the step has those
     is_mtp: bool
     adapters: Int32Array | None
+    images: list[tuple[int, int, int]]  # the first row of each, and the shape of its encoded rows
+    rope_positions: Int32Array | None  # flat
 
 
 Command: TypeAlias = RankCall | Step

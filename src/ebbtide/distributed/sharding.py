@@ -13,6 +13,7 @@ from ebbtide.ops.attention import AnyAttention
 from ebbtide.ops.layer_inputs import TableRows
 from ebbtide.ops.recurrent import Recurrent, ShortConv
 from ebbtide.ops.trace import AllReduce, Embed, Op, trace
+from ebbtide.ops.vision import ImageInput
 from ebbtide.ops.weights import Linear, Parameter, VocabShard
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
@@ -97,7 +98,12 @@ def shard_model(whole: Model, rank: int, size: int) -> Model:
 
     for op in (*whole.ops, *whole.mtp_ops):
         values = {field.name: shard_of(getattr(op, field.name)) for field in fields(op)}
-        if _gives_partial_sums(op):
+        if isinstance(op, ImageInput):
+            # Only rank 0 has an image's rows, so they go into its share of the sum before them.
+            total = values["residual"]
+            assert isinstance(total, AllReduce)
+            shards[op] = shards[op.residual] = replace(total, x=ImageInput(total.x, op.part))
+        elif _gives_partial_sums(op):
             residual = values.pop("residual", None)
             shards[op] = AllReduce(type(op)(**values).sharded(size), residual)
         else:

@@ -10,7 +10,15 @@ from ebbtide.backends.interface import StepShape
 from ebbtide.distributed.messages import Step
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.ranges import spread
-from ebbtide.types.step import DRAW, NO_LOGPROBS, SamplerSpec, SequenceTables, StateRows, StepBatch
+from ebbtide.types.step import (
+    DRAW,
+    NO_LOGPROBS,
+    ImageRows,
+    SamplerSpec,
+    SequenceTables,
+    StateRows,
+    StepBatch,
+)
 
 _UNUSED_SAMPLER = SamplerSpec(prompt_len=0)
 
@@ -32,6 +40,7 @@ class StepWriter:
         firsts = np.minimum(self._sent[slots], starts // self._block_size)
         self._sent[slots] = stops = -(-(starts + counts) // self._block_size)
         entries = _cells(slots, firsts, stops - firsts)
+        positions = batch.rope_positions
         return Step(
             runner=self._runner,
             slots=slots,
@@ -47,6 +56,8 @@ class StepWriter:
             states=list(batch.states or ()),
             is_mtp=batch.is_mtp,
             adapters=batch.adapters,
+            images=[(first_row, *encoded.shape) for first_row, encoded in batch.images],
+            rope_positions=None if positions is None else positions.reshape(-1),
         )
 
 
@@ -64,6 +75,7 @@ class StepReader:
         self._tables.tokens[_cells(step.slots, step.starts, step.counts)] = step.tokens
         for table, blocks in zip(self._tables.blocks, step.blocks, strict=True):
             table[step.block_slots, step.block_columns] = blocks
+        positions = step.rope_positions
         return StepBatch(
             tables=self._tables,
             slots=step.slots,
@@ -77,6 +89,9 @@ class StepReader:
             states=StateRows(*step.states) if step.states else None,
             is_mtp=step.is_mtp,
             adapters=step.adapters,
+            # Rank 0's rows reach this one in the sums over ranks.
+            images=[ImageRows(row, np.zeros(shape, np.float32)) for row, *shape in step.images],
+            rope_positions=None if positions is None else positions.reshape(-1, 3),
         )
 
 

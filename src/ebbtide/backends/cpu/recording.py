@@ -42,6 +42,7 @@ from ebbtide.ops.trace import (
     PreNorm,
     Scale,
 )
+from ebbtide.ops.vision import ImageInput
 from ebbtide.ops.weights import Rope
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.errors import ModelLoadError
@@ -214,6 +215,8 @@ class Recording:
                 program.add_hidden_input(op.width, out)
             case HiddenOutput():
                 program.add_hidden_output(op.width, x, op.outputs_only)
+            case ImageInput():
+                program.add_image_input(op.width, op.part, out)
             case Concat():
                 right = self._rows(self._results[op.right])
                 program.add_concat(x, op.left.width, right, op.right.width, out, op.outputs_only)
@@ -276,7 +279,7 @@ class Recording:
         layer = attention_layer(op, self._weights.vectors, self._block_size)
         if op.cache.dtype == "float16":
             layer.store_float16(self._kernels)
-        which_rows = op.outputs_only, op.qkv.outputs_only
+        which_rows = op.outputs_only, op.qkv.outputs_only, op.bidirectional_images
         program.add_attention(layer, op.group, op.layer, qkv, angles, out, *which_rows)
 
     def _emit_latent_attention(
@@ -299,7 +302,7 @@ class Recording:
             return _NO_ROWS
         buffer = self._angles[self._angles_key(rope, index)]
         if buffer.first_op == index:
-            program.add_angles(rope.frequencies.tolist(), rope.scale, self._rows(buffer))
+            program.add_angles(rope.frequencies.tolist(), rope.scale, self._rows(buffer), rope.axes)
         return self._rows(buffer)
 
     def _angles_key(self, rope: Rope, index: int) -> tuple[Rope, bool]:

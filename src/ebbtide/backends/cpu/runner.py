@@ -276,6 +276,8 @@ class CpuRunner:
             batch.hidden_input,
             batch.hidden_output,
             batch.adapters,
+            batch.images,
+            batch.rope_positions,
             None if self.tp_group is None else partial(self._exchange, self.tp_group),
         )
 
@@ -300,7 +302,15 @@ def _empty_result(batch: StepBatch) -> ModelRunnerOutput:
 def _without_outputs(batch: StepBatch, hidden_input: Float32Array) -> StepBatch:
     """The pass in which an MTP head only writes its KV."""
     chunks, none = (batch.slots, batch.starts, batch.counts), batch.output_rows[:0]
-    return StepBatch(batch.tables, *chunks, none, none, none, none, [], hidden_input=hidden_input)
+    return StepBatch(
+        batch.tables,
+        *chunks,
+        *(none, none, none, none),
+        new_samplers=[],
+        hidden_input=hidden_input,
+        images=batch.images,
+        rope_positions=batch.rope_positions,
+    )
 
 
 def _named(timings: Iterable[tuple[str, int, int]], prefix: str) -> Iterable[Span]:

@@ -36,5 +36,7 @@ class UnloadedTables:
         tokens = batch.tables.tokens
         chunks = zip(batch.slots, batch.starts, batch.counts, strict=True)
         ids = np.concatenate([tokens[slot, start : start + count] for slot, start, count in chunks])
+        for first_row, encoded in batch.images:
+            ids[first_row : first_row + len(encoded)] = op.image_token
         rows[:, op.width :] = 0
         self._readers[op].read(ids, rows[:, : op.width])
