@@ -4,6 +4,8 @@ add_library(runtime STATIC
   csrc/runtime/attention.cpp
   csrc/runtime/cells.cpp
   csrc/runtime/dispatch.cpp
+  csrc/runtime/encoder/program.cpp
+  csrc/runtime/encoder/steps.cpp
   csrc/runtime/experts.cpp
   csrc/runtime/latent_attention.cpp
   csrc/runtime/linear.cpp
@@ -93,6 +95,7 @@ endif()
 if(NOT EBBTIDE_NATIVE_TESTS)
   nanobind_add_module(_kernels
     csrc/bindings/attention.cpp
+    csrc/bindings/encoder.cpp
     csrc/bindings/experts.cpp
     csrc/bindings/lora.cpp
     csrc/bindings/module.cpp

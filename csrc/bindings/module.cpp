@@ -9,18 +9,6 @@ namespace {
 using IntVector = Array<const int32_t, 1>;
 using IntTable = Array<const int32_t, 2>;
 
-// Handed over one at a time: as Python's objects, all of them would take 100 MB.
-struct Timings {
-  std::vector<Timing> all;
-  size_t num_taken = 0;
-
-  nb::tuple next() {
-    if (num_taken == all.size()) throw nb::stop_iteration();
-    const Timing& timing = all[num_taken++];
-    return nb::make_tuple(timing.kind, timing.start_ns, timing.end_ns);
-  }
-};
-
 std::span<const int32_t> span_of(const IntVector& array) { return {array.data(), array.size()}; }
 Table table_of(const IntTable& array) { return {array.data(), array.shape(0), array.shape(1)}; }
 
@@ -336,6 +324,7 @@ NB_MODULE(_kernels, module) {
   bind_latent_attention(module, program);
   bind_experts(module, program);
   bind_lora(module, program);
+  bind_encoder(module);
   bind_recording(program);
   program
       .def(
@@ -379,8 +368,8 @@ NB_MODULE(_kernels, module) {
            "logits"_a.none(), "masks"_a.none(), "states"_a.none(), "hidden_input"_a.none(),
            "hidden_output"_a.noconvert().none(), "adapters"_a.none(), "images"_a,
            "rope_positions"_a.none(), "host"_a.none())
-      .def("start_profile", &Program::start_profile)
-      .def("stop_profile", [](Program& self) { return Timings{self.stop_profile()}; })
+      .def("start_profile", [](Program& self) { self.profile.start(); })
+      .def("stop_profile", [](Program& self) { return Timings{self.profile.stop()}; })
       .def("start_trace", &Program::start_trace)
       .def("stop_trace", [](Program& self) {
         nb::list jobs;

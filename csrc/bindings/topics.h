@@ -27,7 +27,20 @@ Element* at(uintptr_t address) {
   return reinterpret_cast<Element*>(address);
 }
 
+// Handed over one at a time: as Python's objects, all of them would take 100 MB.
+struct Timings {
+  std::vector<Timing> all;
+  size_t num_taken = 0;
+
+  nb::tuple next() {
+    if (num_taken == all.size()) throw nb::stop_iteration();
+    const Timing& timing = all[num_taken++];
+    return nb::make_tuple(timing.kind, timing.start_ns, timing.end_ns);
+  }
+};
+
 void bind_packing(nb::module_& module);
+void bind_encoder(nb::module_& module);
 void bind_attention(nb::module_& module, nb::class_<Program>& program);
 void bind_latent_attention(nb::module_& module, nb::class_<Program>& program);
 void bind_experts(nb::module_& module, nb::class_<Program>& program);

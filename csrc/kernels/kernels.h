@@ -273,6 +273,7 @@ struct Kernels {
   float (*round_to_float16)(const float* weights, int width, uint16_t* rounded);
   void (*normalize)(const Norm&, const float* input, NormResult, void* output);
   void (*to_activations)(const float* input, int width, void* output);
+  void (*activate_row)(Nonlinearity, const float* input, int width, float* output);
   void (*add_scaled)(const float* input, float scale, int width, float* output);
   // `projected` and `looked_up` are runs within rows: up to a strip past them is read, and ignored.
   void (*gate_layer_input)(const LayerInput&, const float* gate, const float* projected,

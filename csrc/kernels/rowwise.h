@@ -65,6 +65,12 @@ inline void to_activations(const float* input, int width, void* output) {
   }
 }
 
+inline void activate_row(Nonlinearity nonlinearity, const float* input, int width, float* output) {
+  for (int column = 0; column < round_up(width, kStripWidth); column += kLanes) {
+    store(output + column, activate(nonlinearity, load<Floats>(input + column)));
+  }
+}
+
 inline void add_scaled(const float* input, float scale, int width, float* output) {
   for (int column = 0; column < width; column += kLanes) {
     const Floats sum = load<Floats>(output + column);

@@ -22,6 +22,7 @@ extern const Kernels kernels = {
     .round_to_float16 = round_weights_to_float16,
     .normalize = normalize,
     .to_activations = to_activations,
+    .activate_row = activate_row,
     .add_scaled = add_scaled,
     .gate_layer_input = gate_layer_input,
     .lora_shrink = lora_shrink,

@@ -1,23 +1,15 @@
 #include "runtime/program.h"
 
-#include <chrono>
 #include <cstring>
 #include <utility>
 
 namespace ebbtide {
 namespace {
 
-// 12 MiB. A profile that is left running keeps its beginning.
-constexpr size_t kMaxTimings = 500'000;
 // A row of these ops takes a fraction of a microsecond, and handing over a task about one.
 constexpr int kRowsPerSmallTask = 8;
 // With so many threads for each, rows are sampled in turn by all threads, and not side by side.
 constexpr int kThreadsToSpreadRows = 8;
-
-int64_t now_ns() {
-  const auto now = std::chrono::steady_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
-}
 
 void check_region(const CacheRegion& region) {
   require(region.blocks_per_page > 0 && region.block_bytes > 0 &&
@@ -338,10 +330,7 @@ class Program::Replay {
   template <class Work>
   void timed(const char* kind, const Work& work) {
     if (program_.trace_) program_.trace_->set_kind(kind);
-    if (!program_.profiling_ || program_.timings_.size() >= kMaxTimings) return work();
-    const int64_t start = now_ns();
-    work();
-    program_.timings_.push_back({kind, start, now_ns()});
+    program_.profile.time(kind, work);
   }
 
   Program& program_;
@@ -458,16 +447,6 @@ bool Program::run(const Batch& batch, const Results& results, const Host& host) 
   }
   if (trace_) trace_->set_kind({});
   return !workers.stopped();
-}
-
-void Program::start_profile() {
-  timings_.clear();
-  profiling_ = true;
-}
-
-std::vector<Timing> Program::stop_profile() {
-  profiling_ = false;
-  return std::exchange(timings_, {});
 }
 
 void Program::start_trace(int num_threads) {

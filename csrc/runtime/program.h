@@ -14,6 +14,7 @@
 #include "runtime/experts.h"
 #include "runtime/latent_attention.h"
 #include "runtime/linear.h"
+#include "runtime/profile.h"
 #include "runtime/recurrent.h"
 #include "runtime/sampler.h"
 #include "runtime/step.h"
@@ -198,12 +199,6 @@ struct ProgramScratch {
   std::span<char> quantized_inputs = {};
 };
 
-struct Timing {
-  const char* kind;
-  int64_t start_ns;  // on the monotonic clock
-  int64_t end_ns;
-};
-
 class Program {
  public:
   Program(const Kernels&, ThreadPool&, ProgramShape, ProgramScratch);
@@ -222,12 +217,11 @@ class Program {
   // Returns false, with the results and the step's part of the cache undefined, if interrupted.
   bool run(const Batch&, const Results&, const Host& host = {});
 
-  void start_profile();
-  std::vector<Timing> stop_profile();
-
   // Until the trace stops, steps are cut for so many threads, and their tasks run one at a time.
   void start_trace(int num_threads);
   std::vector<TracedJob> stop_trace();
+
+  Profile profile;
 
  private:
   class Replay;
@@ -253,8 +247,6 @@ class Program {
   std::vector<int> choices_;
   std::unordered_map<int, LoraAdapter> adapters_;
   std::vector<float> lora_scratch_;  // empty while there is no adapter
-  bool profiling_ = false;
-  std::vector<Timing> timings_;
   std::optional<TaskTrace> trace_;
   int num_traces_ = 0;
   std::vector<float> traced_partials_;  // as much for each thread as the pool's own have

@@ -266,6 +266,137 @@ class LoraAdapter:
     def add(self, matrix: PackedMatrix, term: LoraTerm, /) -> None: ...
     def set_embedding(self, table: PackedMatrix, term: LoraTerm, /) -> None: ...
 
+class Tensor:
+    def __init__(self, room: int, stride: int, is_whole: bool) -> None: ...
+
+class PoolKind(enum.Enum):
+    CLS = 0
+    LAST = 1
+    MEAN = 2
+    MAX = 3
+    MEAN_SQRT_LEN = 4
+    WEIGHTED_MEAN = 5
+
+class Progress(enum.Enum):
+    PAUSED = 0
+    FINISHED = 1
+    INTERRUPTED = 2
+
+class EncoderStep:
+    @staticmethod
+    def read_input(input: int, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def write_output(output: int, x: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def embed(table: PackedMatrix, ids: int, scale: float, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def add_table_rows(
+        table: PackedMatrix, ids: int, factors: int, spare: Tensor, sums: Tensor, /
+    ) -> EncoderStep: ...
+    @staticmethod
+    def norm(
+        weight: int,
+        bias: int,
+        width: int,
+        epsilon: float,
+        kind: NormResult,
+        x: Tensor,
+        result: Tensor,
+        /,
+    ) -> EncoderStep: ...
+    @staticmethod
+    def to_activations(width: int, x: Tensor, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def linear(
+        matrices: Sequence[tuple[int, PackedMatrix]],
+        epilogue: Epilogue,
+        nonlinearity: Nonlinearity,
+        scale: float,
+        x: Tensor,
+        result: Tensor,
+        /,
+    ) -> EncoderStep: ...
+    @staticmethod
+    def rope_angles(
+        frequencies: Sequence[float],
+        axes: Sequence[int],
+        sections: int,
+        scale: float,
+        positions: int,
+        result: Tensor,
+        /,
+    ) -> EncoderStep: ...
+    @staticmethod
+    def split_qkv(
+        layer: AttentionLayer,
+        rope_sections: int,
+        qkv: Tensor,
+        angles: Tensor,
+        queries: Tensor,
+        kv: Tensor,
+        /,
+    ) -> EncoderStep: ...
+    @staticmethod
+    def attend(
+        layer: AttentionLayer,
+        lookahead: int,
+        bias_address: int,
+        bias_reach: int,
+        queries: Tensor,
+        kv: Tensor,
+        result: Tensor,
+        /,
+    ) -> EncoderStep: ...
+    @staticmethod
+    def merge_rows(
+        width: int, count: int, averages: bool, x: Tensor, result: Tensor, /
+    ) -> EncoderStep: ...
+    @staticmethod
+    def pool(
+        width: int, kinds: Sequence[PoolKind], rows_per_result: int, x: Tensor, result: Tensor, /
+    ) -> EncoderStep: ...
+    @staticmethod
+    def activate(
+        width: int, nonlinearity: Nonlinearity, x: Tensor, result: Tensor, /
+    ) -> EncoderStep: ...
+    @staticmethod
+    def tanh(width: int, x: Tensor, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def sigmoid(width: int, x: Tensor, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def normalize(width: int, x: Tensor, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def scale(width: int, factor_address: int, x: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def clamp(width: int, bounds_address: int, x: Tensor, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def multiply(width: int, left: Tensor, right: Tensor, result: Tensor, /) -> EncoderStep: ...
+    @staticmethod
+    def standardize(
+        width: int, means: int, scales: int, x: Tensor, result: Tensor, /
+    ) -> EncoderStep: ...
+    @staticmethod
+    def copy_columns(width: int, column: int, x: Tensor, result: Tensor, /) -> EncoderStep: ...
+
+class EncoderProgram:
+    def __init__(self, kernels: Kernels, pool: ThreadPool, wave_rows: int, /) -> None: ...
+    def add_phase(self, rows_per_result: int, /) -> None: ...
+    def add(self, step: EncoderStep, outputs: int, /) -> None: ...
+    def start(
+        self,
+        lengths: Sequence[int],
+        pool_starts: Sequence[int],
+        arrays: Sequence[tuple[int, int]],
+        rooms: Sequence[int],
+        outputs: int,
+        quantized_inputs: tuple[int, int],
+        partials: tuple[int, int],
+        /,
+    ) -> None: ...
+    def advance(self, seconds: float, /) -> Progress: ...
+    def start_profile(self) -> None: ...
+    def stop_profile(self) -> Iterator[tuple[str, int, int]]: ...
+
 class Program:
     def __init__(
         self,

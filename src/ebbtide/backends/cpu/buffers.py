@@ -1,7 +1,8 @@
 """The CPU backend's tensors, and their places in the scratch memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ebbtide._kernels import PANEL_WIDTH
 from ebbtide.backends.cpu.arena import Arena
@@ -32,13 +33,14 @@ class Buffer:
         return (lines | 1) * _CACHE_LINE_BYTES
 
 
-def place_buffers(buffers: Iterable[Buffer], scratch: Arena, max_rows: int) -> int:
-    """Gives buffers whose lives do not overlap the same room. Returns the bytes taken."""
+_AnyBuffer = TypeVar("_AnyBuffer", bound=Buffer)
 
-    def size_of(buffer: Buffer) -> int:
-        return buffer.num_rows(max_rows) * buffer.stride
 
-    rooms: list[list[Buffer]] = []
+def share_rooms(
+    buffers: Iterable[_AnyBuffer], size_of: Callable[[_AnyBuffer], int]
+) -> list[list[_AnyBuffer]]:
+    """Groups buffers whose lives do not overlap. The first of each group is its largest."""
+    rooms: list[list[_AnyBuffer]] = []
     for buffer in buffers:
         free = [room for room in rooms if room[-1].last_op < buffer.first_op]
         fitting = [room for room in free if size_of(room[0]) >= size_of(buffer)]
@@ -46,6 +48,16 @@ def place_buffers(buffers: Iterable[Buffer], scratch: Arena, max_rows: int) -> i
             min(fitting, key=lambda room: size_of(room[0])).append(buffer)
         else:
             rooms.append([buffer])
+    return rooms
+
+
+def place_buffers(buffers: Iterable[Buffer], scratch: Arena, max_rows: int) -> int:
+    """Returns the bytes taken."""
+
+    def size_of(buffer: Buffer) -> int:
+        return buffer.num_rows(max_rows) * buffer.stride
+
+    rooms = share_rooms(buffers, size_of)
     for room in rooms:
         offset = scratch.reserve(size_of(room[0]))
         for buffer in room:
