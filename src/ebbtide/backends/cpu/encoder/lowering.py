@@ -1,6 +1,6 @@
 """Turns each of an encoder's ops into native steps.
 
-A new op registers a function with `lower`. That takes buffers from the plan, and gives it a function
+A new op registers with `lower`. It takes buffers from the plan, and gives the plan a function
 that makes the step from their tensors, which is called once the weights have addresses.
 """
 

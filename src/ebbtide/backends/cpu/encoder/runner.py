@@ -91,7 +91,7 @@ class CpuEncoderRunner:
         self._scratch.release()
 
     def start(self, batch: EncoderBatch) -> None:
-        """Each pass lays its scratch out anew, from the arena's start, so a small one takes little."""
+        """Each pass lays its scratch out from the arena's start, so a small one takes little."""
         self._pass = None
         if not self._loaded:
             raise RuntimeError("the model's weights are not loaded")
