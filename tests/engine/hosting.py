@@ -11,7 +11,8 @@ import numpy as np
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.platform.system import HostLimits, HostMemory
-from ebbtide.request import EngineRequest
+from ebbtide.pooling_params import PoolingParams
+from ebbtide.request import EngineRequest, PoolingRequest
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.weights.files import locate_model
 from tests.checkpoints import write_checkpoint
@@ -90,6 +91,8 @@ class Driver:
         self.reasons = {}  # in the order of finishing
         self.causes = {}
         self.cached = {}
+        self.pooled = defaultdict(list)
+        self._widths = {}
         self._ended = set()
         self._ids = itertools.count()
 
@@ -107,12 +110,33 @@ class Driver:
         self.host.add(model, request)
         return request.request_id
 
+    def join(self, name, folder, **keywords):
+        """Adds a model that has settings of its own."""
+        settings = self.settings.for_another_model({"model": str(folder), **keywords})
+        self.limits[name] = self.host.add_model(name, settings).limits
+
+    def pool(self, model, inputs, task=None, token_types=None, priority=0, group=None, **params):
+        params = PoolingParams(task=task, **params).resolved(self.limits[model].pooling)
+        lengths = np.array([len(each) for each in inputs], np.int32)
+        types = token_types and np.concatenate(token_types)
+        request_id = next(self._ids)
+        arrays = np.concatenate(inputs), lengths
+        self.host.add(model, PoolingRequest(request_id, *arrays, params, types, 0, priority, group))
+        self._widths[request_id] = params.dimensions
+        return request_id
+
+    def rows(self, request_id):
+        return np.concatenate([at.rows(self._widths[request_id]) for at in self.pooled[request_id]])
+
     def step(self):
         for outputs in self.host.step():
             for started in outputs.started:
                 self.cached[started.request_id] = started.num_cached_tokens
             for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
                 self.tokens[int(request_id)].append(int(token))
+            for part in outputs.pooled:
+                assert part.request_id not in self.reasons
+                self.pooled[part.request_id].append(part)
             for finished in outputs.finished:
                 assert (finished.request_id, finished.choice) not in self._ended
                 self._ended.add((finished.request_id, finished.choice))

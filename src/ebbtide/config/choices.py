@@ -12,6 +12,7 @@ class Choice(NamedTuple):
     value: Any
     source: Literal["preset", "derived"]
     reason: str
+    replaces: bool = False  # a value that was given, and that does not suit this model
 
 
 def derived(value: Any, reason: str) -> Choice:

@@ -60,6 +60,8 @@ class EngineSettings:
     stream_interval: int | None = None  # a preset's choice for this model, in place of the server's
     # Where the user set each setting, the server's too: "command line", "serve.yaml, line 3", ...
     sources: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    # Those that were set for all of a server's several models, and not for this one in particular.
+    shared: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     @classmethod
     def from_keywords(cls, /, model: Any = None, **keywords: Any) -> Self:

@@ -1,7 +1,7 @@
 """A server's settings from their layers: flags over a model's own keys over the shared ones."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ebbtide.config.cluster import ClusterSettings
@@ -51,7 +51,9 @@ def merge_layers(flags: Layer, shared: Layer, entries: list[Layer]) -> ServeSett
     models = []
     for entry in entries:
         own = {name: item for name, item in entry.items() if name not in flags}
-        models.append(EngineSettings.from_checked(_override(common, own)))
+        settings = EngineSettings.from_checked(_override(common, own))
+        for_all = common.values.keys() - own.keys() if len(entries) > 1 else ()
+        models.append(replace(settings, shared=frozenset(for_all)))
     by_name(models)  # refuses a name that is used twice
     server = common.build(ServerSettings)
     server.notice_unused()

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Self
 
 from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.base_loader import Loader
 from ebbtide.engine.disk_cache.clearing import awaiting_deletion
 from ebbtide.engine.hosting import housekeeping
 from ebbtide.engine.hosting.background import (
@@ -31,7 +32,7 @@ from ebbtide.engine.hosting.hosted_model import (
 )
 from ebbtide.engine.hosting.reloading import Reloader
 from ebbtide.engine.hosting.sleep import Sleep, check_sleep, parts_to_wake
-from ebbtide.engine.loader import ModelLoader, check_split, open_backend
+from ebbtide.engine.loader import check_split, loader_for, open_backend
 from ebbtide.engine.messages import FileCheck, ResolvedModel
 from ebbtide.engine.resolution import Resolution, fit, resolve
 from ebbtide.memory.plan import MemoryPlan
@@ -40,7 +41,7 @@ from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.metrics.profiling import Profiler, trace_folder
 from ebbtide.models.build import fetch_model
 from ebbtide.platform.system import HostLimits, resident_bytes
-from ebbtide.request import AdapterRef, EngineRequest, StepOutputs, Vocabulary
+from ebbtide.request import AdapterRef, AnyRequest, StepOutputs, Vocabulary
 from ebbtide.types.errors import EngineDeadError, InvalidRequestError, ModelLoadError, SettingsError
 from ebbtide.types.sizes import MIB
 from ebbtide.types.step import StepInterrupted
@@ -75,7 +76,7 @@ class EngineCore:
         self._interactive = serving if interactive is None else interactive
         self._closed = False
         self._models: dict[str, HostedModel] = {}
-        self._loaders: dict[str, ModelLoader] = {}  # by model
+        self._loaders: dict[str, Loader] = {}  # by model
         self._follows_files = True
         models = self._models.values()
         self._backend = backend = open_backend(settings, owns_process=serving)
@@ -200,12 +201,13 @@ class EngineCore:
 
         return self._loads.start(removing())
 
-    def add(self, name: str, request: EngineRequest) -> None:
+    def add(self, name: str, request: AnyRequest) -> None:
         if refusal := self._model(name).text_refusal:
             raise EngineDeadError(refusal)
+        self._model(name).check_kind(request)
         self._sleep.add(self._model(name), request)
 
-    def add_unless_asleep(self, name: str, requests: Sequence[EngineRequest]) -> None:
+    def add_unless_asleep(self, name: str, requests: Sequence[AnyRequest]) -> None:
         """For a caller that blocks, and so could never wake the engine."""
         if self.is_sleeping:
             raise InvalidRequestError("This LLM is asleep. Call wake_up() first.")
@@ -362,7 +364,7 @@ class EngineCore:
         for name in models.keys() & self._models.keys():
             raise SettingsError(f"a model named {name!r} is served already. Choose another name.")
         loaders = yield from aside(
-            lambda: [ModelLoader(self._backend, name, *models[name]).sized() for name in models]
+            lambda: [loader_for(self._backend, name, *models[name]).sized() for name in models]
         )
         with ExitStack() as undo:
             undo.callback(self.budget.adopt, self.plan)
@@ -379,7 +381,7 @@ class EngineCore:
         gc.freeze()
         return {model.name: model.resolved for model in added}
 
-    def _add(self, loaders: Sequence[ModelLoader]) -> None:
+    def _add(self, loaders: Sequence[Loader]) -> None:
         host = self.budget.host.memory()
         resolution = resolve(loaders, self.plan, host, interactive=self._interactive)
         while not self._try_to_add(loaders, resolution):
@@ -416,7 +418,7 @@ class EngineCore:
             dispatcher.add(new, request)
         return new
 
-    def _try_to_add(self, loaders: Sequence[ModelLoader], resolution: Resolution) -> bool:
+    def _try_to_add(self, loaders: Sequence[Loader], resolution: Resolution) -> bool:
         """Returns False if they must be planned again, now that their sizes have been measured."""
         with ExitStack() as undo:
             undo.callback(self.budget.adopt, self.plan)

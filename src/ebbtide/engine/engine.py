@@ -10,7 +10,7 @@ from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram, PromptProgress
 from ebbtide.metrics.profiling import Profiler
 from ebbtide.ops import ModelRunner
-from ebbtide.request import EngineRequest, ModelLimits, StepOutputs, Vocabulary
+from ebbtide.request import AnyRequest, EngineRequest, ModelLimits, StepOutputs, Vocabulary
 from ebbtide.scheduler.adapters import AdapterSource
 from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.budget.step_times import StepTimes
@@ -108,7 +108,8 @@ class Engine:
         if self._draft_runner is not None:
             self._draft_runner.set_known_tokens(vocabulary.known[: self.limits.vocab_size])
 
-    def add(self, request: EngineRequest) -> None:
+    def add(self, request: AnyRequest) -> None:
+        assert isinstance(request, EngineRequest)
         self._scheduler.add(request)
 
     def abort(self, request_id: int, error: str | None = None) -> None:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ebbtide.backends.device import Device
-from ebbtide.backends.interface import Backend, Hardware, StepShape
+from ebbtide.backends.interface import Backend, StepShape
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.model import ModelSettings
-from ebbtide.config.parsing.checking import notice
+from ebbtide.config.parsing.checking import flag_of, notice
+from ebbtide.config.presets import Costs, Room, preset_choices
+from ebbtide.engine.base_loader import Loader
 from ebbtide.engine.disk_cache.attaching import attach_disk
 from ebbtide.engine.disk_cache.key import KvOrigin
 from ebbtide.engine.drafting import DraftLoader, mtp_drafter
@@ -31,11 +35,13 @@ from ebbtide.memory.disk_store import disk_store_bytes
 from ebbtide.memory.fitting import Candidate, Sizer
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
-from ebbtide.memory.plan import tokenizer_bytes
+from ebbtide.memory.plan import MemoryPlan, tokenizer_bytes
 from ebbtide.models.build import outline_model
 from ebbtide.models.lora import LoraFitter
+from ebbtide.models.pooling.registry import is_pooling
 from ebbtide.models.speculation import build_for_drafts
 from ebbtide.ops import ModelRunner
+from ebbtide.ops.trace import count_weights
 from ebbtide.platform.thread_layout import Role
 from ebbtide.request import MAX_BEAM_CANDIDATES, AdapterRef, ModelLimits
 from ebbtide.scheduler.budget.step_times import StepTimes
@@ -45,11 +51,11 @@ from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB
-from ebbtide.weights.dtype import choose_dtype
-from ebbtide.weights.files import ModelFiles, locate_again, stamps_of_tokenizer
-from ebbtide.weights.watch import FileWatch, have_same_content
+from ebbtide.weights.content import Stamps
+from ebbtide.weights.files import ModelFiles, locate_again
 
-_TOKENIZER_KEYS = ("model_type", "tokenizer_class")  # of config.json; they can choose its class
+logger = logging.getLogger(__name__)
+
 _TURNED_OFF = "--language-model-only or --limit-mm-per-prompt has turned its images off"
 
 
@@ -76,19 +82,22 @@ def check_split(settings: EngineSettings, files: ModelFiles) -> None:
     from ebbtide.distributed.sharding import check_shardable
 
     size = settings.parallel.tensor_parallel_size
-    check_shardable(files.name, outline_model(files, settings.model), size)
+    if not is_pooling(files, settings.model):  # which is not split
+        check_shardable(files.name, outline_model(files, settings.model), size)
 
 
-def _auto_dtype(hardware: Hardware, files: ModelFiles, settings: ModelSettings) -> Choice:
-    choice = choose_dtype(files, settings)
-    is_at_risk = choice.value == "float16" and hardware.rounds_activations
-    if is_at_risk and not outline_model(files, settings).fits_float16:
-        return derived("bfloat16", "this architecture's activations can overflow float16")
-    return choice
+def loader_for(
+    backend: Backend[Any], name: str, settings: EngineSettings, files: ModelFiles
+) -> Loader:
+    if not is_pooling(files, settings.model):
+        return ModelLoader(backend, name, settings, files)
+    from ebbtide.engine.pooling.loader import PoolingLoader
+
+    return PoolingLoader(backend, name, settings, files)
 
 
-class ModelLoader:
-    """A model that has been checked, and can be sized without reading a weight."""
+class ModelLoader(Loader):
+    """Of a model that generates."""
 
     def __init__(
         self,
@@ -107,27 +116,21 @@ class ModelLoader:
             )
         if size > 1:
             check_split(settings, files)
-        self.backend = backend
-        self.name = name
-        self._files = files
+        super().__init__(backend, name, settings, files)
         self._draft_files = draft_files
-        self._given_settings = settings
-        self._tokenizer_stamps = stamps_of_tokenizer(files, settings.text.tokenizer)
         self._named_adapters: tuple[AdapterRef, ...] | None = None  # until it is first built
         self._adapter_room: int | None = None
-        self.choices: dict[str, Choice] = {}
-        defaults = backend.hardware.defaults(settings)
-        if settings.model.dtype == "auto":
-            defaults["dtype"] = _auto_dtype(backend.hardware, files, settings.model)
+        if settings.model.pooler_config:
+            settings.notice("pooler_config", f"{name} generates text, unless --runner is pooling")
+        defaults = self._defaults(settings)
         chosen = with_values(settings, values_of(defaults))
         self.model, self.speculation = build_for_drafts(files, chosen)
         self.choose(defaults)
         settings.multimodal.notice_unused(has_images=self.tower is not None)
 
     def choose(self, choices: Mapping[str, Choice]) -> None:
-        """The model is sized and built with these from here on."""
-        self.choices = {**self.choices, **choices}
-        self.settings = settings = with_values(self._given_settings, values_of(self.choices))
+        super().choose(choices)
+        settings = self.settings
         self._runners: dict[int, ModelRunner] = {}  # by token budget
         self.tower: Tower | None = None
         if self.model.vision is not None and settings.multimodal.takes_images:
@@ -139,14 +142,28 @@ class ModelLoader:
                 self.backend.local, speculation, settings, files, vocab_size, self._draft_files
             )
 
+    def apply_preset(self, plan: MemoryPlan) -> None:
+        """A preset must not cost a model any of its context, or stop it from fitting."""
+        settings, needs = self.settings, self.size(self.candidate.context)
+        alone = replace(plan, models=(needs,), serving=True)
+        room = Room(needs.tokens_in(max(alone.kv_bytes, 0)), 1 + max(alone.step_growth(needs), 0))
+        if self.tower is not None:
+            room = replace(room, least_tokens=self.tower.whole_tile_tokens)
+        weight_bytes = needs.weights - needs.draft_weights
+        machine = self.backend.hardware.machine(self.model.has_float16)
+        costs = Costs.of(machine, weight_bytes, *count_weights(self.model.ops))
+        choices = preset_choices(settings, needs.context, costs, room)
+        listed = ", ".join(f"{flag_of(name)}={choice.value}" for name, choice in choices.items())
+        outcome = listed or "nothing, since the settings that it would choose are given"
+        logger.info("For %s, the %s preset sets %s", needs.name, settings.scheduler.preset, outcome)
+        self.choose(choices)
+
     def sized(self) -> ModelLoader:
-        """Does the slow part of planning ahead of time: laying out the weights and the step."""
         if self.settings.scheduler.enable_chunked_prefill:  # otherwise that follows the context
             self.size(self.candidate.context)
         return self
 
     def renewed(self) -> ModelLoader:
-        """The same model, made of what its files hold now."""
         settings = self._given_settings
         files = locate_again(self._files, settings.model, with_weights=True)
         draft_files = None if self._draft is None else self._draft.files
@@ -154,22 +171,15 @@ class ModelLoader:
         loader._named_adapters = self._named_adapters
         return loader
 
-    def reads_text_like(self, earlier: ModelLoader) -> bool:
-        """Whether its tokenizer, templates, end tokens and sampling defaults are the same."""
-        own, other = self._files, earlier._files
-        return (
-            own.end_token_ids == other.end_token_ids
-            and own.sampling_defaults == other.sampling_defaults
-            and all(own.config.get(key) == other.config.get(key) for key in _TOKENIZER_KEYS)
-            and have_same_content(earlier._tokenizer_stamps, self._tokenizer_stamps)
-        )
+    def _fits_float16(self) -> bool:
+        return outline_model(self._files, self._given_settings.model).fits_float16
 
-    def _watch_files(self) -> FileWatch:
-        stamps, weights = self._files.stamps | self._tokenizer_stamps, self._files.weight_files
-        if self._draft is not None:
-            stamps = self._draft.files.stamps | stamps
-            weights += self._draft.files.weight_files
-        return FileWatch(stamps, weights)
+    def _stamps(self) -> Stamps:
+        return ({} if self._draft is None else self._draft.files.stamps) | super()._stamps()
+
+    def _weight_files(self) -> tuple[Path, ...]:
+        of_draft = () if self._draft is None else self._draft.files.weight_files
+        return super()._weight_files() + of_draft
 
     @property
     def candidate(self) -> Candidate:

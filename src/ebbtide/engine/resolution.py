@@ -5,26 +5,20 @@ An engine resolves the models that it loads, and tells its client. `dry_run` doe
 weights, for `ebbtide plan`, `ebbtide config` and whoever must know before an engine starts.
 """
 
-import logging
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import NamedTuple
 
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings, by_name
-from ebbtide.config.parsing.checking import flag_of
-from ebbtide.config.presets import Costs, Room, preset_choices
 from ebbtide.config.scheduler import DEFAULT_STEP_SECONDS
-from ebbtide.engine.loader import ModelLoader, open_backend
+from ebbtide.engine.base_loader import Loader
+from ebbtide.engine.loader import loader_for, open_backend
 from ebbtide.memory.fitting import fit_models
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import MemoryPlan
-from ebbtide.ops.trace import count_weights
 from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.weights.files import locate_model
-
-logger = logging.getLogger(__name__)
 
 
 class Resolution(NamedTuple):
@@ -34,7 +28,7 @@ class Resolution(NamedTuple):
 
 
 def resolve(
-    loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory, *, interactive: bool
+    loaders: Sequence[Loader], plan: MemoryPlan, host: HostMemory, *, interactive: bool
 ) -> Resolution:
     """For models that are to join `plan`. Raises SettingsError if they do not fit.
 
@@ -42,12 +36,12 @@ def resolve(
     """
     for loader in loaders:
         if loader.settings.scheduler.preset is not None:
-            _apply_preset(loader, plan)
+            loader.apply_preset(plan)
     return fit(loaders, plan, host, interactive=interactive)
 
 
 def fit(
-    loaders: Sequence[ModelLoader], plan: MemoryPlan, host: HostMemory, *, interactive: bool
+    loaders: Sequence[Loader], plan: MemoryPlan, host: HostMemory, *, interactive: bool
 ) -> Resolution:
     """The last part of `resolve`. It is done again when a trial run has changed the sizes."""
     num_present = len(plan.models)
@@ -68,7 +62,7 @@ def dry_run(models: Sequence[EngineSettings]) -> Resolution:
     host = HostLimits().memory()
     with closing(open_backend(models[0], only_plans=True)) as backend:
         loaders = [
-            ModelLoader(backend, name, settings, locate_model(settings.model, with_weights=False))
+            loader_for(backend, name, settings, locate_model(settings.model, with_weights=False))
             for name, settings in by_name(models).items()
         ]
         plan = backend.hardware.memory_plan(models[0].budget, host, serving=True)
@@ -94,24 +88,7 @@ def _step_time(settings: EngineSettings, interactive: bool) -> dict[str, Choice]
     return {"target_step_seconds": choice}
 
 
-def _apply_preset(loader: ModelLoader, plan: MemoryPlan) -> None:
-    """A preset must not cost a model any of its context, or stop it from fitting."""
-    settings, needs = loader.settings, loader.size(loader.candidate.context)
-    alone = replace(plan, models=(needs,), serving=True)
-    room = Room(needs.tokens_in(max(alone.kv_bytes, 0)), 1 + max(alone.step_growth(needs), 0))
-    if loader.tower is not None:
-        room = replace(room, least_tokens=loader.tower.whole_tile_tokens)
-    weight_bytes = needs.weights - needs.draft_weights
-    machine = loader.backend.hardware.machine(loader.model.has_float16)
-    costs = Costs.of(machine, weight_bytes, *count_weights(loader.model.ops))
-    choices = preset_choices(settings, needs.context, costs, room)
-    listed = ", ".join(f"{flag_of(name)}={choice.value}" for name, choice in choices.items())
-    outcome = listed or "nothing, since the settings that it would choose are given"
-    logger.info("For %s, the %s preset sets %s", needs.name, settings.scheduler.preset, outcome)
-    loader.choose(choices)
-
-
-def _follow_plan(loader: ModelLoader, needs: ModelNeeds) -> dict[str, Choice]:
+def _follow_plan(loader: Loader, needs: ModelNeeds) -> dict[str, Choice]:
     """For the settings whose default is a rule, and that no backend decides."""
     settings, whole_context = loader.settings, loader.candidate.context
     chosen = {}

@@ -328,6 +328,11 @@ class BlockManager:
         """Forgets the prefixes in memory. Open and swapped sequences go on, but add no more."""
         self._native.drop_cached()
 
+    @property
+    def outlives_process(self) -> bool:
+        """Whether it keeps prefixes in a folder."""
+        return self.disk is not None and self.disk.store.folder is not None
+
     def flush(self, seconds: float) -> bool:
         """Waits at most that long for the disk tier's writes and deletions. Returns if they end."""
         return self.disk is None or self.disk.store.flush(seconds)

@@ -116,16 +116,18 @@ def _fit(others: MemoryPlan, candidate: Candidate) -> ModelNeeds:
 
 def _room(others: MemoryPlan, model: ModelNeeds) -> int:
     plan = replace(others, models=(*others.models, model))
-    if plan.elastic or model.max_blocks:
+    if plan.elastic or model.max_blocks or not model.specs:
         return plan.kv_bytes_alone(model)
     # Static caches of no set size divide what is left. Requests cannot borrow from them.
     left = plan.kv_bytes - sum(each.least_kv_bytes for each in plan.models if each.max_blocks)
+    left -= sum(each.longest_pass for each in plan.models)
     if plan.serving:
         left -= min(plan.kv_bytes // 8, GIB)
     # Nor can images. They get up to half of what one sequence of each model leaves.
-    spare = left - sum(each.sequence_bytes for each in plan.models if not each.max_blocks)
+    unsized = [each for each in plan.models if each.specs and not each.max_blocks]
+    spare = left - sum(each.sequence_bytes for each in unsized)
     left -= min(max(each.image_bytes for each in plan.models), max(spare, 0) // 2)
-    return left // sum(not each.max_blocks for each in plan.models)
+    return left // len(unsized)
 
 
 def _fits(others: MemoryPlan, model: ModelNeeds, spare: float = 0.0) -> bool:
@@ -161,6 +163,8 @@ def _refusal(others: MemoryPlan, candidate: Candidate, longest: int) -> str:
             f"{model.context:,}. {advice}"
         )
     kv_use = "the KV cache as set" if model.max_blocks else f"the KV of {model.context:,} tokens"
+    if not model.specs:
+        kv_use = f"an input of {model.context:,} tokens"
     rest = plan.limit - _room(others, model) - model.weights
     return (
         f"{model.name} does not fit in the memory limit of {format_bytes(plan.limit)}: its weights "

@@ -46,6 +46,8 @@ class ModelNeeds:
     draft_weights: int = 0  # a part of `weights`; a draft model's cache groups come last
     block_caps: tuple[int, ...] | None = None  # set by `only_groups`
     images: ImageNeeds | None = None
+    # A pooling model has no cache groups. This is what its largest pass borrows in their place.
+    longest_pass: int = 0
 
     @property
     def image_bytes(self) -> int:
@@ -58,8 +60,8 @@ class ModelNeeds:
 
     @cached_property
     def sequence_bytes(self) -> int:
-        """The pages of one sequence as long as the context."""
-        return self.bytes_for(self.peak_blocks(self.context))
+        """What one sequence as long as the context takes: its pages, or its pass."""
+        return self.bytes_for(self.peak_blocks(self.context)) + self.longest_pass
 
     @property
     def token_bytes(self) -> dict[int | None, int]:
@@ -148,6 +150,8 @@ class ModelNeeds:
 
     def concurrency(self, room: int) -> float:
         """How many sequences of the whole context fit in `room`."""
+        if not self.specs:
+            return float(room >= self.longest_pass)
         pairs = zip(self.blocks_in(room), self.peak_blocks(self.context), strict=True)
         return min(blocks / peak for blocks, peak in pairs)
 

@@ -22,6 +22,7 @@ _TOKENIZER_BYTES = 2 * MIB
 # Large vocabularies, such as Llama 3's, have over two merges an id, and small ones about one.
 _SMALL_TOKENIZER_BYTES_PER_ID = 240
 _LARGE_TOKENIZER_BYTES_PER_ID = 420
+_UNIGRAM_BYTES_PER_ID = 1200  # as XLM-R's, with its trie
 _MOST_IDS_OF_SMALL_TOKENIZER = 1 << 16
 _OVERRUN_STEP = 2 * MIB
 _REQUESTS_BEFORE_IMAGES = 128 * MIB  # what they may borrow in any case, if that is half of all
@@ -31,7 +32,9 @@ SHARE_FOR_STEPS = 1 / 8
 Row: TypeAlias = tuple[str, int, str]  # a label, bytes and a note
 
 
-def tokenizer_bytes(vocab_size: int) -> int:
+def tokenizer_bytes(vocab_size: int, is_unigram: bool = False) -> int:
+    if is_unigram:
+        return _TOKENIZER_BYTES + vocab_size * _UNIGRAM_BYTES_PER_ID
     is_small = vocab_size <= _MOST_IDS_OF_SMALL_TOKENIZER
     per_id = _SMALL_TOKENIZER_BYTES_PER_ID if is_small else _LARGE_TOKENIZER_BYTES_PER_ID
     return _TOKENIZER_BYTES + vocab_size * per_id
@@ -197,6 +200,9 @@ class MemoryPlan:
         for model in self.models:
             room = self.kv_room(model)
             whose = f" ({model.name})" if len(self.models) > 1 else ""
+            if not model.specs:
+                lines.append(f"Longest input: {model.context:,} tokens{whose}")
+                continue
             lines.append(f"KV cache size: {model.tokens_in(room):,} tokens{whose}")
             lines.append(
                 f"Maximum concurrency for {model.context:,} tokens per request: "
@@ -229,9 +235,15 @@ class MemoryPlan:
             uses = {"weights": model.weights - model.draft_weights}
             if model.draft_weights:
                 uses["draft weights"] = model.draft_weights
-            uses |= {**model.scratch, "sequence tables": model.tables}
+            uses |= model.scratch
+            if model.specs:
+                uses["sequence tables"] = model.tables
             notes = {"activations": f"{model.token_budget:,} tokens a step"}
-            if self.ranks.total > 1:
+            if model.longest_pass:
+                notes["activations"] += (
+                    f"; a larger one borrows up to {format_bytes(model.longest_pass)}"
+                )
+            if self.ranks.total > 1 and model.specs:
                 of_rank = uses["weights"] // model.layouts[0].num_ranks
                 notes["weights"] = f"{format_bytes(of_rank)} on each rank"
                 notes["draft weights"] = "on rank 0"
@@ -268,12 +280,15 @@ class MemoryPlan:
         return rows
 
     def _kv_row(self) -> Row:
-        capped = sum(model.least_kv_bytes for model in self.models)
+        cached = [model for model in self.models if model.specs]
+        if self.models and not cached:
+            return ("Free", max(self.kv_bytes, 0), "for requests, and for models that are added")
+        capped = sum(model.least_kv_bytes for model in cached)
         if not self.elastic:
             return ("KV cache", capped, "backed from the start")
         if self.takes_turns:
             least = min(self.kv_bytes_alone(model) for model in self.models)
             return ("KV cache", least, "with one model loaded; the models take turns")
-        if all(model.max_blocks for model in self.models):
+        if all(model.max_blocks for model in cached):
             return ("KV cache", min(capped, self.kv_bytes), "backed as it is used")
         return ("KV cache", self.kv_bytes, "backed as it is used")

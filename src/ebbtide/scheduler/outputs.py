@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from ebbtide.request import Finished, Scores, Started, StepOutputs
+from ebbtide.request import Finished, Pooled, Scores, Started, StepOutputs
 from ebbtide.types.arrays import Int32Array, Int64Array
 
 _NO_TOKENS = (np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32))
@@ -15,6 +15,7 @@ class OutputBuffer:
         self.started: list[Started] = []
         self.scores: list[Scores] = []
         self.finished: list[Finished] = []
+        self.pooled: list[Pooled] = []
         self.search_bytes: dict[int, int] = {}
         self._num_tokens = 0
         self._parts: list[tuple[Int64Array, Int32Array, Int32Array]] = []
@@ -42,8 +43,9 @@ class OutputBuffer:
             self.scores,
             self.finished,
             self.search_bytes,
+            self.pooled,
         )
         self.started, self.scores, self.finished, self._parts = [], [], [], []
-        self.search_bytes = {}
+        self.search_bytes, self.pooled = {}, []
         self._num_tokens = 0
         return outputs

@@ -82,7 +82,10 @@ def _add_post_processor(
     ids = {key.removesuffix("_token"): backend.token_to_id(text) for key, text in named.items()}
     if "cls_token" in default_tokens(name):
         doubled = default_tokens(name) != encoders.BERT_TOKENS
-        encoders.add_separators(backend, ids["cls"], ids["sep"], doubled)
+        first, separator = ids["cls"], ids["sep"]
+        assert first is not None  # named tokens have been added
+        assert separator is not None
+        encoders.add_separators(backend, first, separator, doubled)
     else:
         asked = [end for end in ("bos", "eos") if config.get(f"add_{end}_token")]
         add_ends(backend, {end: ids.get(end) for end in asked})

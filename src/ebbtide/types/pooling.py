@@ -14,6 +14,10 @@ PairFormat: TypeAlias = Literal["pair", "joined", "template"]
 TOKEN_TYPES = "token_types"  # among an encoder's inputs
 
 
+def is_by_token(task: PoolingTask) -> bool:
+    return task.startswith("token_")
+
+
 class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     """It is read from the checkpoint's configs, and needs no weights."""
 

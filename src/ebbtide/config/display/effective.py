@@ -113,7 +113,7 @@ def _row(group: Any, setting: Setting, place: str | None, choice: Choice | None)
     source: Source
     if choice is not None:
         value, source, reason = plain(choice.value), choice.source, choice.reason
-        if source == "preset":
+        if source == "preset" or choice.replaces:
             written = value
     elif place is None:
         source, reason = "default", setting.why or _first_sentence(setting.help)

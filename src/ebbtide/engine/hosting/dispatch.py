@@ -8,7 +8,7 @@ from ebbtide.engine.hosting.background import Lane, Task
 from ebbtide.engine.hosting.hosted_model import HostedModel
 from ebbtide.engine.hosting.kv_sharing import KvSharing
 from ebbtide.engine.hosting.residency import Residency
-from ebbtide.request import EngineRequest, StepOutputs
+from ebbtide.request import AnyRequest, StepOutputs
 from ebbtide.scheduler.budget.tokens import Neighbours
 from ebbtide.types.errors import WeightsReadError
 
@@ -40,7 +40,7 @@ class Dispatcher:
         # Outputs wait here, so that none is lost if a later model's step raises.
         self.outputs: list[StepOutputs] = []
 
-    def add(self, model: HostedModel, request: EngineRequest) -> None:
+    def add(self, model: HostedModel, request: AnyRequest) -> None:
         if not model.has_requests:
             now = model.waiting_since = time.monotonic()
             if not model.lingers(now):
@@ -124,7 +124,7 @@ class Dispatcher:
             model.compute_seconds += now - start
         if outputs.finished:
             model.waiting_since = now
-        if len(outputs.token_ids) or outputs.finished or outputs.started:
+        if len(outputs.token_ids) or outputs.finished or outputs.started or outputs.pooled:
             self._residency.note_progress(model, now)
         if outputs.has_updates:
             self.outputs.append(outputs)

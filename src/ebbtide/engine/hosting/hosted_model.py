@@ -4,18 +4,17 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from ebbtide.engine.engine import Engine
 from ebbtide.engine.hosting.adapters import AdapterCache
 from ebbtide.engine.hosting.background import Task, aside, run_now
 from ebbtide.engine.hosting.images import EncoderCache
+from ebbtide.engine.hosting.protocols import ModelEngine, RequestMemory, Weights
 from ebbtide.engine.messages import ResolvedModel
-from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageCounts
 from ebbtide.metrics.core import ModelStats
-from ebbtide.ops import ModelRunner
 from ebbtide.platform.system import trim_heap
-from ebbtide.request import EngineRequest, StepOutputs, Vocabulary
+from ebbtide.request import AnyRequest, PoolingRequest, StepOutputs, Vocabulary
+from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.sizes import format_bytes
 from ebbtide.weights.watch import FileWatch
 
@@ -33,13 +32,13 @@ class HostedModel:
         self,
         needs: ModelNeeds,
         resolved: ResolvedModel,
-        engine: Engine,
-        runners: Sequence[ModelRunner],
-        blocks: BlockManager,
+        engine: ModelEngine,
+        runners: Sequence[Weights],
+        blocks: RequestMemory,
         files: FileWatch,
         ledger: Ledger,
-        close_swap: Callable[[], None],
-        adapters: AdapterCache | None,
+        close_swap: Callable[[], None] = lambda: None,
+        adapters: AdapterCache | None = None,
         images: EncoderCache | None = None,
     ) -> None:
         self.name = needs.name
@@ -55,7 +54,7 @@ class HostedModel:
         self.text_version = 0
         self._front_end_version = 0  # the `text_version` that requests are made for
         self._vocabulary: Vocabulary | None = None
-        self._unstarted: dict[int, EngineRequest] = {}  # open requests with no output yet, by id
+        self._unstarted: dict[int, AnyRequest] = {}  # open requests with no output yet, by id
         self._runners = runners  # the model's, and its draft model's if it has one
         self._ledger = ledger
         self._close_swap = close_swap
@@ -95,7 +94,13 @@ class HostedModel:
             self.engine.set_vocabulary(vocabulary)
             self._vocabulary, self._front_end_version = vocabulary, text_version
 
-    def add(self, request: EngineRequest) -> None:
+    def check_kind(self, request: AnyRequest) -> None:
+        pools = self.resolved.limits.pooling is not None
+        if isinstance(request, PoolingRequest) != pools:
+            kind = "embeds or classifies, and makes no text" if pools else "only generates text"
+            raise InvalidRequestError(f"{self.name} {kind}.", "model")
+
+    def add(self, request: AnyRequest) -> None:
         self.engine.add(request)
         self._unstarted[request.request_id] = request
 
@@ -108,7 +113,7 @@ class HostedModel:
                 self._unstarted.pop(end.request_id, None)
         return outputs
 
-    def succeed(self, old: "HostedModel", same_text: bool) -> list[EngineRequest]:
+    def succeed(self, old: "HostedModel", same_text: bool) -> list[AnyRequest]:
         """Takes the place of a model whose files have changed, and whose aborts have been taken.
 
         Returns the requests that it can answer as well, which have left the old one silently.
@@ -143,7 +148,7 @@ class HostedModel:
         if not self.loaded:
             return self._ledger.charges.get(self._account, 0)  # while weights come or go
         if not self.is_tidy:
-            return self.charged_bytes
+            return self.charged_bytes + self._pass_bytes
         adapters = self.adapters.resident_bytes if self.adapters else 0
         return self.needs.weights + adapters + self._image_bytes
 
@@ -152,6 +157,11 @@ class HostedModel:
         """What unloading it would give back, besides its KV."""
         borrowed = self.adapters.borrowed_bytes if self.adapters else 0
         return self.needs.loaded_bytes * self.loaded + borrowed + self._image_bytes
+
+    @property
+    def _pass_bytes(self) -> int:
+        """What running requests hold outside any page."""
+        return 0 if self.blocks.pools else self.blocks.live_bytes
 
     @property
     def _image_bytes(self) -> int:
@@ -234,15 +244,14 @@ class HostedModel:
     def close(self, flush_seconds: float = 0.0) -> None:
         self.forget_files()
         self.unload()
-        is_kept = self.blocks.disk is not None and self.blocks.disk.store.folder is not None
-        self.drop_kv(flush_seconds if is_kept else 0.0)
+        self.drop_kv(flush_seconds if self.blocks.outlives_process else 0.0)
         self._close_swap()
 
     def stats(self, kv_room: int) -> ModelStats:
         needs = self.needs
         memory = {
             "weights": needs.weights,
-            "scratch": sum(needs.scratch.values()),
+            "scratch": sum(needs.scratch.values()) + self._pass_bytes,
             "tables": needs.tables,
         }
         if self.adapters is not None:
@@ -267,7 +276,7 @@ class HostedModel:
             memory=memory if self.loaded else dict.fromkeys(memory, 0),
             kv_pages=kv_pages,
             block_size=self.blocks.block_size,
-            num_blocks=max(needs.blocks_in(kv_room)),
+            num_blocks=max(needs.blocks_in(kv_room), default=0),
             failure=self.failure or self.text_refusal,
             text_version=self.text_version,
             adapters=self.adapters.stats() if self.adapters else None,

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from ebbtide.engine.hosting.background import Task
 from ebbtide.engine.hosting.dispatch import Dispatcher
 from ebbtide.engine.hosting.hosted_model import FLUSH_SECONDS, HostedModel
-from ebbtide.request import EngineRequest
+from ebbtide.request import AnyRequest
 from ebbtide.types.errors import InvalidRequestError, ModelLoadError, SettingsError
 
 logger = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ class Sleep:
         self._models = models
         self._load_if_it_fits = load_if_it_fits
         self._settled: Future[None] = Future()
-        self._held: dict[int, tuple[HostedModel, EngineRequest]] = {}
+        self._held: dict[int, tuple[HostedModel, AnyRequest]] = {}
 
-    def add(self, model: HostedModel, request: EngineRequest) -> None:
+    def add(self, model: HostedModel, request: AnyRequest) -> None:
         """Passes the request on, or holds it if it would put off a sleep."""
         if self.coming_level is None:
             self._dispatcher.add(model, request)

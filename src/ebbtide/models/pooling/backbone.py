@@ -51,6 +51,11 @@ class Backbone:
     embedding_scale: float = 1.0
     block_scale: float = 1.0
 
+    @property
+    def fits_float16(self) -> bool:
+        """As `Model.fits_float16`."""
+        return not any(layer.attention_norms.on_output for layer in self.layers)
+
     def tensors_in(self, checkpoint: Checkpoint) -> Tensors:
         whole = Tensors(checkpoint)
         if whole.is_gguf:

@@ -27,7 +27,7 @@ def is_causal(stated: dict[str, Any]) -> bool:
         return True
     stated.pop("use_bidirectional_attention", None)
     stated.pop("is_causal", None)
-    if is_whole_number(window := stated.get("sliding_window")):
+    if is_whole_number(window := stated.get("sliding_window", "")):
         stated["sliding_window"] = (window // 2 if is_halved else window) + 1
     return False
 

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from ebbtide.models.tensors import Name, Tensors
 from ebbtide.ops.encoder import POSITIONS, Activate, AddTableRows, EncoderAttention, RelativeBias
 from ebbtide.ops.trace import MatMul, Op
-from ebbtide.ops.weights import Activation, Linear, Rope
+from ebbtide.ops.weights import Activation, Linear, Role, Rope
 from ebbtide.types.pooling import TOKEN_TYPES
 
 HeadActivation: TypeAlias = Activation | Literal["tanh", "sigmoid"]
@@ -38,7 +38,7 @@ class SelfAttention:
             rope=self.rope,
             relative_bias=self.relative_bias,
         )
-        role = "attention_output"
+        role: Role = "attention_output"
         output = tensors.linear([self.output], [x.width], width, role, has_bias=self.has_bias)
         return MatMul(attended, output)
 

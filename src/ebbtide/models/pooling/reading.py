@@ -61,9 +61,9 @@ def config_of_gguf(model: GgufModel, settings: ModelSettings) -> dict[str, Any]:
     elif isinstance(entry, decoders.Entry) and not causal:
         stated["is_causal"] = False
     if (head := model.tensors.get("cls.output.weight")) is not None:
-        stated["num_labels"] = (1, *head.shape)[-2]
-        if keys.get(_GGUF_LABELS) is not None and stated["num_labels"] <= MAX_LABELS:
-            labels = model.array(keys.prefix + _GGUF_LABELS, True, stated["num_labels"])
+        stated["num_labels"] = num_labels = (1, *head.shape)[-2]
+        if keys.get(_GGUF_LABELS) is not None and num_labels <= MAX_LABELS:
+            labels = model.array(keys.prefix + _GGUF_LABELS, True, num_labels)
             stated["id2label"] = dict(enumerate(labels.strings()))
     for key in (_GGUF_LABELS, *_GGUF_SIZES):
         keys.get(key)

@@ -9,6 +9,7 @@ import msgspec
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.pooling import PoolerConfig, read_pooler_config
 from ebbtide.models.config import MAX_WIDTH
+from ebbtide.models.decoder import Stage
 from ebbtide.models.gguf_config import GgufKeys
 from ebbtide.models.layers.rope import MAX_CONTEXT
 from ebbtide.models.pooling import classifier
@@ -188,7 +189,7 @@ class SpecReader:
     def _classification(self, task: PoolingTask) -> Head:
         head = self._backbone.sequence_head if task == "classify" else self._backbone.token_head
         labels = classifier.read_labels(self._config)
-        stages = [*head.stages, Dense(head.output, len(labels), has_bias=head.has_bias)]
+        stages: list[Stage] = [*head.stages, Dense(head.output, len(labels), has_bias=head.has_bias)]
 
         def trace(x: Op, _: Tensors, tensors_of: TensorsOf) -> dict[PoolingTask, Op]:
             if task == "classify":

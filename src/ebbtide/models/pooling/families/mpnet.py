@@ -29,7 +29,8 @@ def _buckets() -> Int32Array:
     # Each bucket is sqrt(2) times as far as the one before, and whole numbers round nothing.
     squared_starts = exact**2 << np.arange(half - exact)
     far = exact - 1 + np.searchsorted(squared_starts, distances**2, side="right")
-    return (half * (offsets > 0) + np.where(distances < exact, distances, far)).astype(np.int32)
+    buckets = half * (offsets > 0) + np.where(distances < exact, distances, far)
+    return np.array(buckets, np.int32)
 
 
 def read(config: Config) -> Backbone:
