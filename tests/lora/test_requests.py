@@ -19,7 +19,6 @@ from ebbtide import (
 )
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
-from ebbtide.engine.resolution import dry_run
 from ebbtide.lora.locate import refer_to
 from ebbtide.lora.request import LoRARequest
 from ebbtide.scheduler.waiting import PATIENCE
@@ -213,12 +212,6 @@ def test_idle_adapters_make_way_for_a_long_sequence_and_go_with_time(host, tmp_p
     assert host.step().adapters.num_loaded == 1  # it could not be read again
     host.core.sleep()
     assert not any("adapters" in account for account in host.core.budget.ledger.charges)
-
-
-def test_a_gpu_refuses_adapters_by_name(tiny_llama):
-    on_gpu = {"device": "cuda", "memory_limit": "8GiB", "enable_lora": True}
-    with pytest.raises(SettingsError, match="--enable-lora is not supported on a GPU"):
-        dry_run([EngineSettings.from_keywords(tiny_llama, **on_gpu)])
 
 
 def test_lora_modules_are_read_in_both_of_vllms_forms():

@@ -200,11 +200,9 @@ class Backend(ABC, Generic[OwnRunner]):
         checkpoint, such as a vision tower. An encoder is never split: ask `local` for it."""
         raise SettingsError("This device cannot run encoders. Use --device cpu.")
 
+    @abstractmethod
     def adapter_store(self, runner: OwnRunner) -> AdapterStore:
-        raise SettingsError(
-            "--enable-lora is not supported on a GPU. Merge the adapter into its model, or use "
-            "--device cpu."
-        )
+        """For a runner whose settings enable LoRA."""
 
     @abstractmethod
     def footprint(self, runner: OwnRunner, context: int, host_tables: int) -> Footprint:

@@ -246,8 +246,6 @@ class TestThePlan:
         )
         names = ("dtype", "enforce_eager", "max_seq_len_to_capture")
         assert [[each[name] for name in names] for each in seen] == [[torch.float16, True, 77]] * 2
-        with pytest.raises(SettingsError, match="--quantization int8 is not supported on a GPU"):
-            hosting(quantization="int8")
 
     def test_the_prefix_cache_has_no_disk_tier(self, hosting, tmp_path, caplog):
         driver = hosting(prefix_cache_disk_space=2)

@@ -2,6 +2,7 @@
 
 import torch
 
+from ebbtide.backends.cuda.adapter_store import CudaAdapterStore
 from ebbtide.backends.cuda.block_store import CudaBlockStore
 from ebbtide.backends.cuda.device import ESTIMATED_RUNTIME_BYTES, OpenGpu
 from ebbtide.backends.cuda.discovery import Gpu
@@ -75,6 +76,10 @@ class CudaBackend(Backend[ManagedRunner]):
                 "of its architecture can overflow float16. Leave it out, for bfloat16."
             )
         return ManagedRunner(runner, model.cache_specs, settings)
+
+    def adapter_store(self, runner: ManagedRunner) -> CudaAdapterStore:
+        assert runner.inner.adapters is not None
+        return CudaAdapterStore(runner.inner.adapters, self._device if self._is_here else None)
 
     def footprint(self, runner: ManagedRunner, context: int, host_tables: int) -> Footprint:
         inner = runner.inner

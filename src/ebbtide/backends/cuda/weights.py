@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda.kernels.lora import Adapted
+from ebbtide.backends.cuda.kernels import lora
 from ebbtide.backends.cuda.kernels.products import SPLIT_BYTES, Segment
 from ebbtide.backends.cuda.kernels.weight_tiles import Format, Stored
 from ebbtide.backends.cuda.linear.adapters import Adapters
@@ -80,7 +80,7 @@ class Weights:
 
     def adapted(
         self, extras: Mapping[ExtraInput, torch.Tensor], op: Op, weight: Linear
-    ) -> Adapted | None:
+    ) -> lora.Adapted | None:
         """The adapters of the op's rows, in a step with those inputs."""
         return None if self.adapters is None else self.adapters.of(extras, op, weight)
 
@@ -127,7 +127,7 @@ class WeightPlan:
                     rows = width + num_places * any(each.format.is_gathered for each in segments)
                     widened = min(width * num_places, WIDENED_WEIGHTS)
                     most = max(most, (widened + max_rows * rows) * self._dtype.itemsize)
-        return most
+        return most + (0 if self._adapters is None else lora.SCRATCH_BYTES)
 
     def load(self, device: torch.device) -> Weights:
         memory = torch.zeros(self.num_bytes, dtype=torch.uint8, device=device)
@@ -205,7 +205,7 @@ class WeightPlan:
     def _place_rows(self, kept: Format, num_rows: int) -> dict[str, _Place]:
         if kept.codes == "float":
             return {"codes": self._place((num_rows, kept.num_places), self._dtype)}
-        per_word, word = (8, torch.int32) if kept.bits == 4 else (1, torch.uint8)
+        per_word, word = (8, torch.int32) if kept.bits == 4 else (1, torch.int8)
         places = {
             "codes": self._place((num_rows, kept.num_places // per_word), word),
             "factors": self._place((num_rows,), torch.float32),

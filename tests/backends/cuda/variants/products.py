@@ -17,7 +17,7 @@ def stored_as(kept, dtype, num_rows=OUTPUTS):
         return Stored(kept, zeros(dtype, num_rows, WIDTH))
     return Stored(
         kept,
-        zeros(INT32 if kept.bits == 4 else torch.uint8, num_rows, 16),
+        zeros(INT32 if kept.bits == 4 else torch.int8, num_rows, 16),
         zeros(FP32, num_rows),
         zeros(kept.scale_type, 16) if kept.group_size else None,
         zeros(FP16, 16) if kept.shift else None,

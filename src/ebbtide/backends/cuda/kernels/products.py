@@ -188,7 +188,8 @@ def _multiply(
     if factors is not None:
         total *= tl.load(factors + stored, is_output, 0.0)[:, None]
     if bias is not None:
-        total += tl.load(bias + stored, is_output & (split == 0), 0.0).to(tl.float32)[:, None]
+        is_added = output < tl.where(split == 0, num_outputs, 0)
+        total += tl.load(bias + stored, is_added, 0.0).to(tl.float32)[:, None]
     at = sums + (split * num_rows + row).to(tl.int64)[None, :] * width + first_output
     inside = is_output[:, None] & is_row[None, :]
     tl.store(at + output[:, None], total.to(sums.dtype.element_ty), inside)

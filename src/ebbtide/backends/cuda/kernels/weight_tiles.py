@@ -25,9 +25,9 @@ SCALE_BYTE_BIAS = 31
 
 _TILE_ROWS, _TILE_PLACES = 16, 128
 _BLOCK = tl.constexpr(BLOCK)
-# Eight levels to an integer, a signed byte each.
+# Eight levels to an integer, a byte each, as int8's codes.
 _IQ4_LOW, _IQ4_HIGH = (
-    tl.constexpr(int.from_bytes(bytes(level % 256 for level in half), "little", signed=True))
+    tl.constexpr(int.from_bytes(bytes(level + 128 for level in half), "little", signed=True))
     for half in (IQ4_LEVELS[:8], IQ4_LEVELS[8:])
 )
 _SCALE_BYTE_BITS = tl.constexpr(127 + 126 - SCALE_BYTE_BIAS << 23)
@@ -61,7 +61,7 @@ class Stored(NamedTuple):
     """Rows in one format: some of a matrix's outputs, or those of each expert in turn."""
 
     format: Format
-    codes: torch.Tensor  # [rows, places] floats or bytes, or [rows, places / 8] int32
+    codes: torch.Tensor  # [rows, places] floats or int8, or [rows, places / 8] int32
     factors: torch.Tensor | None = None  # [rows] float32
     scales: torch.Tensor | None = None  # [groups, rows]
     shifts: torch.Tensor | None = None  # [groups, rows] float16
@@ -83,43 +83,59 @@ class Stored(NamedTuple):
 
 
 @triton.jit
-def _load_codes(
-    codes, row, is_row, first_block, num_blocks, CODES: tl.constexpr, PLACES: tl.constexpr
-):
-    """[rows, PLACES] int32, with each code in the top bits and anything below them."""
+def _load_fields(
+    codes, row, is_row, first_block, num_blocks,
+    CODES: tl.constexpr, PLACES: tl.constexpr, LOW: tl.constexpr,
+):  # fmt: skip
+    """[rows, PLACES] int32, with each code from bit LOW on. Above a float's code is its sign."""
     ROWS: tl.constexpr = row.shape[0]
     if CODES == "int8" or CODES == "e4m3" or CODES == "e5m2":
         place = tl.arange(0, PLACES)[None, :]
         inside = is_row[:, None] & (first_block + place // _BLOCK < num_blocks)
         at = codes + (row[:, None] * num_blocks + first_block) * _BLOCK + place
-        tops = tl.load(at, inside, 0).to(tl.int32) << 24
+        fields = tl.load(at, inside, 0).to(tl.int32) << LOW
     else:
         word = tl.arange(0, PLACES // 8)[None, :]
         inside = is_row[:, None] & (first_block + word // 8 < num_blocks)
         words = tl.load(codes + (row[:, None] * num_blocks + first_block) * 8 + word, inside, 0)
         words = tl.reshape(words, [ROWS, PLACES // _BLOCK, 1, 8])
-        tops = words << (28 - 4 * tl.arange(0, 8))[None, None, :, None]
-        tops = tl.reshape(tops, [ROWS, PLACES])
-    return tops
+        own = 4 * tl.arange(0, 8)[None, None, :, None]
+        if CODES == "e2m1":
+            fields = words << (28 - own) >> (28 - LOW)
+        else:  # one of these shifts is by 0, which the compiler knows for each register
+            fields = words << tl.maximum(LOW - own, 0) >> tl.maximum(own - LOW, 0)
+        fields = tl.reshape(fields, [ROWS, PLACES])
+    return fields
 
 
 @triton.jit
-def _as_floats(tops, CODES: tl.constexpr):
-    """An integer comes out raised by the power of two above the largest. A small float keeps its
+def _load_values(
+    codes, row, is_row, first_block, num_blocks, CODES: tl.constexpr, PLACES: tl.constexpr
+):
+    """A 4-bit integer comes out raised by 16, and an 8-bit one by 256. A small float keeps its
     exponent's bits, and so comes out lowered by the difference of the biases."""
-    if CODES == "iq4":
-        levels = tl.where(tops < 0, _IQ4_HIGH, _IQ4_LOW)
-        tops = ((levels >> ((tops >> 25) & 56)).to(tl.int32) << 24) ^ _SIGN
     if CODES == "int4":
-        bits = ((tops >> 9) & 0x00780000) | 0x41800000
-    elif CODES == "int8" or CODES == "iq4":
-        bits = ((tops >> 9) & 0x007F8000) | 0x43800000
+        LOW: tl.constexpr = 19
+        KEPT: tl.constexpr = 0x00780000
     elif CODES == "e2m1":
-        bits = (tops >> 6) & (_SIGN | 0x01C00000)
+        LOW: tl.constexpr = 22
+        KEPT: tl.constexpr = _SIGN | 0x01C00000
     elif CODES == "e4m3":
-        bits = (tops >> 4) & (_SIGN | 0x07F00000)
+        LOW: tl.constexpr = 20
+        KEPT: tl.constexpr = _SIGN | 0x07F00000
+    elif CODES == "e5m2":
+        LOW: tl.constexpr = 21
+        KEPT: tl.constexpr = _SIGN | 0x0FE00000
     else:
-        bits = (tops >> 3) & (_SIGN | 0x0FE00000)
+        LOW: tl.constexpr = 3 if CODES == "iq4" else 15
+        KEPT: tl.constexpr = 0x007F8000
+    fields = _load_fields(codes, row, is_row, first_block, num_blocks, CODES, PLACES, LOW)
+    if CODES == "iq4":
+        levels = tl.where((fields & 64) != 0, _IQ4_HIGH, _IQ4_LOW)
+        fields = (levels >> (fields & 56)).to(tl.int32) << 15
+    bits = fields & KEPT
+    if KEPT > 0:
+        bits |= 0x41800000 if CODES == "int4" else 0x43800000
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -141,8 +157,8 @@ def load_quantized(
     """[rows, PLACES] float32, without the factors. `row` is int64. What lies outside is finite."""
     ROWS: tl.constexpr = row.shape[0]
     RUN: tl.constexpr = GROUP_SIZE if GROUP_SIZE > 0 and GROUP_SIZE < PLACES else PLACES
-    tops = _load_codes(codes, row, is_row, first_block, num_blocks, CODES, PLACES)
-    values = tl.reshape(_as_floats(tops, CODES), [ROWS, PLACES // RUN, RUN])
+    values = _load_values(codes, row, is_row, first_block, num_blocks, CODES, PLACES)
+    values = tl.reshape(values, [ROWS, PLACES // RUN, RUN])
     if GROUP_SIZE:
         place = first_block * _BLOCK + tl.arange(0, PLACES // RUN)[None, :] * RUN
         at = (place // GROUP_SIZE).to(tl.int64) * num_stored + row[:, None]

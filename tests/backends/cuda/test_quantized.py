@@ -1,0 +1,135 @@
+"""Quantised checkpoints through the whole engine, against transformers on what they stand for."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFReader, quants
+
+from ebbtide import LLM, SamplingParams
+from ebbtide.backends.cuda.runner import CudaRunner
+from ebbtide.backends.cuda.weights import WeightPlan
+from ebbtide.distributed.sharding import shard_model
+from ebbtide.types.errors import ModelLoadError
+from tests.backends.cuda.rig import DEVICE, model_of
+from tests.backends.cuda.stand_in import ON_GPU
+from tests.checkpoints import read_tensors, write_checkpoint, write_tensors
+from tests.families import reference_model, save_model
+from tests.gguf_files import convert
+from tests.models.comparing import errors, their_logprobs
+from tests.quantized_files import FP8, SCHEMES, USUALLY_SKIPPED, quantize, quantized_tensors
+
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "max_model_len": 32}
+SMALL |= {"speculative_config": "off", "dtype": "float16", "device": "cuda"}
+PROMPT = np.random.default_rng(0).integers(3, 300, 18).tolist()
+# The mean error of a logprob. float16 gives about 0.001, and weights rounded to 8 bits 0.01.
+TOLERANCE = 0.004
+
+
+@pytest.fixture
+def on_gpu(gpu, monkeypatch):
+    """The interpreter is slow, so there the worst case is left to the runner's tests."""
+    if not ON_GPU:
+        monkeypatch.setattr(CudaRunner, "run_worst_case", lambda runner: None)
+
+
+def error_against(reference, model, **settings):
+    """Over a prompt and a decode."""
+    params = SamplingParams(max_tokens=2, seed=0, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+    with LLM(str(model), **SMALL, **settings) as llm:
+        (result,) = llm.generate([PROMPT], params, use_tqdm=False)
+    (output,) = result.outputs
+    expected = their_logprobs(reference, [*PROMPT, *output.token_ids])
+    return errors([*result.prompt_logprobs[1:], *output.logprobs], expected).mean()
+
+
+def formats_of(model, quantization=None):
+    """How many segments have each kind of code."""
+    matrices = WeightPlan(model.ops, torch.float16, quantization).load(DEVICE).matrices
+    return Counter(each.stored.format.codes for own in matrices.values() for each in own.segments)
+
+
+@pytest.mark.usefixtures("on_gpu")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme_gives_the_dequantised_logprobs(scheme, tmp_path):
+    folder = write_checkpoint(tmp_path / "model", attention_bias=True, **SIZES)
+    quantize(folder, scheme, tmp_path / "twin")
+    assert formats_of(model_of(folder))["float"] == 2 + (scheme == "mixed")  # the vocabulary's
+    assert error_against(tmp_path / "twin", folder) < TOLERANCE
+
+
+@pytest.mark.usefixtures("on_gpu")
+@pytest.mark.parametrize(
+    ("family", "scheme", "skipped"),
+    [
+        ("qwen3_moe", "mixed", None),
+        ("mixtral", "gptq in many orders", None),
+        ("deepseek_v3", "fp8 by block", None),
+        ("qwen3_moe", "nvfp4", ""),  # the embeddings, the head and the router too
+        ("qwen3", "gptq in order", ""),  # tied
+    ],
+)
+def test_experts_embeddings_and_heads(family, scheme, skipped, tmp_path):
+    layers = {} if family == "deepseek_v3" else {"num_hidden_layers": 1}
+    folder = save_model(reference_model(family, num_heads=8, **layers), tmp_path / "model")
+    quantize(folder, scheme, tmp_path / "twin", USUALLY_SKIPPED if skipped is None else skipped)
+    assert error_against(tmp_path / "twin", folder) < 2 * TOLERANCE
+
+
+@pytest.mark.usefixtures("on_gpu")
+def test_a_gguf_file_of_mixed_types(tmp_path):
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+    theirs = reference_model("qwen3", **sizes)
+    types = {"token_embd": Type.Q6_K, "attn_q": Type.Q4_K, "attn_k": Type.Q4_K}
+    types |= {"attn_v": Type.Q5_K, "attn_output": Type.Q8_0, "ffn_gate": Type.Q3_K}
+    types |= {"ffn_up": Type.IQ4_XS, "ffn_down": Type.MXFP4}
+    source = save_model(theirs, tmp_path / "source")
+    path = convert(source, tmp_path / "a.gguf", lambda name: types.get(name.split(".")[-2]))
+    layer = theirs.model.layers[0]
+    modules = [theirs.model.embed_tokens]
+    modules += [getattr(layer.self_attn, f"{each}_proj") for each in "qkvo"]
+    modules += [getattr(layer.mlp, f"{each}_proj") for each in ("gate", "up", "down")]
+    stored = {each.name.split(".")[-2]: each for each in GGUFReader(path).tensors}
+    for name, module in zip(types, modules, strict=True):
+        module.weight.data[:] = torch.tensor(quants.dequantize(stored[name].data, types[name]))
+    assert formats_of(model_of(path)) == {"int8": 3, "int4": 2, "iq4": 1, "e2m1": 1}
+    assert error_against(theirs, path) < 2 * TOLERANCE
+
+
+@pytest.mark.usefixtures("on_gpu")
+def test_the_flag_rounds_weights_as_they_load(tmp_path):
+    folder = write_checkpoint(tmp_path, **SIZES)
+    eight, four = (error_against(folder, folder, quantization=each) for each in ("int8", "int4"))
+    assert TOLERANCE < eight < 0.05
+    assert 3 * eight < four < 0.6
+
+
+def test_the_flag_leaves_a_checkpoints_four_bits_and_rounds_its_eight_only_to_four(tmp_path):
+    model = model_of(quantize(write_checkpoint(tmp_path, **SIZES), "mixed"))
+    assert formats_of(model) == {"float": 3, "int4": 1, "e4m3": 3, "e2m1": 2}
+    assert formats_of(model, "int8") == {"int8": 3, "int4": 1, "e4m3": 3, "e2m1": 2}
+    assert formats_of(model, "int4") == {"int8": 2, "int4": 4, "e2m1": 2}
+
+
+@pytest.mark.parametrize("scheme", ["fp8 by block", "int8", "awq", "gptq in order", "nvfp4"])
+def test_a_plan_without_the_tensors_has_the_sizes_of_the_load(scheme, tmp_path):
+    folder = quantize(write_checkpoint(tmp_path, **SIZES), scheme)
+    real, dummy = model_of(folder), model_of(folder, load_format="dummy")
+    assert formats_of(dummy) == formats_of(real)
+    for size in (1, 2):
+        shards = (shard_model(each, 0, size) for each in (real, dummy))
+        assert len({WeightPlan(each.ops, torch.float16).num_bytes for each in shards}) == 1
+
+
+def test_a_code_that_is_not_a_number_is_refused(tmp_path):
+    folder, name = write_checkpoint(tmp_path, **SIZES), "mlp.up_proj.weight"
+    tensors, _ = quantized_tensors(read_tensors(folder), "fp8")
+    quantize(folder, "fp8")
+    tensors[f"model.layers.0.{name}"][5, 7] = FP8("nan")
+    write_tensors(folder, tensors)
+    with pytest.raises(ModelLoadError, match=f"{name}.* has NaN"):
+        formats_of(model_of(folder))
