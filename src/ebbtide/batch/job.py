@@ -136,9 +136,11 @@ def run_job(
     if options.config_file:
         own_files.append(Path(options.config_file))
     with transfer.opened_input(options.input_file, options.tmp_dir) as file:
-        source = Input(
-            file, transfer.input_name(options.input_file), settings.server.max_body_bytes
-        )
+        name, most = transfer.input_name(options.input_file), settings.server.max_body_bytes
+        with_images = settings.server.most_body_bytes(engine.multimodal.takes_images)
+        if isinstance(limit := engine.budget.limit, int):  # a line is read before it is charged
+            with_images = min(with_images, limit // 16)
+        source = Input(file, name, most, with_images)
         if not source.num_requests:
             logger.warning("%s holds no requests.", source.name)
         staged = None

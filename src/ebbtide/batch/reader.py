@@ -33,16 +33,21 @@ class _Line(NamedTuple):
     line_number: int
     data: bytes  # only the start of a line that is too long
     is_too_long: bool
+    limit: int
 
 
 class Input:
     """`file` is seekable, and `name` is what messages call it. Construction reads it through."""
 
-    def __init__(self, file: IO[bytes], name: str, max_line_bytes: int) -> None:
+    def __init__(
+        self, file: IO[bytes], name: str, max_line_bytes: int, with_images: int = 0
+    ) -> None:
+        """`with_images` is the limit of a line that has an image, where that is higher."""
         self.name = name
         self.status = os.fstat(file.fileno())
         self._file = file
         self._max_line_bytes = max_line_bytes
+        self._with_images = max(with_images, max_line_bytes)
         start = os.pread(file.fileno(), 8, 0)
         self._encoding = encoding_of(start)
         self._refuse_other_formats(start)
@@ -70,23 +75,19 @@ class Input:
 
     def _parse(self, line: _Line) -> BatchRequest:
         if line.is_too_long:
-            return too_long(line.data, self._max_line_bytes)
+            return too_long(line.data, line.limit)
         return parse_line(line.data)
 
     def _lines(self) -> Iterator[_Line]:
         # Either way what is not Unicode comes through, and spoils only its own line.
         errors = "surrogateescape" if self._encoding == "utf-8" else "surrogatepass"
-        most = self._max_line_bytes + _SLACK_CHARACTERS
         with open(
             self._file.fileno(), encoding=self._encoding, errors=errors, closefd=False
         ) as text:
             text.seek(0)
             for line_number in itertools.count(1):
                 try:
-                    line = text.readline(most)
-                    is_cut = len(line) == most and not line.endswith("\n")
-                    if is_cut:
-                        _skip_line(text)
+                    line, limit, is_cut = self._read_line(text)
                 except UnicodeDecodeError as error:
                     raise SettingsError(
                         f"{self.name} starts as {self._encoding.upper()} but is not valid in it "
@@ -95,10 +96,23 @@ class Input:
                 if not line:
                     return
                 data = line.strip().strip(_INVISIBLE).strip().encode(errors=errors)
-                if is_cut or len(data) > self._max_line_bytes:
-                    yield _Line(line_number, data[: min(HEAD_BYTES, self._max_line_bytes)], True)
+                if is_cut or len(data) > limit:
+                    yield _Line(line_number, data[: min(HEAD_BYTES, limit)], True, limit)
                 elif data:
-                    yield _Line(line_number, data, False)
+                    yield _Line(line_number, data, False, limit)
+
+    def _read_line(self, text: IO[str]) -> tuple[str, int, bool]:
+        """Returns its text, its limit in bytes, and whether its end was skipped."""
+        limit = self._max_line_bytes
+        line = text.readline(limit + _SLACK_CHARACTERS)
+        if ";base64," in line:
+            limit = self._with_images
+        most = limit + _SLACK_CHARACTERS
+        if not line.endswith("\n"):
+            line += text.readline(most - len(line))
+        if is_cut := len(line) == most and not line.endswith("\n"):
+            _skip_line(text)
+        return line, limit, is_cut
 
     def _check_unchanged(self) -> None:
         now, before = os.fstat(self._file.fileno()), self.status

@@ -182,8 +182,8 @@ class Responder:
 
     async def _compute(self, request: BatchRequest, is_sent: asyncio.Event) -> _Finished:
         async_llm, size = self.context.async_llm, len(request.body)
-        if size > self.context.settings.max_body_bytes:
-            raise lines.too_long_error(self.context.settings.max_body_bytes)
+        if size > (most := self.context.settings.most_body_bytes(self.context.takes_images)):
+            raise lines.too_long_error(most)
         with contextlib.ExitStack() as held:
             account = held.enter_context(async_llm.budget.open())
             await account.claim("body", size, "Send less")

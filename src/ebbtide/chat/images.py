@@ -69,8 +69,8 @@ def given_image(place: str, part: Mapping[str, Any]) -> GivenImage:
             if not (is_blank or isinstance(value, Mapping)):
                 return GivenImage(place, value, key in _BASE64_KEYS)
     raise InvalidRequestError(
-        f"{place} holds no image. Send it as a data URL or in base64: this server keeps no files, "
-        "and knows no image by an id alone.",
+        f"{place} has type {shown(_type_of(part))} and no image. Send it as a data URL or in "
+        "base64: this server keeps no files, and knows no image by an id alone.",
         place,
     )
 

@@ -144,11 +144,12 @@ def own_node() -> Resources:
 
 def passed_variables() -> dict[str, str]:
     """Those of this process that an engine on any node gets."""
+    prefixes = ("EBBTIDE_", "HF_", "VLLM_CPU_", "VLLM_IMAGE_", "VLLM_MEDIA_", "VLLM_MAX_")
     keys = {variable for variables in KEY_VARIABLES.values() for variable in variables}
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(("EBBTIDE_", "HF_", "VLLM_CPU_")) and name not in keys
+        if name.startswith(prefixes) and name not in keys
     }
 
 

@@ -17,6 +17,7 @@ KEY_VARIABLES = {
 ADMIN_VARIABLE = "VLLM_SERVER_DEV_MODE"
 LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
+_BODY_BYTES_WITH_IMAGES = 256 * 2**20
 _HOST_PATTERN = re.compile(r"\*|\*\.[\w.-]+|[\w.:\[\]-]+", re.ASCII)
 
 
@@ -82,7 +83,11 @@ class ServerSettings:
         minimum=1,
     )
     max_body_bytes: int = setting(
-        16 * 2**20, "Largest request body; more gets status 413.", minimum=1024, parse=parse_bytes
+        16 * 2**20,
+        "Largest request body; more gets status 413. Unless it is changed, images in base64 may "
+        "bring a body to 256 MiB.",
+        minimum=1024,
+        parse=parse_bytes,
     )
     client_timeout: float = setting(
         60.0,
@@ -128,6 +133,11 @@ class ServerSettings:
     def offers_lora_routes(self) -> bool:
         is_asked_for = os.environ.get(LORA_VARIABLE, "").strip().lower() in ("1", "true")
         return self.offers_admin_routes or is_asked_for
+
+    def most_body_bytes(self, takes_images: bool) -> int:
+        """With the images in it."""
+        is_default = self.max_body_bytes == ServerSettings.max_body_bytes
+        return _BODY_BYTES_WITH_IMAGES if takes_images and is_default else self.max_body_bytes
 
     def notice_unused(self) -> None:
         if self.allowed_origins:

@@ -73,11 +73,11 @@ def as_list_of_prompts(prompts: Any) -> list[Any]:
     return [listed] if is_one_list_of_ids else listed
 
 
-def refuse_unsupported(mm_processor_kwargs: object) -> None:
-    if mm_processor_kwargs:
-        raise InvalidRequestError(
-            "mm_processor_kwargs is not supported: models take only text.", "mm_processor_kwargs"
-        )
+def with_processor_kwargs(prompt: object, kwargs: Mapping[str, Any] | None) -> object:
+    """A prompt's own come first."""
+    if kwargs is None or not isinstance(prompt, Mapping) or prompt.get("mm_processor_kwargs"):
+        return prompt
+    return {**prompt, "mm_processor_kwargs": kwargs}
 
 
 def one_each(name: str, value: object, count: int) -> Sequence[Any]:

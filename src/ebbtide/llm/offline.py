@@ -23,7 +23,7 @@ from ebbtide.llm.arguments import (
     as_list_of_prompts,
     inputs_of,
     notice_named_adapters,
-    refuse_unsupported,
+    with_processor_kwargs,
 )
 from ebbtide.llm.calls import Calls
 from ebbtide.lora.request import LoRARequest
@@ -144,11 +144,11 @@ class LLM:
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         lora_request: Adapters = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in order. Settings are one for all, or one each."""
-        refuse_unsupported(mm_processor_kwargs)
         listed = as_list_of_prompts(prompts)
+        listed = [with_processor_kwargs(prompt, mm_processor_kwargs) for prompt in listed]
         requests = self._prepare(
             listed, sampling_params, lora_request, priority, tokenization_kwargs
         )
@@ -171,13 +171,12 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         lora_request: Adapters = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them.
 
         With tools, or a model that thinks, each choice is a `ChatOutput`.
         """
-        refuse_unsupported(mm_processor_kwargs)
         options = ChatOptions(
             chat_template=chat_template,
             tools=tools,
@@ -187,6 +186,7 @@ class LLM:
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
             chat_template_content_format=chat_template_content_format,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         conversations = list(messages) if is_batch_of_conversations(messages) else [messages]
         chats = [Chat(conversation, options) for conversation in conversations]
@@ -222,8 +222,7 @@ class LLM:
     def count_chat_tokens(self, messages: Conversation, **options: Any) -> int:
         """The length of the prompt that `stream_chat` would make, even if it is too long."""
         check_task(self._model, "generate")
-        text = self._model.inputs.chats.plan(messages, ChatOptions(**options)).prompt
-        return len(self.get_tokenizer().encode(text, add_special_tokens=False))
+        return len(self._model.inputs.chat_token_ids(Chat(messages, ChatOptions(**options))))
 
     def beam_search(
         self,

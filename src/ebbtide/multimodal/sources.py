@@ -24,7 +24,7 @@ def data_of(url: str) -> bytes:
     """Of a data URL. Its media type is not read: clients call every image a JPEG."""
     if (comma := url.find(",", 0, _LONGEST_HEAD)) < 0:
         raise BadImageError("is a data URL with no comma. Write data:image/png;base64,DATA")
-    allowance.borrow(2 * len(url))
+    allowance.borrow(len(url) * 7 // 4)  # a copy of the text, and the bytes
     if not url[:comma].rstrip().lower().endswith("base64"):
         raise BadImageError("is a data URL that is not in base64. Write data:image/png;base64,DATA")
     return from_base64(url[comma + 1 :])

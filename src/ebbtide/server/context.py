@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ebbtide.config.layers import ServeSettings
 from ebbtide.metrics.gc_monitor import GCMonitor
+from ebbtide.server.decoding import check_body_size
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.openai.responses.store import ResponseStore
 from ebbtide.serving.async_llm import AsyncLLM
@@ -25,12 +26,24 @@ class Context:
         self.admin_lock = asyncio.Lock()
         self.gc_monitor = GCMonitor()
 
+    @property
+    def takes_images(self) -> bool:
+        """Whether any of its models does."""
+        return any(model.limits.vision is not None for model in self.async_llm.models.values())
+
     async def from_body(
         self, exchange: Exchange, work: Callable[[bytearray], Result], spare: Spare = Spare.REQUEST
     ) -> Result:
         """Reads the body, and does the work in a thread. The caller charges what that keeps."""
+        takes_images = self.takes_images
+        exchange.most_body_bytes = self.settings.most_body_bytes(takes_images)
         body = await exchange.read_body(spare)
+
+        def checked_work() -> Result:
+            check_body_size(body, self.settings, takes_images)
+            return work(body)
+
         await self.async_llm.follow_files()
-        result = await self.async_llm.workers.run(len(body), lambda: work(body))
+        result = await self.async_llm.workers.run(len(body), checked_work)
         exchange.account.charge("body", 0)
         return result

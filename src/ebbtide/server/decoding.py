@@ -4,11 +4,14 @@ import codecs
 import contextlib
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
 import msgspec.inspect
 
+from ebbtide.config.server import ServerSettings
+from ebbtide.server.errors import HttpError
 from ebbtide.types import allowance
 from ebbtide.types.checks import is_nested_deeper, shown
 from ebbtide.types.coercion import coerced
@@ -17,10 +20,13 @@ from ebbtide.types.errors import InvalidRequestError
 MAX_NESTING = 64
 _CONTAINER_BYTES = 192  # or a key's place in one
 _VALUE_BYTES = 80
+_PIECE_BYTES = 1 << 16
 
 Bytes = bytes | bytearray
 Body = TypeVar("Body", bound=msgspec.Struct)
 
+# A data URL, or the value of Anthropic's key. Some encoders escape a slash or a plus sign.
+_BASE64_START = re.compile(rb'"data(?::[^",]{0,80},|" ?: ?")(?=[\w+/\\]{256})')
 _FAULT_OFFSET = re.compile(r"\(byte (\d+)\)")
 _FAULT_PATH = re.compile(r" - at `(?:key` in `)?\$\.((\w+).*)`$")
 _MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`$")
@@ -31,6 +37,23 @@ _ESCAPE = re.compile(
     re.IGNORECASE,
 )
 _type_info = functools.cache(msgspec.inspect.type_info)
+
+
+def check_body_size(body: Bytes, settings: ServerSettings, takes_images: bool) -> None:
+    """Parsing holds up every stream, so only images may bring a body past `max_body_bytes`."""
+    if len(body) > settings.max_body_bytes:
+        check_size(len(body), settings.most_body_bytes(takes_images))
+        of_images = sum(end - start for start, end in _base64_spans(body))
+        check_size(len(body) - of_images, settings.max_body_bytes)
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise HttpError(
+            413,
+            f"the body is too large: {size:,} bytes, and the limit is {limit:,}. Send less, or "
+            "raise --max-body-bytes.",
+        )
 
 
 def decode_fields(body: Bytes) -> dict[str, Any]:
@@ -84,13 +107,30 @@ def _measure(body: Bytes) -> tuple[int, int]:
         return body.count(sign) + sum(map(body.count, escapes))
 
     # One character outside Latin-1 widens all of its string, and an escape may be such a one.
-    is_narrow = body.isascii() and not num_escapes
-    text = len(body) + (len(body) - 5 * num_escapes) * (1 if is_narrow else 6)
+    text = 2 * len(body)
+    if num_escapes or not body.isascii():
+        narrow = sum(end - at for at, end in _base64_spans(body) if _is_narrow(body, at, end))
+        text = len(body) + narrow + (len(body) - narrow - 5 * num_escapes) * 6
     num_containers = count(b"[") + count(b"{")
     num_keys = min(count(b":"), count(b'"') // 2)
     num_values = count(b",") + num_keys
     objects = _CONTAINER_BYTES * (num_containers + num_keys) + _VALUE_BYTES * num_values
     return num_containers, text + objects
+
+
+def _base64_spans(body: Bytes) -> Iterator[tuple[int, int]]:
+    """The strings that begin as an image's do, each up to its closing quote."""
+    end = 0
+    while found := _BASE64_START.search(body, end):
+        if (end := body.find(b'"', found.end())) < 0:
+            return
+        if b"\\"[0] not in (body[found.start() - 1], body[end - 1]):  # the quotes are real
+            yield found.end(), end
+
+
+def _is_narrow(body: Bytes, start: int, end: int) -> bool:
+    pieces = (body[at : min(at + _PIECE_BYTES, end)] for at in range(start, end, _PIECE_BYTES))
+    return body.find(b"\\u", start, end) < 0 and all(piece.isascii() for piece in pieces)
 
 
 def _too_deep() -> InvalidRequestError:

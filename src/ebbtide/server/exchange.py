@@ -45,6 +45,7 @@ class Exchange(ABC):
         self.owner: str | None = None  # stands for its API key
         self.protocol = OPENAI  # its route's
         self._settings = settings
+        self.most_body_bytes = settings.max_body_bytes  # more, where a model takes images
         self._framing: Framing | None = None  # its stream's own
         # A deadline that is moved to now is a cancellation which its block then takes back.
         self._presence = asyncio.timeout(None)

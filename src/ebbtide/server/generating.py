@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from ebbtide.config.server import ServerSettings
-from ebbtide.request import GRAMMAR_FAILURE
+from ebbtide.request import GRAMMAR_FAILURE, IMAGE_FAILURE
 from ebbtide.server.context import Context
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
@@ -83,6 +83,10 @@ async def send_generation(context: Context, exchange: Exchange, writer: ReplyWri
     generation.belong_to(exchange.tenant)
     async with context.async_llm.running(generation, exchange.account, most_queued):
         if writer.is_streamed:
+            if any(state.request.images for state in generation.states):
+                # Commands are answered in order, so a refusal for lack of memory gets its status.
+                await context.async_llm.client.call("stats")
+                generation.raise_if_failed()
             await _stream(exchange, writer)
         else:
             await generation.wait_until_over()
@@ -95,6 +99,8 @@ def check_ending(state: RequestState) -> None:
         return
     if state.error.startswith(GRAMMAR_FAILURE):  # clients would retry a 503, and fail again
         raise HttpError(400, f"{state.error}.", param="structured_outputs")
+    if state.error.startswith(IMAGE_FAILURE):
+        raise HttpError(400, f"{state.error.removeprefix(f'{IMAGE_FAILURE}: ')}.")
     raise HttpError(503, f"the engine could not finish: {state.error}")
 
 

@@ -119,11 +119,11 @@ def _tokenize(context: Context, body: bytearray) -> tuple[ServedModel, Int32Arra
         raise InvalidRequestError("give either prompt or messages.", "prompt")
     if request.prompt is None:
         chat = chat_of(request, context.settings)
-        text = model.inputs.chats.plan(*chat, asked=structured_outputs_of(request)).prompt
-        add_special_tokens = bool(request.add_special_tokens)
+        asked, adds = structured_outputs_of(request), bool(request.add_special_tokens)
+        token_ids = model.inputs.chat_token_ids(chat, asked, adds)
     else:
-        text, add_special_tokens = request.prompt, request.add_special_tokens is not False
-    token_ids = tokenizer.encode_end(text, add_special_tokens, None).token_ids
+        adds = request.add_special_tokens is not False
+        token_ids = tokenizer.encode_end(request.prompt, adds, None).token_ids
     return model, token_ids, bool(request.return_token_strs)
 
 

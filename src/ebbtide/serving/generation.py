@@ -127,8 +127,7 @@ class Generation:
         dealt with one. That spares waking the caller's task for every token.
         """
         while not self._updated:
-            if self._error is not None:
-                raise self._error
+            self.raise_if_failed()
             self._waiter = asyncio.get_running_loop().create_future()
             self._relay = relay
             await self._waiter
@@ -158,6 +157,10 @@ class Generation:
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
         self._wake()
+
+    def raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise self._error
 
     def count_tokens(self, state: RequestState) -> None:
         """Due when the request has reached its `next_audit`, and when it has finished."""

@@ -83,7 +83,10 @@ class Front(Collector):
         for model in settings.models:  # an adapter shares no prefix with its base
             self._first_names |= {module.name: module.name for module in model.lora.modules}
         self._first_names[None] = settings.models[0].names[0]
-        self.budget = RequestBudget.fixed(max(MAX_HELD_BYTES, 4 * settings.server.max_body_bytes))
+        # Only a replica knows whether its model has a tower, and checks the size again.
+        may_take_images = any(model.multimodal.takes_images for model in settings.models)
+        self._most_body_bytes = settings.server.most_body_bytes(may_take_images)
+        self.budget = RequestBudget.fixed(max(MAX_HELD_BYTES, 4 * self._most_body_bytes))
         self._workers = Workers(self.budget)
         self._open: set[asyncio.Timeout] = set()
         self._farewell = ""
@@ -144,6 +147,7 @@ class Front(Collector):
             await self._ask_holder(Relayed.of(operation, exchange), exchange)
         else:
             exchange.account.charge("call", _CALL_BYTES)
+            exchange.most_body_bytes = self._most_body_bytes
             request = Relayed.of(operation, exchange, bytes(await exchange.read_body()))
             if operation.handler is responses.create:
                 request = await self._with_stored_items(request, exchange)

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
+from ebbtide.chat.images import image_part
 from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES, Message
 from ebbtide.chat.rewrites import with_results_in_order
 from ebbtide.server.anthropic.requests import CountTokensRequest, InputTool
@@ -25,20 +26,20 @@ class Conversation(NamedTuple):
     effort: str | None
 
 
-def conversation_of(request: CountTokensRequest) -> Conversation:
+def conversation_of(request: CountTokensRequest, takes_images: bool = False) -> Conversation:
     if not request.messages:
         raise InvalidRequestError("messages is empty. Send at least one.", "messages")
     check_count("messages", len(request.messages), MAX_MESSAGES)
     tools = _Tools(request.tools or [])
     effort = request.output_config.effort if request.output_config else None
-    messages = _turn("system", "system", request.system or [], tools)
+    messages = _turn("system", "system", request.system or [], tools, takes_images)
     users = (index for index, given in enumerate(request.messages) if given.role == "user")
     last_user = max(users, default=-1)
     for index, given in enumerate(request.messages):
         content = given.content
         if given.role == "system" and given.output_config is not None:
             effort, content = given.output_config.effort or effort, content or []
-        turn = _turn(f"messages[{index}].content", given.role, content, tools)
+        turn = _turn(f"messages[{index}].content", given.role, content, tools, takes_images)
         is_cleared = given.clear_at == "next_user_message" and index < last_user
         if not (given.role == "system" and is_cleared):
             messages += turn
@@ -89,7 +90,9 @@ class _Tools:
                 raise refusal(f"{name}.tool", "a tool_reference or a new tool_definition", other)
 
 
-def _turn(name: str, role: str, content: object, tools: _Tools) -> list[Message]:
+def _turn(
+    name: str, role: str, content: object, tools: _Tools, takes_images: bool
+) -> list[Message]:
     """Each result is a message of its own, and they come before the user's text."""
     parts, thoughts, calls, results = [], [], [], []
     for place, block in _blocks(name, content):
@@ -107,7 +110,9 @@ def _turn(name: str, role: str, content: object, tools: _Tools) -> list[Message]
                 call_id = _text(place, block, "id")
                 calls.append({"id": call_id, "type": "function", "function": function})
             case "user", "tool_result":
-                results.append(_result(place, block))
+                results.append(_result(place, block, takes_images))
+            case "user", _:
+                parts += _user_parts(place, block, takes_images)
             case _:
                 parts.append(_part(place, block))
     if role == "system" and not parts:
@@ -124,10 +129,12 @@ def _message(role: str, parts: list[Part], thoughts: list[str], calls: list[Part
     return message
 
 
-def _result(name: str, block: Part) -> Message:
+def _result(name: str, block: Part, takes_images: bool) -> Message:
     blocks = _blocks(f"{name}.content", block.get("content") or "")
-    parts = [_part(place, each, is_result=True) for place, each in blocks]
-    if block.get("is_error") and "error" not in parts[0]["text"][:32].lower():
+    parts = [part for at, each in blocks for part in _user_parts(at, each, takes_images, True)]
+    if block.get("is_error") and "text" not in parts[0]:
+        parts.insert(0, {"type": "text", "text": "Error:"})
+    elif block.get("is_error") and "error" not in parts[0]["text"][:32].lower():
         parts[0]["text"] = f"Error: {parts[0]['text']}"  # templates have no flag for it
     if block.get("cache_control"):
         parts[-1]["cache_control"] = True
@@ -142,6 +149,26 @@ def _blocks(name: str, content: object) -> list[tuple[str, Part]]:
     if not all(isinstance(block, dict) for block in blocks):
         raise refusal(name, "a string or a list of blocks", content)
     return [(f"{name}[{index}]", block) for index, block in enumerate(blocks)]
+
+
+def _user_parts(name: str, block: Part, takes_images: bool, is_result: bool = False) -> list[Part]:
+    """A model that takes no images refuses the user's own, in the serving layer."""
+    match block:
+        case {"type": "image"} if takes_images or not is_result:
+            parts = [image_part(name, block)]
+        case {"type": "document", "source": {"type": "content", "content": list(content)}} if (
+            takes_images
+        ):
+            heads = [_text(name, block, key) for key in ("title", "context") if block.get(key)]
+            parts = [{"type": "text", "text": head} for head in heads]
+            for place, each in _blocks(f"{name}.content", content):
+                parts += _user_parts(place, each, takes_images, is_result)
+            if all("text" in part for part in parts):
+                return [_part(name, block, is_result)]
+        case _:
+            return [_part(name, block, is_result)]
+    parts[-1]["cache_control"] = bool(block.get("cache_control"))
+    return parts
 
 
 def _part(name: str, block: Part, is_result: bool = False) -> Part:
@@ -163,8 +190,8 @@ def _block_text(name: str, block: Part, is_result: bool) -> str:
         case {"type": "image" | "document" as kind} if is_result:
             return note_for_unread_result(kind)
     raise InvalidRequestError(
-        f"{name} has type {shown(block.get('type'))}, which cannot be read here. This model takes "
-        "only text, the assistant's thinking and tool_use, and the user's tool_result.",
+        f"{name} has type {shown(block.get('type'))}, which cannot be read here. This server takes "
+        "only text, the assistant's thinking and tool_use, and the user's image and tool_result.",
         name,
     )
 

@@ -16,8 +16,7 @@ from ebbtide.server.context import Context
 from ebbtide.server.generating import max_tokens_of, new_generation
 from ebbtide.server.notices import give_notice
 from ebbtide.serving.inputs.chat_plan import Chat
-from ebbtide.serving.inputs.processor import RequestInput
-from ebbtide.tokenizer.tokenizer import required_tokenizer
+from ebbtide.serving.inputs.processor import InputProcessor, RequestInput
 from ebbtide.types.checks import checked_text, shown
 from ebbtide.types.errors import InvalidRequestError, PromptTooLongError
 
@@ -36,7 +35,12 @@ def translate(
         structured_outputs=_structured_outputs(request),
     )
     given = RequestInput(
-        _chat(request), params, None, request.priority or 0, request.cache_salt, adapter=adapter
+        _chat(request, model.inputs),
+        params,
+        None,
+        request.priority or 0,
+        request.cache_salt,
+        adapter=adapter,
     )
     try:
         states = model.inputs.process([given], context.async_llm.new_request_id)
@@ -53,12 +57,11 @@ def translate(
 def count_prompt_tokens(request: CountTokensRequest, context: Context) -> int:
     """The prompt may be longer than the context."""
     inputs = context.async_llm.resolve(request.model)[0].inputs
-    text = inputs.chats.plan(*_chat(request), asked=_structured_outputs(request)).prompt
-    return required_tokenizer(inputs.tokenizer, "messages").encode_end(text, False, 1).length
+    return len(inputs.chat_token_ids(_chat(request, inputs), _structured_outputs(request)))
 
 
-def _chat(request: CountTokensRequest) -> Chat:
-    messages, tools, effort = conversation_of(request)
+def _chat(request: CountTokensRequest, inputs: InputProcessor) -> Chat:
+    messages, tools, effort = conversation_of(request, inputs.images is not None)
     last = messages[-1] if messages else {}
     is_prefilled = last.get("role") == "assistant" and "tool_calls" not in last
     if is_prefilled and not any(part["text"] for part in last["content"]):

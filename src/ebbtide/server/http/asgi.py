@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from starlette.types import Message, Receive, Scope, Send
 
 from ebbtide.config.server import ServerSettings
+from ebbtide.server.decoding import check_size
 from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange, Handler
 from ebbtide.serving.memory.account import Spare
@@ -74,7 +75,7 @@ class AsgiExchange(Exchange):
     async def read_body(self, spare: Spare = Spare.REQUEST) -> bytearray:
         if (encoding := self.header("content-encoding")) not in ("", "identity"):
             raise HttpError(415, f"Content-Encoding {encoding[:40]!r} is not supported.")
-        self._check_size(int(self.header("content-length") or 0))
+        check_size(int(self.header("content-length") or 0), self.most_body_bytes)
         body = bytearray()
         patience = self._settings.client_timeout
         credit = patience  # seconds. Bytes earn more, but what came long ago excuses no stall.
@@ -87,7 +88,7 @@ class AsgiExchange(Exchange):
             if message["type"] != "http.request":
                 raise HttpError(400, "the client left before its body had arrived.")
             size, self._is_uploading = len(body) + len(message["body"]), message["more_body"]
-            self._check_size(size)
+            check_size(size, self.most_body_bytes)
             credit = min(credit + (size - len(body)) / MIN_UPLOAD_BYTES_PER_SECOND, patience)
             if not self._is_uploading or size // _PROGRESS_BYTES > len(body) // _PROGRESS_BYTES:
                 self.account.set_waiting(False)
@@ -122,15 +123,6 @@ class AsgiExchange(Exchange):
                 if not self.account.budget.is_short:  # or it is this server that does not read
                     raise _too_slow() from None
                 seconds = self._settings.client_timeout
-
-    def _check_size(self, size: int) -> None:
-        limit = self._settings.max_body_bytes
-        if size > limit:
-            raise HttpError(
-                413,
-                f"the body is too large: {size:,} bytes, and the limit is {limit:,}. Send less, or "
-                "raise --max-body-bytes.",
-            )
 
 
 def _too_slow() -> HttpError:

@@ -15,7 +15,7 @@ from ebbtide.types.errors import InvalidRequestError
 
 _CHAT_ONLY = "only chat requests take it"
 _OLD_FUNCTIONS = "tools and tool_choice have replaced it"
-_TEXT_ONLY = "models take and give text only"
+_TEXT_ONLY = "models give only text, and take only text and images"
 _ABSENT = "Ebbtide does not have this feature"
 
 # The reason, then the values that ask for nothing. An empty list or object never asks for anything.

@@ -142,6 +142,8 @@ class ChatRequest(GenerationRequest, kw_only=True):
     reasoning_effort: str | None = None
     thinking_token_budget: int | None = None
     include_reasoning: bool | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
 
 
 RequestShape = type[CompletionRequest] | type[ChatRequest]
@@ -165,6 +167,8 @@ class TokenizeRequest(Struct, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
     # Some templates tell the model the schema of its answer.
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None

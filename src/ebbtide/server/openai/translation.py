@@ -128,6 +128,8 @@ def chat_of(request: ChatRequest | TokenizeRequest, settings: ServerSettings) ->
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
         reasoning_effort=request.reasoning_effort,
+        mm_processor_kwargs=request.mm_processor_kwargs,
+        media_io_kwargs=request.media_io_kwargs,
     )
     return Chat(request.messages, options)
 

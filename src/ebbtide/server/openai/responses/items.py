@@ -3,6 +3,7 @@
 import base64
 from typing import Any
 
+from ebbtide.chat.images import image_part
 from ebbtide.chat.messages import MAX_ITEMS, Message
 from ebbtide.chat.rewrites import with_results_in_order
 from ebbtide.server.notices import give_notice, note_for_unread_result
@@ -35,7 +36,7 @@ def packed_reasoning(text: bytes | bytearray) -> str:
     return _PACKED_REASONING + base64.b64encode(text).decode()
 
 
-def messages_of(items: list[Item], toolbox: Toolbox) -> list[Message]:
+def messages_of(items: list[Item], toolbox: Toolbox, takes_images: bool = False) -> list[Message]:
     """Tools that the items bring are added to the toolbox."""
     messages: list[Message] = []
     for index, item in enumerate(items):
@@ -50,8 +51,9 @@ def messages_of(items: list[Item], toolbox: Toolbox) -> list[Message]:
                 _add_call(messages, place, item)
             case "function_call_output" | "custom_tool_call_output":
                 result = {"role": "tool", "tool_call_id": _call_id(place, item)}
-                text = _text(f"{place}.output", item.get("output"), is_result=True)
-                messages.append(result | {"content": text})
+                read = _content if takes_images else _text
+                content = read(f"{place}.output", item.get("output"), is_result=True)
+                messages.append(result | {"content": content})
             case "agent_message":
                 author = checked_text(f"{place}.author", item.get("author"))
                 text = _text(f"{place}.content", item.get("content"))
@@ -87,7 +89,8 @@ def _add_message(messages: list[Message], place: str, item: Item, continues: boo
         message = f"{place} has a chat's tool_calls. Send each as an item of type function_call."
         raise InvalidRequestError(message, f"{place}.tool_calls")
     if role != "assistant":
-        messages.append({"role": role, "content": _text(f"{place}.content", item.get("content"))})
+        content = _content(f"{place}.content", item.get("content"))
+        messages.append({"role": role, "content": content})
         return
     text = _text(f"{place}.content", item.get("content") or "")  # null, in a turn of calls
     if continues and messages[-1]["content"]:
@@ -135,6 +138,23 @@ def _reasoning(place: str, item: Item) -> str:
         raise refusal(f"{place}.encrypted_content", "as a response had it", packed) from None
 
 
+def _content(place: str, content: object, is_result: bool = False) -> str | list[Item]:
+    """Text, or a chat's parts if it has an image, which the serving layer may refuse."""
+    if not (isinstance(content, list) and any(map(_is_image, content))):
+        return _text(place, content, is_result)
+    parts: list[Any] = checked_list(place, content, MAX_ITEMS)
+    return [
+        image_part(f"{place}[{index}]", part)
+        if _is_image(part)
+        else {"type": "text", "text": _part_text(f"{place}[{index}]", part, is_result)}
+        for index, part in enumerate(parts)
+    ]
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("input_image", "image_url")
+
+
 def _text(place: str, content: object, is_result: bool = False) -> str:
     if isinstance(content, str):
         return content
@@ -153,6 +173,8 @@ def _part_text(place: str, part: object, is_result: bool) -> str:
     if is_result and kind in _MEDIA:
         return note_for_unread_result(kind)
     if kind not in _TEXT_KEYS:
-        message = f"{place} has type {shown(kind)}, but this model takes only text."
+        message = (
+            f"{place} has type {shown(kind)}, but only text and a user's images are supported."
+        )
         raise InvalidRequestError(message, place)
     return checked_text(f"{place}.{_TEXT_KEYS[kind]}", part.get(_TEXT_KEYS[kind]))

@@ -70,7 +70,7 @@ def translate(request: ResponseRequest, context: Context, caller: Caller) -> Res
     model, adapter = context.async_llm.resolve(request.model)
     items, toolbox = as_items(request.input or []), Toolbox()
     tools = toolbox.add("tools", request.tools or [])
-    messages = messages_of(items, toolbox)
+    messages = messages_of(items, toolbox, takes_images=model.inputs.images is not None)
     if request.instructions:
         messages.insert(0, {"role": "system", "content": request.instructions})
     if not messages:
@@ -155,6 +155,8 @@ def _chat_options(request: ResponseRequest, toolbox: Toolbox, continues: bool) -
         tool_choice=toolbox.choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
         reasoning_effort=request.reasoning.effort if request.reasoning else None,
+        mm_processor_kwargs=request.mm_processor_kwargs,
+        media_io_kwargs=request.media_io_kwargs,
     )
 
 
