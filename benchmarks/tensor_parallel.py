@@ -18,6 +18,7 @@ import numpy as np
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.standalone import Chunk, Rig
+from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.loader import ModelLoader, open_backend
 from ebbtide.memory.pages import Ledger
@@ -36,7 +37,7 @@ class Ranks:
     def __init__(self, size):
         self.size = size
         settings = EngineSettings.from_keywords("any", device="cpu", tensor_parallel_size=size)
-        self.backend = open_backend(settings)
+        self.backend = open_backend(settings, Device.find(settings.device.device))
         self.weight_bytes = 0  # of each rank, for the last model
 
     def close(self):

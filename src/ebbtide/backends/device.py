@@ -1,13 +1,24 @@
 """What `--device` comes to on this machine. The only place that names a backend."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ebbtide.backends.cuda.discovery import Gpu, NoGpuError, find_gpu, require_extra
+from ebbtide.backends.cuda.discovery import (
+    Gpu,
+    NoGpuError,
+    find_gpu,
+    notice_cpu,
+    require_extra,
+    self_check_failure,
+)
 from ebbtide.backends.interface import Backend
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.platform.thread_layout import Role
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.sizes import GIB
+
+_ANY_GPU_BYTES = 80 * GIB
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,23 @@ class Device:
             raise NoGpuError(
                 f"{lack} To plan for a GPU elsewhere, give a size: --memory-limit 72GiB."
             ) from None
+
+    @classmethod
+    def cpu(cls) -> Self:
+        return cls(None)
+
+    def checked(self, refusal: Callable[[Self], str | None]) -> Self:
+        """The CPU, with a notice, in place of a GPU that fails its self-check or has a `refusal`.
+
+        That gets a GPU which is only planned for, so neither makes a CUDA context in this process.
+        """
+        if not isinstance(self._gpu, Gpu):
+            return self
+        reason = self_check_failure(self._gpu, lambda: refusal(type(self)(_ANY_GPU_BYTES)))
+        if reason is None:
+            return self
+        notice_cpu(reason)
+        return self.cpu()
 
     @property
     def resource(self) -> str:

@@ -18,8 +18,8 @@ def _parse_device(value: Any) -> str:
 class DeviceSettings:
     device: str = setting(
         "auto",
-        "Where the models run: `cpu`, `cuda` or `cuda:N`. `auto` is the first NVIDIA GPU if there "
-        "is one and the `cuda` extra is installed, and otherwise the CPU.",
+        "Where the models run: `cpu`, `cuda` or `cuda:N`. `auto` is the first NVIDIA GPU if it "
+        "can run the models and passes a self-check, and otherwise the CPU.",
         parse=_parse_device,
     )
 

@@ -10,8 +10,10 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Self
 
+from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.base_loader import Loader
+from ebbtide.engine.device_choice import choose_device
 from ebbtide.engine.disk_cache.clearing import awaiting_deletion
 from ebbtide.engine.hosting import housekeeping
 from ebbtide.engine.hosting.background import (
@@ -67,6 +69,7 @@ class EngineCore:
         serving: bool = False,
         interactive: bool | None = None,
         limits: HostLimits | None = None,
+        device: Device | None = None,
     ) -> None:
         """Takes the process's settings from those of any model, and holds no model yet.
 
@@ -79,7 +82,8 @@ class EngineCore:
         self._loaders: dict[str, Loader] = {}  # by model
         self._follows_files = True
         models = self._models.values()
-        self._backend = backend = open_backend(settings, owns_process=serving)
+        device = device or choose_device([settings])
+        self._backend = backend = open_backend(settings, device, owns_process=serving)
         try:
             host = backend.limits(limits or HostLimits())
             plan = backend.hardware.memory_plan(settings.budget, host.memory(), serving)
@@ -111,7 +115,9 @@ class EngineCore:
         if models[0].parallel.tensor_parallel_size > 1:
             for settings in models:  # before any rank is started, or any weight downloaded
                 check_split(settings, locate_model(settings.model, with_weights=False))
-        return cls(models[0], serving=serving, interactive=interactive)
+        return cls(
+            models[0], serving=serving, interactive=interactive, device=choose_device(models)
+        )
 
     @property
     def plan(self) -> MemoryPlan:

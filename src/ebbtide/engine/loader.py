@@ -60,11 +60,14 @@ _TURNED_OFF = "--language-model-only or --limit-mm-per-prompt has turned its ima
 
 
 def open_backend(
-    settings: EngineSettings, *, owns_process: bool = False, only_plans: bool = False
+    settings: EngineSettings,
+    device: Device,
+    *,
+    owns_process: bool = False,
+    only_plans: bool = False,
 ) -> Backend[Any]:
     """The one that all the models of a process share. `only_plans` starts no other rank."""
-    name, parallel = settings.device.device, settings.parallel
-    device = Device.to_plan_for(name, settings.budget.limit) if only_plans else Device.find(name)
+    parallel = settings.parallel
     if parallel.tensor_parallel_size == 1:
         if parallel.distributed_executor_backend == "ray":
             notice("distributed_executor_backend ray", "tensor_parallel_size is 1")

@@ -13,6 +13,7 @@ from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.scheduler import DEFAULT_STEP_SECONDS
 from ebbtide.engine.base_loader import Loader
+from ebbtide.engine.device_choice import choose_device
 from ebbtide.engine.loader import loader_for, open_backend
 from ebbtide.memory.fitting import fit_models
 from ebbtide.memory.needs import ModelNeeds
@@ -60,7 +61,8 @@ def dry_run(models: Sequence[EngineSettings]) -> Resolution:
     A limit above this machine's memory is taken as it is: the plan may be for another.
     """
     host = HostLimits().memory()
-    with closing(open_backend(models[0], only_plans=True)) as backend:
+    device = choose_device(models, only_plans=True)
+    with closing(open_backend(models[0], device, only_plans=True)) as backend:
         loaders = [
             loader_for(backend, name, settings, locate_model(settings.model, with_weights=False))
             for name, settings in by_name(models).items()

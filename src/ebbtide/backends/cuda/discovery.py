@@ -1,11 +1,20 @@
 """Finds the GPU that `--device` names. torch is imported only once the driver has shown one."""
 
+import importlib
 import importlib.util
 import logging
 import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ebbtide._blocks import CudaDriver
+from ebbtide.platform.children import cause_of_death
 from ebbtide.types.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -16,6 +25,9 @@ STAND_IN_VARIABLE = "EBBTIDE_CUDA_STAND_IN"
 
 _DRIVER = "libcuda.so.1"
 _LEAST_CAPABILITY = (8, 0)
+LEAST_VERSIONS = {"torch": (2, 11), "triton": (3, 6)}  # those of the `cuda` extra
+_SELF_CHECK = "ebbtide.backends.cuda.self_check"
+_SELF_CHECK_SECONDS = 300  # the first time, it waits for Triton to compile its kernels
 
 
 @dataclass(frozen=True)
@@ -40,8 +52,34 @@ def find_gpu(device: str) -> Gpu | None:
         if device != "auto":
             raise type(lack)(f"--device {device} cannot be used: {lack}") from None
         if not isinstance(lack, NoGpuError):
-            logger.warning("Running on the CPU, although there is a GPU: %s", lack)
+            notice_cpu(str(lack))
         return None
+
+
+def notice_cpu(reason: str) -> None:
+    logger.warning("Running on the CPU, although there is a GPU: %s", reason)
+
+
+def self_check_failure(gpu: Gpu, meanwhile: Callable[[], str | None]) -> str | None:
+    """Why `gpu` should not be used, or None. `meanwhile` may find a reason sooner."""
+    # -P keeps the working directory, which may hold a checkpoint's code, off the path.
+    command = [sys.executable, "-P", "-m", _SELF_CHECK, str(gpu.ordinal)]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
+    ) as child:
+        try:
+            if reason := meanwhile():
+                return reason
+            printed = child.communicate(timeout=_SELF_CHECK_SECONDS)[0].strip()
+            if child.returncode == 0:
+                return None
+            cause = printed.rpartition("\n")[2] if child.returncode == 1 else ""
+            cause = cause or cause_of_death(child)
+        except subprocess.TimeoutExpired:
+            cause = f"it took over {_SELF_CHECK_SECONDS} s"
+        finally:
+            child.kill()
+    return f"a check of the kernels failed on {gpu.name} ({cause}). --device cuda skips the check."
 
 
 def require_extra() -> None:
@@ -67,9 +105,12 @@ def _usable_gpu(ordinal: int) -> Gpu:
     if not has_virtual_memory:
         raise SettingsError(f"{name} lacks CUDA's virtual memory calls, which the KV cache needs.")
     require_extra()
+    _check_compiler()
     if stand_in:
         os.environ["TRITON_INTERPRET"] = "1"
-    else:
+    for package in LEAST_VERSIONS:
+        _check_version(package)
+    if not stand_in:
         _check_torch()
     return Gpu(driver, ordinal, name, bool(stand_in))
 
@@ -88,12 +129,36 @@ def _driver_with_device(library: str, ordinal: int) -> CudaDriver:
     return driver
 
 
-def _check_torch() -> None:
+def _check_compiler() -> None:
+    """Triton builds a Python module in C to launch kernels, and looks for its tools so."""
+    named = os.environ.get("CC")
+    if not any(map(shutil.which, ["gcc", "clang"] if named is None else [named])):
+        lack = "neither gcc nor clang is installed" if named is None else f"CC is {named!r}"
+        raise SettingsError(f"Triton needs a C compiler, and {lack}. Install gcc, or set CC.")
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's
+    if not (header := Path(sysconfig.get_path("include", scheme), "Python.h")).exists():
+        raise SettingsError(
+            f"Triton needs Python's headers, and {header} is missing. Install python3-dev."
+        )
+
+
+def _check_version(package: str) -> None:
     try:
-        import torch
+        version = importlib.import_module(package).__version__
     except (ImportError, OSError) as error:
         cause = str(error).partition("\n")[0]
-        raise SettingsError(f"torch cannot be imported ({cause}). Install it again.") from None
+        raise SettingsError(f"{package} cannot be imported ({cause}). Install it again.") from None
+    major, minor = least = LEAST_VERSIONS[package]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+        raise SettingsError(
+            f"{package} {version} is installed, and the CUDA backend needs {major}.{minor} or "
+            "later. Run pip install 'ebbtide[cuda]'."
+        )
+
+
+def _check_torch() -> None:
+    import torch
+
     if torch.version.cuda is None:
         raise SettingsError(
             f"torch {torch.__version__} is built without CUDA. Uninstall it, and run "

@@ -39,7 +39,7 @@ class GpuHardware(Hardware):
 
     has_trial_run = True
     rounds_activations = True
-    smaller_formats: ClassVar = {"quantization": ("int8", "int4")}
+    smaller_formats: ClassVar = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("fp8",)}
 
     arithmetic: str = "CUDA"
     name: str

@@ -1,0 +1,50 @@
+"""What `--device` comes to for given models. `auto` takes a GPU only if it can run them."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from ebbtide.backends.device import Device
+from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.loader import ModelLoader, open_backend
+from ebbtide.types.errors import EbbtideError, ModelLoadError
+from ebbtide.weights.files import locate_model
+
+
+def choose_device(models: Sequence[EngineSettings], *, only_plans: bool = False) -> Device:
+    name, limit = models[0].device.device, models[0].budget.limit
+    device = Device.to_plan_for(name, limit) if only_plans else Device.find(name)
+    if name != "auto":
+        return device
+
+    def refusal(gpu: Device) -> str | None:
+        """A model that the CPU refuses too, or a flag at fault, is left to the real load."""
+        for settings in models:
+            error = _sizing_error(gpu, settings)
+            if isinstance(error, ModelLoadError) and not _sizing_error(Device.cpu(), settings):
+                return str(error).removesuffix(" Use --device cpu.")
+        return None
+
+    return device.checked(refusal)
+
+
+def _sizing_error(device: Device, settings: EngineSettings) -> EbbtideError | None:
+    try:
+        with _no_notices(), closing(open_backend(settings, device, only_plans=True)) as backend:
+            files = locate_model(settings.model, with_weights=False)
+            ModelLoader(backend, settings.names[0], settings, files).sized()
+    except EbbtideError as error:
+        return error
+    return None
+
+
+@contextmanager
+def _no_notices() -> Iterator[None]:
+    """The real load gives those that hold."""
+    logger = logging.getLogger("ebbtide")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
