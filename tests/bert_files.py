@@ -61,7 +61,9 @@ def _write_modules(folder, width):
 def _tensors(width, num_labels):
     random, layer = np.random.default_rng(num_labels), "encoder.layer.0"
     tables = {"word": len(_VOCABULARY), "position": LONGEST, "token_type": 2}
-    matrices = {f"{layer}.attention.self.{name}": (width, width) for name in ("query", "key", "value")}
+    matrices = {
+        f"{layer}.attention.self.{name}": (width, width) for name in ("query", "key", "value")
+    }
     matrices[f"{layer}.attention.output.dense"] = (width, width)
     matrices |= {f"{layer}.intermediate.dense": (32, width), f"{layer}.output.dense": (width, 32)}
     if num_labels:

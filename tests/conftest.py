@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.bert_files import write_bert
 from tests.checkpoints import SMOL_135M, SMOL_360M, write_checkpoint
 
 # Or `--device auto` would move the whole suite to a GPU. `make test-gpu` sets this.
@@ -67,6 +68,16 @@ def tiny_llama(tmp_path_factory) -> Path:
 def long_llama(tmp_path_factory):
     """A tiny model whose context is long enough for a request to be caught while it runs."""
     return write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=32_768)
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory) -> Path:
+    return write_bert(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reranker(tmp_path_factory) -> Path:
+    return write_bert(tmp_path_factory.mktemp("reranker"), ["relevant"])
 
 
 @pytest.fixture(scope="session")

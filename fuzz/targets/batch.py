@@ -12,6 +12,7 @@ _MOST_LINE_BYTES = 1024
 _LINES = as_seeds(
     {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "é"}},
     {"custom_id": "b", "url": "/v1/chat/completions/", "body": {"messages": []}},
+    {"custom_id": "c", "url": "/v1/embeddings", "body": {"input": "a"}},
 )
 
 

@@ -19,6 +19,7 @@ from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.sizes import MIB
 from fuzz.target import Target, as_seeds
+from tests.bert_files import write_bert
 from tests.checkpoints import write_checkpoint
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
@@ -95,6 +96,15 @@ MESSAGE_BODIES = (
     {"system": "Be", "messages": _TURNS[1:2], "thinking": {"type": "adaptive"}}
     | {"output_config": {"effort": "high", "format": {"type": "json_schema", "schema": _SCHEMA}}},
 )
+_CUT = {"truncate_prompt_tokens": 8, "truncation_side": "left", "use_activation": False}
+_PAGES = ["a", {"text": "b", "page": 1}, {"content": [{"type": "text", "text": "c"}]}]
+POOLING_BODIES = (
+    {"input": ["tide", [2, 5, 3]], "encoding_format": "base64", "embed_dtype": "bfloat16"} | _CUT,
+    {"input": "a", "encoding_format": "float", "dimensions": 2, "input_type": "query"},
+    {"input": [5], "encoding_format": "base64", "task": "token_embed", "endianness": "big"},
+    {"query": "a", "documents": _PAGES, "top_n": 1, "rank_fields": ["text"]} | _CUT,
+    {"queries": ["a", "b"], "items": ["c", "d"], "max_tokens_per_doc": 1, "priority": 1},
+)
 
 
 def write_short_model(folder):
@@ -106,7 +116,9 @@ def write_short_model(folder):
 def request_body(folder):
     parser = FlagParser()
     arguments.add_serve_arguments(parser)
-    words = [str(write_short_model(folder)), "--device", "cpu", "--num-threads", "1"]
+    models = [write_short_model(folder / "chat"), write_bert(folder / "embedder")]
+    models.append(write_bert(folder / "reranker", ["relevant"]))
+    words = [*map(str, models), "--device", "cpu", "--num-threads", "1"]
     # This process stands for the HTTP process, so all that it holds already counts too.
     limit = 512 + psutil.Process().memory_info().rss // MIB
     settings = arguments.read_serve_settings(
@@ -130,14 +142,23 @@ def request_body(folder):
         try:
             yield Target(
                 parse,
-                as_seeds(*BODIES, *RESPONSE_BODIES, *MESSAGE_BODIES),
-                [*SOURCES, "server/openai/responses/*.py", "server/anthropic/*.py"],
+                as_seeds(*BODIES, *RESPONSE_BODIES, *MESSAGE_BODIES, *POOLING_BODIES),
+                [
+                    *SOURCES,
+                    "server/openai/responses/*.py",
+                    "server/anthropic/*.py",
+                    "server/pooling/*.py",
+                ],
             )
         finally:
             context.async_llm.workers.close()
 
 
 def _paths_for(body):
+    if b'"query":' in body or b'"queries"' in body:
+        return ["/score" if b'"queries"' in body else "/rerank"]
+    if b'"encoding_format"' in body:
+        return ["/pooling" if b'"task"' in body else "/v1/embeddings"]
     if re.search(rb'"system"\s*:', body):
         return ["/v1/messages", "/v1/messages/count_tokens"]
     if b'"input"' in body:
@@ -162,6 +183,8 @@ async def _post(context, app, path, body):
     await app(scope | {"state": {"connection": Peer(context.async_llm.budget)}}, receive, send)
     start, *pieces = sent
     reply = b"".join(piece["body"] for piece in pieces)
+    if (b"content-type", b"application/octet-stream") in start["headers"]:
+        return start["status"], reply
     events = [line[6:] for line in reply.split(b"\n") if line.startswith(b"data: {")]
     for document in events or [reply]:
         json.loads(document, parse_constant=_refuse_constant)

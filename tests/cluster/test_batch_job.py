@@ -100,6 +100,18 @@ def test_a_reader_waits_for_its_chunk_and_gets_it_again_until_it_is_written():
     assert asyncio.run(asyncio.wait_for(read(), 5)) == [[], [], [b"2"]]
 
 
+def test_ray_embeds_and_scores_as_a_local_job_does(ray_cluster, tmp_path, tiny_embedder):
+    source = write_batch(tmp_path / "in", jobs.POOLING_LINES)
+    jobs.run(tiny_embedder, source, tmp_path / "local")
+    on_ray = ("--ray-address", ray_cluster.address, "--max-inflight", 8)
+    with ray_cluster.popen(*jobs.command(tiny_embedder, source, tmp_path / "out", *on_ray)) as job:
+        try:
+            assert job.wait(PATIENCE) == 0
+        finally:
+            job.kill()
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "local").read_bytes()
+
+
 def test_the_stage_gives_a_pipelines_rows_the_same_lines(ray_cluster, tiny_llama, unbroken):
     requests = [*jobs.one_of_each_kind("late "), jobs.completion("bad10", n=0)]
     printed = ray_cluster.python(

@@ -26,13 +26,14 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(ray_cluster, tmp_path_factory, model, tiny_llama):
+def server(ray_cluster, tmp_path_factory, model, tiny_llama, tiny_embedder):
     folder = tmp_path_factory.mktemp("replicas")
     adapter = write_adapter(model.with_name(f"{model.name}-adapter"), tiny_llama)
     tuned = {"enable_lora": True, "lora_modules": [f"tuned={adapter.name}"]}
     models = [
         {"model": model.name, "served_model_name": ["tiny", "team/tiny"]},  # a relative path
         {"model": str(tiny_llama), "served_model_name": "other"} | tuned,
+        {"model": str(tiny_embedder), "served_model_name": "embedder"},
     ]
     (folder / "serve.yaml").write_text(json.dumps({"models": models}))
     flags = ["--config", folder / "serve.yaml", "-dp", 2, "--api-key", KEY, "--num-threads", 1]
@@ -58,6 +59,22 @@ def test_replies_and_streams_are_those_of_one_engine(server, model):
         assert server.complete(**fields).json["choices"][0]["text"] == expected.outputs[0].text
     for _ in range(2):
         assert text_of(server.complete(stream=True, **fields).chunks) == expected.outputs[0].text
+
+
+def test_each_replica_embeds_and_reranks_as_one_engine_does(server, tiny_embedder):
+    texts = [f"tide {number}" for number in range(600)]  # a reply of several pieces
+    with LLM(tiny_embedder) as llm:
+        vectors = [each.outputs.embedding for each in llm.embed(texts, use_tqdm=False)]
+        best = max(each.outputs.score for each in llm.score("mud", texts, use_tqdm=False))
+    for _ in range(2):
+        reply = server.openai(KEY).embeddings.create(model="embedder", input=texts)
+        assert [each.embedding for each in reply.data] == vectors
+    [result] = server.post("/rerank", {"query": "mud", "documents": texts, "top_n": 1}).json[
+        "results"
+    ]
+    assert result["relevance_score"] == best
+    binary = server.post("/v1/embeddings", {"input": texts[:2], "encoding_format": "bytes"})
+    assert json.loads(binary.headers["metadata"])["data"][1]["end"] == len(binary.body)
 
 
 def test_each_replica_serves_an_adapter_by_its_name(server, model, tiny_llama):
@@ -135,7 +152,7 @@ def test_every_route_keeps_its_key_its_errors_and_its_request_id(server):
     assert server.get("/v1/models", Authorization="Bearer wrong").status == 401
     assert server.get("/health", Authorization="").status == 200
     names = [card["id"] for card in server.get("/v1/models").json["data"]]
-    assert names == ["tiny", "team/tiny", "other", "tuned"]
+    assert names == ["tiny", "team/tiny", "other", "tuned", "embedder"]
     assert server.get("/v1/models/team/tiny").json["id"] == "team/tiny"
     assert server.post("/tokenize", {"model": "tiny", "prompt": "Hello"}).json["count"] > 0
     assert "/v1/chat/completions" in server.get("/openapi.json").json["paths"]

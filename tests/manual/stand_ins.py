@@ -5,6 +5,7 @@ import json
 from gguf import GGMLQuantizationType as Type
 
 from tests.adapters import write_adapter
+from tests.bert_files import EMBEDDER, RERANKER, write_bert
 from tests.checkpoints import SMOL_135M, SMOL_360M, write_checkpoint, write_json
 from tests.gguf_files import convert
 
@@ -48,6 +49,8 @@ REAL_CONFIGS = {
 def write_stand_ins(folder):
     for name in (*_TINY_MODELS, "openai-community/gpt2"):
         write_checkpoint(folder / name, max_position_embeddings=8192, num_hidden_layers=1)
+    write_bert(folder / EMBEDDER)
+    write_bert(folder / RERANKER, ["relevant"])
     write_adapter(folder / "adapters/sql", folder / SMOL_360M)
     for name in _GGUF_FILES:
         convert(folder / SMOL_360M, folder / name, Type.Q4_0)

@@ -12,10 +12,12 @@ from ebbtide.server.anthropic.requests import CountTokensRequest
 from ebbtide.server.openai import requests
 from ebbtide.server.openai.requests import MAX_PROMPTS, MAX_REQUEST_ID_CHARACTERS
 from ebbtide.server.openai.responses.requests import ResponseRequest
+from ebbtide.server.pooling.requests import CommonFields
 from ebbtide.serving.inputs.processor import MAX_SALT_CHARACTERS
 from ebbtide.structured.checker import MAX_GRAMMAR_CHARACTERS
 from tests.checkpoints import CHAT_TEMPLATE
 from tests.server.any_message import message_makers
+from tests.server.any_pooling import pooling_fields, pooling_makers
 from tests.server.responses.any_response import response_makers
 
 VOCAB_SIZE, CONTEXT, MAX_BODY, MAX_LOGPROBS = 49_152, 32_768, 16 * 2**20, 20
@@ -203,6 +205,8 @@ class Maker:
             makers |= response_makers(self, MAX_BODY - 4096)
         if is_anthropic := issubclass(shape, CountTokensRequest):
             makers |= message_makers(self)
+        if is_pooling := issubclass(shape, CommonFields):
+            makers |= pooling_makers(self, shape)
         names = list(shape.__struct_fields__)
         assert makers.keys() >= set(names), "a new field needs a maker"
         chosen = {name for name in names if self.random.random() < share or name in REQUIRED}
@@ -213,6 +217,8 @@ class Maker:
             chosen = chosen.intersection(names) | {"max_output_tokens"}
         if is_anthropic:
             chosen.intersection_update(names)
+        if is_pooling:
+            chosen = pooling_fields(self.random, shape, chosen)
         if constraints := sorted(chosen.intersection(CONSTRAINTS)):
             chosen -= set(constraints) - {self.random.choice(constraints)}
         if shape is requests.TokenizeRequest:

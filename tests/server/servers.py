@@ -186,6 +186,17 @@ class Server:
         finally:
             assert self.post("/wake_up").json == {"is_sleeping": False}
 
+    @contextlib.contextmanager
+    def also_serving(self, model, name, **settings):
+        reply = self.post(
+            "/v1/models", {"model": str(model), "served_model_name": name, **settings}
+        )
+        assert reply.status == 200, reply.body
+        try:
+            yield
+        finally:
+            assert self.request("DELETE", f"/v1/models/{name}").status == 200
+
     def wait_for_exit(self):
         """Returns the server's status, once its engine has gone too."""
         status = self.process.wait(PATIENCE)

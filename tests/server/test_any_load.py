@@ -17,7 +17,7 @@ import pytest
 
 from ebbtide.server.http.sockets import raise_open_file_limit
 from ebbtide.server.openai.requests import AddModelRequest
-from ebbtide.server.routes import ADMINISTRATIVE, OPERATIONS
+from ebbtide.server.routes import ADMINISTRATIVE, OPERATIONS, POOLING
 from ebbtide.types.sizes import MIB
 from tests.adapters import EVERYTHING, write_adapter
 from tests.server.any_request import Maker
@@ -124,7 +124,7 @@ def keep_awake(server, is_over):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
 @pytest.mark.timeout(SECONDS + 7 * PATIENCE)
 def test_any_requests_from_any_clients_stay_within_the_limit(
-    launch, tmp_path, smol_135m, tiny_llama
+    launch, tmp_path, smol_135m, tiny_llama, tiny_embedder, tiny_reranker
 ):
     raise_open_file_limit()
     flags = ("--memory-limit", LIMIT, "--enable-admin-routes", "--trust-request-chat-template")
@@ -140,13 +140,18 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
     adapters = [write_adapter(tmp_path / f"a{n}", model, 8, n, EVERYTHING) for n in range(12)]
     flags += ("--enable-lora", "--lora-modules", *(f"{each.name}={each}" for each in adapters))
     server = launch(*flags, "--disable-uvicorn-access-log", model=model).ready()
+    for name, folder in (("embedder", tiny_embedder), ("reranker", tiny_reranker)):
+        added = {"model": str(folder), "served_model_name": name}
+        assert server.post("/v1/models", added).status == 200
     expected = server.complete(**SMALL).json["choices"][0]["text"]
     server.chat()
     server.wait_until_idle()
     before, statuses = resident(server), Counter()
 
     def unanswered():
-        return [each.path for each in OPERATIONS if each.streams and not statuses[each.path, 200]]
+        answered = {each.handler for each in OPERATIONS if statuses[each.path, 200]}
+        wanted = [each for each in OPERATIONS if each.streams or each in POOLING]
+        return [each.path for each in wanted if each.handler not in answered]
 
     async def crowd():
         end = time.monotonic() + SECONDS

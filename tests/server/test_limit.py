@@ -17,6 +17,7 @@ import trustme
 
 from ebbtide.server.http.sockets import raise_open_file_limit
 from ebbtide.types.sizes import MIB
+from tests.bert_files import write_bert
 from tests.engine.hosting import KV_BYTES_PER_TOKEN, write_kv_heavy_model
 from tests.server.servers import Reply, Server, wait_until
 from tests.server.watching import resident, within, write_tiny
@@ -111,6 +112,18 @@ def test_a_long_echo_in_many_choices_is_written_piece_by_piece(server, closing, 
     response = chat_in_background(server, closing, **body, n=1000, stream=stream).getresponse()
     size = sum(map(len, iter(lambda: response.read(MIB), b"")))
     assert (response.status, size // 500_000) == (200, 1000)
+
+
+def test_vectors_that_are_larger_than_the_limit_wait_on_disk(server, closing, tmp_path):
+    def pool(count, **fields):
+        body = {"input": ["mud " * 8] * count, "encoding_format": "bytes_only"} | fields
+        response = closing(server.send("POST", "/pooling", body)).getresponse()
+        return response.status, sum(map(len, iter(lambda: response.read(MIB), b"")))
+
+    with server.also_serving(write_bert(tmp_path, width=256), "embedder"):
+        assert pool(10_000, encoding_format="base64")[1] > 10_000 * 1024 * 4 / 3
+        assert pool(20_000, task="token_embed") == (200, 20_000 * 10 * 1024)
+        assert pool(1, task="token_embed", input=["mud " * 126] * 8193)[0] == 400
 
 
 @pytest.mark.parametrize(

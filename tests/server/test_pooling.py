@@ -184,7 +184,11 @@ OVERLONG = rf"\[1\] has 20\d tokens.* {LONGEST} tokens"
         ("/v1/messages", CHAT, CHAT_MODELS),
         ("/v1/messages/count_tokens", CHAT, CHAT_MODELS),
         ("/v1/responses", {"model": "embedder", "input": "a"}, CHAT_MODELS),
-        ("/v1/embeddings", {"model": "tiny", "input": "a"}, "cannot embed.*Set model to 'embedder'"),
+        (
+            "/v1/embeddings",
+            {"model": "tiny", "input": "a"},
+            "cannot embed.*Set model to 'embedder'",
+        ),
         ("/rerank", PAIR | {"model": "moods"}, "Set model to 'embedder' or 'reranker'"),
         ("/classify", {"model": "embedder", "input": "a"}, "'reranker' or 'moods'"),
         ("/pooling", {"input": "a"}, "model is required"),

@@ -47,7 +47,19 @@ def test_the_openai_client_works(server):
         assert raised.value.code == "model_not_found"
 
 
-def test_the_async_client_gets_the_python_apis_answers_under_load(server, llm):
+def test_the_async_client_gets_the_python_apis_answers_under_load(
+    server, llm, tiny_embedder, tiny_reranker
+):
+    passages = ["tide and mud " * count for count in range(16)]
+
+    async def search(client, start):
+        texts = passages[start:]
+        embedded = await client.embeddings.create(model="embedder", input=texts)
+        scored = await client.post(
+            "/score", body={"queries": "ebb", "items": texts}, cast_to=object
+        )
+        return [each.embedding for each in embedded.data], [s["score"] for s in scored["data"]]
+
     async def ask(client, seed):
         fields = {"model": "tiny", "prompt": "Hello", "seed": seed, "max_tokens": 30}
         if seed % 2:
@@ -57,13 +69,20 @@ def test_the_async_client_gets_the_python_apis_answers_under_load(server, llm):
 
     async def ask_all():
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
-            return await asyncio.gather(*(ask(client, seed) for seed in range(16)))
+            calls = (call(client, number) for number in range(16) for call in (ask, search))
+            return await asyncio.gather(*calls)
 
     params = [SamplingParams(seed=seed, max_tokens=30) for seed in range(16)]
     expected = [
         output.outputs[0].text for output in llm.generate(["Hello"] * 16, params, use_tqdm=False)
     ]
-    assert asyncio.run(ask_all()) == expected
+    with LLM(tiny_embedder) as embedder, LLM(tiny_reranker) as reranker:
+        vectors = [embedder.embed(each, use_tqdm=False)[0].outputs.embedding for each in passages]
+        scores = [reranker.score("ebb", each, use_tqdm=False)[0].outputs.score for each in passages]
+    with server.also_serving(tiny_embedder, "embedder"), server.also_serving(tiny_reranker, "rank"):
+        answers = asyncio.run(ask_all())
+    assert answers[::2] == expected
+    assert answers[1::2] == [(vectors[start:], scores[start:]) for start in range(16)]
     assert len(set(expected)) > 8
 
 
