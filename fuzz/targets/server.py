@@ -20,7 +20,7 @@ from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.sizes import MIB
 from fuzz.target import Target, as_seeds
 from tests.bert_files import write_bert
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import write_checkpoint, write_json
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
 _CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": true}'}}
@@ -116,9 +116,11 @@ def write_short_model(folder):
 def request_body(folder):
     parser = FlagParser()
     arguments.add_serve_arguments(parser)
-    models = [write_short_model(folder / "chat"), write_bert(folder / "embedder")]
-    models.append(write_bert(folder / "reranker", ["relevant"]))
-    words = [*map(str, models), "--device", "cpu", "--num-threads", "1"]
+    folders = [write_short_model(folder / "chat"), write_bert(folder / "embedder")]
+    folders.append(write_bert(folder / "reranker", ["relevant"]))
+    models = [{"model": str(each), "served_model_name": each.name} for each in folders]
+    write_json(folder / "serve.yaml", {"models": models})
+    words = ["--config", str(folder / "serve.yaml"), "--device", "cpu", "--num-threads", "1"]
     # This process stands for the HTTP process, so all that it holds already counts too.
     limit = 512 + psutil.Process().memory_info().rss // MIB
     settings = arguments.read_serve_settings(
@@ -142,7 +144,12 @@ def request_body(folder):
         try:
             yield Target(
                 parse,
-                as_seeds(*BODIES, *RESPONSE_BODIES, *MESSAGE_BODIES, *POOLING_BODIES),
+                as_seeds(
+                    *({"model": "chat"} | body for body in BODIES),
+                    *RESPONSE_BODIES,
+                    *MESSAGE_BODIES,
+                    *POOLING_BODIES,
+                ),
                 [
                     *SOURCES,
                     "server/openai/responses/*.py",

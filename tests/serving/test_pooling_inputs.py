@@ -154,9 +154,9 @@ def test_a_cut_keeps_the_end_of_a_score_template(processor):
     assert state.request.token_type_ids is None
     pairing = {"instruction": "query", "max_tokens_per_doc": 1}
     assert words_of(*pairs_of(model, ["tide"], ["ebb mud"], pairing)) == ["query tide : ebb : yes"]
-    for query, document, pairing in [("a", "a " * 20, {}), ("a " * 20, "a", pairing)]:
+    for query, document, limits in [("a", "a " * 20, {}), ("a " * 20, "a", pairing)]:
         with pytest.raises(PromptTooLongError):
-            pairs_of(model, [query], [document], pairing)
+            pairs_of(model, [query], [document], limits)
 
 
 def test_messages_go_through_a_template_that_alone_adds_special_tokens(processor):
@@ -164,8 +164,8 @@ def test_messages_go_through_a_template_that_alone_adds_special_tokens(processor
     state = processor().process([chat], PoolingOptions(), 0, "messages")
     assert words_of(state) == ["mud tide : yes"]
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    chats = [chat, Chat([{"role": "user", "content": [image]}], chat.options)]
     with pytest.raises(InvalidRequestError, match=r"messages\[1\].*image"):
-        chats = [chat, Chat([{"role": "user", "content": [image]}], chat.options)]
         processor().process(chats, PoolingOptions(), 0, "messages")
 
 

@@ -61,7 +61,7 @@ class AsyncLLM:
             lease = Leaseholder(self.client.lease, lambda n: self.client.send(messages.AskLease(n)))
             self.budget = RequestBudget(lease, SpoolFolder(models[0].cache.swap_dir))
         self.workers = Workers(self.budget)
-        self.pooling = PoolingCalls(self.client)
+        self.pooling = PoolingCalls(self.client, self._spare_for)
         self._grammars = GrammarGate(self.budget)
         self._follower = FileFollower(self.client, self.budget, self._replace)
         self._outputs = OutputProcessor()
@@ -274,9 +274,7 @@ class AsyncLLM:
         advice = "Send fewer prompts, choices or sampling fields"
         if sum(shared.values()) > generation.engine_bytes:
             advice = "Leave out structured output"
-        # A flood on one model leaves some of the room to the others.
-        is_crowded = len(self.models) > 1 and 2 * model.num_open_requests > len(self._open)
-        spare = Spare.CROWDED_MODEL if is_crowded else Spare.REQUEST
+        spare = self._spare_for(model)
         await generation.account.claim("engine", generation.engine_bytes, advice, spare, shared)
         self.client.check_alive()
         if first.request_id not in self._open:
@@ -286,6 +284,12 @@ class AsyncLLM:
         for state in generation.states:
             self._outputs.add(state)
             self.client.send(messages.Add(model.name, state.request))
+
+    def _spare_for(self, model: ServedModel) -> Spare:
+        """A flood on one model leaves some of the room to the others."""
+        num_open = sum(each.num_open_requests for each in self.models.values())
+        is_crowded = len(self.models) > 1 and 2 * model.num_open_requests > num_open
+        return Spare.CROWDED_MODEL if is_crowded else Spare.REQUEST
 
     def _unsent(self) -> set[Generation]:
         return {each for each, _ in self._open.values() if not each.is_submitted}

@@ -94,7 +94,8 @@ class PoolingCall:
 class PoolingCalls:
     """The open calls of one `AsyncLLM`."""
 
-    def __init__(self, client: SocketClient) -> None:
+    def __init__(self, client: SocketClient, spare_for: Callable[[ServedModel], Spare]) -> None:
+        self._spare_for = spare_for
         self._client = client
         self._open: dict[int, tuple[PoolingCall, PoolingState]] = {}  # by request id, once sent
 
@@ -144,7 +145,7 @@ class PoolingCalls:
         if rows_bytes > MAX_BUFFERED_BYTES and folder and folder.has_room(rows_bytes):
             rows_bytes = MAX_BUFFERED_BYTES
         passing = (_COPIES_OF_IDS - 1) * call.ids_bytes + _COPIES_OF_ROWS * call.step_bytes
-        await account.claim("engine", passing + rows_bytes, advice, Spare.REQUEST)
+        await account.claim("engine", passing + rows_bytes, advice, self._spare_for(call.model))
         account.charge("engine", passing)
         account.charge("output", rows_bytes)
 
