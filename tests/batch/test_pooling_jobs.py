@@ -24,7 +24,7 @@ def test_a_job_of_embeddings_and_scores_resumes_to_the_same_bytes(tmp_path, tiny
     assert bodies["rerank"]["results"][0]["relevance_score"] == max(scores)
     errors = {name: line["error"]["message"] for name, line in lines.items() if line["error"]}
     assert errors.keys() == {"chat", "binary", "long"}
-    assert "cannot generate text" in errors["chat"]
+    assert "no model that can generate text" in errors["chat"]
 
     output.write_bytes(whole[: whole.index(b"\n") + 100])
     assert b"after 1 lines" in jobs.run(model, source, output).stderr
