@@ -21,6 +21,7 @@ _MODULES = {
     "text": ("model_reply", "response_template", "json_schema", "grammar"),
     "server": ("request_body",),
     "prefix_cache": ("prefix_cache_segment", "prefix_cache_digests"),
+    "images": ("image_file", "image_chat"),
     "batch": ("batch_input",),
     "benchmarks": ("json_data", "csv_trace", "event_stream"),
 }

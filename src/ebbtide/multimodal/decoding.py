@@ -1,8 +1,7 @@
 """Decodes an image, and makes of it the upright RGB tiles that a vision tower takes.
 
-Pillow resizes across and then down, and rows do not affect one another in the first pass. So
-turning, converting and that pass go a strip at a time: the result is the same, and the full-size
-bitmap exists only once.
+An image is resized across and then down, and rows do not affect one another in the first pass. So
+turning, converting and that pass go a strip at a time, and the full-size bitmap exists only once.
 """
 
 from typing import Any

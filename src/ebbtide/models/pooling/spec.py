@@ -189,7 +189,10 @@ class SpecReader:
     def _classification(self, task: PoolingTask) -> Head:
         head = self._backbone.sequence_head if task == "classify" else self._backbone.token_head
         labels = classifier.read_labels(self._config)
-        stages: list[Stage] = [*head.stages, Dense(head.output, len(labels), has_bias=head.has_bias)]
+        stages: list[Stage] = [
+            *head.stages,
+            Dense(head.output, len(labels), has_bias=head.has_bias),
+        ]
 
         def trace(x: Op, _: Tensors, tensors_of: TensorsOf) -> dict[PoolingTask, Op]:
             if task == "classify":
