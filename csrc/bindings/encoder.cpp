@@ -70,6 +70,7 @@ void bind_steps(nb::module_& module) {
                               Tensor x) { return scale(width, at<float>(factor), x); })
       .def_static("clamp", [](int width, uintptr_t bounds, Tensor x,
                               Tensor result) { return clamp(width, at<float>(bounds), x, result); })
+      .def_static("from_bf16", from_bf16)
       .def_static("multiply", multiply)
       .def_static("standardize",
                   [](int width, uintptr_t means, uintptr_t scales, Tensor x, Tensor result) {

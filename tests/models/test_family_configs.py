@@ -39,6 +39,8 @@ def test_a_key_that_is_left_out_gets_transformers_default(tmp_path, model_type):
     whole = AutoConfig.for_model(model_type).to_diff_dict()
     text = whole.get("text_config", whole)
     sparse = {"model_type": model_type} | {key: text[key] for key in SIZES if key in text}
+    if model_type in ("idefics3", "smolvlm"):  # their own default is only for no text_config at all
+        text["rms_norm_eps"] = AutoConfig.for_model("llama").rms_norm_eps
     expected = described(tmp_path, whole)
     assert described(tmp_path, sparse) == expected
     assert expected.endswith(", [])")  # no notice
@@ -108,7 +110,8 @@ def test_a_multimodal_config_with_few_keys_is_gemma_3_4b(tmp_path, caplog):
     text |= {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8}}
     config = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
     config["torch_dtype"] = "bfloat16"  # which the published one states, outside text_config
-    model = outline(tmp_path, config | {"vision_config": {}, "image_token_index": 262_144})
+    vision = {"image_size": 896, "patch_size": 14}
+    model = outline(tmp_path, config | {"vision_config": vision, "image_token_index": 262_144})
     assert model.cache_specs == (attention_spec(5, 4, 256), attention_spec(29, 4, 256, 1024))
     assert (model.vocab_size, model.max_position_embeddings) == (262_208, 131_072)
     assert caplog.messages == []

@@ -1,5 +1,6 @@
 #include "runtime/encoder/steps.h"
 
+#include <bit>
 #include <cmath>
 
 #include "runtime/linear.h"
@@ -306,6 +307,15 @@ Step normalize(int width, Tensor x, Tensor result) {
 Step scale(int width, const float* factor, Tensor x) {
   return for_each_element("layer scalar", width, x, x,
                           [=](float value, int) { return value * *factor; });
+}
+
+Step from_bf16(int width, Tensor x, Tensor result) {
+  return for_each_row("to floats", [=](const Row& row) {
+    const uint16_t* halves = reinterpret_cast<const uint16_t*>(row.of(x));
+    std::transform(halves, halves + width, row.of(result),
+                   [](uint16_t half) { return std::bit_cast<float>(uint32_t(half) << 16); });
+    pad(row.of(result), width);
+  });
 }
 
 Step clamp(int width, const float* bounds, Tensor x, Tensor result) {

@@ -40,6 +40,7 @@ Step tanh(int width, Tensor x, Tensor result);
 Step sigmoid(int width, Tensor x, Tensor result);
 Step normalize(int width, Tensor x, Tensor result);
 Step scale(int width, const float* factor, Tensor x);
+Step from_bf16(int width, Tensor x, Tensor result);
 Step clamp(int width, const float* bounds, Tensor x, Tensor result);
 Step multiply(int width, Tensor left, Tensor right, Tensor result);
 Step standardize(int width, const float* means, const float* scales, Tensor x, Tensor result);

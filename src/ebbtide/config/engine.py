@@ -11,7 +11,7 @@ from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.device import DeviceSettings
 from ebbtide.config.lora import LoraSettings
 from ebbtide.config.memory import BudgetSettings, CacheSettings
-from ebbtide.config.model import ModelSettings
+from ebbtide.config.model import MMPROJ_OFF, ModelSettings
 from ebbtide.config.multimodal import MultimodalSettings
 from ebbtide.config.parallel import ParallelSettings
 from ebbtide.config.parsing import checking
@@ -102,14 +102,17 @@ class EngineSettings:
                 checking.notice(spelling, "prefix caching is off, or has no disk space")
         lora = checked.build(LoraSettings)
         lora.notice_unused()
+        model, multimodal = checked.build(ModelSettings), checked.build(MultimodalSettings)
+        if not multimodal.takes_images:  # so that no tower is downloaded or built
+            model = dataclasses.replace(model, mmproj=MMPROJ_OFF)
         return cls(
-            model=checked.build(ModelSettings),
+            model=model,
             text=checked.build(TextSettings),
             scheduler=checked.build(SchedulerSettings),
             cache=cache,
             speculation=checked.build(SpeculationSettings),
             lora=lora,
-            multimodal=checked.build(MultimodalSettings),
+            multimodal=multimodal,
             device=checked.build(DeviceSettings),
             cpu=checked.build(CpuSettings),
             parallel=checked.build(ParallelSettings),

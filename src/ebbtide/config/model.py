@@ -26,6 +26,7 @@ _METHOD_ALIASES = {
     "compressed_tensors": "compressed-tensors",
     "fbgemm_fp8": "fp8",
 }
+MMPROJ_OFF = "off"
 _OTHER_FP8_CACHES = ("fp8_e5m2", "fp8_inc", "fp8_ds_mla", "fp8_per_token_head")
 
 
@@ -101,6 +102,11 @@ class ModelSettings:
         "auto",
         "`auto` reads safetensors, or GGUF where there is nothing else; `gguf` prefers GGUF. "
         "`dummy` makes random weights from the config alone.",
+    )
+    mmproj: str | None = setting(
+        None,
+        "The vision tower of a GGUF model: a file, OWNER/REPO/FILE.gguf, or `off`. Default: the "
+        "mmproj file that lies beside the model.",
     )
     runner: Literal["auto", "generate", "pooling"] = setting(
         "auto",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ebbtide.config.declare import setting
-from ebbtide.config.model import ModelSettings, parse_quantization
+from ebbtide.config.model import MMPROJ_OFF, ModelSettings, parse_quantization
 from ebbtide.config.parsing import checking as resolve
 from ebbtide.config.parsing.checking import KEYWORD, Given, settings_of
 from ebbtide.config.parsing.flag_parser import suggestion
@@ -96,6 +96,7 @@ class Speculation:
             hf_token=target.hf_token,
             download_dir=target.download_dir,
             load_format="dummy" if target.load_format == "dummy" else "auto",
+            mmproj=MMPROJ_OFF,
             quantization=parse_quantization(self.quantization),
             quantization_cache_dir=target.quantization_cache_dir,
             dtype=target.dtype,

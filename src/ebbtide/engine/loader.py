@@ -56,7 +56,6 @@ from ebbtide.weights.files import ModelFiles, locate_again
 
 logger = logging.getLogger(__name__)
 
-_TURNED_OFF = "--language-model-only or --limit-mm-per-prompt has turned its images off"
 
 
 def open_backend(
@@ -136,7 +135,7 @@ class ModelLoader(Loader):
         settings = self.settings
         self._runners: dict[int, ModelRunner] = {}  # by token budget
         self.tower: Tower | None = None
-        if self.model.vision is not None and settings.multimodal.takes_images:
+        if self.model.vision is not None:
             self.tower = Tower(self.model.vision, self.backend, settings)
         self._draft: DraftLoader | None = None
         if (speculation := self.speculation) is not None and speculation.method == "draft_model":
@@ -290,7 +289,7 @@ class ModelLoader(Loader):
             keeps_checkpoints=cache.enable_prefix_caching
             and any(isinstance(spec, RecurrentStateSpec) for spec in needs.specs),
             vision=None if self.tower is None else self.tower.config,
-            why_no_images=self.model.why_no_vision if self.model.vision is None else _TURNED_OFF,
+            why_no_images=self.model.why_no_vision,
         )
         images = None
         if self.tower is not None:

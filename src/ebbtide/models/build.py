@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ebbtide.config.model import ModelSettings
+from ebbtide.config.model import MMPROJ_OFF, ModelSettings
 from ebbtide.models.config import Config
 from ebbtide.models.config_keys import account_for_other_keys
 from ebbtide.models.decoder import DecoderSpec
@@ -14,6 +14,8 @@ from ebbtide.models.gguf_other_keys import refuse_other_keys
 from ebbtide.models.pooling.registry import any_entry_for_gguf, is_pooling
 from ebbtide.models.registry import entry_for_config, entry_for_gguf
 from ebbtide.ops import Model
+from ebbtide.ops.vision import Vision
+from ebbtide.types.dtype import Dtype
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.pooling import PoolingInfo
 from ebbtide.weights.checkpoint import Checkpoint, SafetensorsCheckpoint
@@ -23,6 +25,7 @@ from ebbtide.weights.dummy import DummyCheckpoint
 from ebbtide.weights.files import ModelFiles, locate_model
 from ebbtide.weights.gguf.checkpoint import GgufCheckpoint
 from ebbtide.weights.gguf.notices import format_notices
+from ebbtide.weights.gguf.projector import may_have_projector
 from ebbtide.weights.json_files import Fields
 from ebbtide.weights.quantization.checkpoint import QuantizedCheckpoint
 from ebbtide.weights.quantization.registry import KEYS, check_method, read_quantization
@@ -53,7 +56,49 @@ def build_model(files: ModelFiles, settings: ModelSettings, *, mtp: bool = False
     for notice in notices + rounded:
         logger.warning("%s", notice)
     checkpoint = open_checkpoint(files, settings)
-    return replace(spec.trace(checkpoint, mtp), weight_files=files.weight_files, dtype=dtype)
+    spec, vision = _with_vision(spec, files, settings, checkpoint, dtype)
+    model = replace(spec.trace(checkpoint, mtp), weight_files=files.weight_files, dtype=dtype)
+    if isinstance(vision, str):
+        return replace(model, why_no_vision=vision)
+    return replace(model, vision=vision)
+
+
+def _with_vision(
+    spec: DecoderSpec,
+    files: ModelFiles,
+    settings: ModelSettings,
+    checkpoint: Checkpoint,
+    dtype: Dtype,
+) -> tuple[DecoderSpec, Vision | str]:
+    """Or why there is none. A fault in a tower that nobody named is no reason to refuse text."""
+    if (reason := _why_no_tower(files, settings)) is not None:
+        return spec, reason
+    from ebbtide.models.towers.build import add_tower
+
+    try:
+        return add_tower(spec, files, settings, checkpoint, dtype)
+    except ModelLoadError as error:
+        if settings.mmproj is not None:
+            raise
+        logger.warning("%s takes no images: %s", files.name, error)
+        return spec, f"its vision tower cannot be used. {str(error).removesuffix('.')}"
+
+
+def _why_no_tower(files: ModelFiles, settings: ModelSettings) -> str | None:
+    if settings.mmproj == MMPROJ_OFF:
+        return "--language-model-only, --limit-mm-per-prompt or --mmproj has turned its images off"
+    if files.gguf is None:
+        if files.config.get("vision_config") is None:
+            return Model.why_no_vision
+        has_tower = entry_for_config(stated_fields(files, settings)).tower
+        return None if has_tower else "its vision tower is not supported"
+    if files.mmproj is not None:
+        return None
+    if not may_have_projector(files.gguf):
+        return "no vision tower is supported for its architecture"
+    if files.gguf.tower_tensors:
+        return None
+    return "no mmproj file for it lies beside it. If the model has one, name it with --mmproj"
 
 
 def pooling_info(files: ModelFiles, settings: ModelSettings) -> PoolingInfo | None:

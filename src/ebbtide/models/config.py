@@ -165,10 +165,7 @@ class Config(Fields):
         return self.number(key, 1e-3, 1e6) if self.has(key) else None
 
     def activation(self, key: str = "hidden_act") -> Activation:
-        name = self.get(key, self.family.defaults.get(key, "silu"))
-        if not isinstance(name, str) or name not in _ACTIVATIONS:
-            raise self.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
-        return _ACTIVATIONS[name]
+        return read_activation(self, key, self.family.defaults.get(key, "silu"))
 
     def rope_for(self, head_size: int) -> Rope:
         """`rope`, for heads of another size."""
@@ -250,6 +247,13 @@ class Config(Fields):
         if family.scaling_extends_context:
             return positions
         return replace(positions, context=context, longest_context=context)
+
+
+def read_activation(fields: Fields, key: str, default: str) -> Activation:
+    name = fields.get(key, default)
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
+        raise fields.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
 
 
 def _read_context(fields: Fields, family: ConfigRules) -> int:

@@ -25,6 +25,7 @@ from ebbtide.ops.trace import (
     Scale,
     trace,
 )
+from ebbtide.ops.vision import ImageInput
 from ebbtide.ops.weights import Linear, Norm, Parameter, ShardAxis
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.weights.checkpoint import Checkpoint, StoredCheckpoint
@@ -120,6 +121,8 @@ class DecoderSpec:
     logit_softcap: float | None = None
     mtp: MtpSpec | None = None
     layer_inputs: LayerInputsSpec | None = None
+    bidirectional_layers: frozenset[int] = frozenset()  # where an image's tokens see one another
+    num_image_parts: int = 0  # set with a tower: the embedding, and one for each deepstack layer
 
     def trace(self, checkpoint: Checkpoint, with_mtp: bool = False) -> Model:
         """Takes every tensor, and sees that none is left over."""
@@ -135,12 +138,14 @@ class DecoderSpec:
         table, head = self._take_embeddings(tensors)
         groups = _CacheGroups([*self.layers, *(mtp.layers if mtp else ())])
 
-        x: Op = Embed(table, self.embedding_scale)
+        x = self._embed(table)
         for stage in self.before_layers:
             x = stage(tensors, x)
         own = [tensors.layer(self.names.layers, index) for index in range(len(self.layers))]
         inputs = self.layer_inputs.take(tensors, x, len(own)) if self.layer_inputs else None
-        x = self._through(self.layers, own, x, groups, mtp is not None, inputs)
+        x = self._through(
+            self.layers, own, x, groups, mtp is not None, inputs, self.num_image_parts
+        )
         mtp_ops: Sequence[Op] = ()
         if mtp and mtp_tensors:
             (final_norm,) = self.after_layers
@@ -161,6 +166,10 @@ class DecoderSpec:
         model = Model(ops, groups.specs, self.vocab_size, self.context, mtp_ops=mtp_ops)
         return model.with_max_drafts(0)
 
+    def _embed(self, table: Linear) -> Op:
+        embedded = Embed(table, self.embedding_scale)
+        return ImageInput(embedded) if self.num_image_parts else embedded
+
     def _through(
         self,
         layers: Sequence[LayerSpec],
@@ -169,6 +178,7 @@ class DecoderSpec:
         groups: _CacheGroups,
         keeps_all_rows: bool = False,
         inputs: LayerInputs | None = None,
+        num_image_parts: int = 0,
     ) -> Op:
         last = max(at for at, layer in enumerate(layers) if layer.mixer and layer.kv_source is None)
         places: dict[int, LayerPlace] = {}
@@ -187,6 +197,8 @@ class DecoderSpec:
                 x = inputs.finish_layer(own, x, index)
             if layer.scalar:
                 x = Scale(x, Parameter((own.take(layer.scalar, 1),)))
+            if index + 1 < num_image_parts:
+                x = ImageInput(x, part=index + 1)
         return x
 
     def _with_hidden_output(self, x: Op, norm: Norm, head: Linear) -> tuple[Op, ...]:
@@ -200,7 +212,7 @@ class DecoderSpec:
     ) -> tuple[Op, ...]:
         width = self.embedding_size
         joined = Concat(
-            PreNorm(Embed(table, self.embedding_scale), mtp.embedding_norm.take(tensors, width)),
+            PreNorm(self._embed(table), mtp.embedding_norm.take(tensors, width)),
             PreNorm(HiddenInput(width), mtp.hidden_norm.take(tensors, width)),
         )
         x: Op = MatMul(joined, tensors.linear([mtp.projection], [width], 2 * width))

@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     architecture: str  # in config.json, as is the next
     model_type: str
     gguf_architectures: str = ""  # with spaces between them
+    tower: str = ""  # its file in `towers/`
 
     @property
     def family(self) -> Family:
@@ -34,19 +35,34 @@ REGISTRY = (
     Entry("qwen3_moe", "Qwen3MoeForCausalLM", "qwen3_moe", "qwen3moe"),
     Entry("qwen3_next", "Qwen3NextForCausalLM", "qwen3_next", "qwen3next"),
     Entry("qwen3_5", "Qwen3_5ForCausalLM", "qwen3_5_text", "qwen35"),
-    Entry("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5"),
+    Entry("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5", tower="qwen3_vl"),
     Entry("qwen3_5_moe", "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", "qwen35moe"),
-    Entry("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"),
+    Entry("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", tower="qwen3_vl"),
+    Entry("qwen3_vl", "Qwen3VLForConditionalGeneration", "qwen3_vl", "qwen3vl", "qwen3_vl"),
+    Entry(
+        "qwen3_vl_moe",
+        "Qwen3VLMoeForConditionalGeneration",
+        "qwen3_vl_moe",
+        "qwen3vlmoe",
+        "qwen3_vl",
+    ),
     Entry("gemma2", "Gemma2ForCausalLM", "gemma2", "gemma2"),
     Entry("gemma3", "Gemma3ForCausalLM", "gemma3_text", "gemma3"),
-    Entry("gemma3", "Gemma3ForConditionalGeneration", "gemma3"),
+    Entry("gemma3", "Gemma3ForConditionalGeneration", "gemma3", tower="gemma3"),
     Entry("gemma4", "Gemma4ForCausalLM", "gemma4_text", "gemma4"),
-    Entry("gemma4", "Gemma4ForConditionalGeneration", "gemma4"),
+    Entry("gemma4", "Gemma4ForConditionalGeneration", "gemma4", tower="gemma4"),
     Entry("gemma4_unified", "Gemma4UnifiedForCausalLM", "gemma4_unified_text"),
-    Entry("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified"),
+    Entry(
+        "gemma4_unified",
+        "Gemma4UnifiedForConditionalGeneration",
+        "gemma4_unified",
+        tower="gemma4_unified",
+    ),
     Entry("muse_glimmer", "MuseGlimmerForConditionalGeneration", "muse_glimmer", "muse-glimmer"),
     Entry("phi3", "Phi3ForCausalLM", "phi3", "phi3"),
     Entry("smollm3", "SmolLM3ForCausalLM", "smollm3", "smollm3"),
+    Entry("idefics3", "Idefics3ForConditionalGeneration", "idefics3", tower="idefics3"),
+    Entry("idefics3", "SmolVLMForConditionalGeneration", "smolvlm", tower="idefics3"),
     Entry("lfm2", "Lfm2ForCausalLM", "lfm2", "lfm2"),
     Entry("lfm2_moe", "Lfm2MoeForCausalLM", "lfm2_moe", "lfm2moe"),
     Entry("lfm3", "Lfm3ForCausalLM", "lfm3", "lfm3"),

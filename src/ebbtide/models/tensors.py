@@ -46,6 +46,9 @@ class Tensors:
             return self.checkpoint.take_transposed(self.full_name(name), *shape)
         return self.checkpoint.take(self.full_name(name), *shape)
 
+    def flattened(self, name: Name, *shape: int, suffix: str = ".weight") -> TensorSource:
+        return self.checkpoint.take_flattened(self.full_name(name, suffix), *shape)
+
     def take(self, whole_name: Name, *shape: int) -> TensorSource:
         """For a name that has no `.weight`, or has its own ending."""
         return self.checkpoint.take(self.full_name(whole_name, ""), *shape)

@@ -13,7 +13,7 @@ from ebbtide.ops.weights import Parameter
 @dataclass(frozen=True, eq=False, repr=False)
 class Clamp(Op):
     name = "clamp"
-    x: Op
+    x: Op  # may be rounded for products
     bounds: Parameter  # the least value and the greatest
 
 

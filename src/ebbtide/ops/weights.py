@@ -21,6 +21,7 @@ Role: TypeAlias = Literal[
     "positions",
     "router",
     "pooler",
+    "tower",
     "other",
 ]
 

@@ -17,7 +17,7 @@ from ebbtide.types.quantized import TensorSource
 from ebbtide.weights.mxfp4 import GROUP_SIZE, Mxfp4Matrix
 from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.stored import FLOAT_TYPES, StoredTensor, by_name
-from ebbtide.weights.views import read_floats, transposed
+from ebbtide.weights.views import finite, read_floats, transposed
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,18 @@ class Checkpoint:
         """As `take`, for a matrix that is stored as [inputs, outputs]."""
         return transposed(self.take(name, width, num_rows))
 
+    def take_flattened(self, name: str, *shape: int) -> TensorSource:
+        """A convolution's kernel, as a matrix with a row for each output."""
+        return self.take(name, shape[0], math.prod(shape[1:]))
+
+    def take_bound(self, name: str) -> TensorSource:
+        """One number, as a vector. An infinity becomes the largest float."""
+        return self.take(name, 1)
+
+    def is_stored_as(self, name: str, *shape: int) -> bool:
+        """Picks among the layouts of a tensor. False for all where the tensors are made up."""
+        return False
+
     def take_mxfp4(self, name: str, *shape: int) -> TensorSource:
         """As `take`, for a matrix that is stored as NAME_blocks and NAME_scales."""
         return Mxfp4Matrix(unstacked(shape), _unreadable, _unreadable)
@@ -62,8 +74,8 @@ class Checkpoint:
         """A few scales, in any shape, or None if there is no such tensor."""
         return None
 
-    def finish(self) -> None:
-        """Call when the model has taken all that it needs."""
+    def finish(self, among: str = ".*") -> None:
+        """Call when the model has taken all that it needs of the tensors whose names match."""
 
 
 def unstacked(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -113,6 +125,24 @@ class StoredCheckpoint(Checkpoint):
         shape = unstacked(shape)
         return tensor if tensor.shape == shape else replace(tensor, shape=shape)
 
+    def take_flattened(self, name: str, *shape: int) -> TensorSource:
+        tensor = self.take(name, *shape)
+        if len(shape) == 2:
+            return tensor
+        if not isinstance(tensor, StoredTensor) or tensor.type.unpack:
+            raise ModelLoadError(f"{self._model} has quantised {name}, which is no matrix.")
+        return replace(tensor, shape=(shape[0], math.prod(shape[1:])))
+
+    def take_bound(self, name: str) -> TensorSource:
+        tensor = self._find(name)
+        if tensor.type.name not in FLOAT_TYPES or math.prod(tensor.shape) != 1:
+            raise ModelLoadError(f"{self._model} has tensor {name}, which must be one float.")
+        self._unclaimed.discard(name)
+        return finite(replace(tensor, shape=(1,)))
+
+    def is_stored_as(self, name: str, *shape: int) -> bool:
+        return name in self._tensors and self._tensors[name].shape == shape
+
     def take_mxfp4(self, name: str, *shape: int) -> TensorSource:
         (num_rows, width), groups = unstacked(shape), (*shape[:-1], shape[-1] // GROUP_SIZE)
 
@@ -160,11 +190,11 @@ class StoredCheckpoint(Checkpoint):
     def _fits(self, tensor: StoredTensor, shape: tuple[int, ...]) -> bool:
         return tensor.shape == shape
 
-    def finish(self) -> None:
-        if self._unclaimed:
-            more = f" and {len(self._unclaimed) - 1:,} more" if len(self._unclaimed) > 1 else ""
+    def finish(self, among: str = ".*") -> None:
+        if unclaimed := [name for name in self._unclaimed if re.fullmatch(among, name, re.DOTALL)]:
+            more = f" and {len(unclaimed) - 1:,} more" if len(unclaimed) > 1 else ""
             raise ModelLoadError(
-                f"{self._model} has unclaimed tensor {shown(min(self._unclaimed))}{more}: the "
+                f"{self._model} has unclaimed tensor {shown(min(unclaimed))}{more}: the "
                 f"architecture in {self._config} has no use for it. Check that the two match."
             )
 

@@ -21,6 +21,7 @@ from ebbtide.weights.locate import locate
 from ebbtide.weights.quantization.registry import SIDE_FILES, with_side_file
 from ebbtide.weights.sentence_modules import MODULES, SentenceFiles
 from ebbtide.weights.stored import StoredFile
+from ebbtide.weights.vision_files import locate_mmproj
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +37,13 @@ class ModelFiles:
     # What config.json and the generation config name, within the vocabulary. The tokenizer may
     # come from elsewhere, so whoever loads it adds its end token.
     end_token_ids: frozenset[int]
-    weight_files: tuple[Path, ...]  # empty if they were not asked for, or with dummy weights
+    # Empty if they were not asked for, or with dummy weights. An mmproj comes last.
+    weight_files: tuple[Path, ...]
     gguf: GgufModel | None = None  # where there is one, `folder` means nothing
     # Never drawn. Gemma 4 12B would otherwise now and then end an image that it never began.
     suppressed_token_ids: frozenset[int] = frozenset()
     sentence: SentenceFiles | None = None  # where sentence-transformers has saved the model
+    mmproj: GgufModel | str | None = None  # or why the one beside the model cannot be read
     # Leads to the same place from any working directory, and without the hub.
     address: str = field(default="", compare=False)
     # From before they were read: of the tokenizer's files, and of all, with the tokenizer's.
@@ -68,7 +71,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
             raise layout.no_config_error(name, layout.names_in(found))
         folder, gguf, origin = found, None, str(found / layout.CONFIG)
         tokenizer_stamps = settled_stamps(layout.tokenizer_paths(found))
-        names = (layout.CONFIG, layout.GENERATION_CONFIG, *SIDE_FILES)
+        names = (layout.CONFIG, layout.GENERATION_CONFIG, *SIDE_FILES, *layout.PROCESSOR_FILES)
         stamps |= tokenizer_stamps | settled_stamps(found / name for name in names)
         stored = with_side_file(read_json_object(found / layout.CONFIG), found)
         generation = generation_file(found)
@@ -85,6 +88,9 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
         listed = ", ".join(f"{key}={value}" for key, value in defaults.items())
         logger.info("Sampling defaults of %s: %s", name, listed)
     weight_files = gguf.paths if gguf and reads_weights else ()
+    if isinstance(mmproj := locate_mmproj(gguf, settings, need), GgufModel):
+        stamps = stamps | mmproj.stamps
+        weight_files += mmproj.paths if reads_weights else ()
     if reads_weights and gguf is None:
         weight_files = layout.find_weight_files(name, folder)
         # Either of the first two, if it appears, decides which files hold the weights.
@@ -99,6 +105,7 @@ def locate_model(settings: ModelSettings, with_weights: bool) -> ModelFiles:
         gguf=gguf,
         suppressed_token_ids=frozenset(token_ids_of(generation, "suppress_tokens")),
         sentence=sentence,
+        mmproj=mmproj,
         address=address,
         tokenizer_stamps=tokenizer_stamps,
         stamps=stamps,
@@ -109,6 +116,8 @@ def locate_again(files: ModelFiles, settings: ModelSettings, with_weights: bool)
     """What is now where `files` were found. A model from the hub stays at its commit."""
     if files.address:
         settings = replace(settings, model=files.address, revision=None)
+    if settings.mmproj and isinstance(files.mmproj, GgufModel) and files.mmproj.paths:
+        settings = replace(settings, mmproj=str(files.mmproj.paths[0]))
     return replace(locate_model(settings, with_weights), name=files.name)
 
 

@@ -11,6 +11,8 @@ from ebbtide.weights.json_files import read_json_object
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
+PROCESSOR_FILES = (PREPROCESSOR_CONFIG, PROCESSOR_CONFIG)  # of a model that takes images
 TOKENIZER = "tokenizer.json"
 BPE_FILES = ("vocab.json", "merges.txt")
 SENTENCEPIECE = "tokenizer.model"

@@ -31,7 +31,7 @@ def locate(
     place, wanted = split_name(name)
     if is_hub_id(place) and not (wanted and os.path.isdir(place)):
         repository = CachedRepository(place, revision or "main", settings.download_dir)
-        return _on_hub(repository, settings.hf_token, need, wanted, wants_gguf)
+        return _on_hub(repository, settings, need, wanted, wants_gguf)
     if layout.is_gguf_name(name):
         raise ModelLoadError(
             f"{name} was not found: there is no such file, and it is not OWNER/REPO/FILE.gguf."
@@ -67,7 +67,11 @@ def _starts_as_gguf(path: Path) -> bool:
 
 
 def _on_hub(
-    repository: CachedRepository, token: str | None, need: Need, wanted: str | None, is_gguf: bool
+    repository: CachedRepository,
+    settings: ModelSettings,
+    need: Need,
+    wanted: str | None,
+    is_gguf: bool,
 ) -> Path | GgufModel:
     """With the hub out of reach, makes do with what is in the cache."""
     # The cache may hold one GGUF model of several, so only a mark tells what a bare hub id means.
@@ -81,10 +85,12 @@ def _on_hub(
     from ebbtide.weights.hub.download import Download, explain
 
     try:
-        download = Download(repository, token)
+        download = Download(repository, settings.hf_token)
         has_tokenizer = need is Need.TOKENIZER and layout.has_tokenizer(download.files)
         is_gguf |= layout.has_only_gguf(download.files) and not has_tokenizer
-        return download.fetch_gguf(wanted, need) if is_gguf else download.fetch(need)
+        if not is_gguf:
+            return download.fetch(need)
+        return download.fetch_gguf(wanted, need, with_mmproj=settings.mmproj is None)
     except ModelLoadError:
         raise
     except Exception as error:  # the client's 1.x raises httpx's errors, and its 2.x httpx2's

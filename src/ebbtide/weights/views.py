@@ -21,7 +21,7 @@ from ebbtide.types.quantized import (
     is_grouped,
 )
 from ebbtide.weights.safetensors_file import SafetensorsTensor
-from ebbtide.weights.stored import StoredTensor, as_floats
+from ebbtide.weights.stored import StoredTensor, as_floats, check_finite
 
 # Any row of a transposed matrix takes a pass over the whole stored one. So a pass gathers this many
 # weights (8 MiB), and the thread's next reads are served from them.
@@ -29,6 +29,7 @@ _BAND_WEIGHTS = 4 << 20
 _ROWS_PER_READ = 64
 # Whole rows that are held at a time for the sake of some of their columns.
 _CUT_WEIGHTS = 128 << 10
+_LARGEST_BF16 = np.uint32(0x7F7F_0000).view(np.float32)
 _thread = threading.local()
 _Value = TypeVar("_Value", bound=np.generic)
 _Reader: TypeAlias = Callable[[TensorSource, int, int], ExactArray]
@@ -85,6 +86,11 @@ def each_transposed(stack: TensorSource, count: int) -> TensorSource:
     """Of `count` small matrices that lie one above the other, as do their transposes."""
     num_rows, width = stack.shape
     return _EachTransposed(stack, (count * width, num_rows // count))
+
+
+def finite(tensor: StoredTensor) -> TensorSource:
+    """With the largest number of bf16 in place of an infinity."""
+    return _Finite(tensor, tensor.shape)
 
 
 class Selection(NamedTuple):
@@ -262,6 +268,17 @@ class _Vector(_View):
 
     def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
         return read(self.matrix, self.row, self.row + 1)[0, start:stop]
+
+
+@dataclass(frozen=True, eq=False)
+class _Finite(_View):
+    tensor: StoredTensor
+    shape: tuple[int, ...]
+
+    def _read(self, read: _Reader, start: int, stop: int) -> ExactArray:
+        values = self.tensor.read_floats(start, stop).clip(-_LARGEST_BF16, _LARGEST_BF16)
+        check_finite(values, self.tensor.source.name, self.tensor.name)
+        return values if read is read_exact else (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
 def _joined(parts: Sequence[NDArray[_Value]]) -> NDArray[_Value]:

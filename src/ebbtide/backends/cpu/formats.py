@@ -17,7 +17,8 @@ _FIVE_BITS = WeightFormat(bits=5, group_size=32, rotated=True)
 _SENSITIVE_ROLES: tuple[Role, ...] = ("qkv", "mlp_down", "vocabulary")
 # Rounding a router changes the choice of experts. Rounding positions saves no reads, and rounding
 # what follows an encoder's pooling saves next to nothing.
-UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions", "pooler")
+# A vision tower is a small part of its model, and its activations have outliers.
+UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions", "pooler", "tower")
 
 
 def stored_format(source: TensorSource) -> GroupFormat | None:

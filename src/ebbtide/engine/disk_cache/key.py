@@ -30,7 +30,7 @@ _NUM_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 # Every other setting of a model is in the key, so a new one is there without a thought.
 _WITHOUT_EFFECT = (
-    *("model", "served_model_name", "revision", "hf_token", "download_dir"),
+    *("model", "served_model_name", "revision", "mmproj", "hf_token", "download_dir"),
     *("quantization_cache_dir", "generation_config", "override_generation_config"),
 )
 

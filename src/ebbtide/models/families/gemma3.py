@@ -29,7 +29,8 @@ def read(config: Config) -> DecoderSpec:
         )
         for window in config.windows(lambda index: (index + 1) % period > 0)
     ]
-    return gemma2.decoder(config, NAMES, mixers)
+    decoder = gemma2.decoder(config, NAMES, mixers)
+    return replace(decoder, bidirectional_layers=frozenset(range(config.num_layers)))
 
 
 def read_gguf(keys: GgufKeys) -> dict[str, Any]:

@@ -201,6 +201,9 @@ def _layer_inputs(config: Config) -> LayerInputsSpec | None:
 def read(config: Config) -> DecoderSpec:
     config.require("use_bidirectional_attention", "vision")  # only within an image
     kinds = _layer_types(config)
+    # transformers' plain forward pass of Gemma 4 12B has the full layers too. Google's code, vLLM
+    # and transformers' other Gemma 4 models do not.
+    sees_ahead = _SLIDING if config.has("use_bidirectional_attention") else None
     shapes = _head_shapes(config, kinds)
     mixers = {kind: _attention(config, kind, *shape) for kind, shape in shapes.items()}
     mixer_norms = BlockNorms(
@@ -221,6 +224,7 @@ def read(config: Config) -> DecoderSpec:
         embedding_scale=math.sqrt(config.hidden_size),
         logit_softcap=config.softcap("final_logit_softcapping"),
         layer_inputs=_layer_inputs(config),
+        bidirectional_layers=frozenset(at for at, kind in enumerate(kinds) if kind == sees_ahead),
     )
 
 
@@ -262,6 +266,9 @@ def read_gguf(keys: GgufKeys) -> dict[str, Any]:
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0) or None,
     }
+    # The file does not say, but only E2B and E4B see an image causally.
+    if not config["hidden_size_per_layer_input"]:
+        config["use_bidirectional_attention"] = "vision"
     if not keys.any_layer_has("ffn_gate_inp.weight"):
         return config
     return config | {

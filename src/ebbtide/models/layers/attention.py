@@ -43,6 +43,7 @@ class AttentionSpec:
     shares_kv: bool = False
     sinks: Name | None = None  # a whole name
     query_scale: QueryScale | None = None
+    bidirectional_images: bool = False
 
     def __call__(self, tensors: Tensors, x: Op, place: LayerPlace) -> MatMul:
         qkv = self._take_projection(tensors, x.width)
@@ -70,6 +71,7 @@ class AttentionSpec:
             value_norm_epsilon=self.value_norm_epsilon,
             sinks=sinks,
             query_scale=self.query_scale,
+            bidirectional_images=self.bidirectional_images,
         )
         if self.cache.dtype == "fp8" and not self.shares_kv:
             attended = replace(attended, kv_scales=read_kv_scales(tensors, self.output))

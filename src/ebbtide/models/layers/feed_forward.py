@@ -9,6 +9,7 @@ from ebbtide.ops.experts import Clamp, MoE
 from ebbtide.ops.trace import MatMul, Op, PreNorm
 from ebbtide.ops.weights import Activation, Linear, Parameter, ShardAxis
 from ebbtide.types.quantized import TensorSource
+from ebbtide.weights.views import transposed
 
 # Each rank has a part of every expert too, so ranks are equally busy whichever are chosen.
 _UP, _DOWN = ShardAxis("outputs"), ShardAxis("inputs")
@@ -84,6 +85,7 @@ class MoeSpec:
     score_scale: float = 1.0
     expert_scales: Name | None = None  # a whole name
     clamp: Clamp | None = None
+    may_be_transposed: bool = False  # a stack of [inputs, outputs], which only its shape shows
 
     def __call__(self, tensors: Tensors, x: Op, router_input: PreNorm | None = None) -> MoE:
         def evidence(spelling: tuple[Name, ExpertNames]) -> tuple[bool, bool]:
@@ -154,4 +156,9 @@ class MoeSpec:
         take, stored = tensors.checkpoint.take, tensors.full_name(name, "")
         if "{}" in stored:
             return [take(stored.format(index), rows, inputs) for index in range(self.num_experts)]
+        swapped = self.num_experts, inputs, rows
+        is_swapped = rows != inputs and tensors.checkpoint.is_stored_as(stored, *swapped)
+        if self.may_be_transposed and is_swapped:
+            each_expert = split_rows(take(stored, *swapped), [inputs] * self.num_experts)
+            return list(map(transposed, each_expert))
         return split_rows(take(stored, self.num_experts, rows, inputs), [rows] * self.num_experts)

@@ -28,15 +28,17 @@ class LayerInputsSpec:
     gate: Name  # these three are each layer's own
     output: Name
     output_norm: NormSpec
+    image_token: int = 0  # see `TableRows`
 
     def take(self, tensors: Tensors, embedded: Op, num_layers: int) -> LayerInputs:
         size, whole_width = embedded.width, num_layers * self.width
         projection = tensors.linear([self.projection], [whole_width], size)
         projected = MatMul(embedded, projection, scale=size**-0.5)
+        table = tensors.weight(self.table, self.table_rows, whole_width)
         layer_input = partial(
             GatedLayerInput,
             projected=projected,
-            looked_up=TableRows(tensors.weight(self.table, self.table_rows, whole_width)),
+            looked_up=TableRows(table, self.image_token),
             norm=self.projection_norm.take(tensors, self.width),
             activation=self.activation,
             table_scale=self.width**0.5,

@@ -4,8 +4,8 @@ The arithmetic is float32, as in transformers: models were tuned and scored with
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _MIN_FACTOR = 1e-6
 _THETAS = (1.001, 1e30)
 # Some checkpoints carry these under any type. Where a type has no use for them they mean nothing.
 _HARMLESS_KEYS = ("finetuned", "original_max_position_embeddings")
-# M-RoPE shares the frequencies among three positions of a token. In text, the three are equal.
+# A vision tower reads these. In text, a token's three positions are equal.
 _HARMLESS_KEYS_OF_MROPE = ("mrope_section", "mrope_interleaved")
 
 
@@ -76,6 +76,19 @@ def read_positions(
 
 def plain_rope(config: Fields, theta_key: str, head_size: int) -> Rope:
     return Rope(_frequencies(config.number(theta_key, *_THETAS, 10_000.0), head_size))
+
+
+def axial_rope(theta: float, head_size: int, axes: tuple[int, int]) -> Rope:
+    """For patches on a grid: half of a head's pairs turn by each of the two axes."""
+    half = _frequencies(theta, head_size // 2)
+    return Rope(np.tile(half, 2), axes=tuple(axis for axis in axes for _ in half))
+
+
+def with_mrope(rope: Rope, section: Sequence[int]) -> Rope:
+    """Interleaved: frequencies go by time, row and column in turn. Once an axis has had its number
+    in `section`, time takes its turns."""
+    turns = (divmod(index, 3) for index in range(len(rope.frequencies)))
+    return replace(rope, axes=tuple(axis if turn < section[axis] else 0 for turn, axis in turns))
 
 
 def _frequencies(theta: float, rotary_size: int) -> Float32Array:

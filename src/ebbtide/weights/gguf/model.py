@@ -34,6 +34,11 @@ class GgufModel:
                 f"{self.name} announces {shown(stated)} tensors, and its parts have "
                 f"{len(self.tensors):,}. Check that they belong together."
             )
+        # Ollama keeps a vision tower in its model's file.
+        self.tower_tensors = {
+            name: tensor for name, tensor in self.tensors.items() if name.startswith(("v.", "mm."))
+        }
+        self.mmproj_on_hub: str | None = None  # OWNER/REPO/FILE, where only headers were fetched
         self.metadata, self.tensors = in_llama_cpp_form(self.metadata, self.tensors)
 
     def fields(self) -> Fields:

@@ -13,6 +13,8 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII | 
 _NOT_A_MODEL = re.compile(r"^\.|mmproj|^mtp-|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r".*?[._-]((?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32))\w*)", re.IGNORECASE)
 _MOST_LISTED = 40
+# Of an mmproj. Its weights take 16 bits in memory, whatever they have in the file.
+_PREFERRED_TYPES = ("f16", "fp16", "bf16", "f32", "fp32")
 
 
 def split_name(name: str) -> tuple[str, str | None]:
@@ -68,6 +70,40 @@ def choose_model(place: str, names: Collection[str], wanted: str | None) -> str:
     problem = "several GGUF models" if matches else "no GGUF model"
     named = "" if wanted is None else f" named {shown(wanted)}"
     raise ModelLoadError(f"{place} has {problem}{named}. Write {place}:NAME with one of {listed}.")
+
+
+def choose_mmproj(names: Collection[str], model: str, is_repository: bool) -> str | None:
+    """The vision tower of the file `model`, among the names in one folder.
+
+    Another model's tower may fit and answer wrongly. So it must be named after this model, unless
+    the folder has the files of only one model, as a repository of the hub is taken to.
+    """
+    towers = [
+        name
+        for name in names
+        if is_gguf_name(name) and "mmproj" in name.lower() and not name.startswith(".")
+    ]
+    own = [name for name in towers if _subject(name) == _subject(model)]
+    if not own and len(set(map(_subject, towers))) == 1:
+        models = {_subject(name) for name in (model, *matching_models(names, None))}
+        own = towers if is_repository or len(models) == 1 else []
+
+    def preference(name: str) -> tuple[int, str]:
+        kind = _quant(_without_mark(name))
+        return (*_PREFERRED_TYPES, kind).index(kind), name
+
+    return min(own, key=preference, default=None)
+
+
+def _subject(name: str) -> str:
+    """What a file's name says of its model, without its quant and its punctuation."""
+    plain = _without_mark(name)
+    return re.sub(r"[\W_]", "", _stem(plain).removesuffix(_quant(plain)))
+
+
+def _without_mark(name: str) -> str:
+    """Publishers put "mmproj" first, last or before the quant."""
+    return _stem(name).lower().replace("mmproj", "").strip("._-") + ".gguf"
 
 
 def _stem(name: str) -> str:

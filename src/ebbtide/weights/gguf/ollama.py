@@ -180,7 +180,7 @@ _STEPS: dict[str, Callable[[_File], None]] = {
     "gptoss": _gpt_oss,
     "glm4moelite": _glm4_moe_lite,
     "mistral3": _mistral3,
-    "qwen3moe": _fill_in_expert_width,
+    **dict.fromkeys(("qwen3moe", "qwen3vl", "qwen3vlmoe"), _fill_in_expert_width),
     **dict.fromkeys(("lfm2", "lfm2moe"), _lfm2),
     **dict.fromkeys(("nemotron_h_moe", "nemotron_h_omni"), _nemotron_h),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _gated_delta_net),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from http import HTTPStatus
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,7 +29,8 @@ from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.gguf.model import GgufModel, open_gguf
-from ebbtide.weights.gguf.naming import all_parts, choose_model
+from ebbtide.weights.gguf.naming import all_parts, choose_mmproj, choose_model
+from ebbtide.weights.gguf.projector import may_have_projector
 from ebbtide.weights.hub.cache import CachedRepository, Need, is_commit
 from ebbtide.weights.json_files import read_json_object
 from ebbtide.weights.quantization.registry import SIDE_FILES, read_quantization, with_side_file
@@ -87,7 +88,9 @@ class Download:
 
         # First, because nothing in the cache would show that they are still to come.
         if need is not Need.TOKENIZER:
-            self._fetch_all([name for name in SIDE_FILES if name in top_level])
+            self._fetch_all(
+                [name for name in (*SIDE_FILES, *layout.PROCESSOR_FILES) if name in top_level]
+            )
         self._fetch_all(fnmatch.filter(self.files, layout.EXTRA_TEMPLATES))
         if layout.TOKENIZER not in top_level and layout.has_tokenizer(top_level):
             self._fetch_all([name for name in layout.OLDER_TOKENIZER_FILES if name in top_level])
@@ -118,17 +121,34 @@ class Download:
         self.repository.point_at(self.commit)
         return self.folder
 
-    def fetch_gguf(self, wanted: str | None, need: Need) -> GgufModel:
+    def fetch_gguf(self, wanted: str | None, need: Need, with_mmproj: bool = False) -> GgufModel:
         """One model of what may be dozens. Unless its weights are needed, only its headers."""
         parts = all_parts(choose_model(self._hub_id, self.files, wanted))
+        mmproj = self._mmproj_for(parts[0]) if with_mmproj else None
         if need is not Need.WEIGHTS:
-            with ExitStack() as streams:
-                return GgufModel([self._start_of(name, streams) for name in parts])
+            headers = self._headers_of(parts)
+            headers.mmproj_on_hub = mmproj and f"{self._hub_id}/{mmproj}"
+            return headers
+        # First, because nothing in the cache would show that it is still to come.
+        if mmproj and may_have_projector(self._headers_of(parts)):
+            self._fetch_weights([mmproj])
         self._fetch_weights(parts)
         self.repository.point_at(self.commit)
         if wanted is None and layout.has_only_gguf(self.files):
             self.repository.mark_as_one_gguf(self.commit)
         return open_gguf(self.folder / parts[0])
+
+    def _mmproj_for(self, model: str) -> str | None:
+        """In the model's folder, or else in the one above."""
+        for folder in PurePosixPath(model).parents[:2]:
+            names = [path.name for path in map(PurePosixPath, self.files) if path.parent == folder]
+            if chosen := choose_mmproj(names, PurePosixPath(model).name, is_repository=True):
+                return str(folder / chosen)
+        return None
+
+    def _headers_of(self, parts: list[str]) -> GgufModel:
+        with ExitStack() as streams:
+            return GgufModel([self._start_of(name, streams) for name in parts])
 
     def _start_of(self, name: str, streams: ExitStack) -> "_FileStart":
         size = self._size_of(name)

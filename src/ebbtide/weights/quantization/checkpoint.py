@@ -61,13 +61,13 @@ class QuantizedCheckpoint(SafetensorsCheckpoint):
             return self.take(name, num_rows, width)
         return super().take_transposed(name, num_rows, width)
 
-    def finish(self) -> None:
+    def finish(self, among: str = ".*") -> None:
         self.pass_over(_CALIBRATION)
         idle = {f"{module}.{part}" for module in self._quantized for part in _IDLE_PARTS}
         self._unclaimed -= {
             name for name in idle & self._unclaimed if _is_zero(self._tensors[name])
         }
-        super().finish()
+        super().finish(among)
 
     def _module(self, name: str, *shape: int) -> StoredModule:
         return StoredModule(self._model, self._tensors, name, shape)
