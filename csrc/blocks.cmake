@@ -29,7 +29,8 @@ if(EBBTIDE_NATIVE_TESTS)
   add_test(NAME disk COMMAND disk_test)
 else()
   nanobind_add_module(_blocks NB_STATIC csrc/cache/bindings.cpp csrc/cache/disk/bindings.cpp
-    csrc/cuda/bindings.cpp csrc/cuda/device_backing.cpp csrc/cuda/driver.cpp)
+    csrc/cuda/bindings.cpp csrc/cuda/device_backing.cpp csrc/cuda/device_blocks.cpp
+    csrc/cuda/driver.cpp)
   target_link_libraries(_blocks PRIVATE ebbtide_blocks ${CMAKE_DL_LIBS})
   install(TARGETS _blocks LIBRARY DESTINATION ebbtide)
 endif()

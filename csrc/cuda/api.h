@@ -28,6 +28,7 @@ constexpr int kReadWrite = 3;
 constexpr int kLeastGranularity = 0;
 constexpr unsigned kEventBlocks = 1;  // a waiting thread sleeps, and does not spin
 constexpr unsigned kEventHasNoTime = 2;
+constexpr unsigned kStreamIsIndependent = 1;  // of the default stream
 
 struct Location {
   int type = kOnDevice;
@@ -59,6 +60,9 @@ struct Access {
   X(DevicePrimaryCtxRelease, "_v2", int)                                        \
   X(CtxPushCurrent, "_v2", Handle)                                              \
   X(CtxPopCurrent, "_v2", Handle*)                                              \
+  X(StreamCreate, "", Handle*, unsigned)                                        \
+  X(StreamSynchronize, "", Handle)                                              \
+  X(StreamDestroy, "_v2", Handle)                                               \
   X(EventCreate, "", Handle*, unsigned)                                         \
   X(EventRecord, "", Handle, Handle)                                            \
   X(EventSynchronize, "", Handle)                                               \

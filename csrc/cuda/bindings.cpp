@@ -7,7 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
-#include "cuda/device_backing.h"
+#include "cuda/device_blocks.h"
 #include "handles.h"
 
 namespace nb = nanobind;
@@ -100,6 +100,11 @@ void bind_backing(nb::module_& module) {
           "context"_a, "num_layers"_a, "num_pages"_a, "blocks_per_page"_a, "block_bytes"_a,
           "piece_bytes"_a)
       .def_prop_ro("address", [](const Self& self) { return self.get().base(); })
+      .def("block_memory",
+           [](const Self& self) {
+             const auto backing = std::static_pointer_cast<const DeviceBacking>(self.target);
+             return ebbtide::Handle<disk::BlockMemory>{std::make_shared<DeviceBlocks>(backing)};
+           })
       .def("dlpack", &dlpack_of, "on_host"_a, nb::rv_policy::reference)
       .def("copy", [](const Self& self, const Ids& sources,
                       const Ids& targets) { self.get().copy(span_of(sources), span_of(targets)); })

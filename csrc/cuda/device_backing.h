@@ -49,6 +49,7 @@ class DeviceBacking : public Backing {
   const Context& context() const { return *context_; }
   const Geometry& geometry() const { return geometry_; }
   Address base() const { return base_; }
+  Address block(int32_t layer, int32_t block) const;
 
   int32_t first_page() const override { return 1; }
   bool back(int32_t page) override;
@@ -61,10 +62,10 @@ class DeviceBacking : public Backing {
   std::unique_ptr<SavedBlocks> save(std::span<const int32_t> blocks) const;
   void restore(const SavedBlocks& saved, std::span<const int32_t> indices,
                std::span<const int32_t> blocks) const;
+  void wait_for_copies() const { context_->wait_for_fence(); }
 
  private:
   Address piece(int32_t layer, int32_t page) const;
-  Address block(int32_t layer, int32_t block) const;
   Result create(Allocation& allocation) const;
   Result map(Address address, Allocation allocation) const;
   void unmap(int32_t page, int32_t num_layers) const;

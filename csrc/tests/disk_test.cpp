@@ -61,7 +61,9 @@ class HangingVolume : public Volume {
 struct Rig {
   Rig() {
     CHECK(mkdtemp(folder.data()) != nullptr);
-    const Group group = {memory.data(), kBlocks * kBlockBytes, kBlocks, kBlockBytes};
+    const Group group = {
+        std::make_shared<HostBlocks>(memory.data(), kBlocks * kBlockBytes, kBlocks, kBlockBytes),
+        kBlockBytes};
     const Capacity capacity(12 * kBlockBytes, {&kBlockBytes, 1});
     store.emplace(std::make_unique<HangingVolume>(folder, gate), capacity, std::vector{group}, 0);
     store->open({});

@@ -71,12 +71,14 @@ class BlockHashes:
     def digests(self) -> list[bytes]:
         """For each block hashed so far, the SHA-256 of the key and the tokens up to its end."""
 
+class BlockMemory: ...
+
 class DiskStore:
     def __init__(
         self,
         place: bytes | int,
         most_bytes: int,
-        groups: Sequence[tuple[ByteArray, int, int, int]],
+        groups: Sequence[tuple[BlockMemory | tuple[ByteArray, int, int], int]],
         rank: int,
         /,
     ) -> None:
@@ -190,6 +192,8 @@ class DeviceBacking(Backing):
     ) -> None: ...
     @property
     def address(self) -> int: ...
+    def block_memory(self) -> BlockMemory:
+        """For a `DiskStore`. It takes two streams, and 512 KiB of pinned memory."""
     def dlpack(self, on_host: bool) -> object:
         """A capsule of bytes as [layer, page, block, byte], which keeps the addresses alive."""
     def copy(self, sources: Int32Array, targets: Int32Array, /) -> None: ...

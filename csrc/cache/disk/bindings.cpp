@@ -1,20 +1,24 @@
 #include "cache/disk/bindings.h"
 
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <cstring>
 
 #include "cache/require.h"
+#include "handles.h"
 
 namespace nb = nanobind;
 
 namespace ebbtide::disk {
 namespace {
 
-// A group's memory, the bytes of a page, its blocks, and the bytes of a block.
-using Region = std::tuple<StoreHandle::Memory, int64_t, int32_t, int64_t>;
+// A group's memory on the host, the bytes of a page, and its blocks.
+using HostRegion = std::tuple<StoreHandle::Memory, int64_t, int32_t>;
+// That or a device's, and the bytes of a block.
+using Region = std::tuple<std::variant<Handle<BlockMemory>, HostRegion>, int64_t>;
 
 Capacity capacity_of(int64_t most_bytes, const std::vector<int64_t>& block_bytes) {
   require(most_bytes >= 0 && !block_bytes.empty() && std::ranges::min(block_bytes) > 0,
@@ -27,10 +31,17 @@ void make_store(StoreHandle* self, nb::handle place, int64_t most_bytes,
   std::vector<StoreHandle::Memory> held;
   std::vector<Group> groups;
   std::vector<int64_t> sizes;
-  for (const auto& [memory, page_bytes, blocks_per_page, block_bytes] : regions) {
-    held.push_back(memory);
-    groups.push_back({memory.data(), page_bytes, blocks_per_page, block_bytes});
+  for (const auto& [where, block_bytes] : regions) {
     sizes.push_back(block_bytes);
+    if (const auto* on_device = std::get_if<Handle<BlockMemory>>(&where)) {
+      groups.push_back({on_device->target, block_bytes});
+      continue;
+    }
+    const auto& [memory, page_bytes, blocks_per_page] = std::get<HostRegion>(where);
+    held.push_back(memory);
+    groups.push_back(
+        {std::make_shared<HostBlocks>(memory.data(), page_bytes, blocks_per_page, block_bytes),
+         block_bytes});
   }
   const Capacity capacity = capacity_of(most_bytes, sizes);
   auto volume = nb::isinstance<nb::bytes>(place)
@@ -71,6 +82,7 @@ void bind(nb::module_& module) {
   module.def("xxh64", [](const nb::bytes& data, uint64_t seed) {
     return xxh64(data.data(), data.size(), seed);
   });
+  nb::class_<Handle<BlockMemory>>(module, "BlockMemory");
   nb::class_<StoreHandle>(module, "DiskStore")
       .def("__init__", &make_store)
       .def_static("memory_bytes",

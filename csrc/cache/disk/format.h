@@ -8,8 +8,10 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <memory>
 
 #include "cache/block_hashes.h"
+#include "cache/disk/block_memory.h"
 #include "cache/disk/xxh64.h"
 
 namespace ebbtide::disk {
@@ -70,17 +72,12 @@ struct Piece {
   }
 };
 
-// Where a cache group's blocks lie in this process's memory.
+// A cache group's blocks.
 struct Group {
-  uint8_t* memory;
-  int64_t page_bytes;
-  int32_t blocks_per_page;
+  std::shared_ptr<const BlockMemory> memory;
   int64_t block_bytes;
 
   int64_t record_bytes() const { return record_bytes_for(block_bytes); }
-  uint8_t* address(int32_t block) const {
-    return memory + block / blocks_per_page * page_bytes + block % blocks_per_page * block_bytes;
-  }
   Piece piece_at(int64_t start) const {
     const int64_t size = std::min(kPieceBytes, record_bytes() - start);
     return {start, size, std::clamp<int64_t>(block_bytes - start, 0, size),

@@ -122,6 +122,7 @@ size_t Reader::count_adjacent(const Read& read, const Place& first) {
 
 std::optional<int64_t> Reader::read_record(Read& read, const Wanted& wanted, Run& run) {
   const Group& layout = groups_[wanted.group];
+  layout.memory->settle();  // what the block held before may be on its way to swap
   uint64_t sum = catalog_->seed_of(wanted.group);
   Trailer trailer = {};
   for (int64_t start = 0; start < layout.record_bytes(); start += kPieceBytes) {
@@ -139,9 +140,8 @@ std::optional<int64_t> Reader::read_record(Read& read, const Wanted& wanted, Run
     if (piece.is_last) std::memcpy(&trailer, bytes + piece.size - sizeof trailer, sizeof trailer);
     const Lock copying(read.copying);
     if (read.has_ended) return std::nullopt;
-    if (piece.block_bytes > 0) {
-      std::memcpy(layout.address(wanted.block) + start, bytes, piece.block_bytes);
-    }
+    if (piece.block_bytes > 0)
+      layout.memory->copy_in(wanted.block, start, piece.block_bytes, bytes);
   }
   if (trailer.checksum != sum || trailer.hash != wanted.hash) {
     throw std::system_error(EBADMSG, std::generic_category());

@@ -179,6 +179,7 @@ std::optional<Writer::Job> Writer::take_job(int32_t group) {
 
 bool Writer::add_record(int32_t group, const Job& job, Batch& batch) {
   const Group& layout = groups_[group];
+  layout.memory->settle();  // it may have come from swap
   uint64_t sum = catalog_->seed_of(group);
   for (int64_t start = 0; start < layout.record_bytes(); start += kPieceBytes) {
     const Piece piece = layout.piece_at(start);
@@ -188,7 +189,7 @@ bool Writer::add_record(int32_t group, const Job& job, Batch& batch) {
       const Lock lock(mutex_);
       const int32_t block = queues_[group].current;
       if (block == kNone) return false;
-      std::memcpy(bytes, layout.address(block) + start, piece.block_bytes);
+      layout.memory->copy_out(block, start, piece.block_bytes, bytes);
     }
     std::memset(bytes + piece.block_bytes, 0, piece.size - piece.block_bytes);
     if (piece.is_last) {

@@ -76,7 +76,7 @@ def disk_store_bytes(cache: CacheSettings, layouts: Sequence[PageLayout]) -> int
 
 def open_disk_store(
     cache: CacheSettings,
-    regions: Sequence[BlockRegion],
+    regions: Sequence[BlockRegion | _blocks.BlockMemory],
     block_bytes: Sequence[int],
     rank: int = 0,
     num_ranks: int = 1,
@@ -84,10 +84,13 @@ def open_disk_store(
     """None if the tier is off, or has no disk. A folder that will not do is a SettingsError."""
     if not cache.disk_bytes:
         return None
-    groups = [
-        (region.memory, region.page_bytes, region.blocks_per_page, size)
-        for region, size in zip(regions, block_bytes, strict=True)
+    memories = [
+        (each.memory, each.page_bytes, each.blocks_per_page)
+        if isinstance(each, BlockRegion)
+        else each
+        for each in regions
     ]
+    groups = list(zip(memories, block_bytes, strict=True))
     if cache.prefix_cache_dir:
         folder = _checked_folder(cache.prefix_cache_dir)
         native = _blocks.DiskStore(os.fsencode(folder), cache.disk_bytes, groups, rank)

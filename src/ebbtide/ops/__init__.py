@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
 
-from ebbtide.ops.trace import HiddenInput, Op, PostNorm
+from ebbtide.ops.trace import HiddenInput, Op, fits_float16
 from ebbtide.ops.vision import Vision
 from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
@@ -46,9 +46,7 @@ class Model:
 
     @property
     def fits_float16(self) -> bool:
-        """Whether its activations do. Where a norm stands between a block and the residual,
-        training did not keep the block's outputs small, and they pass 65,504."""
-        return not any(isinstance(op, PostNorm) and op.residual for op in self.ops)
+        return fits_float16(self.ops)
 
     @property
     def hidden_width(self) -> int:

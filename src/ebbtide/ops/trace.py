@@ -237,3 +237,9 @@ def count_weights(ops: Iterable[Op]) -> tuple[int, int]:
             in_all += sum(each.num_weights for each in op.weights if isinstance(each, Linear))
             active += sum(each.num_weights for each in op.products)
     return in_all, active
+
+
+def fits_float16(ops: Iterable[Op]) -> bool:
+    """Whether their activations do. Where a norm stands between a block and the residual, training
+    did not keep the block's outputs small, and they pass 65,504."""
+    return not any(isinstance(op, PostNorm) and op.residual for op in ops)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.backends.cuda.served import serve  # noqa: F401 (a fixture)
 from tests.backends.cuda.stand_in import ON_GPU, gpu, stand_in  # noqa: F401 (fixtures)
 
 
@@ -43,3 +44,4 @@ def little_padding(monkeypatch):
     """A graph has room for a thousand programs of attention, and the interpreter runs each."""
     if not ON_GPU:
         monkeypatch.setattr("ebbtide.backends.cuda.step.tiles._PROGRAMS", 2)
+        monkeypatch.setattr("ebbtide.backends.cuda.step.latent_tiles._PROGRAMS", 2)

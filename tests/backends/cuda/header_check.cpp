@@ -25,8 +25,8 @@ struct Ours<const Theirs> {
   using type = const OursFor<Theirs>;
 };
 template <typename Theirs>
-  requires(std::is_enum_v<Theirs> && !std::is_const_v<Theirs> && sizeof(Theirs) == sizeof(int))
-struct Ours<Theirs> {
+requires(std::is_enum_v<Theirs> && !std::is_const_v<Theirs> &&
+         sizeof(Theirs) == sizeof(int)) struct Ours<Theirs> {
   using type = int;
 };
 template <typename Returned, typename... Parameters>
@@ -78,6 +78,7 @@ static_assert(kPinnedAllocation == CU_MEM_ALLOCATION_TYPE_PINNED);
 static_assert(kOnDevice == CU_MEM_LOCATION_TYPE_DEVICE);
 static_assert(kReadWrite == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
 static_assert(kLeastGranularity == CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+static_assert(kStreamIsIndependent == CU_STREAM_NON_BLOCKING);
 static_assert(kEventBlocks == CU_EVENT_BLOCKING_SYNC);
 static_assert(kEventHasNoTime == CU_EVENT_DISABLE_TIMING);
 

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -132,6 +133,13 @@ bool use_device(CUdeviceptr start, size_t size, CUstream stream) {
   return mapping != nullptr && mapping->accessible;
 }
 
+// Nothing orders the work of two streams.
+bool is_in_use_elsewhere(uintptr_t start, size_t size, CUstream stream) {
+  return std::ranges::any_of(state.unfinished, [&](const Work& work) {
+    return work.stream != stream && work.start < start + size && start < work.start + work.size;
+  });
+}
+
 bool use_pinned(const void* pointer, size_t size, CUstream stream) {
   const auto start = reinterpret_cast<uintptr_t>(pointer);
   state.unfinished.push_back({++state.serial, stream, start, size});
@@ -232,6 +240,26 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   *context = current.back();
   current.pop_back();
   --number("pushed");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  ENTER_IN_CONTEXT();
+  REQUIRE(flags == CU_STREAM_NON_BLOCKING, "it would wait for the default stream");
+  *stream = reinterpret_cast<CUstream>(++state.serial);
+  ++number("streams");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  ENTER_IN_CONTEXT();
+  std::erase_if(state.unfinished, [&](const Work& work) { return work.stream == stream; });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream) {
+  ENTER_IN_CONTEXT();
+  REQUIRE(number("streams")-- > 0, "there is no such stream");
   return CUDA_SUCCESS;
 }
 
@@ -418,6 +446,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, 
 
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstream stream) {
   ENTER_IN_CONTEXT();
+  REQUIRE(!stream || !is_in_use_elsewhere(source, size, stream), "another stream uses the source");
   REQUIRE(use_device(source, size, stream), "the source is not accessible");
   REQUIRE(use_pinned(target, size, stream), "the target is not pinned");
   std::memcpy(target, pointer(source), size);
@@ -426,6 +455,7 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstre
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t size, CUstream stream) {
   ENTER_IN_CONTEXT();
+  REQUIRE(!is_in_use_elsewhere(target, size, stream), "another stream uses the target");
   REQUIRE(use_pinned(source, size, stream), "the source is not pinned");
   REQUIRE(use_device(target, size, stream), "the target is not accessible");
   std::memcpy(pointer(target), source, size);

@@ -247,14 +247,6 @@ class TestThePlan:
         names = ("dtype", "enforce_eager", "max_seq_len_to_capture")
         assert [[each[name] for name in names] for each in seen] == [[torch.float16, True, 77]] * 2
 
-    def test_the_prefix_cache_has_no_disk_tier(self, hosting, tmp_path, caplog):
-        driver = hosting(prefix_cache_disk_space=2)
-        assert "prefix_cache_disk_space has no effect" in caplog.text
-        assert driver.model().engine.disk is None
-        assert driver.host.plan.models[0].disk_cache == 0
-        with pytest.raises(SettingsError, match="--prefix-cache-dir is not supported on a GPU"):
-            hosting(prefix_cache_dir=tmp_path)
-
     def test_the_kv_cache_has_the_type_of_the_weights(self, hosting, caplog):
         hosting(kv_cache_dtype="float16")
         assert "kv_cache_dtype has no effect" in caplog.text

@@ -1,6 +1,6 @@
 """torch's side of a GPU: the stream that all work goes on, and the allocator of its tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -43,6 +43,10 @@ class Allocator:
 
     def give_back(self) -> None:
         """Waits for the stream, and returns to the driver what no tensor uses."""
+
+    def marker(self) -> Callable[[], None]:
+        """Returns what waits for the work that is on the stream now."""
+        return lambda: None
 
     def set_cap(self, share_of_gpu: float) -> None:
         """For the whole process. At the cap it gives back what it can, and then refuses."""
@@ -90,6 +94,10 @@ class GpuAllocator(Allocator):
         self._stream.synchronize()
         torch.cuda.empty_cache()
         self._piece_bytes = 0
+
+    def marker(self) -> Callable[[], None]:
+        wait: Callable[[], None] = self._stream.record_event().synchronize
+        return wait
 
     def set_cap(self, share_of_gpu: float) -> None:
         torch.cuda.set_per_process_memory_fraction(share_of_gpu, self.device)

@@ -1,23 +1,31 @@
 """The CUDA backend as the engine sees it: one GPU, one stream, and KV caches in its memory."""
 
+import logging
+
 import torch
 
 from ebbtide.backends.cuda.adapter_store import CudaAdapterStore
 from ebbtide.backends.cuda.block_store import CudaBlockStore
 from ebbtide.backends.cuda.device import ESTIMATED_RUNTIME_BYTES, OpenGpu
 from ebbtide.backends.cuda.discovery import Gpu
+from ebbtide.backends.cuda.encoder.runner import CudaEncoderRunner
 from ebbtide.backends.cuda.managed import ManagedRunner
 from ebbtide.backends.cuda.memory import num_ranges, open_pools, page_layouts
 from ebbtide.backends.cuda.planning import GpuHardware
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.interface import Backend, Footprint, KvMemory, StepShape, TpGroup
 from ebbtide.config.engine import EngineSettings
+from ebbtide.memory.disk_store import open_disk_store
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.ops import Model
+from ebbtide.ops.encoder import Encoder, EncoderShape
+from ebbtide.ops.trace import fits_float16
 from ebbtide.platform.system import HostLimits
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import MIB
+
+logger = logging.getLogger(__name__)
 
 _USUAL_GRANULARITY = 2 * MIB
 
@@ -81,6 +89,20 @@ class CudaBackend(Backend[ManagedRunner]):
         assert runner.inner.adapters is not None
         return CudaAdapterStore(runner.inner.adapters, self._device if self._is_here else None)
 
+    def encoder_runner(
+        self, encoder: Encoder, settings: EngineSettings, shape: EncoderShape, part: str = ""
+    ) -> CudaEncoderRunner:
+        is_half = encoder.dtype == "float16"
+        if is_half and not fits_float16(encoder.ops):
+            logger.info(
+                "%s runs in bfloat16 on a GPU: its activations can overflow float16.",
+                f"The {part} encoder of {settings.names[0]}" if part else settings.names[0],
+            )
+            is_half = False
+        device = self._device if self._is_here else None
+        dtype = torch.float16 if is_half else torch.bfloat16
+        return CudaEncoderRunner(encoder, shape, device, dtype, settings.model.rounding)
+
     def footprint(self, runner: ManagedRunner, context: int, host_tables: int) -> Footprint:
         inner = runner.inner
         layouts = page_layouts(runner.specs, inner.layer_block_bytes, self._granularity)
@@ -105,7 +127,18 @@ class CudaBackend(Backend[ManagedRunner]):
         runner.attach(device, ledger, [list(group.unbind()) for group in groups], needs.context)
         block_bytes = [layout.block_bytes for layout in needs.layouts]
         store = CudaBlockStore(backings, block_bytes, settings.swap_bytes)
-        return KvMemory(pools, store, store.close)
+        disk = None
+        if settings.cache.disk_bytes:
+            memories, group = [each.block_memory() for each in backings], runner.inner.tp_group
+            ranks = () if group is None else (group.rank, group.size)
+            disk = open_disk_store(settings.cache, memories, block_bytes, *ranks)
+
+        def close() -> None:
+            store.close()
+            if disk is not None:
+                disk.close()
+
+        return KvMemory(pools, store, close, disk)
 
     def close(self) -> None:
         """The context goes with the last page and tensor that use it."""

@@ -18,7 +18,7 @@ _MOST_OUTSIDE_BYTES = 2 * GIB
 # workspace for each thread, and the driver keeps tables for the KV cache's pages.
 _UNMEASURED_BYTES = 384 * MIB
 _WORKSPACE_BYTES = 128 * MIB  # the part of that which comes from torch's allocator
-_GAPS_BETWEEN_TENSORS = 0.25  # as a share of the tensors
+GAPS_BETWEEN_TENSORS = 0.25  # as a share of the tensors
 
 # For a plan that is made without the GPU.
 ESTIMATED_RUNTIME_BYTES = _MOST_CONTEXT_BYTES + _UNMEASURED_BYTES
@@ -80,7 +80,7 @@ class OpenGpu:
         run()
         allocator.give_back()
         running, after = allocator.take_peak(), allocator.held()
-        step = int((running.allocated - after.allocated) * (1 + _GAPS_BETWEEN_TENSORS))
+        step = int((running.allocated - after.allocated) * (1 + GAPS_BETWEEN_TENSORS))
         if step:
             # Again as real steps run, which shows whether the gaps are as small as was supposed.
             allocator.hold_in_one_piece(step)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _ESTIMATED_GRAPH_BYTES = 768 * MIB
 _ESTIMATED_EAGER_BYTES = 256 * MIB
 
-_OUT_OF_MEMORY = (
+OUT_OF_MEMORY = (
     "the GPU is out of memory, or the memory limit is reached. See nvidia-smi for what other "
     "programs hold, or lower --max-num-batched-tokens."
 )
@@ -85,11 +85,11 @@ class ManagedRunner:
                 return
             except RuntimeError as error:
                 # Leaving the handler frees the tensors that its traceback holds.
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             finally:
                 self._device.context.advance_fence()
-        raise ModelLoadError(f"cannot load {self.settings.names[0]}: {_OUT_OF_MEMORY}")
+        raise ModelLoadError(f"cannot load {self.settings.names[0]}: {OUT_OF_MEMORY}")
 
     def unload_weights(self) -> None:
         with self._device.allocator.current():
@@ -105,7 +105,7 @@ class ManagedRunner:
 
     def submit(self, batch: StepBatch) -> None:
         device = self._device
-        if device.interrupted and not self.inner.is_split:  # the other ranks would wait for it
+        if device.interrupted and self.inner.tp_group is None:  # other ranks would wait for it
             raise StepInterrupted
         device.progress += 1
         with device.allocator.current():
@@ -113,10 +113,10 @@ class ManagedRunner:
                 self._hold_step_memory()
                 self.inner.submit(batch)
             except RuntimeError as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
-                logger.error("A step failed: %s", _OUT_OF_MEMORY)
-                raise StepOutOfMemory(_OUT_OF_MEMORY) from None
+                logger.error("A step failed: %s", OUT_OF_MEMORY)
+                raise StepOutOfMemory(OUT_OF_MEMORY) from None
             finally:
                 device.context.advance_fence()
 
@@ -170,5 +170,5 @@ class ManagedRunner:
             self._ledger.give_back(num_bytes)
 
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: RuntimeError) -> bool:
     return any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)

@@ -70,19 +70,7 @@ class GpuHardware(Hardware):
         for name in ("num_threads", "cpu_binding"):
             if getattr(settings.cpu, name) is not None:
                 settings.notice(name, "the models run on a GPU")
-        if settings.cache.prefix_cache_dir:
-            raise SettingsError(
-                "--prefix-cache-dir is not supported on a GPU, where cached prefixes stay in its "
-                "memory. Leave it out, or use --device cpu."
-            )
         chosen = {}
-        if settings.cache.disk_bytes:
-            no_disk = "on a GPU the prefix cache has no disk tier"
-            if settings.was_set("prefix_cache_disk_space"):
-                settings.notice("prefix_cache_disk_space", no_disk)
-            else:
-                logger.info("Cached prefixes stay in memory alone: %s.", no_disk)
-            chosen["prefix_cache_disk_space"] = derived(0.0, no_disk)
         if settings.device.device == "auto":
             chosen["device"] = derived("cuda", self.name)
         if settings.model.kv_cache_dtype not in (
@@ -212,6 +200,7 @@ class GpuPlan(MemoryPlan):
         rows = [
             ("Sequence tables", uses.get("sequence_tables", 0), ""),
             ("Swap", uses.get("swap", 0), "pinned as it is used"),
+            ("Disk cache", uses["disk_cache"], "buffers and index of the prefixes on disk"),
             ("Tokenizers", uses["tokenizers"], ""),
             ("Runtime", uses["runtime"], ""),
         ]

@@ -79,7 +79,7 @@ class CudaRunner:
         self._uncollected: deque[Launched] = deque()
         self._recorder: SpanRecorder | None = None
 
-        self.is_split = tp_group is not None
+        self.tp_group = tp_group
         self.adapters = survey.adapters
         self.weight_bytes = survey.weights.num_bytes
         # For each cache group: a block's keys and values in one layer, or a whole recurrent state.

@@ -78,13 +78,13 @@ def _require_batch_rows(op: Op, plan: Plan) -> None:
 
 @lower.register
 def _row_input(op: RowInput, plan: Plan) -> None:
-    number = plan.inputs.rows(op.key, op.size)
+    number = plan.inputs[op.key]
     plan.add(op, partial(EncoderStep.read_input, number), plan.result_of(op))
 
 
 @lower.register
 def _embed(op: Embed, plan: Plan) -> None:
-    tokens = plan.inputs.ids(TOKENS, op.table.num_outputs)
+    tokens = plan.inputs[TOKENS]
 
     def make(result: Tensor) -> EncoderStep:
         return EncoderStep.embed(plan.weights.matrix(op.table), tokens, op.scale, result)
@@ -104,8 +104,8 @@ def _add_table_rows(op: AddTableRows, plan: Plan) -> None:
 
 def _add_rows(op: Op, table: Linear, ids: str, factors: str | None, plan: Plan) -> None:
     _require_batch_rows(op, plan)
-    ids_number = plan.inputs.ids(ids, table.num_outputs)
-    factors_number = plan.inputs.factors(factors, ids) if factors else _NO_ARRAY
+    ids_number = plan.inputs[ids]
+    factors_number = plan.inputs[factors] if factors else _NO_ARRAY
 
     def make(*tensors: Tensor) -> EncoderStep:
         matrix = plan.weights.matrix(table)
@@ -187,7 +187,7 @@ def _angles(op: EncoderAttention, plan: Plan) -> EncoderBuffer:
     def add_step() -> EncoderBuffer:
         frequencies = rope.frequencies.tolist()
         axes = rope.axes or [0] * len(frequencies)
-        positions = plan.inputs.ids(GRID if rope.axes else POSITIONS, least_width=max(axes) + 1)
+        positions = plan.inputs[GRID if rope.axes else POSITIONS]
         settings = frequencies, axes, op.rope_sections, rope.scale, positions
         angles = plan.new_buffer(op, 2 * len(frequencies))
         every_output = (1 << len(plan.encoder.outputs)) - 1

@@ -4,13 +4,12 @@ Planning needs only shapes. A step is made when the weights have addresses, in `
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ebbtide._kernels import STRIP_WIDTH, EncoderProgram, EncoderStep, Kernels, Tensor
 from ebbtide.backends.cpu.buffers import Buffer, share_rooms
-from ebbtide.backends.cpu.encoder.inputs import Inputs
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.ops.encoder import PER_SEQUENCE, Encoder
 from ebbtide.ops.trace import Op
@@ -52,11 +51,14 @@ class _Room(NamedTuple):
 
 
 class Plan:
-    def __init__(self, encoder: Encoder, kernels: Kernels, weights: PackedWeights) -> None:
+    def __init__(
+        self, encoder: Encoder, kernels: Kernels, weights: PackedWeights, input_names: Iterable[str]
+    ) -> None:
         self.encoder = encoder
         self.kernels = kernels
         self.weights = weights
-        self.inputs = Inputs(first_number=len(encoder.outputs))
+        # By name, their numbers among the arrays of a pass.
+        self.inputs = {name: at for at, name in enumerate(input_names, len(encoder.outputs))}
         self.results: dict[Op, EncoderBuffer] = {}
         self._shared: dict[Hashable, Any] = {}
         self._buffers: list[EncoderBuffer] = []

@@ -16,6 +16,7 @@ from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.node_pages import NodePages
 from ebbtide.backends.cpu.packed_cache import Origin
 from ebbtide.backends.cpu.packing import PackedWeights
+from ebbtide.backends.encoder_inputs import Inputs
 from ebbtide.config.model import Quantization
 from ebbtide.ops.encoder import PER_SEQUENCE, Encoder, EncoderBatch, EncoderShape
 from ebbtide.types.arrays import Float32Array, Int32Array
@@ -55,11 +56,11 @@ class CpuEncoderRunner:
         self._weights = PackedWeights(
             self._kernels, pool.num_threads, quantization, origin, node_pages, encoder.dtype
         )
-        self._plan = Plan(encoder, self._kernels, self._weights)
+        self._inputs = Inputs(encoder, shape)
+        self._plan = Plan(encoder, self._kernels, self._weights, self._inputs.names)
         plan_steps(self._plan)
         self._wave_rows = max(_LEAST_WAVE_ROWS, _WAVE_ROWS_PER_THREAD * pool.num_threads)
         self._quantized_row_bytes = self._weights.quantized_row_bytes
-        self._length_multiple = math.lcm(*filter(None, encoder.rows_per_result.values()))
         self._scratch = Arena()
         self._scratch.reserve(self.scratch_bytes(shape.max_rows))
         self._loaded = False
@@ -97,9 +98,8 @@ class CpuEncoderRunner:
             raise RuntimeError("the model's weights are not loaded")
         lengths = batch.lengths.tolist()
         pool_starts = [] if batch.pool_starts is None else batch.pool_starts.tolist()
-        self._check(lengths, pool_starts)
         num_rows = sum(lengths)
-        inputs = self._plan.inputs.take(batch, num_rows)
+        inputs = list(self._inputs.take(batch).values())
         names = list(self._encoder.outputs)
         outputs = {
             name: self._new_output(name, num_rows, len(lengths)) for name in batch.outputs or names
@@ -149,21 +149,7 @@ class CpuEncoderRunner:
             *self._plan.room_sizes(num_rows, num_sequences, self._wave_rows),
         ]
 
-    def _check(self, lengths: list[int], pool_starts: list[int]) -> None:
-        max_rows, max_sequences = self._shape
-        if not 0 < len(lengths) <= max_sequences or sum(lengths) > max_rows:
-            raise ValueError(
-                f"a batch has {len(lengths):,} sequences and {sum(lengths):,} rows; "
-                f"it may have 1 to {max_sequences:,}, and {max_rows:,}"
-            )
-        if any(length < 1 or length % self._length_multiple for length in lengths):
-            raise ValueError(f"each length must be a positive multiple of {self._length_multiple}")
-        if pool_starts and len(pool_starts) != len(lengths):
-            raise ValueError("a batch needs one of its pool_starts for each sequence")
-
     def _new_output(self, name: str, num_rows: int, num_sequences: int) -> Float32Array:
-        if name not in self._encoder.outputs:
-            raise ValueError(f"the encoder has no output {name!r}")
         op = self._encoder.outputs[name]
         rows_per_result = self._encoder.rows_per_result[op]
         count = num_sequences if rows_per_result == PER_SEQUENCE else num_rows // rows_per_result

@@ -13,14 +13,17 @@ from ebbtide.backends.cuda.kernels.recurrent.hidden import keep_rows, rows_befor
 from ebbtide.backends.cuda.step.forward import Executor, Forward
 from ebbtide.ops import Model
 from ebbtide.ops.attention import AnyAttention
-from ebbtide.ops.trace import HiddenInput, HiddenOutput, Op, trace
+from ebbtide.ops.trace import AllReduce, HiddenInput, HiddenOutput, Op, trace
 
 
 def with_head_filled(model: Model) -> Sequence[Op]:
     """The model's ops, and after its hidden rows those of the head that lead to its KV."""
     if not model.mtp_ops:
         return model.ops
-    last = [op for op in model.mtp_ops if isinstance(op, AnyAttention)][-1]
+    ops = model.mtp_ops
+    end = max(at for at, op in enumerate(ops) if isinstance(op, AnyAttention))
+    # A collective ends it, so that once rank 0's step is over every rank's KV can be saved.
+    last = next((op for op in ops[end:] if isinstance(op, AllReduce)), ops[end])
     cut = 1 + next(at for at, op in enumerate(model.ops) if isinstance(op, HiddenOutput))
     return (*model.ops[:cut], *trace(last), *model.ops[cut:])
 

@@ -1,0 +1,1 @@
+"""Encoders on a GPU: embedders, rerankers and vision towers. They run without graphs."""
