@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.bert_files import write_bert
 from tests.checkpoints import SMOL_135M, SMOL_360M, write_checkpoint
+from tests.pooling_models import write_encoder, write_modules
 
 # Or `--device auto` would move the whole suite to a GPU. `make test-gpu` sets this.
 if not os.environ.get("EBBTIDE_TEST_GPU"):
@@ -72,12 +72,13 @@ def long_llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_embedder(tmp_path_factory) -> Path:
-    return write_bert(tmp_path_factory.mktemp("embedder"))
+    folder = write_encoder(tmp_path_factory.mktemp("embedder"))
+    return write_modules(folder, prompts={"query": "query: "})
 
 
 @pytest.fixture(scope="session")
 def tiny_reranker(tmp_path_factory) -> Path:
-    return write_bert(tmp_path_factory.mktemp("reranker"), ["relevant"])
+    return write_encoder(tmp_path_factory.mktemp("reranker"), labels=["relevant"])
 
 
 @pytest.fixture(scope="session")

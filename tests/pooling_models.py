@@ -14,6 +14,9 @@ from tokenizers import BertWordPieceTokenizer
 from tests.checkpoints import write_json, write_tensors
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+WIDTH, LONGEST = 64, 128  # by default; the second is in tokens
+CLS, SEP = 2, 3
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 WORDS = ("the", "cat", "dog", "red", "green", "blue", "hello", "world", "query", "is", "##ing")
 _CHARACTERS = string.ascii_lowercase + string.digits

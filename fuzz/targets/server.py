@@ -19,8 +19,8 @@ from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.sizes import MIB
 from fuzz.target import Target, as_seeds
-from tests.bert_files import write_bert
 from tests.checkpoints import write_checkpoint, write_json
+from tests.pooling_models import write_embedder, write_encoder
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
 _CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": true}'}}
@@ -116,8 +116,8 @@ def write_short_model(folder):
 def request_body(folder):
     parser = FlagParser()
     arguments.add_serve_arguments(parser)
-    folders = [write_short_model(folder / "chat"), write_bert(folder / "embedder")]
-    folders.append(write_bert(folder / "reranker", ["relevant"]))
+    folders = [write_short_model(folder / "chat"), write_embedder(folder / "embedder")]
+    folders.append(write_encoder(folder / "reranker", labels=["relevant"]))
     models = [{"model": str(each), "served_model_name": each.name} for each in folders]
     write_json(folder / "serve.yaml", {"models": models})
     words = ["--config", str(folder / "serve.yaml"), "--device", "cpu", "--num-threads", "1"]

@@ -23,7 +23,7 @@ POOLING_LINES = [
         ("chat", CHAT, {"messages": [{"role": "user", "content": "Hi"}]}),
         ("rerank", "/v1/rerank", {"query": "mud", "documents": ["a", "b"]}),
         ("binary", "/v1/embeddings", {"input": "a", "encoding_format": "bytes"}),
-        ("long", "/v1/embeddings", {"input": "mud " * 200}),
+        ("long", "/v1/embeddings", {"input": "cat " * 200}),
         (
             "tokens",
             "/pooling",

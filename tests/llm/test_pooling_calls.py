@@ -19,7 +19,7 @@ from ebbtide import (
     SamplingParams,
 )
 from ebbtide.cli import main
-from tests.bert_files import LONGEST, WIDTH
+from tests.pooling_models import LONGEST, WIDTH
 
 TEXTS = ["The tide is out.", "Figs", "Boats lie on the mud at noon, ebb or no ebb.", ""]
 QUIET = {"use_tqdm": False}
@@ -91,9 +91,9 @@ def test_each_prompt_may_have_its_own_params(embedder):
     assert outputs[2].outputs == embedder.encode(TEXTS[2], params[2], **QUIET)[0].outputs
     assert sum(done) == len(TEXTS)
     with pytest.raises(InvalidRequestError, match=rf"prompts\[3\] has 202 tokens;.* {LONGEST} "):
-        embedder.encode([*TEXTS[:3], "mud " * 200], params, **QUIET)
-    cut = embedder.embed("mud " * 200, tokenization_kwargs={"truncation": True}, **QUIET)
-    assert vectors(cut) == vectors(embedder.embed("mud " * (LONGEST - 2), **QUIET))
+        embedder.encode([*TEXTS[:3], "cat " * 200], params, **QUIET)
+    cut = embedder.embed("cat " * 200, tokenization_kwargs={"truncation": True}, **QUIET)
+    assert vectors(cut) == vectors(embedder.embed("cat " * (LONGEST - 2), **QUIET))
 
 
 def test_an_interrupted_call_leaves_the_llm_usable(embedder):
@@ -103,7 +103,7 @@ def test_an_interrupted_call_leaves_the_llm_usable(embedder):
 
     expected = vectors(embedder.embed(TEXTS, **QUIET))
     with pytest.raises(KeyboardInterrupt):
-        embedder.embed(["mud " * 100] * 500, use_tqdm=lambda **_: Bar(Bar))
+        embedder.embed(["cat " * 100] * 500, use_tqdm=lambda **_: Bar(Bar))
     assert vectors(embedder.embed(TEXTS, **QUIET)) == expected
 
 

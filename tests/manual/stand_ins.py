@@ -5,9 +5,9 @@ import json
 from gguf import GGMLQuantizationType as Type
 
 from tests.adapters import write_adapter
-from tests.bert_files import EMBEDDER, RERANKER, write_bert
 from tests.checkpoints import SMOL_135M, SMOL_360M, write_checkpoint, write_json
 from tests.gguf_files import convert
+from tests.pooling_models import CROSS_ENCODER, MINILM, write_embedder, write_encoder
 
 _TINY_MODELS = (SMOL_135M, SMOL_360M, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "my-model")
 _GGUF_FILES = ("SmolLM2-360M-Instruct-Q4_K_M.gguf", "model-Q4_K_M.gguf")
@@ -49,8 +49,8 @@ REAL_CONFIGS = {
 def write_stand_ins(folder):
     for name in (*_TINY_MODELS, "openai-community/gpt2"):
         write_checkpoint(folder / name, max_position_embeddings=8192, num_hidden_layers=1)
-    write_bert(folder / EMBEDDER)
-    write_bert(folder / RERANKER, ["relevant"])
+    write_embedder(folder / MINILM)
+    write_encoder(folder / CROSS_ENCODER, labels=["relevant"])
     write_adapter(folder / "adapters/sql", folder / SMOL_360M)
     for name in _GGUF_FILES:
         convert(folder / SMOL_360M, folder / name, Type.Q4_0)

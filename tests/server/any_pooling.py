@@ -2,7 +2,7 @@
 
 from ebbtide.server.pooling.requests import ClassifyRequest, RerankRequest
 from ebbtide.server.pooling.translation import MAX_INPUTS, MAX_RANK_FIELDS
-from tests.bert_files import CLS, LONGEST, SEP, WIDTH
+from tests.pooling_models import CLS, LONGEST, SEP, WIDTH
 
 _SCORE_FIELDS = [("queries", "documents"), ("queries", "items")]
 _SCORE_FIELDS += [("text_1", "text_2"), ("data_1", "data_2")]

@@ -17,8 +17,8 @@ import trustme
 
 from ebbtide.server.http.sockets import raise_open_file_limit
 from ebbtide.types.sizes import MIB
-from tests.bert_files import write_bert
 from tests.engine.hosting import KV_BYTES_PER_TOKEN, write_kv_heavy_model
+from tests.pooling_models import write_encoder, write_modules
 from tests.server.servers import Reply, Server, wait_until
 from tests.server.watching import resident, within, write_tiny
 
@@ -115,15 +115,15 @@ def test_a_long_echo_in_many_choices_is_written_piece_by_piece(server, closing, 
 
 
 def test_vectors_that_are_larger_than_the_limit_wait_on_disk(server, closing, tmp_path):
-    def pool(count, **fields):
-        body = {"input": ["mud " * 8] * count, "encoding_format": "bytes_only"} | fields
-        response = closing(server.send("POST", "/pooling", body)).getresponse()
+    def embed(count, encoding):
+        body = {"input": ["cat"] * count, "encoding_format": encoding}
+        response = closing(server.send("POST", "/v1/embeddings", body)).getresponse()
         return response.status, sum(map(len, iter(lambda: response.read(MIB), b"")))
 
-    with server.also_serving(write_bert(tmp_path, width=256), "embedder"):
-        assert pool(10_000, encoding_format="base64")[1] > 10_000 * 1024 * 4 / 3
-        assert pool(20_000, task="token_embed") == (200, 20_000 * 10 * 1024)
-        assert pool(1, task="token_embed", input=["mud " * 126] * 8193)[0] == 400
+    wide = write_modules(write_encoder(tmp_path, num_hidden_layers=1), dense=[8192])
+    with server.also_serving(wide, "embedder", max_num_batched_tokens=128, max_num_seqs=32):
+        assert embed(10_000, "bytes_only") == (200, 10_000 * 8192 * 4)
+        assert embed(32_769, "float")[0] == 400
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,12 @@ import pytest
 import torch
 
 from ebbtide import LLM
-from tests.bert_files import CLS, LONGEST, SEP, WIDTH, write_bert
+from ebbtide.config.engine import EngineSettings
+from ebbtide.engine.messages import ResolvedModel
+from ebbtide.request import ModelLimits
+from ebbtide.serving.models import ServedModel, load_text
+from ebbtide.types.pooling import PoolingInfo
+from tests.pooling_models import CLS, LONGEST, SEP, WIDTH, write_encoder
 from tests.server.servers import Reply, wait_until
 
 TEXTS = ["The tide is out.", "Figs", "Boats lie on the mud at noon, ebb or no ebb.", "Café 潮"]
@@ -24,7 +29,7 @@ TYPES |= {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 @pytest.fixture(scope="module", autouse=True)
 def models(shared_server, tiny_embedder, tiny_reranker, tmp_path_factory):
     """They join the shared server's three chat models."""
-    moods = write_bert(tmp_path_factory.mktemp("moods"), MOODS)
+    moods = write_encoder(tmp_path_factory.mktemp("moods"), labels=MOODS)
     template = "{% for message in messages %}[CLS]{{ message.content }}[SEP]{% endfor %}"
     with (
         shared_server.also_serving(tiny_embedder, "embedder", chat_template=template),
@@ -108,7 +113,7 @@ def test_binary_values_are_those_of_torch(server, expected, dtype, endianness):
 
 
 def test_matrices_that_passed_through_the_spool_come_back_whole(server, llm):
-    texts = ["tide mud " * (count % 60) + "fig" for count in range(0, 700, 7)]
+    texts = ["red cat " * (count % 60) + "fig" for count in range(0, 700, 7)]
     outputs = llm.encode(texts, pooling_task="token_embed", use_tqdm=False)
     matrices = [each.outputs.data for each in outputs]
     assert sum(each.nbytes for each in matrices) > 500_000
@@ -127,7 +132,8 @@ def test_matrices_that_passed_through_the_spool_come_back_whole(server, llm):
 
 
 def test_the_longest_header_of_metadata_can_be_read(server):
-    fields = {"input": ["mud " * 126] * 512, "task": "token_embed", "encoding_format": "bytes"}
+    fields = {"input": ["cat " * 40] * 512, "task": "token_embed", "encoding_format": "bytes"}
+    fields |= {"embed_dtype": "bfloat16", "endianness": "little"}
     assert len(json.loads(server.post("/pooling", fields).headers["metadata"])["data"]) == 512
 
 
@@ -192,8 +198,8 @@ OVERLONG = rf"\[1\] has 20\d tokens.* {LONGEST} tokens"
         ("/rerank", PAIR | {"model": "moods"}, "Set model to 'embedder' or 'reranker'"),
         ("/classify", {"model": "embedder", "input": "a"}, "'reranker' or 'moods'"),
         ("/pooling", {"input": "a"}, "model is required"),
-        ("/v1/embeddings", {"input": ["a", "mud " * 200]}, f"input{OVERLONG}"),
-        ("/rerank", PAIR | {"documents": ["a", "mud " * 200]}, f"documents{OVERLONG}"),
+        ("/v1/embeddings", {"input": ["a", "cat " * 200]}, f"input{OVERLONG}"),
+        ("/rerank", PAIR | {"documents": ["a", "cat " * 200]}, f"documents{OVERLONG}"),
         ("/v1/embeddings", {}, "either input or messages"),
         ("/v1/embeddings", {"input": []}, "input is empty"),
         ("/v1/embeddings", {"input": [""] * 65_537}, "limit is 65,536"),
@@ -210,6 +216,14 @@ def test_a_refusal_names_its_cause(shared_server, path, body, complaint):
     reply = shared_server.post(path, body)
     assert reply.status == 400
     assert re.search(complaint, reply.error["message"])
+
+
+def test_a_template_for_several_models_is_not_an_embedders(tiny_embedder):
+    settings = EngineSettings.from_keywords(tiny_embedder)
+    shared = EngineSettings.from_keywords(tiny_embedder, chat_template="{{ messages }}")
+    limits = ModelLimits(LONGEST, 100, 1, 0, pooling=PoolingInfo(widths={"embed": WIDTH}))
+    model = ServedModel(load_text(shared), ResolvedModel(settings, limits))
+    assert model.inputs.tokenizer.chat_template is None
 
 
 def test_metrics_count_inputs_and_a_client_that_leaves_is_aborted(server):

@@ -50,7 +50,7 @@ def test_the_openai_client_works(server):
 def test_the_async_client_gets_the_python_apis_answers_under_load(
     server, llm, tiny_embedder, tiny_reranker
 ):
-    passages = ["tide and mud " * count for count in range(16)]
+    passages = ["the red cat " * count for count in range(16)]
 
     async def search(client, start):
         texts = passages[start:]

@@ -28,6 +28,7 @@ TEMPLATE = (
     "{{ instruction or 'mud' }} {% for message in messages if message.role != 'system' %}"
     "{{ message.content }} : {% endfor %}yes"
 )
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} : {% endfor %}{{ last }}"
 FRAMES = {
     "bert": tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1)),
     "roberta": tokenizers.processors.RobertaProcessing(("[SEP]", 2), ("[CLS]", 1)),
@@ -53,6 +54,7 @@ def processor(tmp_path_factory):
     for frame in FRAMES:
         folder = tmp_path_factory.mktemp(frame)
         library(frame).save(str(folder / "tokenizer.json"))
+        (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
         ours[frame] = Tokenizer(folder)
 
     def processor(widths=EMBEDDER, frame="bert", longest=LONGEST, **fields):
@@ -163,10 +165,20 @@ def test_messages_go_through_a_template_that_alone_adds_special_tokens(processor
     chat = Chat([{"role": "user", "content": "tide"}], ChatOptions(TEMPLATE))
     state = processor().process([chat], PoolingOptions(), 0, "messages")
     assert words_of(state) == ["mud tide : yes"]
+    long = Chat([{"role": "user", "content": "tide ebb boat"}], chat.options)
+    state = processor().process([long], PoolingOptions(truncate_prompt_tokens=4), 0, "messages")
+    assert words_of(state) == ["mud tide : yes"]
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     chats = [chat, Chat([{"role": "user", "content": [image]}], chat.options)]
     with pytest.raises(InvalidRequestError, match=r"messages\[1\].*image"):
         processor().process(chats, PoolingOptions(), 0, "messages")
+
+
+def test_a_checkpoint_may_put_every_text_through_its_template(processor):
+    model = processor(texts_are_messages=True, prompts=PROMPTS, template_kwargs={"last": "yes"})
+    options = PoolingOptions(prompt_name="boats", truncate_prompt_tokens=6)
+    state = model.process(["tide", "ebb " * 9], options, 0, "input")
+    assert words_of(state) == ["boat : tide : yes", "boat : ebb ebb : yes"]
 
 
 @pytest.mark.parametrize("frame", ["bert", "none"])

@@ -47,6 +47,9 @@ class ServedModel:
         self.settings = settings
         self.names = settings.names
         self.name = self.names[0]  # in replies, in metrics and to the engine
+        if limits.pooling is not None and text.tokenizer is not None:
+            # Only the engine knows whether a template that several models share is meant for it.
+            text.tokenizer.set_chat_settings(settings.text)
         self.tasks = tasks_of(limits.pooling)
         self.inputs = InputProcessor(text.tokenizer, text.files, limits, settings)
         self.adapters = ServedAdapters(settings, resolved.adapters)

@@ -12,7 +12,7 @@ from ebbtide.types.sizes import KIB, MIB
 _BATCH_BYTES = 64 * MIB  # about 100,000 characters, which the library spreads over the cores
 _BYTES_PER_TEXT = 1 * KIB  # its `Encoding`, however short it is
 _BYTES_PER_LISTED_ID = 40
-_COUNTED_TOKENS = 16_384  # past those that are wanted; of any more there is only an estimate
+COUNTED_TOKENS = 16_384  # past those that are wanted; of any more there is only an estimate
 _FIRST, _SECOND = 2**32 - 1, 2**32 - 2  # stand for texts; no vocabulary has these ids
 
 # A text's ids, or at least those of them that were wanted, and how many the whole text has.
@@ -101,7 +101,7 @@ class BatchEncoder:
                 kept += run
                 del kept[slice(-most) if keeps_end else slice(most, None)]
                 allowance.borrow(_BYTES_PER_LISTED_ID * len(kept))
-                if run and not keeps_end and length > most + _COUNTED_TOKENS:
+                if run and not keeps_end and length > most + COUNTED_TOKENS:
                     return kept, length * len(text) // (starts[-1] + 1)
         except Exception as error:
             raise untokenizable(error) from None

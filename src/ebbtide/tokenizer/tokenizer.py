@@ -72,13 +72,17 @@ class Tokenizer:
         self.vocabulary = read_vocabulary(files.backend)
         self.model_max_length = files.model_max_length
         self.response_template = files.response_template
-        self.special_tokens_map = named = files.named_tokens
+        self.special_tokens_map = files.named_tokens
         self.bos_token, self.bos_token_id = self._named("bos_token")
         self.eos_token, self.eos_token_id = self._named("eos_token")
         self.pad_token, self.pad_token_id = self._named("pad_token")
         self.unk_token, self.unk_token_id = self._named("unk_token")
+        self._templates = files.templates
+        self.set_chat_settings(settings)
 
-        templates = files.templates
+    def set_chat_settings(self, settings: TextSettings) -> None:
+        """In place of any earlier ones."""
+        templates, named = dict(self._templates), self.special_tokens_map
         if settings.chat_template is not None:
             chosen = read_template_setting(settings.chat_template, templates)
             templates = templates | dict.fromkeys(("default", "tool_use"), chosen)

@@ -64,11 +64,12 @@ class PoolingCall:
     @property
     def step_bytes(self) -> int:
         """The most of its rows that one step can make."""
-        step_tokens = self.model.settings.scheduler.token_budget(self.model.limits.max_model_len)
+        scheduler = self.model.settings.scheduler
+        step_tokens = scheduler.token_budget(self.model.limits.max_model_len)
         total = 0
         for state in self.states:
-            rows = max(step_tokens, int(state.lengths.max()))
-            rows //= 1 if state.is_per_token else int(state.lengths.min())
+            longest = int(state.lengths.max())
+            rows = max(step_tokens, longest) if state.is_per_token else scheduler.max_num_seqs
             total += min(4 * state.width * rows, state.result_bytes)
         return total
 

@@ -1,7 +1,8 @@
 """Gathers inputs' token ids into one request, and cuts or refuses those that are too long."""
 
+import itertools
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ebbtide.pooling_params import PoolingParams
 from ebbtide.request import ModelLimits, PoolingRequest
 from ebbtide.sampling_params import checked_truncation
 from ebbtide.serving.pooling.options import PoolingOptions
-from ebbtide.tokenizer.batches import EncodedText, Frame
+from ebbtide.tokenizer.batches import COUNTED_TOKENS, EncodedText, Frame
 from ebbtide.tokenizer.tokenizer import Tokenizer, required_tokenizer
 from ebbtide.types import allowance
 from ebbtide.types.checks import INT64_MAX, checked_integer, refusal
@@ -77,6 +78,13 @@ class Packer:
             )
         return text
 
+    def ends_of(self, write: Callable[[str], str]) -> Frame:
+        """The tokens that a template puts round any text. Only a cut needs them."""
+        if not self.may_cut:
+            return NO_FRAME
+        one, other = (self.tokenizer.encode(self.counted(write(text)), False) for text in "a0")
+        return Frame(_common_start(one, other), _common_start(one[::-1], other[::-1])[::-1])
+
     def cut(self, token_ids: list[int], count: int) -> list[int]:
         return token_ids[max(len(token_ids) - count, 0) :] if self.keeps_end else token_ids[:count]
 
@@ -116,9 +124,10 @@ class Packer:
             self._token_types.fromlist(token_types)
 
     def too_long(self, length: int, beside: str = "") -> PromptTooLongError:
+        about = "about " if length > self.most + COUNTED_TOKENS else ""
         error = PromptTooLongError(
-            f"{self.place} has {length:,} tokens{beside}; this model's maximum context length is "
-            f"{self.most:,} tokens. Shorten it, or set truncate_prompt_tokens to -1.",
+            f"{self.place} has {about}{length:,} tokens{beside}; this model's maximum context "
+            f"length is {self.most:,} tokens. Shorten it, or set truncate_prompt_tokens to -1.",
             length,
             self.most,
         )
@@ -145,3 +154,8 @@ class Packer:
             self.prompt_length,
             checked_integer("priority", self._options.priority, -INT64_MAX),
         )
+
+
+def _common_start(one: list[int], other: list[int]) -> list[int]:
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    return [token_id for token_id, _ in pairs]

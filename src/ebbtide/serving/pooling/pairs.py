@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ebbtide.serving.pooling.packing import NO_FRAME, Packer
-from ebbtide.tokenizer.batches import EncodedText, Frame, PairFrame
+from ebbtide.tokenizer.batches import EncodedText, PairFrame
 
 _NO_PAIR_FRAME = PairFrame([], [], [], [], [], [], 0, 1)
 _WITH_QUERY = " with its query"
@@ -58,7 +58,7 @@ class PairPacker:
         num_fixed = len(frame.before) + len(frame.after)
         is_asked_to_cut = packer.may_cut
         packer.may_cut = is_asked_to_cut or bool(self._most_per_document)
-        ends = self._ends_of(join) if packer.may_cut else NO_FRAME
+        ends = packer.ends_of(lambda text: join(text, text))
         queries = list(self._shortened(self._queries, self._most_per_query))
         queries *= len(self._documents) // len(queries)
         joined = map(join, queries, self._shortened(self._documents, self._most_per_document))
@@ -97,13 +97,3 @@ class PairPacker:
             text if length <= most else packer.tokenizer.decode(packer.cut(token_ids, most))
             for text, (token_ids, length) in zip(texts, packer.encode(texts), strict=True)
         )
-
-    def _ends_of(self, join: Callable[[str, str], str]) -> Frame:
-        """The tokens that two different pairs begin and end with."""
-        one, other = (self._packer.tokenizer.encode(join(text, text), False) for text in "a0")
-        return Frame(_common_start(one, other), _common_start(one[::-1], other[::-1])[::-1])
-
-
-def _common_start(one: list[int], other: list[int]) -> list[int]:
-    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return [token_id for token_id, _ in pairs]

@@ -1,5 +1,7 @@
 """The one place where inputs are checked against a pooling model, whatever their protocol."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -72,9 +74,10 @@ class PoolingProcessor:
                 raise InvalidRequestError(f"{field} mixes text with other inputs.", field)
         for kind, run in itertools.groupby(plain, type):
             if kind is str:
-                self._add_texts(packer, run, prompt, _adds_special_tokens(options, True))
+                self._add_texts(packer, run, prompt, options)
             elif kind is Chat:
-                self._add_chats(packer, run, _adds_special_tokens(options, False))
+                for chat in run:
+                    self._add_chat(packer, chat, options)
             else:
                 for token_ids in run:
                     self._add_token_ids(packer, token_ids, options)
@@ -148,28 +151,48 @@ class PoolingProcessor:
             )
         return prompts[name]
 
-    def _add_texts(
-        self, packer: Packer, texts: Iterable[str], prompt: str, adds_special_tokens: bool
-    ) -> None:
+    def _text_form(
+        self, packer: Packer, prompt: str, options: PoolingOptions
+    ) -> tuple[Callable[[str], str], Frame]:
+        """How a text is written with its prompt, and the tokens that then go round it."""
+        is_message = self.info.texts_are_messages
+        adds_special_tokens = _adds_special_tokens(options, not is_message)
         frame = packer.tokenizer.batches.frame if adds_special_tokens else NO_FRAME
+        if not is_message:
+            return prompt.__add__, frame
+        render = _renderer(packer.tokenizer, None, self.info.template_kwargs, prompt)
+        return lambda text: render({"role": "user", "content": text}), frame
+
+    def _add_texts(
+        self, packer: Packer, texts: Iterable[str], prompt: str, options: PoolingOptions
+    ) -> None:
+        write, frame = self._text_form(packer, prompt, options)
         ends = NO_FRAME
-        if prompt:
+        if self.info.texts_are_messages:
+            ends = packer.ends_of(write)
+        elif prompt:
             ends = Frame(packer.encode_one(prompt), [])
-            texts = (prompt + text for text in texts)
             if not self.info.pools_prompt:
                 packer.prompt_length = len(frame.before) + len(ends.before)
-        for encoded in packer.encode(texts):
+        for encoded in packer.encode(map(write, texts)):
             packer.add(encoded, frame, ends)
 
-    def _add_chats(self, packer: Packer, chats: Iterable[Chat], adds_special_tokens: bool) -> None:
-        tokenizer = packer.tokenizer
-        frame = tokenizer.batches.frame if adds_special_tokens else NO_FRAME
-        for chat in chats:
-            try:
-                text = tokenizer.chat.render(chat.messages, chat.options)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"At {packer.place}: {error}", error.param) from None
-            packer.add(next(packer.encode([text])), frame)
+    def _add_chat(self, packer: Packer, chat: Chat, options: PoolingOptions) -> None:
+        formatter = packer.tokenizer.chat
+        frame = packer.tokenizer.batches.frame if _adds_special_tokens(options, False) else NO_FRAME
+        variables = self.info.template_kwargs | dict(chat.options.chat_template_kwargs or {})
+        packer.counted(repr(chat.options.chat_template_kwargs or ""))  # copied for each chat
+        render = functools.partial(
+            formatter.render_normalized,
+            options=dataclasses.replace(chat.options, chat_template_kwargs=variables),
+        )
+        try:
+            *earlier, last = formatter.normalize(chat.messages, chat.options)
+            encoded = next(packer.encode([render([*earlier, last])]))
+            ends = packer.ends_of(lambda text: render([*earlier, last | {"content": text}]))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"At {packer.place}: {error}", error.param) from None
+        packer.add(encoded, frame, Frame([], ends.after))
 
     def _add_token_ids(self, packer: Packer, given: object, options: PoolingOptions) -> None:
         before, after = frame = self._tokenizer.batches.frame if self._tokenizer else NO_FRAME
@@ -200,11 +223,11 @@ class PoolingProcessor:
         """The queries or the documents of an embedder, each with that side's prompt."""
         packer = Packer(self._tokenizer, self._limits, options, field)
         prompt = self._prompt_named(side if side == "document" else options.prompt_name or side)
-        adds_special_tokens = _adds_special_tokens(options, True)
         if most:
-            num_fixed = len(packer.tokenizer.encode(prompt, adds_special_tokens))
+            write, (before, after) = self._text_form(packer, prompt, options)
+            num_fixed = len(before) + len(packer.encode_one(write(""))) + len(after)
             packer.most, packer.may_cut = min(packer.most, num_fixed + most), True
-        self._add_texts(packer, texts, prompt, adds_special_tokens)
+        self._add_texts(packer, texts, prompt, options)
         return packer
 
     def _template(
@@ -214,22 +237,28 @@ class PoolingProcessor:
         variables = dict(self.info.template_kwargs)
         if pairing.instruction is not None:
             prompt = variables["instruction"] = checked_text("instruction", pairing.instruction)
-        options = ChatOptions(
-            pairing.chat_template or (None if self._has_own_template else self.info.score_template),
-            add_generation_prompt=False,
-            chat_template_kwargs=variables | dict(pairing.chat_template_kwargs or {}),
-        )
-        system = [{"role": "system", "content": prompt}] if prompt else []
-        render = packer.tokenizer.chat.render_normalized
+        variables |= pairing.chat_template_kwargs or {}
+        own = None if self._has_own_template else self.info.score_template
+        render = _renderer(packer.tokenizer, pairing.chat_template or own, variables, prompt)
         # Variables are copied for each pair, whether or not the template writes them.
         given = repr(pairing.chat_template_kwargs or "")
 
         def join(query: str, document: str) -> str:
             packer.counted(given)
-            pair = [{"role": "query", "content": query}, {"role": "document", "content": document}]
-            return render([*system, *pair], options)
+            return render(
+                {"role": "query", "content": query}, {"role": "document", "content": document}
+            )
 
         return join
+
+
+def _renderer(
+    tokenizer: Tokenizer, template: str | None, variables: Mapping[str, Any], prompt: str
+) -> Callable[..., str]:
+    """Its arguments are the messages that follow the prompt, which is the system's."""
+    options = ChatOptions(template, add_generation_prompt=False, chat_template_kwargs=variables)
+    system = [{"role": "system", "content": prompt}] if prompt else []
+    return lambda *messages: tokenizer.chat.render_normalized([*system, *messages], options)
 
 
 def _adds_special_tokens(options: PoolingOptions, default: bool) -> bool:

@@ -8,6 +8,7 @@ from ebbtide.request import Finished, Pooled, PoolingRequest
 from ebbtide.serving.memory.spool import Tape
 from ebbtide.types.arrays import Float32Array, Int32Array
 from ebbtide.types.errors import EbbtideError
+from ebbtide.types.pooling import is_by_token
 
 _BLOCK_VALUES = 8192  # read at a time
 _LEAST_NORM = 1e-8  # as in torch's cosine_similarity
@@ -25,7 +26,7 @@ class PoolingState:
         self.request_id = request.request_id
         self.lengths: Int32Array = request.lengths
         self.width = request.params.dimensions or 0
-        self.is_per_token = request.params.task in ("token_embed", "token_classify")
+        self.is_per_token = is_by_token(request.params.task or "embed")
         self.num_tokens = len(request.token_ids)
         self.tape = Tape()
         self.scheduled_time = 0.0
