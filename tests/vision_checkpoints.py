@@ -44,7 +44,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 _PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.25, 0.2]}
-_PROCESSORS = {
+PROCESSORS = {
     # Tiles of 9 tokens, and at most five for an image.
     "idefics3": _PIXELS | {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}},
     # From 4 to 48 tokens.
@@ -109,7 +109,7 @@ VISION_FAMILIES = {
         {"patch_size": 2, "mm_embed_dim": 40, "output_proj_dims": 40, "mm_posemb_size": 72},
     ),
 }
-_OF_TOWER = ("vision", "visual", "connector", "multi_modal_projector")
+OF_TOWER = ("vision", "visual", "connector", "multi_modal_projector")
 
 
 def kind_of(family):
@@ -144,7 +144,7 @@ def vision_model(family, num_heads=7, seed=0, **changes):
     model = randomized(AutoModelForImageTextToText.from_config(config, **EAGER), seed)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
-        if any(part in name for part in _OF_TOWER):
+        if any(part in name for part in OF_TOWER):
             noise = torch.randn(tensor.shape, generator=generator)
             tensor.copy_(_tower_values(name, noise).bfloat16())
     return model
@@ -173,7 +173,7 @@ def save_vision_model(model, family, folder, **options) -> Path:
     tokenizer.save(str(folder / "tokenizer.json"))
     template = _TEMPLATE.replace("PLACEHOLDER", PLACEHOLDERS[kind])
     edit_json(folder / "tokenizer_config.json", chat_template=template)
-    processor = _PROCESSORS[kind] | {"image_processor_type": _PROCESSOR_CLASSES[kind]}
+    processor = PROCESSORS[kind] | {"image_processor_type": _PROCESSOR_CLASSES[kind]}
     if kind == "gemma4":  # the newer layout
         write_json(folder / "processor_config.json", {"image_processor": processor})
     else:
@@ -196,7 +196,7 @@ def random_image(width, height, seed=0):
 def their_image_inputs(family, images):
     """What transformers' own image processor makes of them, as keywords for the model."""
     kind = kind_of(family)
-    processor = getattr(transformers, f"{_PROCESSOR_CLASSES[kind]}Pil")(**_PROCESSORS[kind])
+    processor = getattr(transformers, f"{_PROCESSOR_CLASSES[kind]}Pil")(**PROCESSORS[kind])
     if family == "gemma4_unified":  # its own needs torchvision, and joins each 3 by 3 patches
         processor.patch_size, processor.pooling_kernel_size = 6, 1
     inputs = processor(images=[images] if kind == "idefics3" else images, return_tensors="pt")

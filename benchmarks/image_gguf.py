@@ -1,0 +1,55 @@
+"""Whether GGUF files from llama.cpp's own converter, with their mmproj, agree with transformers.
+
+    python -m benchmarks.image_gguf LLAMA_CPP_SOURCE [FAMILY ...]
+
+The models are the tests' tiny random ones, so it needs the `test` extra. The exit status is 1 if a
+family's logprobs for a prompt with two images are not within the tests' tolerance.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ebbtide.bench import options
+from tests.models.comparing import TOLERANCE
+from tests.models.towers.running import errors_of, run
+from tests.vision_checkpoints import VISION_FAMILIES, save_vision_model
+from tests.vision_gguf_files import model_for_gguf, sizes_for_gguf
+
+CONVERTER = Path(__file__).with_name("peers") / "convert_random.py"
+
+
+def convert(args, source, folder):
+    """Returns the model's file, with its mmproj beside it."""
+    folder.mkdir()
+    for name, flags in (("model.gguf", []), ("mmproj-model.gguf", ["--mmproj"])):
+        command = [args.python, CONVERTER, args.llama_cpp, source, "--outtype", "f16", *flags]
+        done = subprocess.run([*command, "--outfile", folder / name], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr[-2000:])
+    return folder / "model.gguf"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("llama_cpp", type=options.path, help="its source, for the converter")
+    add("families", nargs="*", default=list(VISION_FAMILIES))
+    add("--python", default=sys.executable, help="that has the converter's dependencies")
+    args = parser.parse_args()
+    passed = True
+    for family in args.families:
+        with tempfile.TemporaryDirectory() as scratch:
+            model = model_for_gguf(family)
+            source = save_vision_model(model, family, Path(scratch) / "source")
+            path = convert(args, source, Path(scratch) / "gguf")
+            error = errors_of(run(path, family, **sizes_for_gguf(family)), family, model).mean()
+        print(f"{family}: the mean error of a logprob is {error:.4f}", flush=True)
+        passed &= error < TOLERANCE
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
