@@ -43,6 +43,7 @@ from ebbtide.weights.views import row_runs
 
 _NO_ARRAY = -1
 _ANY_DISTANCE = 2**30
+_BF16_BYTES = 2
 _KV_BYTES = 2
 
 
@@ -255,7 +256,20 @@ def _elementwise(op: Activate | Normalize | Clamp | Multiply | Standardize, plan
                 vectors = address(op.mean), address(op.scale)
                 return EncoderStep.standardize(op.width, *vectors, *tensors)
 
-    plan.add(op, make, *(_floats(each, plan) for each in op.inputs), plan.result_of(op))
+    if isinstance(op, Clamp):
+        inputs = [_widened(op, plan)]
+    else:
+        inputs = [_floats(each, plan) for each in op.inputs]
+    plan.add(op, make, *inputs, plan.result_of(op))
+
+
+def _widened(op: Clamp, plan: Plan) -> EncoderBuffer:
+    """A clamp may stand between a product and the result that was rounded for it."""
+    x = plan.results[op.x]
+    if x.element_bytes == _BF16_BYTES:
+        halves, x = x, plan.new_buffer(op, x.width)
+        plan.add(op, partial(EncoderStep.from_bf16, x.width), halves, x)
+    return x
 
 
 @lower.register
