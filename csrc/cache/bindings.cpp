@@ -121,9 +121,9 @@ void bind_ledger(nb::module_& module) {
              const Ledger::Lock lock = lock_of(self);
              self.target->refund(bytes);
            })
-      .def("settle", [](const LedgerHandle& self, double after) {
+      .def("settle", [](const LedgerHandle& self, double after, int64_t most_pages) {
         Ledger::Lock lock = lock_of(self);
-        self.target->settle(lock, nanoseconds(after));
+        self.target->settle(lock, nanoseconds(after), most_pages);
       });
 }
 
@@ -309,6 +309,8 @@ void bind_manager(nb::module_& module) {
       .def("first_needed", &Self::first_needed)
       .def("state_block", &Self::state_block)
       .def("state_counts", &Self::state_counts)
+      .def("has_room_for_prompts", &Self::has_room_for_prompts)
+      .def("map_ahead", &Self::map_ahead)
       .def("is_open", &Self::is_open)
       .def("check", &Self::check)
       .def_prop_ro("usage", &Self::usage)

@@ -207,6 +207,32 @@ Verdict BlockManager::take_with_states(Ledger::Lock& lock, int32_t slot) {
   return verdict;
 }
 
+int64_t BlockManager::unreserved_blocks() const {
+  int64_t blocks = 0;
+  for (const Sequence& sequence : sequences_) {
+    if (sequence.hashes) blocks += std::max(blocks_for(sequence.known) - sequence.end, 0);
+  }
+  return blocks;
+}
+
+bool BlockManager::has_room_for_prompts() {
+  const Ledger::Lock lock = ledger_.lock();
+  const auto blocks = static_cast<int32_t>(std::min<int64_t>(unreserved_blocks(), kMaxBlocks));
+  for (size_t index = 0; index < wants_.size(); ++index) {
+    wants_[index].count = index < groups_.size() ? blocks : 0;
+  }
+  const Verdict verdict = ledger_.assess(wants_, share_);
+  missing_bytes_ = verdict.missing_bytes;
+  return verdict.granted;
+}
+
+void BlockManager::map_ahead(int64_t queued_tokens) {
+  const Ledger::Lock lock = ledger_.lock();
+  const int64_t blocks = unreserved_blocks() + queued_tokens / block_size_;
+  for (Group& group : groups_) group.pool->map_ahead(group.window == 0 ? blocks : 0);
+  if (states_) wants_.back().pool->map_ahead(0);
+}
+
 // Asks each group for these entries of the slot's table.
 void BlockManager::want_blocks(int32_t slot, int32_t first, int32_t end) {
   for (size_t index = 0; index < groups_.size(); ++index) {

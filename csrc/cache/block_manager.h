@@ -51,6 +51,11 @@ class BlockManager {
                int32_t max_cached);
   int32_t tokens_in_flight(int32_t slot);
   size_t reserve(std::span<const int32_t> slots, std::span<const int32_t> num_tokens);
+  // Whether all the open slots could reserve for the tokens that they were opened with.
+  bool has_room_for_prompts();
+  // Has pages made ready for those tokens and for `queued_tokens` more, in the groups that keep
+  // all.
+  void map_ahead(int64_t queued_tokens);
   // For a model with state. Each chunk is from `starts` to `ends`, and has `num_rows` with drafts.
   StateRows plan_states(std::span<const int32_t> slots, std::span<const int32_t> starts,
                         std::span<const int32_t> ends, std::span<const int32_t> num_rows);
@@ -143,6 +148,7 @@ class BlockManager {
   int32_t open_hashed(int32_t slot, std::shared_ptr<BlockHashes> hashes, int32_t known,
                       int32_t max_hit);
   Verdict take_with_states(Ledger::Lock& lock, int32_t slot);
+  int64_t unreserved_blocks() const;
   void want_blocks(int32_t slot, int32_t first, int32_t end);
   Verdict take_wanted(Ledger::Lock& lock, int32_t num_states);
   bool reserve_one(Ledger::Lock& lock, int32_t slot, int32_t num_tokens);

@@ -63,7 +63,7 @@ void bind_context(nb::module_& module) {
            [](const Self& self, uintptr_t stream) {
              self.target->stream = reinterpret_cast<void*>(stream);
            })
-      .def("advance_fence", [](const Self& self) { self.target->advance_fence(); })
+      .def("advance_fence", [](const Self& self) { return self.target->advance_fence(); })
       .def(
           "wait_for_fence", [](const Self& self) { self.target->wait_for_fence(); }, WithoutGil())
       .def("take_refused_bytes",

@@ -1,5 +1,6 @@
 #include "cuda/device_backing.h"
 
+#include <algorithm>
 #include <numeric>
 #include <stdexcept>
 #include <vector>
@@ -48,6 +49,7 @@ DeviceBacking::DeviceBacking(std::shared_ptr<Context> context, const Geometry& g
 // The pool has released every other page by now.
 DeviceBacking::~DeviceBacking() {
   const Context::Current current(*context_);
+  note_idle(0);
   release(0);
   driver_.MemAddressFree(base_, geometry_.num_layers * geometry_.layer_bytes());
 }
@@ -119,8 +121,19 @@ bool DeviceBacking::back(int32_t page) {
 
 void DeviceBacking::release(int32_t page) {
   const Context::Current current(*context_);
-  context_->wait_for_fence();
+  context_->wait_for_fence(fence_of(page));
   unmap(page, geometry_.num_layers);
+}
+
+void DeviceBacking::set_fence(int32_t page, int64_t fence) const {
+  const std::lock_guard lock(fences_mutex_);
+  if (fences_.size() <= static_cast<size_t>(page)) fences_.resize(page + 1);
+  fences_[page] = std::max(fences_[page], fence);
+}
+
+int64_t DeviceBacking::fence_of(int32_t page) const {
+  const std::lock_guard lock(fences_mutex_);
+  return static_cast<size_t>(page) < fences_.size() ? fences_[page] : 0;
 }
 
 // Blocks
@@ -134,10 +147,21 @@ Address DeviceBacking::block(int32_t layer, int32_t block) const {
 // Calls `call(layer, from, to, bytes)` for each run that is adjacent on both sides, within a page.
 template <typename Call>
 void DeviceBacking::for_each_run(std::span<const int32_t> from, std::span<const int32_t> to,
+                                 std::initializer_list<std::span<const int32_t>> on_device,
                                  Call call) const {
   if (from.size() != to.size()) throw std::invalid_argument("each source needs one target");
   const auto follows = [this](std::span<const int32_t> ids, size_t index) {
     return ids[index] == ids[index - 1] + 1 && ids[index] % geometry_.blocks_per_page != 0;
+  };
+  // A cached block may be copied too, and its page is idle already.
+  const auto put_fence = [&] {
+    const int64_t fence = context_->advance_fence();
+    for (const auto ids : on_device) {
+      for (const int32_t id : ids) {
+        const int32_t page = id / geometry_.blocks_per_page;
+        if (id >= 0 && page < geometry_.num_pages) set_fence(page, fence);
+      }
+    }
   };
   const Context::Current current(*context_);
   try {
@@ -150,36 +174,40 @@ void DeviceBacking::for_each_run(std::span<const int32_t> from, std::span<const 
       }
     }
   } catch (...) {
-    context_->advance_fence();  // behind the copies that were begun
+    put_fence();  // behind the copies that were begun
     throw;
   }
-  context_->advance_fence();
+  put_fence();
 }
 
 void DeviceBacking::copy(std::span<const int32_t> sources, std::span<const int32_t> targets) const {
-  for_each_run(sources, targets, [&](int32_t layer, int32_t from, int32_t to, size_t bytes) {
-    return driver_.MemcpyDtoDAsync(block(layer, to), block(layer, from), bytes, context_->stream);
-  });
+  for_each_run(sources, targets, {sources, targets},
+               [&](int32_t layer, int32_t from, int32_t to, size_t bytes) {
+                 return driver_.MemcpyDtoDAsync(block(layer, to), block(layer, from), bytes,
+                                                context_->stream);
+               });
 }
 
 std::unique_ptr<SavedBlocks> DeviceBacking::save(std::span<const int32_t> blocks) const {
   auto saved = std::make_unique<SavedBlocks>(context_, geometry_, blocks.size());
   std::vector<int32_t> indices(blocks.size());
   std::iota(indices.begin(), indices.end(), 0);
-  for_each_run(blocks, indices, [&](int32_t layer, int32_t from, int32_t to, size_t bytes) {
-    return driver_.MemcpyDtoHAsync(saved->at(layer, to), block(layer, from), bytes,
-                                   context_->stream);
-  });
+  for_each_run(blocks, indices, {blocks},
+               [&](int32_t layer, int32_t from, int32_t to, size_t bytes) {
+                 return driver_.MemcpyDtoHAsync(saved->at(layer, to), block(layer, from), bytes,
+                                                context_->stream);
+               });
   return saved;
 }
 
 void DeviceBacking::restore(const SavedBlocks& saved, std::span<const int32_t> indices,
                             std::span<const int32_t> blocks) const {
   for (const int32_t index : indices) saved.at(0, index);  // a run is checked only at its start
-  for_each_run(indices, blocks, [&](int32_t layer, int32_t from, int32_t to, size_t bytes) {
-    return driver_.MemcpyHtoDAsync(block(layer, to), saved.at(layer, from), bytes,
-                                   context_->stream);
-  });
+  for_each_run(indices, blocks, {blocks},
+               [&](int32_t layer, int32_t from, int32_t to, size_t bytes) {
+                 return driver_.MemcpyHtoDAsync(block(layer, to), saved.at(layer, from), bytes,
+                                                context_->stream);
+               });
 }
 
 }  // namespace ebbtide::cuda

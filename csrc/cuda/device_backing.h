@@ -4,7 +4,9 @@
 // out. Padding rows write there, and Triton refuses a tensor whose first byte is not mapped.
 #pragma once
 
+#include <mutex>
 #include <span>
+#include <vector>
 
 #include "cuda/driver.h"
 #include "memory/backing.h"
@@ -54,7 +56,8 @@ class DeviceBacking : public Backing {
   int32_t first_page() const override { return 1; }
   bool back(int32_t page) override;
   void prefault(int32_t) override {}
-  // Waits for the context's fence first.
+  void note_idle(int32_t page) override { set_fence(page, context_->newest_fence()); }
+  // Waits first for the work that was begun while the page was in use, and for no later.
   void release(int32_t page) override;
 
   // These put work on the context's stream, and move the fence behind it.
@@ -70,13 +73,18 @@ class DeviceBacking : public Backing {
   Result map(Address address, Allocation allocation) const;
   void unmap(int32_t page, int32_t num_layers) const;
   void map_page_zero() const;
+  void set_fence(int32_t page, int64_t fence) const;
+  int64_t fence_of(int32_t page) const;
   template <typename Call>
-  void for_each_run(std::span<const int32_t> from, std::span<const int32_t> to, Call call) const;
+  void for_each_run(std::span<const int32_t> from, std::span<const int32_t> to,
+                    std::initializer_list<std::span<const int32_t>> on_device, Call call) const;
 
   const std::shared_ptr<Context> context_;
   const Driver& driver_;
   const Geometry geometry_;
   Address base_ = 0;
+  mutable std::mutex fences_mutex_;
+  mutable std::vector<int64_t> fences_;  // by page: the one behind its last use
 };
 
 }  // namespace ebbtide::cuda

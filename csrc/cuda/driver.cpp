@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace ebbtide::cuda {
@@ -76,7 +77,9 @@ Context::Context(std::shared_ptr<Driver> shared, int ordinal)
   driver.check(driver.DevicePrimaryCtxRetain(&context_, device_), "cuDevicePrimaryCtxRetain");
   try {
     const Current current(*this);
-    driver.check(driver.EventCreate(&fence_, kEventBlocks | kEventHasNoTime), "cuEventCreate");
+    for (Handle& event : events_) {
+      driver.check(driver.EventCreate(&event, kEventBlocks | kEventHasNoTime), "cuEventCreate");
+    }
     const AllocationProperties properties{.location = location()};
     driver.check(driver.MemGetAllocationGranularity(&granularity_, &properties, kLeastGranularity),
                  "cuMemGetAllocationGranularity");
@@ -89,9 +92,11 @@ Context::Context(std::shared_ptr<Driver> shared, int ordinal)
 Context::~Context() { close(); }
 
 void Context::close() {
-  if (fence_ != nullptr) {
+  if (events_[0] != nullptr) {
     const Current current(*this);
-    driver_->EventDestroy(fence_);
+    for (const Handle event : events_) {
+      if (event != nullptr) driver_->EventDestroy(event);
+    }
   }
   driver_->DevicePrimaryCtxRelease(device_);
 }
@@ -103,15 +108,22 @@ MemoryInfo Context::memory_info() const {
   return info;
 }
 
-void Context::advance_fence() const {
+int64_t Context::advance_fence() const {
   const Current current(*this);
-  driver_->check(driver_->EventRecord(fence_, stream), "cuEventRecord");
+  const std::lock_guard lock(recording_);
+  driver_->check(driver_->EventRecord(events_[(newest_ + 1) % kEvents], stream), "cuEventRecord");
+  return ++newest_;
 }
 
-void Context::wait_for_fence() const {
+void Context::wait_for_fence(int64_t fence) const {
+  if (fence <= passed_) return;
+  // An event that has been taken again stands for the newest work. One that is about to be, but has
+  // not, stands for work that is long over. If it is taken meanwhile, the wait is only longer.
+  fence = std::max(fence, newest_ - kEvents + 2);
   const Current current(*this);
   // It fails only in a context that has died, which the next step reports.
-  driver_->EventSynchronize(fence_);
+  driver_->EventSynchronize(events_[fence % kEvents]);
+  passed_ = fence;  // another thread's later one may be lost, which costs one more call
 }
 
 }  // namespace ebbtide::cuda

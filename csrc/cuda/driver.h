@@ -1,8 +1,10 @@
 // The CUDA driver, loaded at run time, and one GPU's context. Failures are std::runtime_error.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "cuda/api.h"
@@ -36,7 +38,7 @@ struct MemoryInfo {
   size_t free, total;
 };
 
-// The device's primary context, which is the one that torch uses, and a fence on one stream of it.
+// The device's primary context, which is the one that torch uses, and fences on one stream of it.
 class Context {
  public:
   // Makes the context current on this thread for as long as it lives. If that fails, so will the
@@ -64,10 +66,12 @@ class Context {
   // A call into the driver. It is for the plan, never for an allocation.
   MemoryInfo memory_info() const;
 
-  // Moves the fence behind all the work that is on `stream` now.
-  void advance_fence() const;
-  // Returns once the work before the fence is over, or never will run.
-  void wait_for_fence() const;
+  // Puts a fence behind all the work that is on `stream` now. Fences are numbered from 1.
+  int64_t advance_fence() const;
+  int64_t newest_fence() const { return newest_; }
+  // Returns once the work before that fence is over, or never will run.
+  void wait_for_fence(int64_t fence) const;
+  void wait_for_fence() const { wait_for_fence(newest_); }
 
   Handle stream = nullptr;  // all work that touches a page goes here; set before there is any
   std::atomic<int64_t> refused_bytes = 0;  // of pages that the driver would not give
@@ -79,7 +83,12 @@ class Context {
   const int ordinal_;
   const int device_;
   Handle context_ = nullptr;
-  Handle fence_ = nullptr;
+  // Fence n is event n % kEvents, until a later one takes that event.
+  static constexpr int64_t kEvents = 256;
+  std::array<Handle, kEvents> events_ = {};
+  mutable std::mutex recording_;
+  mutable std::atomic<int64_t> newest_ = 0;
+  mutable std::atomic<int64_t> passed_ = 0;  // a fence that is known to be over
   size_t granularity_ = 0;
 };
 

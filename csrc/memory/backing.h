@@ -18,6 +18,8 @@ class Backing {
   virtual void prefault(int32_t page) = 0;
   // The same for a page that a step may be writing to. It is only worth doing where it is easy.
   virtual void prefault_in_use(int32_t) {}
+  // No work that is begun from now on uses the page, until a block of it is handed out again.
+  virtual void note_idle(int32_t) {}
   // Gives the memory back before it returns. The contents are lost.
   virtual void release(int32_t page) = 0;
 };

@@ -198,10 +198,11 @@ void Ledger::resume() {
   note_activity();
 }
 
-void Ledger::settle(Lock& lock, Nanoseconds ahead) {
+void Ledger::settle(Lock& lock, Nanoseconds ahead, int64_t most_pages) {
   do {
     wait_for_background(lock);
-  } while (tend_one_page(lock, later(std::max(monotonic_now(), last_stamp_), ahead)));
+  } while (most_pages-- > 0 &&
+           tend_one_page(lock, later(std::max(monotonic_now(), last_stamp_), ahead)));
 }
 
 void Ledger::run() {

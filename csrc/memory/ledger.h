@@ -64,6 +64,8 @@ class Ledger {
   // Takes all the blocks, each with one reference, or none. The pools must differ. No page is
   // made live that would put their live pages past `share` bytes.
   Verdict take(Lock& lock, std::span<const Want> wants, int64_t share = kUnlimited);
+  // What `take` would say, unless a backing refused.
+  Verdict assess(std::span<const Want> wants, int64_t share) const;
   // Call after releasing blocks. Over the limit, the pages that they leave go back at once.
   void after_release(Lock& lock);
 
@@ -71,8 +73,8 @@ class Ledger {
   void pause(Lock& lock);
   void resume();
 
-  // Does all of the background thread's work that is due `ahead` from now.
-  void settle(Lock& lock, Nanoseconds ahead);
+  // Does the background thread's work that is due `ahead` from now, or that of so many pages.
+  void settle(Lock& lock, Nanoseconds ahead, int64_t most_pages = kUnlimited);
 
  private:
   friend class PagePool;
@@ -81,7 +83,6 @@ class Ledger {
   Nanoseconds stamp(Nanoseconds now) {
     return last_stamp_ = now > last_stamp_ ? now : last_stamp_ + 1;
   }
-  Verdict assess(std::span<const Want> wants, int64_t share) const;
   bool needs_reclaiming(std::span<const Want> wants) const;
   bool make_room(int64_t bytes, const PagePool* asker, Nanoseconds cached_before);
   bool release_one(const PagePool* asker, Nanoseconds cached_before);

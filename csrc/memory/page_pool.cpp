@@ -42,6 +42,7 @@ PagePool::~PagePool() {
   Ledger::Lock lock = ledger_->lock();
   ledger_->wait_for_background(lock);
   for (size_t page = 0; page < pages_.size(); ++page) {
+    if (pages_[page].state == State::live) backing_->note_idle(static_cast<int32_t>(page));
     if (pages_[page].state != State::unbacked) backing_->release(static_cast<int32_t>(page));
   }
   ledger_->used_ -= charged_bytes();
@@ -165,6 +166,7 @@ void PagePool::refile(int32_t index) {
   const State state = page.live > 0 ? State::live : page.cached > 0 ? State::cached : State::spare;
   const bool has_free = page.first_free != kNone;
   if (state != page.state) {
+    if (page.state == State::live) backing_->note_idle(index);
     live_pages_ += (state == State::live) - (page.state == State::live);
     spare_pages_.set(index, state == State::spare);
     cached_pages_.set(index, state == State::cached);
@@ -250,6 +252,13 @@ void PagePool::prefault(int32_t page) {
   if (spare_pages_.contains(page)) backing_->prefault(page);
 }
 
+void PagePool::map_ahead(int64_t blocks) {
+  const int64_t pages = pages_for(blocks);
+  if (pages < expected_pages_) ledger_->note_activity();  // some may now be due for release
+  expected_pages_ = pages;
+  if (wants_reserve()) ledger_->roused_.notify_one();
+}
+
 void PagePool::sleep(Ledger::Lock& lock) {
   ledger_->wait_for_background(lock);
   asleep_ = true;
@@ -293,6 +302,7 @@ bool PagePool::follow(std::span<const int32_t> changes) {
       throw std::out_of_range("the pool has no such page");
     }
     if (change < 0) {
+      backing_->note_idle(page);
       backing_->release(page);
       continue;
     }
@@ -336,13 +346,12 @@ void PagePool::expire(Nanoseconds now) {
 }
 
 Nanoseconds PagePool::surplus_since() const {
-  if (fixed() || spare_pages_.size() <= (asleep_ ? 0 : options_.reserve_pages)) return kNever;
+  if (fixed() || spare_pages_.size() <= (asleep_ ? 0 : ready_pages())) return kNever;
   return pages_[spare_pages_.front()].last_used;
 }
 
 bool PagePool::wants_reserve() const {
-  return refill_ && !asleep_ && spare_pages_.size() < options_.reserve_pages &&
-         unbacked_pages() > 0;
+  return refill_ && !asleep_ && spare_pages_.size() < ready_pages() && unbacked_pages() > 0;
 }
 
 // Counts

@@ -56,6 +56,9 @@ class PagePool {
   void evict(int32_t block);  // a cached one
   void drop_cached();
 
+  // The background thread keeps pages ready for this many blocks, beside the reserve.
+  void map_ahead(int64_t blocks);
+
   void sleep(Ledger::Lock& lock);
   bool wake(Ledger::Lock& lock);
   // Faults the page in if it is spare.
@@ -142,6 +145,7 @@ class PagePool {
   // Since when the oldest spare page beyond the reserve has been empty.
   Nanoseconds surplus_since() const;
   bool wants_reserve() const;
+  int64_t ready_pages() const { return options_.reserve_pages + expected_pages_; }
 
   // The backing is called between each `begin` and its `finish`, with or without the lock.
   int32_t begin_backing();
@@ -175,6 +179,7 @@ class PagePool {
   int32_t live_pages_ = 0;
   int32_t charged_pages_ = 0;
   int32_t releasing_pages_ = 0;
+  int64_t expected_pages_ = 0;
   bool asleep_ = true;
   bool refill_ = false;
 };

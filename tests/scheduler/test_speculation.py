@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ebbtide import _blocks
 from ebbtide.scheduler.spec_decode.costs import StepCosts
 from tests.scheduler.drafting import Drafting, DraftingToy
-from tests.scheduler.toy import PIECES, prompt, request, solo
+from tests.scheduler.toy import PIECES, STATE, prompt, request, solo
 
 
 def positions_computed(toy):
@@ -67,6 +67,18 @@ def test_a_model_that_drafts_for_itself_is_always_right(mode, overlaps):
     toy.run()
     assert [toy.answers[i] for i in range(3)] == [solo(each, (None, 20)) for each in requests]
     assert toy.counts.num_accepted_tokens == toy.counts.num_draft_tokens > 120
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, STATE)])
+def test_one_sequences_drafts_leave_the_steps_of_the_others_overlapped(windows):
+    toy = DraftingToy(Drafting("ngram", shortest_ngram=4), overlaps=True, windows=windows)
+    sampled = {"max_tokens": 40, "temperature": 2.0}
+    requests = [request(i, prompt(12, i), seed=i, **sampled) for i in range(1, 7)]
+    requests.append(request(0, prompt(12), max_tokens=50, frequency_penalty=-2.0))  # it repeats
+    assert toy.run(*requests) == [solo(each, windows) for each in requests]
+    assert toy.counts.num_accepted_tokens > 20
+    assert len(toy.runner.steps) == 40
+    assert toy.front.num_overlapped == 39
 
 
 def test_the_counts_add_up_to_the_tokens_made():

@@ -337,10 +337,18 @@ class DelayedRunner:
         self.results = deque()
         self.last_drawn = {}
         self.num_pending_seen = 0
+        self.num_overlapped = 0
 
     def submit(self, batch):
         assert len(self.submitted) + len(self.results) <= 1
+        self.num_overlapped += bool(self.submitted or self.results)
         self.submitted.append(copy.deepcopy(batch))
+
+    def sample(self, masks):
+        (batch,) = self.submitted
+        assert batch.masks_follow
+        assert not self.results
+        batch.masks, batch.masks_follow = masks, False
 
     def collect(self):
         if not self.results:
@@ -363,8 +371,10 @@ class DelayedRunner:
     def __getattr__(self, name):
         if name not in ("copy", "swap_out", "swap_in", "drop"):
             return getattr(self.runner, name)
-        while self.submitted:
+        while self.submitted and not self.submitted[0].masks_follow:
             self._run_next()
+        if self.submitted:  # a fork's copy, of a sequence that is not in that step
+            assert name in ("copy", "drop")
         return getattr(self.store, name)
 
 

@@ -1,5 +1,6 @@
 """A grammar's answer is the same however its request is scheduled."""
 
+import itertools
 import json
 
 import pytest
@@ -8,7 +9,10 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model
 from ebbtide.sampling_params import StructuredOutputsParams, Thinking
+from ebbtide.scheduler import grammars
 from ebbtide.serving.inputs.processor import RequestInput
+from ebbtide.structured.errors import GrammarError
+from ebbtide.structured.matcher import GrammarMatcher
 from ebbtide.weights.files import locate_model
 from tests.engine.test_same_answer import cpu_engine
 from tests.scheduler.drafting import Drafting
@@ -69,6 +73,7 @@ def alone(loaded, model, requests):
         {"num_scheduler_steps": 4, "multi_step_stream_outputs": False},
         {"drafting": Drafting("ngram"), "pool_tokens": 160},
         {"drafting": Drafting("draft_model"), "overlaps": True},
+        {"overlaps": True, "drafting": Drafting("ngram", shortest_ngram=4)},
     ],
     ids=lambda options: ",".join(options),
 )
@@ -76,6 +81,34 @@ def test_no_schedule_changes_the_answer(loaded, model, requests, alone, options)
     together, stats = answers(loaded, model, [requests], **options)
     assert together == alone
     assert stats.num_preemptions or "pool_tokens" not in options
+
+
+def test_steps_overlap_while_requests_have_grammars(loaded, model, requests, alone, monkeypatch):
+    monkeypatch.setattr(grammars, "_LEAST_ALLOWANCE_SECONDS", 60)
+    with cpu_engine(model, max_model_len=128, overlaps=True) as driver:
+        driver.engine.set_vocabulary(loaded._model.inputs.vocabulary)
+        assert driver.run(requests[3]) == [alone[3]]
+        num_steps = driver.engine.stats().num_steps
+        assert driver.engine._runner.num_overlapped == num_steps - 1
+    assert num_steps <= len(alone[3].choices[0].tokens) + 1
+
+
+def test_a_late_mask_that_fails_ends_only_its_request(loaded, model, requests, alone, monkeypatch):
+    fill, calls = GrammarMatcher.fill, itertools.count()
+
+    def failing(matcher, mask):
+        if next(calls) >= 3:
+            raise GrammarError("it is full")
+        fill(matcher, mask)
+
+    monkeypatch.setattr(GrammarMatcher, "fill", failing)
+    monkeypatch.setattr(grammars, "_LEAST_ALLOWANCE_SECONDS", 60)
+    with cpu_engine(model, max_model_len=128, overlaps=True) as driver:
+        driver.engine.set_vocabulary(loaded._model.inputs.vocabulary)
+        failed, plain = driver.run(requests[3], requests[2])
+    assert plain == alone[2]
+    assert failed.choices[0].ending[0] == "error"
+    assert failed.choices[0].tokens == alone[3].choices[0].tokens[: len(failed.choices[0].tokens)]
 
 
 def test_speculation_gives_the_same_valid_json(padded_llama):

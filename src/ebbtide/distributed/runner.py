@@ -1,7 +1,7 @@
 """Rank 0's runner, with the other ranks' following it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ebbtide.backends.interface import StepShape
 from ebbtide.distributed.group import RankGroup
@@ -9,9 +9,9 @@ from ebbtide.distributed.member import Member
 from ebbtide.distributed.messages import RankCall
 from ebbtide.distributed.steps import StepWriter
 from ebbtide.memory.pages import Ledger
-from ebbtide.ops import Model, ModelRunner
+from ebbtide.ops import Model, ModelRunner, OverlappingRunner
 from ebbtide.types.arrays import BoolArray, Float32Array
-from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted, TokenMasks
 from ebbtide.weights.content import current_stamps, known_digests
 
 Result = TypeVar("Result")
@@ -57,6 +57,10 @@ class ParallelRunner:
 
     def submit(self, batch: StepBatch) -> None:
         self._step(batch, self.own.submit)
+
+    def sample(self, masks: TokenMasks | None) -> None:
+        with self._group.in_step(), self._placement.bound():
+            cast(OverlappingRunner, self.own).sample(masks)
 
     def collect(self) -> ModelRunnerOutput:
         with self._group.in_step():

@@ -3,13 +3,14 @@
 import contextlib
 import time
 from collections import deque
+from typing import cast
 
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.engine.tracing import Tracer
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram, PromptProgress
 from ebbtide.metrics.profiling import Profiler
-from ebbtide.ops import ModelRunner
+from ebbtide.ops import ModelRunner, OverlappingRunner
 from ebbtide.request import AnyRequest, EngineRequest, ModelLimits, StepOutputs, Vocabulary
 from ebbtide.scheduler.adapters import AdapterSource
 from ebbtide.scheduler.batch import SchedulerOutput
@@ -252,11 +253,16 @@ class Engine:
             self._uncollected.append(plan)
             if tracer:
                 tracer.lap_submit()
-            if self._runner.overlaps and len(self._uncollected) == 1:
-                return True
+        self._scheduler.map_ahead()
         if not self._uncollected:
             return False
+        if plan is not None and self._runner.overlaps and len(self._uncollected) == 1:
+            return True
         self._collect()
+        if plan is not None and plan.batch.masks_follow:
+            cast(OverlappingRunner, self._runner).sample(self._scheduler.late_masks(plan))
+            if tracer:
+                tracer.lap("scheduling")
         return True
 
     def _collect(self) -> None:

@@ -84,6 +84,7 @@ class BlockManager:
         self.specs = tuple(specs)
         self.block_size = block_size
         self.enable_prefix_caching = enable_prefix_caching
+        self.maps_ahead = any(pool.maps_ahead for pool in pools)
         self._table_memory: list[mmap.mmap] = []
         self.has_state = isinstance(specs[-1], RecurrentStateSpec)
         state = None
@@ -209,6 +210,17 @@ class BlockManager:
         while done < len(slots) and self._make_room():
             done += self._native.reserve_many(slots[done:], num_tokens[done:])
         return done
+
+    def has_room_for_prompts(self) -> bool:
+        """Whether all the open slots could reserve for the tokens that they were opened with."""
+        while not self._native.has_room_for_prompts():
+            if not self._make_room():
+                return False
+        return True
+
+    def map_ahead(self, queued_tokens: int) -> None:
+        """Has pages made ready for those tokens and for so many more, until the next call."""
+        self._native.map_ahead(queued_tokens)
 
     def plan_states(
         self, slots: Int32Array, starts: Int32Array, ends: Int32Array, num_rows: Int32Array

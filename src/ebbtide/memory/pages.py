@@ -5,6 +5,7 @@ blocks and gives idle pages back, whether or not Python is running.
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -150,9 +151,9 @@ class Ledger:
         finally:
             self.native.resume()
 
-    def settle(self, after: float = 0.0) -> None:
+    def settle(self, after: float = 0.0, most_pages: int = sys.maxsize) -> None:
         """Does the background thread's work now, as if `after` more seconds had passed."""
-        self.native.settle(after)
+        self.native.settle(after, most_pages)
 
     def close(self) -> None:
         """Ends the background thread. Safe to repeat."""
@@ -174,13 +175,15 @@ class PagePool:
         simulated: bool = False,
         backing: _blocks.Backing | None = None,
         asleep: bool = False,
+        slow_to_back: bool = False,
     ) -> None:
         """`max_blocks` caps the live and cached blocks together; None leaves it to the ledger.
 
         A pool that is not `elastic` needs `max_blocks`, and charges and backs them all now.
         A cached block expires after `ttl` seconds without use. `reserve_bytes` of spare pages,
         rounded up, are kept ready while the ledger has room. A `simulated` pool is charged but has
-        no memory. A `backing` for `max_blocks` takes the place of host memory.
+        no memory. A `backing` for `max_blocks` takes the place of host memory. If that is
+        `slow_to_back`, prompts take their blocks step by step, from pages made ready ahead.
         """
         if max_blocks is None:
             if not elastic:
@@ -193,6 +196,7 @@ class PagePool:
         self.layout = layout
         self.max_blocks = min(max_blocks, _blocks.MAX_BLOCKS)
         self.elastic = elastic
+        self.maps_ahead = elastic and slow_to_back
         try:
             self.native = _blocks.PagePool(
                 ledger.native,

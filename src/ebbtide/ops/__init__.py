@@ -15,7 +15,7 @@ from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec, KvSpec, RecurrentStateSpec
 from ebbtide.types.dtype import Dtype
 from ebbtide.types.sizes import round_up
-from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, TokenMasks
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,10 @@ class ModelRunner(Protocol):
 
     @property
     def overlaps(self) -> bool:
-        """Whether a step may be submitted while one other has not been collected."""
+        """Whether a step may be submitted while one other has not been collected.
+
+        If so, it is also an `OverlappingRunner`.
+        """
 
     def submit(self, batch: StepBatch) -> None: ...
 
@@ -92,3 +95,9 @@ class ModelRunner(Protocol):
 
     def stop_profile(self) -> Iterable[Span]:
         """Returns a span for each op that ran since `start_profile`, named by its kind."""
+
+
+class OverlappingRunner(ModelRunner, Protocol):
+    def sample(self, masks: TokenMasks | None) -> None:
+        """Ends the submission of a batch whose `masks_follow`. Its forward pass is under way, and
+        the step before it has been collected. Collecting it without this call only drops it."""

@@ -3,8 +3,12 @@
 The cheapest requests are served first, and a sequence whose mask is not ready sits the step out. A
 mask cannot be interrupted, so a grammar of which one would take the whole allowance is followed on
 another thread. A mask depends on its own text alone, so none of this changes an answer.
+
+Where steps overlap, a step is planned before the last one's tokens are known. The masks that follow
+from those are made while its forward pass runs, and only its sampler waits for them.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -16,14 +20,14 @@ import numpy as np
 from ebbtide.request import GRAMMAR_FAILURE, Vocabulary
 from ebbtide.scheduler.batch import SchedulerOutput
 from ebbtide.scheduler.masks import ChoiceOutput, RequestMasks
-from ebbtide.scheduler.running import RunningSet
 from ebbtide.scheduler.sequence import Request
 from ebbtide.scheduler.slots import SlotTable
 from ebbtide.structured.compiler import Compiler
+from ebbtide.structured.errors import GrammarError
 from ebbtide.structured.matcher import TokenRules
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import InvalidRequestError
-from ebbtide.types.step import NO_MASK, TokenMasks
+from ebbtide.types.step import NO_MASK, PENDING_TOKEN, TokenMasks
 
 _WAIT_SECONDS = 0.002  # for another thread, when there is nothing to run; commands wait as long
 # The allowance is this share of the model's time for a step, in CPU time of the step's thread.
@@ -57,6 +61,8 @@ class Grammars:
         self._job: _MaskJob | None = None
         self._rests_until = 0.0
         self._holds_any = False
+        self._late_slots: set[int] = set()  # whose masks follow the step that is being planned
+        self._late_draws: list[tuple[RequestMasks, int]] = []  # with the index among its draws
         # The shorter of the last two counts, so that one long prompt does not raise the allowance.
         self._step_seconds = deque([0.0], maxlen=2)
         self._step_start: float | None = None
@@ -111,6 +117,7 @@ class Grammars:
 
     def begin_step(self) -> None:
         """Renews the allowance, and takes in what the other thread has made."""
+        self._late_slots.clear()
         share = _ALLOWANCE_SHARE * min(self._step_seconds)
         self._allowance = self._seconds_left = max(_LEAST_ALLOWANCE_SECONDS, share)
         if (job := self._job) is None or not job.masks.done():
@@ -123,17 +130,19 @@ class Grammars:
         else:
             job.follower.ready |= job.masks.result()
 
-    def end_step(self) -> None:
+    def end_step(self, plan_follows: bool) -> None:
+        """A step that is already submitted is timed from here."""
         if self._step_start is not None:
-            self._step_seconds.append(time.perf_counter() - self._step_start)
-            self._step_start = None
+            now = time.perf_counter()
+            self._step_seconds.append(now - self._step_start)
+            self._step_start = now if plan_follows else None
 
-    def prepare(self, running: RunningSet) -> list[int]:
+    def prepare(self, table: SlotTable, slots: Int32Array) -> list[int]:
         """Makes what masks it has time for. Returns the slots that may not draw in this step.
 
-        Every earlier step must be committed.
+        For a mask that depends on a pending token, it only sets the time aside.
         """
-        wanted = self._wanted(running)
+        wanted = self._wanted(table, slots)
 
         def turn(follower: RequestMasks) -> float:
             """Waiting brings a costly request forward, so none starves."""
@@ -143,31 +152,44 @@ class Grammars:
         until = time.thread_time() + self._seconds_left
         held = []
         for follower in sorted(wanted, key=turn):
-            texts = sorted(wanted[follower].values(), key=lambda text: len(text.output))
+            late = {slot: text for slot, text in wanted[follower].items() if _is_pending(text)}
+            texts = [text for slot, text in wanted[follower].items() if slot not in late]
+            texts.sort(key=lambda text: len(text.output))
             follower.steps_waited += 1
             if self._is_quick(follower) and (seconds := until - time.thread_time()) > 0:
-                follower.ready |= follower.make(texts, seconds, is_apart=False)
+                if texts:
+                    follower.ready |= follower.make(texts, seconds, is_apart=False)
                 follower.steps_waited = 0
-            elif self._needs_lane(follower) and self._is_lane_free():
+            elif texts and self._needs_lane(follower) and self._is_lane_free():
                 self._hand_over(follower, texts)
                 follower.steps_waited = 0
+            for slot in late:
+                cost = follower.compiled.mask_seconds
+                if self._is_quick(follower) and time.thread_time() + cost < until:
+                    until -= cost
+                    self._late_slots.add(slot)
             ready = follower.ready
             held += [slot for slot, text in wanted[follower].items() if text.choice not in ready]
         self._seconds_left = until - time.thread_time()
+        held = [slot for slot in held if slot not in self._late_slots]
         self._holds_any = bool(held)
         return held
 
-    def masks_for(self, plan: SchedulerOutput, table: SlotTable) -> TokenMasks | None:
+    def add_masks(self, plan: SchedulerOutput, table: SlotTable) -> None:
         """Cuts the plan's drafts where the grammar or the allowance does."""
         slots = plan.draw_slots
         of_output = np.full(len(plan.batch.output_rows), NO_MASK, np.int32)
         masks: list[Int32Array] = []
         first_masks: dict[RequestMasks, int] = {}  # choices that branch off here share one
         until = time.thread_time() + self._seconds_left
+        self._late_draws = []
         columns = (table.request_ids[slots], table.choices[slots], plan.draw_rows)
         draws = list(zip(*(column.tolist() for column in columns), strict=True))
         for index, (request_id, choice, row) in enumerate(draws):
             if (follower := self.followers.get(request_id)) is None:
+                continue
+            if self._late_slots and slots[index] in self._late_slots:
+                self._late_draws.append((follower, index))
                 continue
             if follower in first_masks:
                 of_output[row] = first_masks[follower]
@@ -182,18 +204,53 @@ class Grammars:
                 plan.num_drafts[index] = len(own) - 1
             of_output[row : row + len(own)] = range(len(masks), len(masks) + len(own))
             masks += own
-        self._step_start = time.perf_counter()
+        self._step_start = self._step_start or time.perf_counter()
+        plan.batch.masks = TokenMasks(of_output, np.array(masks)) if masks else None
+        plan.batch.masks_follow = bool(self._late_draws)
+
+    def late_masks(self, plan: SchedulerOutput, table: SlotTable) -> TokenMasks | None:
+        """All the plan's masks, now that the tokens before them are committed."""
+        of_output = np.full(len(plan.batch.output_rows), NO_MASK, np.int32)
+        masks: list[Int32Array] = []
+        if plan.batch.masks is not None:
+            of_output, masks = plan.batch.masks.of_output, list(plan.batch.masks.bits)
+        for follower, index in self._late_draws:
+            slot = plan.draw_slots[index]
+            if (sequence := table.sequences[slot]) is None:
+                continue  # that token ended it
+            first, position = follower.request.prompt_len, plan.draw_positions[index]
+            text = ChoiceOutput(sequence.choice, table.tables.tokens[slot, first:position])
+            if (mask := self._make_now(follower, text)) is not None:
+                of_output[plan.draw_rows[index]] = len(masks)
+                masks.append(mask)
+        self._late_draws = []
         return TokenMasks(of_output, np.array(masks)) if masks else None
 
-    def _wanted(self, running: RunningSet) -> dict[RequestMasks, dict[int, ChoiceOutput]]:
-        """The running choices that have no mask for their next draw, by slot."""
-        table, slots = running.slots, running.order
+    def _make_now(self, follower: RequestMasks, text: ChoiceOutput) -> Int32Array | None:
+        """The row is computed, so it cannot wait for another step. None if the request fails."""
+        if self._job is not None and self._job.follower.compiled is follower.compiled:
+            futures.wait([self._job.masks])
+        try:
+            made = follower.make([text], math.inf, is_apart=False)
+            return (made or follower.make([text], math.inf, is_apart=True))[text.choice]
+        except GrammarError as error:
+            self._fail(follower, error)
+            return None
+
+    def _wanted(
+        self, table: SlotTable, slots: Int32Array
+    ) -> dict[RequestMasks, dict[int, ChoiceOutput]]:
+        """The choices that have no mask for their next draw, by slot."""
         slots = slots[table.num_tokens[slots] <= table.horizon[slots]]
         columns = (slots, table.request_ids[slots], table.choices[slots], table.num_tokens[slots])
         wanted: dict[RequestMasks, dict[int, ChoiceOutput]] = {}
         for slot, request_id, choice, known in np.stack(columns, axis=1).tolist():
             follower = self.followers.get(request_id)
-            if follower is not None and choice not in follower.ready:
+            if (
+                follower is not None
+                and choice not in follower.ready
+                and slot not in self._late_slots
+            ):
                 output = table.tables.tokens[slot, follower.request.prompt_len : known]
                 wanted.setdefault(follower, {})[slot] = ChoiceOutput(choice, output)
         return wanted
@@ -230,6 +287,10 @@ class Grammars:
             del self.followers[request_id]
             self._compiling.pop(request_id, None)
         if not self.followers:
-            self._holds_any = False
+            self._holds_any, self._step_start = False, None
             if self._job is not None and self._job.masks.done():
                 self._job = None
+
+
+def _is_pending(text: ChoiceOutput) -> bool:
+    return len(text.output) > 0 and text.output.item(-1) == PENDING_TOKEN

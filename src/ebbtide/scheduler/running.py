@@ -61,7 +61,10 @@ class RunningSet:
         self._splits_prompts = splits_prompts
         # Taking a whole prompt's blocks at once keeps out what would only be preempted half done.
         # A window gives blocks back as the prompt goes by, so there it would ask far too much.
-        self._reserves_whole = all(spec.sliding_window is None for spec in blocks.specs)
+        # Where pages are slow to map, the room is only checked, and each step takes its own.
+        keeps_all = all(spec.sliding_window is None for spec in blocks.specs)
+        self._reserves_whole = keeps_all and not blocks.maps_ahead
+        self._checks_whole = keeps_all and blocks.maps_ahead
         self._order: Int32Array | None = None
 
     @property
@@ -268,6 +271,8 @@ class RunningSet:
             return Admission.NO_BUDGET, 0
         if (outcome := self._begin_read(sequence, slot, computed, num_tokens)) is not None:
             return outcome, computed
+        if self._checks_whole and self.sequences and not blocks.has_room_for_prompts():
+            return Admission.NO_ROOM, 0
         end = num_tokens if self._reserves_whole else min(num_tokens, computed + budget)
         return (Admission.DONE if blocks.reserve(slot, end) else Admission.NO_ROOM), computed
 

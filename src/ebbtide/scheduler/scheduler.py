@@ -28,7 +28,10 @@ from ebbtide.scheduler.spec_decode.speculator import Speculator
 from ebbtide.scheduler.stops import Ending, StopRules
 from ebbtide.scheduler.waiting import WaitingQueue
 from ebbtide.types.errors import InvalidRequestError
-from ebbtide.types.step import ModelRunnerOutput
+from ebbtide.types.step import ModelRunnerOutput, TokenMasks
+
+# Pages are mapped for this many steps of the queued prompts, which may yet turn out to be cached.
+_STEPS_MAPPED_AHEAD = 4
 
 
 class Scheduler:
@@ -136,6 +139,7 @@ class Scheduler:
         self._waiting.clear()
         self.running.reset()
         self._unusual, self._sitting_out, self._steps_left = [], None, 0
+        self.map_ahead()
 
     def drop_swapped(self) -> None:
         for request in self.committer.requests.values():
@@ -166,8 +170,6 @@ class Scheduler:
                 self._enqueue(request)
             self.grammars.begin_step()
             self._end_failed(self.grammars.failures)
-            if not running.is_settled:
-                return None  # a mask depends on the token before it
         if is_decided := self.has_decided_steps:
             self._steps_left -= 1
             chunks: Chunks | None = self._share_budget()
@@ -190,7 +192,7 @@ class Scheduler:
                 # Accepted drafts take a sequence past the blocks reserved for further steps.
                 self._holds_lookahead, self._steps_left = True, 0
         if self.grammars.followers:
-            plan.batch.masks = self.grammars.masks_for(plan, running.slots)
+            self.grammars.add_masks(plan, running.slots)
         plan.batch.adapters = running.adapters.numbers_of(plan.batch.slots)
         running.images.add_inputs(plan.batch, running.slots)
         if running.blocks.has_state:
@@ -198,9 +200,22 @@ class Scheduler:
         self.budget.begin_step(plan)
         return plan
 
+    def map_ahead(self) -> None:
+        """Tells the block manager what the next steps will take. Call it after `schedule`."""
+        if self.running.blocks.maps_ahead:
+            most = _STEPS_MAPPED_AHEAD * self._settings.token_budget(self._limits.max_model_len)
+            queued = self._waiting.num_prompt_tokens if self.admitting else 0
+            self.running.blocks.map_ahead(min(queued, most))
+
+    def late_masks(self, plan: SchedulerOutput) -> TokenMasks | None:
+        """For a batch whose `masks_follow`, once the step before it is committed."""
+        masks = self.grammars.late_masks(plan, self.running.slots)
+        self._end_failed(self.grammars.failures)
+        return masks
+
     def commit(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:
         self.budget.end_step(plan)
-        self.grammars.end_step()
+        self.grammars.end_step(self.running.num_submitted > self.running.num_collected + 1)
         if self._speculator is None:
             self.committer.commit(plan, result)
         else:
@@ -239,9 +254,12 @@ class Scheduler:
         table, slots = self.running.slots, self.running.order
         if self._sitting_out is not None:
             slots = slots[:-1]
+        speculator = self._speculator
+        if speculator is not None and len(speculator.resting) and not self.running.is_settled:
+            slots = slots[~np.isin(slots, speculator.resting)]
         starts = table.num_computed_tokens[slots]
         ends = np.minimum(table.num_tokens[slots], table.horizon[slots])
-        if self.grammars.followers and (held := self.grammars.prepare(self.running)):
+        if self.grammars.followers and (held := self.grammars.prepare(table, slots)):
             ends[np.isin(slots, held)] -= 1  # the last token, which draws, waits for its mask
         if images := self.running.images:
             images.limit(slots, starts, ends)

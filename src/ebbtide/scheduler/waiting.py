@@ -38,6 +38,7 @@ class WaitingQueue:
         self._by_rank = _Heap()
         self._by_age = _Heap() if by_priority else None
         self._times_passed = 0
+        self.num_prompt_tokens = 0  # of all its sequences
 
     def __len__(self) -> int:
         return len(self._by_rank.members)
@@ -46,11 +47,14 @@ class WaitingQueue:
         return sequence.rank in self._by_rank.members
 
     def push(self, sequence: Sequence) -> None:
+        if sequence not in self:
+            self.num_prompt_tokens += sequence.request.prompt_len
         self._by_rank.push(sequence.rank, sequence)
         if self._by_age is not None and not sequence.is_surplus:
             self._by_age.push(sequence.age, sequence)
 
     def clear(self) -> None:
+        self.num_prompt_tokens = 0
         self._by_rank = _Heap()
         self._by_age = None if self._by_age is None else _Heap()
 
@@ -63,6 +67,8 @@ class WaitingQueue:
 
     def remove(self, sequence: Sequence) -> None:
         """Does nothing if the sequence is not here."""
+        if sequence in self:
+            self.num_prompt_tokens -= sequence.request.prompt_len
         self._by_rank.remove(sequence.rank)
         if self._by_age is not None:
             self._by_age.remove(sequence.age)

@@ -120,6 +120,9 @@ class StepBatch:
     # Slots whose sampler changed since the last step. They hold until they are replaced.
     new_samplers: list[tuple[int, SamplerSpec]]
     masks: TokenMasks | None = None
+    # Some masks depend on pending tokens. All come by `OverlappingRunner.sample`, and until then
+    # the runner may go on reading the batch.
+    masks_follow: bool = False
     states: StateRows | None = None  # for a model with recurrent layers
     # Runs the MTP head in place of the model, on one token for each slot. Its hidden rows are those
     # of the sources in `states`, or else those that its last such pass made for the slots.

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -158,6 +159,18 @@ void free_if_unused(CUmemGenericAllocationHandle handle) {
   if (!allocation.released || allocation.mappings > 0) return;
   number("used") -= allocation.size;
   state.allocations.erase(handle);
+}
+
+// Charges a call's time for each 2 MiB, apart by thread. It holds up no other thread.
+void spend(const char* cost, size_t size) {
+  std::unique_lock lock(mutex);
+  const long microseconds = number(cost) * static_cast<long>(size) / (2 << 20);
+  number(gettid() == number("watched_thread") ? "watched_us" : "other_us") += microseconds;
+  if (!number("takes_time")) return;
+  lock.unlock();
+  // A sleep this short lasts too long, and a thread that is inside the driver does not sleep.
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(microseconds);
+  while (std::chrono::steady_clock::now() < end) continue;
 }
 
 }  // namespace
@@ -341,6 +354,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
+  spend("create_us", size);
   ENTER_IN_CONTEXT();
   REQUIRE(flags == 0, "the flags must be zero");
   REQUIRE(size > 0 && is_whole_granules(size), "the size must be whole granules");
@@ -349,8 +363,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
   const int file = memfd_create("stand-in", MFD_CLOEXEC);
-  const std::string nans(size, '\xff');
-  if (write(file, nans.data(), size) != static_cast<ssize_t>(size)) std::abort();
+  const std::string nans(number("fills") ? size : 0, '\xff');
+  if (write(file, nans.data(), nans.size()) < 0 || ftruncate(file, size) != 0) std::abort();
   *handle = ++state.serial;
   state.allocations[*handle] = {file, size};
   number("used") += size;
@@ -386,6 +400,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access,
                         size_t count) {
+  spend("access_us", size);
   ENTER_IN_CONTEXT();
   const auto it = state.mappings.find(address);
   REQUIRE(it != state.mappings.end() && it->second.size == size, "it must be a whole mapping");
@@ -397,6 +412,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
 }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
+  spend("unmap_us", size);
   ENTER_IN_CONTEXT();
   const auto it = state.mappings.find(address);
   REQUIRE(it != state.mappings.end() && it->second.size == size, "it must be a whole mapping");
@@ -477,12 +493,17 @@ void stand_in_reset() {
   number("virtual_memory") = 1;
   number("granularity") = 2 << 20;
   number("total") = 8L << 30;
-  number("elsewhere") = 0;
+  number("fills") = 1;
+  for (const char* name : {"elsewhere", "create_us", "access_us", "unmap_us", "takes_time",
+                           "watched_thread", "watched_us", "other_us"}) {
+    number(name) = 0;
+  }
   number("peak") = number("used");
 }
 
 long stand_in_get(const char* name) {
   const std::lock_guard lock(mutex);
+  if (std::string(name) == "unfinished") return state.unfinished.size();
   return number(name);
 }
 

@@ -19,6 +19,7 @@ from ebbtide.memory.pages import Ledger
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, KIB, MIB
+from tests.backends.cuda import prefill_mapping
 from tests.backends.cuda.stand_in import ON_GPU
 
 BLOCK = 16
@@ -38,7 +39,7 @@ class Cache:
         self.context = context
         specs = (attention_spec(LAYERS, 1, 1),)
         block_bytes = context.granularity // BLOCKS_PER_PAGE // 16 * 16
-        (self.layout,) = layouts = page_layouts(specs, [block_bytes], context.granularity)
+        (self.layout,) = layouts = page_layouts(specs, [block_bytes], context.granularity, BLOCK, 0)
         needs = SimpleNamespace(
             specs=specs,
             layouts=layouts,
@@ -101,11 +102,16 @@ def any_gpu(request):
 
 
 @pytest.mark.parametrize(
-    ("layers", "block_bytes", "blocks", "page_bytes"),
-    [(32, 64 * KIB, 32, 64 * MIB), (32, 20 * KIB, 102, 64 * MIB), (2, 3 * MIB, 2, 12 * MIB)],
+    ("layers", "block_bytes", "limit", "blocks", "page_bytes"),
+    [
+        (32, 64 * KIB, 22 * GIB, 32, 64 * MIB),
+        (32, 64 * KIB, 72 * GIB, 128, 256 * MIB),
+        (32, 20 * KIB, 72 * GIB, 102, 64 * MIB),
+        (2, 3 * MIB, GIB, 2, 12 * MIB),
+    ],
 )
-def test_a_page_is_whole_granules_of_every_layer(layers, block_bytes, blocks, page_bytes):
-    (layout,) = page_layouts([attention_spec(layers, 1, 1)], [block_bytes], 2 * MIB)
+def test_a_page_is_whole_granules_of_every_layer(layers, block_bytes, limit, blocks, page_bytes):
+    (layout,) = page_layouts([attention_spec(layers, 1, 1)], [block_bytes], 2 * MIB, BLOCK, limit)
     assert (layout.blocks_per_page, layout.page_bytes) == (blocks, page_bytes)
 
 
@@ -214,6 +220,64 @@ def test_a_page_is_unmapped_only_behind_the_fence(small, stand_in, is_fenced):
         assert stand_in.take_breaches() == ["cuMemAddressFree: a part of it is still mapped"]
         context.advance_fence()
         context.wait_for_fence()
+
+
+@pytest.mark.parametrize("steps_since", [1, 1000])
+def test_a_release_waits_for_the_pages_last_step_and_not_the_newest(small, stand_in, steps_since):
+    _, context, ledger = parts = setting_up(small)
+    cache = Cache(*parts)
+    context.advance_fence()
+    context.wait_for_fence()
+
+    def step(slot):
+        stand_in.launch(next(cache.views(slot, BLOCK)).data_ptr(), 16)
+        context.advance_fence()
+
+    assert cache.open(0, PAGE_TOKENS)
+    assert cache.open(1, PAGE_TOKENS)
+    step(0)
+    cache.blocks.free(0)
+    for _ in range(steps_since):
+        step(1)
+    assert ledger.give_back(GIB) == cache.layout.page_bytes
+    assert stand_in["unfinished"] >= min(steps_since, 100)
+
+
+@pytest.mark.parametrize("load", prefill_mapping.LOADS)
+def test_a_fast_prefill_maps_nothing_on_the_steps_thread(stand_in, load):
+    """The background thread's work is done here, as far as the time of each step pays for it."""
+    ledger, unspent_us = Ledger(prefill_mapping.LIMIT, background=False), 0
+
+    def run_background(seconds):
+        nonlocal unspent_us
+        watched, stand_in["watched_thread"] = stand_in["watched_thread"], 0
+        page_us = blocks.pools[0].layout.page_bytes // (2 * MIB) * (190 + 36)
+        num_pages, unspent_us = divmod(unspent_us + round(1e6 * seconds), page_us)
+        ledger.settle(most_pages=num_pages)
+        stand_in["watched_thread"] = watched
+
+    engine, blocks = prefill_mapping.idle_engine(stand_in, ledger, run_background)
+    idle_bytes = ledger.used
+    prefill_mapping.prefill(engine, prefill_mapping.LOADS[load])
+    assert stand_in["watched_us"] == 0
+    assert stand_in["other_us"] > 100_000 // 16 * (190 + 36)
+    blocks.reset_prefix_cache()
+    ledger.settle(after=10)
+    assert ledger.used == idle_bytes
+
+
+def test_pages_are_mapped_for_the_prompts_that_are_to_come(small):
+    _, _, ledger = parts = setting_up(small, pages=60)
+    cache = Cache(*parts)
+    ledger.settle()
+    reserve = cache.pool.pages.spare
+    cache.blocks.open(0, cache.blocks.new_hashes(), 10 * PAGE_TOKENS, 0)
+    cache.blocks.map_ahead(5 * PAGE_TOKENS)
+    ledger.settle(after=10)
+    assert cache.pool.pages.spare == reserve + 15
+    assert cache.blocks.has_room_for_prompts()
+    ledger.set_limit(9 * cache.layout.page_bytes)
+    assert not cache.blocks.has_room_for_prompts()
 
 
 @pytest.mark.parametrize("call", ["cuMemCreate", "cuMemMap", "cuMemSetAccess"])

@@ -17,6 +17,7 @@ from ebbtide.backends.cuda import weights
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.cuda.step.graphs import Buckets
 from ebbtide.backends.cuda.step.inputs import Layout
+from ebbtide.backends.cuda.step.sampler_settings import pack_bits
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.interface import StepShape
 from ebbtide.ops import Model
@@ -25,7 +26,7 @@ from ebbtide.ops.weights import Linear
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.types.quantized import GroupFormat
-from ebbtide.types.step import PENDING_TOKEN, SamplerSpec
+from ebbtide.types.step import PENDING_TOKEN, SamplerSpec, TokenMasks
 from tests.backends.cuda.rig import DEVICE, TOLERANCE, CountingCapturer, Rig, model_of
 from tests.backends.cuda.strict_graphs import StrictCapturer
 from tests.checkpoints import write_checkpoint
@@ -175,6 +176,31 @@ def test_submit_never_waits_for_the_device(model):
     rig.tables.tokens[0, 3] = rig.runner.collect().token_ids[0]
     overlapped = rig.runner.collect().token_ids
     assert rig.step(rig.batch([Chunk(0, 3, 1)])).token_ids == overlapped
+
+
+def test_masks_may_follow_a_step_that_is_under_way(model):
+    rig = rig_of(model, new_capturer=CountingCapturer)
+    spec = SamplerSpec(1, bad_words=((1, 2),), presence_penalty=1.0)
+    rig.runner.submit(rig.batch([Chunk(0, 0, 3)], spec))
+    rig.tables.tokens[0, 3] = PENDING_TOKEN
+    rig.runner.submit(replace(rig.batch([Chunk(0, 3, 1)], num_top=0), masks_follow=True))
+    rig.tables.tokens[0, 3] = rig.runner.collect().token_ids[0]
+    bits = pack_bits(np.arange(model.vocab_size) == 123)
+    rig.runner.sample(TokenMasks(np.zeros(1, np.int32), bits[None]))
+    late = rig.runner.collect()
+    logits = torch.tensor(rig.runner.logits_of(rig.batch([Chunk(0, 3, 1)]))[0])
+    assert late.token_ids.tolist() == [123]
+    assert late.logprobs[0] == pytest.approx(float(logits.log_softmax(0)[123]), abs=TOLERANCE)
+
+    rig.runner.submit(replace(rig.batch([Chunk(0, 3, 1)]), masks_follow=True))
+    rig.runner.collect()  # as when the step before has failed
+    assert len(rig.step(rig.batch([Chunk(0, 3, 1)])).token_ids) == 1
+
+
+def test_logits_keep_the_bits_that_bfloat16_lacks(model):
+    rig = rig_of(model, dtype=torch.bfloat16)
+    logits = rig.runner.logits_of(rig.batch([Chunk(0, 0, 3)]))
+    assert (logits.view(np.uint32) & 0xFFFF).astype(bool).mean() > 0.9
 
 
 def test_a_profile_has_a_span_for_each_op(model):

@@ -16,12 +16,13 @@ from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.interface import Backend, Footprint, KvMemory, StepShape, TpGroup
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.disk_store import open_disk_store
+from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.ops import Model
 from ebbtide.ops.encoder import Encoder, EncoderShape
 from ebbtide.ops.trace import fits_float16
-from ebbtide.platform.system import HostLimits
+from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import MIB
 
@@ -105,7 +106,8 @@ class CudaBackend(Backend[ManagedRunner]):
 
     def footprint(self, runner: ManagedRunner, context: int, host_tables: int) -> Footprint:
         inner = runner.inner
-        layouts = page_layouts(runner.specs, inner.layer_block_bytes, self._granularity)
+        sizes = self._granularity, runner.settings.cache.block_size, self._most_cache_bytes(runner)
+        layouts = page_layouts(runner.specs, inner.layer_block_bytes, *sizes)
         # Each group has one piece of a page for padding rows to write to.
         pairs = zip(runner.specs, layouts, strict=True)
         padding = sum(layout.page_bytes // num_ranges(spec) for spec, layout in pairs)
@@ -116,6 +118,14 @@ class CudaBackend(Backend[ManagedRunner]):
             layouts=layouts,
             on_host={"sequence_tables": host_tables, "swap": runner.settings.swap_bytes},
         )
+
+    def _most_cache_bytes(self, runner: ManagedRunner) -> int:
+        """Or 0 for the smallest pages: ranks must agree on them, whatever their GPUs."""
+        settings, total = runner.settings, self.hardware.total
+        if runner.inner.tp_group is not None or settings.cache.num_gpu_blocks_override:
+            return 0
+        limit = limit_in_bytes(settings.budget.limit, HostMemory(total, total))
+        return min(limit, total, settings.cache.kv_cache_memory_bytes or total)
 
     def open_cache(
         self, runner: ManagedRunner, needs: ModelNeeds, settings: EngineSettings, ledger: Ledger

@@ -1,7 +1,8 @@
 """A runner as the engine gets it: on the device's stream, behind its fence, and measured."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -13,7 +14,7 @@ from ebbtide.types.arrays import BoolArray
 from ebbtide.types.cache import CacheSpec
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.sizes import MIB
-from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted, TokenMasks
 
 logger = logging.getLogger(__name__)
 
@@ -108,17 +109,13 @@ class ManagedRunner:
         if device.interrupted and self.inner.tp_group is None:  # other ranks would wait for it
             raise StepInterrupted
         device.progress += 1
-        with device.allocator.current():
-            try:
-                self._hold_step_memory()
-                self.inner.submit(batch)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                logger.error("A step failed: %s", OUT_OF_MEMORY)
-                raise StepOutOfMemory(OUT_OF_MEMORY) from None
-            finally:
-                device.context.advance_fence()
+        with self._queueing():
+            self._hold_step_memory()
+            self.inner.submit(batch)
+
+    def sample(self, masks: TokenMasks | None) -> None:
+        with self._queueing():
+            self.inner.sample(masks)
 
     def collect(self) -> ModelRunnerOutput:
         with self._device.allocator.current():
@@ -137,6 +134,20 @@ class ManagedRunner:
     def stop_profile(self) -> list[Span]:
         with self._device.allocator.current():
             return self.inner.stop_profile()
+
+    @contextmanager
+    def _queueing(self) -> Iterator[None]:
+        device = self._device
+        with device.allocator.current():
+            try:
+                yield
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                logger.error("A step failed: %s", OUT_OF_MEMORY)
+                raise StepOutOfMemory(OUT_OF_MEMORY) from None
+            finally:
+                device.context.advance_fence()
 
     def _load(self) -> None:
         runner, allocator = self.inner, self._device.allocator

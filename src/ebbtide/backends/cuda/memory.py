@@ -13,6 +13,11 @@ from ebbtide.types.errors import SettingsError
 _RESERVE_STEPS = 2
 _MOST_RESERVE_SHARE = 0.05
 _STATES_IN_STEP = 2  # a new sequence's own, and a checkpoint
+# One call maps a layer's part of a page, whatever its size. So a page has up to this many times the
+# fewest granules, until it has so many tokens, or so large a share of the memory.
+_LONGEST_RUN = 4
+_PAGE_TOKENS = 2048
+_MOST_PAGE_SHARE = 1 / 256
 
 
 def num_ranges(spec: CacheSpec) -> int:
@@ -21,14 +26,24 @@ def num_ranges(spec: CacheSpec) -> int:
 
 
 def page_layouts(
-    specs: Sequence[CacheSpec], layer_block_bytes: Sequence[int], granularity: int
+    specs: Sequence[CacheSpec],
+    layer_block_bytes: Sequence[int],
+    granularity: int,
+    block_size: int,
+    memory_bytes: int,
 ) -> tuple[PageLayout, ...]:
-    """A page is the same whole granules of every layer's range."""
+    """A page is the same whole granules of every layer's range. `memory_bytes` bounds the cache."""
     layouts = []
     for spec, block_bytes in zip(specs, layer_block_bytes, strict=True):
         piece, layers = PageLayout.for_blocks(block_bytes, granularity), num_ranges(spec)
+        run = 1
+        if not isinstance(spec, RecurrentStateSpec):
+            by_share = int(_MOST_PAGE_SHARE * memory_bytes) // (layers * piece.page_bytes)
+            by_tokens = _PAGE_TOKENS // (piece.blocks_per_page * block_size)
+            run = max(min(_LONGEST_RUN, by_share, by_tokens), 1)
+        page_bytes = run * piece.page_bytes
         layouts.append(
-            PageLayout(layers * block_bytes, piece.blocks_per_page, layers * piece.page_bytes)
+            PageLayout(layers * block_bytes, page_bytes // block_bytes, layers * page_bytes)
         )
     return tuple(layouts)
 
@@ -55,6 +70,7 @@ def open_pools(
             reserve_bytes=min(_RESERVE_STEPS * step_bytes, int(_MOST_RESERVE_SHARE * ledger.limit)),
             backing=backings[-1],
             asleep=True,
+            slow_to_back=True,
         )
         pools.append(pool)
     return pools, backings

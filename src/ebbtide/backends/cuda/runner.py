@@ -15,7 +15,7 @@ from ebbtide.backends.cuda.step import sampler
 from ebbtide.backends.cuda.step.graphs import Buckets, Capturer, CudaCapturer
 from ebbtide.backends.cuda.step.sampler_settings import SamplerSettings
 from ebbtide.backends.cuda.step.spans import SpanRecorder
-from ebbtide.backends.cuda.step.stepper import Design, Launched, Stepper
+from ebbtide.backends.cuda.step.stepper import Design, Launched, Started, Stepper
 from ebbtide.backends.cuda.step.tables import MAX_PATCHES, CacheGroup
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.cuda.step.worst_case import worst_batches
@@ -26,7 +26,7 @@ from ebbtide.config.model import Quantization
 from ebbtide.ops import Model
 from ebbtide.types.arrays import BoolArray, Float32Array
 from ebbtide.types.cache import CacheSpec, LatentAttentionSpec, RecurrentStateSpec, attention_spec
-from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch
+from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, TokenMasks
 
 
 class CudaRunner:
@@ -77,6 +77,7 @@ class CudaRunner:
         self._context = 0
         self._stepper: Stepper | None = None
         self._uncollected: deque[Launched] = deque()
+        self._unsampled: Started | None = None  # comes after those
         self._recorder: SpanRecorder | None = None
 
         self.tp_group = tp_group
@@ -122,7 +123,7 @@ class CudaRunner:
         self._stepper = stepper
 
     def unload_weights(self) -> None:
-        while self._uncollected:
+        while self._uncollected or self._unsampled:
             self.collect()
         self._stepper = None
 
@@ -133,7 +134,7 @@ class CudaRunner:
         """
         stepper = self._loaded()
         for batch in worst_batches(self._design, self._context):
-            stepper.finish(stepper.launch(batch, eager=True))
+            stepper.finish(stepper.sample(stepper.start(batch, eager=True)))
         self.forget_samplers(range(self._design.shape.max_slots))
 
     def release_scratch(self) -> None:
@@ -149,9 +150,22 @@ class CudaRunner:
     def submit(self, batch: StepBatch) -> None:
         if len(self._uncollected) == STEPS_IN_FLIGHT:
             raise RuntimeError(f"{STEPS_IN_FLIGHT} steps have not been collected")
-        self._uncollected.append(self._loaded().launch(batch, self._recorder))
+        if self._unsampled is not None:
+            raise RuntimeError("the last step's masks have not come")
+        self._unsampled = self._loaded().start(batch, self._recorder)
+        if not batch.masks_follow:
+            self.sample(batch.masks)
+
+    def sample(self, masks: TokenMasks | None) -> None:
+        started, self._unsampled = self._unsampled, None
+        if started is None:
+            raise RuntimeError("no step waits for its masks")
+        started.batch.masks = masks
+        self._uncollected.append(self._loaded().sample(started, self._recorder))
 
     def collect(self) -> ModelRunnerOutput:
+        if not self._uncollected and self._unsampled is not None:
+            self.sample(None)  # it is being dropped, but other ranks wait for its logits
         if not self._uncollected:
             raise RuntimeError("no step has been submitted")
         return self._loaded().finish(self._uncollected.popleft())
@@ -166,7 +180,7 @@ class CudaRunner:
         def keep(logits: torch.Tensor) -> None:
             slices.append(logits.to("cpu", torch.float32, copy=True).numpy())
 
-        stepper.finish(stepper.launch(batch, watch_logits=keep))
+        stepper.finish(stepper.sample(stepper.start(batch), watch_logits=keep))
         logits = np.concatenate(slices)
         return logits if cap is None else cap * np.tanh(logits / cap)
 

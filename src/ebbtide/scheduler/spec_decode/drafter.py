@@ -21,6 +21,7 @@ class Opening:
     spare_rows: int
     price: Price | None  # None asks for the longest drafts, whatever they cost
     least_gain: float  # the speed-up, as a factor, below which drafting is not worth the risk
+    least_accepted: float = 0.0  # tokens that a sequence's draft must be expected to gain
 
     def room(self, most: int) -> Int32Array:
         """[S] The longest drafts that stay within `max_tokens`, and so within the context."""
@@ -55,6 +56,10 @@ class Outcome(NamedTuple):
 
 
 class Drafter(Protocol):
+    @property
+    def runs_model(self) -> bool:
+        """If so, it drafts only while no step is under way."""
+
     def seat(self, slot: int, sampler: SamplerSpec) -> None:
         """The slot has a new sequence."""
 

@@ -39,6 +39,8 @@ class DraftRunner(Protocol):
 class GuessingDrafter(ABC):
     """A `Drafter`."""
 
+    runs_model = True
+
     def __init__(
         self,
         runner: DraftRunner,

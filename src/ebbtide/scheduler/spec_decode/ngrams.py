@@ -27,6 +27,8 @@ def index_bytes(max_num_seqs: int, max_model_len: int) -> int:
 class NgramDrafter:
     """A `Drafter`. A sequence is indexed when it is first looked up, and then as it grows."""
 
+    runs_model = False
+
     def __init__(self, tokens: Int32Array, max_draft: int, shortest: int, longest: int) -> None:
         """`tokens` is the table by slot. `shortest` and `longest` bound the n-grams compared."""
         self._tokens = tokens
@@ -57,6 +59,8 @@ class NgramDrafter:
         kinds = _KIND_OF_LENGTH.take(match_lengths[rows, None] + self._depths, mode="clip")
         chances = self._acceptance.rates(opening.slots[rows, None], kinds).cumprod(axis=1)
         chances *= self._depths < opening.room(self._max_draft)[rows, None]
+        if opening.least_accepted:
+            chances *= chances.sum(axis=1, keepdims=True) >= opening.least_accepted
         counts = _best_counts(chances, opening)
         (chosen,) = counts.nonzero()
         if not len(chosen):

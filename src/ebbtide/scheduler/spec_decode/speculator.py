@@ -7,6 +7,7 @@ token is a draw. The KV of the rest lies past the committed positions, and is wr
 
 import time
 from collections.abc import Callable
+from dataclasses import fields
 
 import numpy as np
 
@@ -17,13 +18,18 @@ from ebbtide.scheduler.sequence import NO_SLOT, Sequence
 from ebbtide.scheduler.spec_decode.costs import Price, StepCosts
 from ebbtide.scheduler.spec_decode.drafter import Drafter, Drafts, Opening, Outcome, Wish
 from ebbtide.scheduler.stops import StopRules
-from ebbtide.types.arrays import Int32Array
+from ebbtide.types.arrays import Int32Array, Int64Array
 from ebbtide.types.drafts import DraftCounts
 from ebbtide.types.step import DRAW, PENDING_TOKEN, ModelRunnerOutput
 
 _LEAST_GAIN = 1.02
-# A step with drafts cannot be planned while another runs, so the host's work is no longer hidden.
+# Where steps overlap, a sequence's place after a draft is not known when the next is planned. If so
+# large a share of the sequences draft, everyone waits for it, and the host's work is not hidden.
+_MANY = 0.25
 _LEAST_GAIN_OVER_OVERLAP = 1.15
+# Otherwise those that draft sit the next step out, which costs each a token.
+_LEAST_ACCEPTED_FOR_A_REST = 1.5
+_NO_SLOTS = np.empty(0, np.int32)
 
 
 class Speculator:
@@ -42,32 +48,44 @@ class Speculator:
         self.counts = DraftCounts.empty(max_draft)
         # The next step may not be planned until every earlier one is collected.
         self.holds_back = False
+        self.resting = _NO_SLOTS  # or these slots may not be in it until then
         self._adaptive = adaptive
-        self._least_gain = _LEAST_GAIN_OVER_OVERLAP if overlaps else _LEAST_GAIN
+        self._overlaps = overlaps
         self._clock = clock
         self._costs = StepCosts()
         self._step_start = 0.0  # of the oldest uncollected step
         # The batch size and seconds of the last decode without drafts. `_costs` gets them only when
         # a price is wanted: a step leaves the CPU's caches cold, so every call after it is slow.
         self._unpriced: tuple[int, float] | None = None
-        self._drafts: Drafts | None = None  # of the last step planned
-        self._places = np.empty(0, np.int32)  # where their sequences are among that step's draws
+        # By the step's number, modulo 2: its drafts, and where their sequences are among its draws.
+        self._drafted: list[tuple[Drafts, Int32Array] | None] = [None, None]
+        self._last_slots = _NO_SLOTS  # of the last step planned
 
     def extend(
         self, plan: SchedulerOutput, running: RunningSet, rules: StopRules, spare_rows: int
     ) -> bool:
-        """Returns whether it drafts, now or in the next step, and so may hold blocks ahead."""
+        """Returns whether it drafts, now or in a later step, and so may hold blocks ahead."""
         for slot, sampler in plan.batch.new_samplers:
             self.drafter.seat(slot, sampler)
         is_alone = running.num_submitted == running.num_collected + 1
-        self.holds_back, self._drafts = False, None
-        wish = self._wish(plan, running, spare_rows, is_alone) if spare_rows > 0 else None
-        if not is_alone:
-            self.holds_back = wish is not None
-            return self.holds_back
-        if wish is not None:
-            self._add_drafts(plan, running, rules, wish)
-        self._step_start = self._clock()
+        last_slots, self._last_slots = self._last_slots, plan.batch.slots
+        self.holds_back, self.resting = False, _NO_SLOTS
+        self._drafted[running.num_submitted % 2] = None
+        wish = None
+        if spare_rows > 0 and _only_decodes(plan):  # beside a prompt, no row is cheap
+            # Behind an uncollected step the last token is not known, and a wish is only a forecast.
+            lengths = plan.draw_positions
+            if not is_alone:
+                lengths = lengths - np.isin(plan.draw_slots, last_slots)
+            wish = self._wish(plan, running, lengths, spare_rows)
+        if wish is not None and is_alone:
+            self._add_drafts(plan, running, rules, wish, np.arange(len(wish.slots)))
+        elif wish is not None and not self.holds_back:
+            known = np.flatnonzero(~np.isin(wish.slots, last_slots))
+            self._add_drafts(plan, running, rules, wish, known)
+        if is_alone:
+            self.holds_back &= plan.num_drafts is not None
+            self._step_start = self._clock()
         return wish is not None
 
     def commit(
@@ -79,14 +97,13 @@ class Speculator:
     ) -> None:
         """Accepted tokens are committed in rounds, one for each sequence, like ordinary draws."""
         self._time_step(plan)
-        drafts = self._drafts
-        if drafts is None:
+        if (drafted := self._drafted[(running.num_collected + 1) % 2]) is None:
             committer.commit(plan, result)
             return
-        self._drafts = None
+        drafts, places = drafted
         assert plan.num_drafts is not None
-        drafts.counts = plan.num_drafts[self._places]  # a grammar may have cut them
-        first_rows = plan.draw_rows[self._places]
+        drafts.counts = plan.num_drafts[places]  # a grammar may have cut them
+        first_rows = plan.draw_rows[places]
         outcome = _compare(drafts, result.token_ids, first_rows)
         self.drafter.learn(drafts, outcome)
         self.counts.add(drafts.counts, outcome.num_accepted)
@@ -100,34 +117,51 @@ class Speculator:
             committer.commit_accepted(slots, positions, first_rows[going_on] + depth, result)
 
     def _wish(
-        self, plan: SchedulerOutput, running: RunningSet, spare_rows: int, is_alone: bool
+        self, plan: SchedulerOutput, running: RunningSet, lengths: Int32Array, spare_rows: int
     ) -> Wish | None:
-        if not _only_decodes(plan):
-            return None  # beside a prompt, no row is cheap
-        # Behind an uncollected step the last token is not known, and the wish is only a forecast.
-        lengths = plan.draw_positions if is_alone else plan.draw_positions - 1
-        if not self.drafter.may_guess(plan.draw_slots, lengths):
+        """Also decides who waits for the step: everyone, or only those that draft."""
+        slots, drafter = plan.draw_slots, self.drafter
+        if not drafter.may_guess(slots, lengths):
             return None
         price = None
-        if self._adaptive and (price := self._price(len(plan.draw_slots))) is None:
+        if self._adaptive and (price := self._price(len(slots))) is None:
             return None
-        return self.drafter.wish(
-            Opening(running.slots, plan.draw_slots, lengths, spare_rows, price, self._least_gain)
-        )
+        least_gain = _LEAST_GAIN_OVER_OVERLAP if self._overlaps else _LEAST_GAIN
+        opening = Opening(running.slots, slots, lengths, spare_rows, price, least_gain)
+        wish = drafter.wish(opening)
+        are_many = wish is not None and len(wish.slots) >= _MANY * len(running.sequences)
+        if are_many or drafter.runs_model or not self._overlaps:
+            self.holds_back = wish is not None
+            return wish
+        if price is not None:
+            opening.least_gain, opening.least_accepted = _LEAST_GAIN, _LEAST_ACCEPTED_FOR_A_REST
+            wish = drafter.wish(opening)
+        if wish is not None:
+            self.resting = wish.slots
+        return wish
 
     def _add_drafts(
-        self, plan: SchedulerOutput, running: RunningSet, rules: StopRules, wish: Wish
+        self,
+        plan: SchedulerOutput,
+        running: RunningSet,
+        rules: StopRules,
+        wish: Wish,
+        rows: Int64Array,
     ) -> None:
-        num_reserved = running.blocks.reserve_many(wish.slots, wish.lengths + wish.counts)
-        if not num_reserved:
+        """For those rows of the wish, as far as there are blocks."""
+        ends = wish.lengths + wish.counts
+        rows = rows[: running.blocks.reserve_many(wish.slots[rows], ends[rows])]
+        if not len(rows):
             return
-        drafts = self.drafter.draft(Wish(*(column[:num_reserved] for column in wish)))
+        drafts = self.drafter.draft(Wish(*(column[: rows[-1] + 1] for column in wish)))
         if drafts is None:
             return
+        if len(rows) <= rows[-1]:
+            drafts = Drafts(*(getattr(drafts, each.name)[rows] for each in fields(drafts)))
         table = running.slots
         columns = (drafts.slots, drafts.lengths, drafts.counts, drafts.tokens)
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for index, (slot, length, count, guesses) in enumerate(rows):
+        listed = zip(*(column.tolist() for column in columns), strict=True)
+        for index, (slot, length, count, guesses) in enumerate(listed):
             sequence = table.sequences[slot]
             assert sequence is not None
             tokens = _before_ending(rules, sequence, length, guesses[:count])
@@ -137,10 +171,10 @@ class Speculator:
             )
         place_of_slot = np.empty(table.size, np.int32)
         place_of_slot[plan.draw_slots] = np.arange(len(plan.draw_slots))
-        self._drafts, self._places = drafts, place_of_slot[drafts.slots]
-        self.holds_back = True
+        places = place_of_slot[drafts.slots]
+        self._drafted[running.num_submitted % 2] = drafts, places
         plan.num_drafts = np.zeros(len(plan.draw_slots), np.int32)
-        plan.num_drafts[self._places] = drafts.counts
+        plan.num_drafts[places] = drafts.counts
         _widen(plan, 1 + plan.num_drafts)
 
     def _time_step(self, plan: SchedulerOutput) -> None:

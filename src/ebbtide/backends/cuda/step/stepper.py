@@ -62,6 +62,16 @@ class Design:
         return context // self.shape.block_size + 1
 
 
+class Started(NamedTuple):
+    """A step whose forward pass is queued."""
+
+    batch: StepBatch
+    step: Inputs[Int32Array]
+    inputs: Inputs[torch.Tensor]
+    hidden: torch.Tensor
+    adapted: Adapted | None  # of the head
+
+
 class Launched(NamedTuple):
     turn: int
     tokens: Int32Array
@@ -125,15 +135,14 @@ class Stepper:
             self._replays[layout, is_mtp] = capturer.capture(work)
             self._transfers.abandon_step()
 
-    def launch(
+    def start(
         self,
         batch: StepBatch,
         recorder: SpanRecorder | None = None,
         *,
         eager: bool = False,
-        watch_logits: Callable[[torch.Tensor], None] | None = None,
-    ) -> Launched:
-        """`watch_logits` sees each slice of the head's logits, before any cap."""
+    ) -> Started:
+        """Queues all but the head and the sampler. The next call to queue anything is `sample`."""
         try:
             if recorder:
                 recorder.mark(None)
@@ -154,7 +163,21 @@ class Stepper:
                     recorder.mark("graph")
             head, extras = self._design.survey.head, self._inputs.extras(padded or layout)
             adapted = self._weights.adapted(extras, head, head.weight)
-            reports = self._sample(batch, step, inputs, hidden, adapted, recorder, watch_logits)
+        except BaseException:
+            self._transfers.abandon_step()
+            raise
+        return Started(batch, step, inputs, hidden, adapted)
+
+    def sample(
+        self,
+        started: Started,
+        recorder: SpanRecorder | None = None,
+        watch_logits: Callable[[torch.Tensor], None] | None = None,
+    ) -> Launched:
+        """`watch_logits` sees each slice of the head's logits, before any cap."""
+        batch = started.batch
+        try:
+            reports = self._sample(started, recorder, watch_logits)
             self._drawn.expect(batch.output_slots)
             tokens = self._transfers.fetch(self._drawn.tokens[: len(batch.output_rows)])
         except BaseException:
@@ -257,14 +280,11 @@ class Stepper:
 
     def _sample(
         self,
-        batch: StepBatch,
-        step: Inputs[Int32Array],
-        inputs: Inputs[torch.Tensor],
-        hidden: torch.Tensor,
-        adapted: Adapted | None,
+        started: Started,
         recorder: SpanRecorder | None,
         watch_logits: Callable[[torch.Tensor], None] | None,
     ) -> dict[int, Report]:
+        batch, step, inputs, hidden, adapted = started
         design, num_outputs = self._design, len(batch.output_rows)
         tp_group = design.tp_group
         reports = {}

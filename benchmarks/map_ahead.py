@@ -1,0 +1,36 @@
+"""Whether the background thread maps a GPU's pages as fast as a prefill fills them, with no GPU.
+
+python -m benchmarks.map_ahead
+
+The driver is the tests' stand-in, which here takes the time that it charges.
+"""
+
+import os
+import time
+from contextlib import closing
+
+from ebbtide.backends.cuda.discovery import STAND_IN_VARIABLE
+from ebbtide.memory.pages import Ledger
+from tests.backends.cuda.prefill_mapping import LIMIT, LOADS, idle_engine, prefill
+from tests.backends.cuda.stand_in import StandIn
+
+
+def main() -> None:
+    for name, lengths in LOADS.items():
+        driver = StandIn()
+        os.environ |= {STAND_IN_VARIABLE: driver.path, "TRITON_INTERPRET": "1"}
+        with closing(Ledger(LIMIT)) as ledger:
+            engine, _ = idle_engine(driver, ledger, time.sleep)
+            driver["takes_time"], driver["other_us"] = 1, 0
+            start = time.monotonic()
+            prefill(engine, lengths)
+            print(
+                f"{name}: {sum(lengths) / (time.monotonic() - start):,.0f} tokens a second; "
+                f"mapping took {driver['watched_us'] / 1e3:,.0f} ms of the step's thread, and "
+                f"{driver['other_us'] / 1e3:,.0f} ms of the background one"
+            )
+            driver["takes_time"] = 0
+
+
+if __name__ == "__main__":
+    main()
