@@ -13,7 +13,7 @@ from ebbtide.types.errors import EbbtideError
 _MODULES = {
     "checkpoints": (
         *("gguf_file", "gguf_metadata", "safetensors", "model_config"),
-        *("tokenizer_files", "tokenizer_model"),
+        *("sentence_files", "tokenizer_files", "tokenizer_model"),
     ),
     "quantized": ("quantization_config", "quantized_weights"),
     "adapters": ("adapter_config", "adapter_weights"),

@@ -15,7 +15,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.loader import ModelLoader, open_backend
+from ebbtide.engine.loader import loader_for, open_backend
+from ebbtide.models.build import pooling_info
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.weights.files import locate_model
 from ebbtide.weights.gguf.blocks import TYPES
@@ -24,6 +25,7 @@ from ebbtide.weights.safetensors_file import open_safetensors
 from ebbtide.weights.stored import FLOAT_TYPES
 from fuzz.target import NotAnInputError, Target, as_object, as_seeds
 from tests.checkpoints import CHAT_TEMPLATE, write_checkpoint
+from tests.pooling_models import write_encoder, write_modules
 
 _TEXT = "Hello a b  ab é 12\n<s>"
 _MOST_BYTES_TO_RUN = 8 * 2**20
@@ -52,6 +54,9 @@ _CONFIGS = (
     },
     {"model_type": "opt", "ffn_dim": 32, "word_embed_proj_dim": 16},
     {"model_type": "gpt2", "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 64},
+    {"architectures": ["XLMRobertaForSequenceClassification"], "id2label": {"0": "a"}},
+    {"model_type": "modernbert", "local_attention": 4, "matryoshka_dimensions": [8]},
+    {"architectures": ["Qwen3Model"], "is_causal": False, "classifier_from_token": ["a", "b"]},
 )
 _GGUF_KEYS = {
     **{"context_length": 64, "embedding_length": 32, "feed_forward_length": 32, "block_count": 1},
@@ -65,6 +70,8 @@ _GGUF_TOKENS = {
 }
 _BYTE_LEVEL = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["a b"]}
 _SENTENCEPIECE = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": [0.5] * 8}
+_ENCODER_KEYS = {"attention.layer_norm_epsilon": 1e-5, "attention.causal": False, "pooling_type": 1}
+_ENCODER_TOKENS = {"tokenizer.ggml.unknown_token_id": 0, "tokenizer.ggml.bos_token_id": 1}
 _GGUF_MODELS = (
     ("llama", {"rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}, _SENTENCEPIECE),
     ("llama", {"expert_count": 2, "expert_used_count": 1}, _BYTE_LEVEL),
@@ -78,6 +85,8 @@ _GGUF_MODELS = (
     ),  # Ollama's
     ("phi3", {"rope.dimension_count": 8}, _SENTENCEPIECE | {"general.name": "Phi-3"}),
     ("gpt2", {"attention.layer_norm_epsilon": 1e-5}, _BYTE_LEVEL),
+    ("bert", _ENCODER_KEYS, _ENCODER_TOKENS | {"tokenizer.ggml.model": "bert"}),
+    ("bert", _ENCODER_KEYS, _ENCODER_TOKENS | _SENTENCEPIECE | {"tokenizer.ggml.model": "t5"}),
 )
 # By name: the type's number, the bytes of 32 weights, and the shape.
 _GGUF_TENSORS = {
@@ -172,6 +181,29 @@ def model_config(folder):
 
 
 @contextlib.contextmanager
+def sentence_files(folder):
+    """The input has the content of sentence-transformers' files, and of a vocab.txt."""
+    write_modules(write_encoder(folder), dense=[8], prompts={"query": "a"}, max_seq_length=9)
+    (folder / "tokenizer.json").unlink()
+    paths = [path for path in folder.rglob("*.json") if path != folder / "config.json"]
+    seed = {path.relative_to(folder).as_posix(): json.loads(path.read_text()) for path in paths}
+    seed["vocab.txt"] = "[UNK]\na\n##b\n"
+
+    def parse(data):
+        files = as_object(data)
+        for name in seed:
+            (folder / name).unlink(missing_ok=True)
+            if name in files:
+                is_text = name.endswith(".txt") and isinstance(files[name], str)
+                text = files[name] if is_text else json.dumps(files[name])
+                write_input(folder / name, text.encode(errors="surrogatepass"))
+        load(data)
+
+    with _loader(folder, load_format="dummy") as load:
+        yield Target(parse, as_seeds(seed), ["models/pooling/*.py", "weights/sentence_modules.py"])
+
+
+@contextlib.contextmanager
 def tokenizer_files(folder):
     """The input has the content of each file that we read ourselves, and of the shards' index."""
     write_checkpoint(folder, shards=2)
@@ -244,11 +276,15 @@ def _loader(model, **fixed):
     def load(data, **keywords):
         settings = EngineSettings.from_keywords(model=model, **fixed, **keywords)
         files = locate_model(settings.model, with_weights=True)
-        needs = ModelLoader(backend, "model", settings, files).size(16)
+        needs = loader_for(backend, "model", settings, files).size(16)
         _use_tokenizer(files, settings)
         if needs.weights <= _MOST_BYTES_TO_RUN and zlib.crc32(data) % _ONE_IN == 0:
             with LLM(model, **fixed, **keywords, memory_limit="512MiB") as llm:
-                llm.generate([0] * 9, SamplingParams(max_tokens=2, logprobs=1), use_tqdm=False)
+                if info := pooling_info(files, settings.model):
+                    prompt = {"prompt_token_ids": [0]}
+                    llm.encode(prompt, pooling_task=info.tasks[0], use_tqdm=False)
+                else:
+                    llm.generate([0] * 9, SamplingParams(max_tokens=2, logprobs=1), use_tqdm=False)
 
     with contextlib.closing(open_backend(EngineSettings.from_keywords("-", **fixed))) as backend:
         yield load

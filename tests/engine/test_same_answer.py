@@ -28,10 +28,12 @@ from ebbtide.types.cache import RecurrentStateSpec
 from ebbtide.weights.files import locate_model
 from tests.adapters import EVERYTHING, write_adapter
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
+from tests.engine.hosting import Driver as HostDriver
 from tests.families import save_family
 from tests.gguf_files import save_in_small_types
 from tests.gpt_oss_files import save_in_mxfp4
 from tests.kv_cache.on_disk import PATIENCE, attach_disk
+from tests.models.pooling import running as pooling
 from tests.mtp_heads import WITH_HEADS, save_with_head
 from tests.quantized_files import quantize
 from tests.scheduler import schedules
@@ -421,3 +423,47 @@ def test_beams_are_those_of_transformers_over_the_same_logits(models, shape, len
         (answer,) = driver.run(search)
         expected, scores = transformers_beams(search, logprobs_after, TOKENIZER_SIZE)
     assert beams_of(answer, length_penalty) == (expected, pytest.approx(scores, rel=1e-4))
+
+
+@pytest.fixture(scope="module")
+def pooling_folders(tmp_path_factory):
+    """One for each kind of attention and of head."""
+    heads = {"bert": "ForSequenceClassification", "modernbert": "ForTokenClassification"}
+    folders = {}
+    for family in ("bert", "mpnet", "modernbert", "mistral", "gemma"):
+        folders[family] = tmp_path_factory.mktemp(family)
+        pooling.save_family(folders[family], family, heads.get(family, "Model"))
+    return folders
+
+
+@settings(max_examples=15, suppress_health_check=list(HealthCheck))
+@given(
+    data=st.data(),
+    lengths=st.lists(st.integers(1, 200), min_size=1, max_size=9),
+    quantization=st.sampled_from([None, "int8", "int4"]),
+    load=st.fixed_dictionaries(
+        {
+            "num_threads": st.sampled_from([1, 2, 3, 19]),
+            "max_num_seqs": st.sampled_from([2, 16]),
+            "max_num_batched_tokens": st.sampled_from([50, 2048]),
+            "target_step_seconds": st.sampled_from([0, 1e-9]),
+        }
+    ),
+)
+def test_every_input_of_a_pooling_model_gets_its_solo_result(
+    pooling_folders, data, lengths, quantization, load
+):
+    folder = pooling_folders[data.draw(st.sampled_from(list(pooling_folders)))]
+    inputs = [prompt(length, at, pooling.VOCAB_SIZE) for at, length in enumerate(lengths)]
+    common = {"quantization": quantization, "skip_tokenizer_init": True}
+    alone, loaded = HostDriver(folder, **common), HostDriver(folder, **common | load)
+    with contextlib.closing(alone.host), contextlib.closing(loaded.host):
+        task = data.draw(st.sampled_from(alone.limits["a"].pooling.tasks))
+        solo = []
+        for each in inputs:
+            solo.append(alone.pool("a", [each], task))
+            alone.run()
+        together = loaded.pool("a", inputs, task)
+        loaded.pool("a", inputs[::-1], task, use_activation=False)
+        loaded.run()
+        assert np.array_equal(loaded.rows(together), np.concatenate(list(map(alone.rows, solo))))

@@ -17,6 +17,7 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights.files import locate_model, locate_tokenizer
 from ebbtide.weights.hub.cache import CachedRepository
 from tests.checkpoints import edit_json, write_checkpoint
+from tests.pooling_models import write_encoder, write_modules
 from tests.weights.mock_hub import GOOD_TOKEN, MockHub, commit_of
 
 MODEL = "acme/tiny"
@@ -336,3 +337,19 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(hu
     with pytest.raises(ModelLoadError, match="BananaForCausalLM"):
         fetch_model(ModelSettings(model=MODEL))
     assert "model.safetensors" not in hub.downloaded()
+
+
+def test_an_embedders_modules_are_fetched_even_after_a_tool_that_left_them_out(hub, tmp_path):
+    hub.publish(MODEL, write_modules(write_encoder(tmp_path / "source"), dense=[8]))
+    as_transformers = ["config.json", "tokenizer.json", "model.safetensors"]
+    snapshot_download(
+        MODEL, endpoint=hub.url, cache_dir=tmp_path / "cache", allow_patterns=as_transformers
+    )
+    sentence = locate(with_weights=False).sentence
+    assert [module.kind for module in sentence.modules] == ["Pooling", "Dense", "Normalize"]
+    assert sentence.modules[1].config.get("out_features") == 8
+    assert not sentence.weight_paths[0].exists()
+    assert locate().sentence.weight_paths[0].exists()
+    hub.requests.clear()
+    locate()
+    assert not hub.requests

@@ -109,7 +109,7 @@ def _unigram(model: GgufModel, tokens: list[str], unknown: int) -> tokenizers.To
     scores = model.array("tokenizer.ggml.scores", of_strings=False, count=len(tokens)).numbers()
     charsmap = b""
     if (key := "tokenizer.ggml.precompiled_charsmap") in model.metadata:
-        charsmap = model.array(key, of_strings=False).numbers().tobytes()
+        charsmap = model.array(key, of_strings=False).numbers().astype("u1").tobytes()
     pieces = list(zip(tokens, map(float, scores.tolist()), strict=True))
     backend = encoders.unigram_backend(pieces, unknown, charsmap, model.name)
     encoders.split_as_xlm_r(

@@ -43,6 +43,12 @@ class PoolingLoader(Loader):
         cap = own.max_model_len if "max_model_len" in settings.shared else None
         asked = None if cap else own.max_model_len
         self.model = model = build_pooling_model(files, replace(own, max_model_len=asked))
+        machine = backend.hardware.machine
+        is_slower = machine(has_float16=True).flops < machine().flops
+        if settings.model.dtype == "auto" and model.encoder.dtype == "float16" and is_slower:
+            reason = "this machine multiplies it faster, and vectors hardly change"
+            choices["dtype"] = derived("bfloat16", reason)
+            self.model = replace(model, encoder=replace(model.encoder, dtype="bfloat16"))
         if asked and asked > model.context:
             raise SettingsError(
                 f"max_model_len is {asked:,}, but {name} has positions for only "

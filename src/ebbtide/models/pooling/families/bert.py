@@ -96,7 +96,7 @@ def read(config: Config, prefix: str = "bert.") -> Backbone:
     return backbone(config, prefix, each, config.integer("type_vocab_size", 0, MAX_TOKEN_TYPES))
 
 
-def gguf_config(keys: GgufKeys) -> dict[str, Any]:
+def gguf_config(keys: GgufKeys, epsilon: float | None = None) -> dict[str, Any]:
     types = keys.model.tensors.get("token_types.weight")
     return {
         "hidden_size": keys.count("embedding_length"),
@@ -104,7 +104,7 @@ def gguf_config(keys: GgufKeys) -> dict[str, Any]:
         "num_hidden_layers": keys.count("block_count"),
         "num_attention_heads": keys.count("attention.head_count"),
         "max_position_embeddings": keys.count("context_length"),
-        "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
+        "layer_norm_eps": keys.number("attention.layer_norm_epsilon", epsilon),
         # A table of one row is stored as a vector.
         "type_vocab_size": 0 if types is None else (1, *types.shape)[-2],
     }

@@ -91,7 +91,8 @@ def read(config: Config) -> Backbone:
 
 
 def read_gguf(keys: GgufKeys) -> dict[str, Any]:
-    config = bert.gguf_config(keys)
+    # The converter takes the key norm_eps for that of an RMS norm.
+    config = bert.gguf_config(keys, keys.number("attention.layer_norm_rms_epsilon", 1e-5))
     del config["type_vocab_size"]
     return config | {
         "norm_eps": config["layer_norm_eps"],
