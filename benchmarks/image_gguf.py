@@ -7,12 +7,16 @@ family's logprobs for a prompt with two images are not within the tests' toleran
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from ebbtide import EbbtideError
 from ebbtide.bench import options
+from ebbtide.types.errors import ModelLoadError
+from tests.checkpoints import edit_json
 from tests.models.comparing import TOLERANCE
 from tests.models.towers.running import errors_of, run
 from tests.vision_checkpoints import VISION_FAMILIES, save_vision_model
@@ -24,11 +28,20 @@ CONVERTER = Path(__file__).with_name("peers") / "convert_random.py"
 def convert(args, source, folder):
     """Returns the model's file, with its mmproj beside it."""
     folder.mkdir()
-    for name, flags in (("model.gguf", []), ("mmproj-model.gguf", ["--mmproj"])):
+    config = json.loads((source / "config.json").read_text())
+    if config["model_type"] == "gemma4_unified":  # the converter insists on a tower for sound
+        edit_json(source / "config.json", audio_config={"audio_embed_dim": 4})
+    if config["text_config"]["model_type"] == "llama":  # as the published ones state
+        text = config["text_config"] | {"architectures": ["LlamaForCausalLM"]}
+        edit_json(source / "config.json", text_config=text)
+    of_text = ["--no-mtp"] if config["model_type"].startswith("qwen3_5") else []
+    for name, flags in (("model.gguf", of_text), ("mmproj-model.gguf", ["--mmproj"])):
         command = [args.python, CONVERTER, args.llama_cpp, source, "--outtype", "f16", *flags]
-        done = subprocess.run([*command, "--outfile", folder / name], capture_output=True, text=True)
+        done = subprocess.run(
+            [*command, "--outfile", folder / name], capture_output=True, text=True
+        )
         if done.returncode:
-            sys.exit(done.stderr[-2000:])
+            raise ModelLoadError(f"the converter failed: {done.stderr[-600:]}")
     return folder / "model.gguf"
 
 
@@ -44,8 +57,14 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             model = model_for_gguf(family)
             source = save_vision_model(model, family, Path(scratch) / "source")
-            path = convert(args, source, Path(scratch) / "gguf")
-            error = errors_of(run(path, family, **sizes_for_gguf(family)), family, model).mean()
+            try:
+                path = convert(args, source, Path(scratch) / "gguf")
+                result = run(path, family, **sizes_for_gguf(family))
+            except EbbtideError as problem:
+                print(f"{family}: {problem}", flush=True)
+                passed = False
+                continue
+        error = errors_of(result, family, model).mean()
         print(f"{family}: the mean error of a logprob is {error:.4f}", flush=True)
         passed &= error < TOLERANCE
     return 0 if passed else 1

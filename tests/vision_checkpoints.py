@@ -14,7 +14,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.checkpoints import TOKENIZER_SIZE, edit_json, write_json
+from tests.checkpoints import TOKENIZER_SIZE, edit_json, read_tensors, write_json, write_tensors
 from tests.families import EAGER, FAMILIES, family_config, randomized, save_model
 
 VOCAB_SIZE = 320
@@ -168,6 +168,10 @@ def _tower_values(name, noise):
 
 def save_vision_model(model, family, folder, **options) -> Path:
     folder, kind = save_model(model, folder, **options), kind_of(family)
+    if family == "qwen3_vl_moe":  # as it is published; transformers reads both layouts
+        tensors = read_tensors(folder)
+        stacks = {name: each for name, each in tensors.items() if ".experts." in name}
+        write_tensors(folder, tensors | {name: each.mT.copy() for name, each in stacks.items()})
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(list(_TOKENS[kind]))
     tokenizer.save(str(folder / "tokenizer.json"))

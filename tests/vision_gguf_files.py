@@ -1,10 +1,12 @@
-"""The GGUF form of `vision_checkpoints.py`'s models: a text file, and a tower as llama.cpp or Ollama
-writes it. `benchmarks/image_gguf.py` tries the same models through llama.cpp's own converter.
+"""The GGUF form of `vision_checkpoints.py`'s models, as llama.cpp or Ollama writes it.
+
+`benchmarks/image_gguf.py` tries the same models through llama.cpp's own converter.
 """
 
 import functools
 import json
 import re
+import tempfile
 
 import numpy as np
 
@@ -14,7 +16,10 @@ from tests.listed_gguf_files import converted_by_list
 from tests.vision_checkpoints import OF_TOWER, PROCESSORS, VOCAB_SIZE, kind_of, vision_model
 
 # GGUF cannot hold some of what the tiny models have.
-_TEXT_CHANGES = {"gemma3": {"query_pre_attn_scalar": 32}, "qwen3_vl_moe": {"mlp_only_layers": []}}
+_TEXT_CHANGES = {
+    "gemma3": {"query_pre_attn_scalar": 32},
+    "qwen3_vl_moe": {"mlp_only_layers": [], "moe_intermediate_size": 96},
+}
 _PROJECTORS = {"idefics3": "idefics3", "qwen3_vl": "qwen3vl_merger", "gemma3": "gemma3"}
 _CONTROL, _UNUSED = 3, 5
 _NAMES = {
@@ -99,11 +104,13 @@ def text_parts(source, family):
     config = json.loads((source / "config.json").read_text())["text_config"]
     model_type = config["model_type"]
     plain = {"qwen3_vl_text": "qwen3", "gemma4_unified_text": "gemma4_text"}.get(model_type)
-    folder = copy_checkpoint(source, source.with_name(f"{source.name}-text"))
+    folder = copy_checkpoint(source, tempfile.mkdtemp(dir=source.parent))
     write_json(folder / "config.json", config | {"model_type": plain or model_type})
     prefixes = {r"^language_model\.": "", r"^model\.(language|text)_model\.": "model."}
     whole = read_tensors(source).items()
-    write_tensors(folder, {_renamed(name, prefixes): t for name, t in whole if not _is_of_tower(name)})
+    write_tensors(
+        folder, {_renamed(name, prefixes): t for name, t in whole if not _is_of_tower(name)}
+    )
     metadata, tensors = (converted_by_list if kind_of(family) == "gemma4" else converted)(folder)
 
     if family == "qwen3_vl":
@@ -130,13 +137,15 @@ def _tower(source, family):
         "patch_size": vision["patch_size"],
         "image_size": vision.get("image_size", 224),
         "projector.scale_factor": 2 if kind in ("idefics3", "gemma3") else None,
-        "preproc_image_size": PROCESSORS[kind]["size"]["longest_edge"] if kind == "idefics3" else None,
+        "preproc_image_size": PROCESSORS[kind]["size"]["longest_edge"]
+        if kind == "idefics3"
+        else None,
         **{key: PROCESSORS[kind][key] for key in ("image_mean", "image_std")},
     }
     tensors = {
         _renamed(name, _NAMES): np.atleast_1d(values.astype(np.float32))
         for name, values in read_tensors(source).items()
-        if _is_of_tower(name)
+        if _is_of_tower(name) and ".head." not in name
     }
     if kind == "gemma3":
         tensors["mm.soft_emb_norm.weight"] += 1

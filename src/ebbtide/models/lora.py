@@ -96,7 +96,8 @@ class LoraFitter:
             self._check_saved(adapter, saved, self._tables(fitted).get(self._module_of(name)))
         if unused := len(adapter.modules) - len(fitted.modules):
             logger.warning(
-                "%d modules of adapter %s are passed over: text does not go through them.",
+                "%d modules of adapter %s are passed over: text does not go through them, and "
+                "images are encoded without an adapter. To use those too, merge it into its model.",
                 *(unused, ref.name),
             )
         return fitted
