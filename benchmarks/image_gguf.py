@@ -13,28 +13,43 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from ebbtide import EbbtideError
 from ebbtide.bench import options
 from ebbtide.types.errors import ModelLoadError
-from tests.checkpoints import edit_json
+from tests.checkpoints import edit_json, read_tensors, write_tensors
 from tests.models.comparing import TOLERANCE
 from tests.models.towers.running import errors_of, run
-from tests.vision_checkpoints import VISION_FAMILIES, save_vision_model
+from tests.vision_checkpoints import VISION_FAMILIES, VOCAB_SIZE, save_vision_model
 from tests.vision_gguf_files import model_for_gguf, sizes_for_gguf
 
 CONVERTER = Path(__file__).with_name("peers") / "convert_random.py"
 
 
-def convert(args, source, folder):
-    """Returns the model's file, with its mmproj beside it."""
-    folder.mkdir()
+def make_like_published(source):
+    """In what the converter relies on."""
     config = json.loads((source / "config.json").read_text())
-    if config["model_type"] == "gemma4_unified":  # the converter insists on a tower for sound
+    if config["model_type"] == "gemma4_unified":
         edit_json(source / "config.json", audio_config={"audio_embed_dim": 4})
-    if config["text_config"]["model_type"] == "llama":  # as the published ones state
+    if config["text_config"]["model_type"] == "llama":
         text = config["text_config"] | {"architectures": ["LlamaForCausalLM"]}
         edit_json(source / "config.json", text_config=text)
-    of_text = ["--no-mtp"] if config["model_type"].startswith("qwen3_5") else []
+    if config["model_type"] == "gemma3":
+        old, new = "vision_tower.", "vision_tower.vision_model."
+        tensors = read_tensors(source).items()
+        write_tensors(source, {name.replace(old, new): values for name, values in tensors})
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    unused = range(tokenizer.get_vocab_size(), VOCAB_SIZE)
+    tokenizer.add_special_tokens([f"<unused{number}>" for number in unused])
+    tokenizer.save(str(source / "tokenizer.json"))
+
+
+def convert(args, source, folder, has_mtp):
+    """Returns the model's file, with its mmproj beside it."""
+    folder.mkdir()
+    make_like_published(source)
+    of_text = ["--no-mtp"] if has_mtp else []
     for name, flags in (("model.gguf", of_text), ("mmproj-model.gguf", ["--mmproj"])):
         command = [args.python, CONVERTER, args.llama_cpp, source, "--outtype", "f16", *flags]
         done = subprocess.run(
@@ -58,7 +73,7 @@ def main():
             model = model_for_gguf(family)
             source = save_vision_model(model, family, Path(scratch) / "source")
             try:
-                path = convert(args, source, Path(scratch) / "gguf")
+                path = convert(args, source, Path(scratch) / "gguf", family.startswith("qwen3_5"))
                 result = run(path, family, **sizes_for_gguf(family))
             except EbbtideError as problem:
                 print(f"{family}: {problem}", flush=True)
