@@ -155,7 +155,7 @@ void DeviceBacking::for_each_run(std::span<const int32_t> from, std::span<const 
   };
   // A cached block may be copied too, and its page is idle already.
   const auto put_fence = [&] {
-    const int64_t fence = context_->advance_fence();
+    const int64_t fence = copy_fence_ = context_->advance_fence();
     for (const auto ids : on_device) {
       for (const int32_t id : ids) {
         const int32_t page = id / geometry_.blocks_per_page;

@@ -65,7 +65,7 @@ class DeviceBacking : public Backing {
   std::unique_ptr<SavedBlocks> save(std::span<const int32_t> blocks) const;
   void restore(const SavedBlocks& saved, std::span<const int32_t> indices,
                std::span<const int32_t> blocks) const;
-  void wait_for_copies() const { context_->wait_for_fence(); }
+  void wait_for_copies() const { context_->wait_for_fence(copy_fence_); }
 
  private:
   Address piece(int32_t layer, int32_t page) const;
@@ -83,6 +83,7 @@ class DeviceBacking : public Backing {
   const Driver& driver_;
   const Geometry geometry_;
   Address base_ = 0;
+  mutable std::atomic<int64_t> copy_fence_ = 0;  // the one behind the last copy
   mutable std::mutex fences_mutex_;
   mutable std::vector<int64_t> fences_;  // by page: the one behind its last use
 };

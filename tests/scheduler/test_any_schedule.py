@@ -60,6 +60,7 @@ def test_every_request_gets_its_solo_answer(
         caching=caching,
         swap_blocks=swap_blocks,
         overlaps=overlaps,
+        maps_ahead=overlaps and seed % 2 == 0,  # as on a GPU
         **scheduling,
     )
     aborted = schedules.disturb(toy, requests, seed, aborts=True)

@@ -456,6 +456,7 @@ class Toy(Driver):
         caching=True,
         swap_blocks=1000,
         overlaps=False,
+        maps_ahead=False,
         seed=0,
         num_states=None,
         **settings,
@@ -473,6 +474,7 @@ class Toy(Driver):
             enable_prefix_caching=caching,
             store=self.front,
         )
+        blocks.maps_ahead = maps_ahead
         limits = ModelLimits(max_model_len, VOCAB_SIZE, self.settings.max_num_seqs, 20)
         speculator = self.make_speculator(blocks)
         parts = (self.front, blocks, self.settings, limits, seed, vocabulary(), speculator)

@@ -141,6 +141,8 @@ class Engine:
             self.abort_all(f"the step failed: {error!r}" if isinstance(error, Exception) else None)
             raise
         committer = scheduler.committer
+        if not committer.requests:
+            scheduler.map_ahead()  # an aborted prompt has only now left its slot
         if has_run:
             self._step_seconds.observe(time.perf_counter() - start)
         is_idle = not has_run and bool(committer.requests) and committer.outputs.is_empty

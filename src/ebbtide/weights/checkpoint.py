@@ -164,7 +164,8 @@ class StoredCheckpoint(Checkpoint):
     def read_calibration(self, name: str) -> Float32Array | None:
         if (tensor := self._tensors.get(name)) is None:
             return None
-        if (size := math.prod(tensor.shape)) > _MOST_SCALES or tensor.type.name not in FLOAT_TYPES:
+        size = math.prod(tensor.shape)
+        if not 0 < size <= _MOST_SCALES or tensor.type.name not in FLOAT_TYPES:
             raise ModelLoadError(
                 f"{self._model} has tensor {name} of {size:,} {shown(tensor.type.name)} values, "
                 "where a few scales are called for."

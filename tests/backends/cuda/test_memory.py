@@ -16,6 +16,8 @@ from ebbtide.backends.cuda.memory import open_pools, page_layouts
 from ebbtide.config.memory import CacheSettings
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.pages import Ledger
+from ebbtide.request import EngineRequest
+from ebbtide.sampling_params import SamplingParams
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB, KIB, MIB
@@ -261,6 +263,20 @@ def test_a_fast_prefill_maps_nothing_on_the_steps_thread(stand_in, load):
     prefill_mapping.prefill(engine, prefill_mapping.LOADS[load])
     assert stand_in["watched_us"] == 0
     assert stand_in["other_us"] > 100_000 // 16 * (190 + 36)
+    blocks.reset_prefix_cache()
+    ledger.settle(after=10)
+    assert ledger.used == idle_bytes
+
+
+def test_an_aborted_prompt_leaves_no_page_mapped_for_it(stand_in):
+    ledger = Ledger(prefill_mapping.LIMIT, background=False)
+    engine, blocks = prefill_mapping.idle_engine(stand_in, ledger, lambda seconds: None)
+    idle_bytes = ledger.used
+    engine.add(EngineRequest(0, np.ones(30_000, np.int32), SamplingParams(max_tokens=1)))
+    engine.step()
+    engine.abort(0)
+    while engine.has_work:
+        engine.step()
     blocks.reset_prefix_cache()
     ledger.settle(after=10)
     assert ledger.used == idle_bytes

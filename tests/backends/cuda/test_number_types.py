@@ -78,7 +78,7 @@ def test_each_spelling_of_the_scales_is_read(stored, expected, tmp_path):
 
 @pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf, []])
 def test_a_scale_that_cannot_be_one_is_refused_by_name(scale, tmp_path):
-    with pytest.raises(ModelLoadError, match=f"{ATTENTION}.v_scale is"):
+    with pytest.raises(ModelLoadError, match=f"{ATTENTION}.v_scale"):
         model_of(with_scales(tmp_path, {"v_scale": scale}), kv_cache_dtype="fp8")
 
 

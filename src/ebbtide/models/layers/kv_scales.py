@@ -1,7 +1,5 @@
 """Finds the scales that a checkpoint was calibrated with for an FP8 KV cache."""
 
-import math
-
 from ebbtide.models.tensors import Name, Tensors
 from ebbtide.types.errors import ModelLoadError
 
@@ -28,7 +26,7 @@ def _read_scale(tensors: Tensors, module: str, letter: str) -> float:
         if (scales := tensors.checkpoint.read_calibration(name)) is None:
             continue
         # Of scales by head the largest serves all, since FP8 is as precise for smaller values.
-        scale = float(scales.max(initial=-math.inf))
+        scale = float(scales.max())
         if not _RANGE[0] <= scale <= _RANGE[1]:
             raise ModelLoadError(
                 f"the checkpoint's {name} is {scale}, which cannot be the scale of an FP8 KV "
