@@ -24,6 +24,12 @@ Role: TypeAlias = Literal[
     "tower",
     "other",
 ]
+# In SmolLM2-360M, these cause nearly four fifths of the error of 4 bits with half of the weights.
+SENSITIVE_ROLES: tuple[Role, ...] = ("qkv", "mlp_down", "vocabulary")
+# Rounding a router changes the choice of experts. Rounding positions saves no reads, and rounding
+# what follows an encoder's pooling saves next to nothing.
+# A vision tower is a small part of its model, and its activations have outliers.
+UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions", "pooler", "tower")
 
 
 class ShardAxis(NamedTuple):

@@ -133,7 +133,7 @@ FORMATS = {
     "mxfp4": (gguf, "MXFP4"),
     "nvfp4": (gguf, "NVFP4"),
     "iq4": (gguf, "IQ4_NL"),
-    "q8_0": (gguf, "Q8_0"),
+    "q5_0": (gguf, "Q5_0"),
 }
 
 
@@ -213,9 +213,9 @@ def test_logits_are_not_rounded_to_the_models_type(name):
     assert_close(out, 0.25 * x.double().cpu() @ values.T)
 
 
-@pytest.mark.parametrize(("quantization", "most_error"), [("int8", 0.009), ("int4", 0.075)])
+@pytest.mark.parametrize(("quantization", "most_error"), [("int8", 0.009), ("int4", 0.087)])
 def test_rounding_at_load_is_as_near_as_its_bits_allow(quantization, most_error):
-    """Of normal weights. Rounding each 32 between their least and their most leaves 0.078."""
+    """Of normal weights. Rounding each 64 between their least and their most leaves 0.090."""
     part, values = floats(16, 1000)
     part.values[3], values[3] = 0, 0
     op = Embed(Linear((part,)))

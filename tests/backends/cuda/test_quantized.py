@@ -74,7 +74,8 @@ def test_each_scheme_gives_the_dequantised_logprobs(scheme, tmp_path):
     ],
 )
 def test_experts_embeddings_and_heads(family, scheme, skipped, tmp_path):
-    layers = {} if family == "deepseek_v3" else {"num_hidden_layers": 1}
+    few = {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2}
+    layers = {"deepseek_v3": {}, "qwen3_moe": few}.get(family, {"num_hidden_layers": 1})
     folder = save_model(reference_model(family, num_heads=8, **layers), tmp_path / "model")
     quantize(folder, scheme, tmp_path / "twin", USUALLY_SKIPPED if skipped is None else skipped)
     assert error_against(tmp_path / "twin", folder) < 2 * TOLERANCE
@@ -96,7 +97,9 @@ def test_a_gguf_file_of_mixed_types(tmp_path):
     stored = {each.name.split(".")[-2]: each for each in GGUFReader(path).tensors}
     for name, module in zip(types, modules, strict=True):
         module.weight.data[:] = torch.tensor(quants.dequantize(stored[name].data, types[name]))
-    assert formats_of(model_of(path)) == {"int8": 3, "int4": 2, "iq4": 1, "e2m1": 1}
+    assert formats_of(model_of(path)) == dict.fromkeys(
+        ["int3", "int4", "int5", "int6", "int8", "iq4", "e2m1"], 1
+    )
     assert error_against(theirs, path) < 2 * TOLERANCE
 
 
@@ -112,7 +115,7 @@ def test_the_flag_leaves_a_checkpoints_four_bits_and_rounds_its_eight_only_to_fo
     model = model_of(quantize(write_checkpoint(tmp_path, **SIZES), "mixed"))
     assert formats_of(model) == {"float": 3, "int4": 1, "e4m3": 3, "e2m1": 2}
     assert formats_of(model, "int8") == {"int8": 3, "int4": 1, "e4m3": 3, "e2m1": 2}
-    assert formats_of(model, "int4") == {"int8": 2, "int4": 4, "e2m1": 2}
+    assert formats_of(model, "int4") == {"int5": 3, "int4": 3, "e2m1": 2}
 
 
 @pytest.mark.parametrize("scheme", ["fp8 by block", "int8", "awq", "gptq in order", "nvfp4"])

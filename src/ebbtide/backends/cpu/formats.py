@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ebbtide._kernels import WeightFormat
 from ebbtide.config.model import Quantization
-from ebbtide.ops.weights import Linear, Role
+from ebbtide.ops.weights import SENSITIVE_ROLES, UNQUANTIZED_ROLES, Linear
 from ebbtide.types.dtype import Dtype
 from ebbtide.types.quantized import GroupFormat, TensorSource, is_grouped
 from ebbtide.weights.views import scheme_of
@@ -13,12 +13,6 @@ FLOATS = {"bfloat16": WeightFormat(bits=16), "float16": WeightFormat.float16()}
 INT8 = WeightFormat(bits=8, rotated=True)
 _FOUR_BITS = WeightFormat(bits=4, group_size=32, rotated=True)
 _FIVE_BITS = WeightFormat(bits=5, group_size=32, rotated=True)
-# In SmolLM2-360M, these cause nearly four fifths of the error of 4 bits with half of the weights.
-_SENSITIVE_ROLES: tuple[Role, ...] = ("qkv", "mlp_down", "vocabulary")
-# Rounding a router changes the choice of experts. Rounding positions saves no reads, and rounding
-# what follows an encoder's pooling saves next to nothing.
-# A vision tower is a small part of its model, and its activations have outliers.
-UNQUANTIZED_ROLES: tuple[Role, ...] = ("router", "positions", "pooler", "tower")
 
 
 def stored_format(source: TensorSource) -> GroupFormat | None:
@@ -52,7 +46,7 @@ def format_of(
             span_blocks=group_format.span_blocks,
         )
     if quantization == "int4":
-        return _FIVE_BITS if weight.role in _SENSITIVE_ROLES else _FOUR_BITS
+        return _FIVE_BITS if weight.role in SENSITIVE_ROLES else _FOUR_BITS
     return INT8 if quantization == "int8" or any(map(is_quantized, parts)) else FLOATS[dtype]
 
 

@@ -21,7 +21,6 @@ from ebbtide._kernels import (
 )
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.formats import (
-    UNQUANTIZED_ROLES,
     format_of,
     is_quantized,
     keeps_codes,
@@ -31,7 +30,7 @@ from ebbtide.backends.cpu.node_pages import Extent, NodePages
 from ebbtide.backends.cpu.packed_cache import Origin, PackedCache
 from ebbtide.backends.cpu.vectors import Vectors
 from ebbtide.config.model import Quantization
-from ebbtide.ops.weights import Linear, Norm, Parameter, Weight
+from ebbtide.ops.weights import UNQUANTIZED_ROLES, Linear, Norm, Parameter, Weight
 from ebbtide.types.arrays import ExactArray
 from ebbtide.types.dtype import Dtype
 from ebbtide.types.quantized import InputOrder, TensorSource, is_grouped

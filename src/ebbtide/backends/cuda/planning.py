@@ -67,6 +67,8 @@ class GpuHardware(Hardware):
         )
 
     def defaults(self, settings: EngineSettings) -> dict[str, Choice]:
+        if settings.was_set("quantization_cache_dir"):
+            settings.notice("quantization_cache_dir", "a GPU rounds the weights at each load")
         for name in ("num_threads", "cpu_binding"):
             if getattr(settings.cpu, name) is not None:
                 settings.notice(name, "the models run on a GPU")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ebbtide.backends.cuda.kernels import lora
-from ebbtide.backends.cuda.kernels.products import SPLIT_BYTES, Segment
+from ebbtide.backends.cuda.kernels.products import SPLIT_ELEMENTS, Segment
 from ebbtide.backends.cuda.kernels.weight_tiles import Format, Stored
 from ebbtide.backends.cuda.linear.adapters import Adapters
 from ebbtide.backends.cuda.linear.formats import Choice, choose_format, floats
@@ -105,6 +105,7 @@ class WeightPlan:
         self._ropes = {rope for op in ops if (rope := getattr(op, "rope", None))}
         self._multiples = {op.weight: _VOCABULARY_MULTIPLE for op in ops if isinstance(op, LmHead)}
         self._multiples |= {op.router: _ROUTER_MULTIPLE for op in ops if isinstance(op, MoE)}
+        self._most_chosen = max((op.top_k for op in ops if isinstance(op, MoE)), default=0)
         for op in ops:
             self._add(op)
 
@@ -115,19 +116,17 @@ class WeightPlan:
         """What a product may take besides its executor's `widths`."""
         most = 0
         for weight, (segments, width) in self._matrices.items():
-            is_stack = "matrix_of" in segments[0].places
-            if is_stack:
-                most = max(most, SPLIT_BYTES)
-            elif any(each.format.codes != "float" for each in segments):
-                is_head = self._multiples.get(weight) == _VOCABULARY_MULTIPLE
-                sums = 0 if is_head else 4 * min(max_rows, MOST_FUSED_ROWS) * width
-                most = max(most, SPLIT_BYTES + sums)
-                if max_rows > MOST_FUSED_ROWS and not is_head:
-                    num_places = max(each.format.num_places for each in segments)
-                    rows = width + num_places * any(each.format.is_gathered for each in segments)
-                    widened = min(width * num_places, WIDENED_WEIGHTS)
-                    most = max(most, (widened + max_rows * rows) * self._dtype.itemsize)
-        return most + (0 if self._adapters is None else lora.SCRATCH_BYTES)
+            formats = [each.format for each in segments]
+            num_places = max(each.num_places for each in formats)
+            gathered = max_rows * num_places * any(each.is_gathered for each in formats)
+            if "matrix_of" in segments[0].places:
+                most = max(most, SPLIT_ELEMENTS + gathered * self._most_chosen)
+            elif weight in self._multiples:  # its sums go straight to the result
+                most = max(most, gathered)
+            elif any(each.codes != "float" for each in formats):
+                widened = min(width * num_places, WIDENED_WEIGHTS) * (max_rows > MOST_FUSED_ROWS)
+                most = max(most, SPLIT_ELEMENTS + gathered + widened + max_rows * width)
+        return most * self._dtype.itemsize + (0 if self._adapters is None else lora.SCRATCH_BYTES)
 
     def load(self, device: torch.device) -> Weights:
         memory = torch.zeros(self.num_bytes, dtype=torch.uint8, device=device)
@@ -205,11 +204,10 @@ class WeightPlan:
     def _place_rows(self, kept: Format, num_rows: int) -> dict[str, _Place]:
         if kept.codes == "float":
             return {"codes": self._place((num_rows, kept.num_places), self._dtype)}
-        per_word, word = (8, torch.int32) if kept.bits == 4 else (1, torch.int8)
-        places = {
-            "codes": self._place((num_rows, kept.num_places // per_word), word),
-            "factors": self._place((num_rows,), torch.float32),
-        }
+        places = {"factors": self._place((num_rows,), torch.float32)}
+        for name, width in zip(("codes", "high_bits"), kept.planes, strict=False):
+            num_words, word = kept.plane_layout(width)
+            places[name] = self._place((num_rows, num_words), word)
         if kept.group_size:
             places["scales"] = self._place((kept.num_groups, num_rows), kept.scale_type)
         if kept.shift:

@@ -11,7 +11,7 @@ def routing_of(num_rows, num_experts, top_k, extra=None, **options):
 def compile_routing_and_sums():
     routing = routing_of(2, 512, 10)
     gated = {"shared": zeros(BF16, 2, 2048), "gates": zeros(FP32, 2, 528), "gate_column": 512}
-    sum_experts(zeros(BF16, 2, 2048), (zeros(FP32, 2, 20, 2048), routing), adds=True, **gated)
+    sum_experts(zeros(BF16, 2, 2048), (zeros(BF16, 2, 20, 2048), routing), adds=True, **gated)
     routing = routing_of(
         2, 256, 22, zeros(FP32, 256), scoring="sigmoid", num_groups=8, top_groups=4
     )

@@ -57,7 +57,6 @@ def _moe(forward: Forward, op: MoE, *tensors: torch.Tensor) -> torch.Tensor:
 
 def _widths(op: MoE) -> Mapping[object, int]:
     up, down = op.experts[0]
-    # Sums are float32 while each expert has few pairs, and that is a step of few rows.
     pairs = op.top_k * ((3 if up.gated else 2) * up.num_outputs + down.num_outputs)
     return {
         "routing": 4 * (len(op.experts) + op.top_k),

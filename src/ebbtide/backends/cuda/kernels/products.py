@@ -3,7 +3,7 @@
 Weights are the tensor cores' left operand, so that a few rows waste little of a tile and the
 weights go from the registers where they were made. Few rows give too few tiles to keep the memory
 busy, so the inputs are split too (split-K). Each split has its own sums, which the epilogue adds in
-order.
+order. They have the model's type: their roundings add up to about that of the whole sum.
 """
 
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 
 FEW_ROWS, MANY_ROWS = Tile(16, 64, 128), Tile(64, 128, 64)
 # The most that the sums of split products take beyond those of one split.
-SPLIT_BYTES = 4 * _PROGRAMS * MANY_ROWS.rows * MANY_ROWS.outputs
+SPLIT_ELEMENTS = _PROGRAMS * MANY_ROWS.rows * FEW_ROWS.outputs
 
 
 class Segment(NamedTuple):
@@ -62,16 +62,13 @@ class Cut(NamedTuple):
 def cut_product(num_rows: int, num_outputs: int, num_inputs: int, num_experts: int = 0) -> Cut:
     """For experts, `num_rows` counts pairs. Their tiles are sized for the worst routing."""
     tile = FEW_ROWS if num_rows <= FEW_ROWS.rows * max(num_experts, 1) else MANY_ROWS
-    if not num_experts:
-        row_tiles = ceil_div(num_rows, tile.rows)
-    else:
+    row_tiles = ceil_div(num_rows, tile.rows)
+    if num_experts:
         row_tiles = min(num_rows, num_rows // tile.rows + num_experts)
-        if tile is MANY_ROWS:
-            return Cut(tile, row_tiles, 1)
-    wanted = _PROGRAMS // (row_tiles * ceil_div(num_outputs, tile.outputs))
-    return Cut(
-        tile, row_tiles, max(min(wanted, num_inputs // _LEAST_SPLIT_INPUTS, _MOST_SPLITS), 1)
-    )
+    # A wider tile has more warps, and counts for more. So more rows never have more splits.
+    wanted = _PROGRAMS // (row_tiles * ceil_div(num_outputs, FEW_ROWS.outputs))
+    most = min(num_inputs // _LEAST_SPLIT_INPUTS, _MOST_SPLITS)
+    return Cut(tile, row_tiles, max(min(wanted, most), 1))
 
 
 def multiply_segment(
@@ -123,6 +120,7 @@ def _multiply(
     pairs,
     matrix_of,
     codes,
+    high_bits,
     factors,
     scales,
     shifts,
@@ -137,6 +135,7 @@ def _multiply(
     num_stored,
     num_blocks,
     CODES: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SHIFT: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
@@ -181,8 +180,8 @@ def _multiply(
             weights = tl.load(at, is_output[:, None] & is_input, 0.0)
         else:
             weights = load_quantized(
-                codes, scales, shifts, stored, is_output, turn * (INPUTS // _BLOCK),
-                num_stored, num_blocks, CODES, GROUP_SIZE, SHIFT, INPUTS,
+                codes, high_bits, scales, shifts, stored, is_output, turn * (INPUTS // _BLOCK),
+                num_stored, num_blocks, CODES, BITS, GROUP_SIZE, SHIFT, INPUTS,
             ).to(x.dtype.element_ty)  # fmt: skip
         total = dot(weights, tl.trans(inputs), total)
     if factors is not None:

@@ -2,20 +2,27 @@
 
 A quantised weight is factor * (scale * (code - zero point) + offset). Each output has a factor, a
 power of two that brings its scales to at most 1, where a small type holds them exactly. A row has
-a place for each input, padded to whole blocks. In a block of 4-bit codes, field p of word w is
-place 8 * p + w, so that the words which a thread loads hold the inputs that its tensor core takes.
+a place for each input, padded to whole blocks.
+
+Codes of under 8 bits lie in planes of 4, 2 and 1 bits: those of 3, 5 and 6 bits have two. A plane's
+block is eight words of eight fields. Field p of word w is place 8 * p + w, so that the words which
+a thread loads hold the inputs that its tensor core takes.
 
 Codes become floats by moving bits, since sm_80 has no small floats and converts integers slowly.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
 from ebbtide.backends.cuda.kernels.common import ceil_div
+
+Codes: TypeAlias = Literal[
+    "float", "int2", "int3", "int4", "int5", "int6", "int8", "e2m1", "e4m3", "e5m2", "iq4"
+]
 
 BLOCK = 64
 WHOLE_ROW = 1 << 30  # as the size of a group
@@ -36,7 +43,7 @@ _SIGN = tl.constexpr(-(1 << 31))
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    codes: Literal["float", "int4", "int8", "e2m1", "e4m3", "e5m2", "iq4"]
+    codes: Codes
     num_places: int  # in a row; floats have no padding
     group_size: int = 0  # places that share a scale: 16, 32, 64 or a multiple of 128. 0: no scales.
     shift: Literal["zeros", "offsets"] | None = None  # without zeros, the middle code is zero
@@ -44,7 +51,18 @@ class Format:
 
     @property
     def bits(self) -> int:
-        return {"float": 16, "int8": 8, "e4m3": 8, "e5m2": 8}.get(self.codes, 4)
+        return {"float": 16, "e2m1": 4, "e4m3": 8, "e5m2": 8}.get(self.codes) or int(self.codes[-1])
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """The bits of each, from the lowest."""
+        return tuple(width for width in (8, 4, 2, 1) if self.bits & width)
+
+    def plane_layout(self, width: int) -> tuple[int, torch.dtype]:
+        """The words in a row of the plane of that many bits, and their type."""
+        if width == 8:
+            return self.num_places, torch.int8
+        return self.num_places // 8, {4: torch.int32, 2: torch.int16, 1: torch.int8}[width]
 
     @property
     def num_groups(self) -> int:
@@ -61,103 +79,93 @@ class Stored(NamedTuple):
     """Rows in one format: some of a matrix's outputs, or those of each expert in turn."""
 
     format: Format
-    codes: torch.Tensor  # [rows, places] floats or int8, or [rows, places / 8] int32
+    codes: torch.Tensor  # [rows, places] floats, or [rows, words] of the lowest plane
     factors: torch.Tensor | None = None  # [rows] float32
     scales: torch.Tensor | None = None  # [groups, rows]
     shifts: torch.Tensor | None = None  # [groups, rows] float16
+    high_bits: torch.Tensor | None = None  # [rows, words] of the second plane
 
     @property
     def arguments(self) -> dict[str, object]:
         """As the kernels name them."""
         return {
             "codes": self.codes,
+            "high_bits": self.high_bits,
             "factors": self.factors,
             "scales": self.scales,
             "shifts": self.shifts,
             "num_stored": self.codes.shape[0],
             "num_blocks": ceil_div(self.format.num_places, BLOCK),
             "CODES": self.format.codes,
+            "BITS": self.format.bits,
             "GROUP_SIZE": self.format.group_size,
             "SHIFT": self.format.shift,
         }
 
 
 @triton.jit
-def _load_fields(
-    codes, row, is_row, first_block, num_blocks,
-    CODES: tl.constexpr, PLACES: tl.constexpr, LOW: tl.constexpr,
+def _load_plane(
+    plane, block, is_row, blocks_left,
+    WIDTH: tl.constexpr, LOW: tl.constexpr, IS_FLOAT: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
-    """[rows, PLACES] int32, with each code from bit LOW on. Above a float's code is its sign."""
-    ROWS: tl.constexpr = row.shape[0]
-    if CODES == "int8" or CODES == "e4m3" or CODES == "e5m2":
-        place = tl.arange(0, PLACES)[None, :]
-        inside = is_row[:, None] & (first_block + place // _BLOCK < num_blocks)
-        at = codes + (row[:, None] * num_blocks + first_block) * _BLOCK + place
-        fields = tl.load(at, inside, 0).to(tl.int32) << LOW
+    """[rows, PLACES] int32, with each field from bit LOW on. A float's sign moves to the top."""
+    ROWS: tl.constexpr = block.shape[0]
+    WORDS: tl.constexpr = _BLOCK if WIDTH == 8 else 8  # in a block
+    word = tl.arange(0, PLACES // _BLOCK * WORDS)[None, :]
+    inside = is_row[:, None] & (word // WORDS < blocks_left)
+    words = tl.load(plane + block[:, None] * WORDS + word, inside, 0).to(tl.int32)
+    if WIDTH == 8:
+        fields = words << LOW
     else:
-        word = tl.arange(0, PLACES // 8)[None, :]
-        inside = is_row[:, None] & (first_block + word // 8 < num_blocks)
-        words = tl.load(codes + (row[:, None] * num_blocks + first_block) * 8 + word, inside, 0)
         words = tl.reshape(words, [ROWS, PLACES // _BLOCK, 1, 8])
-        own = 4 * tl.arange(0, 8)[None, None, :, None]
-        if CODES == "e2m1":
-            fields = words << (28 - own) >> (28 - LOW)
+        own = WIDTH * tl.arange(0, 8)[None, None, :, None]
+        if IS_FLOAT:
+            fields = words << (32 - WIDTH - own) >> (32 - WIDTH - LOW)
         else:  # one of these shifts is by 0, which the compiler knows for each register
             fields = words << tl.maximum(LOW - own, 0) >> tl.maximum(own - LOW, 0)
         fields = tl.reshape(fields, [ROWS, PLACES])
-    return fields
+    if IS_FLOAT:
+        return fields & (_SIGN | (1 << WIDTH - 1) - 1 << LOW)
+    else:
+        return fields & ((1 << WIDTH) - 1 << LOW)
 
 
 @triton.jit
 def _load_values(
-    codes, row, is_row, first_block, num_blocks, CODES: tl.constexpr, PLACES: tl.constexpr
-):
-    """A 4-bit integer comes out raised by 16, and an 8-bit one by 256. A small float keeps its
-    exponent's bits, and so comes out lowered by the difference of the biases."""
-    if CODES == "int4":
-        LOW: tl.constexpr = 19
-        KEPT: tl.constexpr = 0x00780000
-    elif CODES == "e2m1":
-        LOW: tl.constexpr = 22
-        KEPT: tl.constexpr = _SIGN | 0x01C00000
-    elif CODES == "e4m3":
-        LOW: tl.constexpr = 20
-        KEPT: tl.constexpr = _SIGN | 0x07F00000
-    elif CODES == "e5m2":
-        LOW: tl.constexpr = 21
-        KEPT: tl.constexpr = _SIGN | 0x0FE00000
+    codes, high_bits, block, is_row, blocks_left,
+    CODES: tl.constexpr, BITS: tl.constexpr, PLACES: tl.constexpr,
+):  # fmt: skip
+    """An integer of n bits comes out raised by 2 ** n. A small float keeps its exponent's bits,
+    and so comes out lowered by the difference of the biases."""
+    if CODES == "e2m1" or CODES == "e4m3" or CODES == "e5m2":
+        LOW: tl.constexpr = 22 if CODES == "e2m1" else 20 if CODES == "e4m3" else 21
+        bits = _load_plane(codes, block, is_row, blocks_left, BITS, LOW, True, PLACES)
+    elif CODES == "iq4":
+        fields = _load_plane(codes, block, is_row, blocks_left, 4, 3, False, PLACES)
+        levels = tl.where(fields >= 64, _IQ4_HIGH, _IQ4_LOW) >> (fields & 56)
+        bits = (levels.to(tl.int32) & 255) << 15 | 127 + 8 << 23
     else:
-        LOW: tl.constexpr = 3 if CODES == "iq4" else 15
-        KEPT: tl.constexpr = 0x007F8000
-    fields = _load_fields(codes, row, is_row, first_block, num_blocks, CODES, PLACES, LOW)
-    if CODES == "iq4":
-        levels = tl.where((fields & 64) != 0, _IQ4_HIGH, _IQ4_LOW)
-        fields = (levels >> (fields & 56)).to(tl.int32) << 15
-    bits = fields & KEPT
-    if KEPT > 0:
-        bits |= 0x41800000 if CODES == "int4" else 0x43800000
+        HIGH: tl.constexpr = 0 if high_bits is None else 2 if BITS == 6 else 1
+        bits = _load_plane(codes, block, is_row, blocks_left, BITS - HIGH, 23 - BITS, False, PLACES)
+        bits |= 127 + BITS << 23
+        if HIGH:
+            bits |= _load_plane(
+                high_bits, block, is_row, blocks_left, HIGH, 23 - HIGH, False, PLACES
+            )
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def load_quantized(
-    codes,
-    scales,
-    shifts,
-    row,
-    is_row,
-    first_block,
-    num_stored,
-    num_blocks,
-    CODES: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SHIFT: tl.constexpr,
+    codes, high_bits, scales, shifts, row, is_row, first_block, num_stored, num_blocks,
+    CODES: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, SHIFT: tl.constexpr,
     PLACES: tl.constexpr,
-):
+):  # fmt: skip
     """[rows, PLACES] float32, without the factors. `row` is int64. What lies outside is finite."""
     ROWS: tl.constexpr = row.shape[0]
     RUN: tl.constexpr = GROUP_SIZE if GROUP_SIZE > 0 and GROUP_SIZE < PLACES else PLACES
-    values = _load_values(codes, row, is_row, first_block, num_blocks, CODES, PLACES)
+    block, blocks_left = row * num_blocks + first_block, num_blocks - first_block
+    values = _load_values(codes, high_bits, block, is_row, blocks_left, CODES, BITS, PLACES)
     values = tl.reshape(values, [ROWS, PLACES // RUN, RUN])
     if GROUP_SIZE:
         place = first_block * _BLOCK + tl.arange(0, PLACES // RUN)[None, :] * RUN
@@ -175,7 +183,7 @@ def load_quantized(
         else:
             values *= RAISE
     else:
-        RAISED: tl.constexpr = 16.0 if CODES == "int4" else 256.0
+        RAISED: tl.constexpr = 256.0 if CODES == "iq4" else 2.0**BITS
         zero = shift + RAISED if SHIFT == "zeros" else 1.5 * RAISED
         if GROUP_SIZE:
             scale = scale.to(tl.float32)
@@ -212,6 +220,7 @@ def _dequantize(
     out,
     ids,
     codes,
+    high_bits,
     factors,
     scales,
     shifts,
@@ -221,6 +230,7 @@ def _dequantize(
     num_stored,
     num_blocks,
     CODES: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SHIFT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -231,8 +241,8 @@ def _dequantize(
     row = first_row + index if ids is None else tl.load(ids + index, is_row, 0).to(tl.int64)
     first_block = tl.program_id(1) * (PLACES // _BLOCK)
     values = load_quantized(
-        codes, scales, shifts, row, is_row, first_block, num_stored, num_blocks,
-        CODES, GROUP_SIZE, SHIFT, PLACES,
+        codes, high_bits, scales, shifts, row, is_row, first_block, num_stored, num_blocks,
+        CODES, BITS, GROUP_SIZE, SHIFT, PLACES,
     )  # fmt: skip
     values *= tl.load(factors + row, is_row, 0.0)[:, None]
     place = tl.program_id(1) * PLACES + tl.arange(0, PLACES)[None, :]

@@ -1,11 +1,11 @@
 """Which format each matrix is kept in on a GPU. It follows from shapes and headers alone."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
-from ebbtide.backends.cuda.kernels.weight_tiles import BLOCK, IQ4_LEVELS, WHOLE_ROW, Format
+from ebbtide.backends.cuda.kernels.weight_tiles import BLOCK, IQ4_LEVELS, WHOLE_ROW, Codes, Format
 from ebbtide.config.model import Quantization
-from ebbtide.ops.weights import Role
+from ebbtide.ops.weights import SENSITIVE_ROLES, UNQUANTIZED_ROLES, Role
 from ebbtide.types.quantized import GroupFormat, ScaledSource, TensorSource, is_grouped, is_scaled
 from ebbtide.types.sizes import round_up
 from ebbtide.weights import mxfp4
@@ -13,7 +13,7 @@ from ebbtide.weights.views import whole_of
 
 LEAST_GROUP = 16
 _WIDEST_TILE = 128  # in inputs. A group divides a tile, or a tile the group.
-_ROUNDED_GROUP = 32
+_ROUNDED_GROUP = 64
 
 
 class Choice(NamedTuple):
@@ -30,8 +30,7 @@ def floats(part: TensorSource) -> Choice:
 
 def choose_format(part: TensorSource, role: Role, quantization: Quantization | None) -> Choice:
     """A file's codes stay as they are, unless `int4` is asked for and they have 8 bits."""
-    # Rounding a router changes the choice of experts. Rounding positions saves no reads.
-    if role in ("router", "positions"):
+    if role in UNQUANTIZED_ROLES:
         return floats(part)
     whole, unit = whole_of(part)
     kept, is_small = None, False
@@ -42,9 +41,9 @@ def choose_format(part: TensorSource, role: Role, quantization: Quantization | N
         kept = _of_grouped(part.group_format, part.shape[1])
         is_small = part.group_format.bits < 8
     num_places = round_up(part.shape[1], BLOCK)
-    # The logits suffer most from rounding, so the vocabulary keeps 8 bits.
-    if quantization == "int4" and role != "vocabulary" and not (kept and is_small):
-        return Choice(Format("int4", num_places, _ROUNDED_GROUP, "offsets"))
+    if quantization == "int4" and not (kept and is_small):
+        codes: Codes = "int5" if role in SENSITIVE_ROLES else "int4"
+        return Choice(Format(codes, num_places, _ROUNDED_GROUP, "offsets"))
     if kept is not None:
         return kept
     return Choice(Format("int8", num_places)) if quantization else floats(part)
@@ -71,7 +70,6 @@ def _of_scaled(whole: ScaledSource, width: int, unit: int) -> Choice | None:
 
 
 def _of_grouped(stored: GroupFormat, width: int) -> Choice:
-    """Codes of 2 and 3 bits are widened to 4, and those of 5 and 6 to 8."""
     num_places, size = round_up(width, BLOCK), stored.group_size
     if stored.levels:
         assert stored.levels in (mxfp4.LEVELS, IQ4_LEVELS)
@@ -79,6 +77,4 @@ def _of_grouped(stored: GroupFormat, width: int) -> Choice:
             Format("iq4" if stored.table_is_wide else "e2m1", num_places, size), "grouped"
         )
     shift: Literal["offsets"] | None = "offsets" if stored.has_offsets else None
-    return Choice(
-        Format("int4" if stored.bits <= 4 else "int8", num_places, size, shift), "grouped"
-    )
+    return Choice(Format(cast(Codes, f"int{stored.bits}"), num_places, size, shift), "grouped")

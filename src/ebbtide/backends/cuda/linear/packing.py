@@ -25,7 +25,7 @@ from ebbtide.types.quantized import (
 from ebbtide.weights.views import places_in_whole, read_bf16, read_exact, whole_of
 
 _SLICE_WEIGHTS = 8 << 20
-_REFITS = 3  # of a rounded group's scale and offset; more gain under 1% of the error
+_REFITS = 3  # of a rounded group's scale and offset
 _TINY = 2.0**-100
 
 
@@ -156,7 +156,9 @@ def _from_grouped(
         scales = scales * units[..., 0]
         offsets = None if offsets is None else offsets * units[..., 1]
     if not source.levels:
-        return _Coded(codes + ((1 << kept.bits - 1) - source.middle), scales, offsets, factors)
+        if offsets is not None:  # the readers' codes of 2 bits count from 0
+            offsets = offsets + ((1 << source.bits - 1) - source.middle) * scales
+        return _Coded(codes, scales, offsets, factors)
     runs = codes.unflatten(1, (-1, 1 if source.pairs_neighbours else source.group_size // 2))
     codes = torch.cat([runs & 15, runs >> 4], dim=2).flatten(1)
     # The readers' levels of e2m1 are twice its values.
@@ -170,28 +172,39 @@ def _rounded(kept: Format, device: torch.device, rows: ExactArray) -> _Coded:
         return _Coded((values / scales).round_().add_(128).to(torch.uint8), scales)
     groups = F.pad(values, (0, -values.shape[1] % kept.group_size))
     groups = groups.unflatten(1, (-1, kept.group_size))
+    half = 1 << kept.bits - 1
     low, high = groups.aminmax(dim=2, keepdim=True)
-    scales, mean = ((high - low) / 15).clamp_(min=_TINY), groups.mean(2, keepdim=True)
-    offsets = low + 8 * scales
+    scales, mean = ((high - low) / (2 * half - 1)).clamp_(min=_TINY), groups.mean(2, keepdim=True)
+    offsets = low + half * scales
     # In turn the nearest codes, and the line that fits the weights to them by least squares.
     for _ in range(_REFITS):
-        codes = (groups - offsets).div_(scales).round_().clamp_(-8, 7)
+        codes = (groups - offsets).div_(scales).round_().clamp_(-half, half - 1)
         middle = codes.mean(2, keepdim=True)
         codes -= middle
         spread = codes.square().sum(2, keepdim=True).clamp_(min=0.5)
         scales = (codes.mul_(groups).sum(2, keepdim=True) / spread).clamp_(min=_TINY)
         offsets = mean - middle * scales
-    codes = (groups - offsets).div_(scales).round_().clamp_(-8, 7).add_(8)
+    codes = (groups - offsets).div_(scales).round_().clamp_(-half, half - 1).add_(half)
     return _Coded(codes.to(torch.uint8).flatten(1), scales[..., 0], offsets[..., 0])
+
+
+def _plane_of(codes: torch.Tensor, width: int) -> torch.Tensor:
+    """The bytes of the words that hold the lowest `width` bits."""
+    # [row, block, byte of a word, field of that byte, word]
+    fields = (codes & (1 << width) - 1).view(len(codes), -1, width, 8 // width, BLOCK // 8)
+    packed = fields[:, :, :, 0].clone()
+    for field in range(1, 8 // width):
+        packed |= fields[:, :, :, field] << field * width
+    return packed.transpose(2, 3).flatten(1)
 
 
 def _store(coded: _Coded, stored: Stored, first_row: int) -> None:
     kept, rows = stored.format, slice(first_row, first_row + len(coded.codes))
     codes = F.pad(coded.codes, (0, kept.num_places - coded.codes.shape[1]))
-    if kept.bits == 4:
-        fields = codes.view(len(codes), -1, 4, 2, BLOCK // 8)  # [block, byte, half, word]
-        codes = (fields[:, :, :, 0] | fields[:, :, :, 1] << 4).transpose(2, 3).flatten(1)
-    stored.codes.view(torch.uint8)[rows].copy_(codes)
+    for plane, width in zip((stored.codes, stored.high_bits), kept.planes, strict=False):
+        assert plane is not None
+        plane.view(torch.uint8)[rows].copy_(codes if width == 8 else _plane_of(codes, width))
+        codes = codes >> width % 8
 
     factors, scales, shifts = coded.scales, coded.scales, coded.shifts
     if stored.scales is not None:

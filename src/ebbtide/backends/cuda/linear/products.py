@@ -14,7 +14,6 @@ from ebbtide.backends.cuda.kernels.common import ceil_div
 from ebbtide.backends.cuda.kernels.experts import Routing
 from ebbtide.backends.cuda.kernels.lora import Adapted, add_adapters
 from ebbtide.backends.cuda.kernels.products import (
-    FEW_ROWS,
     Segment,
     cut_product,
     finish,
@@ -84,12 +83,9 @@ def multiply(
     cut = cut_product(num_rows, matrix.width, x.shape[1]) if is_fused else None
     if cut and out.dtype != x.dtype:  # logits, which have tiles enough
         cut = cut._replace(num_splits=1)
-    num_splits, sums_type = (cut.num_splits, torch.float32) if cut else (1, out.dtype)
-    is_direct = residual is None and not weight.gated and (num_splits, sums_type) == (1, out.dtype)
-    if is_direct:
-        sums = out.unsqueeze(0)
-    else:
-        sums = x.new_empty((num_splits, num_rows, matrix.width), dtype=sums_type)
+    num_splits = cut.num_splits if cut else 1
+    is_direct = residual is None and not weight.gated and num_splits == 1
+    sums = out.unsqueeze(0) if is_direct else out.new_empty((num_splits, num_rows, matrix.width))
     for segment in matrix.segments:
         if cut:
             multiply_segment(x, segment, cut, sums)
@@ -109,8 +105,7 @@ def multiply_experts(
     """Returns sums of [splits, pairs, outputs]. `x` has a row for each pair, or for each row."""
     num_pairs = routing.experts.numel()
     cut = cut_product(num_pairs, matrix.width, x.shape[1], routing.counts.shape[0])
-    sums_type = torch.float32 if cut.tile is FEW_ROWS else x.dtype
-    sums = x.new_empty((cut.num_splits, num_pairs, matrix.width), dtype=sums_type)
+    sums = x.new_empty((cut.num_splits, num_pairs, matrix.width))
     for segment in matrix.segments:
         multiply_segment(x, segment, cut, sums, routing)
     if adapted is not None:
