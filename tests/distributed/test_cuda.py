@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ebbtide import LLM
+from ebbtide.lora.locate import refer_to
 from ebbtide.request import EngineRequest
 from ebbtide.sampling_params import SamplingParams
 from ebbtide.types.errors import SettingsError
@@ -13,8 +14,10 @@ from ebbtide.weights.files import locate_model
 from tests.backends.cuda.conftest import quick_interpreter  # noqa: F401 (a fixture)
 from tests.backends.cuda.stand_in import ON_GPU, gpu, stand_in  # noqa: F401 (fixtures)
 from tests.engine.hosting import Driver
-from tests.families import reference_model, save_model
+from tests.families import load_reference, reference_model, save_model
+from tests.lora.test_against_peft import adapted, projections
 from tests.models.comparing import their_logprobs
+from tests.quantized_files import quantize
 from tests.scores import read_scores
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 16}
@@ -23,6 +26,7 @@ HEADS = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32}
 MODELS = {
     "gpt2": HEADS,  # biases, and a tied head
     "mixtral": HEADS | {"num_key_value_heads": 1, "num_local_experts": 2},
+    "qwen3": HEADS | {"num_key_value_heads": 2, "hidden_size": 64},  # quantised, and adapted
 }
 
 
@@ -34,17 +38,28 @@ def two_gpus(monkeypatch, request):
 
 
 @pytest.mark.usefixtures("two_gpus")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 def test_two_ranks_score_and_draw_as_transformers_does(tiny_llama, tmp_path):
     driver = Driver(tiny_llama, "", device="cuda", tensor_parallel_size=2, num_threads=None)
     with closing(driver.host):
         for number, (family, changes) in enumerate(MODELS.items()):
             theirs = reference_model(family, num_heads=8, **changes)
             keywords = {"model": str(save_model(theirs, tmp_path / family)), **SMALL}
-            settings = driver.settings.for_another_model(keywords)
+            if is_adapted := family == "qwen3":
+                quantize(tmp_path / family, "gptq in order", tmp_path / "twin")
+                theirs = load_reference(tmp_path / "twin")
+                modules = [*projections(theirs), "lm_head", "embed_tokens"]
+                theirs = adapted(theirs, tmp_path / "adapter", target_modules=modules)
+            settings = driver.settings.for_another_model(keywords | {"enable_lora": is_adapted})
             driver.host.add_model(family, settings, locate_model(settings.model, with_weights=True))
+            adapter = (
+                refer_to("a", str(tmp_path / "adapter"), settings.model)[0] if is_adapted else None
+            )
             prompt = [7, 280, 149, 150, 30]  # from both ranks' parts of the vocabulary
             params = SamplingParams(max_tokens=3, temperature=0, prompt_logprobs=0, ignore_eos=True)
-            driver.host.add(family, EngineRequest(number, np.array(prompt, np.int32), params))
+            driver.host.add(
+                family, EngineRequest(number, np.array(prompt, np.int32), params, adapter=adapter)
+            )
             outputs = []
             while driver.host.has_work:
                 outputs += driver.host.step()

@@ -118,6 +118,8 @@ class Hardware(ABC):
     rounds_activations: ClassVar[bool] = False  # to the model's dtype; otherwise they are float32
     # The number formats that would save memory, by setting, the most exact first.
     smaller_formats: ClassVar[Mapping[str, Sequence[str]]] = {}
+    # What its default token budget may be lowered to for a model's sake, the largest first.
+    smaller_token_budgets: ClassVar[Sequence[int]] = ()
 
     arithmetic: str  # names how it rounds; ranks that differ in it might choose different experts
     ranks: RankCount = field(default_factory=RankCount)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.loader import ModelLoader, open_backend
+from ebbtide.engine.loader import loader_for, open_backend
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.weights.files import locate_model
 
@@ -32,7 +32,7 @@ def _sizing_error(device: Device, settings: EngineSettings) -> EbbtideError | No
     try:
         with _no_notices(), closing(open_backend(settings, device, only_plans=True)) as backend:
             files = locate_model(settings.model, with_weights=False)
-            ModelLoader(backend, settings.names[0], settings, files).sized()
+            loader_for(backend, settings.names[0], settings, files).sized()
     except EbbtideError as error:
         return error
     return None

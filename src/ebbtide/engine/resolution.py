@@ -15,7 +15,7 @@ from ebbtide.config.scheduler import DEFAULT_STEP_SECONDS
 from ebbtide.engine.base_loader import Loader
 from ebbtide.engine.device_choice import choose_device
 from ebbtide.engine.loader import loader_for, open_backend
-from ebbtide.memory.fitting import fit_models
+from ebbtide.memory.fitting import fit_models, smaller_token_budget
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.platform.system import HostLimits, HostMemory
@@ -38,6 +38,7 @@ def resolve(
     for loader in loaders:
         if loader.settings.scheduler.preset is not None:
             loader.apply_preset(plan)
+        _make_steps_fit(loader, plan)
     return fit(loaders, plan, host, interactive=interactive)
 
 
@@ -69,6 +70,18 @@ def dry_run(models: Sequence[EngineSettings]) -> Resolution:
         ]
         plan = backend.hardware.memory_plan(models[0].budget, host, serving=True)
         return resolve(loaders, plan, host, interactive=True)
+
+
+def _make_steps_fit(loader: Loader, plan: MemoryPlan) -> None:
+    """The scratch of a backend's default step must not keep a model from fitting."""
+    scheduler, choice = loader.settings.scheduler, loader.choices.get("max_num_batched_tokens")
+    if choice is None:
+        return
+    allowed = loader.backend.hardware.smaller_token_budgets
+    budgets = [each for each in allowed if scheduler.max_num_seqs <= each < choice.value]
+    if budgets and (budget := smaller_token_budget(plan, loader.candidate, budgets)):
+        reason = "larger steps would leave the KV cache too little"
+        loader.choose({"max_num_batched_tokens": derived(budget, reason)})
 
 
 def _step_time(settings: EngineSettings, interactive: bool) -> dict[str, Choice]:

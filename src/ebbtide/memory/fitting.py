@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_SHARE = 0.92  # of the host, and of what it has available
 # On a busy host the default limit is raised until this much context fits.
 _USEFUL_CONTEXT = 2048
+_AMPLE_CONTEXT = 32_768  # that is worth smaller steps than a backend would choose
 _SMALLER_TOKEN_BUDGETS = (1024, 512, 256, 128)
 
 
@@ -93,6 +94,22 @@ def fit_models(plan: MemoryPlan, candidates: Sequence[Candidate], host: HostMemo
     return plan.checked()
 
 
+def smaller_token_budget(
+    others: MemoryPlan, candidate: Candidate, budgets: Sequence[int]
+) -> int | None:
+    """For a model whose own budget leaves no ample context: the first of `budgets` that does, or
+    else the last, if the model fits with it at all."""
+    ample = (
+        candidate.context if candidate.context_was_set else min(candidate.context, _AMPLE_CONTEXT)
+    )
+    if not budgets or _fits(others, candidate.size(ample)):
+        return None
+    if not _fits(others, candidate.size(candidate.modest_context, budgets[-1])):
+        return None
+    fitting = (budget for budget in budgets if _fits(others, candidate.size(ample, budget)))
+    return next(fitting, budgets[-1])
+
+
 def _least_context(candidate: Candidate) -> int:
     return candidate.context if candidate.context_was_set else 1
 
@@ -153,7 +170,7 @@ def _refusal(others: MemoryPlan, candidate: Candidate, longest: int) -> str:
             remedies.append(f"--max-num-batched-tokens {budget}")
             break
     remedies += _formats_that_fit(others, candidate)
-    advice = f"It would fit with {', or with '.join(remedies)}."
+    advice = f"It would fit with {', or with '.join(remedies)}.{plan.other_remedies}"
     if candidate.cap_reason:
         advice += f" The cache's size is {candidate.cap_reason}."
     if _is_capped_too_low(model):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 from ebbtide.config.choices import Choice, derived
 from ebbtide.config.memory import BudgetSettings
@@ -63,6 +63,8 @@ class RankCount:
 @dataclass(frozen=True)
 class MemoryPlan:
     """For the host's memory. A backend that has memory of its own supplies a subclass."""
+
+    other_remedies: ClassVar[str] = ""  # sentences for the refusal of a model that is too large
 
     limit: int
     may_raise_limit: bool  # it is a default that followed what was available

@@ -38,6 +38,7 @@ class GpuHardware(Hardware):
     """A GPU as it was when this process opened it."""
 
     has_trial_run = True
+    smaller_token_budgets = (4096, 2048, 1024)
     rounds_activations = True
     smaller_formats: ClassVar = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("fp8",)}
 
@@ -116,6 +117,11 @@ class GpuHardware(Hardware):
 @dataclass(frozen=True, kw_only=True)
 class GpuPlan(MemoryPlan):
     """The limit and the ledger count the GPU's memory."""
+
+    other_remedies = (
+        " --tensor-parallel-size shares a model among GPUs, and --device cpu runs it in the host's "
+        "memory."
+    )
 
     gpu: GpuHardware
     host_limit: int

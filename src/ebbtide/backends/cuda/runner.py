@@ -19,7 +19,7 @@ from ebbtide.backends.cuda.step.stepper import Design, Launched, Started, Steppe
 from ebbtide.backends.cuda.step.tables import MAX_PATCHES, CacheGroup
 from ebbtide.backends.cuda.step.tiles import Tiling
 from ebbtide.backends.cuda.step.worst_case import worst_batches
-from ebbtide.backends.cuda.survey import Survey
+from ebbtide.backends.cuda.survey import survey_of
 from ebbtide.backends.cuda.transfers import STEPS_IN_FLIGHT
 from ebbtide.backends.interface import StepShape, TpGroup
 from ebbtide.config.model import Quantization
@@ -52,7 +52,7 @@ class CudaRunner:
 
         On CPU tensors there are graphs only if `new_capturer` is given.
         """
-        survey = Survey(model, dtype, quantization, enable_lora)
+        survey = survey_of(model, dtype, quantization, enable_lora)
         num_heads = max((layer.num_heads for layer in survey.layers), default=1)
         # The layouts count pieces also in a model whose layers are all recurrent.
         tiling = Tiling(num_heads, model.kv_specs or [attention_spec(1, 1, 16)])

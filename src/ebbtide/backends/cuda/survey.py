@@ -1,6 +1,7 @@
 """Reads a model's ops to learn its weights and sizes, and refuses what the kernels cannot run."""
 
 from collections import defaultdict
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,14 +17,26 @@ from ebbtide.ops.layer_inputs import TableRows
 from ebbtide.ops.trace import LmHead
 from ebbtide.types.errors import SettingsError
 
+_surveys: WeakKeyDictionary[Model, dict[object, "Survey"]] = WeakKeyDictionary()
+
+
+def survey_of(
+    model: Model, dtype: torch.dtype, quantization: Quantization | None, enable_lora: bool
+) -> "Survey":
+    """A plan tries several sizes of step, and laying out 10,000 experts takes half a second."""
+    made, key = _surveys.setdefault(model, {}), (dtype, quantization, enable_lora)
+    if key not in made:
+        made[key] = Survey(model, *key)
+    return made[key]
+
 
 class Survey:
     def __init__(
         self,
         model: Model,
         dtype: torch.dtype,
-        quantization: Quantization | None = None,
-        enable_lora: bool = False,
+        quantization: Quantization | None,
+        enable_lora: bool,
     ) -> None:
         ops = [*model.ops[:-1], *model.mtp_ops[:-1], model.ops[-1]]
         *body, head = ops

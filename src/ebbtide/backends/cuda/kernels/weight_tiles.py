@@ -11,7 +11,6 @@ a thread loads hold the inputs that its tensor core takes.
 Codes become floats by moving bits, since sm_80 has no small floats and converts integers slowly.
 """
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -41,8 +40,7 @@ _SCALE_BYTE_BITS = tl.constexpr(127 + 126 - SCALE_BYTE_BIAS << 23)
 _SIGN = tl.constexpr(-(1 << 31))
 
 
-@dataclass(frozen=True, slots=True)
-class Format:
+class Format(NamedTuple):
     codes: Codes
     num_places: int  # in a row; floats have no padding
     group_size: int = 0  # places that share a scale: 16, 32, 64 or a multiple of 128. 0: no scales.

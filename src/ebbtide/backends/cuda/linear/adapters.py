@@ -41,7 +41,6 @@ class Adapters:
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         self.addresses: dict[int, int] = {}
-        self._model = model
         self._dtype = dtype
         self._numbers = {key: number for number, key in enumerate(adaptable_matrices(model))}
         self._of_rows = ExtraInput(lambda layout: 2 * layout.rows, self._describe_rows)
@@ -59,7 +58,7 @@ class Adapters:
 
     def bytes_at_rank(self, rank: int) -> int:
         """The most that one takes which adapts every matrix but the routed experts'."""
-        layers = (op for op in self._model.ops if isinstance(op, MoE))
+        layers = {op for op, _ in self._numbers if isinstance(op, MoE)}
         routed = {matrix for op in layers for expert in op.experts for matrix in expert}
         matrices = (matrix for _, matrix in self._numbers if matrix not in routed)
         lengths = [sum(part.shape) for matrix in matrices for part in matrix.parts]

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, cast
 from ebbtide.backends.cuda.kernels.weight_tiles import BLOCK, IQ4_LEVELS, WHOLE_ROW, Codes, Format
 from ebbtide.config.model import Quantization
 from ebbtide.ops.weights import SENSITIVE_ROLES, UNQUANTIZED_ROLES, Role
-from ebbtide.types.quantized import GroupFormat, ScaledSource, TensorSource, is_grouped, is_scaled
+from ebbtide.types.quantized import GroupFormat, ScaledFormat, TensorSource, is_grouped, is_scaled
 from ebbtide.types.sizes import round_up
 from ebbtide.weights import mxfp4
 from ebbtide.weights.views import whole_of
@@ -35,7 +35,7 @@ def choose_format(part: TensorSource, role: Role, quantization: Quantization | N
     whole, unit = whole_of(part)
     kept, is_small = None, False
     if is_scaled(whole):
-        kept = _of_scaled(whole, part.shape[1], unit)
+        kept = _of_scaled(whole.scaled_format, whole.shape[1], part.shape[1], unit)
         is_small = whole.scaled_format.codes == "int4"
     elif is_grouped(part):
         kept = _of_grouped(part.group_format, part.shape[1])
@@ -49,9 +49,8 @@ def choose_format(part: TensorSource, role: Role, quantization: Quantization | N
     return Choice(Format("int8", num_places)) if quantization else floats(part)
 
 
-def _of_scaled(whole: ScaledSource, width: int, unit: int) -> Choice | None:
-    """For `width` of its columns, in runs of multiples of `unit`. None if groups are too small."""
-    stored, whole_width = whole.scaled_format, whole.shape[1]
+def _of_scaled(stored: ScaledFormat, whole_width: int, width: int, unit: int) -> Choice | None:
+    """For `width` of the columns, in runs of multiples of `unit`. None if groups are too small."""
     shift: Literal["zeros"] | None = "zeros" if stored.has_zeros else None
     if stored.group_size >= whole_width:
         size = WHOLE_ROW if shift else 0
