@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.cuda import weights
+from ebbtide.backends.cuda.linear import packing
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.cuda.step.graphs import Buckets
 from ebbtide.backends.cuda.step.inputs import Layout
@@ -25,7 +26,6 @@ from ebbtide.ops.trace import Embed, LmHead, Op, trace
 from ebbtide.ops.weights import Linear
 from ebbtide.types.cache import attention_spec
 from ebbtide.types.errors import ModelLoadError, SettingsError
-from ebbtide.types.quantized import GroupFormat
 from ebbtide.types.step import PENDING_TOKEN, SamplerSpec, TokenMasks
 from tests.backends.cuda.rig import DEVICE, TOLERANCE, CountingCapturer, Rig, model_of
 from tests.backends.cuda.strict_graphs import StrictCapturer
@@ -121,7 +121,7 @@ def test_weights_are_read_in_slices_freed_at_once_and_loaded_again(model, monkey
     expected = rig.runner.logits_of(batch)
     loaded = []
     load = weights.WeightPlan.load
-    monkeypatch.setattr(weights, "_SLICE_BYTES", 1000)
+    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 500)
     monkeypatch.setattr(
         weights.WeightPlan, "load", lambda *args: loaded.append(load(*args)) or loaded[0]
     )
@@ -219,14 +219,6 @@ def test_a_profile_has_a_span_for_each_op(model):
 
 
 @dataclass(eq=False)
-class FourBits:
-    shape = (8, 32)
-    group_format = GroupFormat(4, 32, has_offsets=False)
-
-    def read_groups(self, start, stop):
-        raise AssertionError
-
-
 def only_table(source, spec, between=lambda x: x):
     table = Linear((source,))
     return Model(trace(LmHead(between(Embed(table)), table)), (spec,), 8, 64)
@@ -240,8 +232,6 @@ class Unknown(Op):
 
 def test_formats_that_it_lacks_are_refused_by_name():
     spec, options = attention_spec(1, 1, 16), {"device": DEVICE, "dtype": torch.bfloat16}
-    with pytest.raises(ModelLoadError, match="quantised to 4 bits"):
-        CudaRunner(only_table(FourBits(), spec), SHAPE, **options)
     with pytest.raises(ModelLoadError, match="cannot run the model's banana op"):
         CudaRunner(only_table(np.zeros((8, 32)), spec, Unknown), SHAPE, **options)
     with pytest.raises(SettingsError, match="--kv-cache-dtype int8"):
