@@ -218,7 +218,6 @@ def test_a_profile_has_a_span_for_each_op(model):
     assert rig.runner.stop_profile() == []
 
 
-@dataclass(eq=False)
 def only_table(source, spec, between=lambda x: x):
     table = Linear((source,))
     return Model(trace(LmHead(between(Embed(table)), table)), (spec,), 8, 64)
