@@ -22,6 +22,7 @@ _MODULES = {
     "server": ("request_body",),
     "prefix_cache": ("prefix_cache_segment", "prefix_cache_digests"),
     "images": ("image_file", "image_chat"),
+    "towers": ("vision_config", "mmproj"),
     "batch": ("batch_input",),
     "benchmarks": ("json_data", "csv_trace", "event_stream"),
 }

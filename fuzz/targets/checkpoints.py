@@ -30,7 +30,7 @@ from tests.pooling_models import write_encoder, write_modules
 _TEXT = "Hello a b  ab é 12\n<s>"
 _MOST_BYTES_TO_RUN = 8 * 2**20
 _ONE_IN = 16  # of the models that are small enough, since running takes far longer than reading
-_SIZES = {
+SIZES = {
     **{"vocab_size": 12, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
     **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
     **{"max_position_embeddings": 64, "eos_token_id": 2},
@@ -89,7 +89,7 @@ _GGUF_MODELS = (
     ("bert", _ENCODER_KEYS, _ENCODER_TOKENS | _SENTENCEPIECE | {"tokenizer.ggml.model": "t5"}),
 )
 # By name: the type's number, the bytes of 32 weights, and the shape.
-_GGUF_TENSORS = {
+GGUF_TENSORS = {
     "token_embd.weight": (8, 34, 8, 32),
     "output_norm.weight": (0, 128, 32),
     "blk.0.attn_norm.weight": (1, 64, 32),
@@ -111,9 +111,9 @@ def gguf_file(folder):
         (tensor,) = tensors.values()
         return tensor.read(0, tensor.shape[0])
 
-    seeds = [_gguf_bytes(_gguf_metadata(*_GGUF_MODELS[0]))]
+    seeds = [gguf_bytes(gguf_metadata_of(*_GGUF_MODELS[0]))]
     for number, stored in TYPES.items():
-        seeds.append(_gguf_bytes({}, {"w": (number, stored.num_bytes(256) / 8, 2, 256)}))
+        seeds.append(gguf_bytes({}, {"w": (number, stored.num_bytes(256) / 8, 2, 256)}))
     with _loader(folder / "model.gguf") as load:
         yield Target(parse, seeds, ["weights/gguf/*.py"])
 
@@ -124,12 +124,12 @@ def gguf_metadata(folder):
 
     def parse(data):
         try:
-            content = _gguf_bytes(as_object(data))
+            content = gguf_bytes(as_object(data))
         except (struct.error, TypeError, OverflowError, UnicodeEncodeError):
             raise NotAnInputError("GGUF cannot hold this") from None
         load(write_input(folder / "model.gguf", content))
 
-    seeds = as_seeds(*(_gguf_metadata(*model) for model in _GGUF_MODELS))
+    seeds = as_seeds(*(gguf_metadata_of(*model) for model in _GGUF_MODELS))
     with _loader(folder / "model.gguf", load_format="dummy") as load:
         yield Target(parse, seeds, ["weights/gguf/*.py", "tokenizer/gguf*.py"])
 
@@ -175,7 +175,7 @@ def model_config(folder):
         load(data, hf_overrides=parts.get("overrides"))
 
     more = {"generation": {"top_k": 5, "eos_token_id": [1]}, "overrides": {"rope_theta": 500}}
-    seeds = as_seeds(_SIZES | _CONFIGS[0] | more, *(_SIZES | config for config in _CONFIGS))
+    seeds = as_seeds(SIZES | _CONFIGS[0] | more, *(SIZES | config for config in _CONFIGS))
     with _loader(folder, load_format="dummy", skip_tokenizer_init=True) as load:
         yield Target(parse, seeds, ["models/**/*.py", "weights/generation.py"])
 
@@ -305,12 +305,12 @@ def write_input(path, data):
     return data
 
 
-def _gguf_metadata(architecture, keys, tokenizer):
+def gguf_metadata_of(architecture, keys, tokenizer):
     own = {f"{architecture}.{key}": value for key, value in (_GGUF_KEYS | keys).items()}
     return {"general.architecture": architecture} | own | _GGUF_TOKENS | tokenizer
 
 
-def _gguf_bytes(metadata, tensors=_GGUF_TENSORS):
+def gguf_bytes(metadata, tensors=GGUF_TENSORS):
     header = struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(metadata))
     for key, value in metadata.items():
         kind, content = _gguf_value(value)

@@ -9,7 +9,7 @@ import numpy as np
 from ebbtide.config.model import ModelSettings
 from ebbtide.models.build import build_model, fetch_model
 from fuzz.target import NotAnInputError, Target, as_object, as_seeds
-from fuzz.targets.checkpoints import SIZES, gguf_bytes, gguf_metadata_of, write_input
+from fuzz.targets.checkpoints import GGUF_TENSORS, SIZES, gguf_bytes, gguf_metadata_of, write_input
 
 _MOST_SIDE = 256  # pixels, of a tile that is cut into patches
 _VIT = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2, "image_size": 4}
@@ -73,8 +73,8 @@ def mmproj(folder):
         files = as_object(data)
         (folder / "mmproj.gguf").unlink(missing_ok=True)
         try:
-            more = {} if "mmproj" in files else _TENSORS
-            write_input(folder / "model.gguf", gguf_bytes(files.get("model", {}), more=more))
+            tensors = GGUF_TENSORS | ({} if "mmproj" in files else _TENSORS)
+            write_input(folder / "model.gguf", gguf_bytes(files.get("model", {}), tensors))
             if "mmproj" in files:
                 write_input(folder / "mmproj.gguf", gguf_bytes(files["mmproj"], _TENSORS))
         except (struct.error, TypeError, AttributeError, OverflowError, UnicodeEncodeError):
