@@ -56,6 +56,8 @@ def save(name: str, folder: Path) -> None:
         changes = {"num_hidden_layers": 6, "layer_types": None}
     if family == "xlm_roberta":  # nor another activation
         changes["hidden_act"] = "gelu"
+    if family == "modernbert":
+        changes = {"sep_token_id": 2}
     save_family(folder, family, head, vocab_size=files.config["vocab_size"], **changes)
     for path in filter(Path.exists, (files.folder / each for each in layout.TOKENIZER_FILES)):
         shutil.copyfile(path, folder / path.name)

@@ -14,6 +14,7 @@ from sentencepiece import SentencePieceTrainer
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.loader import loader_for, open_backend
 from ebbtide.models.build import pooling_info
@@ -286,7 +287,8 @@ def _loader(model, **fixed):
                 else:
                     llm.generate([0] * 9, SamplingParams(max_tokens=2, logprobs=1), use_tqdm=False)
 
-    with contextlib.closing(open_backend(EngineSettings.from_keywords("-", **fixed))) as backend:
+    backend = open_backend(EngineSettings.from_keywords("-", **fixed), Device.cpu())
+    with contextlib.closing(backend):
         yield load
 
 

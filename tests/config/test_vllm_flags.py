@@ -47,7 +47,7 @@ def test_a_flag_that_asks_for_what_happens_anyway_is_accepted(caplog):
     [
         ("-pp 2", "--pipeline-parallel-size '2'"),
         ("-q quark", "--quantization .*'quark'"),
-        ("--pooler-config.normalize true", "--pooler-config"),
+        ("--kv-events-config.topic a", "--kv-events-config"),
         ("--kv_cache_dtype=nvfp4", "--kv-cache-dtype .*int8 or fp8.*'nvfp4'"),
     ],
 )

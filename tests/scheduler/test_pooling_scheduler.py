@@ -102,3 +102,11 @@ def test_priority_counts_only_under_its_policy():
         scheduler.add(request(0, [10] * 100))
         scheduler.add(request(1, [10] * 100, priority=-1))
         assert inputs_by_request(run_pass(scheduler, 400)).keys() == expected
+
+
+def test_a_request_of_low_priority_does_not_starve():
+    scheduler = PoolingScheduler(128, by_priority=True)
+    scheduler.add(request(0, [10], priority=9))
+    scheduler.add(request(1, [100] * 1000))
+    served = [inputs_by_request(run_pass(scheduler, 100)) for _ in range(40)]
+    assert served.index({0: 1}) == 32

@@ -17,6 +17,7 @@ from ebbtide.scheduler.outputs import OutputBuffer
 from ebbtide.types.arrays import Float32Array, Int32Array, Int64Array
 from ebbtide.types.pooling import PoolingTask
 
+_MOST_PASSED = 32  # then the oldest request gets a pass, whatever its priority
 _SHORT_PASS_SHARE = 4  # a caller has little left if that fits in this fraction of a pass
 
 
@@ -106,9 +107,10 @@ class PoolingScheduler:
         self.num_prompt_tokens = 0
         self._max_num_seqs = max_num_seqs
         self._by_priority = by_priority
-        self._requests: dict[int, _OpenRequest] = {}
+        self._requests: dict[int, _OpenRequest] = {}  # oldest first
         self._queues: dict[int, OrderedDict[tuple[bool, int], _Caller]] = {}  # by priority
         self._was_short = False
+        self._num_passed = 0  # passes in a row that the oldest request has lost to its priority
 
     @property
     def num_requests(self) -> int:
@@ -172,7 +174,11 @@ class PoolingScheduler:
                 self._finish(state, "stop")
 
     def _next_callers(self, max_tokens: int) -> Sequence[_Caller]:
-        callers = list(self._queues[min(self._queues)].values())
+        priority, oldest = min(self._queues), next(iter(self._requests.values())).caller
+        self._num_passed = self._num_passed + 1 if oldest.priority > priority else 0
+        if self._num_passed > _MOST_PASSED:
+            priority, self._num_passed = oldest.priority, 0
+        callers = list(self._queues[priority].values())
         little = max_tokens // _SHORT_PASS_SHARE
         short = [caller for caller in callers if caller.num_tokens_left <= little]
         self._was_short = not self._was_short and 0 < len(short) < len(callers)
