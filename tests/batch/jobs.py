@@ -14,23 +14,6 @@ PLACE = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": PLACE}}]
 # All prompts start alike, so what the prefix cache holds differs between a resume and a first run.
 OPENING = "the red cat and the blue cat of the green world is " * 3
-PASSAGES = [f"tide {number}" for number in range(600)]
-POOLING_LINES = [
-    {"custom_id": name, "url": url, "body": body}
-    for name, url, body in (
-        ("score", "/score", {"text_1": "mud", "text_2": ["a", "b"]}),
-        ("many", "/v1/embeddings", {"input": PASSAGES}),
-        ("chat", CHAT, {"messages": [{"role": "user", "content": "Hi"}]}),
-        ("rerank", "/v1/rerank", {"query": "mud", "documents": ["a", "b"]}),
-        ("binary", "/v1/embeddings", {"input": "a", "encoding_format": "bytes"}),
-        ("long", "/v1/embeddings", {"input": "cat " * 200}),
-        (
-            "tokens",
-            "/pooling",
-            {"input": "ebb", "task": "token_embed", "encoding_format": "base64"},
-        ),
-    )
-]
 
 
 def completion(custom_id, **fields):

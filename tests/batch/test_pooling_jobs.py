@@ -4,19 +4,37 @@ import shutil
 
 from ebbtide import LLM
 from tests.batch import jobs
-from tests.batch.jobs import read_lines, write_batch
+from tests.batch.jobs import CHAT, read_lines, write_batch
 from tests.checkpoints import edit_json
+
+PASSAGES = [f"tide {number}" for number in range(600)]
+LINES = [
+    {"custom_id": name, "url": url, "body": body}
+    for name, url, body in (
+        ("score", "/score", {"text_1": "mud", "text_2": ["a", "b"]}),
+        ("many", "/v1/embeddings", {"input": PASSAGES}),
+        ("chat", CHAT, {"messages": [{"role": "user", "content": "Hi"}]}),
+        ("rerank", "/v1/rerank", {"query": "mud", "documents": ["a", "b"]}),
+        ("binary", "/v1/embeddings", {"input": "a", "encoding_format": "bytes"}),
+        ("long", "/v1/embeddings", {"input": "cat " * 200}),
+        (
+            "tokens",
+            "/pooling",
+            {"input": "ebb", "task": "token_embed", "encoding_format": "base64"},
+        ),
+    )
+]
 
 
 def test_a_job_of_embeddings_and_scores_resumes_to_the_same_bytes(tmp_path, tiny_embedder):
     model = shutil.copytree(tiny_embedder, tmp_path / "model")
-    source, output = write_batch(tmp_path / "in", jobs.POOLING_LINES), tmp_path / "out"
+    source, output = write_batch(tmp_path / "in", LINES), tmp_path / "out"
     log = jobs.run(model, source, output, "--enable-log-requests").stderr.decode()
     assert "600 inputs that begin 'tide 0'" in log
     whole = output.read_bytes()
     lines = {line["custom_id"]: line for line in read_lines(output)}
     with LLM(model) as llm:
-        vectors = [each.outputs.embedding for each in llm.embed(jobs.PASSAGES, use_tqdm=False)]
+        vectors = [each.outputs.embedding for each in llm.embed(PASSAGES, use_tqdm=False)]
         scores = [each.outputs.score for each in llm.score("mud", ["a", "b"], use_tqdm=False)]
     bodies = {name: line["response"]["body"] for name, line in lines.items()}
     assert [each["embedding"] for each in bodies["many"]["data"]] == vectors

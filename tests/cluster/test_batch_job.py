@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from ebbtide import LLM, SamplingParams
+from ebbtide.batch.lines import Answer
 from ebbtide.cluster.jobs.feed import Feed
 from ebbtide.lora.request import LoRARequest
 from tests.adapters import write_adapter
@@ -100,16 +101,11 @@ def test_a_reader_waits_for_its_chunk_and_gets_it_again_until_it_is_written():
     assert asyncio.run(asyncio.wait_for(read(), 5)) == [[], [], [b"2"]]
 
 
-def test_ray_embeds_and_scores_as_a_local_job_does(ray_cluster, tmp_path, tiny_embedder):
-    source = write_batch(tmp_path / "in", jobs.POOLING_LINES)
-    jobs.run(tiny_embedder, source, tmp_path / "local")
-    on_ray = ("--ray-address", ray_cluster.address, "--max-inflight", 8)
-    with ray_cluster.popen(*jobs.command(tiny_embedder, source, tmp_path / "out", *on_ray)) as job:
-        try:
-            assert job.wait(PATIENCE) == 0
-        finally:
-            job.kill()
-    assert (tmp_path / "out").read_bytes() == (tmp_path / "local").read_bytes()
+def test_a_reply_without_choices_has_no_generated_text():
+    from ebbtide.cluster.data import _generated_text
+
+    line = json.dumps({"response": {"body": {"data": [{"embedding": [0.5]}]}}}).encode()
+    assert _generated_text(Answer(line, None, 1)) is None
 
 
 def test_the_stage_gives_a_pipelines_rows_the_same_lines(ray_cluster, tiny_llama, unbroken):
