@@ -38,6 +38,10 @@ function(add_kernels which isa header into)
   target_compile_definitions(kernels_${isa} PRIVATE
     EBBTIDE_ISA=${isa} EBBTIDE_ISA_NAME="${isa}" EBBTIDE_SIMD_HEADER="${header}")
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
+  if(isa MATCHES "^(avx2|avx512_vnni|imitated_avx512)$")
+    target_sources(kernels_${isa} PRIVATE csrc/kernels/bounded_table.cpp)
+    target_compile_definitions(kernels_${isa} PRIVATE EBBTIDE_BOUNDED)
+  endif()
   if(tests_best_only AND isa STREQUAL "portable")
     target_compile_options(kernels_${isa} PRIVATE -O0 -include tests/little_inlining.h)
   elseif(is_sanitized OR isa MATCHES "^imitated")
@@ -110,6 +114,7 @@ endif()
 add_executable(kernels_test
   csrc/tests/kernels_main.cpp
   csrc/tests/attention_test.cpp
+  csrc/tests/encoder_test.cpp
   csrc/tests/experts_test.cpp
   csrc/tests/integer_test.cpp
   csrc/tests/latent_attention_test.cpp

@@ -1,5 +1,6 @@
 // An encoder's program and its steps, for Python.
 #include "bindings/topics.h"
+#include "kernels/bounded.h"
 #include "runtime/encoder/steps.h"
 
 namespace ebbtide {
@@ -33,6 +34,11 @@ void bind_steps(nb::module_& module) {
       .value("MEAN_SQRT_LEN", PoolKind::kMeanSqrtLen)
       .value("WEIGHTED_MEAN", PoolKind::kWeightedMean);
 
+  module.def("bounded_head_bytes", [](int head_size) {
+    const BoundedKv kv = {nullptr, kTileTokens, head_size};
+    return std::pair(kv.query_bytes(), kTileTokens * kv.token_bytes());
+  });
+
   nb::class_<Step>(module, "EncoderStep")
       .def_static("read_input", read_input)
       .def_static("write_output", write_output)
@@ -48,17 +54,17 @@ void bind_steps(nb::module_& module) {
       .def_static("linear", linear)
       .def_static("rope_angles", rope_angles)
       .def_static("split_qkv",
-                  [](AttentionLayer layer, int rope_sections, Tensor qkv, Tensor angles,
-                     Tensor queries, Tensor kv) {
+                  [](AttentionLayer layer, bool is_bounded, int rope_sections, Tensor qkv,
+                     Tensor angles, Tensor queries, Tensor kv) {
                     layer.rope_sections = rope_sections;
-                    return split_qkv(layer, qkv, angles, queries, kv);
+                    return split_qkv(layer, is_bounded, qkv, angles, queries, kv);
                   })
       .def_static("attend",
-                  [](AttentionLayer layer, int lookahead, uintptr_t bias, int bias_reach,
-                     Tensor queries, Tensor kv, Tensor result) {
+                  [](AttentionLayer layer, bool is_bounded, int lookahead, uintptr_t bias,
+                     int bias_reach, Tensor queries, Tensor kv, Tensor result) {
                     layer.relative_bias = at<float>(bias);
                     layer.bias_reach = bias_reach;
-                    return attend(layer, lookahead, queries, kv, result);
+                    return attend(layer, is_bounded, lookahead, queries, kv, result);
                   })
       .def_static("merge_rows", merge_rows)
       .def_static("pool", pool)

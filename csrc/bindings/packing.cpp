@@ -26,7 +26,9 @@ void pack_16_bits(const PackedMatrix& matrix, const Kernels& kernels, Array<cons
 void pack_32_bits(const PackedMatrix& matrix, const Kernels& kernels, Array<const float, 2> rows,
                   int first_row, Placement placement) {
   const RowRun run = run_within(matrix, first_row, rows.shape(0), rows.shape(1), placement);
-  require(matrix.format.is_float16 && kernels.takes_float16(), "floats are packed as float16");
+  require(matrix.format.is_bounded ? kernels.bounded != nullptr
+                                   : matrix.format.is_float16 && kernels.takes_float16(),
+          "floats are packed as float16 or in a bounded format, if the kernels take it");
   nb::gil_scoped_release released;
   pack_floats(kernels, rows.data(), run, matrix);
 }
@@ -93,6 +95,10 @@ void bind_packing(nb::module_& module) {
           "levels"_a = nb::tuple(), "spans_blocks"_a = false, "table_is_wide"_a = false,
           "span_blocks"_a = 0)
       .def_static("float16", [] { return WeightFormat{.is_float16 = true}; })
+      .def_static("bounded",
+                  [](int bits) { return WeightFormat{.bits = bits, .is_bounded = true}; })
+      .def_prop_ro("is_integer", &WeightFormat::is_integer)
+      .def_ro("is_bounded", &WeightFormat::is_bounded)
       .def_ro("is_float16", &WeightFormat::is_float16)
       .def_ro("bits", &WeightFormat::bits)
       .def_ro("rotated", &WeightFormat::rotated)

@@ -12,16 +12,16 @@ EBBTIDE_INLINE Floats times_sigmoid(Floats x, Floats y) {
   return x / (1.0f + exponential(smaller(-y, splat(80.0f))));
 }
 
-// x times the normal distribution function, whose tail is formula 7.1.26 of Abramowitz and Stegun.
+// x times the normal distribution function, within 2e-6. That function's tail is the eighth power
+// of the polynomial with the least error in the result, up to 5.
 EBBTIDE_INLINE Floats gelu(Floats x) {
-  const Floats z = larger(-x, x) * 0.707106781f;
-  const Floats t = 1.0f / multiply_add(z, splat(0.3275911f), splat(1.0f));
-  Floats series = multiply_add(splat(1.061405429f), t, splat(-1.453152027f));
-  series = multiply_add(series, t, splat(1.421413741f));
-  series = multiply_add(series, t, splat(-0.284496736f));
-  series = multiply_add(series, t, splat(0.254829592f));
-  const Floats tail = 0.5f * series * t * exponential(-z * z);
-  return x * (x > 0.0f ? 1.0f - tail : tail);
+  constexpr float kTerms[] = {-0.000191078946f, 0.00194078611f, -0.00111169668f,
+                              -0.0317167393f,   -0.0914939269f, 0.917004043f};
+  const Floats size = smaller((Floats)((Words)x & 0x7fffffffu), splat(5));
+  Floats tail = splat(kTerms[0]);
+  unrolled<5>(EBBTIDE_EACH(term) { tail = multiply_add(tail, size, splat(kTerms[term + 1])); });
+  unrolled<3>(EBBTIDE_EACH(/*squaring*/) { tail *= tail; });
+  return multiply_add(-size, tail, larger(Floats{}, x));
 }
 
 EBBTIDE_INLINE Floats activate(Nonlinearity nonlinearity, Floats x) {

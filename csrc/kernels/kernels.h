@@ -261,6 +261,7 @@ struct IntegerKernels {
 };
 
 struct RecurrentKernels;  // in recurrent_layer.h
+struct BoundedKernels;    // in bounded.h
 
 struct Kernels {
   const char* name;
@@ -304,6 +305,7 @@ struct Kernels {
 
   const IntegerKernels* integers;
   const RecurrentKernels* recurrent;
+  const BoundedKernels* bounded = nullptr;  // only where they are quicker
 
   // As weights or in the cache. Activations in bf16 would lose the bits that it has more.
   EBBTIDE_INLINE bool takes_float16() const { return activation_bytes == sizeof(float); }

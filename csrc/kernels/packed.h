@@ -58,6 +58,8 @@ struct InputGroup {
 //                its offsets, and its blocks. A block is a byte for each group, and their codes.
 //                With 2 bits a weight is scale * code + offset, and the byte's halves are the
 //                multiples of those two. With 3 it is scale * (code - 4), and the byte has a sign.
+//   bounded      A float scale; then pairs of 16-bit integers, or quads of bytes that count from
+//                128. bounded.h has their limits. They are for products alone, not for looking up.
 struct WeightFormat {
   int bits = 16;
   int group_size = 0;  // inputs: 32 for 4 and 5 bits, 16 for the others, either with a table
@@ -73,10 +75,11 @@ struct WeightFormat {
   bool table_is_wide = false;
   int span_blocks = 0;  // with 2 or 3 bits: 1, 2 or 4
   bool is_float16 = false;
+  bool is_bounded = false;
 
   bool operator==(const WeightFormat&) const = default;
 
-  EBBTIDE_INLINE constexpr bool is_integer() const { return bits < 16; }
+  EBBTIDE_INLINE constexpr bool is_integer() const { return bits < 16 || is_bounded; }
   EBBTIDE_INLINE constexpr bool is_grouped() const { return bits < 8; }
   EBBTIDE_INLINE constexpr bool has_spans() const { return bits < 4; }
   EBBTIDE_INLINE constexpr bool has_byte_scales() const { return has_table && !table_is_wide; }
@@ -89,6 +92,7 @@ struct WeightFormat {
       if (has_byte_scales() && (level < -middle() || level >= middle())) return false;
     }
     if (is_float16 && is_integer()) return false;
+    if (is_bounded && (is_grouped() || rotated)) return false;
     if (spans_blocks && (bits != 4 || !has_offsets)) return false;
     if (has_spans() != (span_blocks != 0) || (table_is_wide && !has_table)) return false;
     if (has_table) {
@@ -103,7 +107,7 @@ struct WeightFormat {
     return !has_offsets && (bits == 6 ? group_size == 16 : bits == 8 || bits == 16);
   }
   EBBTIDE_INLINE constexpr int header_lines() const {
-    return is_grouped() || is_float16 ? 1 : is_integer() ? 2 : 0;
+    return is_grouped() || is_float16 || is_bounded ? 1 : is_integer() ? 2 : 0;
   }
   EBBTIDE_INLINE constexpr int code_lines() const { return 2 * bits; }  // of a block
   EBBTIDE_INLINE constexpr int group_lines() const { return group_size * bits / 32; }
@@ -133,6 +137,7 @@ struct WeightFormat {
 
   // A row of quantised inputs is its groups, or for 8 bits one group that spans it.
   EBBTIDE_INLINE constexpr int input_block_bytes() const {
+    if (is_bounded) return bits == 8 ? kBlockInputs + 8 : 2 * kBlockInputs;
     return kBlockInputs + (is_grouped() ? block_groups() * int(sizeof(InputGroup)) : 0);
   }
   // An odd number of cache lines, so that a tile's rows fall in different cache sets.

@@ -21,27 +21,31 @@ inline void embed(const PackedMatrix& table, int token, float* output) {
   for (int column = width; column < round_up(width, kPanelWidth); ++column) output[column] = 0;
 }
 
-inline float mean_of(const float* input, int width) {
-  Floats sums = {};
-  for (int column = 0; column < width; column += kLanes) sums += load<Floats>(input + column);
-  return sum_of_lanes(sums) / float(width);
+// Of a row of whole strips, in sums that do not wait for one another.
+template <class Term>
+EBBTIDE_INLINE float sum_over_strips(int padded_width, const Term& term) {
+  constexpr int kChains = 4;
+  Floats sums[kChains] = {};
+  int column = 0;
+  for (; column + kChains * kLanes <= padded_width; column += kChains * kLanes) {
+    unrolled<kChains>(EBBTIDE_EACH(chain) { sums[chain] += term(column + chain * kLanes); });
+  }
+  for (; column < padded_width; column += kLanes) sums[0] += term(column);
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 template <bool kCentered>
-void normalize_row(const Norm& norm, const float* input, NormResult result, void* output) {
+void normalize_row(const Norm norm, const float* input, NormResult result, void* output) {
   const int padded_width = round_up(norm.width, kStripWidth);
-  const float mean = kCentered ? mean_of(input, norm.width) : 0;
+  const auto stored_at = [&](int column) { return load<Floats>(input + column); };
+  const float mean = kCentered ? sum_over_strips(padded_width, stored_at) / float(norm.width) : 0;
   const auto values_at = [&](int column) {
-    const Floats values = load<Floats>(input + column);
-    if constexpr (!kCentered) return values;
-    return lane_numbers() + column < norm.width ? values - mean : Floats{};
+    if constexpr (!kCentered) return stored_at(column);
+    if (column + kLanes <= norm.width) return stored_at(column) - mean;
+    return lane_numbers() + column < norm.width ? stored_at(column) - mean : Floats{};
   };
-  Floats squares = {};
-  for (int column = 0; column < padded_width; column += kLanes) {
-    const Floats values = values_at(column);
-    squares = multiply_add(values, values, squares);
-  }
-  const float variance = sum_of_lanes(squares) / float(norm.width);
+  const auto square_at = [&](int column) { return values_at(column) * values_at(column); };
+  const float variance = sum_over_strips(padded_width, square_at) / float(norm.width);
   const float scale = 1.0f / __builtin_sqrtf(variance + norm.epsilon);
   for (int column = 0; column < padded_width; column += kLanes) {
     Floats values = values_at(column) * scale * load<Floats>(norm.weight + column);

@@ -12,6 +12,7 @@ namespace ebbtide::EBBTIDE_ISA {
 
 extern const IntegerKernels integer_kernels;
 extern const RecurrentKernels recurrent_kernels;
+extern const BoundedKernels bounded_kernels;
 
 extern const Kernels kernels = {
     .name = EBBTIDE_ISA_NAME,
@@ -40,6 +41,9 @@ extern const Kernels kernels = {
     .float_rate = float_rate,
     .integers = &integer_kernels,
     .recurrent = &recurrent_kernels,
+#ifdef EBBTIDE_BOUNDED
+    .bounded = &bounded_kernels,
+#endif
 };
 
 }  // namespace ebbtide::EBBTIDE_ISA

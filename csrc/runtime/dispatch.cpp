@@ -73,8 +73,11 @@ std::vector<const Kernels*> supported_kernels() {
   }
   found.push_back(&avx512::kernels);
   if (!__builtin_cpu_supports("avx512vnni")) return found;
-  static const Kernels wide_vnni =
-      with_integers(avx512::kernels, "avx512_vnni", avx512_vnni::integer_kernels);
+  static const Kernels wide_vnni = [] {
+    Kernels kernels = with_integers(avx512::kernels, "avx512_vnni", avx512_vnni::integer_kernels);
+    kernels.bounded = &avx512_vnni::bounded_kernels;
+    return kernels;
+  }();
   found.push_back(&wide_vnni);
   if (__builtin_cpu_supports("avx512bf16")) {
     // By published rates, the bf16 dot product does twice the work of an FMA on AMD's cores, and

@@ -8,6 +8,7 @@
 #define EBBTIDE_DECLARE_KERNELS(isa)           \
   namespace isa {                              \
   extern const Kernels kernels;                \
+  extern const BoundedKernels bounded_kernels; \
   extern const IntegerKernels integer_kernels; \
   }
 

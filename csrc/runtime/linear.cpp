@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "kernels/bounded.h"
 #include "runtime/cells.h"
 
 namespace ebbtide {
@@ -141,9 +142,10 @@ class Round {
       weight.num_inputs = std::min(weight.num_inputs, end_input) - first_input;
       const Kernels& kernels = workers_.kernels;
       const int row = index - own.first_row;
-      kernels.integers->quantize_inputs(
-          own.input.row<char>(row) + first_input * kernels.activation_bytes, weight,
-          own.output.row<char>(row) + first_block * weight.format.input_block_bytes());
+      const auto quantize_inputs = weight.format.is_bounded ? kernels.bounded->quantize_inputs
+                                                            : kernels.integers->quantize_inputs;
+      quantize_inputs(own.input.row<char>(row) + first_input * kernels.activation_bytes, weight,
+                      own.output.row<char>(row) + first_block * weight.format.input_block_bytes());
     };
     workers_.run_row_parts(rows_to_quantize_, kRowsPerTask, num_parts, quantize_parts);
   }
@@ -212,8 +214,8 @@ class Round {
       prefetch_expands({task.lora, size_t(num_rows)}, cell.panel);
     }
     const Kernels& kernels = workers_.kernels;
-    const auto matmul =
-        linear.weight.format.is_integer() ? kernels.integers->matmul : kernels.matmul;
+    auto matmul = linear.weight.format.is_integer() ? kernels.integers->matmul : kernels.matmul;
+    if (linear.weight.format.is_bounded) matmul = kernels.bounded->matmul;
     const int num_slices = cell.end_slice - cell.first_slice;
     if (!part.partials || num_slices == grid.num_slices) return matmul(task);
 

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/bounded.h"
+
 namespace ebbtide {
 namespace {
 
@@ -196,6 +198,56 @@ void encode_narrow_block(const uint8_t* codes, const float* scales, const float*
   }
 }
 
+// The least scale at which a row's weights fit their integers, and their lengths the bounds.
+// `weights` are whole blocks.
+float bounded_scale(const std::vector<float>& weights, int bits) {
+  double squares = 0;
+  float largest = 0, largest_squares = 0;  // of an element, and of half a block
+  for (size_t first = 0; first < weights.size(); first += kBlockInputs) {
+    float sums[4] = {}, sizes[4] = {};
+    for (int quad = 0; quad < kBlockQuads; ++quad) {
+      for (int at = 0; at < 4; ++at) {
+        const float weight = weights[first + 4 * quad + at];
+        sums[at] += weight * weight;
+        sizes[at] = std::max(sizes[at], std::abs(weight));
+      }
+    }
+    squares += sums[0] + sums[1] + sums[2] + sums[3];
+    largest = std::max({largest, sizes[0], sizes[1], sizes[2], sizes[3]});
+    largest_squares = std::max({largest_squares, sums[0] + sums[1], sums[2] + sums[3]});
+  }
+  if (bits == 8) {
+    const float limit = length_before_rounding(kByteWeightsLength, kBlockInputs / 2);
+    return std::max(largest / INT8_MAX, std::sqrt(largest_squares) / limit);
+  }
+  const float limit = length_before_rounding(kHalfWeightsLength, int(weights.size()));
+  return std::max(float(std::sqrt(squares)) / limit, largest / INT16_MAX);
+}
+
+void pack_bounded(const float* rows, RowRun run, const PackedMatrix& matrix) {
+  std::vector<float> weights(matrix.num_blocks() * kBlockInputs);
+  pack_encoded(run, matrix, [&](size_t row, uint32_t* words) {
+    std::copy_n(rows + row * matrix.num_inputs, matrix.num_inputs, weights.begin());
+    // The floor covers weights whose squares are too small for a float.
+    const float scale = std::max(bounded_scale(weights, matrix.format.bits), 1e-20f);
+    words[0] = std::bit_cast<uint32_t>(scale);
+    // Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
+    const auto code = [factor = 1 / scale](float weight) {
+      return std::bit_cast<uint32_t>(weight * factor + 12582912.0f);
+    };
+    char* bytes = reinterpret_cast<char*>(words + matrix.format.header_lines());
+    if (matrix.format.bits == 8) {
+      std::ranges::transform(weights, bytes,
+                             [&](float weight) { return char(code(weight) + kByteWeightBias); });
+      return;
+    }
+    for (const float weight : weights) {
+      const uint16_t half = uint16_t(code(weight));
+      bytes = static_cast<char*>(std::memcpy(bytes, &half, sizeof half)) + sizeof half;
+    }
+  });
+}
+
 }  // namespace
 
 void pack_rows(const Kernels& kernels, const uint16_t* rows, RowRun run,
@@ -203,7 +255,9 @@ void pack_rows(const Kernels& kernels, const uint16_t* rows, RowRun run,
   const WeightFormat& format = matrix.format;
   const size_t width = matrix.num_inputs;
   const size_t padded_width = matrix.num_blocks() * kBlockInputs;
-  if (format.is_float16) return scatter_float16(rows, [](int) { return 1.0f; }, run, matrix);
+  if (format.is_float16)
+    return scatter_float16(
+        rows, [](int) { return 1.0f; }, run, matrix);
   if (!format.is_integer()) return scatter(rows, width * sizeof(uint16_t), run, matrix);
   if (!format.is_grouped()) {
     return pack_encoded(run, matrix, [&](int row, uint32_t* words) {
@@ -226,13 +280,15 @@ void pack_rows(const Kernels& kernels, const uint16_t* rows, RowRun run,
 
 void pack_floats(const Kernels& kernels, const float* rows, RowRun run,
                  const PackedMatrix& matrix) {
+  if (matrix.format.is_bounded) return pack_bounded(rows, run, matrix);
   const size_t width = matrix.num_inputs;
   std::vector<uint16_t> rounded(run.num_rows * width);
   std::vector<float> scales(run.num_rows);
   for (int row = 0; row < run.num_rows; ++row) {
     scales[row] = kernels.round_to_float16(rows + row * width, width, &rounded[row * width]);
   }
-  scatter_float16(rounded.data(), [&](int row) { return scales[row]; }, run, matrix);
+  scatter_float16(
+      rounded.data(), [&](int row) { return scales[row]; }, run, matrix);
 }
 
 void pack_groups(const uint8_t* codes, const float* scales, const float* offsets, RowRun run,

@@ -28,7 +28,7 @@ struct RowRun {
 // matrix has no offsets.
 void pack_rows(const Kernels&, const uint16_t* rows, RowRun, const PackedMatrix&);
 
-// From float32, into float16.
+// From float32, into float16 or a bounded format.
 void pack_floats(const Kernels&, const float* rows, RowRun, const PackedMatrix&);
 
 // From rows that are already in the matrix's format: a byte for each code, and a float for each

@@ -33,6 +33,12 @@ class WeightFormat:
     ) -> None: ...
     @staticmethod
     def float16() -> WeightFormat: ...
+    @staticmethod
+    def bounded(bits: int, /) -> WeightFormat: ...
+    @property
+    def is_integer(self) -> bool: ...
+    @property
+    def is_bounded(self) -> bool: ...
     @property
     def is_float16(self) -> bool: ...
     @property
@@ -282,6 +288,9 @@ class Progress(enum.Enum):
     FINISHED = 1
     INTERRUPTED = 2
 
+def bounded_head_bytes(head_size: int, /) -> tuple[int, int]:
+    """Of one query, and of a tile of keys and values."""
+
 class EncoderStep:
     @staticmethod
     def read_input(input: int, result: Tensor, /) -> EncoderStep: ...
@@ -329,6 +338,7 @@ class EncoderStep:
     @staticmethod
     def split_qkv(
         layer: AttentionLayer,
+        is_bounded: bool,
         rope_sections: int,
         qkv: Tensor,
         angles: Tensor,
@@ -339,6 +349,7 @@ class EncoderStep:
     @staticmethod
     def attend(
         layer: AttentionLayer,
+        is_bounded: bool,
         lookahead: int,
         bias_address: int,
         bias_reach: int,

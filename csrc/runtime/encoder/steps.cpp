@@ -3,7 +3,9 @@
 #include <bit>
 #include <cmath>
 
+#include "kernels/bounded.h"
 #include "runtime/linear.h"
+#include "runtime/step.h"
 
 namespace ebbtide::encoder {
 namespace {
@@ -80,8 +82,15 @@ AttentionLayer placed(AttentionLayer layer, Rows kv) {
   return layer;
 }
 
+// A sequence's tiles are neighbours, so this format lays all of them out as one.
+BoundedKv bounded_kv(const AttentionLayer& layer, const int32_t* blocks, int length) {
+  char* data = layer.cache.data + blocks[0] * layer.cache.block_bytes;
+  return {data, round_up(length, kTileTokens), layer.cache.head_size};
+}
+
 std::vector<AttentionTask> plan_attention(const Wave& wave, const AttentionLayer& layer,
-                                          int lookahead, Rows queries, Rows result) {
+                                          int lookahead, int task_queries, Rows queries,
+                                          Rows result) {
   const Sequences& sequences = wave.sequences;
   const int group = layer.heads_per_kv();
   std::vector<AttentionTask> tasks;
@@ -96,9 +105,9 @@ std::vector<AttentionTask> plan_attention(const Wave& wave, const AttentionLayer
     task.last_position = sequences.length(sequence) - 1;
     const int count = std::min(task.last_position + 1 - task.first_position, wave.num_rows - row);
     for (task.kv_head = 0; task.kv_head < layer.cache.num_kv_heads; ++task.kv_head) {
-      for (int first = 0; first < count * group; first += kMaxAttentionRows) {
+      for (int first = 0; first < count * group; first += task_queries) {
         task.first_query = first;
-        task.num_queries = std::min(kMaxAttentionRows, count * group - first);
+        task.num_queries = std::min(task_queries, count * group - first);
         const int last = task.first_position + (first + task.num_queries - 1) / group;
         task.first_span =
             layer.cache.first_visible(task.first_position + first / group) / kSpanTokens;
@@ -131,6 +140,7 @@ Step write_output(int output, Tensor x) {
 }
 
 Step embed(PackedMatrix table, int ids, float scale, Tensor result) {
+  require(!table.format.is_bounded, "a table needs the role of one");
   const auto look_up = [=](const Row& row) {
     float* values = row.of(result);
     row.kernels().look_up(table, *row.in_array<int32_t>(ids), values);
@@ -141,6 +151,7 @@ Step embed(PackedMatrix table, int ids, float scale, Tensor result) {
 }
 
 Step add_table_rows(PackedMatrix table, int ids, int factors, Tensor spare, Tensor sums) {
+  require(!table.format.is_bounded, "a table needs the role of one");
   return for_each_row("embed", [=](const Row& row) {
     for (int at = 0; at < row.width_of(ids); ++at) {
       const float factor = factors == kNoArray ? 1 : row.in_array<float>(factors)[at];
@@ -203,8 +214,10 @@ Step rope_angles(std::vector<float> frequencies, std::vector<int> axes, int sect
   });
 }
 
-Step split_qkv(AttentionLayer layer, Tensor qkv, Tensor angles, Tensor queries, Tensor kv) {
+Step split_qkv(AttentionLayer unplaced, bool is_bounded, Tensor qkv, Tensor angles, Tensor queries,
+               Tensor kv) {
   return for_each_row("rope and kv", [=](const Row& row) {
+    const AttentionLayer layer = placed(unplaced, row.wave.whole(kv));
     const Sequences& sequences = row.wave.sequences;
     const int sequence = sequences.of_row(row.in_batch());
     const int position = row.in_batch() - sequences.starts[sequence];
@@ -217,16 +230,23 @@ Step split_qkv(AttentionLayer layer, Tensor qkv, Tensor angles, Tensor queries, 
         .query_scale = 1,
         .end_head = layer.cache.num_kv_heads,
     };
-    row.kernels().write_cache(placed(layer, row.wave.whole(kv)), task);
+    if (is_bounded) {
+      const BoundedKv own = bounded_kv(layer, task.blocks, sequences.length(sequence));
+      char* rounded = reinterpret_cast<char*>(row.of(queries));
+      return row.kernels().bounded->write_heads(layer, own, task, rounded);
+    }
+    row.kernels().write_cache(layer, task);
     std::copy_n(row.of(qkv), layer.num_heads * layer.cache.head_size, row.of(queries));
   });
 }
 
-Step attend(AttentionLayer unplaced, int lookahead, Tensor queries, Tensor kv, Tensor result) {
+Step attend(AttentionLayer unplaced, bool is_bounded, int lookahead, Tensor queries, Tensor kv,
+            Tensor result) {
   const auto run = [=](const Wave& wave, int piece) {
     const AttentionLayer layer = placed(unplaced, wave.whole(kv));
+    const int task_queries = is_bounded ? kMaxBoundedQueries : kMaxAttentionRows;
     const std::vector<AttentionTask> tasks =
-        plan_attention(wave, layer, lookahead, wave.rows(queries), wave.rows(result));
+        plan_attention(wave, layer, lookahead, task_queries, wave.rows(queries), wave.rows(result));
     int64_t num_scores = 0;
     for (const AttentionTask& task : tasks) {
       num_scores += int64_t(task.end_span - task.first_span) * kSpanTokens * task.num_queries;
@@ -238,6 +258,10 @@ Step attend(AttentionLayer unplaced, int lookahead, Tensor queries, Tensor kv, T
     const int end = share_start(num_tasks, piece + 1, num_pieces);
     wave.workers.run(end - first, [&](int index, int) {
       const AttentionTask* task = &tasks[first + index];
+      if (is_bounded) {
+        const BoundedKv own = bounded_kv(layer, task->blocks, task->last_position + 1);
+        return wave.workers.kernels.bounded->attend(layer, own, *task);
+      }
       wave.workers.kernels.attend(layer, *task, first + index + 1 < end ? task + 1 : nullptr);
     });
     return num_pieces;

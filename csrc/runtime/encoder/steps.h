@@ -26,10 +26,13 @@ Step linear(std::vector<std::pair<int, PackedMatrix>>, Epilogue, Nonlinearity, f
 // For each section, its cosines and then its sines. `axes` are columns of `positions`.
 Step rope_angles(std::vector<float> frequencies, std::vector<int> axes, int sections, float scale,
                  int positions, Tensor result);
-// The layer's blocks are single tiles. `kv` has a block for each row of its own.
-Step split_qkv(AttentionLayer, Tensor qkv, Tensor angles, Tensor queries, Tensor kv);
+// The layer's blocks are single tiles. `kv` has a row for each. See kernels/bounded.h for the
+// other layout of `kv` and `queries`.
+Step split_qkv(AttentionLayer, bool is_bounded, Tensor qkv, Tensor angles, Tensor queries,
+               Tensor kv);
 // Gives activations.
-Step attend(AttentionLayer, int lookahead, Tensor queries, Tensor kv, Tensor result);
+Step attend(AttentionLayer, bool is_bounded, int lookahead, Tensor queries, Tensor kv,
+            Tensor result);
 
 // `width` is that of `x`. Pooling takes rows that are each made of `rows_per_result`.
 Step merge_rows(int width, int count, bool averages, Tensor x, Tensor result);

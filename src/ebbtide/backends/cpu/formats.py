@@ -13,6 +13,8 @@ FLOATS = {"bfloat16": WeightFormat(bits=16), "float16": WeightFormat.float16()}
 INT8 = WeightFormat(bits=8, rotated=True)
 _FOUR_BITS = WeightFormat(bits=4, group_size=32, rotated=True)
 _FIVE_BITS = WeightFormat(bits=5, group_size=32, rotated=True)
+# By instruction set: the widths in which an encoder multiplies quicker in a bounded format.
+BOUNDED_BITS = {"avx2": (16, 8), "avx2_vnni": (16,), "avx512_vnni": (16,)}
 
 
 def stored_format(source: TensorSource) -> GroupFormat | None:
@@ -48,6 +50,15 @@ def format_of(
     if quantization == "int4":
         return _FIVE_BITS if weight.role in SENSITIVE_ROLES else _FOUR_BITS
     return INT8 if quantization == "int8" or any(map(is_quantized, parts)) else FLOATS[dtype]
+
+
+def bounded_format(
+    weight: Linear, usual: WeightFormat, bounded_bits: Sequence[int]
+) -> WeightFormat:
+    """What takes the place of the usual format in an encoder. Tables keep theirs."""
+    if usual.bits not in bounded_bits or weight.role in ("vocabulary", "positions"):
+        return usual
+    return WeightFormat.bounded(usual.bits)
 
 
 def keeps_codes(weight_format: WeightFormat) -> bool:

@@ -21,6 +21,7 @@ from ebbtide._kernels import (
 )
 from ebbtide.backends.cpu.arena import Arena
 from ebbtide.backends.cpu.formats import (
+    bounded_format,
     format_of,
     is_quantized,
     keeps_codes,
@@ -36,7 +37,7 @@ from ebbtide.types.dtype import Dtype
 from ebbtide.types.quantized import InputOrder, TensorSource, is_grouped
 from ebbtide.types.sizes import round_up
 from ebbtide.weights.stored import as_floats
-from ebbtide.weights.views import read_exact, reading_bytes, scheme_of
+from ebbtide.weights.views import read_exact, read_floats, reading_bytes, scheme_of
 
 # Read at a time: little enough to be packed while it is still in the CPU's cache.
 _READ_BYTES = 256 << 10
@@ -93,6 +94,7 @@ class PackedWeights:
         origin: Origin | None = None,
         node_pages: NodePages | None = None,
         dtype: Dtype = "bfloat16",
+        bounded_bits: Sequence[int] = (),
     ) -> None:
         self._kernels = kernels
         self._max_threads = num_threads
@@ -100,6 +102,7 @@ class PackedWeights:
         self._origin = origin
         self._node_pages = node_pages
         self._dtype = dtype
+        self._bounded_bits = bounded_bits
         self._arena = Arena()
         self._matrices: dict[Linear, list[_Matrix]] = {}
         self.vectors = Vectors(self._arena, dtype)
@@ -114,7 +117,8 @@ class PackedWeights:
         largest_read = max(each.rows_per_read * each.num_inputs for each in self._all_matrices())
         held = max(reading_bytes(part) for each in self._all_matrices() for part in each.parts)
         num_bytes = self._num_threads * (largest_read * _SOURCE_BYTES_PER_WEIGHT + held)
-        return 2 * num_bytes if self._dtype == "float16" else num_bytes  # rows are held unrounded
+        holds_unrounded_rows = self._dtype == "float16" or bool(self._bounded_bits)
+        return 2 * num_bytes if holds_unrounded_rows else num_bytes
 
     @property
     def quantized_row_bytes(self) -> int:
@@ -179,7 +183,7 @@ class PackedWeights:
         return [matrix for matrices in self._matrices.values() for matrix in matrices]
 
     def _integer_matrices(self) -> list[_Matrix]:
-        return [matrix for matrix in self._all_matrices() if matrix.format.bits < 16]
+        return [matrix for matrix in self._all_matrices() if matrix.format.is_integer]
 
     def _place(self, weight: Linear, indices: slice, first_output: int) -> _Matrix:
         parts = weight.parts[indices]
@@ -195,6 +199,7 @@ class PackedWeights:
         num_outputs = round_up(num_outputs, PANEL_WIDTH)
         num_inputs = parts[0].shape[1]
         weight_format = format_of(weight, parts, self._quantization, self._dtype)
+        weight_format = bounded_format(weight, weight_format, self._bounded_bits)
         stored = stored_format(parts[0]) if keeps_codes(weight_format) else None
         order = stored.order if stored else None
         return _Matrix(
@@ -223,7 +228,8 @@ class PackedWeights:
 
     def _load_matrices(self, threads: Executor) -> None:
         cache = None
-        if self._origin is not None and self._integer_matrices():
+        is_rounded = any(matrix.format.bits < 16 for matrix in self._all_matrices())
+        if self._origin is not None and is_rounded:
             cache = PackedCache(self._origin, self._layout(), self._arena.memory)
             if cache.is_kept:
                 self._place_pages()
@@ -251,6 +257,7 @@ class PackedWeights:
                 [part.shape for part in each.parts],
                 each.format.bits,
                 each.format.rotated,
+                *["bounded"] * each.format.is_bounded,
                 *filter(None, map(scheme_of, each.parts)),  # the config may change, and no tensor
             )
             for each in self._all_matrices()
@@ -281,6 +288,9 @@ class PackedWeights:
         step = matrix.rows_per_read
         for first in range(start, stop, step):
             end = min(first + step, stop)
+            if matrix.format.is_bounded:
+                packed.pack_floats(self._kernels, read_floats(source, first, end), first, placement)
+                continue
             if matrix.format.is_float16:
                 self._pack_float16(packed, read_exact(source, first, end), first, placement)
                 continue

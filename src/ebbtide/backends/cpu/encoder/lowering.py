@@ -17,9 +17,11 @@ from ebbtide._kernels import (
     NormResult,
     PoolKind,
     Tensor,
+    bounded_head_bytes,
     kv_layer_bytes,
 )
 from ebbtide.backends.cpu.encoder.plan import NO_BUFFER, EncoderBuffer, Plan
+from ebbtide.backends.cpu.formats import BOUNDED_BITS
 from ebbtide.backends.cpu.native_layers import check_head_size, epilogue_of
 from ebbtide.ops.elementwise import Clamp, JoinColumns, Multiply, Standardize
 from ebbtide.ops.encoder import (
@@ -150,30 +152,45 @@ def _attention(op: EncoderAttention, plan: Plan) -> None:
     _require_batch_rows(op, plan)
     check_head_size(op.head_size)
     angles = _angles(op, plan)
-    queries = plan.new_buffer(op, op.width)
-    tile_bytes = kv_layer_bytes(op.num_kv_heads, op.head_size, 0, STRIP_WIDTH, _KV_BYTES)
-    kv = plan.new_buffer(op, tile_bytes // 4)
+    is_bounded = _can_be_bounded(op) and plan.kernels.name in BOUNDED_BITS
+    query_bytes, tile_bytes = _head_bytes(op.head_size, is_bounded)
+    queries = plan.new_buffer(op, op.num_heads * query_bytes // 4)
+    kv = plan.new_buffer(op, op.num_kv_heads * tile_bytes // 4)
     kv.rows_per_result = "tile"
     bias: Parameter | None = None
     if op.relative_bias is not None:
-        bias = plan.once(op.relative_bias.table, partial(_by_distance, op.relative_bias, plan))
+        make_bias = partial(_by_distance, op.relative_bias, is_bounded, plan)
+        bias = plan.once((op.relative_bias.table, is_bounded), make_bias)
 
     def split(*tensors: Tensor) -> EncoderStep:
-        return EncoderStep.split_qkv(_attention_layer(op, plan), op.rope_sections, *tensors)
+        layer = _attention_layer(op, plan)
+        return EncoderStep.split_qkv(layer, is_bounded, op.rope_sections, *tensors)
 
     def attend(*tensors: Tensor) -> EncoderStep:
+        layer = _attention_layer(op, plan)
         lookahead = 0 if op.causal else _ANY_DISTANCE if op.reach is None else op.reach
         address, reach = plan.weights.vectors.address(bias), bias.shape[0] // 2 if bias else 0
-        return EncoderStep.attend(_attention_layer(op, plan), lookahead, address, reach, *tensors)
+        return EncoderStep.attend(layer, is_bounded, lookahead, address, reach, *tensors)
 
     plan.add(op, split, _floats(op.qkv, plan), angles, queries, kv)
     plan.add(op, attend, queries, kv, plan.result_of(op), read_across=[kv])
 
 
-def _by_distance(bias: RelativeBias, plan: Plan) -> Parameter:
+def _can_be_bounded(op: EncoderAttention) -> bool:
+    return not op.softcap and not (op.relative_bias and op.num_heads > op.num_kv_heads)
+
+
+def _head_bytes(head_size: int, is_bounded: bool) -> tuple[int, int]:
+    """Of one query, and of a tile of keys and values."""
+    if is_bounded:
+        return bounded_head_bytes(head_size)
+    return 4 * head_size, kv_layer_bytes(1, head_size, 0, STRIP_WIDTH, _KV_BYTES)
+
+
+def _by_distance(bias: RelativeBias, backwards: bool, plan: Plan) -> Parameter:
     """The bias as the kernel takes it."""
     (table,) = bias.table.parts
-    rows = row_runs(table, bias.buckets.tolist(), 1)
+    rows = row_runs(table, bias.buckets[:: -1 if backwards else 1].tolist(), 1)
     by_distance = Parameter((rows,), convert=lambda values: values * np.float32(math.log2(math.e)))
     plan.weights.add(by_distance)
     return by_distance

@@ -12,6 +12,7 @@ from ebbtide._kernels import EncoderProgram, Progress, ThreadPool
 from ebbtide.backends.cpu.arena import HUGE_PAGE_BYTES, Arena
 from ebbtide.backends.cpu.encoder.lowering import plan_steps
 from ebbtide.backends.cpu.encoder.plan import Plan
+from ebbtide.backends.cpu.formats import BOUNDED_BITS
 from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.node_pages import NodePages
 from ebbtide.backends.cpu.packed_cache import Origin
@@ -53,8 +54,9 @@ class CpuEncoderRunner:
         self._encoder = encoder
         self._pool = pool
         self._shape = shape
+        bits = BOUNDED_BITS.get(self._kernels.name, ())
         self._weights = PackedWeights(
-            self._kernels, pool.num_threads, quantization, origin, node_pages, encoder.dtype
+            self._kernels, pool.num_threads, quantization, origin, node_pages, encoder.dtype, bits
         )
         self._inputs = Inputs(encoder, shape)
         self._plan = Plan(encoder, self._kernels, self._weights, self._inputs.names)
