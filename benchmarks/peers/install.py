@@ -1,4 +1,4 @@
-"""Installs llama.cpp and OpenVINO GenAI, and converts a model for each, in a cache folder.
+"""Installs llama.cpp, OpenVINO and ONNX Runtime, and converts a model for each, in a cache folder.
 
 Each step is skipped when its result is already there.
 """
@@ -18,6 +18,12 @@ OPENVINO = "2026.4.1"
 ENVIRONMENTS = {
     "llamacpp": [[LLAMA_CPP, "--no-binary", "llama-cpp-python"]],  # compiled for this CPU
     "openvino": [[f"openvino-genai=={OPENVINO}.0"]],
+    "embedding": [
+        [
+            *("onnxruntime==1.31.1", "onnx==1.23.2", "sympy", "tokenizers==0.23.3"),
+            *(f"openvino=={OPENVINO}", "nncf==3.4.0"),
+        ]
+    ],
     "convert": [
         ["torch==2.13.0", "transformers==5.5.4", "sentencepiece", "pyyaml", "requests"],
         [f"openvino=={OPENVINO}", f"openvino-tokenizers=={OPENVINO}.0", "nncf==3.4.0"],
@@ -54,7 +60,7 @@ class Peers:
 
     def gguf(self, checkpoint: Path, name: str, number_format: str) -> Path:
         """Takes f16, bf16, or a type of llama.cpp's quantiser, such as Q4_K_M."""
-        target = self._models(name) / f"{number_format}.gguf"
+        target = self.models(name) / f"{number_format}.gguf"
         if not target.exists():
             partial = target.with_suffix(".partial")
             if number_format in ("f16", "bf16"):
@@ -73,7 +79,7 @@ class Peers:
         return _run([self.python("llamacpp"), script, *words], self.environment(), given)
 
     def openvino_model(self, checkpoint: Path, name: str, number_format: str = "fp16") -> Path:
-        target = self._models(name) / f"openvino-{number_format}"
+        target = self.models(name) / f"openvino-{number_format}"
         if not target.exists():
             partial = target.with_suffix(".partial")
             command = [self.python("convert"), "-m", "optimum.commands.optimum_cli"]
@@ -85,7 +91,7 @@ class Peers:
             partial.rename(target)
         return target
 
-    def _models(self, name: str) -> Path:
+    def models(self, name: str) -> Path:
         folder = self.folder / "models" / name.strip("/").replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)
         return folder

@@ -17,7 +17,7 @@ class DriverError(Exception):
 
 class DriverProcess:
     def __init__(
-        self, python: Path, script: str, environment: dict[str, str], setup: Setup
+        self, python: Path, script: str, environment: dict[str, str], setup: Setup | dict
     ) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -29,14 +29,14 @@ class DriverProcess:
             text=True,
         )
         try:
-            self.description: str = self._ask(asdict(setup))
+            self.description = self.ask(asdict(setup) if isinstance(setup, Setup) else setup)
         except BaseException:
             self.close()
             raise
 
     def run(self, job: Job) -> Report:
         """Raises unless every turn got exactly the tokens that it asked for."""
-        report = Report(**self._ask(asdict(job)))
+        report = Report(**self.ask(asdict(job)))
         wanted = [[job.output_len] * len(turns) for turns in job.conversations]
         made = [list(map(len, answers)) for answers in report.answers]
         if made != wanted:
@@ -53,7 +53,7 @@ class DriverProcess:
             self._process.communicate()
         self._log.close()
 
-    def _ask(self, message: dict):
+    def ask(self, message: dict):
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(message), file=self._process.stdin, flush=True)
         if line := self._process.stdout.readline():
