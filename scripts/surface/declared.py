@@ -22,12 +22,20 @@ from ebbtide.config.parsing.vllm_flags import VLLM_FLAGS
 SOURCE = Path(ebbtide.__file__).parent
 PUBLIC_MODULES = (
     "ebbtide",
+    "ebbtide.engine.arg_utils",
+    "ebbtide.engine.async_llm_engine",
+    "ebbtide.engine.llm_engine",
     "ebbtide.entrypoints.llm",
     "ebbtide.inputs",
     "ebbtide.logprobs",
     "ebbtide.lora.request",
     "ebbtide.outputs",
     "ebbtide.sampling_params",
+    "ebbtide.utils",
+    "ebbtide.utils.argparse_utils",
+    "ebbtide.utils.print_utils",
+    "ebbtide.v1.engine.async_llm",
+    "ebbtide.v1.engine.llm_engine",
 )
 # Read as text: importing it needs Ray, and takes seconds.
 PUBLIC_SOURCES = ("cluster/data.py",)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ebbtide.version import __version__
 
 if TYPE_CHECKING:
+    from ebbtide.engine.arg_utils import AsyncEngineArgs, EngineArgs
+    from ebbtide.engine.async_llm_engine import AsyncLLMEngine
+    from ebbtide.engine.llm_engine import LLMEngine
     from ebbtide.inputs import PromptType, TextPrompt, TokensPrompt
-    from ebbtide.llm.async_engine import AsyncEngineArgs, AsyncLLMEngine
     from ebbtide.llm.offline import LLM
     from ebbtide.logprobs import Logprob
     from ebbtide.outputs import (
@@ -51,8 +53,10 @@ __all__ = [
     "EbbtideError",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineDeadError",
     "InvalidRequestError",
+    "LLMEngine",
     "Logprob",
     "ModelLoadError",
     "OverloadedError",
@@ -73,7 +77,9 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "llm.offline": ("LLM",),
-    "llm.async_engine": ("AsyncEngineArgs", "AsyncLLMEngine"),
+    "engine.arg_utils": ("AsyncEngineArgs", "EngineArgs"),
+    "engine.async_llm_engine": ("AsyncLLMEngine",),
+    "engine.llm_engine": ("LLMEngine",),
     "types.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "outputs": ("BeamSearchSequence", *(name for name in __all__ if name.endswith("Output"))),
     "pooling_params": ("PoolingParams",),

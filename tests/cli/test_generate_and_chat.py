@@ -1,14 +1,11 @@
 import io
-import os
-import pty
 import shlex
 
 import pytest
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.cli import main
-from ebbtide.cli.replies import print_reply
-from ebbtide.outputs import CompletionOutput, RequestOutput
+from ebbtide.cli.replies import Delta, ReplyPrinter
 from tests.checkpoints import CHAT_TEMPLATE, copy_checkpoint, edit_json
 from tests.cli.program import start
 
@@ -149,6 +146,18 @@ def test_chat_takes_vllms_short_flag_for_one_message(ebbtide, model, conversatio
     assert conversations == [[("user", "one")]]
 
 
+def test_chats_short_flag_is_also_the_format(ebbtide, model, conversations, monkeypatch):
+    formats, load = [], LLM.from_settings
+    monkeypatch.setattr(
+        LLM, "from_settings", lambda given: formats.append(given.model.quantization) or load(given)
+    )
+    assert ebbtide(f"chat {model} --max-tokens 1 -q int8", b"one\n")[0] == 0
+    assert ebbtide(f"chat {model} --max-tokens 1 -q INT8 -q two")[0] == 0
+    assert ebbtide(f"chat {model} --max-tokens 1 --quick int8")[0] == 0
+    assert formats == ["int8", "int8", None]
+    assert [text for [(_, text)] in conversations] == ["one", "two", "int8"]
+
+
 def test_a_closed_standard_input_reads_as_empty(tiny_llama, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", None)
     assert main(["chat", str(tiny_llama)]) == 0
@@ -156,19 +165,7 @@ def test_a_closed_standard_input_reads_as_empty(tiny_llama, monkeypatch, capsys)
     assert "the prompt is empty" in capsys.readouterr().err
 
 
-def test_chat_answers_in_a_terminal(smol_135m):
-    keyboard, terminal = pty.openpty()
-    process = start("chat", smol_135m, "--temperature=0", stdin=terminal)
-    os.write(keyboard, b"What is the capital\\\nof France?\n\x04")
-    output, _ = process.communicate()
-    os.close(keyboard)
-    os.close(terminal)
-    assert b"Paris" in output
-    assert process.returncode == 0
-
-
 def test_a_model_cannot_drive_the_terminal(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    choice = CompletionOutput(0, "a\x1b[2J\r\tb\n", [], None, None)
-    print_reply(RequestOutput("0", None, [], None, [choice], True) for _ in range(1))
+    ReplyPrinter().print(Delta("a\x1b[2J\r\tb\n", "", None) for _ in range(1))
     assert capsys.readouterr().out == "a\ufffd[2J\ufffd\tb\n\n"

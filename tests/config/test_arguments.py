@@ -106,7 +106,7 @@ def test_a_list_flag_with_an_equal_sign_takes_one_value():
     [
         ("m --max-modle-len 1", "unknown flag --max-modle-len; did you mean --max-model-len?"),
         ("m --ssl-c a", "flag --ssl-c is ambiguous: it may be --ssl-ca-certs, --ssl-cert"),
-        ("m -t 1", "unknown flag -t"),
+        ("m -x 1", "unknown flag -x"),
         ("m --zzzzzz", "unknown flag --zzzzzz; see `ebbtide serve --help`"),
         ("m --port 70000", "--port must be at most 65,535, not '70000'"),
         ("m --max-num-seqs 0", "--max-num-seqs must be at least 1, not '0'"),

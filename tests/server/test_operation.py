@@ -175,7 +175,7 @@ def test_statistics_are_logged_only_while_busy(monkeypatch, caplog):
             raise TimeoutError
         drafts = DraftCounts(4, 10, [4, 2]) if count > 40 else DraftCounts.empty()
         steps = Histogram.empty(STEP_BOUNDS)
-        prompts = [PromptProgress(1000, 4000)] * 6 if count == 40 else []
+        prompts = [PromptProgress(0, 1000, 4000)] * 6 if count == 40 else []
         state.engine = EngineStats(0, 0, 0.0, 0, count, 8, 2, 0, 0, steps, drafts, prompts=prompts)
 
     monkeypatch.setattr(stats_log, "asyncio", SimpleNamespace(sleep=ten_seconds_pass))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ebbtide.config.parsing.checking import flag_of, notice
-from ebbtide.config.parsing.values import parse_int, parse_json_object
+from ebbtide.config.parsing.values import parse_int, parse_json_object, parse_seconds
 from ebbtide.types.errors import SettingsError
 
 MAX_COUNT = 10_000_000
@@ -35,6 +35,21 @@ class Between:
         if self.is_whole:
             raise refusal(f"a whole number from {self.lowest} to {self.highest:,}", text)
         raise refusal(f"a number from {self.lowest:g} to {self.highest:g}", text)
+
+
+@dataclass(frozen=True)
+class Duration:
+    """Reads seconds or a time with a unit, and refuses one outside its range."""
+
+    lowest: float
+    highest: float
+
+    def __call__(self, text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if self.lowest <= (seconds := parse_seconds(text)) <= self.highest:
+                return seconds
+        limits = f"from {self.lowest:g} to {self.highest:g} seconds"
+        raise refusal(f"a time such as 90s, 20m or 2h, {limits}", text)
 
 
 def whole(lowest: int, highest: int = MAX_COUNT) -> Between:
@@ -96,6 +111,8 @@ def section(parser: argparse.ArgumentParser, title: str | None = None) -> Callab
             kind = {"choices": kind}
         elif isinstance(kind, Between):
             kind = {"type": kind, "metavar": "N" if kind.is_whole else "X"}
+        elif isinstance(kind, Duration):
+            kind = {"type": kind, "metavar": "TIME"}
         elif callable(kind):
             kind = {"type": kind, "metavar": _METAVARS.get(kind)}
         if type(form.get("default")) in (int, float, str):

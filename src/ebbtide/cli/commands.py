@@ -71,8 +71,17 @@ PROGRAM = Menu(
     "An LLM inference and serving engine to use in place of vLLM.",
     {
         "serve": Command("Serve one or more models over OpenAI's protocol.", "ebbtide.cli.serve"),
-        "chat": Command("Talk with a model in the terminal.", "ebbtide.cli.chat", "WARNING"),
+        "chat": Command(
+            "Talk with a model, or a server, in the terminal.",
+            "ebbtide.cli.chat.command",
+            "WARNING",
+        ),
         "generate": Command("Continue a prompt.", "ebbtide.cli.generate", "WARNING"),
+        "models": Command(
+            "List the models on disk, and whether each runs and fits here.",
+            "ebbtide.cli.models",
+            "WARNING",
+        ),
         "run-batch": Command(
             "Answer a file of requests in OpenAI's batch format.", "ebbtide.cli.run_batch"
         ),

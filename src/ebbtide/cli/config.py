@@ -1,14 +1,20 @@
 """`ebbtide config`: shows the settings that `ebbtide serve` would run with, or what has changed."""
 
 import argparse
+import dataclasses
 import json
 from collections.abc import Sequence
 
 from ebbtide.cli.dry_run import dry_run_server
+from ebbtide.config.choices import with_values
 from ebbtide.config.display import writing
 from ebbtide.config.display.diff import Difference, differences
 from ebbtide.config.display.effective import Effective, effective_settings
-from ebbtide.config.parsing.arguments import add_serve_arguments, has_flag, read_serve_settings
+from ebbtide.config.parsing.arguments import (
+    add_serve_arguments,
+    given_flags,
+    read_server_of_any_models,
+)
 from ebbtide.io.logs import one_line
 from ebbtide.types.errors import SettingsError
 
@@ -43,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     from ebbtide.bench.report.saved_settings import read_saved_settings
 
     saved = read_saved_settings(args.diff)
-    if not (args.models or args.config or has_flag(args, "model")):
+    if not (args.models or args.config or "model" in given_flags(args)):
         args.models = saved.model_ids
     args.default_model = next(iter(saved.model_ids), None)
     today = _effective(args)
@@ -57,7 +63,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _effective(args: argparse.Namespace) -> Effective:
-    settings = read_serve_settings(args)
+    settings = read_server_of_any_models(args)
+    if not settings.models:  # each that comes on demand will derive values of its own
+        unnamed = with_values(settings.process, {"model": ""})
+        return effective_settings(dataclasses.replace(settings, models=(unnamed,)), [{}])
     resolution, replicas_here = dry_run_server(settings)
     limits = resolution.plan.limit_choices(settings.models[0].budget, replicas_here)
     return effective_settings(settings, [each | limits for each in resolution.choices])

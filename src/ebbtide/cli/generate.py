@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from ebbtide.cli import replies
-from ebbtide.config.parsing.arguments import add_engine_arguments, has_flag, read_engine_settings
+from ebbtide.config.parsing.arguments import add_engine_arguments, given_flags, read_engine_settings
 from ebbtide.types.errors import SettingsError
 
 DEFAULT_MAX_TOKENS = 256
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if has_flag(args, "model") and args.text is None:
+    if "model" in given_flags(args) and args.text is None:
         args.models, args.text = None, args.models  # the one positional argument is the prompt
     settings = read_engine_settings(args)
     settings.notice_no_profile()
@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
         params = llm.get_default_sampling_params(**fields)
         if params.max_tokens is None:
             params.max_tokens = max(DEFAULT_MAX_TOKENS, params.min_tokens)
-        reply = replies.print_reply(llm.stream(prompt, params))
+        reply = replies.ReplyPrinter()
+        reply.print(replies.deltas_of(llm.stream(prompt, params)))
     if reply.finish_reason == "length" and args.max_tokens is None:
         replies.remark("cut off at the length limit; see --max-tokens and --max-model-len")
     return 0

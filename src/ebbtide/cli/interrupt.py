@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from ebbtide.platform import socket_files
@@ -37,6 +37,18 @@ def run_until_ctrl_c(command: Callable[[], int], status: int) -> int:
             with contextlib.suppress(OSError, ValueError):
                 print(end="", flush=True)
             _end(status)
+
+
+@contextlib.contextmanager
+def ctrl_c_only_raises() -> Iterator[None]:
+    """For a command that catches KeyboardInterrupt and goes on. The watchdog hears of none."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    wakeup_fd = signal.set_wakeup_fd(-1)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(wakeup_fd, warn_on_full_buffer=False)
+        signal.signal(signal.SIGINT, handler)
 
 
 class _Guard:

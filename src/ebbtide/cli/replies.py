@@ -29,8 +29,9 @@ _NUMBERS = {
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class PrintedReply(NamedTuple):
-    text: str
+class Delta(NamedTuple):
+    content: str
+    reasoning: str
     finish_reason: str | None
 
 
@@ -75,29 +76,55 @@ def read_piped_lines() -> Iterator[str]:
         yield from read_user_lines(sys.stdin.buffer, MAX_INPUT_BYTES, "standard input")
 
 
-def print_reply(stream: Generator["RequestOutput", None, None]) -> PrintedReply:
-    """A chat's thinking goes to standard error, and is no part of the text."""
+def deltas_of(stream: Generator["RequestOutput", None, None]) -> Generator[Delta, None, None]:
     from ebbtide.outputs import ChatOutput
 
-    pieces = []
-    finish_reason = None
-    is_thinking = False
     with contextlib.closing(stream):
         for output in stream:
             [choice] = output.outputs
-            piece, finish_reason = choice.text, choice.finish_reason
             if isinstance(choice, ChatOutput):
-                piece = choice.content
-                if choice.reasoning:
-                    _show(("" if is_thinking else "[thinking: ") + choice.reasoning, sys.stderr)
-                    is_thinking = True
-            if is_thinking and (piece or finish_reason):
-                _show("]\n", sys.stderr)
-                is_thinking = False
-            pieces.append(piece)
-            _show(piece, sys.stdout)
-    print(flush=True)
-    return PrintedReply("".join(pieces), finish_reason)
+                yield Delta(choice.content or "", choice.reasoning or "", choice.finish_reason)
+            else:
+                yield Delta(choice.text, "", choice.finish_reason)
+
+
+class ReplyPrinter:
+    """A chat's thinking goes to standard error, and is no part of the text."""
+
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
+        self._pieces: list[str] = []
+        self._is_thinking = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def print(self, deltas: Generator[Delta, None, None]) -> None:
+        """Ends its line even if it is cut short."""
+        try:
+            with contextlib.closing(deltas):
+                for delta in deltas:
+                    self._add(delta)
+        finally:
+            self._end_thinking()
+            if self._pieces:
+                print(flush=True)
+
+    def _add(self, delta: Delta) -> None:
+        if delta.reasoning:
+            _show(("" if self._is_thinking else "[thinking: ") + delta.reasoning, sys.stderr)
+            self._is_thinking = True
+        if delta.content:
+            self._end_thinking()
+        self._pieces.append(delta.content)
+        self.finish_reason = delta.finish_reason
+        _show(delta.content, sys.stdout)
+
+    def _end_thinking(self) -> None:
+        if self._is_thinking:
+            _show("]\n", sys.stderr)
+            self._is_thinking = False
 
 
 def _show(text: str, file: TextIO) -> None:

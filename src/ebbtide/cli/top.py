@@ -1,10 +1,16 @@
 """`ebbtide top`: a live view of a server's memory, queues and throughput, from its /metrics."""
 
 import argparse
+import contextlib
 import http.client
+import os
+import select
 import sys
+import termios
 import time
+import tty
 import urllib.request
+from collections.abc import Iterator
 from functools import partial
 
 from rich.console import Console, Group, RenderableType
@@ -21,6 +27,7 @@ from ebbtide.types.sizes import MIB, format_bytes
 
 _MAX_METRICS_BYTES = 16 * MIB
 _TIMEOUT_SECONDS = 5
+_KEYS = Text("\nq quits", style="dim")
 _BAR_COLOURS = {
     "runtime": "white",
     "weights": "blue",
@@ -36,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", str, "the server's host", default="127.0.0.1")
     add("--port", options.whole(1, 65535), "the server's port", default=8000)
     add("--base-url", str, "the server's URL, in place of --host and --port", metavar="URL")
-    add("--interval", options.Between(0.05, 3600), "seconds between updates", default=1.0)
+    add("--interval", options.Duration(0.05, 3600), "time between updates", default=1.0)
     add("--once", options.SWITCH, "print one view and exit, as when output is piped")
 
 
@@ -47,22 +54,46 @@ def run(args: argparse.Namespace) -> int:
         time.sleep(args.interval)
         Console(width=None if sys.stdout.isatty() else 120).print(render(before, fetch(base_url)))
         return 0
-    with Live(render(before, before), screen=True, auto_refresh=False) as live:
-        while True:
-            time.sleep(args.interval)
+    first = Group(render(before, before), _KEYS)
+    with _unbuffered_keys(), Live(first, screen=True, auto_refresh=False) as live:
+        while not _is_quit_within(args.interval):
             try:
                 now = fetch(base_url)
             except EbbtideError as error:
                 live.update(Text(one_line(str(error)), style="red"), refresh=True)
                 continue
-            live.update(render(before, now), refresh=True)
+            live.update(Group(render(before, now), _KEYS), refresh=True)
             before = now
+    return 0
+
+
+def _keyboards() -> list[int]:
+    """Standard input, if it is a terminal."""
+    return [0] if os.isatty(0) else []
+
+
+@contextlib.contextmanager
+def _unbuffered_keys() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for keyboard in _keyboards():
+            undo.callback(termios.tcsetattr, keyboard, termios.TCSANOW, termios.tcgetattr(keyboard))
+            tty.setcbreak(keyboard)
+        yield
+
+
+def _is_quit_within(seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        for keyboard in select.select(_keyboards(), [], [], left)[0]:
+            if not (keys := os.read(keyboard, 64)) or b"q" in keys.lower():
+                return True
+    return False
 
 
 def fetch(base_url: str) -> Scrape:
     url = f"{base_url}/metrics"
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply:
+        with urllib.request.urlopen(f"{url}?quiet", timeout=_TIMEOUT_SECONDS) as reply:
             scrape = Scrape(reply.read(_MAX_METRICS_BYTES).decode())
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", error)

@@ -21,6 +21,9 @@ def _parse_autoscaling(given: Any) -> dict[str, Any]:
     return config
 
 
+NOT_WITH_REPLICAS = "--models-dir and --cached-models need one engine. Name the replicas' models."
+
+
 @dataclass(frozen=True)
 class ClusterSettings:
     data_parallel_size: int = setting(

@@ -121,11 +121,13 @@ class EngineSettings:
             sources=dict(checked.sources),
         )
 
-    def for_another_model(self, keywords: Mapping[str, Any]) -> Self:
-        """Settings for a model that joins this one's process, from an object of its own keys."""
+    def for_another_model(
+        self, keywords: Mapping[str, Any], inherited: Mapping[str, Given] | None = None
+    ) -> Self:
+        """For a model that joins this one's process. Its own keys go before the `inherited`."""
         given = checking.from_keywords(keywords)
         refuse_process_settings(given)
-        added = self.from_given(given)
+        added = self.from_given({**(inherited or {}), **given})
         shared = settings_of(*PROCESS_GROUPS, *SERVER_GROUPS)
         sources = {name: source for name, source in self.sources.items() if name in shared}
         return dataclasses.replace(

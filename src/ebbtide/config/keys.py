@@ -23,7 +23,7 @@ def with_keys(settings: ServeSettings) -> ServeSettings:
     server = dataclasses.replace(
         settings.server, api_key=keys["api_key"], admin_api_key=keys["admin_api_key"]
     )
-    has_own_flag = server.enable_sleep_mode or settings.models[0].profile.folder
+    has_own_flag = server.enable_sleep_mode or settings.process.profile.folder
     if server.admin_api_key and not (server.offers_lora_routes or has_own_flag):
         notice("--admin-api-key", "there is no administrative route without --enable-admin-routes")
     return dataclasses.replace(settings, server=server)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ebbtide.config.declare import setting
-from ebbtide.config.parsing.values import parse_bytes
+from ebbtide.config.parsing.values import parse_bytes, parse_seconds
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB
 
 # Far more than any machine has, and small enough for the ledger's 64-bit counters.
 MAX_BYTES = 1 << 50
+_LEAST_BARE_BYTES = 1 << 20  # whoever writes less has left out the unit
 
 
 def parse_memory_limit(given: Any) -> int | float:
@@ -24,6 +25,9 @@ def parse_memory_limit(given: Any) -> int | float:
         number = None
     if number is not None and 0 < number <= 1:
         return number
+    if number is not None and 1 < number < _LEAST_BARE_BYTES and not text.endswith("%"):
+        unit = "GiB" if number < 128 else "MiB"
+        raise ValueError(f"reads a number above 1 as bytes. Give it a unit: {text}{unit}")
     try:
         size = parse_bytes(given)
     except ValueError:
@@ -47,8 +51,9 @@ class CacheSettings:
     )
     prefix_cache_ttl: float = setting(
         600.0,
-        "Seconds after which an unused cached prefix gives its memory back; 0 is never.",
+        "Time after which an unused cached prefix gives its memory back; 0 is never.",
         minimum=0,
+        parse=parse_seconds,
         why="it outlasts the pauses of a conversation, and an idle server still shrinks",
     )
     prefix_cache_dir: str | None = setting(
@@ -87,8 +92,9 @@ class CacheSettings:
     )
     unload_after_idle: float = setting(
         0.0,
-        "Seconds without a request after which the model's weights are unloaded; 0 is never.",
+        "Time without a request after which the model's weights are unloaded; 0 is never.",
         minimum=0,
+        parse=parse_seconds,
     )
 
     @property

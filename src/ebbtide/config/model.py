@@ -47,6 +47,11 @@ def parse_quantization(value: Any) -> Quantization | QuantizationMethod | None:
     )
 
 
+def is_quantization_name(text: str) -> bool:
+    names = (*get_args(Quantization), *get_args(QuantizationMethod), *_METHOD_ALIASES)
+    return text.lower() in (*names, "gguf", "mxfp4", "none")
+
+
 def _parse_kv_cache_dtype(value: Any) -> str:
     word = str(value).strip().lower()
     if word in ("auto", "bfloat16", "float16", "int8"):

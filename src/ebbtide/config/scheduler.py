@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ebbtide.config.declare import setting
+from ebbtide.config.parsing.values import parse_seconds
 from ebbtide.types.errors import SettingsError
 
 DEFAULT_TOKEN_BUDGET = 2048
@@ -41,6 +42,7 @@ class SchedulerSettings:
         "unless `max_num_batched_tokens` is given. Elsewhere there is no bound.",
         minimum=0,
         maximum=3600,
+        parse=parse_seconds,
     )
     long_prefill_token_threshold: int = setting(
         0,

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ebbtide.config.declare import setting
 from ebbtide.config.parsing.checking import flag_of, notice
-from ebbtide.config.parsing.values import parse_bytes
+from ebbtide.config.parsing.values import parse_bytes, parse_seconds
 from ebbtide.types.errors import SettingsError
 
 KEY_VARIABLES = {
@@ -27,6 +27,11 @@ class ServerSettings:
     port: int = setting(8000, "Port to listen on; 0 picks a free one.", minimum=0, maximum=65535)
     uds: str | None = setting(None, "Listen on this Unix socket in place of a host and port.")
     root_path: str | None = setting(None, "Path prefix under which a proxy offers the server.")
+
+    models_dir: tuple[str, ...] = setting(
+        (), "Offer every model in these folders, or in Ollama's. Each loads at its first request."
+    )
+    cached_models: bool = setting(False, "Offer every model in the hub's cache in the same way.")
 
     api_key: tuple[str, ...] = setting(
         (),
@@ -91,16 +96,21 @@ class ServerSettings:
     )
     client_timeout: float = setting(
         60.0,
-        "Seconds that a client may stall while sending its request or reading the reply.",
+        "How long a client may stall while sending its request or reading the reply.",
+        parse=parse_seconds,
         minimum=0.1,
     )
     stall_timeout: float = setting(
         20.0,
-        "Seconds without progress in the engine after which /health fails, or a batch job stops.",
+        "Time without progress in the engine after which /health fails, or a batch job stops.",
+        parse=parse_seconds,
         minimum=1,
     )
     shutdown_timeout: float = setting(
-        120.0, "Seconds that open requests get to finish after SIGTERM or SIGHUP.", minimum=0
+        120.0,
+        "How long open requests get to finish after SIGTERM or SIGHUP.",
+        parse=parse_seconds,
+        minimum=0,
     )
 
     stream_interval: int = setting(
@@ -110,7 +120,10 @@ class ServerSettings:
         why="each token is sent as soon as it is made",
     )
     sse_keep_alive_interval: float = setting(
-        15.0, "Seconds of silence after which a stream gets a comment line; 0 is never.", minimum=0
+        15.0,
+        "How long a stream is silent before it gets a comment line; 0 is never.",
+        parse=parse_seconds,
+        minimum=0,
     )
     response_role: str = setting("assistant", "The role that chat replies carry.")
     return_tokens_as_token_ids: bool = setting(False, "Write tokens in logprobs as `token_id:N`.")
@@ -124,6 +137,10 @@ class ServerSettings:
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = setting(
         "info", "How much the HTTP layer logs."
     )
+
+    @property
+    def offers_models_on_demand(self) -> bool:
+        return bool(self.models_dir) or self.cached_models
 
     @property
     def offers_admin_routes(self) -> bool:

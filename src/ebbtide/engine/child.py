@@ -54,7 +54,7 @@ def main() -> int:
 
     transport = SocketTransport(socket.socket(fileno=launch.messages_fd))
     heartbeat.read_progress = lambda: transport.read_progress()
-    return transport.serve(launch.models, serving=launch.serving, interactive=launch.interactive)
+    return transport.serve(launch)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -36,7 +37,7 @@ from ebbtide.engine.hosting.reloading import Reloader
 from ebbtide.engine.hosting.sleep import Sleep, check_sleep, parts_to_wake
 from ebbtide.engine.loader import check_split, loader_for, open_backend
 from ebbtide.engine.messages import FileCheck, ResolvedModel
-from ebbtide.engine.resolution import Resolution, fit, resolve
+from ebbtide.engine.resolution import Resolution, fit, is_crowded_out, resolve
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.metrics.core import CoreStats
 from ebbtide.metrics.gc_monitor import GCMonitor
@@ -44,7 +45,13 @@ from ebbtide.metrics.profiling import Profiler, trace_folder
 from ebbtide.models.build import fetch_model
 from ebbtide.platform.system import HostLimits, resident_bytes
 from ebbtide.request import AdapterRef, AnyRequest, StepOutputs, Vocabulary
-from ebbtide.types.errors import EngineDeadError, InvalidRequestError, ModelLoadError, SettingsError
+from ebbtide.types.errors import (
+    EngineDeadError,
+    InvalidRequestError,
+    ModelLoadError,
+    OverloadedError,
+    SettingsError,
+)
 from ebbtide.types.sizes import MIB
 from ebbtide.types.step import StepInterrupted
 from ebbtide.weights import content
@@ -82,7 +89,7 @@ class EngineCore:
         self._loaders: dict[str, Loader] = {}  # by model
         self._follows_files = True
         models = self._models.values()
-        device = device or choose_device([settings])
+        device = device or choose_device(settings, [settings])
         self._backend = backend = open_backend(settings, device, owns_process=serving)
         try:
             host = backend.limits(limits or HostLimits())
@@ -109,15 +116,20 @@ class EngineCore:
 
     @classmethod
     def for_models(
-        cls, models: Sequence[EngineSettings], *, serving: bool = False, interactive: bool = False
+        cls,
+        models: Sequence[EngineSettings],
+        process: EngineSettings | None = None,
+        *,
+        serving: bool = False,
+        interactive: bool = False,
     ) -> Self:
-        """It holds none of them yet."""
-        if models[0].parallel.tensor_parallel_size > 1:
+        """It holds none of them yet. `process` has its settings, if there is no model to."""
+        process = process or models[0]
+        if process.parallel.tensor_parallel_size > 1:
             for settings in models:  # before any rank is started, or any weight downloaded
                 check_split(settings, locate_model(settings.model, with_weights=False))
-        return cls(
-            models[0], serving=serving, interactive=interactive, device=choose_device(models)
-        )
+        device = choose_device(process, models)
+        return cls(process, serving=serving, interactive=interactive, device=device)
 
     @property
     def plan(self) -> MemoryPlan:
@@ -138,13 +150,19 @@ class EngineCore:
         return self.add_models({name: (settings, files or fetch_model(settings.model))})[name]
 
     def add_model_between_steps(
-        self, name: str, settings: EngineSettings
+        self, name: str, settings: EngineSettings, removable: Sequence[str] | None = None
     ) -> Eventually[ResolvedModel]:
-        """`add_model` for an engine that is at work."""
+        """`add_model` for an engine that is at work.
+
+        `removable` is given for a model that a request has asked for. That never raises the limit,
+        and fails with OverloadedError if it needs some of those models to go.
+        """
 
         def adding() -> Task[ResolvedModel]:
             files = yield from aside(partial(fetch_model, settings.model))
-            return (yield from self._adding({name: (settings, files)}))[name]
+            if removable is not None:
+                self.budget.adopt(replace(self.plan, may_raise_limit=False))
+            return (yield from self._adding({name: (settings, files)}, removable or ()))[name]
 
         return self._loads.start(adding())
 
@@ -189,6 +207,38 @@ class EngineCore:
     def pin_files(self) -> None:
         """From here on a model whose files have changed fails to load, and is not replaced."""
         self._follows_files = False
+
+    def load_model(self, name: str) -> Eventually[None]:
+        """Ahead of its next request. Idle models make room for it, and busy ones do not."""
+
+        def loading() -> Task[None]:
+            model = self._model(name)
+            if self.is_sleeping:
+                raise InvalidRequestError("the server is asleep. Wake it up first.")
+            if model.loaded:
+                return
+            if not self._dispatcher.has_room_for(model):
+                raise OverloadedError(
+                    f"{name} does not fit beside the models that are busy. A request to it would "
+                    "wait for its turn."
+                )
+            yield from self._dispatcher.loading(model)
+            if failure := self._models[name].failure:
+                raise ModelLoadError(failure)
+
+        return self._loads.start(loading())
+
+    def unload_model(self, name: str) -> Eventually[None]:
+        """Its cached prefixes stay, and its next request loads it again."""
+
+        def unloading() -> Task[None]:
+            model = self._model(name)
+            if model.has_requests:
+                message = f"{name} has open requests, which would load it again at once."
+                raise InvalidRequestError(message, "model")
+            yield from model.unloading("an administrator asked for it")
+
+        return self._loads.start(unloading())
 
     def remove_model(self, name: str) -> Eventually[None]:
         """The next step reports its open requests as finished with "abort"."""
@@ -364,7 +414,7 @@ class EngineCore:
         return self._models[name]
 
     def _adding(
-        self, models: Mapping[str, tuple[EngineSettings, ModelFiles]]
+        self, models: Mapping[str, tuple[EngineSettings, ModelFiles]], removable: Sequence[str] = ()
     ) -> Task[dict[str, ResolvedModel]]:
         self._check_open()
         for name in models.keys() & self._models.keys():
@@ -372,6 +422,8 @@ class EngineCore:
         loaders = yield from aside(
             lambda: [loader_for(self._backend, name, *models[name]).sized() for name in models]
         )
+        if removable and is_crowded_out(loaders, self.plan, removable, self.budget.host.memory()):
+            raise OverloadedError("other models hold the memory that it needs.")
         with ExitStack() as undo:
             undo.callback(self.budget.adopt, self.plan)
             self._add(loaders)

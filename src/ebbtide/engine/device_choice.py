@@ -1,18 +1,20 @@
 """What `--device` comes to for given models. `auto` takes a GPU only if it can run them."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 
 from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.loader import loader_for, open_backend
+from ebbtide.io.logs import without_notices
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.weights.files import locate_model
 
 
-def choose_device(models: Sequence[EngineSettings], *, only_plans: bool = False) -> Device:
-    name, limit = models[0].device.device, models[0].budget.limit
+def choose_device(
+    process: EngineSettings, models: Sequence[EngineSettings], *, only_plans: bool = False
+) -> Device:
+    name, limit = process.device.device, process.budget.limit
     device = Device.to_plan_for(name, limit) if only_plans else Device.find(name)
     if name != "auto":
         return device
@@ -30,21 +32,9 @@ def choose_device(models: Sequence[EngineSettings], *, only_plans: bool = False)
 
 def _sizing_error(device: Device, settings: EngineSettings) -> EbbtideError | None:
     try:
-        with _no_notices(), closing(open_backend(settings, device, only_plans=True)) as backend:
+        with without_notices(), closing(open_backend(settings, device, only_plans=True)) as backend:
             files = locate_model(settings.model, with_weights=False)
             loader_for(backend, settings.names[0], settings, files).sized()
     except EbbtideError as error:
         return error
     return None
-
-
-@contextmanager
-def _no_notices() -> Iterator[None]:
-    """The real load gives those that hold."""
-    logger = logging.getLogger("ebbtide")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

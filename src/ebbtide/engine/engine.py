@@ -205,7 +205,9 @@ class Engine:
             images=None if self._images is None else self._images.stats(),
             prompts=[
                 PromptProgress(
-                    int(running.slots.num_computed_tokens[each.slot]), request.prompt_len
+                    request.source.request_id,
+                    int(running.slots.num_computed_tokens[each.slot]),
+                    request.prompt_len,
                 )
                 for each in running.sequences
                 if not (request := each.request).started

@@ -57,7 +57,6 @@ from ebbtide.weights.files import ModelFiles, locate_again
 logger = logging.getLogger(__name__)
 
 
-
 def open_backend(
     settings: EngineSettings,
     device: Device,

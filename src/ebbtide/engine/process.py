@@ -22,6 +22,7 @@ class ChildArguments(msgspec.Struct):
     """What the child reads from its standard input. Arguments would show secrets to `ps`."""
 
     models: dict[str, EngineSettings]  # by name
+    process: EngineSettings | None  # only if there is no model
     serving: bool
     interactive: bool
     log_level: str
@@ -38,9 +39,14 @@ class EngineProcess:
     """
 
     def __init__(
-        self, models: Mapping[str, EngineSettings], *, serving: bool, interactive: bool = True
+        self,
+        models: Mapping[str, EngineSettings],
+        process: EngineSettings | None = None,
+        *,
+        serving: bool,
+        interactive: bool = True,
     ) -> None:
-        """The two switches are `EngineCore`'s."""
+        """The other arguments are those of `EngineCore.for_models`."""
         self.is_serving = serving  # whether the limit covers this process too
         self.keeps_prefixes = False  # in a folder, so that it has files to finish when it ends
         self.messages, child_messages = socket.socketpair()
@@ -48,6 +54,7 @@ class EngineProcess:
         with child_messages, child_heartbeat:
             launch = ChildArguments(
                 models=dict(models),
+                process=None if models else process,
                 serving=serving,
                 interactive=interactive,
                 log_level=_log_level(),

@@ -7,6 +7,7 @@ weights, for `ebbtide plan`, `ebbtide config` and whoever must know before an en
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 from ebbtide.config.choices import Choice, derived, values_of, with_values
@@ -15,10 +16,12 @@ from ebbtide.config.scheduler import DEFAULT_STEP_SECONDS
 from ebbtide.engine.base_loader import Loader
 from ebbtide.engine.device_choice import choose_device
 from ebbtide.engine.loader import loader_for, open_backend
+from ebbtide.io.logs import without_notices
 from ebbtide.memory.fitting import fit_models, smaller_token_budget
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.platform.system import HostLimits, HostMemory
+from ebbtide.types.errors import SettingsError
 from ebbtide.weights.files import locate_model
 
 
@@ -56,16 +59,35 @@ def fit(
     return Resolution(plan, settings, choices)
 
 
-def dry_run(models: Sequence[EngineSettings]) -> Resolution:
+def is_crowded_out(
+    loaders: Sequence[Loader], plan: MemoryPlan, removable: Sequence[str], host: HostMemory
+) -> bool:
+    """Whether they would fit, or get twice the context, without the `removable` models."""
+
+    def context_in(plan: MemoryPlan) -> int:
+        try:
+            with without_notices():
+                return (
+                    fit_models(plan, [each.candidate for each in loaders], host).models[-1].context
+                )
+        except SettingsError:
+            return 0
+
+    others = tuple(model for model in plan.models if model.name not in removable)
+    return context_in(replace(plan, models=others)) > 2 * context_in(plan)
+
+
+def dry_run(models: Sequence[EngineSettings], with_weights: bool = False) -> Resolution:
     """As a server would resolve them here, from their configs alone.
 
     A limit above this machine's memory is taken as it is: the plan may be for another.
+    `with_weights` checks the headers of the weights too.
     """
     host = HostLimits().memory()
-    device = choose_device(models, only_plans=True)
+    device = choose_device(models[0], models, only_plans=True)
     with closing(open_backend(models[0], device, only_plans=True)) as backend:
         loaders = [
-            loader_for(backend, name, settings, locate_model(settings.model, with_weights=False))
+            loader_for(backend, name, settings, locate_model(settings.model, with_weights))
             for name, settings in by_name(models).items()
         ]
         plan = backend.hardware.memory_plan(models[0].budget, host, serving=True)

@@ -3,12 +3,12 @@
 import logging
 import select
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.engine.core_loop import CoreLoop
 from ebbtide.engine.messages import LOAD_CALL, Command, EngineCoreOutputs, UtilityCall
+from ebbtide.engine.process import ChildArguments
 from ebbtide.models.build import fetch_model
 from ebbtide.platform.channel import Channel, typed_arguments
 from ebbtide.platform.failure import Failure
@@ -29,14 +29,16 @@ class SocketTransport:
         self._poll = select.poll()
         self.read_progress: Callable[[], int | None] = lambda: None  # the loop's, once it runs
 
-    def serve(
-        self, models: Mapping[str, EngineSettings], *, serving: bool, interactive: bool
-    ) -> int:
+    def serve(self, launch: ChildArguments) -> int:
         """Returns the exit status, once the parent has gone or the engine has failed."""
+        models = launch.models
         try:
             # Before any download, which would be in vain if the device is missing.
             core = EngineCore.for_models(
-                list(models.values()), serving=serving, interactive=interactive
+                list(models.values()),
+                launch.process,
+                serving=launch.serving,
+                interactive=launch.interactive,
             )
             located = {name: (each, fetch_model(each.model)) for name, each in models.items()}
             loop = CoreLoop(core, self)

@@ -1,15 +1,29 @@
 """Makes the package's loggers print one line each to standard error."""
 
+import contextlib
 import logging
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 
 from ebbtide.io.redaction import redacted
 from ebbtide.types.errors import SettingsError
 
 LEVEL_VARIABLE = "EBBTIDE_LOG_LEVEL"
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
+
+
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """For a trial of a model. Its real load gives the notices that hold."""
+    logger = logging.getLogger("ebbtide")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def one_line(text: str) -> str:

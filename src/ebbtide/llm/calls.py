@@ -17,7 +17,7 @@ from ebbtide.serving.pooling.results import PoolingState
 from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.types.errors import EngineDeadError
 
-_Inbox: TypeAlias = queue.SimpleQueue[RequestOutput | int | PoolingState | EngineDeadError]
+Inbox: TypeAlias = queue.SimpleQueue[RequestOutput | int | PoolingState | EngineDeadError]
 
 # A Ctrl-C that lands on another thread, or just before the wait begins, does not end the wait.
 _SIGNAL_CHECK_SECONDS = 0.25
@@ -30,12 +30,13 @@ class Calls:
         self._model_name = model_name
         self._outputs = OutputProcessor()
         self._inboxes: dict[
-            int, tuple[OutputCollector, _Inbox]
+            int, tuple[OutputCollector, Inbox]
         ] = {}  # by the id of each open request
-        self._pooling: dict[int, tuple[PoolingState, _Inbox]] = {}
+        self._pooling: dict[int, tuple[PoolingState, Inbox]] = {}
         # To the three above. The engine's thread makes them before it hands out outputs.
         self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._num_running = 0  # calls
+        self._has_submitted = False  # so that requests may be open which no call counts
         self._counting = threading.RLock()  # the collector may close a generator at any point
         self.client = InprocClient(core, self._on_step, self._on_death)
 
@@ -62,21 +63,37 @@ class Calls:
                     num_open -= 1
                     news.check_ending()
 
+    def submit(self, collector: OutputCollector, inbox: Inbox) -> None:
+        """For a caller that reads its own inbox, and aborts what it no longer wants."""
+        self._has_submitted = True
+        self._changes.put(partial(self._open, [collector], inbox))
+        try:
+            self.client.call("add_unless_asleep", self._model_name, [collector.state.request])
+        except BaseException:
+            self.abort([collector.state.request_id])
+            raise
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        """Nothing more of them is put in an inbox."""
+        self._changes.put(partial(self._forget, request_ids))
+        for request_id in request_ids:
+            self.client.post(Abort(request_id))
+
     @contextlib.contextmanager
     def _running(
         self,
         requests: Sequence[AnyRequest],
-        open_with: Callable[[_Inbox], None],
+        open_with: Callable[[Inbox], None],
         count_open: Callable[[], int],
     ) -> Iterator[Callable[[], Any]]:
         """Queues the requests, and gives a function that waits for the next news of them."""
-        inbox: _Inbox = queue.SimpleQueue()
+        inbox: Inbox = queue.SimpleQueue()
         with self._counting:
             self._num_running += 1
         try:
             self._changes.put(partial(open_with, inbox))
             self.client.call("add_unless_asleep", self._model_name, requests)
-            yield partial(_next_in, inbox)
+            yield partial(next_in, inbox)
         finally:
             with self._counting:
                 self._num_running -= 1
@@ -115,12 +132,10 @@ class Calls:
 
     def _give_up(self, request_ids: Sequence[int]) -> None:
         """With no other call open, the step in progress is of no use, and may have far to go."""
-        self._changes.put(lambda: self._forget(request_ids))
-        cuts_step = self._num_running == 0
+        cuts_step = self._num_running == 0 and not self._has_submitted
         if cuts_step:
             self.client.core.set_interrupted(True)
-        for request_id in request_ids:
-            self.client.post(Abort(request_id))
+        self.abort(request_ids)
         if cuts_step:
             self.client.tell("set_interrupted", False)
 
@@ -128,12 +143,12 @@ class Calls:
         while not self._changes.empty():
             self._changes.get()()
 
-    def _open(self, collectors: Sequence[OutputCollector], inbox: _Inbox) -> None:
+    def _open(self, collectors: Sequence[OutputCollector], inbox: Inbox) -> None:
         for collector in collectors:
             self._outputs.add(collector.state)
             self._inboxes[collector.state.request_id] = (collector, inbox)
 
-    def _open_pooling(self, states: Sequence[PoolingState], inbox: _Inbox) -> None:
+    def _open_pooling(self, states: Sequence[PoolingState], inbox: Inbox) -> None:
         self._pooling.update((state.request_id, (state, inbox)) for state in states)
 
     def _forget(self, request_ids: Sequence[int]) -> None:
@@ -143,7 +158,7 @@ class Calls:
                 self._outputs.discard(request_id)
 
 
-def _next_in(inbox: _Inbox) -> object:
+def next_in(inbox: Inbox) -> object:
     while True:
         try:
             news = inbox.get(timeout=_SIGNAL_CHECK_SECONDS)

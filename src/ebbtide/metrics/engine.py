@@ -49,6 +49,7 @@ class LoraRequests(msgspec.Struct, frozen=True):
 
 
 class PromptProgress(msgspec.Struct, frozen=True, gc=False):
+    request_id: int
     num_computed_tokens: int  # cached ones included
     num_tokens: int
 

@@ -71,7 +71,7 @@ def _with_vision(
     dtype: Dtype,
 ) -> tuple[DecoderSpec, Vision | str]:
     """Or why there is none. A fault in a tower that nobody named is no reason to refuse text."""
-    if (reason := _why_no_tower(files, settings)) is not None:
+    if (reason := why_no_tower(files, settings)) is not None:
         return spec, reason
     from ebbtide.models.towers.build import add_tower
 
@@ -84,7 +84,7 @@ def _with_vision(
         return spec, f"its vision tower cannot be used. {str(error).removesuffix('.')}"
 
 
-def _why_no_tower(files: ModelFiles, settings: ModelSettings) -> str | None:
+def why_no_tower(files: ModelFiles, settings: ModelSettings) -> str | None:
     if settings.mmproj == MMPROJ_OFF:
         return "--language-model-only, --limit-mm-per-prompt or --mmproj has turned its images off"
     if files.gguf is None:

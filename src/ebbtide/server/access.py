@@ -44,7 +44,7 @@ class SitePolicy:
             return HttpError(403, message, code="host_not_allowed")
         if not origin or origin in self._origins or "*" in self._origins:
             return None
-        advice = "See --allowed-origins."
+        advice = "To let them, add that origin to --allowed-origins."
         if _is_same_origin(origin, target, is_tls):
             if self._has_keys or self._is_known(target.name):  # a rebound page has no key
                 return None

@@ -17,8 +17,9 @@ from ebbtide.server.exchange import Exchange
 from ebbtide.server.info_routes import card_of
 from ebbtide.server.openai import replies
 from ebbtide.server.openai.decoding import decode_request
-from ebbtide.server.openai.requests import MemoryLimitRequest
+from ebbtide.server.openai.requests import MemoryLimitRequest, NamedModel
 from ebbtide.serving.memory.account import Spare
+from ebbtide.serving.models import ServedModel
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import EbbtideError, InvalidRequestError
 
@@ -30,13 +31,32 @@ logger = logging.getLogger(__name__)
 async def add_model(context: Context, exchange: Exchange) -> None:
     """Load a model into the running server. The body holds `model` and any of its settings."""
     keywords = await context.from_body(exchange, decode_object, Spare.NOTHING)
-    settings = context.first_model.for_another_model(keywords)
+    settings = context.served.for_added_model(keywords)
     model = await in_turn(context, lambda: context.async_llm.add_model(settings))
-    await exchange.reply(card_of(model, model.name))
+    await exchange.reply(card_of(context, model, model.name))
+
+
+async def load_model(context: Context, exchange: Exchange) -> None:
+    """Load a served model's weights now, and not at its next request."""
+    await _move_weights(context, exchange, "load_model")
+
+
+async def unload_model(context: Context, exchange: Exchange) -> None:
+    """Give back the memory of an idle model's weights. Its next request loads them again."""
+    await _move_weights(context, exchange, "unload_model")
+
+
+async def _move_weights(context: Context, exchange: Exchange, method: str) -> None:
+    def find(body: bytearray) -> ServedModel:
+        return context.async_llm.model_named(decode_request(body, NamedModel).model)
+
+    model = await context.from_body(exchange, find, Spare.NOTHING)
+    await in_turn(context, lambda: context.async_llm.client.call(method, model.name))
+    await exchange.reply(card_of(context, model, model.name))
 
 
 async def remove_model(context: Context, exchange: Exchange) -> None:
-    """Unload a model. Its open requests finish with the reason `abort`."""
+    """Stop serving a model. Its open requests finish with the reason `abort`."""
     name = exchange.path_fields["model"]
     if not name:
         raise InvalidRequestError("name the model to remove: DELETE /v1/models/NAME.", "model")
@@ -105,7 +125,7 @@ async def start_profile(context: Context, exchange: Exchange) -> None:
 
 async def stop_profile(context: Context, exchange: Exchange) -> None:
     """Write the trace, which Perfetto opens, and say where the time went."""
-    directory = context.first_model.profile.folder or tempfile.gettempdir()
+    directory = context.served.process.profile.folder or tempfile.gettempdir()
     path, table = await context.async_llm.stop_profile(directory)
     for line in (*table.splitlines(), f"The trace is in {path}"):
         logger.info("%s", line)

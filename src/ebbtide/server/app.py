@@ -10,11 +10,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ebbtide.config.server import ServerSettings
 from ebbtide.server.access import KeyRing, SitePolicy
-from ebbtide.server.errors import HttpError
 from ebbtide.server.exchange import Exchange
 from ebbtide.server.http.asgi import AsgiExchange
+from ebbtide.server.misses import Misses
 from ebbtide.server.openapi import openapi_document
 from ebbtide.server.routes import ADMINISTRATIVE, OPEN_PATHS, Operation
+from ebbtide.server.ui.routes import page_routes
 
 Perform = Callable[[Operation, Exchange], Awaitable[None]]
 
@@ -35,17 +36,18 @@ def build_app(
     by_path: dict[str, dict[str, Operation]] = {}
     for operation in (*operations, Operation("GET", "/openapi.json", describe)):
         by_path.setdefault(operation.path, {})[operation.method] = operation
+    misses = Misses(operations, root_path)
+    endpoint = functools.partial(_Endpoint, settings, keys, misses, perform_any)
     # A proxy may or may not take the root path off, and a client may add a slash.
+    prefixes = dict.fromkeys((root_path, ""))
     routes = [
-        Route(
-            prefix + path.replace("}", ":path}") + slash,
-            _Endpoint(settings, keys, perform_any, methods, path in OPEN_PATHS),
-        )
+        Route(prefix + path.replace("}", ":path}") + slash, endpoint(methods, path in OPEN_PATHS))
         for slash in ("", "/")
-        for prefix in dict.fromkeys((root_path, ""))
+        for prefix in prefixes
         for path, methods in by_path.items()
     ]
-    router = Router(routes, redirect_slashes=False, default=_Endpoint(settings, keys, perform, {}))
+    routes += page_routes(settings, prefixes)
+    router = Router(routes, redirect_slashes=False, default=endpoint({}))
     return with_site_policy(_with_cors(router, settings), settings)
 
 
@@ -87,6 +89,7 @@ class _Endpoint:
 
     settings: ServerSettings
     keys: KeyRing
+    misses: Misses
     perform: Perform
     by_method: Mapping[str, Operation]
     is_open: bool = False
@@ -104,10 +107,6 @@ class _Endpoint:
             exchange.owner = self.keys.authenticate(
                 header("authorization"), header("x-api-key"), operation in ADMINISTRATIVE
             )
-        if not self.by_method:
-            raise HttpError(404, f"there is no route {path!r}. /openapi.json lists them.")
         if operation is None:
-            allowed = ", ".join(self.by_method)
-            message = f"{path!r} takes {allowed}, not {method}."
-            raise HttpError(405, message, headers={"allow": allowed})
+            raise self.misses.error_for(method, path, self.by_method)
         await self.perform(operation, exchange)

@@ -26,6 +26,7 @@ class ReplyWriter(ABC):
 
     generation: Generation
     is_streamed: bool
+    reports_progress = False
     framing: Framing | None = None  # in place of its protocol's, for one that has state
 
     @abstractmethod
@@ -43,6 +44,10 @@ class ReplyWriter(ABC):
     @abstractmethod
     def small_chunks(self, state: RequestState) -> bytes | None:
         """`chunks` at once, for an unfinished request. None if they could be long."""
+
+    def progress_event(self, state: RequestState, num_computed_tokens: int) -> bytes:
+        """For a writer that `reports_progress`, while a prompt is being computed."""
+        raise NotImplementedError
 
     def last_events(self) -> Iterable[bytes]:
         return ()
@@ -122,6 +127,12 @@ async def _stream(exchange: Exchange, writer: ReplyWriter) -> None:
             exchange.write_now(events)
         return True
 
+    def report(state: RequestState, num_computed_tokens: int) -> None:
+        if exchange.is_keeping_up():
+            exchange.write_now(writer.progress_event(state, num_computed_tokens))
+
+    if writer.reports_progress:
+        writer.generation.on_progress = report
     async with exchange.event_stream(writer.framing):
         await exchange.write_events(writer.first_events())
         while not writer.generation.is_over:

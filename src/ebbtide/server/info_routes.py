@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from ebbtide.config.engine import public_values
 from ebbtide.platform.system import proportional_bytes
@@ -17,11 +18,14 @@ from ebbtide.server.openai.logprobs import NUMBERS_PER_BATCH
 from ebbtide.server.openai.requests import DetokenizeRequest, TokenizeRequest
 from ebbtide.server.openai.response_format import structured_outputs_of
 from ebbtide.server.openai.translation import chat_of
-from ebbtide.serving.models import ServedModel
+from ebbtide.serving.models import NoModelError, ServedModel
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.version import __version__
+
+if TYPE_CHECKING:
+    from ebbtide.serving.catalog import Offer
 
 # A scrape waits this long for the step in progress, and then shows the statistics from before it.
 _FRESH_STATS_SECONDS = 0.5
@@ -62,19 +66,53 @@ async def metrics(context: Context, exchange: Exchange) -> None:
     await exchange.reply_parts([body], prometheus.CONTENT_TYPE)
 
 
-def card_of(model: ServedModel, name: str) -> replies.ModelCard:
-    adapter = model.adapters.named.get(name)
-    root = adapter.path if adapter else model.settings.model.model
-    parent = model.adapters.parent_of(name) if adapter else None
-    limit = model.limits.max_model_len
-    return replies.ModelCard(name, model.created, root, limit, model.tasks, parent=parent)
+def card_of(context: Context, model: ServedModel, name: str) -> replies.ModelCard:
+    stats = context.async_llm.client.stats.models.get(model.name)
+    card = replies.ModelCard(
+        name,
+        model.created,
+        model.settings.model.model,
+        model.limits.max_model_len,
+        model.tasks,
+        _modalities(model.limits.vision is not None),
+        loaded=stats is not None and stats.loaded,
+    )
+    if adapter := model.adapters.named.get(name):
+        card.root, card.parent = adapter.path, model.adapters.parent_of(name)
+    return card
+
+
+def _offer_card(offer: "Offer") -> replies.ModelCard:
+    stored, modalities = offer.stored, _modalities(offer.takes_images)
+    created = max((changed for _, changed in stored.stamp), default=0) // 10**9
+    return replies.ModelCard(
+        stored.name, created, stored.address, None, offer.tasks, modalities, loaded=False
+    )
+
+
+def _modalities(takes_images: bool) -> tuple[str, ...]:
+    return ("text", "image") if takes_images else ("text",)
+
+
+async def _refresh_stats(context: Context) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(context.async_llm.client.call("stats"), _FRESH_STATS_SECONDS)
 
 
 async def list_models(context: Context, exchange: Exchange) -> None:
     """Every name that `model` may take."""
-    models = context.async_llm.models.values()
+    offers = await context.on_demand.offers() if context.on_demand else {}
+    await _refresh_stats(context)
     cards = [
-        card_of(model, name) for model in models for name in (*model.names, *model.adapters.named)
+        card_of(context, model, name)
+        for model in context.async_llm.models.values()
+        for name in (*model.names, *model.adapters.named)
+    ]
+    served = {card.id for card in cards}
+    cards += [
+        _offer_card(each)
+        for name, each in offers.items()
+        if name not in served and each.fault is None
     ]
     await exchange.reply(replies.ModelList(cards))
 
@@ -83,9 +121,15 @@ async def show_model(context: Context, exchange: Exchange) -> None:
     """One model, by any of its names."""
     name = exchange.path_fields["model"]
     if not name:
-        await list_models(context, exchange)
-    else:
-        await exchange.reply(card_of(context.async_llm.model_named(name), name))
+        return await list_models(context, exchange)
+    await _refresh_stats(context)
+    try:
+        card = card_of(context, context.async_llm.model_named(name), name)
+    except NoModelError:
+        if context.on_demand is None:
+            raise
+        card = _offer_card(await context.on_demand.offer_named(name))
+    await exchange.reply(card)
 
 
 async def tokenize(context: Context, exchange: Exchange) -> None:

@@ -59,10 +59,11 @@ class OwnEngine:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.budget = context.async_llm.budget
-        self.title = ", ".join(context.async_llm.models)
+        on_demand = ["models on demand"] if context.on_demand else []
+        self.title = ", ".join([*context.async_llm.models, *on_demand])
         self.app = build_app(
             context.settings,
-            operations_for(context.settings, context.first_model.profile),
+            operations_for(context.settings, context.served.process.profile),
             lambda operation, exchange: operation.handler(context, exchange),
         )
 
@@ -80,7 +81,7 @@ class OwnEngine:
 def serve(settings: ServeSettings, sockets: list[socket.socket], process: EngineProcess) -> None:
     """Returns after SIGTERM or SIGHUP, once drained. Raises EngineDeadError if the engine dies."""
     tls = tls_context(settings.server)
-    context = Context(settings, AsyncLLM(process, settings.models))
+    context = Context(settings, AsyncLLM(process, settings.models, settings.process))
     try:
         listen(OwnEngine(context), settings.server, sockets, tls)
     finally:

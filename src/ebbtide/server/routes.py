@@ -130,6 +130,8 @@ _ADMIN = (
     Operation("POST", "/reset_prefix_cache", admin.reset_prefix_cache, replies.Success),
     Operation("POST", "/v1/models", admin.add_model, replies.ModelCard, requests.AddModelRequest),
     Operation("DELETE", _MODEL, admin.remove_model, replies.DeletedModel),
+    Operation("POST", "/models/load", admin.load_model, replies.ModelCard, requests.NamedModel),
+    Operation("POST", "/models/unload", admin.unload_model, replies.ModelCard, requests.NamedModel),
     Operation(
         "POST",
         "/memory_limit",
@@ -148,6 +150,15 @@ _LORA = (
 # With --admin-api-key, these take no other key.
 ADMINISTRATIVE = (*_SLEEP, *_PROFILE, *_ADMIN, *_LORA)
 OPERATIONS = (*_ALWAYS, *ADMINISTRATIVE)
+
+
+def flag_that_offers(operation: Operation) -> str:
+    """For one of the `ADMINISTRATIVE`."""
+    if operation in _SLEEP:
+        return "--enable-sleep-mode or --enable-admin-routes"
+    if operation in _PROFILE:
+        return "--profile-result-dir or --enable-admin-routes"
+    return "--enable-admin-routes"
 
 
 def operations_for(settings: ServerSettings, profile: ProfileSettings) -> list[Operation]:

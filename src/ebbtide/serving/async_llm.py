@@ -28,7 +28,13 @@ from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.serving.memory.leasing import Leaseholder
 from ebbtide.serving.memory.spool import SpoolFolder
 from ebbtide.serving.memory.workers import Workers
-from ebbtide.serving.models import ServedModel, UnknownModelError, load_text
+from ebbtide.serving.models import (
+    NoModelError,
+    ServedModel,
+    UnknownModelError,
+    listed_names,
+    load_text,
+)
 from ebbtide.serving.output_processor import OutputProcessor, RequestState
 from ebbtide.serving.pooling.calls import PoolingCalls
 from ebbtide.serving.tasks import Task, check_task, only_model_for
@@ -42,7 +48,13 @@ _PROFILE_WRITING_BYTES = 128 * MAX_SPANS  # a few tracks, and the copies of one 
 class AsyncLLM:
     """Construction loads the tokenizers and waits for the engine, or else ends its process."""
 
-    def __init__(self, process: EngineProcess, models: Sequence[EngineSettings]) -> None:
+    def __init__(
+        self,
+        process: EngineProcess,
+        models: Sequence[EngineSettings],
+        shared: EngineSettings | None = None,
+    ) -> None:
+        """`shared` has the process's settings, if there is no model to."""
         # By first name. Replaced rather than changed, because worker threads read it.
         self.models: dict[str, ServedModel] = {}
         try:
@@ -53,13 +65,14 @@ class AsyncLLM:
         except BaseException:
             process.close()
             raise
+        self.may_have_no_model = False  # and be healthy, since they come on demand
         self.on_death: Callable[[], None] = lambda: None
         self.new_request_id = itertools.count().__next__  # safe in any thread
         self._is_limited = process.is_serving
         self.budget = RequestBudget.fixed()
         if self._is_limited:
             lease = Leaseholder(self.client.lease, lambda n: self.client.send(messages.AskLease(n)))
-            self.budget = RequestBudget(lease, SpoolFolder(models[0].cache.swap_dir))
+            self.budget = RequestBudget(lease, SpoolFolder((shared or models[0]).cache.swap_dir))
         self.workers = Workers(self.budget)
         self.pooling = PoolingCalls(self.client, self._spare_for)
         self._grammars = GrammarGate(self.budget)
@@ -84,7 +97,7 @@ class AsyncLLM:
                 await self.follow_files()
                 await client.call("stats")
         failures = [model.failure for model in client.stats.models.values()]
-        if all(failures):
+        if all(failures) and not self.may_have_no_model:
             # The causes name paths, and this route needs no key.
             reason = (
                 "The log and the reply to a request say why." if failures else "None is served."
@@ -99,7 +112,8 @@ class AsyncLLM:
         self, name: str | None, task: Task | None = "generate"
     ) -> tuple[ServedModel, AdapterRef | None]:
         """What a request's `model` means. It needs none if one has the task. For any thread."""
-        models = list(self.models.values())
+        # What a request without a name means must not depend on which requests came before.
+        models = [each for each in self.models.values() if name or not each.is_on_demand]
         if models and not name and task is not None:
             return only_model_for(task, models), None
         for model in models:
@@ -108,16 +122,14 @@ class AsyncLLM:
             if is_meant or adapter:
                 if task is not None:
                     check_task(model, task, models)
+                model.last_asked = time.monotonic()
                 return model, adapter
-        offered = ", ".join(repr(name) for model in models for name in model.names) or "no model"
+        offered = listed_names([name for model in models for name in model.names])
         if name and any(model.adapters.named for model in models):
             offered += ", and the adapters that /v1/models lists"
         if not name and models:
             raise InvalidRequestError(f"model is required. This server has {offered}.", "model")
-        missing = (name or "")[:200]
-        raise UnknownModelError(
-            f"the model {missing!r} does not exist. This server has {offered}.", "model"
-        )
+        raise NoModelError(name, offered)
 
     @contextlib.asynccontextmanager
     async def running(
@@ -151,7 +163,7 @@ class AsyncLLM:
             generation.fail(EngineDeadError(reason))
         self.pooling.fail_all(reason)
 
-    async def add_model(self, settings: EngineSettings) -> ServedModel:
+    async def add_model(self, settings: EngineSettings, on_demand: bool = False) -> ServedModel:
         """Calls that add and remove models must not overlap."""
         from ebbtide.lora.locate import locate_adapter
         from ebbtide.models.build import fetch_model  # the models' code would slow the start
@@ -169,7 +181,10 @@ class AsyncLLM:
             await asyncio.to_thread(fetch_model, speculation.draft_settings(settings.model))
         for module in settings.lora.modules:
             await asyncio.to_thread(locate_adapter, module.path, settings.model)
-        answer = await self.client.call("add_model_between_steps", name, settings)
+        removable = [each.name for each in self.models.values() if each.is_on_demand]
+        answer = await self.client.call(
+            "add_model_between_steps", name, settings, removable if on_demand else None
+        )
         try:
             resolved = msgspec.convert(answer, messages.ResolvedModel)
             async with self.budget.borrowed(tokenizer_loading_bytes(resolved.limits.vocab_size)):
@@ -177,6 +192,7 @@ class AsyncLLM:
         except BaseException:
             self.client.tell("remove_model", name)
             raise
+        model.is_on_demand = on_demand
         self._offer(model)
         return model
 
@@ -322,6 +338,11 @@ class AsyncLLM:
         for step in outputs.outputs:
             self._take_step(step)
         self.pooling.take_outputs(outputs)
+        for model in outputs.stats.models.values() if outputs.stats else ():
+            for prompt in model.engine.prompts:
+                if prompt.request_id in self._open:
+                    generation, state = self._open[prompt.request_id]
+                    generation.announce_progress(state, prompt.num_computed_tokens)
         if outputs.lease is not None and self._is_limited:
             self.budget.update(outputs.lease)
         if self._spans is not None and outputs.outputs:

@@ -49,6 +49,7 @@ class Generation:
         self.num_open_requests = len(states)
         self.num_cached_tokens = 0  # of the prompts that are computed
         self.is_submitted = False
+        self.on_progress: Callable[[RequestState, int], None] | None = None
         self.account: Account  # from when it is opened
         self._list_bytes = sizes.list_bytes(states[0].request)
         # What it holds of its input. Whoever keeps more of that for the reply adds it.
@@ -153,6 +154,11 @@ class Generation:
             return
         self._updated[state.index] = state
         self._wake()
+
+    def announce_progress(self, state: RequestState, num_computed_tokens: int) -> None:
+        """A caller that is busy misses it, and another follows."""
+        if self.on_progress is not None and self._relay is not None:
+            self.on_progress(state, num_computed_tokens)
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error

@@ -1,6 +1,8 @@
 """A served model on this side of the engine: its names, its tokenizer and its statistics."""
 
+import itertools
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,9 +19,27 @@ from ebbtide.types.errors import EngineDeadError, InvalidRequestError, Overloade
 from ebbtide.weights.content import Stamps, current_stamps
 from ebbtide.weights.files import ModelFiles, locate_again, locate_model, stamps_of_tokenizer
 
+_MOST_LISTED = 20
+
 
 class UnknownModelError(InvalidRequestError):
-    """No served model has the name."""
+    """No served model, or no adapter, has the name."""
+
+
+class NoModelError(UnknownModelError):
+    """The engine has no model for a request. One may yet be found on disk."""
+
+    def __init__(self, name: str | None, served: str) -> None:
+        missing = (name or "")[:200]
+        super().__init__(
+            f"the model {missing!r} does not exist. This server has {served}.", "model"
+        )
+        self.name = name
+
+
+def listed_names(names: Collection[str]) -> str:
+    listed = ", ".join(map(repr, itertools.islice(names, _MOST_LISTED))) or "no model"
+    return listed + (", and more that /v1/models lists" if len(names) > _MOST_LISTED else "")
 
 
 @dataclass(frozen=True)
@@ -57,6 +77,8 @@ class ServedModel:
         self.stats = RequestStats(limits.max_model_len)
         self.num_open_sequences = 0
         self.num_open_requests = 0
+        self.is_on_demand = False  # it was added by a request, and may be removed while idle
+        self.last_asked = time.monotonic()
         self.removed = False
         self.replaced = False  # by another of this class, made of the model's new files
 
@@ -67,9 +89,9 @@ class ServedModel:
 
     def check_is_current(self) -> None:
         """For a request that was made for this model, and is about to be sent."""
-        if self.removed:
+        if self.removed and not self.is_on_demand:
             raise InvalidRequestError(f"the model {self.name!r} has just been removed.", "model")
-        if self.replaced:
+        if self.replaced or self.removed:
             raise EngineDeadError(f"{self.name} has just been replaced. Send the request again.")
 
     def changed_stamps(self, engine_version: int) -> Stamps | None:
@@ -85,7 +107,7 @@ class ServedModel:
             return self
         files = locate_again(self.files, self.settings.model, with_weights=False)
         new = ServedModel(load_text(self.settings, files), check.model, check.text_version)
-        new.stats, new.adapters = self.stats, self.adapters
+        new.stats, new.adapters, new.is_on_demand = self.stats, self.adapters, self.is_on_demand
         return new
 
     def queue_weight(self, num_sequences: int, limit: int) -> int:

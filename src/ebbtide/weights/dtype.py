@@ -52,7 +52,7 @@ def _is_quantized(files: ModelFiles, settings: ModelSettings) -> bool:
     if settings.rounding is not None:
         return True
     if files.gguf is not None:
-        return _usual_type(files.gguf.tensors.values()) not in ("BF16", *_WIDER_TYPES)
+        return usual_type(files.gguf.tensors.values()) not in ("BF16", *_WIDER_TYPES)
     return any(map(files.config.get, KEYS))
 
 
@@ -62,7 +62,7 @@ def _has_more_bits(files: ModelFiles, settings: ModelSettings) -> bool:
             if files.gguf is None:
                 first, *others = files.weight_files or find_weight_files(files.name, files.folder)
                 tensors = list(open_safetensors(first).values())
-                if _usual_type(tensors) == "BF16":
+                if usual_type(tensors) == "BF16":
                     return False
                 tensors += [each for path in others for each in open_safetensors(path).values()]
                 return _would_be_rounded(tensors)
@@ -73,7 +73,7 @@ def _has_more_bits(files: ModelFiles, settings: ModelSettings) -> bool:
 
 def _states_more_bits(files: ModelFiles, settings: ModelSettings) -> bool:
     if files.gguf is not None:
-        return _usual_type(files.gguf.tensors.values()) in _WIDER_TYPES
+        return usual_type(files.gguf.tensors.values()) in _WIDER_TYPES
     text_config = files.config.get("text_config")
     for config in (files.config, text_config if isinstance(text_config, dict) else {}):
         if stated := config.get("dtype") or config.get("torch_dtype"):
@@ -82,7 +82,7 @@ def _states_more_bits(files: ModelFiles, settings: ModelSettings) -> bool:
     return settings.load_format != "dummy"
 
 
-def _usual_type(tensors: Iterable[StoredTensor]) -> str | None:
+def usual_type(tensors: Iterable[StoredTensor]) -> str | None:
     weights = Counter[str]()
     for tensor in tensors:
         weights[tensor.type.name] += math.prod(tensor.shape)
@@ -91,7 +91,7 @@ def _usual_type(tensors: Iterable[StoredTensor]) -> str | None:
 
 def _would_be_rounded(tensors: list[StoredTensor]) -> bool:
     """Many files in F16 or F32 are a bf16 model that was widened, which lose nothing in bf16."""
-    if (usual := _usual_type(tensors)) not in _WIDER_TYPES:
+    if (usual := usual_type(tensors)) not in _WIDER_TYPES:
         return False
     for tensor in tensors:
         # Converters compute some vectors anew, such as Mamba 2's decays, which are [heads, 1].

@@ -38,7 +38,7 @@ def check_does(tmp_path, monkeypatch):
 
 def resource_for(*models, **keywords):
     settings = [EngineSettings.from_keywords(model, **keywords) for model in models]
-    return choose_device(settings).resource
+    return choose_device(settings[0], settings).resource
 
 
 @pytest.mark.usefixtures("gpu")

@@ -69,9 +69,7 @@ class Address:
         except ValueError:
             raise refusal from None
         if parts.username is not None:
-            raise SettingsError(
-                "the address holds a user name; a benchmark takes --api-key instead"
-            )
+            raise SettingsError("the address holds a user name; give --api-key instead")
         if parts.scheme not in ("http", "https") or not host or parts.query or parts.fragment:
             raise refusal
         tls = parts.scheme == "https"

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-prompts", options.count, "requests of the trace to replay (default: 100)")
     add("--time-scale", options.positive, "multiplies the trace's times")
     add("--length-scale", options.positive, "multiplies the trace's lengths")
-    add("--pause", options.Between(0, 3600), "seconds after each burst, or the trace", default=8.0)
+    add("--pause", options.Duration(0, 3600), "rest after each burst, or the trace", default=8.0)
     options.add_repeats(add)
     add("--plot", options.plot, "draw the runs: PNG, SVG or PDF; needs the `plot` extra")
     add("--output-json", options.path, "save the figures and every sample")

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-tokenizer-init", SWITCH, "load none, and estimate lengths")
     add("--trust-remote-code", SWITCH, argparse.SUPPRESS, default=None)
     add("--tokenizer-mode", str, argparse.SUPPRESS)
-    seconds = Between(0, options.MAX_FACTOR)
+    seconds = options.Duration(0, options.MAX_FACTOR)
     add("--ready-check-timeout-sec", seconds, "how long to wait for it to start", default=0.0)
 
     workload_options.add_dataset_flags(options.section(parser, "data set"))
@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_repeats(add)
     add("--seed", options.whole(0, 2**63 - 1), "of prompts and arrivals", default=0)
     add("--num-warmups", options.count_or_zero, "not timed", default=0)
-    add("--request-timeout", options.positive, "seconds, or it fails", default=DEFAULT_TIMEOUT)
+    patience = options.Duration(1 / options.MAX_FACTOR, options.MAX_FACTOR)
+    add("--request-timeout", patience, "after which a request fails", default=DEFAULT_TIMEOUT)
     add("--profile", SWITCH, "have the server profile the run")
 
     add = options.section(parser, "requests")

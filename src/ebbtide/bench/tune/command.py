@@ -1,7 +1,6 @@
 """The flags of `ebbtide tune`, the checks between them, and its files."""
 
 import argparse
-import re
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -28,7 +27,6 @@ from ebbtide.types.errors import SettingsError
 from ebbtide.weights.read_files import files_read_for
 
 _MOST_SECONDS = 7 * 24 * 3600
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 # The runs are on loopback, with no key. These are the server's settings that bear on speed.
 _SERVER_SETTINGS_IN_RUNS = ("stream_interval", "max_num_queued_reqs", "max_body_bytes")
 
@@ -39,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--goal", ("throughput", "goodput"), goal)
     workload_options.add_goodput_flag(add)
     budget = "seconds, or 20m or 2h; without --num-prompts it also sets a run's number of requests"
-    add("--time-budget", _seconds, budget, default=600.0, metavar="TIME")
+    add("--time-budget", options.Duration(0.001, _MOST_SECONDS), budget, default=600.0)
     add("--output -o", options.path, "the config file to write", default="tuned.yaml")
     add("--output-json", options.path, "save every run's figures")
 
@@ -101,15 +99,6 @@ def run(args: argparse.Namespace) -> int:
     results.write_result(args.output_json, "tune", result, sources)
     print(*lines, f"Wrote {args.output}, for `ebbtide serve --config`.", sep="\n")
     return 0
-
-
-def _seconds(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(s|m|min|h|)", text.strip().lower())
-    seconds = float(found[1]) * _SECONDS_IN[found[2]] if found else 0.0
-    if not 0 < seconds <= _MOST_SECONDS:
-        expected = f"a time such as 90s, 20m or 2h, of at most {_MOST_SECONDS // 3600}h"
-        raise options.refusal(expected, text)
-    return seconds
 
 
 def _check(args: argparse.Namespace, settings: ServeSettings) -> EngineSettings:

@@ -12,7 +12,7 @@ from ebbtide.cluster.replicas.replica import Replica, ReplicaSpec
 from ebbtide.cluster.replicas.router import RouteFollower
 from ebbtide.cluster.replicas.tenancy import Tenancy
 from ebbtide.cluster.shares import Share, cluster_nodes, passed_variables
-from ebbtide.config.cluster import ClusterSettings
+from ebbtide.config.cluster import NOT_WITH_REPLICAS, ClusterSettings
 from ebbtide.config.keys import without_keys
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.parsing.flag_parser import suggestion
@@ -47,6 +47,8 @@ def check_deployment(settings: ServeSettings, can_grow: bool) -> None:
 
 
 def bind_replicas(settings: ServeSettings, tenancy: Tenancy | None = None) -> serve.Application:
+    if settings.server.offers_models_on_demand:
+        raise SettingsError(NOT_WITH_REPLICAS)
     share = Share.of(settings.cluster, settings.models[0], cluster_nodes())
     logger.info("Starting replicas: %s", share)
     deployment = serve.deployment(

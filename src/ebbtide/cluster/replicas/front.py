@@ -45,6 +45,7 @@ _FOR_ALL = (
 )
 _REFUSED = (
     *(admin.add_model, admin.remove_model, admin.set_memory_limit),
+    *(admin.load_model, admin.unload_model),
     *(lora.load_adapter, lora.unload_adapter),
 )
 

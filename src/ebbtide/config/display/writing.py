@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,9 @@ from ebbtide.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_WIDEST_VALUE = 24  # a longer one pushes the rest of its line along
+_COLUMNS = 100
+_NAME_COLUMNS = 25
+_SOURCE_COLUMN = 40
 _BARE_TEXT = re.compile(r"[A-Za-z/][\w./-]*", re.ASCII)
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
 # JSON may hold these as they are. YAML refuses them, or takes them for line ends.
@@ -36,19 +39,38 @@ def shown(value: Any) -> str:
 
 
 def as_text(effective: Effective) -> str:
-    sections = [*effective.models, effective.shared]
-    width = max(len(row.name) for rows in sections for row in rows)
-    lines = []
-    for rows in sections:
+    """First what was given or chosen, and then the defaults by their groups."""
+    rows_by_title: dict[str, list[Row]] = {}
+    for rows in (*effective.models, effective.shared):
         is_one_of_several = len(effective.models) > 1 and rows is not effective.shared
         whose = f" ({one_line(served_name(rows))})" if is_one_of_several else ""
-        for group, members in itertools.groupby(rows, key=lambda row: row.group):
-            lines += ["", group + whose]
-            for row in members:
-                value = HIDDEN if row.is_secret else shown(row.value)
-                start = f"  {key_of(row.name):{width}}  {value:{_WIDEST_VALUE}}"
-                lines.append(f"{start}  {row.source:7}  {one_line(row.reason)}")
+        for row in rows:
+            title = f"{row.group} defaults" if row.source == "default" else "Not the default"
+            rows_by_title.setdefault(title + whose, []).append(row)
+    lines = []
+    for title, rows in sorted(
+        rows_by_title.items(), key=lambda pair: pair[1][0].source == "default"
+    ):
+        lines += ["", *textwrap.wrap(title, _COLUMNS)]
+        # A user looks for their own settings first.
+        for row in sorted(rows, key=lambda row: row.source == "derived"):
+            lines += _text_lines(row)
     return "\n".join(lines[1:]) + "\n"
+
+
+def _text_lines(row: Row) -> list[str]:
+    """The source and the reason stand beside a short name and value, and below a long one."""
+    name = f"  {key_of(row.name):{_NAME_COLUMNS}}  "
+    lines = _wrapped(HIDDEN if row.is_secret else shown(row.value), name) or [name]
+    start = lines.pop() if len(lines) == 1 and len(lines[0]) <= _SOURCE_COLUMN - 2 else ""
+    return lines + _wrapped(one_line(row.reason), f"{start:{_SOURCE_COLUMN}}{row.source:7}  ")
+
+
+def _wrapped(text: str, start: str) -> list[str]:
+    indent = " " * len(start)
+    return textwrap.wrap(
+        text, _COLUMNS, initial_indent=start, subsequent_indent=indent, break_on_hyphens=False
+    )
 
 
 def served_name(rows: Sequence[Row]) -> str:

@@ -16,14 +16,14 @@ from ebbtide.config.parsing.checking import (
     refuse_unknown,
     settings_of,
 )
-from ebbtide.config.parsing.values import alternatives, parse_bytes
+from ebbtide.config.parsing.values import alternatives, parse_bytes, parse_seconds
 from ebbtide.config.parsing.vllm_flags import VLLM_FLAGS
 from ebbtide.types.errors import SettingsError
 
 # Keeps the settings in a namespace apart from the command's own arguments.
 _PREFIX = "setting:"
 # Those of `LLM()`. The last is there as in vLLM's, though only 1 will do.
-_KEYWORDS = (*settings_of(*ENGINE_GROUPS), "data_parallel_size")
+KEYWORDS = (*settings_of(*ENGINE_GROUPS), "data_parallel_size")
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, default_model: str | None = None) -> None:
@@ -43,15 +43,21 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     _add_settings(parser, shown=ALL_GROUPS)
 
 
-def add_keyword_flags(parser: argparse.ArgumentParser) -> None:
+def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that takes a server's settings, and no model."""
+    parser.set_defaults(models=(), default_model=None)
+    _add_settings(parser, shown=ENGINE_GROUPS)
+
+
+def add_keyword_flags(parser: argparse._ActionsContainer) -> None:
     """For another program's parser: the keywords of `LLM()`, each under its own name."""
-    for name in _KEYWORDS:
+    for name in KEYWORDS:
         add_keyword_flag(parser, name)
     for name, flag in VLLM_FLAGS.items():
         _add_flag(parser, flag, dest=name, is_shown=False)
 
 
-def add_keyword_flag(parser: argparse.ArgumentParser, name: str) -> None:
+def add_keyword_flag(parser: argparse._ActionsContainer, name: str) -> None:
     """One keyword of `LLM()`, under its own name. Its default reads as None."""
     setting = settings_of(*ALL_GROUPS)[name]
     check = {} if "action" in _form(setting) else {"type": functools.partial(_read_flag, setting)}
@@ -60,7 +66,7 @@ def add_keyword_flag(parser: argparse.ArgumentParser, name: str) -> None:
 
 def read_keyword_flags(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `LLM()` that have a value in a namespace."""
-    values = {name: getattr(args, name, None) for name in (*_KEYWORDS, *VLLM_FLAGS)}
+    values = {name: getattr(args, name, None) for name in (*KEYWORDS, *VLLM_FLAGS)}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -71,9 +77,14 @@ def _read_flag(setting: Setting, text: str) -> Any:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def has_flag(args: argparse.Namespace, name: str) -> bool:
-    """Whether the command line has this setting as a flag."""
-    return hasattr(args, _PREFIX + name)
+def given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that the command line has as flags, unchecked."""
+    flags = {key: value for key, value in vars(args).items() if key.startswith(_PREFIX)}
+    return {key.removeprefix(_PREFIX): value for key, value in flags.items()}
+
+
+def set_flag(args: argparse.Namespace, name: str, text: str) -> None:
+    setattr(args, _PREFIX + name, text)
 
 
 def read_engine_settings(args: argparse.Namespace) -> EngineSettings:
@@ -81,17 +92,31 @@ def read_engine_settings(args: argparse.Namespace) -> EngineSettings:
     return EngineSettings.from_given(shared | entries[0] | flags)
 
 
-def read_serve_settings(args: argparse.Namespace, runs_one: bool = False) -> ServeSettings:
-    return merge_layers(*_read_layers(args, runs_one))
+def read_serve_settings(
+    args: argparse.Namespace, runs_one: bool = False, needs_model: bool = True
+) -> ServeSettings:
+    flags, shared, entries = _read_layers(args, runs_one, needs_model)
+    is_unnamed = entries == [{}] and not ("model" in shared and shared["model"].value)
+    return merge_layers(flags, shared, [] if is_unnamed and not needs_model else entries)
 
 
-def _read_layers(args: argparse.Namespace, runs_one: bool) -> tuple[Layer, Layer, list[Layer]]:
+def read_server_of_any_models(args: argparse.Namespace) -> ServeSettings:
+    """One that offers models on demand need name none."""
+    settings = read_serve_settings(args, needs_model=False)
+    if not (settings.models or settings.server.offers_models_on_demand):
+        _check_no_list_took_the_model(given_flags(args))
+        raise SettingsError(
+            "no model given. Name a folder or a hub id, such as HuggingFaceTB/SmolLM2-360M-Instruct"
+            ", or offer those on disk with --models-dir FOLDER or --cached-models"
+        )
+    return settings
+
+
+def _read_layers(
+    args: argparse.Namespace, runs_one: bool, needs_model: bool = True
+) -> tuple[Layer, Layer, list[Layer]]:
     """Returns the flags, the file's top level, and what was given for each model alone."""
-    flags = {
-        key.removeprefix(_PREFIX): Given(value, COMMAND_LINE)
-        for key, value in vars(args).items()
-        if key.startswith(_PREFIX)
-    }
+    flags = {name: Given(value, COMMAND_LINE) for name, value in given_flags(args).items()}
     shared, entries = ({}, []) if args.config is None else _read_file(args.config)
 
     names = [args.models] if isinstance(args.models, str) else list(args.models or ())
@@ -103,8 +128,8 @@ def _read_layers(args: argparse.Namespace, runs_one: bool) -> tuple[Layer, Layer
     if not (names or entries or "model" in shared):
         if args.default_model:
             names = [args.default_model]
-        else:
-            _check_no_list_took_the_model(flags)
+        elif needs_model:
+            _check_no_list_took_the_model(given_flags(args))
     if names:
         entries = [entry for name in names for entry in _entries_named(name, entries)]
     if runs_one and len(entries) > 1:
@@ -127,9 +152,9 @@ def _read_file(path: str) -> tuple[Layer, list[Layer]]:
     return shared, entries
 
 
-def _check_no_list_took_the_model(flags: Layer) -> None:
-    for name, item in flags.items():
-        if isinstance(item.value, list) and len(item.value) > 1:
+def _check_no_list_took_the_model(flags: Mapping[str, Any]) -> None:
+    for name, value in flags.items():
+        if isinstance(value, list) and len(value) > 1:
             raise SettingsError(
                 f"no model given: {flag_of(name)} takes a list, so name the model before it"
             )
@@ -176,6 +201,8 @@ def placeholder(setting: Setting) -> str:
     """What stands for a setting's value in the help."""
     if setting.parse is parse_bytes:
         return "BYTES"
+    if setting.parse is parse_seconds:
+        return "TIME"
     kind, *others = alternatives(setting.annotation)
     if get_origin(kind) is Literal and not others:
         return "{" + ",".join(map(str, get_args(kind))) + "}"

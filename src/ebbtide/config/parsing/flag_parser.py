@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+from ebbtide.config.parsing.llama_cpp_flags import LLAMA_CPP_FLAGS
 from ebbtide.config.parsing.values import parse_bool, parse_json_object
 from ebbtide.types.errors import SettingsError
 
@@ -49,9 +50,7 @@ class FlagParser(argparse.ArgumentParser):
         return self.parse_intermixed_args(words)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        return super().parse_args(
-            self._normalise(sys.argv[1:] if args is None else args), namespace
-        )
+        return super().parse_args(self._normalise(args), namespace)
 
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message} (see `{self.prog} --help`)")
@@ -65,16 +64,16 @@ class FlagParser(argparse.ArgumentParser):
         ]
         return " ".join([self.prog, *positionals, "[flags]"])
 
-    def _normalise(self, words: Iterable[str]) -> list[str]:
+    def _normalise(self, words: Iterable[str] | None) -> list[str]:
         """Rewrites the words in the one spelling that argparse knows."""
-        pending = deque(words)
+        pending = deque(sys.argv[1:] if words is None else words)
         result: list[str] = []
         whole: dict[str, str] = {}
         dotted: dict[str, list[tuple[str, str | None]]] = {}
         while pending and pending[0] != "--":
             word = pending.popleft()
             match = _FLAG.fullmatch(re.sub(r"^-O(\d)$", r"-O=\1", word))
-            if match is None:
+            if match is None or self._is_for_argparse(match[1]):
                 result.append(word)
                 continue
             flag, path, value = self._known_flag(match[1]), match[2], match[3]
@@ -100,6 +99,10 @@ class FlagParser(argparse.ArgumentParser):
             result.append(f"{flag}={_assemble(flag, whole.get(flag, '{}'), parts)}")
         return result + list(pending)
 
+    def _is_for_argparse(self, spelling: str) -> bool:
+        """Whether to pass a flag on as it is written."""
+        return False
+
     def _is_flag(self, word: str) -> bool:
         match = _FLAG.fullmatch(word)
         if match is None:
@@ -112,6 +115,9 @@ class FlagParser(argparse.ArgumentParser):
         if flag in actions:
             return flag
         longer = sorted(name for name in actions if flag.startswith("--") and name.startswith(flag))
+        takes_a_model = "--max-model-len" in actions
+        if flag in LLAMA_CPP_FLAGS and takes_a_model and len(longer) != 1:
+            raise SettingsError(f"{flag} is llama.cpp's flag. {LLAMA_CPP_FLAGS[flag]}")
         if not longer:
             hint = suggestion(flag, actions) or f"; see `{self.prog} --help`"
             raise SettingsError(f"unknown flag {spelling[:_LONGEST_NAME]}{hint}")

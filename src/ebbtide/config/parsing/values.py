@@ -33,6 +33,10 @@ _BYTE_UNITS = {  # in any letter case
     **{prefix + "b": size for prefix, size in _DECIMAL.items()},
     **{prefix.lower() + end: size for prefix, size in _BINARY.items() for end in ("i", "ib")},
 }
+_SECONDS_IN = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_PART_OF_DURATION = re.compile(
+    r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15}) ?(ms|sec|s|min|m|h|d) ?", re.ASCII
+)
 
 
 def parse_bool(value: Any) -> bool:
@@ -67,6 +71,17 @@ def parse_float(value: Any) -> float:
             if math.isfinite(number := float(value)):
                 return number
     raise ValueError("must be a finite number, such as 0.5")
+
+
+def parse_seconds(value: Any) -> float:
+    """Takes a number of seconds, or units as Ollama and Prometheus have them: `500ms`, `1h30m`."""
+    with contextlib.suppress(ValueError):
+        return parse_float(value)
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if not text or _PART_OF_DURATION.sub("", text):
+        raise ValueError("must be a time in seconds or with a unit, such as 90, 500ms, 10m or 2h")
+    parts = _PART_OF_DURATION.findall(text)
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
 
 
 def parse_text(value: Any) -> str:

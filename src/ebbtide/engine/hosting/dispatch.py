@@ -50,6 +50,11 @@ class Dispatcher:
     def forget(self, model: HostedModel) -> None:
         self._residency.forget(model)
 
+    def has_room_for(self, model: HostedModel) -> bool:
+        """Whether it can be loaded without taking memory that a busy model needs."""
+        busy = (each for each in self._models if each.loaded and each.has_requests)
+        return self._residency.fit_together([model, *busy])
+
     def fail_requests(self, model: HostedModel, cause: str) -> None:
         model.engine.abort_all(cause)
         self.outputs += model.take_aborts()
@@ -84,14 +89,14 @@ class Dispatcher:
         """Starts a load if a model's turn has come. Returns those that can run, neediest first."""
         model = self._residency.next_to_load(busy, time.monotonic())
         if model is not None:
-            self._loads.start(self._loading(model))
+            self._loads.start(self.loading(model))
         running = [model for model in busy if model.loaded]
         for model in running:
             # Time spent idle or waiting for memory earns no right to hold up the others later.
             model.compute_seconds = max(model.compute_seconds, self._compute_floor)
         return sorted(running, key=lambda model: model.compute_seconds)
 
-    def _loading(self, model: HostedModel) -> Task[None]:
+    def loading(self, model: HostedModel) -> Task[None]:
         yield from self._load(model)
         for failed in self._models:
             if failed.name == model.name and failed.failure is not None:

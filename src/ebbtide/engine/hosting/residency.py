@@ -52,7 +52,7 @@ class Residency:
         running += [model for model in self._models if model.lingers(now)]
         waiting = [model for model in busy if not (model.loaded or self._loads.is_busy)]
         first = min(waiting, key=lambda model: model.waiting_since, default=None)
-        while first is not None and running and not self._fit_together([first, *running]):
+        while first is not None and running and not self.fit_together([first, *running]):
             leaving = min(running, key=lambda model: self._turns[model.name].start)
             running.remove(leaving)
             if not self._end_turn(leaving, now):
@@ -64,7 +64,7 @@ class Residency:
             self.begin_turn(first, now)
         return first
 
-    def _fit_together(self, models: Sequence[HostedModel]) -> bool:
+    def fit_together(self, models: Sequence[HostedModel]) -> bool:
         needed = 0
         for model in models:
             # Loading beside a favoured sequence that may yet need the room would only be undone.

@@ -16,6 +16,7 @@ def route_uvicorn_logs(settings: ServerSettings) -> None:
     asked = logging.getLevelNamesMapping().get(settings.uvicorn_log_level.upper(), logging.DEBUG)
     level = asked if asked < logging.INFO else max(asked, ours.getEffectiveLevel())
     logging.getLogger("uvicorn.access").setLevel(level)
+    logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
     logging.getLogger("uvicorn.access").addFilter(_drop_query)
     # At INFO this one only retells the start and the end.
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING if level == logging.INFO else level)
@@ -24,6 +25,15 @@ def route_uvicorn_logs(settings: ServerSettings) -> None:
 def log_loop_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """asyncio's own handler prints a callback's arguments and an exception's message."""
     logger.error("%s", context["message"].partition("(")[0], exc_info=context.get("exception"))
+
+
+def _is_no_poll(record: logging.LogRecord) -> bool:
+    """The web page and `ebbtide top` read the metrics every second."""
+    match record.args:
+        case (_, "GET", str(target), _, 200):
+            path, _, query = target.partition("?")
+            return not (path.endswith("/metrics") and query == "quiet")
+    return True
 
 
 def _drop_query(record: logging.LogRecord) -> bool:

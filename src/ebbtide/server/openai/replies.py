@@ -27,6 +27,14 @@ class Usage(Struct, gc=False):
     prompt_tokens_details: PromptTokensDetails | UnsetType
 
 
+class PromptProgress(Struct):
+    """In tokens, under llama.cpp's names."""
+
+    index: int  # among the request's prompts
+    processed: int  # cached ones included
+    total: int
+
+
 class RankedLogprob(Struct, gc=False):
     logprob: float
     rank: int | None
@@ -64,6 +72,7 @@ class Completion(Struct, tag_field="object", tag="text_completion"):
     model: str
     choices: list[CompletionChoice]
     usage: Usage | UnsetType = UNSET
+    prompt_progress: PromptProgress | UnsetType = UNSET
 
 
 class TopLogprob(Struct, gc=False):
@@ -158,14 +167,17 @@ class ChatChunk(Struct, tag_field="object", tag="chat.completion.chunk"):
     choices: list[ChatChunkChoice]
     usage: Usage | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_progress: PromptProgress | UnsetType = UNSET
 
 
 class ModelCard(Struct, tag_field="object", tag="model"):
     id: str
     created: int
     root: str
-    max_model_len: int
+    max_model_len: int | None  # None for one that is offered on demand, until it is first loaded
     tasks: tuple[str, ...]
+    modalities: tuple[str, ...]  # of its input
+    loaded: bool  # its weights are in memory now
     owned_by: str = "ebbtide"
     parent: str | None = None  # an adapter's base model
 

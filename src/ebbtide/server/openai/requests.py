@@ -109,6 +109,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
     cache_salt: str | None = None
     request_id: Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARACTERS)] | None = None
     return_token_ids: bool | None = None
+    return_progress: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -183,6 +184,10 @@ class DetokenizeRequest(Struct, kw_only=True):
 class AddModelRequest(Struct):
     """Any other key is one of the model's settings, as in a config file."""
 
+    model: str
+
+
+class NamedModel(Struct, forbid_unknown_fields=True):
     model: str
 
 

@@ -135,6 +135,8 @@ def chat_of(request: ChatRequest | TokenizeRequest, settings: ServerSettings) ->
 
 
 def _check_streaming(request: CompletionRequest | ChatRequest) -> None:
+    if request.return_progress and not request.stream:
+        raise InvalidRequestError("return_progress needs stream to be true.", "return_progress")
     options = request.stream_options
     if not request.stream and options and (options.include_usage or options.continuous_usage_stats):
         raise InvalidRequestError("stream_options needs stream to be true.", "stream_options")

@@ -57,6 +57,7 @@ class Writer(ReplyWriter, Generic[Choice]):
     ) -> None:
         self.generation = generation
         self.is_streamed = bool(request.stream)
+        self.reports_progress = bool(request.return_progress)
         params = generation.params
         answering = generation.states[0].request.adapter or generation.model
         self._envelope = (name, int(time.time()), answering.name)
@@ -122,6 +123,13 @@ class Writer(ReplyWriter, Generic[Choice]):
                 else:
                     events += encode(text).join(self._around_text)
         return events + b"".join(self.chunks(state)) if state.updated_choices else events
+
+    def progress_event(self, state: RequestState, num_computed_tokens: int) -> bytes:
+        total = len(state.request.prompt_token_ids)
+        progress = replies.PromptProgress(state.index, num_computed_tokens, total)
+        return b"".join(
+            event_parts(self._chunk_shape(*self._envelope, [], prompt_progress=progress))
+        )
 
     def last_events(self) -> Iterable[bytes]:
         shape = self._chunk_shape

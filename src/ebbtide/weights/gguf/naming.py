@@ -47,10 +47,10 @@ def matching_models(names: Iterable[str], wanted: str | None) -> list[str]:
     models: dict[str, str] = {}  # where a model is there both whole and in parts, the whole one
     for name in files:
         if not _NOT_A_MODEL.search(PurePosixPath(name).name):
-            models.setdefault(_stem(name), name)
+            models.setdefault(stem_of(name), name)
     if wanted is None:
         return list(models.values())
-    exact = [name for name in models.values() if _quant(name).lower() == wanted.lower()]
+    exact = [name for name in models.values() if quant_of(name).lower() == wanted.lower()]
     inside = re.compile(rf"(^|[./-]){re.escape(wanted)}[./-]", re.IGNORECASE)
     return exact or [name for name in models.values() if inside.search(name)]
 
@@ -63,7 +63,7 @@ def choose_model(place: str, names: Collection[str], wanted: str | None) -> str:
     models = matches or matching_models(names, None)
     if not models:
         raise ModelLoadError(f"{place} has no GGUF file of a model.")
-    choices = list(map(_quant, models))
+    choices = list(map(quant_of, models))
     if "" in choices or len(set(choices)) < len(choices):
         choices = models
     listed = ", ".join(map(shown, sorted(choices)[:_MOST_LISTED]))
@@ -89,7 +89,7 @@ def choose_mmproj(names: Collection[str], model: str, is_repository: bool) -> st
         own = towers if is_repository or len(models) == 1 else []
 
     def preference(name: str) -> tuple[int, str]:
-        kind = _quant(_without_mark(name))
+        kind = quant_of(_without_mark(name))
         return (*_PREFERRED_TYPES, kind).index(kind), name
 
     return min(own, key=preference, default=None)
@@ -98,19 +98,19 @@ def choose_mmproj(names: Collection[str], model: str, is_repository: bool) -> st
 def _subject(name: str) -> str:
     """What a file's name says of its model, without its quant and its punctuation."""
     plain = _without_mark(name)
-    return re.sub(r"[\W_]", "", _stem(plain).removesuffix(_quant(plain)))
+    return re.sub(r"[\W_]", "", stem_of(plain).removesuffix(quant_of(plain)))
 
 
 def _without_mark(name: str) -> str:
     """Publishers put "mmproj" first, last or before the quant."""
-    return _stem(name).lower().replace("mmproj", "").strip("._-") + ".gguf"
+    return stem_of(name).lower().replace("mmproj", "").strip("._-") + ".gguf"
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     part = _PART.fullmatch(name)
     return part[1] if part else name[: -len(".gguf")]
 
 
-def _quant(name: str) -> str:
-    match = _QUANT.fullmatch("-" + PurePosixPath(_stem(name)).name)
+def quant_of(name: str) -> str:
+    match = _QUANT.fullmatch("-" + PurePosixPath(stem_of(name)).name)
     return match[1] if match else ""

@@ -50,7 +50,7 @@ class CachedRepository:
             raise ModelLoadError(f"revision {revision!r} is not a branch, a tag or a commit.")
         self.hub_id = hub_id
         self.revision = revision
-        self.cache_dir = layout.local_path(download_dir or _default_cache_dir())
+        self.cache_dir = cache_folder(download_dir)
         self.root = self.cache_dir / f"models--{hub_id.replace('/', '--')}"
 
     def snapshot(self, commit: str) -> Path:
@@ -148,8 +148,8 @@ def _touch(path: Path) -> None:
     path.touch()
 
 
-def _default_cache_dir() -> str:
+def cache_folder(download_dir: str | None) -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     hub_home = os.environ.get("HF_HOME") or f"{user_cache}/huggingface"
     chosen = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-    return os.path.expandvars(chosen or f"{hub_home}/hub")
+    return layout.local_path(download_dir or os.path.expandvars(chosen or f"{hub_home}/hub"))

@@ -1,6 +1,5 @@
 """`AsyncLLMEngine`: the engine in a child process, for an asyncio service of one's own."""
 
-import argparse
 import contextlib
 import os
 import time
@@ -12,8 +11,8 @@ from typing import Any, Literal, Self
 
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.lora import MAX_ADAPTERS
-from ebbtide.config.parsing.arguments import add_keyword_flags, read_keyword_flags
 from ebbtide.config.server import ServerSettings
+from ebbtide.engine.arg_utils import EngineArgs
 from ebbtide.engine.process import EngineProcess
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
@@ -37,32 +36,7 @@ from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import refusal
 from ebbtide.types.errors import SettingsError
 
-
-class AsyncEngineArgs:
-    """The keywords of `LLM()`, as attributes that may be changed until the engine is made."""
-
-    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
-        vars(self).update(model=model, **keywords)
-
-    def __getattr__(self, name: str) -> Any:
-        """A setting that was not given reads as its default."""
-        defaults = EngineSettings.from_keywords(model="-").public()
-        if name not in defaults:
-            raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
-        return defaults[name]
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(model={self.model!r}, ...)"
-
-    @staticmethod
-    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """Adds a flag for each keyword, unless the parser has that flag already."""
-        add_keyword_flags(parser)
-        return parser
-
-    @classmethod
-    def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        return cls(**{"model": "", **read_keyword_flags(args)})
+__all__ = ["AsyncLLMEngine"]
 
 
 @dataclass(eq=False)
@@ -90,12 +64,10 @@ class AsyncLLMEngine:
         self._finalizer = weakref.finalize(self, self._client.close)
 
     @classmethod
-    def from_engine_args(
-        cls, engine_args: AsyncEngineArgs, *, usage_context: object = None
-    ) -> Self:
+    def from_engine_args(cls, engine_args: EngineArgs, *, usage_context: object = None) -> Self:
         """Returns once the model is loaded. `usage_context` is for vLLM's usage reports: unused."""
         configure_logging()
-        return cls(EngineSettings.from_keywords(**vars(engine_args)))
+        return cls(engine_args.to_settings())
 
     async def generate(
         self,

@@ -1,0 +1,1 @@
+"""`ebbtide chat`: a conversation in the terminal."""

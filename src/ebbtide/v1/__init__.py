@@ -1,0 +1,1 @@
+"""The paths under which vLLM's newer scripts import its engines."""
