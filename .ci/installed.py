@@ -54,7 +54,7 @@ def floors() -> None:
 
 
 def serve() -> None:
-    """Downloads, then serves over TLS: a completion, grammars, a streamed chat and metrics."""
+    """Downloads, then serves over TLS: a completion, grammars, a chat, metrics and the page."""
     program = Path(sys.executable).with_name("ebbtide")
     with tempfile.TemporaryDirectory() as folder:
         subprocess.check_output([program, "plan", MODEL, "--download-dir", folder])
@@ -112,6 +112,10 @@ def _check_replies(client: _Client) -> None:
     events = client.ask("/v1/chat/completions", messages=messages, max_tokens=16, stream=True)
     _expect(r"(?s)Paris.*data: \[DONE\]", events)
     _expect(r"vllm:generation_tokens_total\S* [1-9]", client.ask("/metrics"))
+    _expect("<title>Ebbtide", page := client.ask("/"))
+    for path in re.findall(r'(?:src|href)="(ui/[^"]+)"', page):
+        _expect(r"\S", client.ask(f"/{path}"))
+    _expect("hljs", client.ask("/ui/vendor/highlight.min.js"))
 
 
 def _expect(pattern: str, reply: str) -> None:

@@ -126,7 +126,9 @@ def main() -> int:
             cosine, scores, expected = task.compare(ours)
             order, is_ordered = ranking(scores, expected)
             is_same = np.array_equal(alone, ours[::10])
-            print(f"{name} {label}: cosine {cosine:.6f}; {order}; same alone: {is_same}", flush=True)
+            print(
+                f"{name} {label}: cosine {cosine:.6f}; {order}; same alone: {is_same}", flush=True
+            )
             passed &= cosine >= least and is_ordered and is_same
     return 0 if passed else 1
 

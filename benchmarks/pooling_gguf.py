@@ -107,7 +107,9 @@ def main() -> int:
             if name == "modernbert":
                 add_separators(folder)
             is_reranker = name.endswith("reranker")
-            tokens, expected = results(folder, is_reranker, convert="classify" if is_reranker else None)
+            tokens, expected = results(
+                folder, is_reranker, convert="classify" if is_reranker else None
+            )
             gguf_tokens, ours = results(file, is_reranker)
         error = error_of(ours, expected)
         print(f"{name}: same tokens: {tokens == gguf_tokens}; error {error:.5f}", flush=True)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shlex
 
 import pytest
@@ -68,6 +69,21 @@ def test_every_setting_has_a_value_a_source_and_a_reason(config, model, tmp_path
     table = {words[0]: words[1:3] for words in map(str.split, config(line).splitlines()) if words}
     assert table.keys() >= shown.keys()
     assert table["max-model-len"] == ["1024", "derived"]
+
+
+def test_the_table_fits_100_columns_and_leads_with_what_was_given(config, model):
+    text = config(f"{model} --port 9 --preset latency --max-num-seqs 3")
+    assert max(map(len, text.splitlines())) <= 100
+    first = text.split("\n\n")[0]
+    assert first.startswith("Not the default\n")
+    assert all(f"\n  {name} " in first for name in ("port", "max-num-seqs", "device"))
+    assert " default  " not in first
+
+
+def test_a_server_of_models_on_demand_has_settings_too(config, tmp_path):
+    (tmp_path / "c.yaml").write_text(config("--cached-models --max-num-seqs 3 --format yaml"))
+    shown = json.loads(config(f"--config {tmp_path}/c.yaml --format json"))
+    assert (shown["cached-models"], shown["max-num-seqs"]) == (True, 3)
 
 
 def test_a_context_that_does_not_fit_is_shown_as_lowered(config, model):
@@ -219,7 +235,7 @@ def test_it_says_how_threads_are_placed_and_why(config, model, tmp_path, monkeyp
     monkeypatch.setattr(threads, "HostLimits", lambda: host)
 
     def rows(flags=""):
-        lines = config(f"{model} {LIMIT} {flags}").splitlines()
+        lines = re.split(r"\n  (?=\w)", config(f"{model} {LIMIT} {flags}"))
         return {line.split()[0]: " ".join(line.split()) for line in lines if line.strip()}
 
     shown = rows()

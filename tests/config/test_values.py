@@ -4,7 +4,7 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from ebbtide.config.parsing.values import convert, parse_bytes, parse_json_object
+from ebbtide.config.parsing.values import convert, parse_bytes, parse_json_object, parse_seconds
 
 
 @pytest.mark.parametrize(
@@ -103,3 +103,17 @@ def test_json_that_is_not_plain_or_not_bounded_is_refused():
     ]:
         with pytest.raises(ValueError, match=cause):
             parse_json_object(given)
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [(90, 90), ("1.5", 1.5), ("500ms", 0.5), ("10M", 600), ("1h 30m", 5400), ("2 min", 120)],
+)
+def test_durations(given, seconds):
+    assert parse_seconds(given) == seconds
+
+
+@pytest.mark.parametrize("given", ["", "m", "5x", "1h30", "-5m", "nan", True, "5 months"])
+def test_a_wrong_duration_is_refused(given):
+    with pytest.raises(ValueError, match="such as 90, 500ms"):
+        parse_seconds(given)

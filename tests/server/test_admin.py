@@ -124,3 +124,10 @@ def test_a_profile_has_the_engines_work_and_the_servers_on_one_timeline(server):
     assert len(starts) > 3
     assert starts["render and send"] > min(starts.values()) >= 0
     assert "render and send" in profile["table"]
+
+
+def test_a_busy_model_is_not_unloaded(server):
+    connection = server.start(prompt=[5], max_tokens=30_000, ignore_eos=True, stream=True)
+    connection.getresponse().readline()
+    assert "open requests" in server.post("/models/unload", {"model": "tiny"}).error["message"]
+    connection.close()
