@@ -15,22 +15,21 @@ from tests.backends.cuda.prefill_mapping import LIMIT, LOADS, idle_engine, prefi
 from tests.backends.cuda.stand_in import StandIn
 
 
-def main() -> None:
-    for name, lengths in LOADS.items():
-        driver = StandIn()
-        os.environ |= {STAND_IN_VARIABLE: driver.path, "TRITON_INTERPRET": "1"}
-        with closing(Ledger(LIMIT)) as ledger:
-            engine, _ = idle_engine(driver, ledger, time.sleep)
-            driver["takes_time"], driver["other_us"] = 1, 0
-            start = time.monotonic()
-            prefill(engine, lengths)
-            print(
-                f"{name}: {sum(lengths) / (time.monotonic() - start):,.0f} tokens a second; "
-                f"mapping took {driver['watched_us'] / 1e3:,.0f} ms of the step's thread, and "
-                f"{driver['other_us'] / 1e3:,.0f} ms of the background one"
-            )
-            driver["takes_time"] = 0
+def measure(lengths: list[int]) -> str:
+    driver = StandIn()
+    os.environ |= {STAND_IN_VARIABLE: driver.path, "TRITON_INTERPRET": "1"}
+    with closing(Ledger(LIMIT)) as ledger:
+        engine, _ = idle_engine(driver, ledger, time.sleep)
+        driver["takes_time"], driver["other_us"] = 1, 0
+        start = time.monotonic()
+        prefill(engine, lengths)
+        return (
+            f"{sum(lengths) / (time.monotonic() - start):,.0f} tokens a second; the driver took "
+            f"{driver['watched_us'] / 1e3:,.0f} ms of the step's thread, and "
+            f"{driver['other_us'] / 1e3:,.0f} ms of the background one"
+        )
 
 
 if __name__ == "__main__":
-    main()
+    for name, lengths in LOADS.items():
+        print(f"{name}: {measure(lengths)}")
