@@ -38,7 +38,7 @@ def test_every_page_is_listed(index):
 
 
 def test_every_flag_in_the_text_is_in_the_code():
-    code = source_of("src/**/*.py", "benchmarks/*.py", "scripts/*", "fuzz/*.py")
+    code = source_of("src/**/*.py", "benchmarks/**/*.py", "scripts/*", "fuzz/*.py")
     known = set(re.findall(r"[\w-]+", code.replace("_", "-")))
     for page in PAGES:
         for flag in set(re.findall(r"(?<![\w!-])--[a-z][a-z0-9-]*", prose_of(page))) - _NOT_OURS:
