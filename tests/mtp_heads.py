@@ -91,3 +91,13 @@ class ReferenceHead:
 def save_with_head(folder, family, num_heads=7, **changes) -> Path:
     decoder = reference_model(family, num_heads, **changes)
     return ReferenceHead(family, decoder, num_heads).save(folder)
+
+
+def add_head(folder, family):
+    """To a checkpoint that has the family's decoder, with its default sizes, beside a tower."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tensors = read_tensors(save_with_head(scratch, family))
+    head = {name: values for name, values in tensors.items() if name.startswith("mtp.")}
+    write_tensors(folder, read_tensors(folder) | head)
+    text_config = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text_config | {"mtp_num_hidden_layers": 1})

@@ -14,7 +14,9 @@ from tests.adapters import write_adapter
 from tests.checkpoints import write_checkpoint
 from tests.cluster.sandbox import PATIENCE
 from tests.cluster.servers import SandboxedServer, engines_below, processes_with
+from tests.pictures import picture, saved, user
 from tests.server.servers import LONG, Reply, text_of, wait_until
+from tests.vision_checkpoints import save_vision_family
 
 KEY = "open-sesame"
 RUNNING = "vllm:num_requests_running"
@@ -26,7 +28,12 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(ray_cluster, tmp_path_factory, model, tiny_llama, tiny_embedder):
+def vision_model(tmp_path_factory):
+    return save_vision_family(tmp_path_factory.mktemp("vision"), "idefics3")
+
+
+@pytest.fixture(scope="module")
+def server(ray_cluster, tmp_path_factory, model, tiny_llama, tiny_embedder, vision_model):
     folder = tmp_path_factory.mktemp("replicas")
     adapter = write_adapter(model.with_name(f"{model.name}-adapter"), tiny_llama)
     tuned = {"enable_lora": True, "lora_modules": [f"tuned={adapter.name}"]}
@@ -34,6 +41,7 @@ def server(ray_cluster, tmp_path_factory, model, tiny_llama, tiny_embedder):
         {"model": model.name, "served_model_name": ["tiny", "team/tiny"]},  # a relative path
         {"model": str(tiny_llama), "served_model_name": "other"} | tuned,
         {"model": str(tiny_embedder), "served_model_name": "embedder"},
+        {"model": str(vision_model), "served_model_name": "vision"},
     ]
     (folder / "serve.yaml").write_text(json.dumps({"models": models}))
     flags = ["--config", folder / "serve.yaml", "-dp", 2, "--api-key", KEY, "--num-threads", 1]
@@ -75,6 +83,15 @@ def test_each_replica_embeds_and_reranks_as_one_engine_does(server, tiny_embedde
     assert result["relevance_score"] == best
     binary = server.post("/v1/embeddings", {"input": texts[:2], "encoding_format": "bytes"})
     assert json.loads(binary.headers["metadata"])["data"][1]["end"] == len(binary.body)
+
+
+def test_each_replica_sees_an_image_as_one_engine_does(server, vision_model):
+    message = user(saved(picture()) + bytes(13 * 2**20))  # past the usual limit of a body
+    with LLM(vision_model) as llm:
+        [expected] = llm.chat([message], SamplingParams(max_tokens=8, temperature=0), False)
+    for _ in range(2):
+        [choice] = server.chat(message["content"], model="vision").json["choices"]
+        assert choice["message"]["content"] == expected.outputs[0].text
 
 
 def test_each_replica_serves_an_adapter_by_its_name(server, model, tiny_llama):
@@ -152,7 +169,7 @@ def test_every_route_keeps_its_key_its_errors_and_its_request_id(server):
     assert server.get("/v1/models", Authorization="Bearer wrong").status == 401
     assert server.get("/health", Authorization="").status == 200
     names = [card["id"] for card in server.get("/v1/models").json["data"]]
-    assert names == ["tiny", "team/tiny", "other", "tuned", "embedder"]
+    assert names == ["tiny", "team/tiny", "other", "tuned", "embedder", "vision"]
     assert server.get("/v1/models/team/tiny").json["id"] == "team/tiny"
     assert server.post("/tokenize", {"model": "tiny", "prompt": "Hello"}).json["count"] > 0
     assert "/v1/chat/completions" in server.get("/openapi.json").json["paths"]

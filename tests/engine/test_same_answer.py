@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -29,17 +30,20 @@ from ebbtide.weights.files import locate_model
 from tests.adapters import EVERYTHING, write_adapter
 from tests.checkpoints import TOKENIZER_SIZE, write_checkpoint
 from tests.engine.hosting import Driver as HostDriver
+from tests.engine.with_images import add_image, encoder_cache
 from tests.families import save_family
 from tests.gguf_files import save_in_small_types
 from tests.gpt_oss_files import save_in_mxfp4
 from tests.kv_cache.on_disk import PATIENCE, attach_disk
 from tests.models.pooling import running as pooling
-from tests.mtp_heads import WITH_HEADS, save_with_head
+from tests.mtp_heads import WITH_HEADS, add_head, save_with_head
+from tests.pictures import picture, saved
 from tests.quantized_files import quantize
 from tests.scheduler import schedules
 from tests.scheduler.beam_oracle import beams_of, transformers_beams
 from tests.scheduler.drafting import Drafting, any_drafting
 from tests.scheduler.toy import DelayedRunner, Driver, erratic_times, prompt, request
+from tests.vision_checkpoints import save_vision_family
 
 SHAPES = {
     "full": {},
@@ -125,6 +129,7 @@ def cpu_engine(
     quantization=None,
     adapted_files=None,
     most_adapters=None,
+    image_options=MappingProxyType({}),
     **scheduling,
 ):
     """`disk` is "private", or a folder."""
@@ -192,6 +197,9 @@ def cpu_engine(
         )
         parts = {"speculator": speculator, "adapters": adapters}
         parts["step_times"] = erratic_times(scheduling)
+        if model.vision is not None:
+            parts["images"] = encoder_cache(model, thread_pool, ledger, shape, **image_options)
+            stack.callback(lambda: parts["images"].drop_all())
         engine = Engine(runner, blocks, scheduling, limits, **parts)
         yield Driver(engine, blocks)
 
@@ -286,6 +294,81 @@ def test_every_request_gets_its_solo_answer(
             leave_on_disk(loaded, requests)
         schedules.disturb(loaded, requests, seed)
         event(f"hits on disk: {loaded.engine.stats().disk_hits > 0}")
+    assert [loaded.answers[each.request_id] for each in requests] == expected
+
+
+# Tiles; M-RoPE and deepstack; recurrent state and an MTP head; and tokens that see one another.
+WITH_TOWERS = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4_e", "gemma4_unified")
+# The first two have one size, and so the same tokens.
+IMAGES = [saved(picture(*size, seed)) for seed, size in enumerate([(40, 24), (40, 24), (9, 70)])]
+
+
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory):
+    """A function, since Hypothesis would print a model's ops without end when a test fails."""
+
+    @functools.cache
+    def built(family, mtp=False):
+        folder = save_vision_family(tmp_path_factory.mktemp(family), family)
+        if mtp:
+            add_head(folder, family)
+        model_settings = ModelSettings(str(folder))
+        return build_model(locate_model(model_settings, with_weights=True), model_settings, mtp=mtp)
+
+    return built
+
+
+@settings(max_examples=30, suppress_health_check=list(HealthCheck))
+@given(
+    data=st.data(),
+    family=st.sampled_from(WITH_TOWERS),
+    requests=schedules.requests(TOKENIZER_SIZE),
+    scheduling=schedules.scheduler_settings(),
+    load=st.fixed_dictionaries(
+        {
+            "block_size": st.sampled_from([16, 32]),
+            "pool_tokens": st.sampled_from([288, 2048]),
+            "num_states": st.sampled_from([32, 1, 3]),
+            "threads": st.sampled_from([1, 3]),
+            "caching": st.sampled_from([True, True, False]),
+            "disk": st.sampled_from([None, "private"]),
+            "overlaps": st.booleans(),
+        }
+    ),
+    most_idle_bytes=st.sampled_from([2**30, 0]),
+    seed=st.integers(0, 1000),
+)
+def test_every_request_with_images_gets_its_solo_answer(
+    vision_model, data, family, requests, scheduling, load, most_idle_bytes, seed
+):
+    model, context = vision_model(family), 288
+    for each in requests:
+        at = min(len(each.prompt_token_ids), data.draw(st.sampled_from([0, 15, 33])))
+        for image in data.draw(st.lists(st.sampled_from(IMAGES), max_size=2)):
+            at = add_image(each, model.vision.config, image, at)
+    tiles = [tile for each in requests for image in each.images for tile in image.tiles]
+    least = max((tile.stop - tile.start for tile in tiles), default=1)
+    least = least if model.vision.config.is_bidirectional else 1
+    least = least if scheduling["enable_chunked_prefill"] else context
+    scheduling["max_num_batched_tokens"] = max(scheduling["max_num_batched_tokens"], least)
+    drafting = data.draw(
+        any_drafting(["mtp"] if family in WITH_HEADS else ["draft_model", "ngram"])
+    )
+    with cpu_engine(model, context) as alone:
+        expected = [alone.run(each)[0] for each in requests]
+    with cpu_engine(
+        vision_model(family, mtp=True) if drafting and family in WITH_HEADS else model,
+        context,
+        drafting=drafting,
+        draft_model=vision_model("idefics3"),
+        image_options={"most_idle_bytes": most_idle_bytes, "in_slices": True},
+        **load,
+        **scheduling,
+    ) as loaded:
+        if load["caching"] and load["disk"]:
+            leave_on_disk(loaded, requests)
+        schedules.disturb(loaded, requests, seed)
+        assert not loaded.engine._images.is_in_use
     assert [loaded.answers[each.request_id] for each in requests] == expected
 
 

@@ -7,7 +7,9 @@ from gguf import GGMLQuantizationType as Type
 from tests.adapters import write_adapter
 from tests.checkpoints import SMOL_135M, SMOL_360M, write_checkpoint, write_json
 from tests.gguf_files import convert
+from tests.pictures import picture
 from tests.pooling_models import CROSS_ENCODER, MINILM, write_embedder, write_encoder
+from tests.vision_checkpoints import save_vision_family
 
 _TINY_MODELS = (SMOL_135M, SMOL_360M, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "my-model")
 _GGUF_FILES = ("SmolLM2-360M-Instruct-Q4_K_M.gguf", "model-Q4_K_M.gguf")
@@ -51,6 +53,8 @@ def write_stand_ins(folder):
         write_checkpoint(folder / name, max_position_embeddings=8192, num_hidden_layers=1)
     write_embedder(folder / MINILM)
     write_encoder(folder / CROSS_ENCODER, labels=["relevant"])
+    save_vision_family(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")
+    picture().save(folder / "photo.jpg")
     write_adapter(folder / "adapters/sql", folder / SMOL_360M)
     for name in _GGUF_FILES:
         convert(folder / SMOL_360M, folder / name, Type.Q4_0)

@@ -1,10 +1,8 @@
 """An image as people save it gives the pixels that a viewer shows, in the memory that is stated."""
 
 import io
-import struct
 import subprocess
 import sys
-import zlib
 
 import numpy as np
 import pytest
@@ -17,7 +15,7 @@ from ebbtide.multimodal.decoding import decode_tiles
 from ebbtide.multimodal.headers import read_header
 from ebbtide.multimodal.objects import ImageObject
 from ebbtide.types.images import BadImageError, Preprocessing, Resize
-from tests.pictures import ORIENTATION, picture, saved
+from tests.pictures import ORIENTATION, picture, png_chunk, png_claiming, saved
 
 MOST_PIXELS = 2**28
 PLAIN = picture(70, 44)
@@ -33,15 +31,6 @@ def pixels_of(data, size=None, **options):
     file = read_header(data, MOST_PIXELS)
     [tile] = decode_tiles(file, whole(file, size, **options))
     return tile
-
-
-def png_chunk(kind, data):
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-
-def png_claiming(width, height):
-    head = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + head + png_chunk(b"IDAT", b"x") + png_chunk(b"IEND", b"")
 
 
 @settings(max_examples=60)

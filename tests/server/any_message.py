@@ -2,6 +2,7 @@
 
 from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES
 from ebbtide.sampling_params import MAX_STOP_STRINGS
+from tests.pictures import in_base64
 
 
 def message_makers(maker):
@@ -15,6 +16,11 @@ def message_makers(maker):
         return maker.many(text, min(MAX_ITEMS, room // 64 + 1), room)
 
     def message(room):
+        if maker.has_images:
+            source = {"type": "base64", "data": in_base64(maker.image(room))}
+            image = {"type": "image", "source": source}
+            result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+            return {"role": "user", "content": [choose([image, result])]}
         call = {"type": "tool_use", "id": "1", "name": "f", "input": {"v": maker.text(room)}}
         thought = {"type": "thinking", "thinking": maker.text(room), "signature": ""}
         result = {"type": "tool_result", "tool_use_id": "1", "content": texts(room)}

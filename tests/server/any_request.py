@@ -1,7 +1,10 @@
 """Makes random bodies for every route, with each field from empty to its documented maximum."""
 
+import functools
 import json
 import math
+
+from PIL import Image
 
 from ebbtide import sampling_params as sampling
 from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES
@@ -16,6 +19,7 @@ from ebbtide.server.pooling.requests import CommonFields
 from ebbtide.serving.inputs.processor import MAX_SALT_CHARACTERS
 from ebbtide.structured.checker import MAX_GRAMMAR_CHARACTERS
 from tests.checkpoints import CHAT_TEMPLATE
+from tests.pictures import data_url, picture, png_claiming, saved, url_part
 from tests.server.any_message import message_makers
 from tests.server.any_pooling import pooling_fields, pooling_makers
 from tests.server.responses.any_response import response_makers
@@ -29,12 +33,22 @@ CONSTRAINTS += ("text", "output_config", "output_format")
 REQUIRED = ("prompt", "messages", "input", "tokens", "memory_limit", "lora_name", "lora_path")
 
 
+@functools.cache
+def _images():
+    files = [saved(picture(20 + seed, 30, seed)) for seed in range(5)]
+    # Decoded, these take 48 MB and 400 MB.
+    files += [saved(Image.new("RGB", (4000, 3000), "teal"), "JPEG", orientation=6)]
+    files += [png_claiming(10_000, 10_000), png_claiming(3000, 3000)]
+    return files
+
+
 class Maker:
     def __init__(self, random, model, limit, adapters):
         """`adapters` are folders. A server has each under its folder's name, or may load it so."""
         self._adapters = adapters
         self.random, self._model, self._limit = random, model, limit
         self._most = MAX_BODY
+        self.has_images = False  # the body being made is for the model "vision"
 
     def size(self, most):
         """Empty or the most now and then, and otherwise of any order of magnitude."""
@@ -72,6 +86,10 @@ class Maker:
         as_text = self.flag()
         return one(MAX_BODY - 4096) if self.flag() else self.many(one, MAX_PROMPTS)
 
+    def image(self, room):
+        """A file: small, of many pixels, damaged or padded."""
+        return self.random.choice(_images()) + bytes(self.size(room // 2))
+
     def message(self, room):
         role = self.random.choice(["system", "user", "user", "assistant", "tool"])
         message = {"role": role, "content": self.text(room)}
@@ -80,6 +98,11 @@ class Maker:
             message["content"] = self.many(
                 lambda left: {"type": "text", "text": self.text(left)}, parts, room
             )
+        if role != "assistant" and self.has_images:
+            message["content"] = [
+                url_part(data_url(self.image(room))),
+                {"text": self.text(room // 2)},
+            ]
         if role == "assistant" and self.flag():
             call = {
                 "id": "1",
@@ -193,6 +216,8 @@ class Maker:
                 + "x" * size(MAX_TEMPLATE_CHARACTERS - 512)
             ),
             "chat_template_kwargs": lambda: {"notes": self.many(self.text, 2**20)},
+            "mm_processor_kwargs": lambda: {"max_pixels": size(2**18)},
+            "media_io_kwargs": lambda: {"image": {"rgba_background_color": [size(255)] * 3}},
             "tools": self.tools,
             "tool_choice": lambda: random.choice(["none", "auto", "required", "required"]),
             "reasoning_effort": lambda: random.choice(["none", "low", "high"]),
@@ -208,6 +233,10 @@ class Maker:
         if is_pooling := issubclass(shape, CommonFields):
             makers |= pooling_makers(self, shape)
         names = list(shape.__struct_fields__)
+        is_chat = not is_pooling and not {"messages", "input"}.isdisjoint(names)
+        self.has_images = is_chat and self.random.random() < 0.25
+        if self.has_images:
+            makers["model"], share = lambda: "vision", 0.03
         assert makers.keys() >= set(names), "a new field needs a maker"
         chosen = {name for name in names if self.random.random() < share or name in REQUIRED}
         chosen |= {

@@ -24,6 +24,7 @@ from tests.server.any_request import Maker
 from tests.server.responses.any_response import MADE_IDS, recent_id
 from tests.server.servers import PATIENCE, wait_until
 from tests.server.watching import resident, within, write_tiny
+from tests.vision_checkpoints import save_vision_family
 
 SECONDS = float(os.environ.get("EBBTIDE_STRESS_SECONDS", 20))
 SEED = int(os.environ.get("EBBTIDE_STRESS_SEED", 0))
@@ -140,7 +141,10 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
     adapters = [write_adapter(tmp_path / f"a{n}", model, 8, n, EVERYTHING) for n in range(12)]
     flags += ("--enable-lora", "--lora-modules", *(f"{each.name}={each}" for each in adapters))
     server = launch(*flags, "--disable-uvicorn-access-log", model=model).ready()
-    for name, folder in (("embedder", tiny_embedder), ("reranker", tiny_reranker)):
+    text = {"max_position_embeddings": 4096}
+    vision = save_vision_family(tmp_path / "vision", "qwen3_vl", text=text)
+    others = {"embedder": tiny_embedder, "reranker": tiny_reranker, "vision": vision}
+    for name, folder in others.items():
         added = {"model": str(folder), "served_model_name": name}
         assert server.post("/v1/models", added).status == 200
     expected = server.complete(**SMALL).json["choices"][0]["text"]
@@ -181,6 +185,7 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
     print(f"{len(waits)} small ones: median {waits[len(waits) // 2]:.2f} s, most {waits[-1]:.1f} s")
     assert {status for _, status in statuses} <= {200, 400, 404, 408, 413, 429}
     assert not unanswered()
+    assert server.metric("ebbtide:images_encoded_total") > 0
     assert "Traceback" not in server.log, server.log[-5000:]
     wait_until(lambda: resident(server) < before + KEPT, "the memory to go back")
     print(f"{before / MIB:.0f} MiB before, and {resident(server) / MIB:.0f} MiB after.")

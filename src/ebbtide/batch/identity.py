@@ -35,6 +35,7 @@ _NOT_COMPARED = (
     # These change only speed, or where files are kept.
     *("download_dir", "quantization_cache_dir", "enforce_eager", "max_seq_len_to_capture"),
 )
+_OF_IMAGES = ("language_model_only", "mm_processor_kwargs", "media_io_kwargs")
 
 
 def describe_settings(files: ModelFiles, settings: ServeSettings) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def describe_settings(files: ModelFiles, settings: ServeSettings) -> dict[str, A
     [engine] = settings.models
     values = public_values(engine.model) | public_values(engine.text)
     values = {name: value for name, value in values.items() if name not in _NOT_COMPARED}
+    values |= {name: getattr(engine.multimodal, name) for name in _OF_IMAGES}
     values |= {name: getattr(settings.server, name) for name in REPLY_SETTINGS}
     values["dtype"] = expected_dtype(files, engine.model)
     if values["kv_cache_dtype"] == "auto":

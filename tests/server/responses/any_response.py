@@ -3,6 +3,7 @@
 import json
 
 from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES
+from tests.pictures import data_url
 
 MADE_IDS = ["resp_0"]  # clients add those of the responses that they get
 
@@ -17,6 +18,9 @@ def response_makers(maker, most_bytes):
     def item(room):
         text = maker.text(room)
         parts = [{"type": "input_text", "text": text}]
+        if maker.has_images:
+            image = {"type": "input_image", "image_url": data_url(maker.image(room))}
+            return {"role": "user", "content": [image]}
         return random.choice(
             [
                 {"role": random.choice(["user", "assistant", "developer"]), "content": text},

@@ -127,7 +127,7 @@ _TABLE = [
     ),
     *_harmless("an image always stands where its message has it", switches="interleave_mm_strings"),
     *_harmless("video is not supported", values="video_pruning_rate video_pruning_method"),
-    *_harmless("an adapter for a vision tower is refused", switches="enable_tower_connector_lora"),
+    *_harmless("no adapter is applied to a vision tower", switches="enable_tower_connector_lora"),
     *_refused("a request names its own adapter", values="default_mm_loras"),
     *_refused(
         "images come as files, and the model's own tower encodes them",

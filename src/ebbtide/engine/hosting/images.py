@@ -67,6 +67,7 @@ class EncoderCache:
         self.config = tower.config
         # What one sequence and its images can count on, whatever else is open.
         self.room: Callable[[], int] = lambda: ledger.limit
+        self.wanted_bytes = 0  # with the tower, for the image that is encoded or lacks room
         self._tower = tower
         self._needs = needs
         self._most_idle_bytes = most_idle_bytes
@@ -94,6 +95,11 @@ class EncoderCache:
     def borrowed_bytes(self) -> int:
         return self._ledger.charges.get(self._account, 0)
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether an image is being encoded, or its tokens computed."""
+        return self._job is not None or any(each.num_holders for each in self._cached.values())
+
     def check(self, request: EngineRequest) -> None:
         needs, tower, room = self._needs, self._tower, self.room()
         sizes = [tower.size_of(image.file, image.preprocessing) for image in request.images]
@@ -108,8 +114,7 @@ class EncoderCache:
                     f"a step takes {needs.token_budget:,}. Raise --max-num-batched-tokens.",
                     image.place,
                 )
-            work = max(size.decoding, tower.runner.weight_bytes + size.encoding)
-            work = max(work, min(in_step, sum(results)))
+            work = max(size.alone, min(in_step, sum(results)))
             kv = needs.kv_bytes_until(min(image.stop + needs.max_chunk, needs.context))
             if work + kv > room:
                 file = image.file
@@ -141,6 +146,7 @@ class EncoderCache:
 
     def begin(self, key: ImageKey, image: PromptImage) -> bool:
         size = self._tower.size_of(image.file, image.preprocessing)
+        self.wanted_bytes = size.alone
         if (num_bytes := self._charge(size)) is None:
             return False
         self._job = job = _Job(key, size, num_bytes)
@@ -169,6 +175,7 @@ class EncoderCache:
         return True
 
     def cancel(self) -> None:
+        self.wanted_bytes = 0
         if self._job is not None:
             self._job.is_cancelled = True
             self._reading.poll()
@@ -202,18 +209,18 @@ class EncoderCache:
         return ImageStats(self._num_queries, self._num_hits, self._num_encoded, self._tower_bytes)
 
     def _charge(self, size: ImageSize) -> int | None:
-        """An image is decoded before the tower is loaded, so the two need not fit together."""
+        """Returns the bytes, or None. The tower gives way if the bitmap needs its room."""
         if self._tower_bytes:
             self._keeps_tower = True  # or the ledger might find its room there
             try:
-                if self._ledger.charge(self._account, num_bytes := max(size[:2])):
+                num_bytes = max(size.decoding, size.encoding)
+                if self._ledger.charge(self._account, num_bytes):
                     return num_bytes
             finally:
                 self._keeps_tower = False
             if size.decoding <= size.encoding:
                 return None
-        num_bytes = max(size.decoding, self._tower.runner.weight_bytes + size.encoding)
-        return num_bytes if self._ledger.charge(self._account, num_bytes) else None
+        return size.alone if self._ledger.charge(self._account, size.alone) else None
 
     def _preparing(self, job: _Job, image: PromptImage) -> Task[None]:
         try:
@@ -249,7 +256,7 @@ class EncoderCache:
 
     def _end_job(self) -> None:
         assert self._job is not None
-        self._job.passes, self._job = None, None
+        self._job.passes, self._job, self.wanted_bytes = None, None, 0
         self._tower.runner.release_scratch()
         self._tower_used = time.monotonic()
         self._settle()

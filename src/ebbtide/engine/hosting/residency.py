@@ -71,6 +71,7 @@ class Residency:
             favoured = model is self._sharing.favoured and not model.needs.static_blocks
             needed += model.needs.loaded_bytes
             needed += model.needs.sequence_bytes if favoured else model.needs.working_bytes
+            needed += model.images.wanted_bytes if model.images else 0
         return needed <= self._sharing.room
 
     def _end_turn(self, model: HostedModel, now: float) -> bool:
@@ -81,7 +82,9 @@ class Residency:
         if turn.draining_since is None:
             turn.draining_since = now
             model.engine.admitting = False
-        if model.engine.num_running and now < turn.draining_since + turn.seconds:
+        # A prompt's blocks outlast a turn, but an image would be encoded from its start in each.
+        is_encoding = model.images is not None and model.images.is_in_use
+        if model.engine.num_running and (is_encoding or now < turn.draining_since + turn.seconds):
             return False
         self._loads.start(model.unloading("it is another model's turn"))
         return not self._loads.is_busy

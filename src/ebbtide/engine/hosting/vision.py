@@ -21,11 +21,12 @@ _PHOTO = ImageFile(b"", "JPEG", 8064, 6048, 1, 8064 * 6048 * 4 + 32 * MIB)
 
 
 class ImageSize(NamedTuple):
-    """Bytes at their most, without the tower's weights."""
+    """Bytes at their most."""
 
     decoding: int
     encoding: int  # with the tiles' pixels, and the result
     result: int
+    alone: int  # all that it takes, if the tower is loaded only once it has been decoded
 
 
 class Tower:
@@ -54,7 +55,7 @@ class Tower:
         layout = self._processor.layout(_PHOTO.width, _PHOTO.height)
         size = self.size_of(_PHOTO, Preprocessing(layout.resizes, self._processor.resample))
         weights = self.runner.weight_bytes
-        return ImageNeeds(weights, max(size.decoding - weights, size.encoding))
+        return ImageNeeds(weights, size.alone - weights)
 
     def size_of(self, file: ImageFile, preprocessing: Preprocessing) -> ImageSize:
         grids = (self.config.token_grid(*size) for size in preprocessing.tile_sizes)
@@ -63,7 +64,9 @@ class Tower:
         of_pass = self.runner.scratch_bytes(largest * self._vision.rows_per_token)
         of_pass += largest * (self._vision.input_bytes_per_token + self.token_bytes)
         encoding = tile_bytes(preprocessing) + max(of_pass + result, self.runner.loading_bytes)
-        return ImageSize(peak_bytes(file, preprocessing), encoding, result)
+        decoding = peak_bytes(file, preprocessing)
+        alone = max(decoding, self.runner.weight_bytes + encoding)
+        return ImageSize(decoding, encoding, result, alone)
 
     def encoding(self, tiles: Iterable[ByteArray]) -> Generator[None, float, list[Float32Array]]:
         """Each `send` after the first gives it so many seconds, or the rest of a tile."""

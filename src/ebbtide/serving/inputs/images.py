@@ -20,7 +20,7 @@ from ebbtide.types.checks import checked_text, refusal, shown
 from ebbtide.types.errors import InvalidRequestError, ModelLoadError
 from ebbtide.types.images import MAX_TILE_TOKENS, BadImageError, Color, Preprocessing, naming
 
-_MOST_TILES = 4096  # of one image
+MAX_TILES = 4096  # of one image
 
 
 class ImageOptions(NamedTuple):
@@ -181,7 +181,7 @@ class ImageReader:
         grids = [config.token_grid(*size) for size in sizes]
         for (height, width), (rows, columns) in zip(sizes, grids, strict=True):
             is_too_long = max(height, width) > (config.max_side or max(height, width))
-            if is_too_long or rows * columns > MAX_TILE_TOKENS or len(sizes) > _MOST_TILES:
+            if is_too_long or rows * columns > MAX_TILE_TOKENS or len(sizes) > MAX_TILES:
                 raise BadImageError(
                     f"would be resized to {len(sizes):,} times {width:,} by {height:,} pixels, "
                     "which is more than the model takes. Make it smaller, or lower its size in "
