@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ebbtide import LLM, SamplingParams
+from ebbtide import SamplingParams
 from ebbtide.backends.cpu.standalone import Chunk
 from ebbtide.backends.cuda.kernels import lora
 from ebbtide.backends.cuda.linear.adapters import Adapters
@@ -19,7 +19,7 @@ from ebbtide.types.step import NO_ADAPTER
 from ebbtide.weights.files import locate_model
 from tests.adapters import EVERYTHING, write_adapter
 from tests.backends.cuda.rig import DEVICE, PRECISE, TOLERANCE, CountingCapturer, Rig, model_of
-from tests.backends.cuda.test_quantized import PROMPT, SIZES, SMALL, on_gpu  # noqa: F401
+from tests.backends.cuda.test_quantized import PROMPT, SIZES
 from tests.checkpoints import write_checkpoint
 from tests.families import load_reference, reference_model, save_model
 from tests.lora.test_against_peft import EXPERTS, adapted, projections
@@ -96,17 +96,16 @@ def test_rows_in_several_tiles_splits_and_slabs_get_their_own_adapters(tmp_path,
         np.testing.assert_allclose(sums[row].cpu(), expected, atol=TOLERANCE)
 
 
-@pytest.mark.usefixtures("on_gpu")
-def test_the_engine_adapts_a_quantised_model_also_after_sleep(tmp_path):
+def test_the_engine_adapts_a_quantised_model_also_after_sleep(serve, tmp_path):
     base = quantize(write_checkpoint(tmp_path / "base", **SIZES), "mixed", tmp_path / "twin")
     theirs = adapted(load_reference(tmp_path / "twin"), tmp_path / "adapter")
     params, prompt = SamplingParams(max_tokens=1, prompt_logprobs=3), PROMPT[:6]
-    with LLM(base, enable_lora=True, **SMALL | {"max_num_seqs": 2}) as llm:
-        adapters = [LoRARequest("a", 1, tmp_path / "adapter"), None]
-        own, plain = llm.generate([prompt] * 2, params, lora_request=adapters, use_tqdm=False)
-        llm.sleep()
-        llm.wake_up()
-        (again,) = llm.generate([prompt], params, lora_request=adapters[0], use_tqdm=False)
+    llm = serve(base, enable_lora=True, max_num_seqs=2, max_num_batched_tokens=16)
+    adapters = [LoRARequest("a", 1, tmp_path / "adapter"), None]
+    own, plain = llm.generate([prompt] * 2, params, lora_request=adapters, use_tqdm=False)
+    llm.sleep()
+    llm.wake_up()
+    (again,) = llm.generate([prompt], params, lora_request=adapters[0], use_tqdm=False)
     for result in own, again:
         assert errors(result.prompt_logprobs[1:], their_logprobs(theirs, prompt)).mean() < 0.005
     assert errors(plain.prompt_logprobs[1:], their_logprobs(theirs, prompt)).mean() > 0.05

@@ -8,12 +8,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFReader, quants
 
-from ebbtide import LLM, SamplingParams
-from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.cuda.weights import WeightPlan
 from ebbtide.distributed.sharding import shard_model
 from ebbtide.types.errors import ModelLoadError
 from tests.backends.cuda.rig import DEVICE, model_of
+from tests.backends.cuda.served import greedy
 from tests.backends.cuda.stand_in import ON_GPU
 from tests.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.families import reference_model, save_model
@@ -23,28 +22,23 @@ from tests.quantized_files import FP8, SCHEMES, USUALLY_SKIPPED, quantize, quant
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-SMALL = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "max_model_len": 32}
-SMALL |= {"speculative_config": "off", "dtype": "float16", "device": "cuda"}
 PROMPT = np.random.default_rng(0).integers(3, 300, 18).tolist()
-# The mean error of a logprob. float16 gives about 0.001, and weights rounded to 8 bits 0.01.
-TOLERANCE = 0.004
+# The mean error of a logprob. Rounding the weights to 8 bits gives 0.03.
+TOLERANCE = 0.004 if ON_GPU else 0.001
 
 
 @pytest.fixture
-def on_gpu(gpu, monkeypatch):
-    """The interpreter is slow, so there the worst case is left to the runner's tests."""
-    if not ON_GPU:
-        monkeypatch.setattr(CudaRunner, "run_worst_case", lambda runner: None)
+def error_against(serve):
+    def error(reference, model, **settings):
+        """Over a prompt and a graph's decode."""
+        llm = serve(str(model), max_model_len=32, max_num_batched_tokens=32, **settings)
+        (result,) = llm.generate([PROMPT], greedy(2, prompt_logprobs=3), use_tqdm=False)
+        assert llm.capturer.num_replays
+        (output,) = result.outputs
+        expected = their_logprobs(reference, [*PROMPT, *output.token_ids])
+        return errors([*result.prompt_logprobs[1:], *output.logprobs], expected).mean()
 
-
-def error_against(reference, model, **settings):
-    """Over a prompt and a decode."""
-    params = SamplingParams(max_tokens=2, seed=0, ignore_eos=True, logprobs=3, prompt_logprobs=3)
-    with LLM(str(model), **SMALL, **settings) as llm:
-        (result,) = llm.generate([PROMPT], params, use_tqdm=False)
-    (output,) = result.outputs
-    expected = their_logprobs(reference, [*PROMPT, *output.token_ids])
-    return errors([*result.prompt_logprobs[1:], *output.logprobs], expected).mean()
+    return error
 
 
 def formats_of(model, quantization=None):
@@ -53,16 +47,14 @@ def formats_of(model, quantization=None):
     return Counter(each.stored.format.codes for own in matrices.values() for each in own.segments)
 
 
-@pytest.mark.usefixtures("on_gpu")
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_scheme_gives_the_dequantised_logprobs(scheme, tmp_path):
+def test_each_scheme_gives_the_dequantised_logprobs(scheme, error_against, tmp_path):
     folder = write_checkpoint(tmp_path / "model", attention_bias=True, **SIZES)
     quantize(folder, scheme, tmp_path / "twin")
     assert formats_of(model_of(folder))["float"] == 2 + (scheme == "mixed")  # the vocabulary's
     assert error_against(tmp_path / "twin", folder) < TOLERANCE
 
 
-@pytest.mark.usefixtures("on_gpu")
 @pytest.mark.parametrize(
     ("family", "scheme", "skipped"),
     [
@@ -73,16 +65,17 @@ def test_each_scheme_gives_the_dequantised_logprobs(scheme, tmp_path):
         ("qwen3", "gptq in order", ""),  # tied
     ],
 )
-def test_experts_embeddings_and_heads(family, scheme, skipped, tmp_path):
+def test_experts_embeddings_and_heads(family, scheme, skipped, error_against, tmp_path):
     few = {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2}
     layers = {"deepseek_v3": {}, "qwen3_moe": few}.get(family, {"num_hidden_layers": 1})
     folder = save_model(reference_model(family, num_heads=8, **layers), tmp_path / "model")
     quantize(folder, scheme, tmp_path / "twin", USUALLY_SKIPPED if skipped is None else skipped)
-    assert error_against(tmp_path / "twin", folder) < 2 * TOLERANCE
+    assert (
+        error_against(tmp_path / "twin", folder) < 0.008
+    )  # some scales or weights are rounded to 16 bits
 
 
-@pytest.mark.usefixtures("on_gpu")
-def test_a_gguf_file_of_mixed_types(tmp_path):
+def test_a_gguf_file_of_mixed_types(error_against, tmp_path):
     sizes = SIZES | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
     theirs = reference_model("qwen3", **sizes)
     types = {"token_embd": Type.Q6_K, "attn_q": Type.Q4_K, "attn_k": Type.Q4_K}
@@ -100,11 +93,10 @@ def test_a_gguf_file_of_mixed_types(tmp_path):
     assert formats_of(model_of(path)) == dict.fromkeys(
         ["int3", "int4", "int5", "int6", "int8", "iq4", "e2m1"], 1
     )
-    assert error_against(theirs, path) < 2 * TOLERANCE
+    assert error_against(theirs, path) < 0.008  # some scales or weights are rounded to 16 bits
 
 
-@pytest.mark.usefixtures("on_gpu")
-def test_the_flag_rounds_weights_as_they_load(tmp_path):
+def test_the_flag_rounds_weights_as_they_load(error_against, tmp_path):
     folder = write_checkpoint(tmp_path, **SIZES)
     eight, four = (error_against(folder, folder, quantization=each) for each in ("int8", "int4"))
     assert TOLERANCE < eight < 0.05

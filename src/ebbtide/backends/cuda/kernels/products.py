@@ -82,6 +82,7 @@ def multiply_segment(
     x = gather_inputs(x, segment, routing)
     tile, abreast = cut.tile, min(cut.max_row_tiles, _TILES_ABREAST)
     across = ceil_div(segment.num_outputs, tile.outputs) * cut.num_splits
+    kept = segment.stored.format
     num_experts = routing.counts.shape[0] if routing else 0
     _multiply[(abreast, across, ceil_div(cut.max_row_tiles, abreast))](
         x=x,
@@ -105,6 +106,8 @@ def multiply_segment(
         INPUTS=tile.inputs,
         num_warps=tile.outputs // 16,
         num_stages=4,
+        # On sm_80 ptxas stops at 128 registers, and then these would spill.
+        maxnreg=168 if tile is MANY_ROWS and kept.bits == 8 and kept.shift else None,
         **segment.stored.arguments,
     )
 
