@@ -4,9 +4,8 @@ import contextlib
 import itertools
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
@@ -17,7 +16,6 @@ from ebbtide.config.engine import EngineSettings
 from ebbtide.engine.core import EngineCore
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
-from ebbtide.llm import pooling
 from ebbtide.llm.arguments import (
     adapters_of,
     as_list_of_prompts,
@@ -26,6 +24,8 @@ from ebbtide.llm.arguments import (
     with_processor_kwargs,
 )
 from ebbtide.llm.calls import Calls
+from ebbtide.llm.pooling_methods import PoolingMethods
+from ebbtide.llm.progress import Progress, with_progress
 from ebbtide.lora.request import LoRARequest
 from ebbtide.metrics.names import snapshot
 from ebbtide.metrics.profiling import show_profile
@@ -33,40 +33,27 @@ from ebbtide.models.build import fetch_model
 from ebbtide.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
-    ClassificationOutput,
-    ClassificationRequestOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    PoolingOutput,
-    PoolingRequestOutput,
     RequestOutput,
-    ScoringRequestOutput,
 )
-from ebbtide.pooling_params import PoolingParams
 from ebbtide.request import AdapterRef, BeamSpec
 from ebbtide.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from ebbtide.serving.inputs.chat_plan import Chat
 from ebbtide.serving.models import ServedModel, load_text
-from ebbtide.serving.pooling.options import PairOptions
-from ebbtide.serving.pooling.results import PoolingState
 from ebbtide.serving.request_outputs import OutputCollector
 from ebbtide.serving.tasks import check_task
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import checked_integer, refusal
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.metrics import Metric
-from ebbtide.types.pooling import PoolingTask
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
-# False, True, or something to call in place of `tqdm.tqdm`.
-Progress: TypeAlias = bool | Callable[..., Any]
 # One for all the prompts, or one each. None is the base model.
 Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 _PLACE = "At index {} of the batch: "
 
 
-class LLM:
+class LLM(PoolingMethods):
     """Loads `model`, a hub id or a folder. The keywords are the flags of `ebbtide serve`.
 
     Calls from several threads run together in one batch. A call that is refused queues nothing, and
@@ -250,116 +237,6 @@ class LLM:
             for output in self._collect(requests[start : start + at_once], use_tqdm)
         ]
 
-    def embed(
-        self,
-        prompts: PromptType | Iterable[PromptType],
-        *,
-        use_tqdm: Progress = True,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        prompt_name: str | None = None,
-        cache_salt: str | None = None,
-        lora_request: None = None,
-    ) -> list[EmbeddingRequestOutput]:
-        """Returns a vector for each prompt. `prompt_name` picks one of the checkpoint's prompts.
-
-        Pooled inputs share no cached prefix, so `cache_salt` is accepted and not needed.
-        """
-        states = self._pool(
-            prompts,
-            pooling_params,
-            "embed",
-            tokenization_kwargs,
-            prompt_name,
-            lora_request,
-            use_tqdm,
-        )
-        return pooling.outputs_of(
-            states, EmbeddingRequestOutput, lambda row: EmbeddingOutput(row.tolist())
-        )
-
-    def classify(
-        self,
-        prompts: PromptType | Iterable[PromptType],
-        *,
-        use_tqdm: Progress = True,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        prompt_name: str | None = None,
-        cache_salt: str | None = None,
-        lora_request: None = None,
-    ) -> list[ClassificationRequestOutput]:
-        """Returns the probability of each class, for each prompt."""
-        states = self._pool(
-            prompts,
-            pooling_params,
-            "classify",
-            tokenization_kwargs,
-            prompt_name,
-            lora_request,
-            use_tqdm,
-        )
-        return pooling.outputs_of(
-            states, ClassificationRequestOutput, lambda row: ClassificationOutput(row.tolist())
-        )
-
-    def encode(
-        self,
-        prompts: PromptType | Iterable[PromptType],
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        *,
-        use_tqdm: Progress = True,
-        pooling_task: PoolingTask | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        prompt_name: str | None = None,
-        cache_salt: str | None = None,
-        lora_request: None = None,
-    ) -> list[PoolingRequestOutput[PoolingOutput]]:
-        """Returns an array for each prompt, by any of the model's tasks, and by default its own."""
-        states = self._pool(
-            prompts,
-            pooling_params,
-            pooling_task,
-            tokenization_kwargs,
-            prompt_name,
-            lora_request,
-            use_tqdm,
-        )
-        return pooling.outputs_of(states, PoolingRequestOutput, PoolingOutput)
-
-    def score(
-        self,
-        data_1: str | Iterable[str],
-        data_2: str | Iterable[str],
-        /,
-        *,
-        use_tqdm: Progress = True,
-        pooling_params: PoolingParams | None = None,
-        chat_template: str | None = None,
-        instruction: str | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        prompt_name: str | None = None,
-        cache_salt: str | None = None,
-        lora_request: None = None,
-    ) -> list[ScoringRequestOutput]:
-        """Scores each document of `data_2` against the one query of `data_1`, or against its own.
-
-        A reranker reads the two together. An embedder gives the cosine of their vectors.
-        """
-        pooling.refuse_adapter(lora_request)
-        self._follow_files()
-        check_task(self._model, "score")
-        states = self._model.pooling.process_pairs(
-            pooling.as_list_of_texts(data_1),
-            pooling.as_list_of_texts(data_2),
-            pooling.options_of(pooling_params, None, tokenization_kwargs, prompt_name),
-            PairOptions(instruction=instruction, chat_template=chat_template),
-            self._new_request_id,
-            ("data_1", "data_2"),
-        )
-        self._compute(states, use_tqdm)
-        return pooling.scoring_outputs_of(states)
-
     @property
     def supported_tasks(self) -> tuple[str, ...]:
         """Either "generate", or pooling tasks and perhaps "score"."""
@@ -437,35 +314,6 @@ class LLM:
             for state, each in zip(states, named, strict=True)
         ]
 
-    def _pool(
-        self,
-        prompts: object,
-        params: object,
-        task: PoolingTask | None,
-        tokenization: Mapping[str, Any] | None,
-        prompt_name: str | None,
-        lora_request: object,
-        use_tqdm: Progress,
-    ) -> list[PoolingState]:
-        """Checks all the prompts, and then returns once they have their rows."""
-        pooling.refuse_adapter(lora_request)
-        self._follow_files()
-        states = pooling.states_of(
-            self._model,
-            as_list_of_prompts(prompts),
-            params,
-            lambda each: pooling.options_of(each, task, tokenization, prompt_name),
-            self._new_request_id,
-        )
-        self._compute(states, use_tqdm)
-        return states
-
-    def _compute(self, states: Sequence[PoolingState], use_tqdm: Progress) -> None:
-        if not use_tqdm:
-            return self._calls.pool(states, lambda _: None)
-        with _progress_bar(sum(state.num_inputs for state in states), use_tqdm) as bar:
-            return self._calls.pool(states, bar.update)
-
     def _adapter_for(self, request: LoRARequest) -> AdapterRef:
         adapters = self._model.adapters
         if known := adapters.known(request):
@@ -479,7 +327,7 @@ class LLM:
 
     def _collect(self, requests: list[OutputCollector], use_tqdm: Progress) -> list[RequestOutput]:
         with contextlib.closing(self._calls.run(requests)) as outputs:
-            shown = _with_progress(outputs, len(requests), use_tqdm) if use_tqdm else outputs
+            shown = with_progress(outputs, len(requests), use_tqdm) if use_tqdm else outputs
             by_name = {output.request_id: output for output in shown}
         return [by_name[request.name] for request in requests]
 
@@ -497,28 +345,3 @@ class LLM:
                 beam.finish_reason,
                 beam.stop_reason,
             )
-
-
-def _progress_bar(total: int, use_tqdm: Progress) -> Any:
-    from tqdm import tqdm
-
-    make_bar = use_tqdm if callable(use_tqdm) else tqdm
-    return make_bar(total=total, desc="Prompts done", unit="prompt", dynamic_ncols=True)
-
-
-def _with_progress(
-    outputs: Iterable[RequestOutput], total: int, use_tqdm: Progress
-) -> Iterator[RequestOutput]:
-    start = time.monotonic()
-    tokens_in = tokens_out = 0
-    with _progress_bar(total, use_tqdm) as bar:
-        for output in outputs:
-            tokens_in += len(output.prompt_token_ids)
-            tokens_out += sum(len(choice.token_ids) for choice in output.outputs)
-            seconds = time.monotonic() - start
-            bar.set_postfix_str(
-                f"tokens/s: {tokens_in / seconds:,.0f} in, {tokens_out / seconds:,.0f} out",
-                refresh=False,
-            )
-            bar.update()
-            yield output
