@@ -1,5 +1,6 @@
 """`ebbtide plan --device cuda --memory-limit 72GiB` for every published config."""
 
+import re
 import shutil
 
 import pytest
