@@ -43,10 +43,7 @@ def server(tmp_path_factory, long_llama):
         {"model": str(long_llama), "served_model_name": "tiny", "max_num_batched_tokens": 64},
         {"model": str(tools), "served_model_name": "tools"},
         {"model": str(wide), "served_model_name": ODD_NAME, "enable_prefix_caching": False},
-        {
-            "model": str(save_vision_family(folder / "sees", "qwen3_vl")),
-            "served_model_name": "sees",
-        },
+        {"model": str(sees), "served_model_name": "sees"},
     ]
     (folder / "serve.yaml").write_text(json.dumps({"models": models}))
     flags = ["--enable-admin-routes", "--memory-limit", "1GiB"]
