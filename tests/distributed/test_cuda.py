@@ -27,6 +27,10 @@ MODELS = {
     "gpt2": HEADS,  # biases, and a tied head
     "mixtral": HEADS | {"num_key_value_heads": 1, "num_local_experts": 2},
     "qwen3": HEADS | {"num_key_value_heads": 2, "hidden_size": 64},  # quantised, and adapted
+    # The ranks share one group of Mamba2's heads, and so its norm.
+    "granite_hybrid": HEADS
+    | {"num_hidden_layers": 2, "num_key_value_heads": 1, "num_local_experts": 2}
+    | {"mamba_n_heads": 2, "mamba_d_head": 32, "mamba_expand": 2, "mamba_n_groups": 1},
 }
 
 

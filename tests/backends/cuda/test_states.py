@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ebbtide.backends.cpu.standalone import Chunk
+from ebbtide.backends.cuda.block_store import CudaBlockStore
 from ebbtide.backends.interface import StepShape
 from ebbtide.config.model import ModelSettings
 from ebbtide.kv_cache import disk_tier
@@ -15,7 +16,7 @@ from ebbtide.models.build import build_model
 from ebbtide.weights.files import locate_model
 from tests.backends.cuda.rig import TOLERANCE, CountingCapturer, Rig
 from tests.backends.cuda.served import check, greedy
-from tests.families import reference_model
+from tests.families import reference_model, save_model
 from tests.kv_cache.on_disk import PATIENCE
 from tests.models.comparing import their_logprobs
 from tests.mtp_heads import ReferenceHead
@@ -55,14 +56,16 @@ def test_choices_go_on_from_a_checkpoint_in_memory_or_on_disk(head, folder, serv
     check(output, reference)
 
 
-def test_a_swapped_sequence_keeps_its_state(head, folder, serve):
+def test_a_swapped_sequence_keeps_its_state(head, folder, serve, monkeypatch):
+    groups, swap_in = [], CudaBlockStore.swap_in
+    monkeypatch.setattr(
+        CudaBlockStore, "swap_in", lambda *args: groups.append(args[1]) or swap_in(*args)
+    )
     settings = {"preemption_mode": "swap", "num_gpu_blocks_override": 2, "max_model_len": 31}
     llm = serve(folder, max_num_seqs=2, **settings)
     for output in llm.generate([TEXT[:15], TEXT[20:35]], greedy(3)):
         check(output, partial(their_logprobs, head.decoder))
-    stats = stats_of(llm)
-    assert stats.num_preemptions > 0
-    assert stats.prefix_cache_hits == 0
+    assert groups == [0, 1]
 
 
 def test_an_mtp_heads_drafts_are_accepted_and_rolled_back(head, folder, serve):
@@ -97,3 +100,9 @@ def test_an_mtp_head_guesses_as_the_reference_does(head, folder):
     rig.step(rig.batch([Chunk(1, 10, 3, 2, num_drafts=2)]))
     check_guess(12, before, replayed=1)
     assert capturer.num_replays == 5
+
+
+def test_a_model_with_no_attention_at_all_runs(serve, tmp_path):
+    theirs = reference_model("lfm2", num_hidden_layers=1, layer_types=["conv"])
+    (output,) = serve(save_model(theirs, tmp_path)).generate(TEXT[:4], greedy(2))
+    check(output, partial(their_logprobs, theirs))
