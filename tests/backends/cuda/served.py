@@ -63,4 +63,4 @@ def errors_of(output, their_logprobs):
 def check(output, their_logprobs):
     """On a GPU the type has 16 bits, and a router's near tie may fall the other way."""
     errors = errors_of(output, their_logprobs)
-    assert (np.median(errors) if ON_GPU else errors.max()) < TOLERANCE
+    assert (np.median(errors) if ON_GPU else errors.max()) < TOLERANCE, errors

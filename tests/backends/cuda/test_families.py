@@ -82,8 +82,8 @@ def test_an_image_and_then_a_graphs_decode_give_transformers_logprobs(family, se
     llm = serve(
         save_vision_model(theirs, family, tmp_path), max_model_len=80, max_num_batched_tokens=80
     )
-    # Gemma 4 spreads its tokens over any image, and one just short of two rows takes fewest.
-    image = random_image(*(90, 5) if kind_of(family) == "gemma4" else (21, 17))
+    # Qwen's need not resize it. Gemma 4 fills its tokens with any image, but least with this one.
+    image = random_image(*(90, 5) if kind_of(family) == "gemma4" else (24, 16))
     text = f"the cat{PLACEHOLDERS[kind_of(family)]} is red"
     params = greedy(2, logit_bias={IMAGE_TOKEN: -100})  # transformers would look for a second image
     (output,) = llm.generate({"prompt": text, "multi_modal_data": {"image": image}}, params)

@@ -25,7 +25,7 @@ def compile_gemma_4_tower():
     prepare_heads(zeros(BF16, 2, 48 * 72), op, rope, (gain, gain))
 
 
-def compile_gemma_embedders():
+def more_gemma_embedders():
     launch_layer(BF16, 16, 8, 256, softcap=50.0)
 
 
