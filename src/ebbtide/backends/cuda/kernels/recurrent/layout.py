@@ -7,7 +7,6 @@ One layer's part of a block is float32, and has the size that `StateShape.cache`
     a log row for each draft        the convolution's inputs, the keys, the updates, the decays
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -41,8 +40,7 @@ class Chunks(NamedTuple):
     num_programs: int  # that share the chunks out, so that no launch follows their number
 
 
-@dataclass(frozen=True)
-class Pages:
+class Pages(NamedTuple):
     """Where a block begins, in floats. A constant of the kernels."""
 
     blocks_per_page: int
@@ -50,8 +48,7 @@ class Pages:
     block_floats: int
 
 
-@dataclass(frozen=True)
-class Sizes:
+class Sizes(NamedTuple):
     """A constant of the kernels. Names that end in `_at` are offsets, in elements."""
 
     is_delta: bool
