@@ -48,3 +48,10 @@ def compile_mtp_rows():
     for given in (hidden, None):
         rows_before(given, zeros(INT32, 2), kept, CHUNKS)
     keep_rows(hidden, kept, CHUNKS)
+
+
+def more_published_sizes():
+    """Qwen3.5-35B-A3B, Nemotron 3 Nano and Nemotron Nano 9B."""
+    launch_layer("delta", StateShape(4, 128, num_heads=32, key_size=128, num_key_heads=16))
+    launch_layer("mamba", StateShape(4, 64, num_heads=64, key_size=128, num_key_heads=8))
+    launch_layer("mamba", StateShape(4, 80, num_heads=128, key_size=128, num_key_heads=8))
