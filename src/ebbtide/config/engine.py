@@ -128,8 +128,8 @@ class EngineSettings:
         given = checking.from_keywords(keywords)
         refuse_process_settings(given)
         added = self.from_given({**(inherited or {}), **given})
-        shared = settings_of(*PROCESS_GROUPS, *SERVER_GROUPS)
-        sources = {name: source for name, source in self.sources.items() if name in shared}
+        of_process = settings_of(*PROCESS_GROUPS, *SERVER_GROUPS)
+        sources = {name: source for name, source in self.sources.items() if name in of_process}
         return dataclasses.replace(
             added,
             device=self.device,
@@ -138,6 +138,7 @@ class EngineSettings:
             budget=self.budget,
             profile=self.profile,
             sources={**sources, **added.sources},
+            shared=frozenset((inherited or {}).keys() - given.keys()),
         )
 
     @property
