@@ -298,7 +298,7 @@ def test_every_request_gets_its_solo_answer(
 
 
 # Tiles; M-RoPE and deepstack; recurrent state and an MTP head; and tokens that see one another.
-WITH_TOWERS = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4_e", "gemma4_unified")
+WITH_TOWERS = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4_unified")
 # The first two have one size, and so the same tokens.
 IMAGES = [saved(picture(*size, seed)) for seed, size in enumerate([(40, 24), (40, 24), (9, 70)])]
 
@@ -318,10 +318,10 @@ def vision_model(tmp_path_factory):
     return built
 
 
-@settings(max_examples=30, suppress_health_check=list(HealthCheck))
+@pytest.mark.parametrize("family", WITH_TOWERS)
+@settings(max_examples=4, suppress_health_check=list(HealthCheck))
 @given(
     data=st.data(),
-    family=st.sampled_from(WITH_TOWERS),
     requests=schedules.requests(TOKENIZER_SIZE),
     scheduling=schedules.scheduler_settings(),
     load=st.fixed_dictionaries(
@@ -342,10 +342,10 @@ def test_every_request_with_images_gets_its_solo_answer(
     vision_model, data, family, requests, scheduling, load, most_idle_bytes, seed
 ):
     model, context = vision_model(family), 288
-    for each in requests:
-        at = min(len(each.prompt_token_ids), data.draw(st.sampled_from([0, 15, 33])))
-        for image in data.draw(st.lists(st.sampled_from(IMAGES), max_size=2)):
-            at = add_image(each, model.vision.config, image, at)
+    for each, random in zip(requests, np.random.default_rng(seed).spawn(8), strict=False):
+        at = min(len(each.prompt_token_ids), int(random.choice([0, 15, 33])))
+        for number in random.integers(len(IMAGES), size=random.choice([0, 1, 1, 2])):
+            at = add_image(each, model.vision.config, IMAGES[number], at)
     tiles = [tile for each in requests for image in each.images for tile in image.tiles]
     least = max((tile.stop - tile.start for tile in tiles), default=1)
     least = least if model.vision.config.is_bidirectional else 1

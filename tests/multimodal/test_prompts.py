@@ -177,6 +177,12 @@ def test_two_images_in_a_chat_give_the_processors_tokens_in_every_form_of_prompt
     assert chat.prompt_token_ids.tolist() == expected
     assert ours.chat_token_ids(Chat(our_chat(TWO_IMAGES), ChatOptions())).tolist() == expected
     assert_tiles_are_the_image_tokens(ours, chat)
+    bare = [
+        (role, *(each if isinstance(each, str) else {"type": "image"} for each in items))
+        for role, *items in TWO_IMAGES
+    ]
+    render = functools.partial(ours.tokenizer.apply_chat_template, add_generation_prompt=True)
+    assert render(our_chat(bare), tokenize=False) == text
     for prompt in ({"prompt": text}, {"prompt_token_ids": expected}):
         request = request_of(ours, prompt | {"multi_modal_data": {"image": images}})
         assert request.prompt_token_ids.tolist() == expected

@@ -31,7 +31,7 @@ Render: TypeAlias = Callable[[str, list[Message]], str]  # takes a template and 
 
 class GivenImage(NamedTuple):
     place: str  # in the request
-    content: object  # a URL, base64, a file's bytes, a Pillow image or an array
+    content: object  # a URL, base64, a file's bytes, a Pillow image, an array, or None
     is_base64: bool = False
 
 
@@ -68,11 +68,7 @@ def given_image(place: str, part: Mapping[str, Any]) -> GivenImage:
             is_blank = value is None or (isinstance(value, str) and not value)
             if not (is_blank or isinstance(value, Mapping)):
                 return GivenImage(place, value, key in _BASE64_KEYS)
-    raise InvalidRequestError(
-        f"{place} has type {shown(_type_of(part))} and no image. Send it as a data URL or in "
-        "base64: this server keeps no files, and knows no image by an id alone.",
-        place,
-    )
+    return GivenImage(place, None)
 
 
 def image_part(place: str, part: Mapping[str, Any]) -> dict[str, Any]:

@@ -133,8 +133,9 @@ class Engine:
         scheduler = self._scheduler
         start = time.perf_counter()
         try:
-            has_encoded = self._images is not None and self._encode()
-            has_run = self._advance() or has_encoded
+            has_encoded = self._encode()
+            # A sequence may be admitted right at an image, with nothing to compute before it.
+            has_run = self._advance() or has_encoded or self._encode()
             while not self._settings.multi_step_stream_outputs and scheduler.has_decided_steps:
                 self._advance()
         except BaseException as error:
@@ -236,6 +237,8 @@ class Engine:
             self._collect()
 
     def _encode(self) -> bool:
+        if self._images is None:
+            return False
         tracer = self._tracer
         if tracer:
             tracer.begin()

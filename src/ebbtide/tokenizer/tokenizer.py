@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from ebbtide.chat.formatter import ChatFormatter, ChatOptions, read_template_setting
+from ebbtide.chat.images import IMAGE_MARK, Spelling, take_images
 from ebbtide.chat.messages import is_batch_of_conversations, plain_data
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.text import TextSettings
@@ -71,6 +72,7 @@ class Tokenizer:
             resize_cache(0)
         self.vocabulary = read_vocabulary(files.backend)
         self.model_max_length = files.model_max_length
+        self.image_spelling: Spelling | None = None  # set for a model that takes images
         self.response_template = files.response_template
         self.special_tokens_map = files.named_tokens
         self.bos_token, self.bos_token_id = self._named("bos_token")
@@ -259,16 +261,24 @@ class Tokenizer:
             add_generation_prompt,
             continue_final_message,
             variables,
+            image_spelling=self.image_spelling,
         )
         text: str | list[str]
         if is_batch_of_conversations(conversation):
-            text = [self.chat.render(messages, options) for messages in conversation]
+            text = [self._render(messages, options) for messages in conversation]
         else:
-            text = self.chat.render(conversation, options)
+            text = self._render(conversation, options)
         if not tokenize:
             return text
         encoded = self(text, add_special_tokens=False)
         return encoded if return_dict else encoded.input_ids
+
+    def _render(self, messages: object, options: ChatOptions) -> str:
+        """With a placeholder for each image part, which need hold no image."""
+        if (spelling := options.image_spelling) is None:
+            return self.chat.render(messages, options)
+        text = self.chat.render(take_images(messages)[0], options)
+        return IMAGE_MARK.sub(lambda _: spelling.placeholder, text)
 
     def _named(self, name: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(name)

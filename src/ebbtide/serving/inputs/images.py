@@ -54,6 +54,7 @@ class ImageReader:
         self._background = background_in(settings.media_io_kwargs or {})
         self._processor = self._new_processor(None)
         self.spelling = Spelling(self._processor.placeholder, *self._processor.around_placeholder)
+        tokenizer.image_spelling = self.spelling
 
     @cached_property
     def tokens(self) -> ImageTokens:
@@ -126,7 +127,11 @@ class ImageReader:
         return images
 
     def _content_of(self, image: GivenImage, downloaded: Mapping[str, bytes]) -> object:
-        content = image.content
+        if (content := image.content) is None:
+            raise BadImageError(
+                "holds no image. Send a data URL or base64: this server keeps no files, and knows "
+                "no image by an id alone"
+            )
         if isinstance(content, bytearray | memoryview):
             return bytes(content)
         if hasattr(content, "__fspath__"):
