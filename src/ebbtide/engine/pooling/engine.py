@@ -19,7 +19,7 @@ from ebbtide.types.arrays import Float32Array
 from ebbtide.types.pooling import PoolingTask, is_by_token
 
 # A pass takes about a step's time, but has enough tokens to make up for reading the weights.
-_LEAST_TOKENS = 256
+_LEAST_TOKENS = 384
 _SMOOTHING = 0.3  # the weight of the latest pass in the time that a token is expected to take
 _NOT_FINITE = (
     "the model's result is not finite. Its weights may be damaged, or need --dtype bfloat16"
