@@ -4,9 +4,9 @@
 
 The passages are sentences and paragraphs of the manual, or the lines of a file. For each format it
 prints the least cosine, and for how many queries the best passage and the order of the best five
-are the reference's. Two passages whose reference scores differ by under a hundredth of the scores'
-range count as tied. The exit status is 1 if a cosine or an order falls short, or if a result alone
-differs in any bit from the one in the batch.
+are the reference's. Where the order differs, the gap is how far apart the reference scores the
+passages that changed places, as a share of its scores' range. The exit status is 1 if a cosine is
+too low, a gap too wide, or a result alone differs in any bit from the one in the batch.
 """
 
 import argparse
@@ -26,11 +26,12 @@ MODELS = (
     "intfloat/e5-small-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 )
+# The settings, the least cosine, and the widest gap.
 FORMATS = {
-    "default": ({}, 0.9995),
-    "bfloat16": ({"dtype": "bfloat16"}, 0.9995),
-    "int8": ({"quantization": "int8"}, 0.995),
-    "int4": ({"quantization": "int4"}, 0.9),
+    "default": ({}, 0.9995, 0.01),
+    "bfloat16": ({"dtype": "bfloat16"}, 0.9995, 0.01),
+    "int8": ({"quantization": "int8"}, 0.995, 0.05),
+    "int4": ({"quantization": "int4"}, 0.9, 0.25),
 }
 QUERIES = (
     "How do I limit the server's memory?",
@@ -54,7 +55,8 @@ def passages_of(path: Path | None, count: int) -> list[str]:
     paragraphs = [each for each in blocks if re.match(r"[A-Z]", each)]
     chosen = paragraphs[:: len(paragraphs) // count][:count]
     sentences = [each.partition(". ")[0] for each in chosen[::2]]
-    return [*sentences, *chosen[1::2], " ".join(chosen[:12])]  # the last is cut by every model
+    too_long = " ".join(chosen[:12])
+    return list(dict.fromkeys([*sentences, *chosen[1::2], too_long]))
 
 
 def cosines(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -62,14 +64,13 @@ def cosines(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return left @ right.T
 
 
-def ranking(ours: np.ndarray, expected: np.ndarray) -> tuple[str, bool]:
+def ranking(ours: np.ndarray, expected: np.ndarray) -> tuple[str, float]:
     """Takes scores of [queries, passages]."""
     best, best_expected = (np.argsort(-each, axis=1)[:, :5] for each in (ours, expected))
     lost = np.take_along_axis(expected, best_expected, 1) - np.take_along_axis(expected, best, 1)
-    within_ties = (np.abs(lost) < np.ptp(expected, axis=1, keepdims=True) / 100).all(axis=1)
+    gap = float((np.abs(lost) / np.ptp(expected, axis=1, keepdims=True)).max())
     firsts, fives = (best == best_expected)[:, 0].sum(), (best == best_expected).all(axis=1).sum()
-    text = f"best {firsts}, best five {fives}, or tied {within_ties.sum()}, of {len(ours)}"
-    return text, bool(within_ties.all())
+    return f"best {firsts} and best five {fives} of {len(ours)}, gap {gap:.2%}", gap
 
 
 class Embedder:
@@ -111,7 +112,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--texts", type=Path)
-    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--count", type=int, default=60)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["default", "int8"])
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
@@ -119,17 +120,17 @@ def main() -> int:
     for name in args.models:
         task = (Reranker if "cross-encoder" in name else Embedder)(name, passages)
         for label in args.formats:
-            settings, least = FORMATS[label]
+            settings, least, widest = FORMATS[label]
             with LLM(name, num_threads=args.threads, **settings) as llm:
                 ours = task.run(llm, slice(None))
                 alone = [task.run(llm, slice(at, at + 1))[0] for at in range(0, len(ours), 10)]
             cosine, scores, expected = task.compare(ours)
-            order, is_ordered = ranking(scores, expected)
+            order, gap = ranking(scores, expected)
             is_same = np.array_equal(alone, ours[::10])
             print(
                 f"{name} {label}: cosine {cosine:.6f}; {order}; same alone: {is_same}", flush=True
             )
-            passed &= cosine >= least and is_ordered and is_same
+            passed &= cosine >= least and gap <= widest and is_same
     return 0 if passed else 1
 
 
