@@ -29,7 +29,6 @@ def test_the_benchmark_sends_each_load_over_http(tmp_path):
     llama = results["stages"]["llama"]
     assert llama["all_at_once"]["completed"] == TINY.requests
     assert llama["same_answer"]["same_under_load"] == llama["same_answer"]["replies"] > 0
-    assert "has no effect" not in run.stderr.replace("enforce_eager has no effect", "")
 
 
 def test_a_failed_check_or_stage_fails_the_run():

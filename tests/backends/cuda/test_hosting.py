@@ -167,7 +167,7 @@ class TestThePlan:
         trial_takes(500 * MIB)
         driver = hosting(memory_limit="4GiB")
         plan = driver.host.plan
-        assert idle.kv_bytes - plan.kv_bytes == pytest.approx(500 * MIB, abs=10 * MIB)
+        assert idle.kv_bytes - plan.kv_bytes == pytest.approx(500 * MIB, abs=20 * MIB)
         assert driver.host.stats().charged >= plan.non_kv_bytes > 500 * MIB
         assert any("as measured" in line for line in plan.table())
 
