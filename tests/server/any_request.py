@@ -160,7 +160,7 @@ class Maker:
             include_stop_str_in_output stream add_special_tokens use_beam_search return_token_ids
             return_tokens_as_token_ids add_generation_prompt continue_final_message
             parallel_tool_calls include_reasoning return_token_strs
-            load_inplace is_3d_lora_weight"""
+            load_inplace is_3d_lora_weight return_progress"""
         lengths = "max_tokens max_completion_tokens truncate_prompt_tokens stream_interval"
         return {
             **dict.fromkeys(flags.split(), self.flag),
