@@ -17,7 +17,7 @@ from tests.vision_checkpoints import OF_TOWER, PROCESSORS, VOCAB_SIZE, kind_of, 
 
 # GGUF cannot hold some of what the tiny models have.
 _TEXT_CHANGES = {
-    "gemma3": {"query_pre_attn_scalar": 32},
+    "gemma3": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6},
     "qwen3_vl_moe": {"mlp_only_layers": [], "moe_intermediate_size": 96},
 }
 _PROJECTORS = {"idefics3": "idefics3", "qwen3_vl": "qwen3vl_merger", "gemma3": "gemma3"}

@@ -56,7 +56,7 @@ class StepWriter:
             states=list(batch.states or ()),
             is_mtp=batch.is_mtp,
             adapters=batch.adapters,
-            images=[(first_row, *encoded.shape) for first_row, encoded in batch.images],
+            images=[(row, len(encoded), encoded.shape[1]) for row, encoded in batch.images],
             rope_positions=None if positions is None else positions.reshape(-1),
         )
 
