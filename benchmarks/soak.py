@@ -1,8 +1,9 @@
-"""Soaks a server with two models in every feature, with disconnects, mistakes and admin calls.
+"""Soaks a server of five models in every feature, with disconnects, mistakes and admin calls.
 
 It goes in rounds. New requests first run alone, then all mix under load, and then the server rests
 and is measured. It fails on a status of 500 or more, a hang, an error in the log, an answer that
-differs from its solo run, or memory, threads or file handles that grow from rest to rest.
+differs from its solo run, memory above the limit, or memory, threads or file handles that grow from
+rest to rest.
 """
 
 import argparse
@@ -16,22 +17,33 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import psutil
 import uvloop
-from soaking.cases import COMPLETIONS, Case, bad_case, broken_message, good_cases
-from soaking.judging import ALLOWED_GROWTH, answer_of, growth
 
+from benchmarks.soaking.cases import (
+    COMPLETIONS,
+    EMBEDDINGS,
+    RERANK,
+    Case,
+    bad_case,
+    broken_message,
+    good_cases,
+)
+from benchmarks.soaking.judging import ALLOWED_GROWTH, answer_on, growth
+from benchmarks.soaking.models import CONTEXT, model_entries
 from ebbtide.bench import options
 from ebbtide.bench.offline.workloads import STANDARD_MODEL
 from ebbtide.bench.serve.http_client import HttpClient, RequestFailedError, Response
-from ebbtide.bench.serve.local_server import LocalServer, local_server
+from ebbtide.bench.serve.local_server import LocalServer, local_server, sampled
 from ebbtide.bench.serve.scrape import Scrape
+from ebbtide.types.sizes import MIB, format_bytes
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = ("first", "second")
-CONTEXT = 640
+NAMES = ("first", "second", "hybrid")
+LIMIT = 1400 * MIB
 HANG_SECONDS = 180.0
 REST_SECONDS = 4.0  # spare pages, scratch and the grammars' process go after 2
 LONGEST_LOAD_SECONDS = 60.0
@@ -70,12 +82,20 @@ class Soak:
         metrics = await self.metrics()
         self.counts["preemptions"] = int(metrics.total("vllm:num_preemptions_total"))
         self.counts["cached tokens"] = int(metrics.total("vllm:prefix_cache_hits_total"))
+        from_disk = metrics.total("ebbtide:prefix_cache_hits_total", tier="disk")
+        self.counts["cached tokens from disk"] = int(from_disk)
         self.counts["drafts"] = int(metrics.total("vllm:spec_decode_num_drafts_total"))
 
     def fault(self, text: str) -> None:
         self.faults.append(text)
         if len(self.faults) <= MOST_FAULTS_SHOWN:
             print(f"FAULT: {text}", flush=True)
+
+    def check_limit(self, samples: list[tuple[float, int]], limit: int) -> int:
+        """Returns the peak."""
+        if (peak := max(size for _, size in samples)) > limit:
+            self.fault(f"{format_bytes(peak)} were resident under a limit of {format_bytes(limit)}")
+        return peak
 
     async def ask(
         self, route: str, body: object = None, method: str = "POST", allowed: Any = (200,)
@@ -99,11 +119,11 @@ class Soak:
         return Scrape(response.body.decode())
 
     async def run_new_cases_alone(self) -> None:
-        cases = [case for name in NAMES for case in good_cases(self.draw, name)]
+        cases = good_cases(self.draw)
         for case in self.draw.sample(cases, NEW_CASES_A_ROUND) if self.solos else cases:
             await self.forget()
             if response := await self.ask(case.route, case.body):
-                self.solos.append((case, answer_of(response.body, streamed=False)))
+                self.solos.append((case, answer_on(case.route, response.body, streamed=False)))
         if not self.solos:
             raise RequestFailedError("no request succeeded alone")
 
@@ -116,12 +136,16 @@ class Soak:
 
     def vary(self, case: Case) -> dict[str, Any]:
         """Adds only what must not change the answer."""
+        if not case.generates:
+            return case.body
         body = case.body | {"priority": self.draw.randrange(3)}
         if self.draw.random() < 0.3:
             body["cache_salt"] = str(self.draw.random())
         if case.can_stream and self.draw.random() < 0.5:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
-            body["stream_interval"] = self.draw.choice((1, 4))
+            body["stream"] = True
+            if case.route.endswith("completions"):
+                body["stream_options"] = {"include_usage": True}
+                body["stream_interval"] = self.draw.choice((1, 4))
         return body
 
     async def repeat(self) -> None:
@@ -135,17 +159,20 @@ class Soak:
             await asyncio.sleep(0.5)
             return
         try:
-            answer = answer_of(response.body, "stream" in body)
+            answer = answer_on(case.route, response.body, "stream" in body)
         except ValueError as error:
             self.fault(f"{case.kind}: {error}: {json.dumps(body)}")
             return
         self.counts["answers compared"] += 1
+        self.counts[f"from {case.route}"] += 1
+        self.counts["with an image"] += case.kind == "image"
+        self.counts[f"of {case.body['model']}"] += 1
         if answer != solo:
             self.fault(f"{case.kind}: {json.dumps(body)}\n  gave  {answer}\n  alone {solo}")
 
     async def hang_up(self) -> None:
         case, _ = self.draw.choice(self.solos)
-        body = self.vary(case) | {"max_tokens": 100}
+        body = self.vary(case) | ({"max_tokens": 100} if "max_tokens" in case.body else {})
         try:
             response = await self.client.request("POST", case.route, body, self.draw.expovariate(1))
         except RequestFailedError:
@@ -199,14 +226,16 @@ class Soak:
         await self.ask("/wake_up")
 
     async def squeeze(self) -> None:
-        """Lowers the limit until the two models' weights no longer fit together."""
+        """Lowers the limit until the models' weights no longer fit together."""
         metrics = await self.metrics()
         weights = metrics.total("ebbtide:model_memory_bytes", model_name=NAMES[0], use="weights")
         lower = int(metrics.total("ebbtide:memory_charged_bytes") - weights / 2)
         response = await self.ask("/memory_limit", {"memory_limit": lower}, allowed=(200, 400))
         if response and response.status == 200:
             self.counts["lowered limits"] += 1
-            await asyncio.sleep(3)
+            with sampled(self.server.resident_bytes) as samples:
+                await asyncio.sleep(3)
+            self.check_limit(samples, lower)
             limit = int(metrics.total("ebbtide:memory_limit_bytes"))
             await self.ask("/memory_limit", {"memory_limit": limit})
 
@@ -229,6 +258,8 @@ class Soak:
         for name in NAMES:  # so that every rest finds the same weights in memory
             body = {"model": name, "prompt": "Hello", "max_tokens": 1, "guided_regex": "[a-z]+"}
             await self.ask(COMPLETIONS, body)
+        await self.ask(EMBEDDINGS, {"model": "embedder", "input": "Hello"})
+        await self.ask(RERANK, {"model": "reranker", "query": "Hello", "documents": ["Hello"]})
         await self.forget()
         self.client.close()
         await asyncio.sleep(REST_SECONDS)
@@ -244,23 +275,6 @@ class Soak:
             if left := metrics.total(f"vllm:{name}"):
                 self.fault(f"{name} is {left} with no request open")
         return held
-
-
-def model_entries(first: str, second: str) -> list[dict[str, Any]]:
-    """Between them, each way of storing, drafting and preempting, in caches that overflow."""
-    common = {
-        "max_model_len": CONTEXT,
-        "num_gpu_blocks_override": CONTEXT // 16 + 8,
-        "max_num_batched_tokens": 128,
-        "scheduling_policy": "priority",
-    }
-    swapping = {"preemption_mode": "swap", "swap_space": 0.25}
-    small_formats = {"quantization": "int4", "kv_cache_dtype": "int8"}
-    drafted = {"speculative_config": {"model": first}}
-    return [
-        common | {"model": first, "served_model_name": NAMES[0]} | swapping,
-        common | {"model": second, "served_model_name": NAMES[1]} | small_formats | drafted,
-    ]
 
 
 def main() -> int:
@@ -284,12 +298,17 @@ def main() -> int:
     )
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory(prefix="ebbtide-soak-") as traces:
-        settings = {"enable_admin_routes": True, "profile_result_dir": traces} | args.settings
-        with local_server(model_entries(*args.models), **settings) as server:
+    with tempfile.TemporaryDirectory(prefix="ebbtide-soak-") as folder:
+        settings = {"enable_admin_routes": True, "profile_result_dir": folder}
+        settings |= {"memory_limit": LIMIT} | args.settings
+        with local_server(model_entries(*args.models, Path(folder)), **settings) as server:
             soak = Soak(server, args)
+            limit = int(server.metrics().total("ebbtide:memory_limit_bytes"))
             try:
-                uvloop.run(soak.run())
+                with sampled(server.resident_bytes) as samples:
+                    uvloop.run(soak.run())
+                peak = soak.check_limit(samples, limit)
+                print(f"The peak was {format_bytes(peak)} of {format_bytes(limit)}")
             except (RequestFailedError, psutil.Error) as error:
                 soak.fault(f"the soak stopped: {error}")
             log = server.log.read_text(errors="replace")

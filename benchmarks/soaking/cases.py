@@ -5,10 +5,17 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+from tests.pictures import data_url, in_base64, picture
+
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+EMBEDDINGS = "/v1/embeddings"
+RERANK = "/v1/rerank"
 
 _SUBJECTS = ("the tide", "a lighthouse", "naïve cafés", "海の波", "salt", "old maps", "herons")
+_PLAIN_KINDS = ("greedy", "choices", "beams", "long", "repetitive", "logprobs", "regex", "chat")
 # Long enough to share blocks, and to be cut into chunks.
 _BACKGROUND = "You keep the log of a harbour. Note the wind, the water and every boat. " * 6
 
@@ -20,12 +27,63 @@ class Case:
     body: dict[str, Any]
 
     @property
+    def generates(self) -> bool:
+        return self.route not in (EMBEDDINGS, RERANK)
+
+    @property
     def can_stream(self) -> bool:
-        return not {"use_beam_search", "prompt_logprobs"} & self.body.keys()
+        return self.generates and not {"use_beam_search", "prompt_logprobs"} & self.body.keys()
 
 
-def good_cases(draw: random.Random, model: str) -> list[Case]:
+def good_cases(draw: random.Random) -> list[Case]:
     """One of each kind. No two calls give the same prompts or grammars, so caches keep filling."""
+    cases = _openai_cases(draw, "first") + _openai_cases(draw, "second")
+    # The hybrid's tokenizer and template are the tests' own, with few tokens and no tools.
+    for model in ("adapter", "hybrid"):
+        cases += [case for case in _openai_cases(draw, model) if case.kind in _PLAIN_KINDS]
+    for model in ("first", "adapter", "hybrid"):
+        cases += _cases_of_each_protocol(draw, model, with_image=model == "hybrid")
+    return cases + _pooling_cases(draw)
+
+
+def _cases_of_each_protocol(draw: random.Random, model: str, with_image: bool) -> list[Case]:
+    number = draw.randrange(10**6)
+    question = f"Entry {number}: what of {draw.choice(_SUBJECTS)}?"
+    image = picture(draw.randrange(20, 120), draw.randrange(20, 120), seed=number)
+    source = {"type": "base64", "media_type": "image/png", "data": in_base64(image)}
+    parts = {
+        CHAT: ({"type": "image_url", "image_url": {"url": data_url(image)}}, "text"),
+        RESPONSES: ({"type": "input_image", "image_url": data_url(image)}, "input_text"),
+        MESSAGES: ({"type": "image", "source": source}, "text"),
+    }
+    cases = []
+    for route, (image_part, text_type) in parts.items():
+        content = [{"type": text_type, "text": _BACKGROUND[:200] + question}]
+        if with_image:
+            content.insert(draw.randrange(2), image_part)
+        messages = [{"role": "user", "content": content}]
+        body = {"messages": messages, "max_tokens": 16}
+        if route == RESPONSES:
+            body = {"input": messages, "max_output_tokens": 16, "store": False}
+        body |= {"model": model, "temperature": 0.9, "seed": number}
+        cases.append(Case("image" if with_image else "protocol", route, body))
+    return cases
+
+
+def _pooling_cases(draw: random.Random) -> list[Case]:
+    texts = [
+        f"{draw.random()} {draw.choice(_SUBJECTS)}. {_BACKGROUND[: draw.randrange(400)]}"
+        for _ in range(12)
+    ]
+    ranking = {"model": "reranker", "query": draw.choice(_SUBJECTS), "documents": texts[:4]}
+    return [
+        Case("one embedding", EMBEDDINGS, {"model": "embedder", "input": texts[0]}),
+        Case("embeddings", EMBEDDINGS, {"model": "embedder", "input": texts}),
+        Case("ranking", RERANK, ranking),
+    ]
+
+
+def _openai_cases(draw: random.Random, model: str) -> list[Case]:
     number = draw.randrange(10**6)
     question = f"Entry {number}: say something of {draw.choice(_SUBJECTS)}."
     sampled = {"temperature": 0.9, "seed": number}

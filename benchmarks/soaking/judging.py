@@ -1,6 +1,7 @@
 """Reduces a reply to its answer, and says whether what a server holds at rest has grown."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,11 +26,46 @@ def answer_of(body: bytes, streamed: bool) -> dict[Any, Any]:
         for choice in chunk["choices"]:
             words = choice.pop("message", None) or choice.pop("delta", None) or {}
             if "tool_calls" in words:
-                words["tool_calls"] = [call["function"] for call in words["tool_calls"]]
+                calls = enumerate(words["tool_calls"])
+                words["tool_calls"] = {
+                    call.get("index", at): call["function"] for at, call in calls
+                }
             _join(answer.setdefault(choice["index"], {}), choice | words)
         if usage := chunk.get("usage"):
             answer["usage"] = (usage["prompt_tokens"], usage["completion_tokens"])
     return answer
+
+
+def answer_on(route: str, body: bytes, streamed: bool) -> Any:
+    """`answer_of` for any route."""
+    if route.endswith("completions"):
+        return answer_of(body, streamed)
+    if streamed:
+        return _from_events(re.findall(rb"^data: (.*)$", body, re.MULTILINE))
+    reply = json.loads(body)
+    if "output" in reply:
+        parts = [part for item in reply["output"] for part in item["content"]]
+    elif (parts := reply.get("content")) is None:
+        return reply.get("data") or reply["results"]
+    return "".join(part["text"] for part in parts), reply["usage"]["output_tokens"]
+
+
+def _from_events(lines: Sequence[bytes]) -> tuple[str, int]:
+    """Of Responses or of Messages."""
+    text, num_tokens = "", None
+    for event in map(json.loads, lines):
+        match event["type"]:
+            case "response.output_text.delta":
+                text += event["delta"]
+            case "content_block_delta":
+                text += event["delta"]["text"]
+            case "response.completed" | "response.incomplete":
+                num_tokens = event["response"]["usage"]["output_tokens"]
+            case "message_delta":
+                num_tokens = event["usage"]["output_tokens"]
+    if num_tokens is None:
+        raise ValueError(f"the stream ends in {lines[-1:]}")
+    return text, num_tokens
 
 
 def _join(whole: dict[str, Any], part: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ import pytest
 from benchmarks import feature_costs
 from benchmarks.pairs import compare
 from benchmarks.peers.driver import Job, run_steps
-from benchmarks.soaking.judging import answer_of, growth
+from benchmarks.soaking.judging import answer_of, answer_on, growth
 from ebbtide.bench.serve.http_client import Address
 from ebbtide.bench.serve.local_server import LocalServer
 from ebbtide.config.engine import EngineSettings
@@ -105,6 +105,21 @@ def test_soak_sees_one_answer_in_a_stream_and_a_reply_and_notices_any_change():
         assert answer_of(stream.replace(old, new), True) != answer_of(whole, False)
     with pytest.raises(ValueError, match="DONE"):
         answer_of(stream.removesuffix(b"data: [DONE]\n\n"), streamed=True)
+
+
+def test_soak_reads_the_other_protocols_whole_and_streamed():
+    usage, parts = {"output_tokens": 2}, [{"text": "ab"}]
+    deltas = [{"type": "response.output_text.delta", "delta": each} for each in "ab"]
+    ending = {"type": "response.incomplete", "response": {"usage": usage}}
+    blocks = [{"type": "content_block_delta", "delta": {"text": each}} for each in "ab"]
+    for route, whole, events in (
+        ("/v1/responses", {"output": [{"content": parts}]}, [*deltas, ending]),
+        ("/v1/messages", {"content": parts}, [*blocks, {"type": "message_delta", "usage": usage}]),
+    ):
+        assert answer_on(route, json.dumps(whole | {"usage": usage}).encode(), False) == ("ab", 2)
+        assert answer_on(route, b"".join(map(event, events)), True) == ("ab", 2)
+        with pytest.raises(ValueError, match="ends in"):
+            answer_on(route, b"".join(map(event, events[:-1])), True)
 
 
 def test_soak_tells_a_leak_from_a_passing_rise():
