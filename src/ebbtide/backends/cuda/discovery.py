@@ -64,17 +64,15 @@ def self_check_failure(gpu: Gpu, meanwhile: Callable[[], str | None]) -> str | N
     """Why `gpu` should not be used, or None. `meanwhile` may find a reason sooner."""
     # -P keeps the working directory, which may hold a checkpoint's code, off the path.
     command = [sys.executable, "-P", "-m", _SELF_CHECK, str(gpu.ordinal)]
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
-    ) as child:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
         try:
             if reason := meanwhile():
                 return reason
-            printed = child.communicate(timeout=_SELF_CHECK_SECONDS)[0].strip()
+            printed = child.communicate(timeout=_SELF_CHECK_SECONDS)[0]
             if child.returncode == 0:
                 return None
-            cause = printed.rpartition("\n")[2] if child.returncode == 1 else ""
-            cause = cause or cause_of_death(child)
+            last_line = printed.decode(errors="replace").strip().rpartition("\n")[2]
+            cause = last_line if last_line and child.returncode == 1 else cause_of_death(child)
         except subprocess.TimeoutExpired:
             cause = f"it took over {_SELF_CHECK_SECONDS} s"
         finally:

@@ -126,7 +126,8 @@ class WeightPlan:
             elif any(each.codes != "float" for each in formats):
                 widened = min(width * num_places, WIDENED_WEIGHTS) * (max_rows > MOST_FUSED_ROWS)
                 most = max(most, SPLIT_ELEMENTS + gathered + widened + max_rows * width)
-        return most * self._dtype.itemsize + (0 if self._adapters is None else lora.SCRATCH_BYTES)
+        of_adapters = 0 if self._adapters is None else lora.SCRATCH_BYTES
+        return most * int(self._dtype.itemsize) + of_adapters
 
     def load(self, device: torch.device) -> Weights:
         memory = torch.zeros(self.num_bytes, dtype=torch.uint8, device=device)

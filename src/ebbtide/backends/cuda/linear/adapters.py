@@ -91,7 +91,7 @@ class Adapters:
         return round_up(4 * (len(self._numbers) + 1), _RECORD_BYTES)
 
     def _chunk_bytes(self, length: int) -> int:
-        return CHUNK_RANK * length * self._dtype.itemsize
+        return CHUNK_RANK * length * int(self._dtype.itemsize)
 
     def _lay_out(self, fitted: Fitted) -> tuple[list[list[_Term]], int]:
         by_matrix = list(deltas_of(fitted))
