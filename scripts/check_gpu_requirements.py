@@ -17,7 +17,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-TEST_TOOLS = ("hypothesis", "pytest", "pytest-timeout", "safetensors", "transformers")
+TEST_TOOLS = ("hypothesis", "peft", "pytest", "pytest-timeout", "safetensors", "transformers")
 
 
 def requirements() -> tuple[list[Requirement], list[Requirement]]:
