@@ -89,9 +89,11 @@ class OnnxRuntime(Peer):
         work = Path(setup["work"])
         self._files = {"plain": Path(setup["onnx"]), "fused": work / "fused.onnx"}
         if not self._files["fused"].exists():
-            optimizer.optimize_model(setup["onnx"], "bert").save_model_to_file(
-                str(self._files["fused"])
-            )
+            # Its fusions for BERT. The session makes the general ones, as it does of any graph.
+            fused = optimizer.optimize_model(setup["onnx"], "bert", opt_level=0)
+            if not fused.get_nodes_by_op_type("Attention"):
+                sys.exit("ONNX Runtime found no attention to fuse, and would not be at its best.")
+            fused.save_model_to_file(str(self._files["fused"]))
         for graph, source in list(self._files.items()) if setup["int8"] else ():
             self._files[graph] = work / f"{graph}-int8.onnx"
             if not self._files[graph].exists():
