@@ -64,12 +64,13 @@ def run(driver, workload, mode, batch_size):
 
 
 def best_settings(driver, workload):
-    """The mode and the size of batch. The first run of each is a warm-up."""
+    """The mode and the size of batch."""
     tried = {}
 
     def seconds_of(settings):
         if settings not in tried:
-            tried[settings] = min(run(driver, workload, *settings)[0] for _ in range(2))
+            run(driver, workload._replace(calls=[workload.calls[0][:2]]), *settings)  # a warm-up
+            tried[settings] = run(driver, workload, *settings)[0]
         return tried[settings]
 
     modes = driver.description["modes"]
@@ -136,7 +137,7 @@ def main():
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--onnx", help="the model's ONNX file; needed with --model")
     parser.add_argument("--int8", action="store_true")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=default_num_threads())
     parser.add_argument("--cache-dir", type=Path, default=Path("~/.cache/ebbtide-peers"))
     arguments = parser.parse_args()

@@ -32,6 +32,8 @@ class Profile {
     return std::exchange(timings_, {});
   }
 
+  bool is_running() const { return is_running_; }
+
   template <class Work>
   void time(const char* kind, const Work& work) {
     if (!is_running_ || timings_.size() >= kMaxTimings) return work();

@@ -2,9 +2,11 @@
 //
 // A phase is a run of steps that need no row but their own. It takes the rows a wave at a time,
 // through all of its steps, so only what passes between phases takes memory for every row.
+// Where a phase is short, each thread takes a wave of its own through it, and meets no barrier.
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "runtime/profile.h"
@@ -13,6 +15,8 @@
 namespace ebbtide::encoder {
 
 constexpr int kPerSequence = 0;  // in place of the batch's rows that make one row of a phase
+// The multiply-adds that a thread does between two chances to pause: some 20 ms with AVX2.
+constexpr int64_t kPieceProducts = 1 << 30;
 
 // Rows in one of a pass's rooms of scratch.
 struct Tensor {
@@ -53,6 +57,7 @@ struct Sequences {
   // The sequence's block table, for blocks of one tile.
   const int32_t* blocks(int sequence) const { return &tiles[first_tiles[sequence]]; }
 
+  int longest = 0;
   std::vector<int> starts = {0};
   std::vector<int> first_tiles;
   std::vector<int32_t> tiles;
@@ -64,28 +69,32 @@ struct Wave {
   const Sequences& sequences;
   int first_row;
   int num_rows;
+  int first_scratch_row = 0;  // in the tensors that are not whole
 
   // From the wave's first row.
-  Rows rows(Tensor tensor) const { return whole(tensor).from(tensor.is_whole ? first_row : 0); }
+  Rows rows(Tensor tensor) const {
+    return whole(tensor).from(tensor.is_whole ? first_row : first_scratch_row);
+  }
   Rows whole(Tensor tensor) const {
     return tensor.room < 0 ? Rows{} : Rows{batch.rooms[tensor.room], tensor.stride};
   }
-  // The multiply-adds of a piece: some 20 ms with AVX2.
-  int64_t piece_products() const { return int64_t(workers.size()) << 30; }
 };
 
 struct Step {
   const char* kind;
   // Does one piece of the wave's work, and returns how many pieces that has.
   std::function<int(const Wave&, int piece)> run;
+  // The multiply-adds of a row, and those for each key that it attends to.
+  int64_t products = 0;
+  int64_t products_per_key = 0;
 };
 
 enum class Progress { kPaused, kFinished, kInterrupted };
 
 class Program {
  public:
-  Program(const Kernels& kernels, ThreadPool& pool, int wave_rows)
-      : kernels_(kernels), pool_(pool), wave_rows_(wave_rows) {}
+  Program(const Kernels&, ThreadPool&, int wave_rows);
+  Program(const Program&) = delete;
 
   void add_phase(int rows_per_result) { phases_.push_back({rows_per_result, {}}); }
   // To the last phase. `outputs` has a bit for each that needs the step.
@@ -111,11 +120,16 @@ class Program {
     int piece = 0;
   };
 
+  int rows_left() const;
+  void end_rows(int count);
   void run_piece(Workers&);
+  // Returns false, having done nothing, if there are too few rows or they would take too long.
+  bool run_own_waves(Workers&);
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   const int wave_rows_;
+  std::vector<std::unique_ptr<ThreadPool>> pools_of_one_;  // by worker
   std::vector<Phase> phases_;
   Batch batch_ = {};
   Sequences sequences_{{}};

@@ -121,7 +121,7 @@ std::vector<AttentionTask> plan_attention(const Wave& wave, const AttentionLayer
 }
 
 int count_pieces(const Wave& wave, int64_t products, int most) {
-  return int(std::min<int64_t>(products / wave.piece_products() + 1, most));
+  return int(std::min<int64_t>(products / kPieceProducts / wave.workers.size() + 1, most));
 }
 
 }  // namespace
@@ -197,7 +197,7 @@ Step linear(std::vector<std::pair<int, PackedMatrix>> matrices, Epilogue epilogu
     return num_pieces;
   };
   const bool activates = epilogue == Epilogue::kGated || epilogue == Epilogue::kActivated;
-  return {activates ? "activated linear" : "linear", run};
+  return {activates ? "activated linear" : "linear", run, num_weights};
 }
 
 Step rope_angles(std::vector<float> frequencies, std::vector<int> axes, int sections, float scale,
@@ -266,7 +266,7 @@ Step attend(AttentionLayer unplaced, bool is_bounded, int lookahead, Tensor quer
     });
     return num_pieces;
   };
-  return {"attention", run};
+  return {"attention", run, 0, 2 * unplaced.num_heads * unplaced.cache.head_size};
 }
 
 Step merge_rows(int width, int count, bool averages, Tensor x, Tensor result) {

@@ -112,20 +112,19 @@ class Plan:
         self._num_steps += 1
 
     def place(self) -> None:
-        """Call it after the last step. Buffers share a room only if their rows line up, or a later
-        step of one wave would overwrite what an earlier step of the next has yet to read."""
+        """Call it after the last step. Buffers share a room only if their rows line up, or one
+        wave would overwrite what another has yet to read."""
         for phase in self._phases:
             for buffer in phase.read_across:
                 buffer.last_op = max(buffer.last_op, phase.first_step + len(phase.steps) - 1)
         kinds: dict[_Room, list[EncoderBuffer]] = defaultdict(list)
         for buffer in self._buffers:
-            stride = buffer.stride if buffer.is_whole else 0
-            kinds[_Room(buffer.rows_per_result, stride, buffer.is_whole)].append(buffer)
+            kinds[_Room(buffer.rows_per_result, buffer.stride, buffer.is_whole)].append(buffer)
         for kind, buffers in kinds.items():
             for room in share_rooms(buffers, lambda buffer: buffer.stride):
                 for buffer in room:
                     buffer.tensor = Tensor(len(self._rooms), buffer.stride, buffer.is_whole)
-                self._rooms.append(kind._replace(stride=room[0].stride))
+                self._rooms.append(kind)
 
     def room_sizes(self, num_rows: int, num_sequences: int, wave_rows: int) -> list[int]:
         """In bytes, for a batch. None shrinks as the batch grows."""
