@@ -1,6 +1,11 @@
 """Times llama.cpp and ik_llama.cpp on the cells of the `real` workloads.
 
 Each timer returns the seconds of a cell: of one step where requests decode, and otherwise of all.
+
+ik_llama.cpp needs two edits to its source. Its llama-batched-bench gives every request the token 0,
+so an MoE's rows share a few experts and it reads a tenth of what other engines do: make the token
+random. And it sizes a hybrid's graph by the number of tensors, which with four layers is too small
+for 16 requests: raise `max_nodes`.
 """
 
 import json

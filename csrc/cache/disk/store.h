@@ -1,4 +1,4 @@
-// One rank's part of a model's prefix cache on disk. docs/cache.md describes the tier.
+// One rank's part of a model's prefix cache on disk (docs/internals/kv-cache.md).
 //
 // Any thread may make any call, and only `flush` and `close` wait for the disk. Other ranks do
 // what rank 0 does, by replaying its journal before their memory changes.

@@ -1,4 +1,4 @@
-"""Which number format each matrix is kept in. docs/quantization.md gives the reasons."""
+"""Which number format each matrix is kept in. docs/internals/cpu-kernels.md gives the reasons."""
 
 from collections.abc import Sequence
 
