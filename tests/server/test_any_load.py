@@ -20,6 +20,7 @@ from ebbtide.server.openai.requests import AddModelRequest
 from ebbtide.server.routes import ADMINISTRATIVE, OPERATIONS, POOLING
 from ebbtide.types.sizes import MIB
 from tests.adapters import EVERYTHING, write_adapter
+from tests.pictures import picture, saved, user
 from tests.server.any_request import Maker
 from tests.server.responses.any_response import MADE_IDS, recent_id
 from tests.server.servers import PATIENCE, wait_until
@@ -33,6 +34,7 @@ KEPT = 48 * MIB  # partly used arenas, and the libraries that were first needed 
 NUM_CLIENTS = 16
 MOST_STAY_SECONDS = 4  # no client waits for a reply of gigabytes
 MANNERS = ("fast", "fast", "fast", "slow upload", "slow reader", "deaf", "vanishing")
+PHOTO = saved(picture().resize((4000, 3000), 0), "JPEG", orientation=6)
 SMALL = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True, "temperature": 0}
 
 
@@ -116,6 +118,19 @@ def keep_asking(server, goes_on, expected):
     return waits
 
 
+def show_photo(server, number):
+    """Each number makes it another file with the same pixels, of which there are 48 MB."""
+    return server.chat(user(PHOTO + bytes(number))["content"], model="vision")
+
+
+def keep_showing(server, goes_on, expected, statuses):
+    while goes_on():
+        reply = show_photo(server, 1 + statuses["photo", 200])
+        statuses["photo", reply.status] += 1
+        assert reply.status == 429 or reply.json["choices"] == expected, reply.body
+        time.sleep(1)
+
+
 def keep_awake(server, is_over):
     while not is_over():
         server.post("/wake_up")
@@ -149,13 +164,15 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
         assert server.post("/v1/models", added).status == 200
     expected = server.complete(**SMALL).json["choices"][0]["text"]
     server.chat()
+    of_photo = show_photo(server, 0).json["choices"]
     server.wait_until_idle()
     before, statuses = resident(server), Counter()
 
     def unanswered():
         answered = {each.handler for each in OPERATIONS if statuses[each.path, 200]}
         wanted = [each for each in OPERATIONS if each.streams or each in POOLING]
-        return [each.path for each in wanted if each.handler not in answered]
+        paths = [each.path for each in wanted if each.handler not in answered]
+        return paths if statuses["photo", 200] else [*paths, "photo"]
 
     async def crowd():
         end = time.monotonic() + SECONDS
@@ -168,7 +185,8 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
             Client(server, number, tiny_llama, adapters, statuses) for number in range(NUM_CLIENTS)
         ]
         asking = asyncio.to_thread(keep_asking, server, goes_on, expected)
-        everyone = asyncio.gather(asking, *(client.run(goes_on) for client in clients))
+        showing = asyncio.to_thread(keep_showing, server, goes_on, of_photo, statuses)
+        everyone = asyncio.gather(asking, showing, *(client.run(goes_on) for client in clients))
         await asyncio.to_thread(keep_awake, server, everyone.done)
         return (await everyone)[0]
 
@@ -185,7 +203,6 @@ def test_any_requests_from_any_clients_stay_within_the_limit(
     print(f"{len(waits)} small ones: median {waits[len(waits) // 2]:.2f} s, most {waits[-1]:.1f} s")
     assert {status for _, status in statuses} <= {200, 400, 404, 408, 413, 429}
     assert not unanswered()
-    assert server.metric("ebbtide:images_encoded_total") > 0
     assert "Traceback" not in server.log, server.log[-5000:]
     wait_until(lambda: resident(server) < before + KEPT, "the memory to go back")
     print(f"{before / MIB:.0f} MiB before, and {resident(server) / MIB:.0f} MiB after.")
