@@ -32,7 +32,7 @@ from ebbtide.backends.cpu.runner import CpuRunner
 from ebbtide.bench.offline.workloads import STANDARD_MODEL, Workload
 from ebbtide.bench.report import results
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineCore
+from ebbtide.engine_core.core import EngineCore
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import EngineRequest
 from ebbtide.scheduler.commit import Committer

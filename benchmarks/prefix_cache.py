@@ -12,7 +12,7 @@ import numpy as np
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineCore
+from ebbtide.engine_core.core import EngineCore
 from ebbtide.request import EngineRequest
 from ebbtide.types.sizes import MIB
 from ebbtide.weights.files import locate_model

@@ -20,7 +20,7 @@ from ebbtide import LLM, SamplingParams
 from ebbtide.backends.cpu.standalone import Chunk, Rig
 from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.loader import ModelLoader, open_backend
+from ebbtide.engine_core.loader import ModelLoader, open_backend
 from ebbtide.memory.pages import Ledger
 from ebbtide.models.build import fetch_model
 from ebbtide.tokenizer.tokenizer import load_tokenizer

@@ -16,7 +16,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from ebbtide import LLM, SamplingParams
 from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.loader import loader_for, open_backend
+from ebbtide.engine_core.loader import loader_for, open_backend
 from ebbtide.models.build import pooling_info
 from ebbtide.tokenizer.tokenizer import load_tokenizer
 from ebbtide.weights.files import locate_model

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from ebbtide.engine.disk_cache.key import DIGESTS_FILE, read_digests
+from ebbtide.engine_core.disk_cache.key import DIGESTS_FILE, read_digests
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.sizes import MIB
 from fuzz.target import Target, as_seeds

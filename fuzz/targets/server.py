@@ -11,7 +11,7 @@ import psutil
 from ebbtide.config.engine import by_name
 from ebbtide.config.parsing import arguments
 from ebbtide.config.parsing.flag_parser import FlagParser
-from ebbtide.engine.process import EngineProcess
+from ebbtide.engine_core.process import EngineProcess
 from ebbtide.server.context import Context
 from ebbtide.server.http.asgi import Peer
 from ebbtide.server.lifecycle import OwnEngine

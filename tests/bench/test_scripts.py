@@ -17,7 +17,7 @@ from benchmarks.soaking.judging import answer_of, answer_on, growth
 from ebbtide.bench.serve.http_client import Address
 from ebbtide.bench.serve.local_server import LocalServer
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineCore
+from ebbtide.engine_core.core import EngineCore
 from ebbtide.types.sizes import GIB, MIB, format_bytes
 from tests.bench.serve.mock_server import event
 

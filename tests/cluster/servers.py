@@ -58,4 +58,4 @@ def processes_with(word, root):
 
 def engines_below(root):
     """Each one's parent is its replica."""
-    return processes_with("ebbtide.engine.child", root)
+    return processes_with("ebbtide.engine_core.child", root)

@@ -12,7 +12,7 @@ from ebbtide.backends.cuda.planning import GpuHardware
 from ebbtide.config.choices import values_of, with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.presets import Costs, Room, preset_choices
-from ebbtide.engine.resolution import dry_run
+from ebbtide.engine_core.resolution import dry_run
 from ebbtide.types.sizes import GIB
 from tests.checkpoints import write_checkpoint
 from tests.config.command_line import serve_settings

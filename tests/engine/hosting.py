@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineCore
+from ebbtide.engine_core.core import EngineCore
 from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.pooling_params import PoolingParams
 from ebbtide.request import EngineRequest, PoolingRequest

@@ -9,7 +9,7 @@ import pytest
 
 from ebbtide.backends.cpu.lora import CpuAdapterStore
 from ebbtide.backends.cpu.runner import CpuRunner
-from ebbtide.engine.hosting import dispatch, housekeeping, residency
+from ebbtide.engine_core.hosting import dispatch, housekeeping, residency
 from ebbtide.lora.locate import refer_to
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.sizes import MIB

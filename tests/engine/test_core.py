@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from ebbtide.engine.hosting import hosted_model as hosted
-from ebbtide.engine.hosting import housekeeping, residency
+from ebbtide.engine_core.hosting import hosted_model as hosted
+from ebbtide.engine_core.hosting import housekeeping, residency
 from ebbtide.types.errors import InvalidRequestError, SettingsError
 from ebbtide.types.sizes import MIB
 from tests.engine.hosting import Driver, FakeMachine, write_kv_heavy_model

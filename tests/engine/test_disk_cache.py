@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ebbtide import LLM, SamplingParams
-from ebbtide.engine.disk_cache import clearing, key
+from ebbtide.engine_core.disk_cache import clearing, key
 from ebbtide.kv_cache import disk_tier
 from ebbtide.memory.disk_store import DiskStore, ReadProgress
 from ebbtide.platform.build import code_digest

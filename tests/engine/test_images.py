@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from ebbtide.engine.hosting import hosted_model, housekeeping, images
-from ebbtide.engine.hosting.vision import Tower
+from ebbtide.engine_core.hosting import hosted_model, housekeeping, images
+from ebbtide.engine_core.hosting.vision import Tower
 from ebbtide.request import IMAGE_FAILURE
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.sizes import MIB

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from ebbtide.config.layers import serve_settings_from
-from ebbtide.engine.hosting import hosted_model, housekeeping, residency
-from ebbtide.engine.resolution import dry_run
+from ebbtide.engine_core.hosting import hosted_model, housekeeping, residency
+from ebbtide.engine_core.resolution import dry_run
 from ebbtide.types.errors import InvalidRequestError, SettingsError
 from ebbtide.types.sizes import MIB
 from tests.checkpoints import read_tensors, write_checkpoint, write_tensors

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from ebbtide.engine.hosting import housekeeping, reloading
+from ebbtide.engine_core.hosting import housekeeping, reloading
 from ebbtide.tokenizer.vocabulary import blank_vocabulary
 from ebbtide.types.errors import EngineDeadError, ModelLoadError
 from ebbtide.weights import content

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineCore
-from ebbtide.engine.resolution import dry_run
+from ebbtide.engine_core.core import EngineCore
+from ebbtide.engine_core.resolution import dry_run
 
 
 @pytest.mark.parametrize(

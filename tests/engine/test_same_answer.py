@@ -16,8 +16,8 @@ from ebbtide.backends.cpu.threads import ThreadPool
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.model import ModelSettings
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.engine import Engine
-from ebbtide.engine.hosting.adapters import AdapterCache
+from ebbtide.engine_core.engine import Engine
+from ebbtide.engine_core.hosting.adapters import AdapterCache
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.lora.locate import refer_to

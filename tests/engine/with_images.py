@@ -7,8 +7,8 @@ import numpy as np
 
 from ebbtide.backends.cpu.encoder.runner import CpuEncoderRunner
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.hosting.images import EncoderCache
-from ebbtide.engine.hosting.vision import Tower
+from ebbtide.engine_core.hosting.images import EncoderCache
+from ebbtide.engine_core.hosting.vision import Tower
 from ebbtide.multimodal.headers import read_header
 from ebbtide.multimodal.processors import image_processor
 from ebbtide.types.images import Preprocessing, PromptImage

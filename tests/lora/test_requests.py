@@ -18,7 +18,7 @@ from ebbtide import (
     SettingsError,
 )
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineCore
+from ebbtide.engine_core.core import EngineCore
 from ebbtide.lora.locate import refer_to
 from ebbtide.lora.request import LoRARequest
 from ebbtide.scheduler.waiting import PATIENCE

@@ -13,7 +13,7 @@ from ebbtide.backends.cpu.backend import CpuHardware
 from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.model import ModelSettings
-from ebbtide.engine.resolution import dry_run
+from ebbtide.engine_core.resolution import dry_run
 from ebbtide.models.build import build_model, fetch_model
 from ebbtide.types.errors import ModelLoadError
 from tests.checkpoints import (

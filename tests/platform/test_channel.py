@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ebbtide.engine.messages import Add, Command
+from ebbtide.engine_core.messages import Add, Command
 from ebbtide.platform.channel import Channel
 from ebbtide.request import EngineRequest
 from ebbtide.sampling_params import SamplingParams

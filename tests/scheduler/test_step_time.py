@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.engine import Engine
+from ebbtide.engine_core.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import ModelLimits
 from ebbtide.scheduler.budget.step_times import AttentionCost, NominalCosts, StepTimes

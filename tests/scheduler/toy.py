@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.engine import Engine
+from ebbtide.engine_core.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import PROMPT, BeamSpec, EngineRequest, ModelLimits, Vocabulary
 from ebbtide.sampling_params import SamplingParams

@@ -7,7 +7,7 @@ import pytest
 
 from ebbtide import LLM, SamplingParams
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.resolution import dry_run
+from ebbtide.engine_core.resolution import dry_run
 from ebbtide.lora.request import LoRARequest
 from tests.adapters import CONFIG, write_adapter
 from tests.batch import jobs

@@ -12,7 +12,7 @@ import torch
 
 from ebbtide import LLM
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.messages import ResolvedModel
+from ebbtide.engine_core.messages import ResolvedModel
 from ebbtide.request import ModelLimits
 from ebbtide.serving.models import ServedModel, load_text
 from ebbtide.types.pooling import PoolingInfo

@@ -19,7 +19,7 @@ from ebbtide.batch.lines import Answer, BatchRequest
 from ebbtide.batch.record import EngineFacts
 from ebbtide.config.engine import by_name
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine.process import EngineProcess
+from ebbtide.engine_core.process import EngineProcess
 from ebbtide.server.context import Context
 from ebbtide.server.decoding import decode_fields
 from ebbtide.server.errors import http_error_for

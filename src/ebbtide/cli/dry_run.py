@@ -1,7 +1,7 @@
 """Resolves a server's settings as `ebbtide serve` would, from the models' configs alone."""
 
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine.resolution import Resolution, dry_run
+from ebbtide.engine_core.resolution import Resolution, dry_run
 
 
 def dry_run_server(served: ServeSettings) -> tuple[Resolution, int | None]:

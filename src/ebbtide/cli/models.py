@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.parsing.arguments import add_setting_flags, read_serve_settings
-from ebbtide.engine.resolution import dry_run
+from ebbtide.engine_core.resolution import dry_run
 from ebbtide.io.logs import one_line, without_notices
 from ebbtide.serving.catalog import read_offer, settings_for, stored_models
 from ebbtide.types.errors import EbbtideError, SettingsError

@@ -11,7 +11,7 @@ from ebbtide.config.keys import with_keys
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.parsing.arguments import add_serve_arguments, read_server_of_any_models
 from ebbtide.config.parsing.checking import flag_of, notice
-from ebbtide.engine.process import EngineProcess
+from ebbtide.engine_core.process import EngineProcess
 from ebbtide.server.http.sockets import bound_sockets, raise_open_file_limit
 from ebbtide.types.errors import SettingsError
 

@@ -13,7 +13,7 @@ from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.lora import MAX_ADAPTERS
 from ebbtide.config.server import ServerSettings
 from ebbtide.engine.arg_utils import EngineArgs
-from ebbtide.engine.process import EngineProcess
+from ebbtide.engine_core.process import EngineProcess
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
 from ebbtide.llm import pooling

@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from ebbtide.engine.core import EngineCore
-from ebbtide.engine.inproc_client import InprocClient
-from ebbtide.engine.messages import Abort
+from ebbtide.engine_core.core import EngineCore
+from ebbtide.engine_core.inproc_client import InprocClient
+from ebbtide.engine_core.messages import Abort
 from ebbtide.outputs import RequestOutput
 from ebbtide.request import AnyRequest, StepOutputs
 from ebbtide.serving.output_processor import OutputProcessor

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeAlias
 from ebbtide.chat.formatter import ChatOptions
 from ebbtide.chat.messages import is_batch_of_conversations
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.core import EngineCore
+from ebbtide.engine_core.core import EngineCore
 from ebbtide.inputs import PromptType
 from ebbtide.io.logs import configure_logging
 from ebbtide.llm.arguments import (

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ebbtide.config.layers import ServeSettings
 from ebbtide.config.server import ServerSettings
-from ebbtide.engine.process import EngineProcess
+from ebbtide.engine_core.process import EngineProcess
 from ebbtide.server import info_routes
 from ebbtide.server.app import build_app, with_site_policy
 from ebbtide.server.context import Context

@@ -11,9 +11,9 @@ import msgspec
 
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.lora import MAX_ADAPTERS
-from ebbtide.engine import messages
-from ebbtide.engine.process import EngineProcess
-from ebbtide.engine.socket_client import SocketClient
+from ebbtide.engine_core import messages
+from ebbtide.engine_core.process import EngineProcess
+from ebbtide.engine_core.socket_client import SocketClient
 from ebbtide.lora.request import LoRARequest
 from ebbtide.memory.plan import tokenizer_loading_bytes
 from ebbtide.metrics.profiling import MAX_SPANS

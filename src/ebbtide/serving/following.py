@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ebbtide.engine.messages import FileCheck
-from ebbtide.engine.socket_client import SocketClient
+from ebbtide.engine_core.messages import FileCheck
+from ebbtide.engine_core.socket_client import SocketClient
 from ebbtide.memory.plan import tokenizer_loading_bytes
 from ebbtide.serving.memory.budget import RequestBudget
 from ebbtide.serving.models import ServedModel

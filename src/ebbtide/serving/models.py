@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.messages import FileCheck, ResolvedModel
+from ebbtide.engine_core.messages import FileCheck, ResolvedModel
 from ebbtide.metrics.engine import EngineStats
 from ebbtide.serving.adapters import ServedAdapters
 from ebbtide.serving.inputs.processor import InputProcessor

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ebbtide.engine.socket_client import SocketClient
+from ebbtide.engine_core.socket_client import SocketClient
 from ebbtide.types.errors import EngineDeadError
 
 _CHECK_SECONDS = 1.0

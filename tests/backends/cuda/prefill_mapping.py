@@ -14,7 +14,7 @@ from ebbtide.backends.cuda.memory import open_pools, page_layouts
 from ebbtide.bench.offline.free_runner import VOCAB_SIZE, FreeRunner
 from ebbtide.config.memory import CacheSettings
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.engine import Engine
+from ebbtide.engine_core.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.kv_cache.null_store import NullStore
 from ebbtide.request import EngineRequest, ModelLimits

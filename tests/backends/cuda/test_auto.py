@@ -14,8 +14,8 @@ from ebbtide.backends.cuda import discovery, self_check
 from ebbtide.backends.cuda.executors import experts
 from ebbtide.backends.cuda.kernels import weight_tiles
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.device_choice import choose_device
-from ebbtide.engine.resolution import dry_run
+from ebbtide.engine_core.device_choice import choose_device
+from ebbtide.engine_core.resolution import dry_run
 from tests.backends.cuda.stand_in import ON_GPU, ROOT
 from tests.backends.cuda.test_driver import refusal_and_notices
 from tests.checkpoints import edit_json, write_checkpoint

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.interface import StepShape
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.engine import Engine
+from ebbtide.engine_core.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.kv_cache.null_store import NullStore
 from ebbtide.request import PROMPT, EngineRequest, ModelLimits

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from ebbtide.backends.cuda.backend import CudaBackend
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.loader import ModelLoader
+from ebbtide.engine_core.loader import ModelLoader
 from ebbtide.ops.attention import Attention
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.types.sizes import GIB

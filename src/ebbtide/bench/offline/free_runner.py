@@ -6,7 +6,7 @@ import numpy as np
 
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.speculation import SpeculationSettings
-from ebbtide.engine.engine import Engine
+from ebbtide.engine_core.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.request import MAX_BEAM_CANDIDATES, ModelLimits
 from ebbtide.scheduler.spec_decode.ngrams import NgramDrafter

@@ -31,7 +31,7 @@ from ebbtide.config.parsing import checking as resolve
 from ebbtide.config.parsing.arguments import add_engine_arguments, read_engine_settings
 from ebbtide.config.profile import ProfileSettings
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.loader import ModelLoader
+from ebbtide.engine_core.loader import ModelLoader
 from ebbtide.io.output_files import Sources
 from ebbtide.io.user_text import read_user_text
 from ebbtide.models.build import fetch_model, outline_model

@@ -15,7 +15,7 @@ from ebbtide.bench.offline.free_runner import VOCAB_SIZE, free_engine
 from ebbtide.bench.report.results import check_outputs, with_repeats, write_result
 from ebbtide.bench.report.text import table
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.engine import Engine
+from ebbtide.engine_core.engine import Engine
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.metrics.gc_monitor import GCMonitor
 from ebbtide.request import BeamSpec, EngineRequest

@@ -90,7 +90,7 @@ class PoolPlan:
 
 
 def _max_num_seqs_on_node(plan: PoolPlan) -> int:
-    from ebbtide.engine.resolution import dry_run
+    from ebbtide.engine_core.resolution import dry_run
 
     with contextlib.suppress(OSError):  # another machine need not have it
         os.chdir(plan.folder)

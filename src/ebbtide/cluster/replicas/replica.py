@@ -16,7 +16,7 @@ from ebbtide.cluster.replicas.tenancy import WATCH_SECONDS, Tenancy
 from ebbtide.cluster.shares import Share, own_node
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.layers import ServeSettings
-from ebbtide.engine.process import EngineProcess
+from ebbtide.engine_core.process import EngineProcess
 from ebbtide.io.logs import configure_logging
 from ebbtide.server.context import Context
 from ebbtide.server.lifecycle import SWITCH_SECONDS

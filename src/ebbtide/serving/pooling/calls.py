@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ebbtide.engine import messages
-from ebbtide.engine.socket_client import SocketClient
+from ebbtide.engine_core import messages
+from ebbtide.engine_core.socket_client import SocketClient
 from ebbtide.request import StepOutputs
 from ebbtide.serving.generation import MAX_BUFFERED_BYTES
 from ebbtide.serving.memory.account import Account, Spare

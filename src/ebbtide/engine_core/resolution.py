@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings, by_name
 from ebbtide.config.scheduler import DEFAULT_STEP_SECONDS
-from ebbtide.engine.base_loader import Loader
-from ebbtide.engine.device_choice import choose_device
-from ebbtide.engine.loader import loader_for, open_backend
+from ebbtide.engine_core.base_loader import Loader
+from ebbtide.engine_core.device_choice import choose_device
+from ebbtide.engine_core.loader import loader_for, open_backend
 from ebbtide.io.logs import without_notices
 from ebbtide.memory.fitting import fit_models, smaller_token_budget
 from ebbtide.memory.needs import ModelNeeds

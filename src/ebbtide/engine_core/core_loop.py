@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NoReturn, Protocol
 
-from ebbtide.engine import messages
-from ebbtide.engine.core import EngineCore
-from ebbtide.engine.messages import Command, EngineCoreOutputs, UtilityOutput
+from ebbtide.engine_core import messages
+from ebbtide.engine_core.core import EngineCore
+from ebbtide.engine_core.messages import Command, EngineCoreOutputs, UtilityOutput
 from ebbtide.memory.lease import Lease
 from ebbtide.platform.failure import Failure
 from ebbtide.types.errors import EbbtideError

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ebbtide.engine.core import EngineCore
-from ebbtide.engine.core_loop import CoreLoop
-from ebbtide.engine.messages import Command, EngineCoreOutputs, UtilityCall
+from ebbtide.engine_core.core import EngineCore
+from ebbtide.engine_core.core_loop import CoreLoop
+from ebbtide.engine_core.messages import Command, EngineCoreOutputs, UtilityCall
 from ebbtide.request import StepOutputs
 from ebbtide.types.errors import EngineDeadError
 

@@ -6,7 +6,7 @@ from collections import deque
 from typing import cast
 
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.tracing import Tracer
+from ebbtide.engine_core.tracing import Tracer
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram, PromptProgress
 from ebbtide.metrics.profiling import Profiler

@@ -4,8 +4,8 @@ import time
 from collections.abc import Collection
 from functools import partial
 
-from ebbtide.engine.hosting.background import Task, aside
-from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.background import Task, aside
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
 
 _MOST_SECONDS = 2.0  # a disk that takes longer goes on deleting after the caller has its answer
 _POLL_SECONDS = 0.005

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ebbtide.engine.hosting.background import run_now
-from ebbtide.engine.hosting.hosted_model import HostedModel
-from ebbtide.engine.hosting.kv_sharing import KvSharing
+from ebbtide.engine_core.hosting.background import run_now
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.kv_sharing import KvSharing
 from ebbtide.memory.fitting import Sizer, limit_in_bytes
 from ebbtide.memory.pages import Ledger
 from ebbtide.memory.plan import MemoryPlan

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from ebbtide.engine import messages
-from ebbtide.engine.messages import Command, EngineCoreOutputs, ResolvedModel
-from ebbtide.engine.process import EngineProcess
+from ebbtide.engine_core import messages
+from ebbtide.engine_core.messages import Command, EngineCoreOutputs, ResolvedModel
+from ebbtide.engine_core.process import EngineProcess
 from ebbtide.memory.lease import Lease
 from ebbtide.metrics.core import CoreStats
 from ebbtide.platform.channel import Channel

@@ -9,8 +9,8 @@ a request.
 import time
 from collections.abc import Collection, Sequence
 
-from ebbtide.engine.hosting.background import Task
-from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.background import Task
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
 from ebbtide.memory.pages import Ledger
 
 _IDLE_REASON = "it is idle, and its memory is needed"

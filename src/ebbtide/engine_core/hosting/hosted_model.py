@@ -4,11 +4,11 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from ebbtide.engine.hosting.adapters import AdapterCache
-from ebbtide.engine.hosting.background import Task, aside, run_now
-from ebbtide.engine.hosting.images import EncoderCache
-from ebbtide.engine.hosting.protocols import ModelEngine, RequestMemory, Weights
-from ebbtide.engine.messages import ResolvedModel
+from ebbtide.engine_core.hosting.adapters import AdapterCache
+from ebbtide.engine_core.hosting.background import Task, aside, run_now
+from ebbtide.engine_core.hosting.images import EncoderCache
+from ebbtide.engine_core.hosting.protocols import ModelEngine, RequestMemory, Weights
+from ebbtide.engine_core.messages import ResolvedModel
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger, PageCounts
 from ebbtide.metrics.core import ModelStats

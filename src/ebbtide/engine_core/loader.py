@@ -16,18 +16,18 @@ from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.parsing.checking import flag_of, notice
 from ebbtide.config.presets import Costs, Room, preset_choices
-from ebbtide.engine.base_loader import Loader
-from ebbtide.engine.disk_cache.attaching import attach_disk
-from ebbtide.engine.disk_cache.key import KvOrigin
-from ebbtide.engine.drafting import DraftLoader, mtp_drafter
-from ebbtide.engine.engine import Engine, table_bytes
-from ebbtide.engine.hosting.adapters import AdapterCache, kept_room
-from ebbtide.engine.hosting.background import Background
-from ebbtide.engine.hosting.hosted_model import HostedModel
-from ebbtide.engine.hosting.images import EncoderCache
-from ebbtide.engine.hosting.vision import Tower
-from ebbtide.engine.messages import ResolvedModel
-from ebbtide.engine.step_costs import nominal_costs
+from ebbtide.engine_core.base_loader import Loader
+from ebbtide.engine_core.disk_cache.attaching import attach_disk
+from ebbtide.engine_core.disk_cache.key import KvOrigin
+from ebbtide.engine_core.drafting import DraftLoader, mtp_drafter
+from ebbtide.engine_core.engine import Engine, table_bytes
+from ebbtide.engine_core.hosting.adapters import AdapterCache, kept_room
+from ebbtide.engine_core.hosting.background import Background
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.images import EncoderCache
+from ebbtide.engine_core.hosting.vision import Tower
+from ebbtide.engine_core.messages import ResolvedModel
+from ebbtide.engine_core.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.lora.locate import refer_to
@@ -92,7 +92,7 @@ def loader_for(
 ) -> Loader:
     if not is_pooling(files, settings.model):
         return ModelLoader(backend, name, settings, files)
-    from ebbtide.engine.pooling.loader import PoolingLoader
+    from ebbtide.engine_core.pooling.loader import PoolingLoader
 
     return PoolingLoader(backend, name, settings, files)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from ebbtide.engine.process import ChildArguments
+from ebbtide.engine_core.process import ChildArguments
 from ebbtide.io.logs import configure_logging
 from ebbtide.platform.children import while_parent_lives
 
@@ -50,7 +50,7 @@ def main() -> int:
     heartbeat = Heartbeat(socket.socket(fileno=launch.heartbeat_fd), launch.parent_pid)
     heartbeat.start()
 
-    from ebbtide.engine.socket_transport import SocketTransport
+    from ebbtide.engine_core.socket_transport import SocketTransport
 
     transport = SocketTransport(socket.socket(fileno=launch.messages_fd))
     heartbeat.read_progress = lambda: transport.read_progress()

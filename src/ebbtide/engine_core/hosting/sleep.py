@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 
-from ebbtide.engine.hosting.background import Task
-from ebbtide.engine.hosting.dispatch import Dispatcher
-from ebbtide.engine.hosting.hosted_model import FLUSH_SECONDS, HostedModel
+from ebbtide.engine_core.hosting.background import Task
+from ebbtide.engine_core.hosting.dispatch import Dispatcher
+from ebbtide.engine_core.hosting.hosted_model import FLUSH_SECONDS, HostedModel
 from ebbtide.request import AnyRequest
 from ebbtide.types.errors import InvalidRequestError, ModelLoadError, SettingsError
 

@@ -4,10 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from ebbtide.engine.hosting.background import Lane, Task
-from ebbtide.engine.hosting.hosted_model import HostedModel
-from ebbtide.engine.hosting.kv_sharing import KvSharing
-from ebbtide.engine.hosting.residency import Residency
+from ebbtide.engine_core.hosting.background import Lane, Task
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.kv_sharing import KvSharing
+from ebbtide.engine_core.hosting.residency import Residency
 from ebbtide.request import AnyRequest, StepOutputs
 from ebbtide.scheduler.budget.tokens import Neighbours
 from ebbtide.types.errors import WeightsReadError

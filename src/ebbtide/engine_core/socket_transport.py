@@ -5,10 +5,10 @@ import select
 import socket
 from collections.abc import Callable, Sequence
 
-from ebbtide.engine.core import EngineCore
-from ebbtide.engine.core_loop import CoreLoop
-from ebbtide.engine.messages import LOAD_CALL, Command, EngineCoreOutputs, UtilityCall
-from ebbtide.engine.process import ChildArguments
+from ebbtide.engine_core.core import EngineCore
+from ebbtide.engine_core.core_loop import CoreLoop
+from ebbtide.engine_core.messages import LOAD_CALL, Command, EngineCoreOutputs, UtilityCall
+from ebbtide.engine_core.process import ChildArguments
 from ebbtide.models.build import fetch_model
 from ebbtide.platform.channel import Channel, typed_arguments
 from ebbtide.platform.failure import Failure

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ebbtide.engine.hosting.background import Task, aside
-from ebbtide.engine.hosting.hosted_model import HostedModel
-from ebbtide.engine.hosting.kv_sharing import KvSharing
+from ebbtide.engine_core.hosting.background import Task, aside
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.kv_sharing import KvSharing
 from ebbtide.types.errors import EbbtideError
 from ebbtide.weights.content import Stamps
 

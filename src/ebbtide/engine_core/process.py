@@ -63,7 +63,7 @@ class EngineProcess:
                 heartbeat_fd=child_heartbeat.fileno(),
             )
             files = (launch.messages_fd, launch.heartbeat_fd)
-            self._child = spawn("ebbtide.engine.child", files=files, stdin=subprocess.PIPE)
+            self._child = spawn("ebbtide.engine_core.child", files=files, stdin=subprocess.PIPE)
         assert self._child.stdin is not None
         # A child that has died already is reported when its messages end.
         with contextlib.suppress(BrokenPipeError), self._child.stdin as stdin:

@@ -10,9 +10,9 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ebbtide.engine.hosting.background import Lane
-from ebbtide.engine.hosting.hosted_model import HostedModel
-from ebbtide.engine.hosting.kv_sharing import KvSharing
+from ebbtide.engine_core.hosting.background import Lane
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.kv_sharing import KvSharing
 
 LEAST_TURN_SECONDS = 2.0
 _TURN_PER_START = 5  # so that at most a fifth of the time goes to beginning turns

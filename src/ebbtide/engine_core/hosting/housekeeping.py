@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection
 
 from ebbtide.config.memory import CacheSettings
-from ebbtide.engine.hosting.background import Lane
-from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.background import Lane
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
 from ebbtide.memory.pages import Ledger
 from ebbtide.types.sizes import format_bytes
 

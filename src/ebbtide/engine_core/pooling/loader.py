@@ -11,13 +11,13 @@ from typing import Any
 from ebbtide.backends.interface import Backend
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.base_loader import Loader
-from ebbtide.engine.hosting.background import Background
-from ebbtide.engine.hosting.hosted_model import HostedModel
-from ebbtide.engine.messages import ResolvedModel
-from ebbtide.engine.pooling.engine import PoolingEngine
-from ebbtide.engine.pooling.memory import BorrowedMemory, PassSizes
-from ebbtide.engine.pooling.settings import set_aside
+from ebbtide.engine_core.base_loader import Loader
+from ebbtide.engine_core.hosting.background import Background
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.messages import ResolvedModel
+from ebbtide.engine_core.pooling.engine import PoolingEngine
+from ebbtide.engine_core.pooling.memory import BorrowedMemory, PassSizes
+from ebbtide.engine_core.pooling.settings import set_aside
 from ebbtide.memory.fitting import Candidate, Sizer
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger

@@ -13,11 +13,11 @@ from typing import Self
 
 from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.base_loader import Loader
-from ebbtide.engine.device_choice import choose_device
-from ebbtide.engine.disk_cache.clearing import awaiting_deletion
-from ebbtide.engine.hosting import housekeeping
-from ebbtide.engine.hosting.background import (
+from ebbtide.engine_core.base_loader import Loader
+from ebbtide.engine_core.device_choice import choose_device
+from ebbtide.engine_core.disk_cache.clearing import awaiting_deletion
+from ebbtide.engine_core.hosting import housekeeping
+from ebbtide.engine_core.hosting.background import (
     Background,
     Eventually,
     Lane,
@@ -26,18 +26,18 @@ from ebbtide.engine.hosting.background import (
     at_once,
     run_now,
 )
-from ebbtide.engine.hosting.budget import Budget
-from ebbtide.engine.hosting.dispatch import Dispatcher
-from ebbtide.engine.hosting.hosted_model import (
+from ebbtide.engine_core.hosting.budget import Budget
+from ebbtide.engine_core.hosting.dispatch import Dispatcher
+from ebbtide.engine_core.hosting.hosted_model import (
     FLUSH_SECONDS,
     FLUSH_SECONDS_WHILE_SERVING,
     HostedModel,
 )
-from ebbtide.engine.hosting.reloading import Reloader
-from ebbtide.engine.hosting.sleep import Sleep, check_sleep, parts_to_wake
-from ebbtide.engine.loader import check_split, loader_for, open_backend
-from ebbtide.engine.messages import FileCheck, ResolvedModel
-from ebbtide.engine.resolution import Resolution, fit, is_crowded_out, resolve
+from ebbtide.engine_core.hosting.reloading import Reloader
+from ebbtide.engine_core.hosting.sleep import Sleep, check_sleep, parts_to_wake
+from ebbtide.engine_core.loader import check_split, loader_for, open_backend
+from ebbtide.engine_core.messages import FileCheck, ResolvedModel
+from ebbtide.engine_core.resolution import Resolution, fit, is_crowded_out, resolve
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.metrics.core import CoreStats
 from ebbtide.metrics.gc_monitor import GCMonitor

@@ -11,9 +11,9 @@ from ebbtide.backends.interface import Backend, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.speculation import Speculation
-from ebbtide.engine.disk_cache.attaching import attach_disk
-from ebbtide.engine.disk_cache.key import KvOrigin
-from ebbtide.engine.step_costs import nominal_costs
+from ebbtide.engine_core.disk_cache.attaching import attach_disk
+from ebbtide.engine_core.disk_cache.key import KvOrigin
+from ebbtide.engine_core.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.disk_store import disk_store_bytes

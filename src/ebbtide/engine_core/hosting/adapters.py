@@ -14,7 +14,7 @@ from functools import partial
 from ebbtide.backends.interface import AdapterSize, AdapterStore
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.lora import PLANNED_RANK
-from ebbtide.engine.hosting.background import Background, Lane, Task, aside
+from ebbtide.engine_core.hosting.background import Background, Lane, Task, aside
 from ebbtide.lora.deltas import Fitted
 from ebbtide.memory.pages import Ledger
 from ebbtide.metrics.core import AdapterStats

@@ -5,7 +5,7 @@ import secrets
 import threading
 from pathlib import Path
 
-from ebbtide.engine.disk_cache.key import KvOrigin, key_of
+from ebbtide.engine_core.disk_cache.key import KvOrigin, key_of
 from ebbtide.kv_cache.manager import BlockManager
 from ebbtide.memory.disk_store import KEY_BYTES, DiskStore
 from ebbtide.scheduler.budget.step_times import StepTimes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebbtide.config.scheduler import SchedulerSettings
-from ebbtide.engine.pooling.memory import BorrowedMemory, PassSizes
+from ebbtide.engine_core.pooling.memory import BorrowedMemory, PassSizes
 from ebbtide.metrics.engine import STEP_BOUNDS, EngineStats, Histogram
 from ebbtide.metrics.profiling import Profiler
 from ebbtide.models.pooling.model import PoolingModel

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine.loader import loader_for, open_backend
+from ebbtide.engine_core.loader import loader_for, open_backend
 from ebbtide.io.logs import without_notices
 from ebbtide.types.errors import EbbtideError, ModelLoadError
 from ebbtide.weights.files import locate_model

@@ -11,8 +11,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 
-from ebbtide.engine.hosting.background import Background, Lane, Task, aside
-from ebbtide.engine.hosting.vision import ImageSize, Tower
+from ebbtide.engine_core.hosting.background import Background, Lane, Task, aside
+from ebbtide.engine_core.hosting.vision import ImageSize, Tower
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.metrics.engine import ImageStats

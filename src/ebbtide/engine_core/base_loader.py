@@ -9,8 +9,8 @@ from ebbtide.backends.interface import Backend
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.speculation import Speculation
-from ebbtide.engine.hosting.background import Background
-from ebbtide.engine.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.background import Background
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
 from ebbtide.memory.fitting import Candidate
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
