@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ebbtide.types.arrays import Float32Array, Int32Array
 
 @dataclass
 class _Input:
-    dtype: type[np.int32] | type[np.float32]
+    dtype: type[Any]  # int32 or float32
     widths: range = range(1, 2**31)
     limit: int = 2**31  # of ids, which are below it
     shaped_like: str | None = None

@@ -93,7 +93,8 @@ class CudaRunner:
         """The device's copies of the token and block tables, and the patches on their way there."""
         design = self._design
         columns = context + 1 + len(design.model.kv_specs) * design.block_columns(context)
-        guessed = (design.shape.max_slots + 1) * design.model.hidden_width * design.dtype.itemsize
+        row_bytes: int = design.model.hidden_width * design.dtype.itemsize
+        guessed = (design.shape.max_slots + 1) * row_bytes  # an MTP head's last rows
         return 4 * (design.shape.max_slots * columns + 3 * MAX_PATCHES) + guessed
 
     def attach_cache(self, layers: Sequence[Sequence[torch.Tensor]], context: int) -> None:
@@ -200,7 +201,7 @@ class CudaRunner:
 def _layer_block_bytes(spec: CacheSpec, block_size: int, dtype: torch.dtype) -> int:
     if isinstance(spec, RecurrentStateSpec):
         return spec.block_bytes
-    element_bytes = element_type(spec, dtype).itemsize
+    element_bytes: int = element_type(spec, dtype).itemsize
     if isinstance(spec, LatentAttentionSpec):
         return block_size * (spec.head_size + spec.rope_size) * element_bytes
     return block_elements(spec, block_size) * element_bytes

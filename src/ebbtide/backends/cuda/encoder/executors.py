@@ -129,7 +129,7 @@ def _matmul(
 @execute.register
 def _attention(op: EncoderAttention, run: Pass, qkv: torch.Tensor) -> torch.Tensor:
     if op.rope or op.qk_norms or op.value_norm_epsilon is not None:
-        angles = op.rope and run.once(op.rope, partial(_angles, op.rope, run))
+        angles = run.once(op.rope, partial(_angles, op.rope, run)) if op.rope else None
         gains = None
         if op.qk_norms:
             gains = run.weights.norms[op.qk_norms[0]][0], run.weights.norms[op.qk_norms[1]][0]
