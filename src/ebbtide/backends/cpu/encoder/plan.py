@@ -77,7 +77,8 @@ class Plan:
     def new_buffer(self, op: Op, width: int, holds_activations: bool = False) -> EncoderBuffer:
         """With the rows of `op`, for the next step."""
         element_bytes = self.kernels.activation_bytes if holds_activations else _FLOAT_BYTES
-        buffer = EncoderBuffer(width, holds_activations, element_bytes, *[self._num_steps] * 2)
+        step = self._num_steps
+        buffer = EncoderBuffer(width, holds_activations, element_bytes, step, step)
         buffer.rows_per_result = self.encoder.rows_per_result[op]
         self._buffers.append(buffer)
         return buffer
