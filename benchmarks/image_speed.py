@@ -58,7 +58,7 @@ def report(name, args, pool, peak):
     shares = ", ".join(f"{kind} {share:.0%}" for kind, share in by_kind.most_common(4))
     print(
         f"{name}: {side} by {side} pixels, {num_rows:,} patches, {operations / 1e9:,.0f} GFLOP in "
-        f"{min(times):.2f} s, {operations / min(times) / peak:.0%} of the roofline ({shares})"
+        f"{min(times):.2f} s, {operations / min(times) / peak:.0%} of the float peak ({shares})"
     )
 
 
