@@ -64,4 +64,4 @@ def prefix_cache_digests(folder):
             raise InvalidRequestError("the weights are hashed again")
 
     seeds = as_seeds({"version": 1, "by_stamp": {"ab" * 32: "cd" * 32, "01" * 32: "23" * 32}})
-    yield Target(parse, seeds, ["engine/disk_cache/key.py"])
+    yield Target(parse, seeds, ["engine_core/disk_cache/key.py"])
