@@ -16,3 +16,4 @@ EXPOSE 8000
 HEALTHCHECK --start-period=30m CMD ["python", "-c", \
     "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["ebbtide", "serve", "--host", "0.0.0.0"]
+CMD ["HuggingFaceTB/SmolLM2-1.7B-Instruct"]

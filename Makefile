@@ -1,6 +1,6 @@
 # Every target but test-gpu sets up what it needs in .venv and build/. None of them needs root.
 
-DEFAULT_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
+DEFAULT_MODEL := HuggingFaceTB/SmolLM2-1.7B-Instruct
 VENV := .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Each test process starts servers and loads models of its own.

@@ -72,7 +72,7 @@ class Servers:
 class Reader:
     def __init__(self, servers):
         self._servers = servers
-        self._server_words = (SMOL_360M,)  # of the page's last `serve`, or else the README's
+        self._server_words = (SMOL_360M,)  # of the page's last `serve`, or else this
         self._names = {"__name__": "__main__"}  # a page's Python blocks are one program
         self._printed = ""
 

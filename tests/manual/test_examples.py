@@ -39,7 +39,7 @@ def test_no_example_escapes_by_being_indented_instead_of_fenced():
         ("", "sh", "ebbtide serve my-model --max-model-len 1M"),
         ("", "sh", "curl localhost:8000/v2/nothing"),
         ("not run: slow", "sh", "ebbtide bench serve --num-promts 5"),
-        ("", "python", "from ebbtide import LLMEngine"),
+        ("", "python", "from ebbtide import NoSuchEngine"),
         ("", "yaml", "modle: my-model"),
         ("output", "text", "what nothing printed"),
         ("", "sh", "make --version"),

@@ -31,10 +31,15 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), link
 
 
-@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+@pytest.mark.parametrize("index", [ROOT / "README.md", ROOT / "docs" / "README.md"], ids=name_of)
 def test_every_page_is_listed(index):
-    listed = set(re.findall(r"([\w-]+\.md)[)#]", (ROOT / index).read_text())) | {"README.md"}
-    assert {page.name for page in PAGES} <= listed
+    """The README leaves the internals to the manual's index."""
+    links = re.findall(r"\]\(([\w./-]+\.md)[)#]", index.read_text())
+    listed = {(index.parent / link).resolve() for link in links}
+    pages = {page.resolve() for page in PAGES if page.name != "README.md"}
+    if index.parent == ROOT:
+        pages = {page for page in pages if page.parent.name != "internals"}
+    assert pages <= listed
 
 
 def test_every_flag_in_the_text_is_in_the_code():
