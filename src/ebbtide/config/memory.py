@@ -92,7 +92,8 @@ class CacheSettings:
     )
     unload_after_idle: float = setting(
         0.0,
-        "Time without a request after which the model's weights are unloaded; 0 is never.",
+        "Unload the weights after this long without a request; 0 is never. Unless it is given, "
+        "models on demand get 10m.",
         minimum=0,
         parse=parse_seconds,
     )
@@ -107,9 +108,9 @@ class CacheSettings:
 class BudgetSettings:
     memory_limit: int | float | None = setting(
         None,
-        "Most resident memory for all of Ebbtide's processes together: a size (1500MiB) or a "
-        "fraction of the host's or container's memory. On a GPU, it bounds the GPU's memory "
-        "instead. By default, most of what is available.",
+        "Most resident memory for all of Ebbtide's processes: a size (1500MiB) or a fraction of "
+        "the host's or container's memory. On a GPU, it bounds the GPU's memory. Default: 92% of "
+        "what is available.",
         parse=parse_memory_limit,
     )
     gpu_memory_utilization: float | None = setting(
@@ -126,8 +127,8 @@ class BudgetSettings:
     )
     elastic_kv: bool = setting(
         True,
-        "Back the KV cache with memory only as it is used. Otherwise all of it is taken at start, "
-        "in equal parts for each model.",
+        "Allocate the KV cache as it is used. If off, all of it is allocated at start, in equal "
+        "parts for each model.",
         why="memory then follows the load",
     )
 

@@ -136,9 +136,9 @@ class ModelSettings:
     )
     quantization: Literal[Quantization, QuantizationMethod] | None = setting(
         None,
-        "Rounds the weights to integers as they load: `int8` is nearly exact at half the size, "
-        "`int4` is a third of the size and loses some quality. Default: they stay as they are. "
-        "The other values only check that a quantised checkpoint is of that kind.",
+        "Rounds the weights as they load: `int8` halves them and is nearly exact; `int4` leaves a "
+        "third and loses some quality. The other values only check a quantised checkpoint's "
+        "method.",
         aliases=("-q",),
         parse=parse_quantization,
         why="rounding changes answers, so only you choose it",
@@ -150,9 +150,8 @@ class ModelSettings:
     )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "int8", "fp8"] = setting(
         "auto",
-        "`int8` keeps the CPU's KV cache in 8 bits, with a scale for each token and head: nearly "
-        "twice the tokens fit, and nearly exactly. `fp8` gives that on the CPU, and e4m3 with the "
-        "checkpoint's scales on a GPU. Otherwise it has 16 bits.",
+        "The KV cache's type; `auto` follows the weights' 16 bits. Nearly twice the tokens fit "
+        "with `int8` on the CPU or `fp8` on a GPU. On the CPU, `fp8` means `int8`.",
         parse=_parse_kv_cache_dtype,
         why="16 bits, since rounding to 8 changes answers",
     )

@@ -15,9 +15,8 @@ DEFAULT_STEP_SECONDS = 0.2
 class SchedulerSettings:
     preset: Literal["latency", "throughput", "offline"] | None = setting(
         None,
-        "Chooses the size of steps and the like for a goal, from the model's shapes and the "
-        "machine: first tokens soonest, most tokens from a server, or most from a batch job. "
-        "Settings that are given win, and no answer changes.",
+        "Sizes the steps for a goal: the quickest first token, the most tokens from a server, or "
+        "the most from a batch job. Your own settings win, and no answer changes.",
         why="with no preset, the defaults suit a mixed load",
     )
     max_num_seqs: int = setting(
@@ -37,9 +36,9 @@ class SchedulerSettings:
     )
     target_step_seconds: float | None = setting(
         None,
-        "How long a step takes while any request decodes, and a quarter of how long with only "
-        "prompts; 0 bounds steps by tokens alone. It is 0.2 in a server and in `AsyncLLMEngine`, "
-        "unless `max_num_batched_tokens` is given. Elsewhere there is no bound.",
+        "The time that a step should take while any request decodes; steps of only prompts get "
+        "four times as long. 0 is no bound. Default: 0.2 in a server and `AsyncLLMEngine` without "
+        "`max_num_batched_tokens`, otherwise 0.",
         minimum=0,
         maximum=3600,
         parse=parse_seconds,
