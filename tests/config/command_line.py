@@ -9,7 +9,7 @@ from ebbtide.config.parsing.flag_parser import FlagParser
 def serve_settings(line):
     parser = FlagParser(prog="ebbtide serve")
     arguments.add_serve_arguments(parser)
-    return arguments.read_serve_settings(parser.parse_command_line(shlex.split(line)))
+    return arguments.read_server_of_any_models(parser.parse_command_line(shlex.split(line)))
 
 
 def engine_settings(line, default_model=None):

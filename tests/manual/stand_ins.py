@@ -43,7 +43,6 @@ REAL_CONFIGS = {
             "original_max_position_embeddings": 8192,
         },
     },
-    "mistralai/Mistral-7B-Instruct-v0.1": _MISTRAL | {"rope_theta": 1e4, "sliding_window": 4096},
     "mistralai/Mistral-7B-Instruct-v0.2": _MISTRAL | {"rope_theta": 1e6, "sliding_window": None},
 }
 
