@@ -6,6 +6,7 @@ Each name is imported when it is first used, so that the command line starts qui
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ebbtide.platform.imports import without_gc
 from ebbtide.version import __version__
 
 if TYPE_CHECKING:
@@ -92,7 +93,8 @@ _NAMES_BY_MODULE = {
 def __getattr__(name: str) -> Any:
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            with without_gc():
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

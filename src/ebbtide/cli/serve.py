@@ -12,6 +12,7 @@ from ebbtide.config.layers import ServeSettings
 from ebbtide.config.parsing.arguments import add_serve_arguments, read_server_of_any_models
 from ebbtide.config.parsing.checking import flag_of, notice
 from ebbtide.engine_core.process import EngineProcess
+from ebbtide.platform.imports import without_gc
 from ebbtide.server.http.sockets import bound_sockets, raise_open_file_limit
 from ebbtide.types.errors import SettingsError
 
@@ -59,7 +60,8 @@ def _serve_one_engine(settings: ServeSettings, sockets: list[socket.socket]) -> 
         os.environ["RAY_ADDRESS"] = settings.cluster.ray_address  # the engine starts the ranks
     process = EngineProcess(by_name(settings.models), settings.process, serving=True)
     try:
-        from ebbtide.server.lifecycle import serve
+        with without_gc():
+            from ebbtide.server.lifecycle import serve
 
         serve(settings, sockets, process)
     finally:

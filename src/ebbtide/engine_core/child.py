@@ -12,6 +12,7 @@ import msgspec
 from ebbtide.engine_core.process import ChildArguments
 from ebbtide.io.logs import configure_logging
 from ebbtide.platform.children import while_parent_lives
+from ebbtide.platform.imports import without_gc
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -50,7 +51,8 @@ def main() -> int:
     heartbeat = Heartbeat(socket.socket(fileno=launch.heartbeat_fd), launch.parent_pid)
     heartbeat.start()
 
-    from ebbtide.engine_core.socket_transport import SocketTransport
+    with without_gc():
+        from ebbtide.engine_core.socket_transport import SocketTransport
 
     transport = SocketTransport(socket.socket(fileno=launch.messages_fd))
     heartbeat.read_progress = lambda: transport.read_progress()

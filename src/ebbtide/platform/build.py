@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import os
 import platform
 import secrets
@@ -20,6 +19,8 @@ _LIBRARIES = ("numpy", "ml_dtypes", "gguf")
 @functools.cache
 def build_digest() -> str:
     """Of the native modules, all the Python code, and the libraries that compute for them."""
+    import importlib.metadata  # slow, and only a folder of prefixes needs a digest
+
     from ebbtide import _blocks, _kernels
 
     native = [Path(module.__file__ or "") for module in (_blocks, _kernels)]

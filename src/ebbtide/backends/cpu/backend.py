@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from ebbtide.backends.cpu.block_store import CpuBlockStore
-from ebbtide.backends.cpu.encoder.runner import CpuEncoderRunner
 from ebbtide.backends.cpu.isa import choose_kernels
 from ebbtide.backends.cpu.packed_cache import origin_of
 from ebbtide.backends.cpu.runner import CpuRunner
@@ -37,7 +36,7 @@ from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import DEFAULT_RESERVE_BYTES, Ledger, PageLayout, PagePool
 from ebbtide.memory.plan import MemoryPlan, RankCount
 from ebbtide.ops import Model
-from ebbtide.ops.encoder import Encoder, EncoderShape
+from ebbtide.ops.encoder import Encoder, EncoderRunner, EncoderShape
 from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.platform.thread_layout import AUTO, Role
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
@@ -178,7 +177,9 @@ class CpuBackend(Backend[CpuRunner]):
 
     def encoder_runner(
         self, encoder: Encoder, settings: EngineSettings, shape: EncoderShape, part: str = ""
-    ) -> CpuEncoderRunner:
+    ) -> EncoderRunner:
+        from ebbtide.backends.cpu.encoder.runner import CpuEncoderRunner  # most launches need none
+
         origin = origin_of(settings.model, encoder.weight_files, part)
         rounding, node_pages = settings.model.rounding, self._threads.node_pages
         return CpuEncoderRunner(encoder, self._pool, shape, rounding, origin, node_pages)

@@ -11,7 +11,6 @@ import msgspec
 from ebbtide.chat.images import IMAGE_MARK, GivenImage, Spelling
 from ebbtide.config.multimodal import MediaLimits, MultimodalSettings, background_in
 from ebbtide.multimodal import sources
-from ebbtide.multimodal.downloads import Downloads, contents_of
 from ebbtide.multimodal.placeholders import ImageTokens, ReadImage, Span
 from ebbtide.multimodal.processors import ImageProcessor, image_processor
 from ebbtide.request import ModelLimits
@@ -117,8 +116,13 @@ class ImageReader:
             for place, url, is_base64 in reversed(given)
             if isinstance(url, str) and not is_base64 and sources.has_scheme(url, "http", "https")
         }
-        downloads = Downloads(remote, self._settings.allowed_media_domains, self._limits)
-        downloaded = contents_of(downloads) if remote else {}
+        downloaded: Mapping[str, bytes] = {}
+        if remote:
+            from ebbtide.multimodal.downloads import Downloads, contents_of  # and with it asyncio
+
+            downloaded = contents_of(
+                Downloads(remote, self._settings.allowed_media_domains, self._limits)
+            )
         images = []
         for image in given:
             with naming(image.place):
