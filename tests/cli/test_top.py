@@ -7,6 +7,7 @@ import pytest
 from rich.console import Console
 
 from ebbtide.bench.serve.local_server import local_server
+from ebbtide.bench.serve.scrape import Scrape
 from ebbtide.cli import main, top
 
 NAME = "tiny[bold]er[/bold]"
@@ -37,6 +38,13 @@ def test_rates_are_of_what_happened_between_two_views(server):
     console = Console(width=100, record=True)
     console.print(top.render(before, now))
     assert re.search(r"other +0 +0 +20\.0 +5\.0 +0% +0% +0", console.export_text())
+
+
+def test_a_gpus_limit_is_kept_apart_from_the_hosts_memory(server):
+    text = server.request("GET", "/metrics").body.decode()
+    scrape = Scrape(text.replace('device="cpu"', 'device="cuda"'))
+    headline = top.render(scrape, scrape).renderables[0].plain
+    assert re.fullmatch(r"GPU memory: .* charged, limit .*\. Host memory: .* resident", headline)
 
 
 def test_a_port_with_no_server_gets_one_line(capsys):

@@ -113,6 +113,7 @@ class TpGroup(Protocol):
 class Hardware(ABC):
     """What settings and memory are planned for. It is plain data, which ranks send to rank 0."""
 
+    device: ClassVar[str] = "cpu"  # whose memory the limit is for
     # Whether a runner's first load runs its worst case, and its size is as measured from then on.
     has_trial_run: ClassVar[bool] = False
     rounds_activations: ClassVar[bool] = False  # to the model's dtype; otherwise they are float32

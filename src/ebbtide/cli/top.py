@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = options.section(parser)
     add("--host", str, "the server's host", default="127.0.0.1")
     add("--port", options.whole(1, 65535), "the server's port", default=8000)
-    add("--base-url", str, "the server's URL, in place of --host and --port", metavar="URL")
+    add("--base-url --url", str, "the server's URL, in place of --host and --port", metavar="URL")
     add("--interval", options.Duration(0.05, 3600), "time between updates", default=1.0)
     add("--once", options.SWITCH, "print one view and exit, as when output is piped")
 
@@ -106,19 +106,24 @@ def fetch(base_url: str) -> Scrape:
 
 
 def render(before: Scrape, now: Scrape) -> RenderableType:
-    headline = (
-        f"Memory: {format_bytes(now.total('ebbtide:memory_resident_bytes'))} resident, "
-        f"{format_bytes(now.total('ebbtide:memory_charged_bytes'))} charged, "
-        f"limit {format_bytes(now.total('ebbtide:memory_limit_bytes'))}"
-    )
     # Each replica lists the models.
     models = dict.fromkeys(labels["model_name"] for labels in now.labels("ebbtide:model_loaded"))
     return Group(
-        Text(headline, style="bold"),
+        Text(_headline(now), style="bold"),
         *_memory_bar(now),
         _table({model: _memory_cells(now, model) for model in models}),
         _table({model: _load_cells(before, now, model) for model in models}),
     )
+
+
+def _headline(now: Scrape) -> str:
+    resident, charged, limit = (
+        format_bytes(now.total(f"ebbtide:memory_{name}_bytes"))
+        for name in ("resident", "charged", "limit")
+    )
+    if now.total("ebbtide:device_info", device="cuda"):
+        return f"GPU memory: {charged} charged, limit {limit}. Host memory: {resident} resident"
+    return f"Memory: {resident} resident, {charged} charged, limit {limit}"
 
 
 def _kv_bytes(now: Scrape, **labels: str) -> dict[str, float]:

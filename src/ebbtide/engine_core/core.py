@@ -348,6 +348,7 @@ class EngineCore:
             limit=self.plan.limit,
             charged=self.budget.ledger.used,
             shared_memory=self.budget.shared_memory(),
+            device=self._backend.hardware.device,
             sleeping=self.is_sleeping,
             gc_pauses=self._gc_monitor.pauses.copy(),
             models={

@@ -34,3 +34,4 @@ class CoreStats(msgspec.Struct):
     sleeping: bool
     gc_pauses: Histogram  # seconds
     models: dict[str, ModelStats]
+    device: str = "cpu"  # whose memory `limit` and `charged` are of

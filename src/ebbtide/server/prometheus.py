@@ -73,6 +73,7 @@ def exposition(context: Context, resident_bytes: int) -> bytes:
 
 
 def _add_process(add: _Families, host: CoreStats, resident_bytes: int, pauses: Histogram) -> None:
+    add.gauge("ebbtide:device_info", "Whose memory the limit is for.", 1, device=host.device)
     add.gauge("ebbtide:memory_limit_bytes", "The limit on all the processes.", host.limit)
     add.gauge("ebbtide:memory_charged_bytes", "What counts against the limit.", host.charged)
     add.gauge("ebbtide:memory_resident_bytes", "Proportional set size, in all.", resident_bytes)

@@ -326,3 +326,44 @@ def test_it_asks_for_keys_and_tells_when_the_server_has_gone(new_page, launch):
     steer(page, structured_outputs={"choice": ["Back"]})
     reply.get_by_role("button", name="Retry").click()
     expect(reply.locator(".content")).to_have_text("Back")
+
+
+def test_line_breaks_ranges_and_formulas_stay_as_they_were_written(page):
+    lines = ["5~10 or 20~30", "2*3*4, x**2 + y**2", r"\(\{a\} < b\) and $a *b* \, c$", "$5, **$6**"]
+    formula = "a \\\\\n- b"
+    content = make_it_say(page, "\n".join([*lines, r"\[", formula, r"\]", "~~gone~~ *it*s"]))
+    assert content.locator("p").first.inner_text() == "\n".join(lines).replace("**$6**", "$6")
+    assert content.locator("pre").inner_text() == formula + "\n"
+    expect(content.locator("strong, del, em")).to_have_text(["$6", "gone", "it"])
+
+
+def test_two_tabs_on_one_conversation_lose_no_turn(page, server):
+    def say(tab, text, turns):
+        steer(tab, structured_outputs={"choice": ["Yes"]})
+        ask(tab, text)
+        expect(tab.get_by_label("Reply")).to_have_count(turns)
+        ended(tab.get_by_label("Reply").last)
+
+    say(page, "first", 1)
+    other = page.context.new_page()
+    other.goto(server.url)
+    expect(other.get_by_label("Model", exact=True)).to_have_value("tiny")
+    say(other, "second", 2)
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(page.locator(".bubble")).to_have_text(["first", "second"])
+    say(page, "here", 3)
+    say(other, "there", 3)  # which has not been told
+    for tab, last in ((page, "here"), (other, "there")):
+        tab.reload()
+        expect(tab.locator(".bubble")).to_have_text(["first", "second", last])
+        expect(tab.locator("#conversations li")).to_have_count(2)
+
+
+def test_a_gpus_limit_is_not_compared_with_the_hosts_memory(page, server):
+    metrics = server.get("/metrics").body.decode().replace('device="cpu"', 'device="cuda"')
+    metrics = re.sub(r"(?m)^(ebbtide:memory_charged_bytes) .*", rf"\1 {777 << 20}", metrics)
+    page.get_by_role("link", name="Machine").click()
+    expect(page.locator("#legend")).to_contain_text("Resident")
+    page.route("**/metrics?quiet", lambda route: route.fulfill(body=metrics))
+    expect(page.locator("#gauge")).to_have_text("GPU: 777 MiB of 1.00 GiB")
+    expect(page.locator("#legend")).not_to_contain_text("Resident")

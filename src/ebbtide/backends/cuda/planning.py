@@ -37,6 +37,7 @@ _SMALL_GPU_STEP = (256, 2048)
 class GpuHardware(Hardware):
     """A GPU as it was when this process opened it."""
 
+    device = "cuda"
     has_trial_run = True
     smaller_token_budgets = (4096, 2048, 1024)
     rounds_activations = True

@@ -23,7 +23,7 @@ export function addPoint(scrape) {
   points.push({
     time: scrape.time,
     limit: scrape.total("ebbtide:memory_limit_bytes"),
-    resident: scrape.total("ebbtide:memory_resident_bytes"),
+    resident: scrape.isOnGpu ? null : scrape.total("ebbtide:memory_resident_bytes"),
     use: new Map(Object.entries(uses)),
     model: new Map([["Shared", shared], ...scrape.models.map((name) => [name, ofModel(name)])]),
   });
@@ -94,9 +94,12 @@ function showLegend(names, point, grouping) {
     swatch.style.background = background;
     return element("li", {}, swatch, element("span", {}, name), element("b", {}, formatBytes(bytes)));
   };
+  const isOnGpu = point.resident === null;
+  byId("resident-hint").hidden = isOnGpu;
+  byId("memory-title").textContent = isOnGpu ? "GPU memory" : "Memory";
   byId("legend").replaceChildren(
     entry("Limit", point.limit, colour("danger"), "line"),
-    entry("Resident", point.resident, colour("text"), "line"),
+    ...(isOnGpu ? [] : [entry("Resident", point.resident, colour("text"), "line")]),
     ...names.map((name, index) => entry(name, point[grouping].get(name) ?? 0, seriesColour(index))),
   );
 }

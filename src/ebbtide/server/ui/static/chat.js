@@ -19,9 +19,10 @@ const scroller = byId("scroller");
 let conversation = emptyConversation();
 let models = []; // the cards of those that can chat
 let running = null; // {controller, ended} while a reply streams
+let shownTitles = "";
 
 function emptyConversation() {
-  return { id: crypto.getRandomValues(new Uint32Array(3)).join("-"), messages: [] };
+  return { id: store.newId(), messages: [], updated: 0 };
 }
 
 export async function startChat() {
@@ -59,9 +60,20 @@ async function stored(operation) {
   }
 }
 
-async function save() {
+function rememberOpen() {
   for (const storage of [sessionStorage, localStorage]) storage.setItem(OPEN_ID, conversation.id);
+}
+
+async function save() {
   await stored(store.saveConversation(conversation));
+  rememberOpen();
+}
+
+/** Shows what other tabs have stored meanwhile. */
+async function catchUp() {
+  const latest = await stored(store.loadConversation(conversation.id));
+  const isNewer = latest?.id === conversation.id && latest.updated > conversation.updated;
+  await (isNewer && !running ? open(latest) : showTitles());
 }
 
 async function stop() {
@@ -72,7 +84,7 @@ async function stop() {
 async function open(chosen) {
   await stop();
   conversation = chosen || emptyConversation();
-  for (const storage of [sessionStorage, localStorage]) storage.setItem(OPEN_ID, conversation.id);
+  rememberOpen();
   showHistory(false);
   if (models.length) showModels();
   showMessages();
@@ -81,7 +93,12 @@ async function open(chosen) {
 }
 
 async function showTitles() {
-  const items = ((await stored(store.listTitles())) ?? []).map(({ id, title }) => {
+  const titles = (await stored(store.listTitles())) ?? [];
+  // Buttons that are replaced lose the focus, and a click that has begun on one.
+  const wanted = JSON.stringify([conversation.id, titles.map(({ id, title }) => [id, title])]);
+  if (wanted === shownTitles) return;
+  shownTitles = wanted;
+  const items = titles.map(({ id, title }) => {
     const choose = async () => {
       await stop();
       await open(await stored(store.loadConversation(id)));
@@ -92,6 +109,7 @@ async function showTitles() {
       if (id === conversation.id) await open(null);
       await stored(store.deleteConversation(id));
       await showTitles();
+      byId("new-chat").focus();
     };
     return element(
       "li",
@@ -222,6 +240,7 @@ prompt.onkeydown = (event) => {
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !document.querySelector("dialog[open]")) stop();
 });
+addEventListener("focus", catchUp);
 picker.onchange = () => {
   conversation.model = picker.value;
   localStorage.setItem(LAST_MODEL, picker.value);

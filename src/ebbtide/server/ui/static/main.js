@@ -49,11 +49,11 @@ async function fetchModels(asks) {
 }
 
 function showGauge(scrape) {
-  const resident = scrape.total("ebbtide:memory_resident_bytes");
+  const used = scrape.total(`ebbtide:memory_${scrape.isOnGpu ? "charged" : "resident"}_bytes`);
   const limit = scrape.total("ebbtide:memory_limit_bytes");
   const [text, meter] = byId("gauge").children;
-  text.textContent = `${formatBytes(resident)} of ${formatBytes(limit)}`;
-  Object.assign(meter, { max: limit, value: resident });
+  text.textContent = `${scrape.isOnGpu ? "GPU: " : ""}${formatBytes(used)} of ${formatBytes(limit)}`;
+  Object.assign(meter, { max: limit, value: used });
   byId("gauge").hidden = false;
 }
 

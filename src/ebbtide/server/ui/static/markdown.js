@@ -6,8 +6,41 @@ import { Marked } from "./vendor/marked.esm.js";
 
 const MOST_HIGHLIGHTED_CHARACTERS = 50_000; // longer code takes too long to colour as it streams
 
+// Markdown would take the backslashes, stars and minus signs of a formula for its own, and show
+// 2*3*4 as 234. So formulas are shown as they were written.
+const FORMULA_BLOCK = /^ {0,3}(?:\\\[|\$\$) *\n([^`]{1,4000}?)\n *(?:\\\]|\$\$) *(?:\n|$)/;
+const FORMULA = /^(?:\\\(.{1,500}?\\\)|\\\[.{1,500}?\\\]|(\$\$?)(?!\s)[^$`\n]{1,500}(?<!\s)\1(?!\d))/;
+const OPERATOR = /^[A-Za-z\d)](\*\*?)[A-Za-z\d(]/;
+
+const formulaBlocks = {
+  name: "formulaBlock",
+  level: "block",
+  start: (text) => /\n {0,3}(\\\[|\$\$) *\n/.exec(text.split("\n\n", 1)[0])?.index,
+  tokenizer(text) {
+    const [raw, formula] = FORMULA_BLOCK.exec(text) ?? [];
+    return raw && { type: "code", raw, text: formula, lang: "latex" };
+  },
+};
+const formulas = {
+  name: "formula",
+  level: "inline",
+  start: (text) => text.indexOf("$"),
+  tokenizer(text, earlier) {
+    const before = earlier.at(-1)?.raw.at(-1) ?? " ";
+    const raw = FORMULA.exec(text)?.[0] ?? OPERATOR.exec(before + text.slice(0, 3))?.[1];
+    return raw && { type: "escape", raw, text: raw };
+  },
+};
+
 const parser = new Marked({
-  tokenizer: { html: () => undefined, tag: () => undefined },
+  breaks: true,
+  extensions: [formulaBlocks, formulas],
+  // Undefined leaves it as text, and false to the library. One tilde means "about" or "to".
+  tokenizer: {
+    html: () => undefined,
+    tag: () => undefined,
+    del: (text) => (text.startsWith("~~") ? false : undefined),
+  },
   walkTokens(token) {
     if (token.type === "image") token.type = "link";
   },

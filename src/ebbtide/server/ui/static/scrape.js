@@ -26,6 +26,11 @@ export class Scrape {
     return samples.reduce((sum, { value }) => sum + value, 0);
   }
 
+  /** Then the limit is for the GPU's memory, and the resident size is the host's. */
+  get isOnGpu() {
+    return this.total("ebbtide:device_info", { device: "cuda" }) > 0;
+  }
+
   get models() {
     const samples = this.#samples.get("ebbtide:model_loaded") ?? [];
     return [...new Set(samples.map(({ labels }) => labels.model_name))];

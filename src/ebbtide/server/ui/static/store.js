@@ -1,13 +1,15 @@
 // Conversations, in this browser's IndexedDB, where there is room for images.
 //
 // Version 1. "titles" has {id, title, updated} for the list, and "conversations" has
-// {id, model, messages}. A message is as the API takes it, with `details` beside for a reply.
+// {id, model, messages, updated}. A message is as the API takes it, and a reply has `details` too.
 
 const VERSION = 1;
 const STORES = ["titles", "conversations"];
 const TITLE_CHARACTERS = 80;
 
 let database = null;
+
+export const newId = () => crypto.getRandomValues(new Uint32Array(3)).join("-");
 
 function opened() {
   database ??= new Promise((resolve, reject) => {
@@ -25,7 +27,6 @@ function opened() {
 async function transact(mode, work) {
   const transaction = (await opened()).transaction(STORES, mode);
   const wanted = work(...STORES.map((name) => transaction.objectStore(name)));
-  transaction.commit();
   return new Promise((resolve, reject) => {
     transaction.oncomplete = () => resolve(wanted?.result);
     transaction.onabort = () => reject(transaction.error);
@@ -39,13 +40,20 @@ export async function listTitles() {
 
 export const loadConversation = (id) => transact("readonly", (_, store) => store.get(id));
 
+/** If another tab has changed it meanwhile, it is saved under a new id, so that both are kept. */
 export function saveConversation(conversation) {
   const { content } = conversation.messages[0];
   const text = Array.isArray(content) ? content.find((part) => part.text)?.text : content;
   const title = (text || "Image").slice(0, TITLE_CHARACTERS);
   return transact("readwrite", (titles, conversations) => {
-    titles.put({ id: conversation.id, title, updated: Date.now() });
-    conversations.put(conversation);
+    titles.get(conversation.id).onsuccess = ({ target }) => {
+      const storedAt = target.result?.updated ?? 0;
+      if (storedAt > conversation.updated) conversation.id = newId();
+      conversation.updated = Math.max(Date.now(), storedAt + 1);
+      titles.put({ id: conversation.id, title, updated: conversation.updated });
+      conversations.put(conversation);
+      target.transaction.commit(); // or a reload could still undo it
+    };
   });
 }
 
