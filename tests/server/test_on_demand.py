@@ -15,6 +15,7 @@ from tests.server.servers import Server, wait_until
 from tests.server.watching import within
 
 GOOD = {"a/b/llama", "embedder", "files/tiny-Q8_0", "owner/cached", "ollama:latest"}
+PULLED = "hf.co/owner/repo:Q8_0"
 COMMIT, DIGEST = "c" * 40, "d" * 64
 
 
@@ -42,12 +43,17 @@ def disk(tmp_path_factory, tiny_llama):
     (repository / "refs" / "main").write_text(COMMIT)
     (disk / "hub" / "models--owner--empty").mkdir()
 
-    manifests = disk / "ollama" / "manifests" / "host" / "library" / "ollama"
+    manifests = disk / "ollama" / "manifests" / "registry.ollama.ai" / "library" / "ollama"
     manifests.mkdir(parents=True)
     layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{DIGEST}"}
     write_json(manifests / "latest", {"layers": [layer]})
     write_json(manifests / "escape", {"layers": [layer | {"digest": "sha256:../../x"}]})
     (manifests / "garbled").write_text("[")
+    adapter = layer | {"mediaType": "application/vnd.ollama.image.adapter"}
+    write_json(manifests / "tuned", {"layers": [layer, adapter]})
+    pulled = disk / "ollama" / "manifests" / "hf.co" / "owner" / "repo"
+    pulled.mkdir(parents=True)
+    write_json(pulled / "Q8_0", {"layers": [layer]})
     (disk / "ollama" / "blobs").mkdir()
     shutil.copy(gguf, disk / "ollama" / "blobs" / f"sha256-{DIGEST}")
     return disk
@@ -70,7 +76,7 @@ def cards(server):
 def test_each_model_is_loaded_by_its_first_request(offering, tiny_llama):
     assert offering.get("/health").status == 200
     listed = cards(offering)
-    assert listed.keys() == GOOD | {"cut"}  # only a load reads the weights
+    assert listed.keys() == GOOD | {PULLED, "cut"}  # only a load reads the weights
     assert not any(card["loaded"] for card in listed.values())
     assert listed["embedder"]["tasks"][0] == "embed"
     assert offering.get("/v1/models/a/b/llama").json == listed["a/b/llama"]
@@ -100,6 +106,9 @@ def test_each_model_is_loaded_by_its_first_request(offering, tiny_llama):
         ("unknown", 400, "'Other' is not supported"),
         ("garbled", 400, "config.json"),
         ("files/junk", 400, "GGUF"),
+        ("ollama:tuned", 400, "ADAPTER"),
+        ("ollama:garbled", 400, "manifest"),
+        ("ollama:escape", 400, "manifest"),
         ("absent", 404, "'a/b/llama'"),
         ("../models/a/b/llama", 404, "does not exist"),
         ("owner/not-cached", 404, "does not exist"),
@@ -116,6 +125,8 @@ def test_a_model_that_is_put_there_later_is_offered(offering, disk, tiny_llama):
     late = copy_checkpoint(tiny_llama, disk / "models" / "[late]")
     try:
         wait_until(lambda: "[late]" in cards(offering), "the folder to be read again")
+        assert offering.post("/models/unload", {"model": "[late]"}).json["loaded"] is False
+        assert "[late]" not in offering.get("/server_info").json["models"]
         assert offering.post("/models/load", {"model": "[late]"}).json["loaded"] is True
         assert offering.post("/models/unload", {"model": "[late]"}).json["loaded"] is False
         assert offering.request("DELETE", "/v1/models/%5Blate%5D").status == 200
@@ -128,6 +139,33 @@ def test_an_added_model_takes_the_top_levels_settings(offering, tiny_llama):
         body = {"model": str(tiny_llama), "served_model_name": name, **own}
         assert offering.post("/v1/models", body).json["max_model_len"] == context
         assert offering.request("DELETE", f"/v1/models/{name}").status == 200
+
+
+def test_the_short_name_of_an_offer_whose_name_is_taken_is_refused(offering, disk, tiny_llama):
+    hidden = copy_checkpoint(tiny_llama, disk / "models" / "taken:latest")
+    try:
+        wait_until(lambda: hidden.name in cards(offering), "the folder to be read again")
+        body = {"model": str(tiny_llama), "served_model_name": hidden.name}
+        assert offering.post("/v1/models", body).status == 200
+        assert offering.complete(model="taken").status == 404
+        assert offering.request("DELETE", f"/v1/models/{hidden.name}").status == 200
+    finally:
+        shutil.rmtree(hidden)
+
+
+def test_a_command_takes_the_names_that_ollama_lists(disk, capsys, monkeypatch):
+    def generated(name):
+        status = main(["generate", str(name), "--prompt", "tide", "--temperature", "0", *few])
+        return status, *capsys.readouterr()
+
+    few = ["--max-tokens", "4"]
+    monkeypatch.setenv("OLLAMA_MODELS", str(disk / "ollama"))
+    _, expected, _ = generated(disk / "models" / "files" / "tiny-Q8_0.gguf")
+    for name in ("ollama", "ollama:latest", PULLED):
+        assert generated(name)[:2] == (0, expected)
+    assert "ADAPTER" in generated("ollama:tuned")[2]
+    assert main(["run", "ollama"]) == 2
+    assert "ebbtide chat" in capsys.readouterr().err
 
 
 def test_more_models_than_the_limit_holds_all_answer_within_it(tmp_path):
@@ -156,7 +194,10 @@ def test_the_command_says_of_each_model_whether_it_runs_and_fits(disk, capsys, m
 
     monkeypatch.setenv("HF_HUB_CACHE", str(disk / "hub"))
     monkeypatch.setenv("OLLAMA_MODELS", str(disk / "ollama"))
-    assert listed().keys() == {"owner/cached", "ollama:latest"}
+    assert {name: each["runs"] for name, each in listed().items()} == {
+        **dict.fromkeys(["owner/cached", "ollama:latest", PULLED], True),
+        **dict.fromkeys(["ollama:tuned", "ollama:garbled", "ollama:escape"], False),
+    }
     models = listed(disk / "models")
     assert {name for name, each in models.items() if not each["runs"]} == {
         *("unknown", "garbled", "cut", "files/junk")

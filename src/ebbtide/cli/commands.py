@@ -102,6 +102,14 @@ PROGRAM = Menu(
         "bench": BENCHMARKS,
     },
 )
+_OLLAMA_COMMANDS = {
+    "run": "Use `ebbtide chat MODEL`.",
+    "pull": "A hub model is downloaded when `ebbtide chat` or `ebbtide serve` first names it.",
+    "list": "Use `ebbtide models`.",
+    "ls": "Use `ebbtide models`.",
+    "ps": "Use `ebbtide top`.",
+    "show": "Use `ebbtide plan MODEL` or `ebbtide config MODEL`.",
+}
 
 
 def run_command(words: Sequence[str]) -> int:
@@ -138,6 +146,8 @@ def _run_from_menu(menu: Menu, program: str, words: Sequence[str]) -> int:
         print(f"ebbtide {__version__}")
         return 0
     command = menu.commands.get(name)
+    if menu is PROGRAM and name in _OLLAMA_COMMANDS:
+        raise SettingsError(f"{name} is Ollama's command. {_OLLAMA_COMMANDS[name]}")
     if command is None:
         hint = suggestion(name, menu.commands) or f"; choose from {', '.join(menu.commands)}"
         raise SettingsError(f"unknown command {name[:80]!r}{hint}")

@@ -14,7 +14,8 @@ from ebbtide.io.logs import one_line, without_notices
 from ebbtide.serving.catalog import read_offer, settings_for, stored_models
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.types.sizes import format_bytes
-from ebbtide.weights.catalog import StoredModel, format_of, ollama_folder
+from ebbtide.weights import ollama
+from ebbtide.weights.catalog import StoredModel, format_of
 
 FORMAT_VERSION = 1
 _TASKS = {"score": "rerank", "token_embed": "embed", "token_classify": "classify"}
@@ -43,8 +44,7 @@ def run(args: argparse.Namespace) -> int:
     served = read_serve_settings(args, needs_model=False)
     folders = [*args.folders, *served.server.models_dir]
     with_hub_cache = served.server.cached_models or not folders
-    if not folders and ollama_folder().is_dir():
-        folders = [str(ollama_folder())]
+    folders = folders or list(map(str, ollama.stores()))
     with without_notices():
         found = stored_models(folders, with_hub_cache, served, on_error=_refuse)
         listed = [_tried(stored, served) for stored in found]

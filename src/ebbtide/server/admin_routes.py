@@ -14,12 +14,12 @@ from ebbtide.config.memory import parse_memory_limit
 from ebbtide.server.context import Context
 from ebbtide.server.decoding import decode_object
 from ebbtide.server.exchange import Exchange
-from ebbtide.server.info_routes import card_of
+from ebbtide.server.info_routes import card_of, offer_card
 from ebbtide.server.openai import replies
 from ebbtide.server.openai.decoding import decode_request
 from ebbtide.server.openai.requests import MemoryLimitRequest, NamedModel
 from ebbtide.serving.memory.account import Spare
-from ebbtide.serving.models import ServedModel
+from ebbtide.serving.models import NoModelError, ServedModel
 from ebbtide.types.checks import refusal, shown
 from ebbtide.types.errors import EbbtideError, InvalidRequestError
 
@@ -38,19 +38,30 @@ async def add_model(context: Context, exchange: Exchange) -> None:
 
 async def load_model(context: Context, exchange: Exchange) -> None:
     """Load a served model's weights now, and not at its next request."""
-    await _move_weights(context, exchange, "load_model")
 
-
-async def unload_model(context: Context, exchange: Exchange) -> None:
-    """Give back the memory of an idle model's weights. Its next request loads them again."""
-    await _move_weights(context, exchange, "unload_model")
-
-
-async def _move_weights(context: Context, exchange: Exchange, method: str) -> None:
     def find(body: bytearray) -> ServedModel:
         return context.async_llm.model_named(decode_request(body, NamedModel).model)
 
     model = await context.from_body(exchange, find, Spare.NOTHING)
+    await _move_weights(context, exchange, "load_model", model)
+
+
+async def unload_model(context: Context, exchange: Exchange) -> None:
+    """Give back the memory of an idle model's weights. Its next request loads them again."""
+    decode = functools.partial(decode_request, shape=NamedModel)
+    name = (await context.from_body(exchange, decode, Spare.NOTHING)).model
+    try:
+        model = context.async_llm.model_named(name)
+    except NoModelError:
+        if context.on_demand is None:
+            raise
+        return await exchange.reply(offer_card(await context.on_demand.offer_named(name)))
+    await _move_weights(context, exchange, "unload_model", model)
+
+
+async def _move_weights(
+    context: Context, exchange: Exchange, method: str, model: ServedModel
+) -> None:
     await in_turn(context, lambda: context.async_llm.client.call(method, model.name))
     await exchange.reply(card_of(context, model, model.name))
 

@@ -82,7 +82,7 @@ def card_of(context: Context, model: ServedModel, name: str) -> replies.ModelCar
     return card
 
 
-def _offer_card(offer: "Offer") -> replies.ModelCard:
+def offer_card(offer: "Offer") -> replies.ModelCard:
     stored, modalities = offer.stored, _modalities(offer.takes_images)
     created = max((changed for _, changed in stored.stamp), default=0) // 10**9
     return replies.ModelCard(
@@ -110,7 +110,7 @@ async def list_models(context: Context, exchange: Exchange) -> None:
     ]
     served = {card.id for card in cards}
     cards += [
-        _offer_card(each)
+        offer_card(each)
         for name, each in offers.items()
         if name not in served and each.fault is None
     ]
@@ -128,7 +128,7 @@ async def show_model(context: Context, exchange: Exchange) -> None:
     except NoModelError:
         if context.on_demand is None:
             raise
-        card = _offer_card(await context.on_demand.offer_named(name))
+        card = offer_card(await context.on_demand.offer_named(name))
     await exchange.reply(card)
 
 

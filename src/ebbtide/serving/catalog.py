@@ -10,12 +10,8 @@ from ebbtide.config.layers import ServeSettings
 from ebbtide.models.build import pooling_info, read_spec, why_no_tower
 from ebbtide.serving.tasks import Task, tasks_of
 from ebbtide.types.errors import EbbtideError, ModelLoadError
-from ebbtide.weights.catalog import (
-    OLLAMA_DEFAULT_TAG,
-    StoredModel,
-    models_in_folder,
-    models_in_hub_cache,
-)
+from ebbtide.weights import ollama
+from ebbtide.weights.catalog import StoredModel, models_in_folder, models_in_hub_cache
 from ebbtide.weights.files import ModelFiles, locate_model
 from ebbtide.weights.layout import local_path
 
@@ -33,7 +29,7 @@ class Offer(NamedTuple):
 
 def settings_for(stored: StoredModel, served: ServeSettings, offline: bool) -> EngineSettings:
     """By its hub id a model also gets any small file that another tool left out of the cache."""
-    names = list(dict.fromkeys((stored.name, stored.name.removesuffix(OLLAMA_DEFAULT_TAG))))
+    names = list(dict.fromkeys((stored.name, stored.name.removesuffix(ollama.DEFAULT_TAG))))
     keywords: dict[str, object] = {"served_model_name": json.dumps(names)}  # one may start with [
     keywords["model"] = str(stored.path) if offline else stored.address
     if "unload_after_idle" not in served.inherited:
@@ -43,6 +39,8 @@ def settings_for(stored: StoredModel, served: ServeSettings, offline: bool) -> E
 
 def read_offer(stored: StoredModel, served: ServeSettings) -> tuple[Offer, ModelFiles | None]:
     """Reads its config, and neither its tokenizer nor a weight."""
+    if stored.fault:
+        return Offer(stored, fault=stored.fault), None
     try:
         settings = settings_for(stored, served, offline=True)
         by_name([settings])

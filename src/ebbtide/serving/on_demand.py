@@ -14,7 +14,7 @@ from ebbtide.serving.async_llm import AsyncLLM
 from ebbtide.serving.catalog import Catalog, Offer, settings_for
 from ebbtide.serving.models import NoModelError, ServedModel, listed_names
 from ebbtide.types.errors import EbbtideError, InvalidRequestError, OverloadedError
-from ebbtide.weights.catalog import OLLAMA_DEFAULT_TAG
+from ebbtide.weights import ollama
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,10 @@ class OnDemand:
     async def offer_named(self, name: str | None) -> Offer:
         """For a name that the engine does not know. Raises InvalidRequestError."""
         offers = await self.offers()
-        offer = offers.get(name or "") or offers.get(f"{name}{OLLAMA_DEFAULT_TAG}")
-        if offer is None:
+        offer = offers.get(name or "") or offers.get(f"{name}{ollama.DEFAULT_TAG}")
+        # A model that was given at the start may have that name, and not its short form.
+        served = self._async_llm.models.get(offer.stored.name) if offer else None
+        if offer is None or (served is not None and name not in served.names):
             usable = (each for each, offer in offers.items() if offer.fault is None)
             names = listed_names(dict.fromkeys([*self._async_llm.models, *usable]))
             if not name:

@@ -6,21 +6,17 @@ It reads the names of files, and Ollama's manifests. Whether a model can run is 
 import contextlib
 import logging
 import os
-import re
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights import layout
+from ebbtide.weights import layout, ollama
 from ebbtide.weights.dtype import usual_type
 from ebbtide.weights.files import ModelFiles
 from ebbtide.weights.gguf.naming import all_parts, matching_models, quant_of, stem_of
 from ebbtide.weights.hub.cache import CachedRepository, cache_folder, is_hub_id
-from ebbtide.weights.json_files import read_json_object
 from ebbtide.weights.quantization.registry import read_quantization
 from ebbtide.weights.safetensors_file import open_safetensors
 
@@ -28,17 +24,15 @@ logger = logging.getLogger(__name__)
 
 MAX_DEPTH = 4  # folders below the one that is given; LM Studio has publisher/model/quant/
 MAX_FOLDERS = 10_000
-OLLAMA_DEFAULT_TAG = ":latest"
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
-_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
-_DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 
 
 class StoredModel(NamedTuple):
     name: str  # for a request's `model`
     address: str  # for the setting `model`
     files: tuple[Path, ...]  # its config.json if it has one, and its weights
+    fault: str = ""  # why it cannot run, if that is known without its config
 
     @property
     def path(self) -> Path:
@@ -60,15 +54,6 @@ class StoredModel(NamedTuple):
         return tuple(stamps)
 
 
-class _Layer(msgspec.Struct, rename="camel"):
-    media_type: str
-    digest: str
-
-
-class _Manifest(msgspec.Struct):
-    layers: list[_Layer]
-
-
 def format_of(stored: StoredModel, files: ModelFiles) -> str:
     """Its quantisation method, or else its number type."""
     if files.gguf is not None:
@@ -77,10 +62,6 @@ def format_of(stored: StoredModel, files: ModelFiles) -> str:
         return quantization.method
     shards = map(open_safetensors, layout.find_weight_files(stored.name, files.folder))
     return str(usual_type(tensor for shard in shards for tensor in shard.values()))
-
-
-def ollama_folder() -> Path:
-    return layout.local_path(os.environ.get("OLLAMA_MODELS") or "~/.ollama/models")
 
 
 def models_in_hub_cache(download_dir: str | None) -> list[StoredModel]:
@@ -97,7 +78,10 @@ def models_in_folder(folder: Path) -> list[StoredModel]:
     """Each is named by its path within the folder. Raises ModelLoadError if that cannot be read."""
     names = layout.names_in(folder)
     if {"manifests", "blobs"} <= set(names):
-        return list(_in_ollama_store(folder))
+        return [
+            StoredModel(name, str(path), (path,), fault)
+            for name, path, fault in ollama.models_in(folder)
+        ]
     found = []
     for place, names in _folders_under(folder):
         within = place.relative_to(folder)
@@ -166,20 +150,3 @@ def _in_repository(repository: CachedRepository) -> Iterator[StoredModel]:
     for name in matching_models(layout.names_under(folder, depth=2), None):
         address = f"{hub_id}/{name}"
         yield StoredModel(address, address, _gguf_files(folder / name))
-
-
-def _in_ollama_store(store: Path) -> Iterator[StoredModel]:
-    """A manifest lies at HOST/OWNER/NAME/TAG. Ollama leaves out the owner `library`."""
-    for path in sorted(store.glob("manifests/*/*/*/*")):
-        owner, name, tag = path.parts[-3:]
-        try:
-            layers = msgspec.convert(read_json_object(path), _Manifest).layers
-        except (ModelLoadError, msgspec.ValidationError):
-            continue
-        for layer in layers:
-            if layer.media_type == _OLLAMA_WEIGHTS and (digest := _DIGEST.fullmatch(layer.digest)):
-                blob = store / "blobs" / f"sha256-{digest[1]}"
-                yield StoredModel(
-                    f"{owner}/{name}:{tag}".removeprefix("library/"), str(blob), (blob,)
-                )
-                break

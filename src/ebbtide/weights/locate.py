@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ebbtide.config.model import ModelSettings
 from ebbtide.types.errors import ModelLoadError
-from ebbtide.weights import layout
+from ebbtide.weights import layout, ollama
 from ebbtide.weights.gguf.header import MAGIC
 from ebbtide.weights.gguf.model import GgufModel, open_gguf
 from ebbtide.weights.gguf.naming import choose_model, split_name
@@ -56,7 +56,8 @@ def _on_disk(name: str, wants_gguf: bool) -> Path | GgufModel | None:
     place, wanted = split_name(name)
     if wanted and ":" in name and os.path.isdir(folder := layout.local_path(place)):
         return open_gguf(folder / choose_model(place, layout.names_under(folder, depth=2), wanted))
-    return None
+    blob = ollama.blob_named(name)
+    return None if blob is None else open_gguf(blob)
 
 
 def _starts_as_gguf(path: Path) -> bool:
