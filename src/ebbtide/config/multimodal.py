@@ -16,8 +16,8 @@ from ebbtide.config.parsing.values import (
     parse_json_object,
     parse_text,
 )
+from ebbtide.types.colors import WHITE, Color
 from ebbtide.types.errors import SettingsError
-from ebbtide.types.images import WHITE, Color
 from ebbtide.types.sizes import MIB
 
 Value = TypeVar("Value")

@@ -12,11 +12,11 @@ from PIL import Image
 from ebbtide.multimodal.headers import open_image, reading
 from ebbtide.multimodal.sizes import STRIP_PIXELS
 from ebbtide.types.arrays import ByteArray
+from ebbtide.types.colors import Color
 from ebbtide.types.images import (
     RAW_RGB,
     BadImageError,
     Box,
-    Color,
     ImageFile,
     Preprocessing,
     Resize,

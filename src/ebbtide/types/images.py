@@ -6,13 +6,12 @@ from typing import TypeAlias
 
 import msgspec
 
+from ebbtide.types.colors import WHITE, Color
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.vision import TilePlace
 
-Color: TypeAlias = tuple[int, int, int]
 Box: TypeAlias = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
 
-WHITE: Color = (255, 255, 255)
 MAX_TILE_TOKENS = 2**14  # Qwen3-VL's own limit
 RAW_RGB = "RGB"  # in place of a file's format: rows of pixels, three bytes each
 

@@ -16,8 +16,9 @@ from ebbtide.multimodal.processors import ImageProcessor, image_processor
 from ebbtide.request import ModelLimits
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import checked_text, refusal, shown
+from ebbtide.types.colors import Color
 from ebbtide.types.errors import InvalidRequestError, ModelLoadError
-from ebbtide.types.images import MAX_TILE_TOKENS, BadImageError, Color, Preprocessing, naming
+from ebbtide.types.images import MAX_TILE_TOKENS, BadImageError, Preprocessing, naming
 
 MAX_TILES = 4096  # of one image
 
