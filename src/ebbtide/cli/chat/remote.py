@@ -59,7 +59,8 @@ def connect(url: str, api_key: str | None) -> httpx2.Client:
     address = Address.from_url(url)
     return httpx2.Client(
         base_url=str(address),
-        trust_env=address.host not in _THIS_MACHINE,  # $HTTP_PROXY would take the chat elsewhere
+        # A client with a transport of its own ignores $HTTP_PROXY, which leads off this machine.
+        transport=httpx2.HTTPTransport() if address.host in _THIS_MACHINE else None,
         headers={b"authorization": f"Bearer {key.strip()}".encode()} if key else {},
         timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
     )
