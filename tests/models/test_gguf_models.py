@@ -12,6 +12,7 @@ from ebbtide.backends.cpu.standalone import Chunk, Standalone
 from ebbtide.batch.identity import describe_model
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.model import ModelSettings
+from ebbtide.engine_core.resolution import dry_run
 from ebbtide.models.build import build_model
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.step import SamplerSpec
@@ -162,6 +163,7 @@ def test_a_small_type_takes_about_its_size_on_disk_or_gets_a_notice(stored, tmp_
     down = next(each for op in model.ops for each in op.products if each.role == "mlp_down")
     in_memory = 4 * 256 * format_of(down, down.parts, None, model.dtype).lines_for(512)
     is_kept = stored in KEPT_SMALL_TYPES
+    dry_run([EngineSettings.from_keywords(path, device="cpu")])
     assert (in_memory <= 1.15 * on_disk) == is_kept
     assert (f"weights in {stored.name} that are widened as they load" in caplog.text) != is_kept
 

@@ -23,6 +23,7 @@ from ebbtide.request import AdapterRef
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.cache import BlockStore
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.quantized import GroupFormat
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Hardware(ABC):
     device: ClassVar[str] = "cpu"  # whose memory the limit is for
     # Whether a runner's first load runs its worst case, and its size is as measured from then on.
     has_trial_run: ClassVar[bool] = False
+    has_own_memory: ClassVar[bool] = False  # which the limit is for, apart from the host's
     rounds_activations: ClassVar[bool] = False  # to the model's dtype; otherwise they are float32
     # The number formats that would save memory, by setting, the most exact first.
     smaller_formats: ClassVar[Mapping[str, Sequence[str]]] = {}
@@ -128,6 +130,12 @@ class Hardware(ABC):
     @abstractmethod
     def machine(self, has_float16: bool = False) -> Machine:
         """Its nominal speeds, for a model with or without that type."""
+
+    @abstractmethod
+    def grouped_bits(
+        self, kept: GroupFormat, partner: GroupFormat | None, rounding: str | None
+    ) -> float:
+        """A weight's in memory, with its share of the scales. `partner` shares its matrix."""
 
     @property
     @abstractmethod

@@ -1,13 +1,15 @@
 """What the loaders of generating and of pooling models share, and what the core asks of either."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ebbtide.backends.interface import Backend
+from ebbtide.backends.interface import Backend, Hardware
 from ebbtide.config.choices import Choice, derived, values_of, with_values
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.model import ModelSettings
 from ebbtide.config.speculation import Speculation
 from ebbtide.engine_core.hosting.background import Background
 from ebbtide.engine_core.hosting.hosted_model import HostedModel
@@ -18,9 +20,18 @@ from ebbtide.memory.plan import MemoryPlan
 from ebbtide.weights.content import Stamps
 from ebbtide.weights.dtype import choose_dtype
 from ebbtide.weights.files import ModelFiles, stamps_of_tokenizer
+from ebbtide.weights.gguf.notices import growth_notices
 from ebbtide.weights.watch import FileWatch, have_same_content
 
+logger = logging.getLogger(__name__)
+
 _TOKENIZER_KEYS = ("model_type", "tokenizer_class")  # of config.json; they can choose its class
+
+
+def notice_widening(files: ModelFiles, settings: ModelSettings, hardware: Hardware) -> None:
+    if files.gguf is not None:
+        for notice in growth_notices(files.gguf, settings, hardware.grouped_bits):
+            logger.warning("%s", notice)
 
 
 class Loader(ABC):
@@ -37,6 +48,7 @@ class Loader(ABC):
         self.choices: dict[str, Choice] = {}
         self._files = files
         self._tokenizer_stamps = stamps_of_tokenizer(files, settings.text.tokenizer)
+        notice_widening(files, settings.model, backend.hardware)
 
     def choose(self, choices: Mapping[str, Choice]) -> None:
         """The model is sized and built with these from here on."""

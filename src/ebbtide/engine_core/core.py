@@ -490,6 +490,7 @@ class EngineCore:
                 self._models[needs.name] = model
                 if model.images is not None:
                     model.images.room = partial(self.budget.sure_room, needs.name)
+                    model.images.host_room = self.budget.host_room_for_images
                 undo.callback(self._discard, model)
                 added.append((model, loader.size))
             if self._backend.hardware.has_trial_run and not self.budget.try_out(added):

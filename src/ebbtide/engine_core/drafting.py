@@ -11,6 +11,7 @@ from ebbtide.backends.interface import Backend, KvMemory, StepShape
 from ebbtide.config.engine import EngineSettings
 from ebbtide.config.scheduler import SchedulerSettings
 from ebbtide.config.speculation import Speculation
+from ebbtide.engine_core.base_loader import notice_widening
 from ebbtide.engine_core.disk_cache.attaching import attach_disk
 from ebbtide.engine_core.disk_cache.key import KvOrigin
 from ebbtide.engine_core.step_costs import nominal_costs
@@ -63,6 +64,7 @@ class DraftLoader:
             files = locate(model_settings, with_weights=True)
         self.files = files
         self._model = build_model(files, model_settings)
+        notice_widening(files, model_settings, backend.hardware)
         self.specs = tuple(self._model.cache_specs)
         self.token_budget = min(_MOST_TOKENS_A_STEP, scheduler.max_num_batched_tokens or 1 << 30)
         shape = StepShape(

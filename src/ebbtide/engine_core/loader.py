@@ -135,7 +135,8 @@ class ModelLoader(Loader):
         self._runners: dict[int, ModelRunner] = {}  # by token budget
         self.tower: Tower | None = None
         if self.model.vision is not None:
-            self.tower = Tower(self.model.vision, self.backend, settings)
+            on_device = self.backend.hardware.has_own_memory
+            self.tower = Tower(self.model.vision, self.backend, settings, on_device=on_device)
         self._draft: DraftLoader | None = None
         if (speculation := self.speculation) is not None and speculation.method == "draft_model":
             files, vocab_size = self._files, self.model.vocab_size
@@ -292,12 +293,14 @@ class ModelLoader(Loader):
         )
         images = None
         if self.tower is not None:
+            # A device would stand idle while the host decodes.
+            must_not_wait = final.scheduler.bounds_step_time or self.tower.on_device
             images = EncoderCache(
                 self.tower,
                 needs,
                 int(settings.multimodal.mm_processor_cache_gb * GIB),
                 ledger,
-                decodes_aside=background.threaded or final.scheduler.bounds_step_time,
+                decodes_aside=background.threaded or must_not_wait,
                 loads_aside=background.threaded,
             )
         resolved = ResolvedModel(final, limits, self._named_adapters)

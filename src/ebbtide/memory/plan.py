@@ -181,6 +181,11 @@ class MemoryPlan:
         borrowed = sum(self.charges(self.lease(self.limit)).values()) - sum(self.shared.values())
         return self.kv_bytes_alone(model) - borrowed
 
+    @property
+    def host_room_for_images(self) -> int:
+        """For each model's pixels and encodings, if `limit` is for a device's memory."""
+        return 0
+
     def _lease_within(self, asked: int, usual: int, slack: int, overrun: int) -> Lease:
         most = LEAST_REQUEST_BYTES + slack
         granted = max(LEAST_REQUEST_BYTES, min(asked, most))

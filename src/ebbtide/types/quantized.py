@@ -66,6 +66,12 @@ class GroupFormat:
         return any(not -16 <= level < 16 for level in self.levels)
 
     @property
+    def plain_scale_bits(self) -> int:
+        """Of a group's scale and offset, where each group keeps its own."""
+        has_byte_scales = self.levels and not self.table_is_wide
+        return 8 if has_byte_scales else 16 * (1 + self.has_offsets)
+
+    @property
     def without_spans(self) -> "GroupFormat":
         """The narrowest format that holds the same weights in groups that stand alone."""
         if not self.span_blocks:

@@ -15,12 +15,15 @@ from ebbtide.backends.cuda.allocator import Allocator, GpuAllocator, Held
 from ebbtide.backends.cuda.discovery import STAND_IN_VARIABLE, find_gpu
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.cli import main
-from ebbtide.types.errors import ModelLoadError, SettingsError
+from ebbtide.types.errors import InvalidRequestError, ModelLoadError, SettingsError
 from ebbtide.types.sizes import GIB, KIB, MIB
 from tests.backends.cuda.stand_in import ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.hosting import Driver
+from tests.engine.test_images import CAT, DOG, ImageDriver
 from tests.families import reference_model, save_model
+from tests.pictures import png_claiming
+from tests.vision_checkpoints import save_vision_family
 
 SHAPES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -376,3 +379,29 @@ def test_a_gpus_settings_get_a_notice_on_the_cpu(folder, caplog):
     assert noticed == ["enforce_eager", "max_seq_len_to_capture"]
     with pytest.raises(SettingsError, match="is for a GPU"):
         Driver(folder, device="cpu", host_memory_limit="1GiB")
+
+
+@pytest.mark.usefixtures("hosting")
+def test_an_images_pixels_and_encodings_count_against_the_hosts_limit(tmp_path):
+    folder = save_vision_family(tmp_path, "gemma3", text={"num_hidden_layers": 1})
+    settings = SMALL | {"num_threads": None, "device": "cuda", "enforce_eager": True}
+    driver = ImageDriver(folder, host_memory_limit="4GiB", **settings)
+    with closing(driver.host):
+        cache, plan = driver.host._models["a"].images, driver.host.plan
+        assert 400 * MIB < plan.host_room_for_images == cache.host_room() < 512 * MIB
+        assert plan.lease(8 * GIB).granted + plan.host_room_for_images < GIB
+        with pytest.raises(InvalidRequestError, match=r"needs .* --host-memory-limit"):
+            driver.ask(png_claiming(16_000, 16_000))
+
+        assert driver.answer(CAT, max_tokens=1)[2] == 1
+        encoding = cache.host_bytes
+        assert encoding > 0 == driver.image_memory()[1]
+        # With room for one image's work alone, the idle encoding gives way to the next.
+        request = driver.ask(DOG, max_tokens=1)
+        (image,) = (
+            driver.host._models["a"].engine._scheduler.committer.requests[request].source.images
+        )
+        size = cache._tower.size_of(image.file, image.preprocessing)
+        cache.host_room = lambda: size.on_host
+        driver.run()
+        assert (driver.reasons[request], cache.host_bytes) == ("length", encoding)

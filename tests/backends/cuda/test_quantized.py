@@ -14,6 +14,7 @@ from ebbtide.types.errors import ModelLoadError
 from tests.backends.cuda.rig import DEVICE, model_of
 from tests.backends.cuda.served import greedy
 from tests.backends.cuda.stand_in import ON_GPU
+from tests.backends.cuda.test_number_types import planned
 from tests.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.families import reference_model, save_model
 from tests.gguf_files import convert
@@ -128,3 +129,14 @@ def test_a_code_that_is_not_a_number_is_refused(tmp_path):
     write_tensors(folder, tensors)
     with pytest.raises(ModelLoadError, match=f"{name}.* has NaN"):
         formats_of(model_of(folder))
+
+
+@pytest.mark.parametrize("stored", [Type.Q2_K, Type.Q4_K, Type.Q8_0, Type.IQ2_XS], ids=str)
+def test_a_gguf_type_gets_a_notice_if_it_grows_on_a_gpu(stored, tmp_path, caplog):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+    path = convert(write_checkpoint(tmp_path / "source", **sizes), tmp_path / "m.gguf", stored)
+    model = planned(path).model
+    down = next(op for op in model.ops if any(each.role == "mlp_down" for each in op.products))
+    in_file = next(each.n_bytes for each in GGUFReader(path).tensors if "ffn_down" in each.name)
+    in_memory = WeightPlan([down], torch.float16).num_bytes - 4 * 256  # less each row's factor
+    assert ("are widened as they load" in caplog.text) == (in_memory > 1.15 * in_file)

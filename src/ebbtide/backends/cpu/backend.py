@@ -41,6 +41,7 @@ from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.platform.thread_layout import AUTO, Role
 from ebbtide.types.cache import CacheSpec, RecurrentStateSpec
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.quantized import BLOCK_INPUTS, GroupFormat
 from ebbtide.types.sizes import GIB, MIB
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ _CORE_RATES = {
 }
 _CORE_BANDWIDTH = 20e9
 _BANDWIDTH_EXPONENT = 0.7  # cores share the memory's channels: 64 of them read 370 GB/s
+_INT4_BITS = 5  # with the scales, and some matrices in 5 bits
 
 
 def int8_for_fp8() -> Choice:
@@ -83,6 +85,18 @@ class CpuHardware(Hardware):
         flops, integer_ops = (rate * self.num_threads for rate in _CORE_RATES[kernels])
         bandwidth = _CORE_BANDWIDTH * self.num_threads**_BANDWIDTH_EXPONENT
         return Machine(flops, integer_ops, bandwidth, host_seconds=300e-6)
+
+    def grouped_bits(
+        self, kept: GroupFormat, partner: GroupFormat | None, rounding: str | None
+    ) -> float:
+        if partner != kept:  # the matrix is then int8
+            return 8
+        if kept.bits == 8:
+            return _INT4_BITS if rounding == "int4" else 8
+        if kept.span_blocks:
+            unit_bits = 32 * (1 + kept.has_offsets)
+            return kept.bits + 8 / kept.group_size + unit_bits / (kept.span_blocks * BLOCK_INPUTS)
+        return kept.bits + kept.plain_scale_bits / kept.group_size
 
     @property
     def ranks_in_ledger(self) -> int:

@@ -18,6 +18,7 @@ from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import SHARE_FOR_STEPS, MemoryPlan, RankCount, Row, format_rows
 from ebbtide.platform.system import HostMemory
 from ebbtide.types.errors import SettingsError
+from ebbtide.types.quantized import GroupFormat
 from ebbtide.types.sizes import GIB, MIB, format_bytes, round_up, size_flag
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 _HOST_RUNTIME_BYTES = 3 * GIB
 _NCCL_BYTES = 768 * MIB  # an allowance for its kernels and buffers on each GPU
 _OVERRUN_STEP = 64 * MIB
+_INT4_BITS = 5  # with the scales, and some matrices in 5 bits
 _STACKED_MEMORY_BYTES = 38 * GIB  # GPUs have it from this size on
 # Sequences and tokens in a step, by default. The large GPU's are those of vLLM's server.
 _LARGE_GPU_BYTES = 70 * GIB
@@ -39,6 +41,7 @@ class GpuHardware(Hardware):
 
     device = "cuda"
     has_trial_run = True
+    has_own_memory = True
     smaller_token_budgets = (4096, 2048, 1024)
     rounds_activations = True
     smaller_formats: ClassVar = {"quantization": ("int8", "int4"), "kv_cache_dtype": ("fp8",)}
@@ -53,6 +56,13 @@ class GpuHardware(Hardware):
         is_stacked = self.total >= _STACKED_MEMORY_BYTES
         flops, bandwidth = (500e12, 2.5e12) if is_stacked else (120e12, 7e11)
         return Machine(flops, flops, bandwidth, host_seconds=1e-3)
+
+    def grouped_bits(
+        self, kept: GroupFormat, partner: GroupFormat | None, rounding: str | None
+    ) -> float:
+        if kept.bits == 8 and rounding == "int4":
+            return _INT4_BITS
+        return kept.bits + kept.plain_scale_bits / kept.group_size
 
     @property
     def ranks_in_ledger(self) -> int:
@@ -166,6 +176,15 @@ class GpuPlan(MemoryPlan):
     def _host_slack(self) -> int:
         return max(self.host_limit - sum(self.on_host.values()), 0)
 
+    @property
+    def host_room_for_images(self) -> int:
+        """The towers share half of what the host has to spare, and requests have the rest."""
+        return self._num_towers and self._host_slack // 2 // self._num_towers
+
+    @property
+    def _num_towers(self) -> int:
+        return sum(model.images is not None for model in self.models)
+
     def checked(self) -> Self:
         needed = sum(self.on_host.values())
         if needed <= self.host_limit:
@@ -187,7 +206,8 @@ class GpuPlan(MemoryPlan):
 
     def lease(self, asked: int) -> Lease:
         """Requests lie in the host's memory, so they take nothing from the KV cache."""
-        return self._lease_within(asked, self._host_slack // 2, self._host_slack, overrun=0)
+        slack = self._host_slack - self._num_towers * self.host_room_for_images
+        return self._lease_within(asked, slack // 2, slack, overrun=0)
 
     def table(self) -> list[str]:
         gpu = self.gpu
@@ -213,6 +233,9 @@ class GpuPlan(MemoryPlan):
             ("Tokenizers", uses["tokenizers"], ""),
             ("Runtime", uses["runtime"], ""),
         ]
+        if self._num_towers:
+            note = f"up to {format_bytes(self.host_room_for_images)} for a model's pixels and encodings"
+            rows.append(("Images", 0, note))
         if self.serving:
             note = f"up to {format_bytes(self.lease(0).room)} under load"
             rows.append(("HTTP process", uses["http"], ""))

@@ -74,6 +74,9 @@ class Budget:
         [needs] = (model for model in self.plan.models if model.name == name)
         return self.plan.sure_room(needs)
 
+    def host_room_for_images(self) -> int:
+        return self.plan.host_room_for_images
+
     def remove(self, name: str) -> None:
         others = tuple(model for model in self.plan.models if model.name != name)
         self.adopt(replace(self.plan, models=others))
@@ -125,7 +128,8 @@ class Budget:
     def _measured(self) -> MemoryPlan:
         kv_pages = self.ledger.used - sum(self.ledger.charges.values())
         models = sum(model.expected_bytes for model in self._models)
-        return self.plan.after_measuring(self.host.resident(), models + kv_pages)
+        images = sum(model.images.host_bytes for model in self._models if model.images)
+        return self.plan.after_measuring(self.host.resident() - images, models + kv_pages)
 
 
 def _with_limit(plan: MemoryPlan, limit: int | float, host: HostMemory) -> MemoryPlan:

@@ -2,6 +2,9 @@
 
 All three are borrowed from the KV cache when an image needs them, and go back when they are idle.
 An image's work is charged whole before it begins, so once begun it needs nothing more.
+
+Where the KV cache is a device's, only the tower and its pass lie there. Pixels and encodings are
+kept within the room that the plan gives them on the host.
 """
 
 import heapq
@@ -67,6 +70,7 @@ class EncoderCache:
         self.config = tower.config
         # What one sequence and its images can count on, whatever else is open.
         self.room: Callable[[], int] = lambda: ledger.limit
+        self.host_room: Callable[[], int] = lambda: 0  # beside a device
         self.wanted_bytes = 0  # with the tower, for the image that is encoded or lacks room
         self._tower = tower
         self._needs = needs
@@ -92,8 +96,19 @@ class EncoderCache:
         return self._reading.is_busy
 
     @property
+    def _free_on_host(self) -> int:
+        return max(self.host_room() - self.host_bytes, 0)
+
+    @property
     def borrowed_bytes(self) -> int:
         return self._ledger.charges.get(self._account, 0)
+
+    @property
+    def host_bytes(self) -> int:
+        """What it holds of `host_room`."""
+        if not self._tower.on_device:
+            return 0
+        return self._cached_bytes + (self._job.size.on_host if self._job else 0)
 
     @property
     def is_in_use(self) -> bool:
@@ -106,6 +121,7 @@ class EncoderCache:
         results = [size.result for size in sizes]
         # A step holds the images that it begins and ends in, and those between them.
         in_step = sum(heapq.nlargest(2, results)) + needs.token_budget * tower.token_bytes
+        held = min(in_step, sum(results))
         for image, size in zip(request.images, sizes, strict=True):
             longest = max(tile.stop - tile.start for tile in image.tiles)
             if self.config.is_bidirectional and longest > needs.token_budget:
@@ -114,17 +130,12 @@ class EncoderCache:
                     f"a step takes {needs.token_budget:,}. Raise --max-num-batched-tokens.",
                     image.place,
                 )
-            work = max(size.alone, min(in_step, sum(results)))
             kv = needs.kv_bytes_until(min(image.stop + needs.max_chunk, needs.context))
-            if work + kv > room:
-                file = image.file
-                raise InvalidRequestError(
-                    f"{image.place}, of {file.width:,} by {file.height:,} pixels, needs "
-                    f"{format_bytes(work)} to be decoded and encoded, and the memory limit leaves "
-                    f"{format_bytes(max(room - kv, 0))}. Send a smaller image, or raise "
-                    "--memory-limit.",
-                    image.place,
-                )
+            if tower.on_device:
+                _require_room(image, size.alone, room - kv, "memory limit")
+                _require_room(image, max(size.on_host, held), self.host_room(), "host memory limit")
+            else:
+                _require_room(image, max(size.alone, held), room - kv, "memory limit")
 
     def acquire(self, key: ImageKey) -> Encoding | None:
         if (cached := self._cached.get(key)) is None:
@@ -140,13 +151,17 @@ class EncoderCache:
         cached.num_holders -= 1
         cached.last_used = time.monotonic()
         idle = sum(each.num_bytes for each in self._cached.values() if not each.num_holders)
-        most = min(self._most_idle_bytes, (self._ledger.available + idle) * _PART_FOR_IDLE)
+        free = self._free_on_host if self._tower.on_device else self._ledger.available
+        most = min(self._most_idle_bytes, (free + idle) * _PART_FOR_IDLE)
         while idle > most and (dropped := self._drop_oldest()):
             idle -= dropped
 
     def begin(self, key: ImageKey, image: PromptImage) -> bool:
         size = self._tower.size_of(image.file, image.preprocessing)
         self.wanted_bytes = size.alone
+        while size.on_host > self._free_on_host:
+            if not self._drop_oldest():
+                return False
         if (num_bytes := self._charge(size)) is None:
             return False
         self._job = job = _Job(key, size, num_bytes)
@@ -188,7 +203,8 @@ class EncoderCache:
             self.cancel()
             if self._job is None:
                 return True
-        return bool(self._drop_oldest()) or self._unload_tower()
+        has_dropped = not self._tower.on_device and bool(self._drop_oldest())
+        return has_dropped or self._unload_tower()
 
     def drop_idle(self, encodings_since: float, tower_since: float) -> None:
         """Gives back what has not been used since those times."""
@@ -281,10 +297,23 @@ class EncoderCache:
         return True
 
     def _settle(self) -> None:
-        held = self._tower_bytes + self._cached_bytes + (self._job.num_bytes if self._job else 0)
+        held = self._tower_bytes + (self._job.num_bytes if self._job else 0)
+        if not self._tower.on_device:
+            held += self._cached_bytes
         if (excess := self.borrowed_bytes - held) > _UNTRIMMED_BYTES:
             trim_heap()  # the KV cache may fill what is refunded
         self._ledger.refund(self._account, excess)
+
+
+def _require_room(image: PromptImage, work: int, room: int, limit: str) -> None:
+    if work > room:
+        raise InvalidRequestError(
+            f"{image.place}, of {image.file.width:,} by {image.file.height:,} pixels, needs "
+            f"{format_bytes(work)} to be decoded and encoded, and the {limit} leaves "
+            f"{format_bytes(max(room, 0))}. Send a smaller image, or raise "
+            f"--{limit.replace(' ', '-')}.",
+            image.place,
+        )
 
 
 def _decode(image: PromptImage) -> list[ByteArray]:

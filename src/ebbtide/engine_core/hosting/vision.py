@@ -21,18 +21,28 @@ _PHOTO = ImageFile(b"", "JPEG", 8064, 6048, 1, 8064 * 6048 * 4 + 32 * MIB)
 
 
 class ImageSize(NamedTuple):
-    """Bytes at their most."""
+    """Bytes at their most, of the memory that the ledger counts unless `on_host` is set."""
 
     decoding: int
     encoding: int  # with the tiles' pixels, and the result
     result: int
     alone: int  # all that it takes, if the tower is loaded only once it has been decoded
+    on_host: int = 0  # beside a device: the bitmap, the tiles and `result`, which stays there
 
 
 class Tower:
     """Construction reads no weight and takes no memory."""
 
-    def __init__(self, vision: Vision, backend: Backend[Any], settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        vision: Vision,
+        backend: Backend[Any],
+        settings: EngineSettings,
+        *,
+        on_device: bool = False,
+    ) -> None:
+        """`on_device` says that the ledger counts a device's memory, and not the host's."""
+        self.on_device = on_device
         self.config = config = vision.config
         self._vision = vision
         try:
@@ -61,12 +71,15 @@ class Tower:
         grids = (self.config.token_grid(*size) for size in preprocessing.tile_sizes)
         counts = [rows * columns for rows, columns in grids]
         largest, result = min(max(counts), MAX_TILE_TOKENS), sum(counts) * self.token_bytes
-        of_pass = self.runner.scratch_bytes(largest * self._vision.rows_per_token)
-        of_pass += largest * (self._vision.input_bytes_per_token + self.token_bytes)
-        encoding = tile_bytes(preprocessing) + max(of_pass + result, self.runner.loading_bytes)
-        decoding = peak_bytes(file, preprocessing)
-        alone = max(decoding, self.runner.weight_bytes + encoding)
-        return ImageSize(decoding, encoding, result, alone)
+        runner = self.runner
+        scratch = runner.scratch_bytes(largest * self._vision.rows_per_token)
+        rows = result + largest * (self._vision.input_bytes_per_token + self.token_bytes)
+        tiles, decoding = tile_bytes(preprocessing), peak_bytes(file, preprocessing)
+        if self.on_device:
+            encoding, on_host = max(scratch, runner.loading_bytes), max(decoding, tiles + rows)
+            return ImageSize(0, encoding, result, runner.weight_bytes + encoding, on_host)
+        encoding = tiles + max(scratch + rows, runner.loading_bytes)
+        return ImageSize(decoding, encoding, result, max(decoding, runner.weight_bytes + encoding))
 
     def encoding(self, tiles: Iterable[ByteArray]) -> Generator[None, float, list[Float32Array]]:
         """Each `send` after the first gives it so many seconds, or the rest of a tile."""

@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
 from ebbtide.config.model import ModelSettings
-from ebbtide.types.quantized import BLOCK_INPUTS, GroupFormat
+from ebbtide.types.quantized import GroupFormat
 from ebbtide.types.sizes import format_bytes
 from ebbtide.weights.gguf.model import GgufModel
 from ebbtide.weights.gguf.tensors import GgufTensor
 from ebbtide.weights.stored import FLOAT_TYPES
 
 _QUIET_GROWTH = 1.15
-_INT4_BITS = 5  # with the scales, and some matrices in 5 bits
 _NEVER_LOADED = "per_layer_token_embd.weight"
 
 
@@ -31,24 +31,27 @@ def format_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
             return []
         made = settings.quantization or "bf16"
         return [f"{model.name} has {usual_type} weights, but dummy weights are {made}."]
-    notices = _growth_notices(model, settings)
-    if settings.quantization is not None and num_narrow:
-        notices.append(
-            f"{model.name} has {num_narrow / weights.total():.0%} of its weights in 2 to 6 bits. "
-            f"Quantization {settings.quantization} has no effect on those."
-        )
-    return notices
+    if settings.quantization is None or not num_narrow:
+        return []
+    return [
+        f"{model.name} has {num_narrow / weights.total():.0%} of its weights in 2 to 6 bits. "
+        f"Quantization {settings.quantization} has no effect on those."
+    ]
 
 
-def _growth_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
+def growth_notices(
+    model: GgufModel,
+    settings: ModelSettings,
+    grouped_bits: Callable[[GroupFormat, GroupFormat | None, str | None], float],
+) -> list[str]:
+    """Names the types that take more memory than file. `grouped_bits` is the hardware's."""
+    if settings.load_format == "dummy":
+        return []
     types, file_bytes, memory_bytes = set(), 0, 0.0
     for tensor in model.tensors.values():
         if (kept := tensor.type.group_format) is None or tensor.name == _NEVER_LOADED:
             continue
-        if _partner(model, tensor).type.group_format != kept:
-            bits = 8.0
-        else:
-            bits = _bits_in_memory(kept, settings)
+        bits = grouped_bits(kept, _partner(model, tensor).type.group_format, settings.quantization)
         if (num_bytes := math.prod(tensor.shape) * bits / 8) > _QUIET_GROWTH * tensor.num_bytes:
             types.add(tensor.type.name)
             file_bytes += tensor.num_bytes
@@ -62,20 +65,8 @@ def _growth_notices(model: GgufModel, settings: ModelSettings) -> list[str]:
 
 
 def _partner(model: GgufModel, tensor: GgufTensor) -> GgufTensor:
-    """A gate and its up projection share one matrix, which is int8 if their formats differ."""
+    """A gate and its up projection share one matrix."""
     for own, other in ((".ffn_gate", ".ffn_up"), (".ffn_up", ".ffn_gate")):
         if own in tensor.name:
             return model.tensors.get(tensor.name.replace(own, other), tensor)
     return tensor
-
-
-def _bits_in_memory(kept: GroupFormat, settings: ModelSettings) -> float:
-    """Of a weight, with its share of the scales."""
-    if kept.bits == 8:
-        return _INT4_BITS if settings.quantization == "int4" else 8
-    if kept.span_blocks:
-        unit_bits = 32 * (1 + kept.has_offsets)
-        return kept.bits + 8 / kept.group_size + unit_bits / (kept.span_blocks * BLOCK_INPUTS)
-    has_byte_scales = kept.levels and not kept.table_is_wide
-    group_bits = 8 if has_byte_scales else 16 * (1 + kept.has_offsets)
-    return kept.bits + group_bits / kept.group_size
