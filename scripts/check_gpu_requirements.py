@@ -17,7 +17,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-TEST_TOOLS = ("hypothesis", "peft", "pytest", "pytest-timeout", "safetensors", "transformers")
+TEST_TOOLS = (
+    *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis"),
+    *("peft", "safetensors", "scipy", "transformers"),
+)
 
 
 def requirements() -> tuple[list[Requirement], list[Requirement]]:

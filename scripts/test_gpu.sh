@@ -5,12 +5,12 @@
 # WHEELS   a folder of wheels that it lacks; they go into BUILD, not into that Python
 # BUILD    the folder to build in; by default build/gpu
 # RESULTS  the folder for gpu.json and the logs; by default BUILD
+# MINUTES  the time allowed; by default 10, which needs many cores for Triton's compiler
 # Arguments go to `python -m benchmarks.gpu`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-most_seconds=570
-most_test_seconds=150
+minutes=${MINUTES:-10}
 build=$(realpath -m "${BUILD:-build/gpu}")
 results=${RESULTS:-$build}
 export PYTHONPATH=$build/site${PYTHONPATH:+:$PYTHONPATH}
@@ -39,6 +39,9 @@ find_python() {
   fail "no Python here is 3.11 or later and has torch and Triton. Name one with PYTHON=PATH."
 }
 
+[[ $minutes =~ ^[1-9][0-9]*$ ]] || fail "MINUTES is '$minutes'. Give a whole number, such as 30."
+most_seconds=$((minutes * 57))
+most_test_seconds=$((minutes * 15))
 python=$(find_python)
 rm -rf "$build/site"
 mkdir -p "$build/site" "$results"
@@ -86,14 +89,12 @@ for model in llama hybrid fp8 awq; do
     --output "$build/warm-up-$model.json" >/dev/null 2>&1 &
 done
 alone=(tests/backends/cuda/test_memory.py tests/backends/cuda/test_hosting.py)
-side_by_side=()
-if has "$python" xdist; then side_by_side=(-n auto --maxprocesses 12); fi
-run_tests tests/backends/cuda "${side_by_side[@]}" "${alone[@]/#/--ignore=}" \
+run_tests tests/backends/cuda -n auto --maxprocesses 12 "${alone[@]/#/--ignore=}" \
   --ignore=tests/backends/cuda/test_driver.py --ignore=tests/backends/cuda/test_compile.py \
   --ignore=tests/backends/cuda/test_gpu_command.py
 wait
 # These watch the whole GPU's memory. They get their time, however long the others took.
-test_deadline=$((SECONDS + 60))
+test_deadline=$((SECONDS + minutes * 6))
 run_tests "${alone[@]}" tests/distributed/test_cuda.py
 
 echo "=== measuring (at $SECONDS s)"
@@ -101,5 +102,5 @@ echo "=== measuring (at $SECONDS s)"
   --most-seconds $((most_seconds - SECONDS)) "$@" 2>"$results/servers.log" |
   tee "$results/benchmark.log" || status=1
 
-[ $status = 0 ] || fail "failed after $SECONDS s; the logs are in $results."
+[ $status = 0 ] || fail "failed after $SECONDS s; the logs are in $results. If time ran out, raise MINUTES."
 echo "=== passed in $SECONDS s"
