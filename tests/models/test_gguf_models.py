@@ -137,8 +137,8 @@ def test_llm_takes_all_that_it_needs_from_the_file(tiny_llama, tmp_path):
 def test_a_format_that_is_not_kept_gets_a_notice(
     tiny_llama, tmp_path, caplog, stored, changes, notice
 ):
-    settings = ModelSettings(str(convert(tiny_llama, tmp_path / "m.gguf", stored)), **changes)
-    build_model(locate_model(settings, with_weights=True), settings)
+    path = convert(tiny_llama, tmp_path / "m.gguf", stored)
+    dry_run([EngineSettings.from_keywords(path, device="cpu", **changes)])
     assert notice in caplog.text
     assert len(caplog.records) == bool(notice)
 

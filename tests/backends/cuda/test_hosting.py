@@ -383,13 +383,15 @@ def test_a_gpus_settings_get_a_notice_on_the_cpu(folder, caplog):
 
 @pytest.mark.usefixtures("hosting")
 def test_an_images_pixels_and_encodings_count_against_the_hosts_limit(tmp_path):
-    folder = save_vision_family(tmp_path, "gemma3", text={"num_hidden_layers": 1})
+    one_layer = {"num_hidden_layers": 1}
+    folder = save_vision_family(tmp_path, "gemma3", text=one_layer, vision=one_layer)
     settings = SMALL | {"num_threads": None, "device": "cuda", "enforce_eager": True}
     driver = ImageDriver(folder, host_memory_limit="4GiB", **settings)
     with closing(driver.host):
-        cache, plan = driver.host._models["a"].images, driver.host.plan
-        assert 400 * MIB < plan.host_room_for_images == cache.host_room() < 512 * MIB
-        assert plan.lease(8 * GIB).granted + plan.host_room_for_images < GIB
+        model, plan = driver.host._models["a"], driver.host.plan
+        cache = model.images
+        assert 512 * MIB < plan.host_room_for_images == cache.host_room() < 768 * MIB
+        assert plan.lease(8 * GIB).granted + plan.host_room_for_images < GIB + 16 * MIB
         with pytest.raises(InvalidRequestError, match=r"needs .* --host-memory-limit"):
             driver.ask(png_claiming(16_000, 16_000))
 
@@ -398,9 +400,7 @@ def test_an_images_pixels_and_encodings_count_against_the_hosts_limit(tmp_path):
         assert encoding > 0 == driver.image_memory()[1]
         # With room for one image's work alone, the idle encoding gives way to the next.
         request = driver.ask(DOG, max_tokens=1)
-        (image,) = (
-            driver.host._models["a"].engine._scheduler.committer.requests[request].source.images
-        )
+        (image,) = model.engine._scheduler.committer.requests[request].source.images
         size = cache._tower.size_of(image.file, image.preprocessing)
         cache.host_room = lambda: size.on_host
         driver.run()

@@ -24,6 +24,7 @@ from ebbtide.weights.gguf.blocks import TYPES
 from ebbtide.weights.gguf.tensors import QuantizedMatrix
 from ebbtide.weights.views import InMemory, columns_of, row_runs
 from tests.backends.cuda.rig import DEVICE, PRECISE
+from tests.backends.cuda.test_encoders import PeakBytes
 
 FP16, BF16 = torch.float16, torch.bfloat16
 FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
@@ -223,6 +224,18 @@ def test_rounding_at_load_is_as_near_as_its_bits_allow(quantization, most_error)
     found = look_up(table, torch.arange(16, dtype=torch.int32, device=DEVICE)).cpu()
     assert most_error / 2 < (found - values).norm() / values.norm() < most_error
     assert found[3].abs().max() < 1e-20
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("floats", None), ("floats", "int4"), ("int4 by 256", None)]
+)
+def test_a_load_takes_no_more_than_its_plan_says(name, quantization, monkeypatch):
+    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 16 * 512)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it is slow, and only kernels need it
+    plan = WeightPlan([MatMul(None, Linear((made(name, 40, 512)[0],)))], FP16, quantization)
+    with PeakBytes() as memory:
+        plan.load(DEVICE)
+    assert plan.num_bytes <= memory.peak <= plan.num_bytes + plan.loading_bytes
 
 
 def plain_moe(op, values, x, router_input):

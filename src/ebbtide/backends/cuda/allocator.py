@@ -1,10 +1,41 @@
 """torch's side of a GPU: the stream that all work goes on, and the allocator of its tensors."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+
+from ebbtide.types.step import StepInterrupted
+
+logger = logging.getLogger(__name__)
+
+OUT_OF_MEMORY = (
+    "the GPU is out of memory, or the memory limit is reached. See nvidia-smi for what other "
+    "programs hold, or lower --max-num-batched-tokens."
+)
+# How torch's allocator, CUDA itself (for a graph or a kernel's code) and cuBLAS say so.
+_OUT_OF_MEMORY_SIGNS = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+class StepOutOfMemory(StepInterrupted, Exception):
+    """As an exception it fails the open requests; as an interruption it spares the engine."""
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
+
+
+@contextmanager
+def failing_if_out_of_memory(work: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        logger.error("%s failed: %s", work, OUT_OF_MEMORY)
+        raise StepOutOfMemory(OUT_OF_MEMORY) from None
 
 
 class Held(NamedTuple):
@@ -23,6 +54,16 @@ class Allocator:
     def current(self) -> Iterator[None]:
         """Makes the device and the stream current on this thread. Hold it for the other calls."""
         yield
+
+    @contextmanager
+    def current_for_loading(self) -> Iterator[None]:
+        """`LLM()` loads on its caller's thread, whose torch modes the steps' thread lacks."""
+        with (
+            self.current(),
+            torch.inference_mode(False),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            yield
 
     def start_libraries(self) -> None:
         """Makes cuBLAS take now what it keeps for this thread and stream."""

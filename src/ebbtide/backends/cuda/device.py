@@ -96,5 +96,16 @@ class OpenGpu:
         return self.context.memory_info()[0]
 
 
+class Allowance:
+    """One runner's part of the cap on torch's allocator."""
+
+    def __init__(self) -> None:
+        self.num_bytes = 0
+
+    def set(self, device: OpenGpu, num_bytes: int) -> None:
+        device.allow(num_bytes - self.num_bytes)
+        self.num_bytes = num_bytes
+
+
 def _ours(growth: int) -> int:
     return min(max(growth, 0), _MOST_OUTSIDE_BYTES)

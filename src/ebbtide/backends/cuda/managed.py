@@ -1,12 +1,16 @@
 """A runner as the engine gets it: on the device's stream, behind its fence, and measured."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from ebbtide.backends.cuda.device import Measured, OpenGpu
+from ebbtide.backends.cuda.allocator import (
+    OUT_OF_MEMORY,
+    failing_if_out_of_memory,
+    is_out_of_memory,
+)
+from ebbtide.backends.cuda.device import Allowance, Measured, OpenGpu
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.config.engine import EngineSettings
 from ebbtide.memory.pages import Ledger
@@ -16,22 +20,9 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.sizes import MIB
 from ebbtide.types.step import ModelRunnerOutput, Span, StepBatch, StepInterrupted, TokenMasks
 
-logger = logging.getLogger(__name__)
-
 # Until the model has run: its graphs, its kernels' code and the allocator's rounding.
 _ESTIMATED_GRAPH_BYTES = 768 * MIB
 _ESTIMATED_EAGER_BYTES = 256 * MIB
-
-OUT_OF_MEMORY = (
-    "the GPU is out of memory, or the memory limit is reached. See nvidia-smi for what other "
-    "programs hold, or lower --max-num-batched-tokens."
-)
-# How torch's allocator, CUDA itself (for a graph or a kernel's code) and cuBLAS say so.
-_OUT_OF_MEMORY_SIGNS = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-
-
-class StepOutOfMemory(StepInterrupted, Exception):
-    """As an exception it fails the open requests; as an interruption it spares the engine."""
 
 
 class ManagedRunner:
@@ -48,7 +39,7 @@ class ManagedRunner:
         self._context = 0
         self._measured: Measured | None = None
         self._excess = 0  # what was measured beyond what the runner computes
-        self._allowed = 0  # its part of the cap on torch's allocator
+        self._allowance = Allowance()
 
     @property
     def overlaps(self) -> bool:
@@ -72,15 +63,8 @@ class ManagedRunner:
 
     def load_weights(self) -> None:
         """The first time, this also runs the worst case and measures it."""
-        allocator = self._device.allocator
-        with (
-            # A page that came or went would spoil the measurement, and might spoil a capture.
-            self._ledger.paused(),
-            allocator.current(),
-            # `LLM()` loads on its caller's thread and steps on another, which has neither mode.
-            torch.inference_mode(False),
-            torch.autocast(allocator.device.type, enabled=False),
-        ):
+        # A page that came or went would spoil the measurement, and might spoil a capture.
+        with self._ledger.paused(), self._device.allocator.current_for_loading():
             try:
                 self._load()
                 return
@@ -97,7 +81,7 @@ class ManagedRunner:
             self._device.context.wait_for_fence()
             self.inner.unload_weights()
             self._device.allocator.give_back()
-            self._allow(0)
+            self._allowance.set(self._device, 0)
 
     def release_scratch(self) -> None:
         with self._device.allocator.current():
@@ -138,14 +122,9 @@ class ManagedRunner:
     @contextmanager
     def _queueing(self) -> Iterator[None]:
         device = self._device
-        with device.allocator.current():
+        with device.allocator.current(), failing_if_out_of_memory("A step"):
             try:
                 yield
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                logger.error("A step failed: %s", OUT_OF_MEMORY)
-                raise StepOutOfMemory(OUT_OF_MEMORY) from None
             finally:
                 device.context.advance_fence()
 
@@ -153,24 +132,22 @@ class ManagedRunner:
         runner, allocator = self.inner, self._device.allocator
         if self._measured is not None:
             allocator.give_back()  # or the weights would be cut from another model's scratch
-            self._allow(self._charged_bytes() - self._measured.outside)
+            self._allowance.set(self._device, self._charged_bytes() - self._measured.outside)
             runner.load_weights()
             allocator.give_back()
             return
         # The trial may pass its estimate by as much as the limit has to spare.
-        self._allow(self._charged_bytes() + max(self._ledger.limit - self._ledger.used, 0))
+        self._allowance.set(
+            self._device, self._charged_bytes() + max(self._ledger.limit - self._ledger.used, 0)
+        )
         self._measured = self._device.measure(runner.load_weights, runner.run_worst_case)
         computed = runner.weight_bytes + runner.table_bytes(self._context)
         self._excess = max(self._measured.total - computed - sum(runner.scratch_bytes.values()), 0)
-        self._allow(self._charged_bytes() - self._measured.outside)
+        self._allowance.set(self._device, self._charged_bytes() - self._measured.outside)
 
     def _charged_bytes(self) -> int:
         lasting = self.inner.weight_bytes + self.inner.table_bytes(self._context)
         return lasting + sum(self.scratch_bytes.values())
-
-    def _allow(self, num_bytes: int) -> None:
-        self._device.allow(num_bytes - self._allowed)
-        self._allowed = num_bytes
 
     def _hold_step_memory(self) -> None:
         num_bytes = self._measured.step if self._measured else 0
@@ -179,7 +156,3 @@ class ManagedRunner:
         except torch.OutOfMemoryError:
             # Another program took it while the model was idle. A small step may fit even so.
             self._ledger.give_back(num_bytes)
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    return any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 # An allowance for Python, torch, Triton's compiler and CUDA's libraries.
 _HOST_RUNTIME_BYTES = 3 * GIB
 _NCCL_BYTES = 768 * MIB  # an allowance for its kernels and buffers on each GPU
+_LEAST_IMAGE_BYTES = 256 * MIB  # on the host, for each tower's pixels and encodings
 _OVERRUN_STEP = 64 * MIB
 _INT4_BITS = 5  # with the scales, and some matrices in 5 bits
 _STACKED_MEMORY_BYTES = 38 * GIB  # GPUs have it from this size on
@@ -169,6 +170,7 @@ class GpuPlan(MemoryPlan):
         uses: Counter[str] = Counter()
         for model in self.models:
             uses.update(model.on_host)
+        uses["images"] = self._num_towers * _LEAST_IMAGE_BYTES
         runtime = self.ranks.on_machine * _HOST_RUNTIME_BYTES + self.overrun
         return {**uses, **self.of_processes, "runtime": runtime}
 
@@ -178,8 +180,12 @@ class GpuPlan(MemoryPlan):
 
     @property
     def host_room_for_images(self) -> int:
-        """The towers share half of what the host has to spare, and requests have the rest."""
-        return self._num_towers and self._host_slack // 2 // self._num_towers
+        return _LEAST_IMAGE_BYTES + self._slack_for_images // max(self._num_towers, 1)
+
+    @property
+    def _slack_for_images(self) -> int:
+        """Requests have the rest."""
+        return self._host_slack // 2 if self._num_towers else 0
 
     @property
     def _num_towers(self) -> int:
@@ -206,7 +212,7 @@ class GpuPlan(MemoryPlan):
 
     def lease(self, asked: int) -> Lease:
         """Requests lie in the host's memory, so they take nothing from the KV cache."""
-        slack = self._host_slack - self._num_towers * self.host_room_for_images
+        slack = self._host_slack - self._slack_for_images
         return self._lease_within(asked, slack // 2, slack, overrun=0)
 
     def table(self) -> list[str]:
@@ -234,8 +240,10 @@ class GpuPlan(MemoryPlan):
             ("Runtime", uses["runtime"], ""),
         ]
         if self._num_towers:
-            note = f"up to {format_bytes(self.host_room_for_images)} for a model's pixels and encodings"
-            rows.append(("Images", 0, note))
+            room = format_bytes(self.host_room_for_images)
+            rows.append(
+                ("Images", uses["images"], f"up to {room} for a model's pixels and encodings")
+            )
         if self.serving:
             note = f"up to {format_bytes(self.lease(0).room)} under load"
             rows.append(("HTTP process", uses["http"], ""))

@@ -1,13 +1,12 @@
 """Where each weight of a model lies in one allocation on the device, and how it gets there."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +16,13 @@ from ebbtide.backends.cuda.kernels.products import SPLIT_ELEMENTS, Segment
 from ebbtide.backends.cuda.kernels.weight_tiles import Format, Stored
 from ebbtide.backends.cuda.linear.adapters import Adapters
 from ebbtide.backends.cuda.linear.formats import Choice, choose_format, floats
-from ebbtide.backends.cuda.linear.packing import Job, copying_jobs, packing_jobs
+from ebbtide.backends.cuda.linear.packing import (
+    Job,
+    copying_jobs,
+    packing_jobs,
+    passing_bytes,
+    run_jobs,
+)
 from ebbtide.backends.cuda.linear.products import MOST_FUSED_ROWS, WIDENED_WEIGHTS, Matrix
 from ebbtide.backends.cuda.step.inputs import ExtraInput
 from ebbtide.config.model import Quantization
@@ -32,7 +37,6 @@ from ebbtide.weights.views import read_floats
 _ALIGNMENT_BYTES = 256  # cuBLAS picks its fastest kernels for pointers aligned so
 # The tensor cores' kernels need rows of logits and of scores that are a multiple of 16 bytes long.
 _VOCABULARY_MULTIPLE, _ROUTER_MULTIPLE = 64, 16
-_READING_THREADS = 4
 
 
 class _Place(NamedTuple):
@@ -129,6 +133,12 @@ class WeightPlan:
         of_adapters = 0 if self._adapters is None else lora.SCRATCH_BYTES
         return most * int(self._dtype.itemsize) + of_adapters
 
+    @cached_property
+    def loading_bytes(self) -> int:
+        """What `load` takes besides the weights, for a slice on its way."""
+        segments = (each for plan in self._matrices.values() for each in plan.segments)
+        return max((passing_bytes(each.format) for each in segments), default=0)
+
     def load(self, device: torch.device) -> Weights:
         memory = torch.zeros(self.num_bytes, dtype=torch.uint8, device=device)
         weights = Weights(adapters=self._adapters)
@@ -140,7 +150,7 @@ class WeightPlan:
             weights.norms[norm] = gain, bias[0] if bias else None
         for parameter, place in self._parameters.items():
             weights.parameters[parameter] = place.within(memory)
-        _run(self._jobs(weights))
+        run_jobs(self._jobs(weights))
         for norm, (gain, _) in weights.norms.items():
             gain.add_(norm.offset)
         for rope in self._ropes:
@@ -261,20 +271,3 @@ def _segment_jobs(plan: _SegmentPlan, segment: Segment) -> Iterator[Job]:
             if segment.bias is not None and number < len(run.biases):
                 yield from copying_jobs(run.biases[number], segment.bias[row:])
             row += part.shape[0]
-
-
-def _run(jobs: Iterator[Job]) -> None:
-    """Threads read a few slices ahead of the copies, so the host never holds a whole tensor."""
-    reading: deque[tuple[Job, Future[Any]]] = deque()
-
-    def write_oldest() -> None:
-        job, result = reading.popleft()
-        job.write(result.result())
-
-    with ThreadPoolExecutor(_READING_THREADS, thread_name_prefix="ebbtide-load") as threads:
-        for job in jobs:
-            reading.append((job, threads.submit(job.read)))
-            if len(reading) > _READING_THREADS:
-                write_oldest()
-        while reading:
-            write_oldest()

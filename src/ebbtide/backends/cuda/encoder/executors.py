@@ -4,7 +4,7 @@ Rows have the model's type. From a `Pool` on they are float32, since they are fe
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, singledispatch
 from typing import Any
 
@@ -18,6 +18,7 @@ from ebbtide.backends.cuda.kernels.encoder.pooling import pool
 from ebbtide.backends.cuda.kernels.paging import RopeAngles
 from ebbtide.backends.cuda.kernels.rowwise import normalize
 from ebbtide.backends.cuda.linear.products import look_up, multiply
+from ebbtide.backends.cuda.step.passes import SharedByLayers
 from ebbtide.backends.cuda.weights import Weights
 from ebbtide.ops.elementwise import Clamp, JoinColumns, Multiply, Standardize
 from ebbtide.ops.encoder import (
@@ -52,20 +53,13 @@ _FUNCTIONS: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 @dataclass
-class Pass:
+class Pass(SharedByLayers):
     encoder: Encoder
     weights: Weights
     dtype: torch.dtype
     device: torch.device
     batch: EncoderBatch
     inputs: Mapping[str, torch.Tensor]  # each is [rows, width]
-    _shared: dict[object, Any] = field(default_factory=dict)
-
-    def once(self, key: object, make: Callable[[], Any]) -> Any:
-        """For what several layers use."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
 
     def send(self, values: NDArray[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -146,8 +140,7 @@ def _angles(rope: Rope, run: Pass) -> RopeAngles:
         positions = run.inputs[GRID].index_select(1, run.send(np.array(rope.axes)))
     else:
         positions = run.inputs[POSITIONS][:, :1]
-    angles = positions * run.weights.frequencies[rope]
-    return RopeAngles(angles.cos(), angles.sin(), float(rope.scale))
+    return RopeAngles.at(positions, run.weights.frequencies[rope], rope.scale)
 
 
 def _by_distance(bias: RelativeBias, run: Pass) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Runs an encoder on a GPU, a layer at a time, on the stream that the decoders use."""
 
-import logging
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,12 +7,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ebbtide.backends.cuda.device import GAPS_BETWEEN_TENSORS, OpenGpu
+from ebbtide.backends.cuda.allocator import OUT_OF_MEMORY, StepOutOfMemory, failing_if_out_of_memory
+from ebbtide.backends.cuda.device import GAPS_BETWEEN_TENSORS, Allowance, OpenGpu
 from ebbtide.backends.cuda.encoder.executors import Pass, can_execute, execute
-from ebbtide.backends.cuda.encoder.sizes import TensorSizes, with_frees
-from ebbtide.backends.cuda.kernels.encoder.attention import MAX_HEAD_SIZE
+from ebbtide.backends.cuda.encoder.sizes import TensorSizes
 from ebbtide.backends.cuda.linear.products import MOST_FUSED_ROWS
-from ebbtide.backends.cuda.managed import OUT_OF_MEMORY, StepOutOfMemory, is_out_of_memory
+from ebbtide.backends.cuda.step.passes import check_head_size, with_frees
 from ebbtide.backends.cuda.step.spans import SpanRecorder
 from ebbtide.backends.cuda.weights import WeightPlan, Weights
 from ebbtide.backends.encoder_inputs import Inputs
@@ -25,11 +24,8 @@ from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.sizes import MIB, round_up
 from ebbtide.types.step import Span, StepInterrupted
 
-logger = logging.getLogger(__name__)
-
 # Torch's allocator takes 20 MiB at a time for middling tensors, and 2 MiB for small ones.
 _ROUNDING_BYTES = 32 * MIB
-_COPIED_BYTES = 64 * MIB  # slices of weights on their way to another type
 
 
 class CudaEncoderRunner:
@@ -55,7 +51,7 @@ class CudaEncoderRunner:
         self._weights: Weights | None = None
         self._is_compiled = False
         self._held = 0  # scratch, as it is counted in the cap on torch's allocator
-        self._allowed = 0
+        self._allowance = Allowance()
         self._pass: Generator[None, None, dict[str, Float32Array]] | None = None
         self._recorder: SpanRecorder | None = None
 
@@ -65,7 +61,9 @@ class CudaEncoderRunner:
 
     @property
     def loading_bytes(self) -> int:
-        return max(self.scratch_bytes(self._trial_rows[0]), _COPIED_BYTES)
+        return max(
+            self.scratch_bytes(self._trial_rows[0]), self._plan.loading_bytes + _ROUNDING_BYTES
+        )
 
     def scratch_bytes(self, num_rows: int) -> int:
         tensors = self._sizes.peak_bytes(num_rows, min(num_rows, self._shape.max_sequences))
@@ -77,7 +75,7 @@ class CudaEncoderRunner:
         try:
             with self._on_device():
                 self._device.allocator.give_back()  # or they would be cut from another's scratch
-                self._allow(self.weight_bytes + self.loading_bytes)
+                self._allowance.set(self._device, self.weight_bytes + self.loading_bytes)
                 self._weights = self._plan.load(self._device.allocator.device)
             for num_rows in () if self._is_compiled else self._trial_rows:
                 self.start(self._inputs.zeros(num_rows))
@@ -92,7 +90,7 @@ class CudaEncoderRunner:
 
     def unload_weights(self) -> None:
         self._weights = None
-        if self._allowed:
+        if self._allowance.num_bytes:
             self._give_back()
 
     def release_scratch(self) -> None:
@@ -183,42 +181,26 @@ class CudaEncoderRunner:
         if num_bytes > self._held:
             allocator.give_back()  # the smaller piece would stay beside the new one
             self._held = num_bytes
-            self._allow(max(self._allowed, self.weight_bytes + num_bytes))
+            self._allowance.set(
+                self._device, max(self._allowance.num_bytes, self.weight_bytes + num_bytes)
+            )
         allocator.hold_in_one_piece(self._held - _ROUNDING_BYTES)
 
     def _give_back(self) -> None:
         self._pass, self._held = None, 0
         with self._device.allocator.current():
             self._device.allocator.give_back()
-        self._allow(0 if self._weights is None else self.weight_bytes)
-
-    def _allow(self, num_bytes: int) -> None:
-        self._device.allow(num_bytes - self._allowed)
-        self._allowed = num_bytes
+        self._allowance.set(self._device, 0 if self._weights is None else self.weight_bytes)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         allocator = self._device.allocator
-        with (
-            allocator.current(),
-            # `LLM()` loads on its caller's thread and runs on another, which has neither mode.
-            torch.inference_mode(False),
-            torch.autocast(allocator.device.type, enabled=False),
-        ):
-            try:
-                yield
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                logger.error("An encoder's pass failed: %s", OUT_OF_MEMORY)
-                raise StepOutOfMemory(OUT_OF_MEMORY) from None
+        with allocator.current_for_loading(), failing_if_out_of_memory("An encoder's pass"):
+            yield
 
 
 def _check(op: Op) -> None:
     if not can_execute(op):
         raise ModelLoadError(f"the CUDA backend cannot run the {op.name} op in an encoder.")
-    if isinstance(op, EncoderAttention) and op.head_size > MAX_HEAD_SIZE:
-        raise ModelLoadError(
-            f"the model's heads have {op.head_size:,} elements; "
-            f"the CUDA kernels take at most {MAX_HEAD_SIZE}."
-        )
+    if isinstance(op, EncoderAttention):
+        check_head_size(op.head_size)

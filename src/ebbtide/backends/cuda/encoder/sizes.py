@@ -1,7 +1,8 @@
 """The most that an encoder's tensors take at once, from its ops alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from ebbtide.backends.cuda.step.passes import with_frees
 from ebbtide.ops.elementwise import Standardize
 from ebbtide.ops.encoder import (
     PER_SEQUENCE,
@@ -16,13 +17,6 @@ from ebbtide.ops.trace import MatMul, Op
 
 _FLOAT_BYTES = 4
 _INPUT_BYTES = 128  # of a row: ids, positions and factors, and its part of the tiles
-
-
-def with_frees(ops: Sequence[Op]) -> Iterator[tuple[Op, list[Op]]]:
-    """Each op, and the results that nothing after it reads."""
-    last_readers = {each: op for op in ops for each in (op, *op.inputs)}
-    for op in ops:
-        yield op, [each for each in dict.fromkeys((*op.inputs, op)) if last_readers[each] is op]
 
 
 class TensorSizes:

@@ -14,6 +14,7 @@ from ebbtide.backends.cuda.executors import (
     rows,
 )
 from ebbtide.backends.cuda.step.forward import Executor, Launch
+from ebbtide.backends.cuda.step.passes import with_frees
 from ebbtide.ops.trace import Op
 from ebbtide.types.errors import ModelLoadError
 
@@ -38,15 +39,13 @@ def launch_order(
     `others` take the place of the usual executors.
     """
     executors = {**_EXECUTORS, **(others or {})}
-    last_readers = {each: op for op in ops for each in op.inputs}
     launches = []
-    for op in ops[:-1]:
+    for op, frees in list(with_frees(ops))[:-1]:
         if type(op) not in executors:
             raise ModelLoadError(
                 f"the CUDA backend cannot run the model's {op.name} op. Use --device cpu."
             )
         executor = executors[type(op)]
         executor.check(op)
-        frees = [each for each in dict.fromkeys(op.inputs) if last_readers[each] is op]
         launches.append(Launch(op, executor, frees))
     return launches

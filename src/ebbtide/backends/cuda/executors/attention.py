@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from ebbtide.backends.cuda.kernels.attention import (
-    MAX_HEAD_SIZE,
     PIECE_FIELDS,
     Gates,
     Pieces,
@@ -18,13 +17,13 @@ from ebbtide.backends.cuda.kernels.attention import (
 from ebbtide.backends.cuda.kernels.paging import HeadNorms, RopeAngles, RowForm, write_cache
 from ebbtide.backends.cuda.step.forward import Executor, Forward
 from ebbtide.backends.cuda.step.inputs import ExtraInput, Layout
+from ebbtide.backends.cuda.step.passes import check_head_size
 from ebbtide.backends.cuda.step.tiles import TileKind, Tiling
 from ebbtide.ops.attention import Attention
 from ebbtide.ops.trace import Op
 from ebbtide.ops.weights import Rope
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import KvSpec
-from ebbtide.types.errors import ModelLoadError
 from ebbtide.types.ranges import spread
 from ebbtide.types.step import StepBatch
 
@@ -86,8 +85,7 @@ def rope_angles(forward: Forward, rope: Rope, *, outputs_only: bool = False) -> 
             positions = by_axis.index_select(1, forward.extras[_rope_axes(rope.axes)])
         if outputs_only:
             positions = forward.output_rows(positions)
-        angles = positions * forward.weights.frequencies[rope]
-        return RopeAngles(angles.cos(), angles.sin(), float(rope.scale))
+        return RopeAngles.at(positions, forward.weights.frequencies[rope], rope.scale)
 
     return forward.once((rope, outputs_only), make)
 
@@ -162,11 +160,7 @@ def _widths(op: Attention) -> Mapping[object, int]:
 
 
 def _check(op: Attention) -> None:
-    if op.cache.head_size > MAX_HEAD_SIZE:
-        raise ModelLoadError(
-            f"the model's heads have {op.cache.head_size:,} elements; "
-            f"the CUDA kernels take at most {MAX_HEAD_SIZE}."
-        )
+    check_head_size(op.cache.head_size)
 
 
 def _extras(op: Attention) -> Iterator[ExtraInput]:

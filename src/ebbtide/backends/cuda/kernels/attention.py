@@ -6,28 +6,31 @@ Where registers cannot hold so many lines, several programs share them. A tile's
 into pieces (split-KV), which a second kernel merges.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ebbtide.backends.cuda.kernels.common import ceil_div, dot, power_of_two, tanh
+from ebbtide.backends.cuda.kernels.common import (
+    LEAST_DOT_SIZE,
+    LOG2_E,
+    NO_SCORE,
+    ceil_div,
+    dot,
+    dot_size,
+    power_of_two,
+    tanh,
+)
 from ebbtide.backends.cuda.kernels.fp8 import FLOAT16_MAX, WIDENED_UNIT, widen_e4m3
 from ebbtide.backends.cuda.kernels.paging import LayerCache
 
-MAX_HEAD_SIZE = 512
 MAX_PIECES = 128  # enough to fill a GPU from one tile and one KV head
-MIN_LINES = 16  # the least that the tensor cores multiply
 # A piece is six int32: first row, number of rows (0 in padding), slot, first position, its index
 # among the tile's pieces, and their number. A tile's pieces are adjacent and in order.
 PIECE_FIELDS = 6
 
 _FIELDS = tl.constexpr(PIECE_FIELDS)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-# Below any score. Minus infinity would make NaN of a line that has not yet seen a position.
-_NO_SCORE = tl.constexpr(-1e30)
 _NO_WINDOW = 1 << 30
 _TILE_ELEMENTS = 128 * 128  # of the result, at most: 64 registers in each thread of 8 warps
 _MERGED_ELEMENTS = 4096  # that a program of the merge loads at a time
@@ -83,8 +86,8 @@ def attend(
     num_heads = queries.shape[1] // spec.head_size
     num_pieces = pieces.records.shape[0]
     tile_lines = pieces.rows_per_tile * (num_heads // spec.num_kv_heads)
-    lines = min(max(power_of_two(tile_lines), MIN_LINES), long_tile_lines(spec.head_size))
-    elements = max(power_of_two(spec.head_size), MIN_LINES)
+    lines = min(dot_size(tile_lines), long_tile_lines(spec.head_size))
+    elements = dot_size(spec.head_size)
     # Of one size in every step, so that the trial run takes as much as any.
     size = pieces.max_cut * spec.num_kv_heads, tile_lines
     partials = out.new_empty((*size, spec.head_size), dtype=torch.float32)
@@ -127,7 +130,7 @@ def attend(
         maxnreg=255 if elements > 128 else None,
     )
     # Short tiles have few lines and many pieces, and long ones the other way round.
-    merged_lines = 1 if tile_lines <= MIN_LINES else 8
+    merged_lines = 1 if tile_lines <= LEAST_DOT_SIZE else 8
     _merge[(min(num_pieces, pieces.max_cut) * spec.num_kv_heads,)](
         *tensors,
         LINES=merged_lines,
@@ -205,11 +208,11 @@ def _attend(
     start += turns * piece // num_pieces * POSITIONS
 
     # Times this, a score is a logarithm to base 2.
-    factor = scale * _LOG2_E if CAP is None else CAP * _LOG2_E
-    best = tl.full([LINES], _NO_SCORE, tl.float32)
+    factor = scale * LOG2_E if CAP is None else CAP * LOG2_E
+    best = tl.full([LINES], NO_SCORE, tl.float32)
     total = tl.full([LINES], 0.0, tl.float32)
     if sinks is not None:
-        best = tl.where(piece == 0, tl.maximum(tl.load(sinks + head) * _LOG2_E, best), best)
+        best = tl.where(piece == 0, tl.maximum(tl.load(sinks + head) * LOG2_E, best), best)
         total = tl.where(piece == 0, 1.0, total)
     mixed = tl.full([LINES, ELEMENTS], 0.0, tl.float32)
     for first in range(start, stop, POSITIONS):
@@ -324,7 +327,7 @@ def _merge(
     for first_line in range(own_piece * LINES, num_lines, num_pieces * LINES):
         line = first_line + tl.arange(0, LINES)
         is_line = line < num_lines
-        best = tl.full([LINES], _NO_SCORE, tl.float32)
+        best = tl.full([LINES], NO_SCORE, tl.float32)
         total = tl.full([LINES], 0.0, tl.float32)
         mixed = tl.full([LINES, ELEMENTS], 0.0, tl.float32)
         for first_piece in range(0, num_pieces, PIECES):

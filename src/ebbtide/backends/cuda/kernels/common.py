@@ -1,6 +1,8 @@
 """What several kernels use."""
 
+import math
 import os
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,6 +14,13 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _WIDEN_PRODUCTS = tl.constexpr(INTERPRETED)
 
+LEAST_DOT_SIZE = 16  # that the tensor cores multiply
+MAX_HEAD_SIZE = 512  # in attention
+LOG2_E = tl.constexpr(math.log2(math.e))
+# Below any score. Minus infinity would make NaN of a query that has not yet seen a position.
+NO_SCORE = tl.constexpr(-1e30)
+_ELEMENTWISE_TILE = 1024
+
 
 # Triton's own versions of these two cost microseconds a call on the host.
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -20,6 +29,24 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
+
+
+def dot_size(at_least: int) -> int:
+    """A side of a tile that `dot` takes."""
+    return max(power_of_two(at_least), LEAST_DOT_SIZE)
+
+
+class ElementwiseTiles(NamedTuple):
+    grid: tuple[int, int]
+    rows: int
+    columns: int
+
+
+def elementwise_tiles(num_rows: int, width: int) -> ElementwiseTiles:
+    """For a kernel that needs no whole row. Narrow rows go several at a time."""
+    columns = min(power_of_two(width), _ELEMENTWISE_TILE)
+    rows = _ELEMENTWISE_TILE // columns
+    return ElementwiseTiles((ceil_div(num_rows, rows), ceil_div(width, columns)), rows, columns)
 
 
 @triton.jit

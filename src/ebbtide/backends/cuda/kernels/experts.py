@@ -10,13 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ebbtide.backends.cuda.kernels.common import ceil_div, power_of_two
+from ebbtide.backends.cuda.kernels.common import ceil_div, elementwise_tiles, power_of_two
 from ebbtide.ops.experts import MoE
 
 MAX_EXPERTS = 1024
 
 _ROUTED_SCORES = 2048  # for each program
-_SUM_ELEMENTS = 1024
 # Below every merit, and above the minus infinity of an expert that is taken or does not exist.
 _RULED_OUT = tl.constexpr(-1e38)
 
@@ -174,9 +173,8 @@ def sum_experts(
     """
     num_rows, width = out.shape
     results, shares = (routed[0], routed[1].shares) if routed else (None, None)
-    columns = min(power_of_two(width), _SUM_ELEMENTS)
-    rows = _SUM_ELEMENTS // columns
-    _sum_pairs[(ceil_div(num_rows, rows), ceil_div(width, columns))](
+    grid, rows, columns = elementwise_tiles(num_rows, width)
+    _sum_pairs[grid](
         results,
         shares,
         shared,

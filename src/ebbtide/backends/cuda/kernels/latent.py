@@ -7,14 +7,19 @@ A line is one head of one query. All heads read the same latents, so a tile is a
 lines of a sequence. Its context may be cut into pieces (split-KV), which a second kernel merges.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ebbtide.backends.cuda.kernels.common import ceil_div, dot, power_of_two
+from ebbtide.backends.cuda.kernels.common import (
+    LOG2_E,
+    NO_SCORE,
+    ceil_div,
+    dot,
+    dot_size,
+)
 from ebbtide.backends.cuda.kernels.fp8 import WIDENED_UNIT, round_to_e4m3, widen_e4m3
 from ebbtide.backends.cuda.kernels.paging import LayerCache, RopeAngles
 from ebbtide.types.cache import LatentAttentionSpec
@@ -30,10 +35,7 @@ _LINES = tl.constexpr(TILE_LINES)
 _FIELDS = tl.constexpr(PIECE_FIELDS)
 _POSITIONS = tl.constexpr(32)
 _MERGED_PIECES = tl.constexpr(16)  # at a time
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_NO_SCORE = tl.constexpr(-1e30)  # minus infinity would make NaN of a line that has seen nothing
 _WIDENED_UNIT = tl.constexpr(WIDENED_UNIT)
-_LEAST_DOT_SIZE = 16
 _WRITTEN_ROWS = 4
 
 
@@ -50,9 +52,9 @@ def _constants(cache: LayerCache, rope: RopeAngles, interleaved: bool) -> dict[s
         "INTERLEAVED": interleaved,
         "FREQUENCIES": rope.cosines.shape[1],
         "LATENT_SIZE": spec.head_size,
-        "LATENTS": max(power_of_two(spec.head_size), _LEAST_DOT_SIZE),
+        "LATENTS": dot_size(spec.head_size),
         "ROPE_SIZE": spec.rope_size,
-        "ROPES": max(power_of_two(spec.rope_size), _LEAST_DOT_SIZE),
+        "ROPES": dot_size(spec.rope_size),
         "BLOCK_SIZE": cache.block_size,
         "UNIT": cache.unit,
     }
@@ -267,7 +269,7 @@ def _attend_to_latents(
     start = tl.load(record + 4) * length
     stop = tl.minimum(stop, start + length)
 
-    best = tl.full([_LINES], _NO_SCORE, tl.float32)  # scores are logarithms to base 2
+    best = tl.full([_LINES], NO_SCORE, tl.float32)  # scores are logarithms to base 2
     total = tl.full([_LINES], 0.0, tl.float32)
     mixed = tl.full([_LINES, LATENTS], 0.0, tl.float32)
     zeros = tl.full([_LINES, _POSITIONS], 0.0, tl.float32)
@@ -290,7 +292,7 @@ def _attend_to_latents(
         scores = dot(query, tl.trans(latents), dot(rope_query, tl.trans(keys), zeros))
         # A piece ends on a whole loop or with the tile, so causality hides what lies past `stop`.
         is_seen = position[None, :] <= row + row_to_position
-        scores = tl.where(is_seen, scores * (scale * _LOG2_E), float("-inf"))
+        scores = tl.where(is_seen, scores * (scale * LOG2_E), float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights = tl.exp2(scores - new_best[:, None])
         fade = tl.exp2(best - new_best)
@@ -325,7 +327,7 @@ def _merge_latents(
     num_pieces = tl.load(record + 5)
     element = tl.arange(0, LATENTS)
     in_latent = element < LATENT_SIZE
-    best = tl.full([1], _NO_SCORE, tl.float32)
+    best = tl.full([1], NO_SCORE, tl.float32)
     total = tl.full([1], 0.0, tl.float32)
     mixed = tl.full([LATENTS], 0.0, tl.float32)
     for first in range(0, num_pieces, _MERGED_PIECES):

@@ -4,7 +4,7 @@ A block of one layer is [keys, values][KV head][position][element], so that what
 attention reads from a block is two contiguous runs.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import triton
@@ -33,6 +33,12 @@ class RopeAngles(NamedTuple):
     cosines: torch.Tensor  # [rows, frequencies] float32
     sines: torch.Tensor
     scale: float
+
+    @classmethod
+    def at(cls, positions: torch.Tensor, frequencies: torch.Tensor, scale: float) -> Self:
+        """`positions` has one column, or one for each frequency."""
+        angles = positions * frequencies
+        return cls(angles.cos(), angles.sin(), float(scale))
 
 
 class HeadNorms(NamedTuple):

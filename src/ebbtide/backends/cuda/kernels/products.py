@@ -12,7 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ebbtide.backends.cuda.kernels.common import activate, ceil_div, dot, power_of_two
+from ebbtide.backends.cuda.kernels.common import (
+    activate,
+    ceil_div,
+    dot,
+    elementwise_tiles,
+    power_of_two,
+)
 from ebbtide.backends.cuda.kernels.experts import Routing
 from ebbtide.backends.cuda.kernels.weight_tiles import BLOCK, Stored, load_quantized
 from ebbtide.ops.experts import Clamp
@@ -25,7 +31,6 @@ _MOST_SPLITS = 16
 _LEAST_SPLIT_INPUTS = 512  # a shorter loop would spend as long on filling its pipeline
 # Tiles of rows that run side by side, so that their weights are shared through the L2 cache.
 _TILES_ABREAST = 8
-_ROW_ELEMENTS = 1024  # for each program of the kernels that go element by element
 
 
 class Tile(NamedTuple):
@@ -206,9 +211,8 @@ def gather_inputs(
     num_rows = routing.experts.numel() if routing else x.shape[0]
     num_places = segment.order.shape[1]
     out = x.new_empty((num_rows, num_places))
-    columns = min(power_of_two(num_places), _ROW_ELEMENTS)
-    rows = _ROW_ELEMENTS // columns
-    _gather[(ceil_div(num_rows, rows), ceil_div(num_places, columns))](
+    grid, rows, columns = elementwise_tiles(num_rows, num_places)
+    _gather[grid](
         x,
         segment.order,
         routing.experts if routing else None,
@@ -265,9 +269,8 @@ def finish(
     A `gated` row holds the gates, then the values that they multiply.
     """
     num_rows, width = out.shape
-    columns = min(power_of_two(width), _ROW_ELEMENTS)
-    rows = _ROW_ELEMENTS // columns
-    _finish[(ceil_div(num_rows, rows), ceil_div(width, columns))](
+    grid, rows, columns = elementwise_tiles(num_rows, width)
+    _finish[grid](
         sums,
         out,
         sums.shape[0],

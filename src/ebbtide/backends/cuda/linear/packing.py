@@ -1,6 +1,8 @@
 """Fills a matrix's place on the device. Threads read its rows, and the device rearranges them."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
@@ -25,6 +27,7 @@ from ebbtide.types.quantized import (
 from ebbtide.weights.views import places_in_whole, read_bf16, read_exact, whole_of
 
 _SLICE_WEIGHTS = 8 << 20
+_READING_THREADS = 4
 _REFITS = 3  # of a rounded group's scale and offset
 _TINY = 2.0**-100
 
@@ -79,6 +82,28 @@ def packing_jobs(
 
     for start, stop in _slices(source.shape[0], width):
         yield Job(partial(read, start, stop), partial(write, first_row + start))
+
+
+def run_jobs(jobs: Iterator[Job]) -> None:
+    """Threads read a few slices ahead of the copies, so the host never holds a whole tensor."""
+    reading: deque[tuple[Job, Future[Any]]] = deque()
+
+    def write_oldest() -> None:
+        job, result = reading.popleft()
+        job.write(result.result())
+
+    with ThreadPoolExecutor(_READING_THREADS, thread_name_prefix="ebbtide-load") as threads:
+        for job in jobs:
+            reading.append((job, threads.submit(job.read)))
+            if len(reading) > _READING_THREADS:
+                write_oldest()
+        while reading:
+            write_oldest()
+
+
+def passing_bytes(kept: Format) -> int:
+    """The most that a job takes on the device. Rounding has four float32 forms of its slice."""
+    return _SLICE_WEIGHTS * (4 if kept.codes == "float" else 20)
 
 
 def as_tensor(values: NDArray[Any]) -> torch.Tensor:

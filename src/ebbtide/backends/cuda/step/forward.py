@@ -6,13 +6,14 @@ No executor reads a value on the host or depends on one, and each launch follows
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from ebbtide.backends.cuda.kernels.paging import LayerCache
 from ebbtide.backends.cuda.step.inputs import ExtraInput, Inputs, Layout
+from ebbtide.backends.cuda.step.passes import SharedByLayers
 from ebbtide.backends.cuda.step.spans import SpanRecorder
 from ebbtide.backends.cuda.step.states import States
 from ebbtide.backends.cuda.step.tiles import Tiling
@@ -20,8 +21,6 @@ from ebbtide.backends.cuda.weights import Weights
 from ebbtide.backends.interface import TpGroup
 from ebbtide.ops.trace import MatMul, Op
 from ebbtide.types.step import ImageRows
-
-Shared = TypeVar("Shared")
 
 
 class Executor(NamedTuple):
@@ -39,11 +38,11 @@ class Executor(NamedTuple):
 class Launch(NamedTuple):
     op: Op
     executor: Executor
-    frees: Sequence[Op]  # the inputs that no later op reads
+    frees: Sequence[Op]  # the results that no later op reads
 
 
 @dataclass
-class Forward:
+class Forward(SharedByLayers):
     weights: Weights
     caches: Sequence[Sequence[LayerCache]]  # by group and layer
     tiling: Tiling
@@ -53,7 +52,6 @@ class Forward:
     tp_group: TpGroup | None = None
     states: States | None = None
     images: Sequence[ImageRows] = ()  # none in a graph
-    _shared: dict[object, object] = field(default_factory=dict)
 
     def run(self, launches: Sequence[Launch], recorder: SpanRecorder | None) -> torch.Tensor:
         """Returns the last op's result."""
@@ -66,12 +64,6 @@ class Forward:
                 is_gated = isinstance(op, MatMul) and op.weight.gated
                 recorder.mark("gated linear" if is_gated else op.name)
         return results[launches[-1].op]
-
-    def once(self, key: object, make: Callable[[], Shared]) -> Shared:
-        """For what several layers use, such as RoPE's angles. It lasts as long as the pass."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return cast(Shared, self._shared[key])
 
     def output_rows(self, x: torch.Tensor) -> torch.Tensor:
         """Of a tensor with all the step's rows, those whose logits are needed."""

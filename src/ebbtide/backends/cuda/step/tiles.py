@@ -9,12 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ebbtide.backends.cuda.kernels.attention import (
-    MAX_PIECES,
-    MIN_LINES,
-    PIECE_FIELDS,
-    long_tile_lines,
-)
+from ebbtide.backends.cuda.kernels.attention import MAX_PIECES, PIECE_FIELDS, long_tile_lines
+from ebbtide.backends.cuda.kernels.common import LEAST_DOT_SIZE
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import KvSpec
 from ebbtide.types.ranges import spread
@@ -62,7 +58,7 @@ class Tiling:
     def __init__(self, num_heads: int, specs: Sequence[KvSpec]) -> None:
         """`num_heads` is the most query heads of a layer."""
         groups = {spec: max(num_heads // spec.num_kv_heads, 1) for spec in specs}
-        short_rows = min(MIN_LINES // group for group in groups.values())
+        short_rows = min(LEAST_DOT_SIZE // group for group in groups.values())
         long_rows = max(long_tile_lines(spec.head_size) // group for spec, group in groups.items())
         pieces = _PROGRAMS // max(spec.num_kv_heads for spec in specs)
         reach = max(min(spec.sliding_window or _NO_WINDOW, _NO_WINDOW) for spec in specs)

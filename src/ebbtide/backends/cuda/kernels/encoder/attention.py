@@ -1,26 +1,29 @@
 """Attention within each sequence, straight from the product that made Q, K and V."""
 
-import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ebbtide.backends.cuda.kernels.common import ceil_div, dot, power_of_two, tanh
+from ebbtide.backends.cuda.kernels.common import (
+    LOG2_E,
+    NO_SCORE,
+    ceil_div,
+    dot,
+    dot_size,
+    power_of_two,
+    tanh,
+)
 from ebbtide.backends.cuda.kernels.paging import RopeAngles
 from ebbtide.ops.encoder import EncoderAttention
 
-MAX_HEAD_SIZE = 512
 # A tile is three int32: its sequence's first row, that one's length, and its own first position.
 TILE_FIELDS = 3
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_NO_SCORE = tl.constexpr(-1e30)  # minus infinity would make NaN of a row that has seen nothing
 _ANY_DISTANCE = 1 << 30
 _TILE_ELEMENTS = 2048
-_LEAST_DOT_SIZE = 16
 _KEYS_WITH_BIAS = 32  # each score then has an address too, in registers
 
 
@@ -142,7 +145,7 @@ def attend_within(
         NUM_HEADS=op.num_heads,
         NUM_KV_HEADS=op.num_kv_heads,
         HEAD_SIZE=op.head_size,
-        ELEMENTS=max(power_of_two(op.head_size), _LEAST_DOT_SIZE),
+        ELEMENTS=dot_size(op.head_size),
         QUERIES=tile.queries,
         KEYS=tile.keys if bias is None else min(tile.keys, _KEYS_WITH_BIAS),
         num_warps=tile.num_warps,
@@ -185,7 +188,7 @@ def _attend_within(
     # Every query of the tile sees the keys between these two.
     seen_from = first_query + QUERIES - 1 - behind
     seen_until = tl.minimum(first_query + 1 + ahead, length)
-    best = tl.full([QUERIES], _NO_SCORE, tl.float32)  # scores are logarithms to base 2
+    best = tl.full([QUERIES], NO_SCORE, tl.float32)  # scores are logarithms to base 2
     total = tl.full([QUERIES], 0.0, tl.float32)
     mixed = tl.full([QUERIES, ELEMENTS], 0.0, tl.float32)
     for first in range(start, stop, KEYS):
@@ -201,7 +204,7 @@ def _attend_within(
         if bias is not None:
             held = tl.minimum(tl.maximum(position[None, :] - own, -BIAS_REACH), BIAS_REACH)
             scores += tl.load(bias + head * (2 * BIAS_REACH + 1) + BIAS_REACH + held)
-        scores *= _LOG2_E
+        scores *= LOG2_E
         if (seen_from > first) | (seen_until < first + KEYS):
             distance = position[None, :] - own
             is_seen = (distance >= -behind) & (distance <= ahead) & (position < stop)[None, :]

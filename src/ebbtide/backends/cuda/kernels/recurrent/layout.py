@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ebbtide.backends.cuda.kernels.common import power_of_two
+from ebbtide.backends.cuda.kernels.common import dot_size
 from ebbtide.ops.recurrent import GatedDeltaNet, Mamba2, Recurrent
 from ebbtide.types.sizes import round_up
 
@@ -27,7 +27,6 @@ STOP_FIELDS = 2
 _CHUNK_FIELDS = tl.constexpr(CHUNK_FIELDS)
 _STOP_FIELDS = tl.constexpr(STOP_FIELDS)
 _LINE_FLOATS = 16
-_LEAST_DOT_SIZE = 16
 
 
 class Chunks(NamedTuple):
@@ -96,7 +95,7 @@ class Sizes(NamedTuple):
             num_heads=shape.num_heads,
             heads_per_key=shape.num_heads // max(shape.num_key_heads, 1),
             key_size=shape.key_size,
-            key_tile=max(power_of_two(shape.key_size), _LEAST_DOT_SIZE),
+            key_tile=dot_size(shape.key_size),
             key_width=keys,
             value_size=shape.value_size,
             width=values,
@@ -121,9 +120,7 @@ class Sizes(NamedTuple):
 
     def value_tile(self, most_elements: int) -> int:
         """The rows of a head's matrix that one program holds."""
-        return max(
-            min(power_of_two(self.value_size), most_elements // self.key_tile), _LEAST_DOT_SIZE
-        )
+        return dot_size(min(self.value_size, most_elements // self.key_tile))
 
 
 class Layer(NamedTuple):
