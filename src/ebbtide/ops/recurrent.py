@@ -15,9 +15,8 @@ from typing import Self
 from ebbtide.ops.trace import Op
 from ebbtide.ops.weights import Parameter
 from ebbtide.types.cache import RecurrentStateSpec
-from ebbtide.types.sizes import round_up
+from ebbtide.types.sizes import FLOAT_BYTES, round_up
 
-_FLOAT_BYTES = 4
 _LINE_FLOATS = 16  # each part of a state is padded to whole cache lines
 
 
@@ -59,7 +58,7 @@ class StateShape:
         draft_row = channels
         if keys:
             draft_row += self.num_key_heads * keys + self.num_heads * values + decays
-        return RecurrentStateSpec(1, _FLOAT_BYTES * state, _FLOAT_BYTES * draft_row)
+        return RecurrentStateSpec(1, FLOAT_BYTES * state, FLOAT_BYTES * draft_row)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -24,7 +24,7 @@ from ebbtide.tokenizer.sentencepiece import read_sentencepiece
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError, SettingsError
 from ebbtide.weights import layout
-from ebbtide.weights.json_files import is_whole_number, read_json_object
+from ebbtide.weights.json_files import is_whole_number, read_json_object, read_optional_object
 from ebbtide.weights.sentence_modules import transformer_config
 from ebbtide.weights.stored import StoredFile
 
@@ -44,12 +44,12 @@ class TokenizerFiles:
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
-    config = _read_optional(folder / "tokenizer_config.json")
+    config = read_optional_object(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # the older layout
-        config |= _read_optional(folder / "special_tokens_map.json")
+        config |= read_optional_object(folder / "special_tokens_map.json")
     has_backend = (folder / layout.TOKENIZER).exists()
     try:
-        name = class_name(config, _read_optional(folder / layout.CONFIG))
+        name = class_name(config, read_optional_object(folder / layout.CONFIG))
         if has_backend:
             backend = _read_backend(folder / layout.TOKENIZER)
         else:
@@ -97,10 +97,6 @@ def _read_text(path: Path, max_bytes: int) -> str:
         return read_user_text(path, max_bytes, "tokenizer file")
     except SettingsError as error:
         raise ModelLoadError(str(error)) from None
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.exists() else {}
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
@@ -174,7 +170,7 @@ def _read_added_tokens(folder: Path, config: Mapping[str, Any]) -> dict[int, dic
     special = [_added_token(one, True).content for one in _extra_tokens(config)]
     return {
         token_id: {"content": text, "special": text in special, "normalized": text not in special}
-        for text, token_id in _read_optional(folder / "added_tokens.json").items()
+        for text, token_id in read_optional_object(folder / "added_tokens.json").items()
     }
 
 
@@ -236,7 +232,7 @@ def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
         return {name: _read_text(path, MAX_TEMPLATE_BYTES) for name, path in paths.items()}
 
     entry = config.get("chat_template")
-    entry = entry or _read_optional(folder / "chat_template.json").get("chat_template") or {}
+    entry = entry or read_optional_object(folder / "chat_template.json").get("chat_template") or {}
     if isinstance(entry, str):
         return {"default": entry}
     if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):

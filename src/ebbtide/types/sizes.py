@@ -3,6 +3,7 @@
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+FLOAT_BYTES = 4  # of a float32
 
 
 def round_up(number: int, step: int) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,15 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value := read_json(path), dict):
         raise ModelLoadError(f"{path} must hold a JSON object, not {shown(value)}.")
     return value
+
+
+def read_optional_object(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    return read_json_object(path) if os.path.exists(path) else {}
+
+
+def read_optional_fields(path: Path) -> "Fields":
+    return Fields(read_optional_object(path), str(path))
 
 
 def read_json(path: Path) -> object:

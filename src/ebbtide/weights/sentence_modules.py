@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
-from ebbtide.weights.json_files import Fields, read_json, read_json_object
+from ebbtide.weights.json_files import Fields, read_json, read_json_object, read_optional_fields
 
 MODULES = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
@@ -27,7 +27,9 @@ class Module(NamedTuple):
     def config(self) -> Fields:
         path = self.folder / layout.CONFIG
         is_optional = self.kind in ("Normalize", "Dropout")
-        return read_optional(path) if is_optional else Fields(read_json_object(path), str(path))
+        if is_optional:
+            return read_optional_fields(path)
+        return Fields(read_json_object(path), str(path))
 
 
 class SentenceFiles(NamedTuple):
@@ -50,7 +52,7 @@ class SentenceFiles(NamedTuple):
 
     @property
     def model_config(self) -> Fields:
-        return read_optional(self.root / MODEL_CONFIG)
+        return read_optional_fields(self.root / MODEL_CONFIG)
 
     @property
     def config_paths(self) -> list[Path]:
@@ -71,11 +73,7 @@ class SentenceFiles(NamedTuple):
 def transformer_config(folder: Path) -> Fields:
     """Of the transformer in this folder. It is empty for any other checkpoint."""
     paths = [folder / name for name in layout.SENTENCE_CONFIGS]
-    return read_optional(next(filter(os.path.exists, paths), paths[0]))
-
-
-def read_optional(path: Path) -> Fields:
-    return Fields(read_json_object(path) if os.path.exists(path) else {}, str(path))
+    return read_optional_fields(next(filter(os.path.exists, paths), paths[0]))
 
 
 def _read_module(entry: object, origin: Path) -> Module:

@@ -12,7 +12,7 @@ from ebbtide.weights.gguf.model import GgufModel, open_gguf
 from ebbtide.weights.gguf.naming import choose_mmproj
 from ebbtide.weights.gguf.projector import may_have_projector
 from ebbtide.weights.hub.cache import Need
-from ebbtide.weights.json_files import Fields, read_json_object
+from ebbtide.weights.json_files import Fields, read_optional_object
 from ebbtide.weights.locate import locate
 
 _OF_OTHER_INPUTS = ("video_processor", "feature_extractor", "audio_processor")
@@ -21,7 +21,7 @@ _OF_OTHER_INPUTS = ("video_processor", "feature_extractor", "audio_processor")
 def read_image_processor(folder: Path) -> dict[str, Any]:
     """Empty if the checkpoint has no settings for one. Newer ones nest them in the processor's."""
     whole, alone = (
-        read_json_object(folder / name) if os.path.exists(folder / name) else {}
+        read_optional_object(folder / name)
         for name in (layout.PROCESSOR_CONFIG, layout.PREPROCESSOR_CONFIG)
     )
     nested = Fields(whole, str(folder / layout.PROCESSOR_CONFIG)).part("image_processor").values

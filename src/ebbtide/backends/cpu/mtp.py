@@ -12,9 +12,8 @@ from ebbtide.backends.interface import StepShape
 from ebbtide.types.arrays import Float32Array, Int32Array
 from ebbtide.types.cache import BlockRegion, RecurrentStateSpec
 from ebbtide.types.ranges import spread
+from ebbtide.types.sizes import FLOAT_BYTES
 from ebbtide.types.step import NO_STATE, StateRows, StepBatch
-
-_FLOAT_BYTES = 4
 
 
 class HiddenRows:
@@ -22,8 +21,8 @@ class HiddenRows:
         self._width = width
         self._scratch = scratch
         self._max_tokens, self._max_slots = shape.max_tokens, shape.max_slots
-        self._step_offset = scratch.reserve((1 + shape.max_tokens) * width * _FLOAT_BYTES)
-        self._slots_offset = scratch.reserve(shape.max_slots * width * _FLOAT_BYTES)
+        self._step_offset = scratch.reserve((1 + shape.max_tokens) * width * FLOAT_BYTES)
+        self._slots_offset = scratch.reserve(shape.max_slots * width * FLOAT_BYTES)
         # [pages, blocks in a page, 1 + max_drafts, width]: the row at the state, then the drafts'.
         self._kept: Float32Array
 
@@ -34,7 +33,7 @@ class HiddenRows:
             np.float32,
             buffer=region.memory.data,
             offset=spec.num_layers * spec.layer_bytes,
-            strides=(region.page_bytes, spec.block_bytes, spec.hidden_row_bytes, _FLOAT_BYTES),
+            strides=(region.page_bytes, spec.block_bytes, spec.hidden_row_bytes, FLOAT_BYTES),
         )
 
     @property

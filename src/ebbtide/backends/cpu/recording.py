@@ -46,8 +46,8 @@ from ebbtide.ops.vision import ImageInput
 from ebbtide.ops.weights import Rope
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.errors import ModelLoadError
+from ebbtide.types.sizes import FLOAT_BYTES
 
-_FLOAT_BYTES = 4
 # Rows of logits made at a time. Here the head's weights are already read far faster than they are
 # used, and the logits of a 128k vocabulary take 47 MiB.
 _HEAD_SLICE_ROWS = 96
@@ -71,7 +71,7 @@ class Recording:
         self._rounded: dict[Op, Buffer] = {}  # a product's input, where that comes as floats
         self._scratch: dict[Op, list[Buffer]] = {}
         self._angles: dict[tuple[Rope, bool], Buffer] = {}  # see `_angles_key`
-        self._logits = Buffer(model.vocab_size, False, _FLOAT_BYTES, 0, 0)
+        self._logits = Buffer(model.vocab_size, False, FLOAT_BYTES, 0, 0)
         self._slice_rows = _HEAD_SLICE_ROWS
         self._max_rows = 0
         self._scratch_address = 0
@@ -127,7 +127,7 @@ class Recording:
         """Gives the op its weights and buffers. Only one that needs scratch has a case here."""
 
         def new_buffer(width: int, holds_activations: bool = False) -> Buffer:
-            element_bytes = self._kernels.activation_bytes if holds_activations else _FLOAT_BYTES
+            element_bytes = self._kernels.activation_bytes if holds_activations else FLOAT_BYTES
             buffer = Buffer(width, holds_activations, element_bytes, index, index)
             if width:
                 self._buffers.append(buffer)

@@ -12,11 +12,9 @@ from ebbtide.ops.weights import Norm, Parameter
 from ebbtide.types.arrays import Float32Array
 from ebbtide.types.dtype import Dtype
 from ebbtide.types.quantized import TensorSource
-from ebbtide.types.sizes import round_up
+from ebbtide.types.sizes import FLOAT_BYTES, round_up
 from ebbtide.weights.stored import as_floats
 from ebbtide.weights.views import read_bf16, read_exact, read_floats
-
-_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Vectors:
     def add_parameter(self, parameter: Parameter) -> None:
         if parameter not in self._parameter_offsets:
             size = round_up(math.prod(parameter.shape), PANEL_WIDTH)
-            self._parameter_offsets[parameter] = self._arena.reserve(_FLOAT_BYTES * size)
+            self._parameter_offsets[parameter] = self._arena.reserve(FLOAT_BYTES * size)
 
     def add_biases(
         self, biases: Sequence[TensorSource], placements: Sequence[Placement], num_outputs: int
@@ -55,7 +53,7 @@ class Vectors:
         """Makes one vector of a matrix's biases. Returns its offset, or None if there are none."""
         if not biases:
             return None
-        offset = self._arena.reserve(_FLOAT_BYTES * num_outputs)
+        offset = self._arena.reserve(FLOAT_BYTES * num_outputs)
         for bias, placement in zip(biases, placements, strict=True):
             self._vectors.append(_Vector(offset, bias, placement=placement))
         return offset
@@ -86,7 +84,7 @@ class Vectors:
                 floats[list(map(vector.placement.output_of, range(size)))] = values
 
     def _add(self, source: TensorSource, addend: float = 0.0) -> int:
-        offset = self._arena.reserve(_FLOAT_BYTES * round_up(source.shape[0], PANEL_WIDTH))
+        offset = self._arena.reserve(FLOAT_BYTES * round_up(source.shape[0], PANEL_WIDTH))
         self._vectors.append(_Vector(offset, source, addend))
         return offset
 

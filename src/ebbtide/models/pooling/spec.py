@@ -26,8 +26,8 @@ from ebbtide.types.errors import SettingsError
 from ebbtide.types.pooling import PoolingInfo, PoolingTask
 from ebbtide.weights.checkpoint import Checkpoint
 from ebbtide.weights.files import ModelFiles
-from ebbtide.weights.json_files import Fields, is_whole_number
-from ebbtide.weights.sentence_modules import Module, read_optional, transformer_config
+from ebbtide.weights.json_files import Fields, is_whole_number, read_optional_fields
+from ebbtide.weights.sentence_modules import Module, transformer_config
 
 _POOLING_TYPES: dict[str | None, PoolKind] = {"CLS": "cls", "LAST": "last", "MEAN": "mean"}
 # Keys of config.json that one kind of head reads, and that mean nothing to another.
@@ -241,7 +241,7 @@ class SpecReader:
             return min(transformer.integer("max_seq_length", 1, MAX_CONTEXT), context)
         if self._files.sentence is None:
             return context
-        tokenizer = read_optional(self._files.folder / "tokenizer_config.json")
+        tokenizer = read_optional_fields(self._files.folder / "tokenizer_config.json")
         stated = tokenizer.get("model_max_length")
         return int(stated) if is_whole_number(stated) and 0 < stated < context else context
 

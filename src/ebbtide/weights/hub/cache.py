@@ -11,7 +11,8 @@ from pathlib import Path
 from ebbtide.types.errors import ModelLoadError
 from ebbtide.weights import layout
 from ebbtide.weights.gguf.naming import all_parts, matching_models
-from ebbtide.weights.sentence_modules import MODULES, SentenceFiles, read_optional
+from ebbtide.weights.json_files import read_optional_fields
+from ebbtide.weights.sentence_modules import MODULES, SentenceFiles
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -84,7 +85,7 @@ class CachedRepository:
 
     def _may_be_an_embedder(self, folder: Path) -> bool:
         """It only decides whether the hub is asked, which a cached chat model is spared."""
-        architectures = str(read_optional(folder / layout.CONFIG).get("architectures"))
+        architectures = str(read_optional_fields(folder / layout.CONFIG).get("architectures"))
         return bool(_POOLING_NAME.search(self.hub_id) or _POOLING_CLASS.search(architectures))
 
     def usable_snapshot(self, need: Need) -> Path | None:

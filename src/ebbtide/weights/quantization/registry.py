@@ -1,7 +1,6 @@
 """Finds a checkpoint's quantization config, and the reader of its method."""
 
 import importlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ebbtide.config.model import ModelSettings
 from ebbtide.types.checks import shown
 from ebbtide.types.errors import SettingsError
-from ebbtide.weights.json_files import Fields, read_json_object
+from ebbtide.weights.json_files import Fields, read_optional_object
 
 if TYPE_CHECKING:
     from ebbtide.weights.quantization.scheme import QuantizationConfig
@@ -36,7 +35,7 @@ def with_side_file(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any]
     """config.json, with a quantization_config if it has none and a file beside it does."""
     if not any(map(config.get, KEYS)):
         for name, (method, keys) in SIDE_FILES.items():
-            stated = read_json_object(folder / name) if os.path.exists(folder / name) else {}
+            stated = read_optional_object(folder / name)
             if not keys.isdisjoint(stated):
                 return {**config, KEYS[0]: {"quant_method": method, **stated, _ORIGIN: name}}
     return config

@@ -13,8 +13,8 @@ from ebbtide.backends.cpu.buffers import Buffer, share_rooms
 from ebbtide.backends.cpu.packing import PackedWeights
 from ebbtide.ops.encoder import PER_SEQUENCE, Encoder
 from ebbtide.ops.trace import Op
+from ebbtide.types.sizes import FLOAT_BYTES
 
-_FLOAT_BYTES = 4
 _Shared = TypeVar("_Shared")
 
 
@@ -76,7 +76,7 @@ class Plan:
 
     def new_buffer(self, op: Op, width: int, holds_activations: bool = False) -> EncoderBuffer:
         """With the rows of `op`, for the next step."""
-        element_bytes = self.kernels.activation_bytes if holds_activations else _FLOAT_BYTES
+        element_bytes = self.kernels.activation_bytes if holds_activations else FLOAT_BYTES
         step = self._num_steps
         buffer = EncoderBuffer(width, holds_activations, element_bytes, step, step)
         buffer.rows_per_result = self.encoder.rows_per_result[op]
