@@ -41,7 +41,7 @@ class ImageTokens(NamedTuple):
     tile_id: int
 
 
-class Span(NamedTuple):
+class PlaceholderSpan(NamedTuple):
     """The characters of a prompt that stand for an image."""
 
     start: int
@@ -66,7 +66,7 @@ class Expanded(NamedTuple):
 class OutlineText:
     """The text of an `Outline`."""
 
-    def __init__(self, text: str, spans: Sequence[Span], tokens: ImageTokens) -> None:
+    def __init__(self, text: str, spans: Sequence[PlaceholderSpan], tokens: ImageTokens) -> None:
         self._spans, self._tokens = spans, tokens
         self._is_tile: list[bool] = []  # for each time that the text has the tiles' token
         self._growths: list[int] = []  # characters, for each span
@@ -106,14 +106,16 @@ class OutlineText:
         return Outline(token_ids, tiles, [span.image for span in self._spans])
 
 
-def spans_of_placeholders(text: str, images: Sequence[ReadImage], placeholder: str) -> list[Span]:
+def spans_of_placeholders(
+    text: str, images: Sequence[ReadImage], placeholder: str
+) -> list[PlaceholderSpan]:
     """For a prompt that its caller wrote out."""
     _check_count(text.count(placeholder), images, placeholder)
     spans, position = [], 0
     for image in images:
         start = text.index(placeholder, position)
         position = start + len(placeholder)
-        spans.append(Span(start, position, image))
+        spans.append(PlaceholderSpan(start, position, image))
     return spans
 
 
@@ -132,7 +134,7 @@ def outline_of_ids(
     tiles = []
     length = position = 0
     for place, image in zip(found.tolist(), images, strict=True):
-        own = OutlineText("", [Span(0, 0, image)], tokens)
+        own = OutlineText("", [PlaceholderSpan(0, 0, image)], tokens)
         outline = own.outline(encode(own.text), is_whole=True)
         length += place - position
         pieces += (token_ids[position:place], outline.token_ids)

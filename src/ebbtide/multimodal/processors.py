@@ -25,7 +25,7 @@ _WITHOUT_EFFECT = frozenset(
 )
 
 
-class Layout(NamedTuple):
+class Tiling(NamedTuple):
     resizes: tuple[Resize, ...]
     texts: tuple[str, ...]  # before each tile's tokens, and after the last one's
 
@@ -70,7 +70,7 @@ class ImageProcessor(ABC):
         return self.config.tile_size
 
     @abstractmethod
-    def layout(self, width: int, height: int) -> Layout: ...
+    def layout(self, width: int, height: int) -> Tiling: ...
 
     @abstractmethod
     def _read(self, fields: Fields) -> None: ...
@@ -94,7 +94,7 @@ class _Idefics3(ImageProcessor):
         if fields.boolean("do_resize", True):
             self._longest = fields.part("size").integer("longest_edge", 1, 2**16, 4 * 364)
 
-    def layout(self, width: int, height: int) -> Layout:
+    def layout(self, width: int, height: int) -> Tiling:
         side, fake = self._tile_side, self._tokens["fake_image_token"]
         before_whole = fake + self._tokens["global_image_token"]
         box = (0, 0, width, height)
@@ -102,14 +102,14 @@ class _Idefics3(ImageProcessor):
         first, whole = Resize(width, height, box, (0, 0)), Resize(side, side)
         rows, columns = self._grid(width, height) if self._splits else (1, 1)
         if rows * columns == 1:
-            return Layout((first, whole), (before_whole, fake))
+            return Tiling((first, whole), (before_whole, fake))
         texts = [
             ("\n" if row and not column else "") + f"{fake}<row_{row + 1}_col_{column + 1}>"
             for row in range(rows)
             for column in range(columns)
         ]
         crops = Resize(columns * side, rows * side, grid=(rows, columns))
-        return Layout((first, crops, whole), (*texts, f"\n\n{before_whole}", fake))
+        return Tiling((first, crops, whole), (*texts, f"\n\n{before_whole}", fake))
 
     def _first_size(self, width: int, height: int) -> tuple[int, int]:
         if self._longest is None:
@@ -154,7 +154,7 @@ class _Qwen3Vl(ImageProcessor):
         self._least = fields.integer("min_pixels", 1, _MOST_PIXELS, least)
         self._most = fields.integer("max_pixels", 1, _MOST_PIXELS, most)
 
-    def layout(self, width: int, height: int) -> Layout:
+    def layout(self, width: int, height: int) -> Tiling:
         unit, area = self.config.pixels_per_token, height * width
         rows, columns = round(height / unit), round(width / unit)
         if rows * columns * unit**2 > self._most:
@@ -163,7 +163,7 @@ class _Qwen3Vl(ImageProcessor):
         elif rows * columns * unit**2 < self._least:
             growth = math.sqrt(self._least / area)
             rows, columns = (math.ceil(side * growth / unit) for side in (height, width))
-        return Layout((Resize(columns * unit, rows * unit, (0, 0, width, height)),), ("", ""))
+        return Tiling((Resize(columns * unit, rows * unit, (0, 0, width, height)),), ("", ""))
 
 
 class _Gemma3(ImageProcessor):
@@ -192,18 +192,18 @@ class _Gemma3(ImageProcessor):
         self._most_crops = fields.integer("pan_and_scan_max_num_crops", 1, 64, 4)
         self._least_ratio = fields.number("pan_and_scan_min_ratio_to_activate", 0, 2**16, 1.2)
 
-    def layout(self, width: int, height: int) -> Layout:
+    def layout(self, width: int, height: int) -> Tiling:
         side = self._tile_side
         before, after = f"\n\n{self._tokens['boi_token']}", f"{self._tokens['eoi_token']}\n\n"
         spans = self._crop_spans(max(width, height), min(width, height))
         crops = [(a, 0, b, height) if width >= height else (0, a, width, b) for a, b in spans]
         resizes = tuple(Resize(side, side, box) for box in ((0, 0, width, height), *crops))
         if not crops:
-            return Layout(resizes, (before, after))
+            return Tiling(resizes, (before, after))
         # These are the words that the model was trained with.
         first = f"Here is the original image {before}"
         second = f"{after} and here are some crops to help you see better {before}"
-        return Layout(resizes, (first, second, *[f"{after} {before}"] * (len(crops) - 1), after))
+        return Tiling(resizes, (first, second, *[f"{after} {before}"] * (len(crops) - 1), after))
 
     def _crop_spans(self, longer: int, shorter: int) -> list[tuple[int, int]]:
         if not self._pans or longer / shorter < self._least_ratio:
@@ -237,7 +237,7 @@ class _Gemma4(ImageProcessor):
             raise fields.wrong("max_soft_tokens", f"one of {', '.join(map(str, self._BUDGETS))}")
         self._budget = int(fields.get("max_soft_tokens", 280))
 
-    def layout(self, width: int, height: int) -> Layout:
+    def layout(self, width: int, height: int) -> Tiling:
         unit = self.config.pixels_per_token
         scale = math.sqrt(self._budget * unit**2 / (height * width))
         rows, columns = math.floor(scale * height / unit), math.floor(scale * width / unit)
@@ -246,7 +246,7 @@ class _Gemma4(ImageProcessor):
         elif not columns:
             rows, columns = min(height // width, self._budget), 1
         resize = Resize(columns * unit, rows * unit, (0, 0, width, height))
-        return Layout((resize,), (self._tokens["boi_token"], self._tokens["eoi_token"]))
+        return Tiling((resize,), (self._tokens["boi_token"], self._tokens["eoi_token"]))
 
 
 _PROCESSORS: dict[str, type[ImageProcessor]] = {

@@ -19,7 +19,7 @@ _FIRST, _SECOND = 2**32 - 1, 2**32 - 2  # stand for texts; no vocabulary has the
 EncodedText: TypeAlias = tuple[list[int], int]
 
 
-class Frame(NamedTuple):
+class TextFrame(NamedTuple):
     """The special tokens that go round one text."""
 
     before: list[int]
@@ -47,10 +47,10 @@ class BatchEncoder:
         self._backend = backend
 
     @cached_property
-    def frame(self) -> Frame:
+    def frame(self) -> TextFrame:
         token_ids: list[int] = self._backend.post_process(self._marker(_FIRST, 0)).ids
         place = token_ids.index(_FIRST)
-        return Frame(token_ids[:place], token_ids[place + 1 :])
+        return TextFrame(token_ids[:place], token_ids[place + 1 :])
 
     @cached_property
     def pair_frame(self) -> PairFrame:

@@ -43,7 +43,7 @@ _POOLED = "sentence_embedding"
 TensorsOf: TypeAlias = Callable[[Module | None], Tensors]
 
 
-class Step(NamedTuple):
+class HeadStep(NamedTuple):
     stage: Stage
     module: Module | None = None
 
@@ -52,7 +52,7 @@ class Step(NamedTuple):
 class Embedder:
     pooling: tuple[PoolKind, ...]
     hidden_size: int
-    steps: Sequence[Step] = ()
+    steps: Sequence[HeadStep] = ()
     dense_width: int | None = None  # of the last dense layer
     normalizes: bool = True  # at the end, which is not among the steps
     pools_prompt: bool = True
@@ -104,7 +104,7 @@ def read_gguf_modules(model: GgufModel, pooling_type: object, plain: Embedder) -
     for name in _GGUF_DENSE:
         if (tensor := model.tensors.get(f"{name}.weight")) is not None:
             dense = Dense(Name(name), tensor.shape[0], has_bias=f"{name}.bias" in model.tensors)
-            steps = [*embedder.steps, Step(dense)]
+            steps = [*embedder.steps, HeadStep(dense)]
             embedder = replace(embedder, steps=steps, dense_width=dense.width)
     return embedder
 
@@ -124,9 +124,9 @@ def _with_module(embedder: Embedder, module: Module) -> Embedder:
     if config.get("module_input_name", _POOLED) != _POOLED:
         raise config.wrong("module_input_name", _POOLED)
     if embedder.normalizes:  # and more follows, so it is a step like any other
-        steps.append(Step(lambda _, x: Normalize(x)))
+        steps.append(HeadStep(lambda _, x: Normalize(x)))
     if module.kind == "LayerNorm":
-        steps.append(Step(NormedEmbeddings(NormSpec(Name("norm"), 1e-5, "layer")), module))
+        steps.append(HeadStep(NormedEmbeddings(NormSpec(Name("norm"), 1e-5, "layer")), module))
     elif module.kind == "Dense":
         if config.integer("in_features", 1, MAX_WIDTH) != embedder.width:
             raise config.wrong("in_features", f"{embedder.width:,}, the width of what comes before")
@@ -135,7 +135,7 @@ def _with_module(embedder: Embedder, module: Module) -> Embedder:
         width = config.integer("out_features", 1, MAX_WIDTH)
         activation = _dense_activation(config)
         dense = Dense(Name("linear"), width, activation, config.boolean("bias", True))
-        steps.append(Step(dense, module))
+        steps.append(HeadStep(dense, module))
     normalizes = module.kind == "Normalize"
     return replace(embedder, steps=steps, dense_width=width, normalizes=normalizes)
 

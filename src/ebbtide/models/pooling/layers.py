@@ -44,7 +44,7 @@ class SelfAttention:
 
 
 @dataclass(frozen=True)
-class TableRows:
+class EmbeddingTable:
     """Adds a learned row for each token's position, or for its type."""
 
     name: Name
@@ -56,12 +56,16 @@ class TableRows:
         return AddTableRows(x, Linear((table,), role="positions"), self.ids)
 
 
-def positions(num_rows: int) -> TableRows:
-    return TableRows(Name("embeddings.position_embeddings", "position_embd"), num_rows, POSITIONS)
+def positions(num_rows: int) -> EmbeddingTable:
+    return EmbeddingTable(
+        Name("embeddings.position_embeddings", "position_embd"), num_rows, POSITIONS
+    )
 
 
-def token_types(num_rows: int) -> TableRows:
-    return TableRows(Name("embeddings.token_type_embeddings", "token_types"), num_rows, TOKEN_TYPES)
+def token_types(num_rows: int) -> EmbeddingTable:
+    return EmbeddingTable(
+        Name("embeddings.token_type_embeddings", "token_types"), num_rows, TOKEN_TYPES
+    )
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ebbtide.models.pooling.backbone import EncoderFamily
 
 
-class Entry(NamedTuple):
+class EncoderEntry(NamedTuple):
     module: str  # in `families/`
     model_type: str  # its architectures are named after it: BertModel, BertForMaskedLM, ...
     gguf_architecture: str = ""
@@ -32,14 +32,14 @@ class Entry(NamedTuple):
 
 
 ENCODERS = (
-    Entry("bert", "bert", "bert"),
-    Entry("distilbert", "distilbert"),
-    Entry("roberta", "roberta"),
-    Entry("roberta", "xlm-roberta"),
-    Entry("roberta", "camembert"),
-    Entry("mpnet", "mpnet"),
-    Entry("modernbert", "modernbert", "modern-bert"),
-    Entry("nomic_bert", "nomic_bert", "nomic-bert"),
+    EncoderEntry("bert", "bert", "bert"),
+    EncoderEntry("distilbert", "distilbert"),
+    EncoderEntry("roberta", "roberta"),
+    EncoderEntry("roberta", "xlm-roberta"),
+    EncoderEntry("roberta", "camembert"),
+    EncoderEntry("mpnet", "mpnet"),
+    EncoderEntry("modernbert", "modernbert", "modern-bert"),
+    EncoderEntry("nomic_bert", "nomic_bert", "nomic-bert"),
 )
 # Decoders that llama.cpp gives another name when they attend both ways.
 _GGUF_BIDIRECTIONAL = {"gemma-embedding": "gemma3_text"}
@@ -56,7 +56,7 @@ _HEADS: dict[str, SavedHead] = {
 
 class Architecture(NamedTuple):
     name: str
-    entry: Entry | decoders.Entry
+    entry: EncoderEntry | decoders.Entry
     head: SavedHead
 
     @property
@@ -68,7 +68,7 @@ def is_pooling(files: ModelFiles, settings: ModelSettings) -> bool:
     """False too for an architecture that is not known at all."""
     if files.gguf is None:
         found = architecture_in(files.config)
-        is_encoder = found is not None and isinstance(found.entry, Entry)
+        is_encoder = found is not None and isinstance(found.entry, EncoderEntry)
         is_usual = files.sentence is not None or (found is not None and found.head != "language")
     else:
         is_encoder = files.gguf.architecture() in _gguf_encoders()
@@ -83,12 +83,12 @@ def is_pooling(files: ModelFiles, settings: ModelSettings) -> bool:
 
 def architecture_in(config: Mapping[str, Any]) -> Architecture | None:
     names = config.get("architectures")
-    entries: list[Entry | decoders.Entry] = [*ENCODERS, *decoders.REGISTRY]
+    entries: list[EncoderEntry | decoders.Entry] = [*ENCODERS, *decoders.REGISTRY]
     if not names:
         entry = next(
             (each for each in entries if each.model_type == config.get("model_type")), None
         )
-        head: SavedHead = "none" if isinstance(entry, Entry) else "language"
+        head: SavedHead = "none" if isinstance(entry, EncoderEntry) else "language"
         return entry and Architecture(entry.model_type, entry, head)
     by_stem = {_plain(entry.model_type): entry for entry in entries}
     for name in map(str, names if isinstance(names, list | tuple) else ()):
@@ -99,13 +99,13 @@ def architecture_in(config: Mapping[str, Any]) -> Architecture | None:
     return None
 
 
-def any_entry_for_gguf(model: GgufModel) -> Entry | decoders.Entry:
+def any_entry_for_gguf(model: GgufModel) -> EncoderEntry | decoders.Entry:
     return _gguf_encoders().get(model.architecture()) or decoders.entry_for_gguf(model)
 
 
-def _gguf_encoders() -> dict[str, Entry | decoders.Entry]:
+def _gguf_encoders() -> dict[str, EncoderEntry | decoders.Entry]:
     by_type = {entry.model_type: entry for entry in decoders.REGISTRY}
-    entries: dict[str, Entry | decoders.Entry] = {
+    entries: dict[str, EncoderEntry | decoders.Entry] = {
         name: by_type[model_type] for name, model_type in _GGUF_BIDIRECTIONAL.items()
     }
     return entries | {each.gguf_architecture: each for each in ENCODERS if each.gguf_architecture}

@@ -15,7 +15,7 @@ from ebbtide.server.pooling import replies
 from ebbtide.server.pooling.encodings import BinaryFormat, base64_string
 from ebbtide.server.pooling.requests import EmbeddingRequest, PoolRequest
 from ebbtide.serving.pooling.calls import PoolingCall
-from ebbtide.serving.pooling.results import RowReader, scores_of
+from ebbtide.serving.pooling.results import ResultReader, scores_of
 
 _NUMBERS_PER_BATCH = 2048
 _SCORES_PER_BATCH = 256
@@ -71,7 +71,7 @@ class RowsWriter(PoolingWriter):
     def binary_parts(self) -> Iterator[bytes]:
         state = self._state
         num_rows = state.num_tokens if state.is_per_token else state.num_inputs
-        return map(self._binary.encode, RowReader(state).blocks(num_rows))
+        return map(self._binary.encode, ResultReader(state).blocks(num_rows))
 
     def binary_headers(self) -> dict[str, str]:
         """`metadata` says where each input's result lies in the body."""
@@ -89,7 +89,7 @@ class RowsWriter(PoolingWriter):
         return {"metadata": json.dumps(metadata, separators=(",", ":"))}  # escapes all but ASCII
 
     def _values(self) -> Iterator[Any]:
-        state, reader, encode = self._state, RowReader(self._state), self._binary.encode
+        state, reader, encode = self._state, ResultReader(self._state), self._binary.encode
         if state.is_per_token:
             for length in state.lengths.data:
                 if self._format == "float":
@@ -108,7 +108,7 @@ class ClassificationWriter(PoolingWriter):
         [state], labels = self.call.states, self.call.model.pooling.info.labels
 
         def classifications() -> Iterator[replies.Classification]:
-            for index, probs in enumerate(RowReader(state).rows(state.num_inputs)):
+            for index, probs in enumerate(ResultReader(state).rows(state.num_inputs)):
                 label = labels[probs.index(max(probs))] if labels else None
                 yield replies.Classification(index, label, probs, len(probs))
 

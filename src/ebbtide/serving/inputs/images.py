@@ -11,7 +11,7 @@ import msgspec
 from ebbtide.chat.images import IMAGE_MARK, GivenImage, Spelling
 from ebbtide.config.multimodal import MediaLimits, MultimodalSettings, background_in
 from ebbtide.multimodal import sources
-from ebbtide.multimodal.placeholders import ImageTokens, ReadImage, Span
+from ebbtide.multimodal.placeholders import ImageTokens, PlaceholderSpan, ReadImage
 from ebbtide.multimodal.processors import ImageProcessor, image_processor
 from ebbtide.request import ModelLimits
 from ebbtide.tokenizer.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class ImagePrompt(NamedTuple):
 
     shown: str  # with a placeholder for each
     text: str
-    spans: Sequence[Span]  # in `text`
+    spans: Sequence[PlaceholderSpan]  # in `text`
 
 
 class ImageReader:
@@ -81,7 +81,7 @@ class ImageReader:
                 images[number].place,
             )
         marks = zip(IMAGE_MARK.finditer(text), numbers, strict=True)
-        spans = [Span(*mark.span(), images[number]) for mark, number in marks]
+        spans = [PlaceholderSpan(*mark.span(), images[number]) for mark, number in marks]
         return ImagePrompt(self.spelling.placeholder.join(pieces[::2]), text, spans)
 
     def in_data(self, data: object, options: ImageOptions) -> list[ReadImage]:

@@ -10,13 +10,13 @@ from ebbtide.pooling_params import PoolingParams
 from ebbtide.request import ModelLimits, PoolingRequest
 from ebbtide.sampling_params import checked_truncation
 from ebbtide.serving.pooling.options import PoolingOptions
-from ebbtide.tokenizer.batches import COUNTED_TOKENS, EncodedText, Frame
+from ebbtide.tokenizer.batches import COUNTED_TOKENS, EncodedText, TextFrame
 from ebbtide.tokenizer.tokenizer import Tokenizer, required_tokenizer
 from ebbtide.types import allowance
 from ebbtide.types.checks import INT64_MAX, checked_integer, refusal
 from ebbtide.types.errors import InvalidRequestError, PromptTooLongError
 
-NO_FRAME = Frame([], [])
+NO_FRAME = TextFrame([], [])
 
 _BYTES_PER_VALUE = 9  # in a growing array, and in its copy
 
@@ -78,17 +78,17 @@ class Packer:
             )
         return text
 
-    def ends_of(self, write: Callable[[str], str]) -> Frame:
+    def ends_of(self, write: Callable[[str], str]) -> TextFrame:
         """The tokens that a template puts round any text. Only a cut needs them."""
         if not self.may_cut:
             return NO_FRAME
         one, other = (self.tokenizer.encode(self.counted(write(text)), False) for text in "a0")
-        return Frame(_common_start(one, other), _common_start(one[::-1], other[::-1])[::-1])
+        return TextFrame(_common_start(one, other), _common_start(one[::-1], other[::-1])[::-1])
 
     def cut(self, token_ids: list[int], count: int) -> list[int]:
         return token_ids[max(len(token_ids) - count, 0) :] if self.keeps_end else token_ids[:count]
 
-    def add(self, encoded: EncodedText, frame: Frame, ends: Frame = NO_FRAME) -> None:
+    def add(self, encoded: EncodedText, frame: TextFrame, ends: TextFrame = NO_FRAME) -> None:
         """`ends` are the tokens that the text itself begins and ends with, which a cut spares."""
         token_ids, length = encoded
         before, after = frame

@@ -18,7 +18,7 @@ from ebbtide.serving.pooling.options import PairOptions, PoolingOptions
 from ebbtide.serving.pooling.packing import NO_FRAME, Packer
 from ebbtide.serving.pooling.pairs import PairPacker
 from ebbtide.serving.pooling.results import PoolingState
-from ebbtide.tokenizer.batches import Frame
+from ebbtide.tokenizer.batches import TextFrame
 from ebbtide.tokenizer.tokenizer import Tokenizer
 from ebbtide.types.checks import (
     checked_flag,
@@ -153,7 +153,7 @@ class PoolingProcessor:
 
     def _text_form(
         self, packer: Packer, prompt: str, options: PoolingOptions
-    ) -> tuple[Callable[[str], str], Frame]:
+    ) -> tuple[Callable[[str], str], TextFrame]:
         """How a text is written with its prompt, and the tokens that then go round it."""
         is_message = self.info.texts_are_messages
         adds_special_tokens = _adds_special_tokens(options, not is_message)
@@ -171,7 +171,7 @@ class PoolingProcessor:
         if self.info.texts_are_messages:
             ends = packer.ends_of(write)
         elif prompt:
-            ends = Frame(packer.encode_one(prompt), [])
+            ends = TextFrame(packer.encode_one(prompt), [])
             if not self.info.pools_prompt:
                 packer.prompt_length = len(frame.before) + len(ends.before)
         for encoded in packer.encode(map(write, texts)):
@@ -192,7 +192,7 @@ class PoolingProcessor:
             ends = packer.ends_of(lambda text: render([*earlier, last | {"content": text}]))
         except InvalidRequestError as error:
             raise InvalidRequestError(f"At {packer.place}: {error}", error.param) from None
-        packer.add(encoded, frame, Frame([], ends.after))
+        packer.add(encoded, frame, TextFrame([], ends.after))
 
     def _add_token_ids(self, packer: Packer, given: object, options: PoolingOptions) -> None:
         before, after = frame = self._tokenizer.batches.frame if self._tokenizer else NO_FRAME

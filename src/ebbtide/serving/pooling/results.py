@@ -61,7 +61,7 @@ class PoolingState:
         return np.frombuffer(self.tape.tail, np.float32).reshape(-1, self.width)
 
 
-class RowReader:
+class ResultReader:
     """Reads a finished request's rows once, in order, and holds a few at a time."""
 
     def __init__(self, state: PoolingState) -> None:
@@ -88,10 +88,10 @@ class RowReader:
 def scores_of(states: Sequence[PoolingState]) -> Float32Array:
     """For what `process_pairs` made: a cross-encoder's one request, or an embedder's two."""
     documents = states[-1]
-    blocks = RowReader(documents).blocks(documents.num_inputs)
+    blocks = ResultReader(documents).blocks(documents.num_inputs)
     if len(states) == 1:
         return np.concatenate([block[:, 0] for block in blocks])
-    queries = RowReader(states[0])
+    queries = ResultReader(states[0])
     only_query = next(queries.blocks(1)) if states[0].num_inputs == 1 else None
     scores = []
     for block in blocks:
