@@ -165,7 +165,9 @@ def two_layers_of(name: str, sizes: Sizes) -> Model:
 
 def measure_kernels(name: str, sizes: Sizes, device_name: str) -> Iterator[tuple[str, object]]:
     """On the CPU they run in Triton's interpreter, which only tries this code."""
-    device, model, steps = torch.device(device_name), two_layers_of(name, sizes), steps_of(sizes)
+    device = torch.device(device_name)
+    model = two_layers_of(name, sizes)
+    steps = steps_of(sizes)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
     peaks, loaded = Peaks(device, sizes), LoadedModel(model, device, list(steps.values()))

@@ -62,7 +62,8 @@ def _from_array(given: Any) -> Image.Image:
             )
         if array.dtype != np.uint8:
             is_fraction = array.dtype.kind in "bf" and array.max() <= 1
-            white = 1 if is_fraction else 65535 if array.dtype == np.uint16 else 255
+            whole_white = 65535 if array.dtype == np.uint16 else 255
+            white = 1 if is_fraction else whole_white
             if not 0 <= array.min() <= array.max() <= white:
                 raise BadImageError(f"has values that are not from 0 to {white:,}")
             array = (array * np.float32(255 / white)).round().astype(np.uint8)

@@ -89,11 +89,10 @@ class _Packing:
             stop = min(max(fitting, first + 1), first + min(num_inputs, self.inputs_left))
             self.stops[state], self._task = stop, state.source.params.task
             taken = state.num_tokens(first, stop)
-            self.tokens_left, num_tokens = self.tokens_left - taken, num_tokens - taken
-            self.inputs_left, num_inputs = (
-                self.inputs_left - stop + first,
-                num_inputs - stop + first,
-            )
+            self.tokens_left -= taken
+            num_tokens -= taken
+            self.inputs_left -= stop - first
+            num_inputs -= stop - first
             if stop < total or num_tokens <= 0 or num_inputs <= 0:
                 return
 

@@ -208,10 +208,8 @@ class PoolingEngine:
         end = 0
         for part in current.parts:
             request = part.request
-            start, end = (
-                end,
-                end + len(part.token_ids if is_by_token(current.task) else part.lengths),
-            )
+            start = end
+            end += len(part.token_ids if is_by_token(current.task) else part.lengths)
             if not self._scheduler.is_open(request):
                 continue
             if np.isfinite(rows[start:end]).all():

@@ -120,7 +120,8 @@ def _pooling_modes(config: Fields) -> tuple[PoolKind, ...]:
 
 
 def _with_module(embedder: Embedder, module: Module) -> Embedder:
-    config, steps, width = module.config, list(embedder.steps), embedder.dense_width
+    config, width = module.config, embedder.dense_width
+    steps = list(embedder.steps)
     if config.get("module_input_name", _POOLED) != _POOLED:
         raise config.wrong("module_input_name", _POOLED)
     if embedder.normalizes:  # and more follows, so it is a step like any other

@@ -89,7 +89,8 @@ class RowsWriter(PoolingWriter):
         return {"metadata": json.dumps(metadata, separators=(",", ":"))}  # escapes all but ASCII
 
     def _values(self) -> Iterator[Any]:
-        state, reader, encode = self._state, ResultReader(self._state), self._binary.encode
+        state, encode = self._state, self._binary.encode
+        reader = ResultReader(state)
         if state.is_per_token:
             for length in state.lengths.data:
                 if self._format == "float":

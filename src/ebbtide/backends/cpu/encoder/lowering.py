@@ -168,9 +168,11 @@ def _attention(op: EncoderAttention, plan: Plan) -> None:
 
     def attend(*tensors: Tensor) -> EncoderStep:
         layer = _attention_layer(op, plan)
-        lookahead = 0 if op.causal else _ANY_DISTANCE if op.reach is None else op.reach
-        address, reach = plan.weights.vectors.address(bias), bias.shape[0] // 2 if bias else 0
-        return EncoderStep.attend(layer, is_bounded, lookahead, address, reach, *tensors)
+        reach = _ANY_DISTANCE if op.reach is None else op.reach
+        lookahead = 0 if op.causal else reach
+        bias_address = plan.weights.vectors.address(bias)
+        bias_reach = bias.shape[0] // 2 if bias else 0
+        return EncoderStep.attend(layer, is_bounded, lookahead, bias_address, bias_reach, *tensors)
 
     plan.add(op, split, _floats(op.qkv, plan), angles, queries, kv)
     plan.add(op, attend, queries, kv, plan.result_of(op), read_across=[kv])
