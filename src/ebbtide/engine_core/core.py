@@ -1,19 +1,17 @@
 """All the models of a process, under one memory budget and on one thread pool."""
 
 import gc
-import logging
 import struct
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
 
 from ebbtide.backends.device import Device
 from ebbtide.config.engine import EngineSettings
-from ebbtide.engine_core.base_loader import Loader
 from ebbtide.engine_core.device_choice import choose_device
 from ebbtide.engine_core.disk_cache.clearing import awaiting_deletion
 from ebbtide.engine_core.hosting import housekeeping
@@ -27,17 +25,11 @@ from ebbtide.engine_core.hosting.background import (
     run_now,
 )
 from ebbtide.engine_core.hosting.budget import Budget
-from ebbtide.engine_core.hosting.dispatch import Dispatcher
-from ebbtide.engine_core.hosting.hosted_model import (
-    FLUSH_SECONDS,
-    FLUSH_SECONDS_WHILE_SERVING,
-    HostedModel,
-)
-from ebbtide.engine_core.hosting.reloading import Reloader
-from ebbtide.engine_core.hosting.sleep import Sleep, check_sleep, parts_to_wake
-from ebbtide.engine_core.loader import check_split, loader_for, open_backend
+from ebbtide.engine_core.hosting.hosted_model import HostedModel
+from ebbtide.engine_core.hosting.sleep import check_sleep, parts_to_wake
+from ebbtide.engine_core.loader import check_split, open_backend
 from ebbtide.engine_core.messages import FileCheck, ResolvedModel
-from ebbtide.engine_core.resolution import Resolution, fit, is_crowded_out, resolve
+from ebbtide.engine_core.model_manager import ModelManager
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.metrics.core import CoreStats
 from ebbtide.metrics.gc_monitor import GCMonitor
@@ -50,14 +42,11 @@ from ebbtide.types.errors import (
     InvalidRequestError,
     ModelLoadError,
     OverloadedError,
-    SettingsError,
 )
 from ebbtide.types.sizes import MIB
 from ebbtide.types.step import StepInterrupted
 from ebbtide.weights import content
 from ebbtide.weights.files import ModelFiles, locate_model
-
-logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 0.01  # for work in the background, before commands are looked for again
 
@@ -83,11 +72,9 @@ class EngineCore:
         With `serving`, the limit also covers an HTTP process and the requests that it holds. An
         `interactive` engine, as a serving one is by default, lets no caller hold up another.
         """
-        self._interactive = serving if interactive is None else interactive
+        interactive = serving if interactive is None else interactive
         self._closed = False
         self._models: dict[str, HostedModel] = {}
-        self._loaders: dict[str, Loader] = {}  # by model
-        self._follows_files = True
         models = self._models.values()
         device = device or choose_device(settings, [settings])
         self._backend = backend = open_backend(settings, device, owns_process=serving)
@@ -100,18 +87,24 @@ class EngineCore:
             self._backend.close()
             raise
         # A trial run measures the whole device, so no step may run beside it.
-        self._background = Background(self._interactive and not backend.hardware.has_trial_run)
+        self._background = Background(interactive and not backend.hardware.has_trial_run)
         self._loads = Lane(self._background)  # and all else that changes the models or the plan
         self._adapter_checks = Lane(self._background)
         self._deletions = Lane(self._background)
-        sharing = self.budget.sharing
-        self._reloader = Reloader(self._rebuilding, self._loading_if_it_fits, sharing)
-        self._dispatcher = Dispatcher(sharing, models, self._reloader.loading, self._loads)
+        self._manager = ModelManager(
+            self._models,
+            backend,
+            self.budget,
+            self._background,
+            self._loads,
+            interactive=interactive,
+        )
+        self._dispatcher = self._manager.dispatcher
+        self._reloader = self._manager.reloader
+        self._sleep = self._manager.sleep
         self._housekeeper = housekeeping.Housekeeper(self.budget.ledger, models, self._loads)
         self._next_housekeeping = 0.0
-        self._sleep = Sleep(self._dispatcher, models, self._reloader.loading_if_it_fits)
         self._gc_monitor = GCMonitor(in_users_process=not serving)
-        self.profiler: Profiler | None = None
         self.only_waits = False  # the last step had nothing to do until background work ends
 
     @classmethod
@@ -134,6 +127,10 @@ class EngineCore:
     @property
     def plan(self) -> MemoryPlan:
         return self.budget.plan
+
+    @property
+    def profiler(self) -> Profiler | None:
+        return self._manager.profiler
 
     @property
     def progress(self) -> int:
@@ -162,7 +159,9 @@ class EngineCore:
             files = yield from aside(partial(fetch_model, settings.model))
             if removable is not None:
                 self.budget.adopt(replace(self.plan, may_raise_limit=False))
-            return (yield from self._adding({name: (settings, files)}, removable or ()))[name]
+            self._check_open()
+            added = yield from self._manager.adding({name: (settings, files)}, removable or ())
+            return added[name]
 
         return self._loads.start(adding())
 
@@ -174,7 +173,8 @@ class EngineCore:
         Raises SettingsError or ModelLoadError, and then none has been added.
         """
         self._loads.finish()
-        return run_now(self._adding(models))
+        self._check_open()
+        return run_now(self._manager.adding(models))
 
     def set_vocabulary(self, name: str, vocabulary: Vocabulary, text_version: int = 0) -> None:
         """Comes before the model's first request, unless it has no tokenizer.
@@ -202,11 +202,11 @@ class EngineCore:
 
     def check_adapter(self, name: str, ref: AdapterRef) -> Eventually[None]:
         """Comes before a LoRA adapter's first request. Raises ModelLoadError. It loads nothing."""
-        return self._adapter_checks.start(self._checking_adapter(self._model(name), ref))
+        return self._adapter_checks.start(self._manager.checking_adapter(self._model(name), ref))
 
     def pin_files(self) -> None:
         """From here on a model whose files have changed fails to load, and is not replaced."""
-        self._follows_files = False
+        self._manager.follows_files = False
 
     def load_model(self, name: str) -> Eventually[None]:
         """Ahead of its next request. Idle models make room for it, and busy ones do not."""
@@ -244,13 +244,7 @@ class EngineCore:
         """The next step reports its open requests as finished with "abort"."""
 
         def removing() -> Task[None]:
-            model = self._model(name)
-            self._abort_all(model)
-            model.forget_files()
-            yield from model.unloading()
-            self._discard(model, FLUSH_SECONDS_WHILE_SERVING)
-            self.budget.remove(name)
-            del self._loaders[name], model
+            yield from self._manager.removing(self._model(name))
             gc.unfreeze()  # or its cycles would stay for good
             gc.collect()
             gc.freeze()
@@ -366,9 +360,9 @@ class EngineCore:
     def start_profile(self, prefix: str | None = None) -> None:
         if self.profiler is not None:
             raise InvalidRequestError("a profile is being recorded already. Stop it first.")
-        self.profiler = Profiler(prefix)
+        self._manager.profiler = profiler = Profiler(prefix)
         for name, model in self._models.items():
-            model.engine.start_profile(self.profiler, name)
+            model.engine.start_profile(profiler, name)
 
     def stop_profile(self, directory: str, output_times: bytes = b"") -> tuple[str, str]:
         """Returns the trace's path, and the table of where the time went.
@@ -379,7 +373,7 @@ class EngineCore:
         if self.profiler is None:
             raise InvalidRequestError("no profile is being recorded. Start one first.")
         folder = trace_folder(directory)
-        profiler, self.profiler = self.profiler, None
+        profiler, self._manager.profiler = self.profiler, None
         profiler.close()  # or gathering the spans would count as pauses
         for start_ns, end_ns in struct.iter_unpack("qq", output_times):
             profiler.add("render and send", start_ns, end_ns)
@@ -394,9 +388,7 @@ class EngineCore:
             return
         self._background.finish()
         self._closed = True
-        for model in list(self._models.values()):
-            self._discard(model, FLUSH_SECONDS)
-        self._loaders.clear()
+        self._manager.close()
         if self.profiler is not None:
             self.profiler.close()
         self.budget.ledger.on_pressure = None
@@ -413,122 +405,3 @@ class EngineCore:
         if name not in self._models:
             raise InvalidRequestError(f"the model {name!r} is not served here.", "model")
         return self._models[name]
-
-    def _adding(
-        self, models: Mapping[str, tuple[EngineSettings, ModelFiles]], removable: Sequence[str] = ()
-    ) -> Task[dict[str, ResolvedModel]]:
-        self._check_open()
-        for name in models.keys() & self._models.keys():
-            raise SettingsError(f"a model named {name!r} is served already. Choose another name.")
-        loaders = yield from aside(
-            lambda: [loader_for(self._backend, name, *models[name]).sized() for name in models]
-        )
-        if removable and is_crowded_out(loaders, self.plan, removable, self.budget.host.memory()):
-            raise OverloadedError("other models hold the memory that it needs.")
-        with ExitStack() as undo:
-            undo.callback(self.budget.adopt, self.plan)
-            self._add(loaders)
-            added = [self._models[name] for name in models]
-            for model in added:
-                undo.callback(self._loaders.pop, model.name)
-                undo.callback(self._discard, model)
-            for model in added:
-                for ref in model.resolved.adapters:
-                    yield from self._checking_adapter(model, ref)
-                yield from self._loading_if_it_fits(model)
-            undo.pop_all()
-        gc.freeze()
-        return {model.name: model.resolved for model in added}
-
-    def _add(self, loaders: Sequence[Loader]) -> None:
-        host = self.budget.host.memory()
-        resolution = resolve(loaders, self.plan, host, interactive=self._interactive)
-        while not self._try_to_add(loaders, resolution):
-            logger.info("Planning again: the trial run took more memory than was estimated")
-            resolution = fit(loaders, self.plan, host, interactive=self._interactive)
-        self._loaders |= {loader.name: loader for loader in loaders}
-
-    def _rebuilding(self, old: HostedModel) -> Task[HostedModel]:
-        """Plans an unloaded model anew from its files. If this raises, it is still in its place."""
-        name, earlier = old.name, self._loaders[old.name]
-        if not (self._follows_files or (yield from aside(old.files.has_same_content))):
-            raise ModelLoadError("its files have changed, and all answers must be of one model.")
-        loader = yield from aside(lambda: earlier.renewed().sized())
-        same_text = yield from aside(partial(loader.reads_text_like, earlier))
-        plan = self.plan
-        logger.info("Reading %s anew from its files. Its cached prefixes are dropped.", name)
-        old.needs_rebuild = True
-        old.drop_kv()
-        del self._models[name]
-        self.budget.remove(name)
-        try:
-            self._add([loader])
-        except BaseException:
-            self._models[name] = old
-            self.budget.adopt(plan)
-            raise
-        new, dispatcher = self._models[name], self._dispatcher
-        self._sleep.release_all(old)
-        dispatcher.outputs += old.take_aborts()
-        requests = new.succeed(old, same_text)
-        dispatcher.fail_requests(old, f"the files of {name} have changed. Send the request again.")
-        old.close()
-        for request in requests:
-            dispatcher.add(new, request)
-        return new
-
-    def _try_to_add(self, loaders: Sequence[Loader], resolution: Resolution) -> bool:
-        """Returns False if they must be planned again, now that their sizes have been measured."""
-        with ExitStack() as undo:
-            undo.callback(self.budget.adopt, self.plan)
-            self.budget.adopt(resolution.plan)
-            added, planned = [], self.plan.models[len(self._models) :]
-            for loader, needs, settings in zip(loaders, planned, resolution.settings, strict=True):
-                if needs.static_blocks:
-                    self.budget.sharing.make_room(needs.least_kv_bytes)
-                model = loader.build(needs, settings, self.budget.ledger, self._background)
-                self._models[needs.name] = model
-                if model.images is not None:
-                    model.images.room = partial(self.budget.sure_room, needs.name)
-                    model.images.host_room = self.budget.host_room_for_images
-                undo.callback(self._discard, model)
-                added.append((model, loader.size))
-            if self._backend.hardware.has_trial_run and not self.budget.try_out(added):
-                return False
-            for line in self.plan.table() + self.plan.cache_sizes():
-                logger.info("%s", line)
-            for model, _ in added:
-                if "weights" in self._sleep.parts:
-                    model.unload()
-                if "kv_cache" in self._sleep.parts:
-                    model.drop_kv()
-                if self.profiler is not None:
-                    model.engine.start_profile(self.profiler, model.name)
-            undo.pop_all()
-            return True
-
-    def _checking_adapter(self, model: HostedModel, ref: AdapterRef) -> Task[None]:
-        assert model.adapters is not None
-        spare_bytes = self.plan.kv_bytes_alone(model.needs) - model.needs.least_kv_bytes
-        return aside(partial(model.adapters.check, ref, spare_bytes))
-
-    def _loading_if_it_fits(self, model: HostedModel) -> Task[None]:
-        """Otherwise it is loaded when a request asks for it."""
-        if model.loaded or "weights" in self._sleep.parts:
-            return
-        loaded = (each for each in self._models.values() if each.loaded)
-        needed = model.needs.loaded_bytes + model.needs.working_bytes
-        needed += sum(each.needs.working_bytes for each in loaded)
-        if needed <= self.budget.ledger.available:
-            yield from model.loading()
-
-    def _abort_all(self, model: HostedModel) -> None:
-        self._sleep.release_all(model)
-        model.engine.abort_all()
-        self._dispatcher.outputs += model.take_aborts()
-
-    def _discard(self, model: HostedModel, flush_seconds: float = 0.0) -> None:
-        self._abort_all(model)
-        self._dispatcher.forget(model)
-        model.close(flush_seconds)
-        del self._models[model.name]
