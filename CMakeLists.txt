@@ -43,3 +43,21 @@ if(TARGET nanobind-static)
   # Each of its files spends most of its time on the same headers.
   set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
+
+# The same holds for the native tests, which are built four times.
+if(EBBTIDE_NATIVE_TESTS)
+  target_precompile_headers(kernels_test PRIVATE csrc/tests/harness.h <numeric> <span>
+    <atomic> <mutex> <thread>)
+endif()
+# A plain build of the tests keeps the module's own objects, which a compiler's cache has.
+if(EBBTIDE_NATIVE_TESTS AND (is_sanitized OR CMAKE_CROSSCOMPILING))
+  set_target_properties(runtime ebbtide_blocks PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # Each has a private name that another file of its library has too.
+  set_source_files_properties(
+    csrc/cache/state_cache.cpp
+    csrc/memory/page_pool.cpp
+    csrc/runtime/latent_attention.cpp
+    csrc/runtime/linear.cpp
+    csrc/runtime/recurrent.cpp
+    PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
