@@ -39,7 +39,7 @@ class SandboxedServer(Server):
     def by_replica(self, name):
         """A metric's sum for each replica that answers, by rank."""
         totals = {}
-        for sample in self.samples():
+        for sample in self.samples(name):
             if sample.name == name:
                 rank = sample.labels["engine"]
                 totals[rank] = totals.get(rank, 0) + sample.value

@@ -154,15 +154,18 @@ class Server:
         body["messages"] = [{"role": "user", "content": content}]
         return self.post("/v1/chat/completions", body | fields)
 
-    def samples(self):
-        families = text_string_to_metric_families(self.get("/metrics").body.decode())
+    def samples(self, prefix=""):
+        """Those whose names begin so. Parsing all takes longer than most requests."""
+        lines = self.get("/metrics").body.decode().split("\n")
+        text = "\n".join(line for line in lines if line.startswith(prefix))
+        families = text_string_to_metric_families(text)
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
         found = [
             sample.value
-            for sample in self.samples()
+            for sample in self.samples(name)
             if sample.name == name and labels.items() <= sample.labels.items()
         ]
         assert found, f"there is no {name} with {labels}"
@@ -170,10 +173,10 @@ class Server:
 
     def wait_until_idle(self):
         """No request is open and no block is referenced."""
-        gauges = {"vllm:num_requests_running", "vllm:num_requests_waiting"}
-        gauges.add("vllm:kv_cache_usage_perc")
+        gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+        gauges += ("vllm:kv_cache_usage_perc",)
         wait_until(
-            lambda: not any(sample.value for sample in self.samples() if sample.name in gauges),
+            lambda: not any(each.value for each in self.samples(gauges) if each.name in gauges),
             "the server to be idle",
         )
 

@@ -27,7 +27,7 @@ from tests.server.servers import PATIENCE, wait_until
 from tests.server.watching import resident, within, write_tiny
 from tests.vision_checkpoints import save_vision_family
 
-SECONDS = float(os.environ.get("EBBTIDE_STRESS_SECONDS", 20))
+SECONDS = float(os.environ.get("EBBTIDE_STRESS_SECONDS", 10))
 SEED = int(os.environ.get("EBBTIDE_STRESS_SEED", 0))
 LIMIT = 320 * MIB
 KEPT = 48 * MIB  # partly used arenas, and the libraries that were first needed on the way

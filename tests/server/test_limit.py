@@ -250,9 +250,10 @@ def test_callers_that_fill_the_queue_with_choices_let_a_small_request_in(server,
     assert server.complete(max_tokens=4).status == 200
 
 
-def test_a_beam_search_that_outgrows_the_limit_is_ended_alone(server):
+def test_a_beam_search_that_outgrows_the_limit_is_ended_alone(server, long_llama):
     fields = {"use_beam_search": True, "n": 128, "logprobs": 20, "ignore_eos": True}
-    reply = server.complete(**fields, max_tokens=30_000)
+    with server.also_serving(long_llama, "few-words"):  # whose steps are quicker
+        reply = server.complete(model="few-words", **fields, max_tokens=30_000)
     assert (reply.status, "--memory-limit" in reply.error["message"]) == (400, True)
 
 

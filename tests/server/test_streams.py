@@ -20,7 +20,7 @@ GENERATED = "vllm:generation_tokens_total"
 
 def wait_for_open_requests(server, count):
     def num_open():
-        return sum(s.value for s in server.samples() if s.name.startswith("vllm:num_requests_"))
+        return sum(s.value for s in server.samples("vllm:num_requests_"))
 
     wait_until(lambda: num_open() == count, f"{count} open requests")
 
