@@ -33,12 +33,11 @@ def our_logprobs(folder, prompt, *, top, new_tokens, **settings):
 
 def errors(ours, theirs):
     """The mean error at each position."""
-    return np.array(
-        [
-            np.mean([abs(entry.logprob - row[token_id]) for token_id, entry in entries.items()])
-            for entries, row in zip(ours, theirs, strict=True)
-        ]
-    )
+    means = []
+    for entries, row in zip(ours, theirs, strict=True):
+        logprobs = np.array([entry.logprob for entry in entries.values()], row.dtype)
+        means.append(np.abs(logprobs - row[list(entries)]).mean())
+    return np.array(means)
 
 
 def run_in_chunks(folder, **settings):

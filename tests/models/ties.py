@@ -44,10 +44,10 @@ def our_ties(model, token_ids, errors_from):
         scores, slopes = _scores_for_the_choice(router, hidden, *arguments[1:])
         scores, experts = scores.sort(descending=True)
         last = top_k - 1
-        for position, margin in enumerate(scores[:, last] - scores[:, last + 1]):
-            pair = experts[position, last : last + 2]
-            if margin >= NEAR_TIE * slopes[position, pair].mean():
-                continue
+        margins, pairs = scores[:, last] - scores[:, last + 1], experts[:, last : last + 2]
+        is_tied = margins < NEAR_TIE * slopes.gather(1, pairs).mean(1)
+        for position in is_tied.nonzero().flatten().tolist():
+            margin, pair = margins[position], pairs[position]
             ties.add((position, index))
             if (position, index) in swapped:
                 taken, left = router.weight[pair] * slopes[position, pair, None]
@@ -58,14 +58,16 @@ def our_ties(model, token_ids, errors_from):
     hooks = [router.register_forward_pre_hook(swap_ties) for router in routers]
     try:
         best = their_logprobs(model, token_ids)
+        best_errors = errors_from(best) if routers else None
         tried = {(len(token_ids) - 1, index) for index in range(len(routers))}  # never scored
         while ties - tried:
             tie = min(ties - tried)
             tried.add(tie)
             swapped.add(tie)
             other = their_logprobs(model, token_ids)
-            if errors_from(other)[tie[0]] < errors_from(best)[tie[0]]:
-                best = other
+            other_errors = errors_from(other)
+            if other_errors[tie[0]] < best_errors[tie[0]]:
+                best, best_errors = other, other_errors
             else:
                 swapped.remove(tie)
         yield best
