@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.effort import examples
 from tests.scheduler import schedules
 from tests.scheduler.drafting import DraftingToy, any_drafting
 from tests.scheduler.toy import STATE, VOCAB_SIZE, Toy, solo
@@ -17,7 +18,7 @@ from tests.scheduler.toy import STATE, VOCAB_SIZE, Toy, solo
     ],
     ids=["attention", "recurrent"],
 )
-@settings(max_examples=150, suppress_health_check=list(HealthCheck))
+@settings(max_examples=examples(90), suppress_health_check=list(HealthCheck))
 @given(
     requests=schedules.requests(
         VOCAB_SIZE,

@@ -15,6 +15,7 @@ from ebbtide.scheduler.masks import ChoiceOutput, RequestMasks
 from ebbtide.structured.lark import to_lark
 from ebbtide.structured.matcher import allows
 from ebbtide.structured.schema.rewrite import JsonStyle
+from tests.effort import examples
 from tests.structured.test_schemas import accepted
 from tests.structured.walks import COMPILER, PIECES, RULES, Walker
 
@@ -39,7 +40,7 @@ def random_pattern(rng, depth=2):
 
 def test_look_around_and_anchors_mean_what_they_do_in_python():
     rng = random.Random(0)
-    for _ in range(150):
+    for _ in range(examples(75)):
         pattern = rng.choice(["", "^"]) + random_pattern(rng)
         schema = {"anyOf": [{"type": "string", "pattern": pattern}, {"type": "null"}]}
         assert accepted(schema, WORDS) == [w for w in WORDS if re.search(pattern, w)], pattern
