@@ -1,9 +1,11 @@
 """Fixtures and settings for the whole suite."""
 
+import gc
 import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -19,6 +21,9 @@ if not os.environ.get("EBBTIDE_TEST_GPU"):
 # The test processes fill the cores already, and torch's threads spin while they wait for one.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# With torch and transformers imported, a full collection takes a second.
+gc.set_threshold(10_000)
+
 # A shell's background job ignores Ctrl-C, and so would every program that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -31,6 +36,48 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("ebbtide")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """By file, but the files that take turns on the Ray cluster all go to one process."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):  # xdist has no public way to group files
+            return "ray" if nodeid.startswith("tests/cluster/") else super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
+
+@pytest.fixture(scope="session")
+def _collect_after_growth():
+    resident = 0
+
+    def collect():
+        nonlocal resident
+        if psutil.Process().memory_info().rss > resident + (512 << 20):
+            gc.collect()
+            resident = psutil.Process().memory_info().rss
+
+    return collect
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_large_garbage(_collect_after_growth):
+    """The collector counts objects, and a real model in a cycle is few of them."""
+    yield
+    _collect_after_growth()
+
+
+@pytest.fixture
+def frozen_heap():
+    """For a test in which full collections are many. They skip all that was there before it."""
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield
+    gc.unfreeze()
 
 
 def hub_folder(model: str) -> Path:

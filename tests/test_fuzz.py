@@ -8,6 +8,7 @@ from fuzz.target import TARGETS, open_target
 MUTATIONS = 40
 
 
+@pytest.mark.usefixtures("frozen_heap")
 @pytest.mark.parametrize("name", TARGETS)
 def test_seeds_are_accepted_and_their_mutations_crash_nothing(name, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

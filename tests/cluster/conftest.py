@@ -23,7 +23,7 @@ def _run_folder(tmp_path_factory):
     return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _shared_cluster(_run_folder):
     pointer = _run_folder / "ray-sandbox"
     with _locked(_run_folder / "ray-start.lock"):

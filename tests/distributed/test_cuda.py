@@ -41,7 +41,7 @@ def two_gpus(monkeypatch, request):
         pytest.skip("needs two GPUs")
 
 
-@pytest.mark.usefixtures("two_gpus")
+@pytest.mark.usefixtures("two_gpus", "frozen_heap")
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 def test_two_ranks_score_and_draw_as_transformers_does(tiny_llama, tmp_path):
     driver = Driver(tiny_llama, "", device="cuda", tensor_parallel_size=2, num_threads=None)

@@ -29,12 +29,17 @@ from tests.mtp_heads import save_with_head
 from tests.server.servers import wait_until
 from tests.weights.replacing import overwrite
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")  # removing a model collects
+
 PLAIN = {"speculative_config": "off", "max_model_len": 4096}
+# The usual KV for each token, in half the layers: the ranks' exchanges are most of a step.
+SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 16, "num_key_value_heads": 16}
+SHAPE |= {"max_position_embeddings": 4096}
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    folder = write_kv_heavy_model(tmp_path_factory.mktemp("model"), max_position_embeddings=4096)
+    folder = write_kv_heavy_model(tmp_path_factory.mktemp("model"), **SHAPE)
     with new_ranks() as others:
         driver = Driver(folder, "", tensor_parallel_size=2, num_threads=2, **PLAIN)
     with closing(driver.host):
@@ -229,7 +234,7 @@ def test_a_model_that_differs_on_another_rank_is_refused_and_costs_nothing(
 
 def test_both_ranks_follow_the_content_of_their_files(shared, alone, tmp_path):
     weights = shared.files.weight_files[0]
-    served = write_kv_heavy_model(tmp_path / "served", max_position_embeddings=4096, seed=1)
+    served = write_kv_heavy_model(tmp_path / "served", **SHAPE, seed=1)
     copy = shutil.copy(served / weights.name, tmp_path)
     with hosted(shared, model=str(served)):
         before = requests(shared)

@@ -24,7 +24,8 @@ STATE_BYTES = 7 * 256 * 256 * 4  # of the hybrid below, without its convolution 
 def write_kv_heavy_model(folder, **changes):
     """Little arithmetic, and KV enough for memory to matter."""
     shape = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
-    return write_checkpoint(folder, hidden_size=32, num_hidden_layers=4, **shape | changes)
+    shape |= {"hidden_size": 32, "num_hidden_layers": 4}
+    return write_checkpoint(folder, **shape | changes)
 
 
 def write_state_heavy_model(folder):

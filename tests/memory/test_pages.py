@@ -20,6 +20,8 @@ from tests.kv_cache.driving import (
     serve,
 )
 
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
 MIB = 1 << 20
 PAGE = UNIT_LAYOUT.page_bytes
 REAL_LAYOUT = PageLayout.for_blocks(MIB // 4)

@@ -50,6 +50,7 @@ class PeakBytes(TorchDispatchMode):
     ("make", "dtype"),
     [(text_encoder, PRECISE), (decoder_as_encoder, PRECISE), (vision_tower, torch.float16)],
 )
+@pytest.mark.usefixtures("frozen_heap")
 def test_a_sliced_pass_matches_plain_arithmetic_within_its_memory(make, dtype, gpu):
     encoder = make()
     lengths = {text_encoder: (1, 131), decoder_as_encoder: (3, 67), vision_tower: (4, 68)}[make]
