@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ebbtide.engine_core.hosting import hosted_model, housekeeping, images
-from ebbtide.engine_core.hosting.vision import Tower
+from ebbtide.engine_core.hosting.vision import VisionEncoder
 from ebbtide.request import IMAGE_FAILURE
 from ebbtide.types.errors import InvalidRequestError
 from ebbtide.types.sizes import MIB
@@ -129,14 +129,14 @@ def test_the_tower_and_the_encodings_go_back_when_idle_and_in_sleep(start, monke
 def test_a_stream_goes_on_while_an_image_is_decoded_and_between_slices_of_its_encoding(
     start, monkeypatch
 ):
-    allowances, encoding = [], Tower.encoding
+    allowances, encoding = [], VisionEncoder.encoding
 
     def in_ten_slices(tower, tiles):
         for _ in range(10):
             allowances.append((yield))
         return (yield from encoding(tower, tiles))
 
-    monkeypatch.setattr(Tower, "encoding", in_ten_slices)
+    monkeypatch.setattr(VisionEncoder, "encoding", in_ten_slices)
     driver = start(serving=True, target_step_seconds=5.0, speculative_config={"method": "none"})
     stream = driver.ask((5, 0), max_tokens=500)
     with Gate(images, "_decode") as gate:

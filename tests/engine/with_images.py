@@ -8,7 +8,7 @@ import numpy as np
 from ebbtide.backends.cpu.encoder.runner import CpuEncoderRunner
 from ebbtide.config.engine import EngineSettings
 from ebbtide.engine_core.hosting.images import EncoderCache
-from ebbtide.engine_core.hosting.vision import Tower
+from ebbtide.engine_core.hosting.vision import VisionEncoder
 from ebbtide.multimodal.headers import read_header
 from ebbtide.multimodal.processors import image_processor
 from ebbtide.types.images import Preprocessing, PromptImage
@@ -32,7 +32,7 @@ def encoder_cache(model, thread_pool, ledger, shape, most_idle_bytes=2**30, in_s
         )
 
     backend = SimpleNamespace(local=SimpleNamespace(encoder_runner=encoder_runner))
-    tower = Tower(model.vision, backend, EngineSettings.from_keywords("m"))
+    tower = VisionEncoder(model.vision, backend, EngineSettings.from_keywords("m"))
     needs = SimpleNamespace(name="m", token_budget=shape.max_tokens, max_chunk=0, context=0)
     needs.kv_bytes_until = lambda _: 0
     return EncoderCache(

@@ -25,7 +25,7 @@ from ebbtide.engine_core.hosting.adapters import AdapterCache, kept_room
 from ebbtide.engine_core.hosting.background import Background
 from ebbtide.engine_core.hosting.hosted_model import HostedModel
 from ebbtide.engine_core.hosting.images import EncoderCache
-from ebbtide.engine_core.hosting.vision import Tower
+from ebbtide.engine_core.hosting.vision import VisionEncoder
 from ebbtide.engine_core.messages import ResolvedModel
 from ebbtide.engine_core.step_costs import nominal_costs
 from ebbtide.kv_cache.drafting import DraftingBlockManager
@@ -133,10 +133,12 @@ class ModelLoader(Loader):
         super().choose(choices)
         settings = self.settings
         self._runners: dict[int, ModelRunner] = {}  # by token budget
-        self.tower: Tower | None = None
+        self.tower: VisionEncoder | None = None
         if self.model.vision is not None:
             on_device = self.backend.hardware.has_own_memory
-            self.tower = Tower(self.model.vision, self.backend, settings, on_device=on_device)
+            self.tower = VisionEncoder(
+                self.model.vision, self.backend, settings, on_device=on_device
+            )
         self._draft: DraftLoader | None = None
         if (speculation := self.speculation) is not None and speculation.method == "draft_model":
             files, vocab_size = self._files, self.model.vocab_size

@@ -25,7 +25,7 @@ from ebbtide.types.errors import InvalidRequestError
 from ebbtide.version import __version__
 
 if TYPE_CHECKING:
-    from ebbtide.serving.catalog import Offer
+    from ebbtide.serving.catalog import ModelOffer
 
 # A scrape waits this long for the step in progress, and then shows the statistics from before it.
 _FRESH_STATS_SECONDS = 0.5
@@ -82,7 +82,7 @@ def card_of(context: Context, model: ServedModel, name: str) -> replies.ModelCar
     return card
 
 
-def offer_card(offer: "Offer") -> replies.ModelCard:
+def offer_card(offer: "ModelOffer") -> replies.ModelCard:
     stored, modalities = offer.stored, _modalities(offer.takes_images)
     created = max((changed for _, changed in stored.stamp), default=0) // 10**9
     return replies.ModelCard(

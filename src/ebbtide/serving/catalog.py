@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 IDLE_SECONDS = 600  # nobody chose to keep such a model loaded; its prefixes last as long
 
 
-class Offer(NamedTuple):
+class ModelOffer(NamedTuple):
     stored: StoredModel
     tasks: tuple[Task, ...] = ()
     takes_images: bool = False
@@ -37,10 +37,10 @@ def settings_for(stored: StoredModel, served: ServeSettings, offline: bool) -> E
     return served.for_added_model(keywords)
 
 
-def read_offer(stored: StoredModel, served: ServeSettings) -> tuple[Offer, ModelFiles | None]:
+def read_offer(stored: StoredModel, served: ServeSettings) -> tuple[ModelOffer, ModelFiles | None]:
     """Reads its config, and neither its tokenizer nor a weight."""
     if stored.fault:
-        return Offer(stored, fault=stored.fault), None
+        return ModelOffer(stored, fault=stored.fault), None
     try:
         settings = settings_for(stored, served, offline=True)
         by_name([settings])
@@ -50,8 +50,8 @@ def read_offer(stored: StoredModel, served: ServeSettings) -> tuple[Offer, Model
             read_spec(files, settings.model)
         takes_images = pooling is None and why_no_tower(files, settings.model) is None
     except (EbbtideError, OSError) as error:
-        return Offer(stored, fault=str(error)), None
-    return Offer(stored, tasks_of(pooling), takes_images), files
+        return ModelOffer(stored, fault=str(error)), None
+    return ModelOffer(stored, tasks_of(pooling), takes_images), files
 
 
 class Catalog:
@@ -61,11 +61,11 @@ class Catalog:
         self._served = served
         self._faults: set[str] = set()  # of folders; each is logged once
         self._stamps: dict[str, object] = {}  # of the files that each offer was read from
-        self.offers: dict[str, Offer] = {}  # by name
+        self.offers: dict[str, ModelOffer] = {}  # by name
 
     def scan(self) -> None:
         """Reads only what is new or has changed. The first of two with one name is offered."""
-        offers: dict[str, Offer] = {}
+        offers: dict[str, ModelOffer] = {}
         stamps: dict[str, object] = {}
         for stored in self._stored_models():
             name, stamp = stored.name, (stored, stored.stamp)

@@ -11,7 +11,7 @@ import time
 
 from ebbtide.config.layers import ServeSettings
 from ebbtide.serving.async_llm import AsyncLLM
-from ebbtide.serving.catalog import Catalog, Offer, settings_for
+from ebbtide.serving.catalog import Catalog, ModelOffer, settings_for
 from ebbtide.serving.models import NoModelError, ServedModel, listed_names
 from ebbtide.types.errors import EbbtideError, InvalidRequestError, OverloadedError
 from ebbtide.weights import ollama
@@ -36,7 +36,7 @@ class OnDemand:
         self._scan_start = -math.inf
         self._additions: dict[str, asyncio.Task[EbbtideError | None]] = {}  # by name
 
-    async def offers(self) -> dict[str, Offer]:
+    async def offers(self) -> dict[str, ModelOffer]:
         """By name, as the disk has them now."""
         is_stale = time.monotonic() - self._scan_start > _RESCAN_SECONDS
         if self._scan is None or (self._scan.done() and is_stale):
@@ -45,7 +45,7 @@ class OnDemand:
         await asyncio.shield(self._scan)
         return self._catalog.offers
 
-    async def offer_named(self, name: str | None) -> Offer:
+    async def offer_named(self, name: str | None) -> ModelOffer:
         """For a name that the engine does not know. Raises InvalidRequestError."""
         offers = await self.offers()
         offer = offers.get(name or "") or offers.get(f"{name}{ollama.DEFAULT_TAG}")
@@ -74,7 +74,7 @@ class OnDemand:
             raise OverloadedError(message)
         raise InvalidRequestError(message, "model")
 
-    async def _adding(self, offer: Offer) -> EbbtideError | None:
+    async def _adding(self, offer: ModelOffer) -> EbbtideError | None:
         name = offer.stored.name
         try:
             deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -90,7 +90,7 @@ class OnDemand:
         del self._additions[name]
         return None
 
-    async def _try_to_add(self, offer: Offer) -> bool:
+    async def _try_to_add(self, offer: ModelOffer) -> bool:
         """Returns False if it would fit only without some other model that came on demand."""
         async_llm, name = self._async_llm, offer.stored.name
         settings = settings_for(offer.stored, self._served, offline=False)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ebbtide.engine_core.hosting.background import Background, Lane, Task, aside
-from ebbtide.engine_core.hosting.vision import ImageSize, Tower
+from ebbtide.engine_core.hosting.vision import ImageSize, VisionEncoder
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.metrics.engine import ImageStats
@@ -58,7 +58,7 @@ class EncoderCache:
 
     def __init__(
         self,
-        tower: Tower,
+        tower: VisionEncoder,
         needs: ModelNeeds,
         most_idle_bytes: int,
         ledger: Ledger,

@@ -30,7 +30,7 @@ class ImageSize(NamedTuple):
     on_host: int = 0  # beside a device: the bitmap, the tiles and `result`, which stays there
 
 
-class Tower:
+class VisionEncoder:
     """Construction reads no weight and takes no memory."""
 
     def __init__(
