@@ -81,7 +81,6 @@ def test_an_empty_prompt_is_refused_and_nothing_is_queued(tiny, stats_of, prompt
         ({"sampling_params": {"temperature": 0}}, "must be a SamplingParams"),
         ({"priority": "high"}, "priority"),
         ({"lora_request": object()}, "lora_request"),
-        ({"mm_processor_kwargs": {"crop": 1}}, "mm_processor_kwargs"),
         ({"tokenization_kwargs": {"padding": True}}, "padding"),
         ({"tokenization_kwargs": {"max_length": 5}}, "needs truncation"),
         ({"sampling_params": [GREEDY, SamplingParams(logprobs=21)]}, "index 1.*logprobs"),

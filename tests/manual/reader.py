@@ -102,8 +102,10 @@ class Reader:
             raise AssertionError("name its language, or mark it as not run")
 
     def close(self):
+        has_run_python = "__builtins__" in self._names
         self._names.clear()
-        gc.collect()  # which ends its LLMs
+        if has_run_python:
+            gc.collect()  # which ends its LLMs
 
     def _only_parse(self, block):
         for command in commands_of(block) if block.language == "sh" else ():
