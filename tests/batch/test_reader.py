@@ -151,3 +151,19 @@ def test_neither_many_lines_nor_a_huge_one_are_held(tmp_path):
     tracemalloc.stop()
     assert faults == ["request_too_large", "duplicate_custom_id"]
     assert peak < 400_000
+
+
+def test_a_line_with_an_image_and_an_emoji_is_held_twice_at_most(tmp_path):
+    size = 2**22
+    line = json.dumps(completion("a", prompt=f"😀;base64,{'A' * size}"), ensure_ascii=False)
+    (path := tmp_path / "in").write_text(f"\ufeff {line}\x1a \r\n", encoding="utf-8")
+    with path.open("rb") as file:
+        tracemalloc.start()
+        requests = Input(file, "in", LIMIT, with_images=2 * size).requests()
+        request = next(requests)
+        held, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        requests.close()
+    assert json.loads(request.body) == json.loads(line)["body"]
+    assert held < 1.2 * size
+    assert peak < 2.5 * size

@@ -19,6 +19,8 @@ from ebbtide.batch.record import START_AGAIN, EngineFacts, Record, record_path_o
 from ebbtide.config.layers import ServeSettings
 from ebbtide.io.output_files import refuse_to_overwrite, sources_of
 from ebbtide.io.redaction import redacted
+from ebbtide.memory.fitting import limit_in_bytes
+from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.version import __version__
 from ebbtide.weights.files import locate_model
@@ -137,10 +139,7 @@ def run_job(
         own_files.append(Path(options.config_file))
     with transfer.opened_input(options.input_file, options.tmp_dir) as file:
         name, most = transfer.input_name(options.input_file), settings.server.max_body_bytes
-        with_images = settings.server.most_body_bytes(engine.multimodal.takes_images)
-        if isinstance(limit := engine.budget.limit, int):  # a line is read before it is charged
-            with_images = min(with_images, limit // 16)
-        source = Input(file, name, most, with_images)
+        source = Input(file, name, most, _most_bytes_with_images(settings))
         if not source.num_requests:
             logger.warning("%s holds no requests.", source.name)
         staged = None
@@ -162,6 +161,14 @@ def run_job(
     level = logging.WARNING if progress.num_failed else logging.INFO
     name = output.name if staged is None else redacted(destination)
     logger.log(level, "Done: %s has %s.", name, counts)
+
+
+def _most_bytes_with_images(settings: ServeSettings) -> int:
+    """A line is read before it is charged. What is free now is left out, or a resume may differ."""
+    [engine] = settings.models
+    total = HostLimits().memory().total
+    limit = limit_in_bytes(engine.budget.limit, HostMemory(total, total))
+    return min(settings.server.most_body_bytes(engine.multimodal.takes_images), limit // 16)
 
 
 def _complete(job: BatchJob, answer: Callable[[BatchJob], None]) -> JobProgress:

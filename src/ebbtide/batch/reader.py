@@ -4,6 +4,7 @@ The file is read twice: once to count it and take its digest, and once for its r
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -17,8 +18,7 @@ from ebbtide.io.user_text import encoding_of
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 _INVISIBLE = "\ufeff\x1a"  # byte-order and end-of-file marks, on any line if files were joined
-_SLACK_CHARACTERS = 16  # for those and the line break, which do not count against the limit
-_SKIPPED_CHARACTERS = 1 << 16
+_PIECE_CHARACTERS = 1 << 15
 _SAMPLED_LINES = 64
 _PACKED = {
     b"\x1f\x8b": "gzip",
@@ -63,20 +63,15 @@ class Input:
     def requests(self) -> Generator[BatchRequest, None, None]:
         """One for each line that is not blank."""
         with contextlib.closing(_SeenIds()) as seen:
-            for number, line in enumerate(self._lines()):
+            # `map` lets go of a line, of which its request has a copy.
+            for number, (line_number, request) in enumerate(map(_parsed, self._lines())):
                 self._check_unchanged()
-                request = self._parse(line)
                 if request.fault is None and not seen.add(request):
                     message = "an earlier request has this custom_id. Each must have its own."
                     request = faulty(request.custom_id, "duplicate_custom_id", message, "custom_id")
-                request.number, request.line_number = number, line.line_number
+                request.number, request.line_number = number, line_number
                 yield request
         self._check_unchanged()
-
-    def _parse(self, line: _Line) -> BatchRequest:
-        if line.is_too_long:
-            return too_long(line.data, line.limit)
-        return parse_line(line.data)
 
     def _lines(self) -> Iterator[_Line]:
         # Either way what is not Unicode comes through, and spoils only its own line.
@@ -85,34 +80,39 @@ class Input:
             self._file.fileno(), encoding=self._encoding, errors=errors, closefd=False
         ) as text:
             text.seek(0)
-            for line_number in itertools.count(1):
-                try:
-                    line, limit, is_cut = self._read_line(text)
-                except UnicodeDecodeError as error:
-                    raise SettingsError(
-                        f"{self.name} starts as {self._encoding.upper()} but is not valid in it "
-                        f"({error.reason}). Save it as UTF-8."
-                    ) from None
-                if not line:
-                    return
-                data = line.strip().strip(_INVISIBLE).strip().encode(errors=errors)
-                if is_cut or len(data) > limit:
-                    yield _Line(line_number, data[: min(HEAD_BYTES, limit)], True, limit)
-                elif data:
-                    yield _Line(line_number, data, False, limit)
+            starts = iter(functools.partial(text.readline, _PIECE_CHARACTERS), "")
+            lines = map(
+                functools.partial(self._read_line, text, errors), itertools.count(1), starts
+            )
+            try:
+                yield from filter(lambda line: line.data, lines)
+            except UnicodeDecodeError as error:
+                raise SettingsError(
+                    f"{self.name} starts as {self._encoding.upper()} but is not valid in it "
+                    f"({error.reason}). Save it as UTF-8."
+                ) from None
 
-    def _read_line(self, text: IO[str]) -> tuple[str, int, bool]:
-        """Returns its text, its limit in bytes, and whether its end was skipped."""
-        limit = self._max_line_bytes
-        line = text.readline(limit + _SLACK_CHARACTERS)
-        if ";base64," in line:
-            limit = self._with_images
-        most = limit + _SLACK_CHARACTERS
-        if not line.endswith("\n"):
-            line += text.readline(most - len(line))
-        if is_cut := len(line) == most and not line.endswith("\n"):
-            _skip_line(text)
-        return line, limit, is_cut
+    def _read_line(self, text: IO[str], errors: str, line_number: int, piece: str) -> _Line:
+        """Goes on from its first piece. As one text, an emoji would quadruple its size."""
+        limit, start = self._max_line_bytes, io.BytesIO()
+        end = piece.lstrip().lstrip(_INVISIBLE).lstrip()
+        while True:
+            if ";base64," in end:
+                limit = self._with_images
+            start.write(end[:-_PIECE_CHARACTERS].encode(errors=errors))
+            end = end[-_PIECE_CHARACTERS:]
+            if piece.endswith("\n") or not piece:
+                break
+            if start.tell() > limit:
+                _skip_line(text)
+                break
+            piece = text.readline(_PIECE_CHARACTERS)
+            end += piece
+        start.write(end.rstrip().rstrip(_INVISIBLE).rstrip().encode(errors=errors))
+        data = start.getvalue()
+        if len(data) > limit:
+            return _Line(line_number, data[: min(HEAD_BYTES, limit)], True, limit)
+        return _Line(line_number, data.strip(), False, limit)
 
     def _check_unchanged(self) -> None:
         now, before = os.fstat(self._file.fileno()), self.status
@@ -145,13 +145,18 @@ class Input:
             raise SettingsError(f"{self.name} is indented JSON. {wanted}: see `jq -c .`.")
 
 
+def _parsed(line: _Line) -> tuple[int, BatchRequest]:
+    request = too_long(line.data, line.limit) if line.is_too_long else parse_line(line.data)
+    return line.line_number, request
+
+
 def _outline(line: _Line) -> bytes:
     """The two ends of a line, without spaces."""
-    return (line.data[:16] + line.data[16:][-1:]).replace(b" ", b"")
+    return (line.data[:16] + line.data[max(16, len(line.data) - 1) :]).replace(b" ", b"")
 
 
-def _skip_line(text: io.TextIOBase) -> None:
-    while (rest := text.readline(_SKIPPED_CHARACTERS)) and not rest.endswith("\n"):
+def _skip_line(text: IO[str]) -> None:
+    while (rest := text.readline(_PIECE_CHARACTERS)) and not rest.endswith("\n"):
         pass
 
 
