@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -62,6 +63,16 @@ def test_an_orientation_after_a_pngs_pixels_counts_and_a_damaged_one_does_not():
     assert np.array_equal(pixels_of(before + png_chunk(b"eXIf", b"nonsense") + end), PLAIN)
 
 
+@pytest.mark.parametrize(
+    ("kind", "head"),
+    [(b"zTXt", b"a\0\0"), (b"iCCP", b"a\0\0"), (b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0")],
+)
+def test_megabytes_of_a_pngs_metadata_change_nothing(kind, head):
+    data, note = saved(PLAIN, orientation=6), png_chunk(kind, head + zlib.compress(bytes(2**21)))
+    noted = data[:33] + note + data[33:-12] + note + data[-12:]
+    assert np.array_equal(pixels_of(noted), np.rot90(PLAIN, -1))
+
+
 def half_transparent(mode):
     image = PLAIN.convert(mode)
     image.putalpha(Image.fromarray(np.where(GREY > 128, 255, 0).astype(np.uint8)))
@@ -102,6 +113,7 @@ FORMS = {
         PLAIN,
         0,
     ),
+    "BigTIFF": lambda: (saved(PLAIN, "TIFF", big_tiff=True), PLAIN, 0),
     "CMYK JPEG": lambda: (saved(PLAIN.convert("CMYK"), "JPEG", quality=98), PLAIN, 6),
     "CMYK TIFF": lambda: (saved(PLAIN.convert("CMYK"), "TIFF", compression="tiff_lzw"), PLAIN, 0),
     "progressive": lambda: (

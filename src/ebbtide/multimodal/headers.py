@@ -43,7 +43,7 @@ _SIGNATURES = (  # the format, and what stands at which offset
     ("WebP", 8, (b"WEBP",)),
     ("GIF", 0, (b"GIF87a", b"GIF89a")),
     ("BMP", 0, (b"BM",)),
-    ("TIFF", 0, (b"II*\0", b"MM\0*")),
+    ("TIFF", 0, (b"II*\0", b"MM\0*", b"II+\0")),
     ("AVIF", 4, (b"ftypavi",)),
     ("HEIC", 4, (b"ftyphei", b"ftypmif1")),
     ("video", 4, (b"ftyp",)),
@@ -51,6 +51,9 @@ _SIGNATURES = (  # the format, and what stands at which offset
     ("SVG, XML or HTML", 0, (b"<",)),
 )
 _CHUNK_HEAD = struct.Struct(">I4s")  # of PNG
+# Pillow refuses a PNG if one chunk of metadata inflates past 1 MiB, as an editor's history may. One
+# of this length cannot.
+_SMALL_CHUNK_BYTES = 1000
 
 
 class _MeteredFile(io.BytesIO):
@@ -66,6 +69,7 @@ class _MeteredFile(io.BytesIO):
 class _PngChunks(NamedTuple):
     exif: bytes | None  # it may follow the pixels, where Pillow finds it only by decoding them
     text_bytes: int  # the most that its compressed text grows to
+    unread: list[tuple[int, int]]  # where large chunks that change no pixel start and stop
 
 
 @contextlib.contextmanager
@@ -89,7 +93,8 @@ def read_header(data: bytes, most_pixels: int) -> ImageFile:
     """Raises BadImageError, also for most files that are cut short."""
     image_format = _format_of(data)
     with reading(image_format):
-        chunks = _walk_png(data) if image_format == "PNG" else _PngChunks(None, 0)
+        chunks = _walk_png(data) if image_format == "PNG" else _PngChunks(None, 0, [])
+        data = _without(data, chunks.unread)
         metadata_bytes = _DECODER_BYTES + len(data) + chunks.text_bytes
         allowance.borrow(metadata_bytes)
         if image_format == "GIF":  # opening one may fill a bitmap
@@ -141,10 +146,11 @@ def _format_of(data: bytes) -> str:
 
 def _walk_png(data: bytes) -> _PngChunks:
     exif, num_compressed, position = None, 0, 8
+    unread: list[tuple[int, int]] = []
     for _ in range(_MOST_READS // 4):
         if position == len(data) or data.startswith(b"IEND", position + 4):
             most_text = PngImagePlugin.MAX_TEXT_CHUNK * num_compressed
-            return _PngChunks(exif, min(most_text, PngImagePlugin.MAX_TEXT_MEMORY))
+            return _PngChunks(exif, min(most_text, PngImagePlugin.MAX_TEXT_MEMORY), unread)
         start = position + _CHUNK_HEAD.size
         if start > len(data):
             raise _cut_short()
@@ -152,8 +158,30 @@ def _walk_png(data: bytes) -> _PngChunks:
         position = start + length + 4  # with its checksum
         if kind == b"eXIf":
             exif = data[start : start + length]
-        num_compressed += kind in (b"zTXt", b"iTXt", b"iCCP")
+        if length > _SMALL_CHUNK_BYTES and _is_compressed_note(kind, data[start : start + 82]):
+            unread.append((start - _CHUNK_HEAD.size, position))
+        else:
+            num_compressed += kind in (b"zTXt", b"iTXt", b"iCCP")
     raise BadImageError("is made of too many small pieces. Save it again")
+
+
+def _is_compressed_note(kind: bytes, head: bytes) -> bool:
+    """`head` has the chunk's keyword. ImageMagick keeps EXIF, and so the orientation, in text."""
+    keyword, _, rest = head.partition(b"\0")
+    is_compressed = kind in (b"zTXt", b"iCCP") or (kind == b"iTXt" and rest.startswith(b"\1"))
+    return is_compressed and keyword != b"Raw profile type exif"
+
+
+def _without(data: bytes, spans: list[tuple[int, int]]) -> bytes:
+    if not spans:
+        return data
+    allowance.keep(len(data))
+    kept, view, position = io.BytesIO(), memoryview(data), 0
+    for start, stop in spans:
+        kept.write(view[position:start])
+        position = stop
+    kept.write(view[position:])
+    return kept.getvalue()
 
 
 def _check_whole(image: PillowFile.ImageFile, data: bytes) -> None:
