@@ -86,6 +86,11 @@ def test_ids_messages_and_prompts_are_other_ways_to_write_a_text(server, expecte
     for fields in ({"messages": chat}, {"messages": [chat]}, {"input": chat}):
         assert embed(server, **fields) == expected[:1]
     assert embed(server, input=[TEXTS[1], chat, ids]) == [expected[1], expected[0], expected[0]]
+    assert embed(server, input=[{"text": TEXTS[0]}, TEXTS[1]]) == expected[:2]
+    assert (
+        "input[0] must be text"
+        in server.post("/v1/embeddings", {"input": [{"image": "a"}]}).error["message"]
+    )
     assert embed(server, input="tide", input_type="query") == embed(server, input="query: tide")
     assert embed(server, input="tide", normalize=False) != embed(server, input="tide")
 

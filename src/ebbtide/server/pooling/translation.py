@@ -166,6 +166,8 @@ def _inputs_of(request: ClassifyRequest, settings: ServerSettings) -> tuple[str,
         raise InvalidRequestError("give either input or messages.", "input")
     field = "messages" if request.input is None else "input"
     given = getattr(request, field)
+    if field == "input" and given and isinstance(given[0], dict) and "role" not in given[0]:
+        given = _texts_of(field, _listed(field, given), ["text"])  # Jina's objects
     is_one = isinstance(given, str) or (given and isinstance(given[0], int | dict))
     inputs = [given] if is_one else given
     check_count(field, len(inputs), MAX_INPUTS)
@@ -218,8 +220,10 @@ def _texts_of(field: str, items: Sequence[Any], keys: Sequence[str]) -> list[str
     return texts
 
 
-def _text_in(item: dict[str, Any], keys: Sequence[str]) -> str | None:
+def _text_in(item: object, keys: Sequence[str]) -> str | None:
     """For Cohere's and Jina's objects, and vLLM's with `content`. None if it has an image."""
+    if not isinstance(item, dict):
+        return None
     if isinstance(parts := item.get("content"), list) and "text" not in item:
         values = [part.get("text") if isinstance(part, dict) else None for part in parts]
     elif len(keys) == 1:
