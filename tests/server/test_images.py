@@ -94,6 +94,14 @@ def test_chat_and_tokenize(server, llm):
     assert server.chat(**smaller).json["usage"]["prompt_tokens"] < length
 
 
+def test_a_last_message_with_an_image_can_be_continued_and_echoed(server):
+    assert text_in(chat(server, CAT, "Look.", echo=True)) == text_in(chat(server, CAT, "Look."))
+    asked = ("One", "two", CAT, "three")
+    continued = text_in(chat(server, *asked, continue_final_message=True))
+    echoed = text_in(chat(server, *asked, continue_final_message=True, echo=True))
+    assert echoed == f"One\ntwo\nthree{continued}"
+
+
 def test_responses_keep_their_images_and_a_later_turn_encodes_only_the_new_one(server, llm):
     def image(each):
         return {"type": "input_image", "image_url": data_url(each), "detail": "auto"}

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES, MEDIA_KEY, Message
+from ebbtide.chat.messages import MAX_ITEMS, MAX_MESSAGES, MEDIA_KEY, Message, normalize_messages
 from ebbtide.types.checks import checked_list, is_list, refusal, shown
 from ebbtide.types.errors import InvalidRequestError
 
@@ -52,6 +52,13 @@ def take_images(messages: object) -> tuple[list[object], list[GivenImage]]:
     images: list[GivenImage] = []
     listed = checked_list("messages", messages, MAX_MESSAGES)
     return [_marked(f"messages[{at}]", each, images) for at, each in enumerate(listed)], images
+
+
+def without_images(message: object) -> Message:
+    """Normalised, with only its text."""
+    [normalized] = normalize_messages([_marked("messages[-1]", message, [])])
+    text = normalized["content"].replace(_PART_END, "")
+    return normalized | {"content": "\n".join(filter(None, _BETWEEN_PARTS.split(text)[::2]))}
 
 
 def given_image(place: str, part: Mapping[str, Any]) -> GivenImage:

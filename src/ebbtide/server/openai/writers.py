@@ -14,7 +14,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.json import encode
 
 from ebbtide.chat.events import ReplyEvent
-from ebbtide.chat.messages import normalize_messages
+from ebbtide.chat.images import without_images
 from ebbtide.config.server import ServerSettings
 from ebbtide.server.framing import event_parts
 from ebbtide.server.generating import ReplyWriter, check_ending
@@ -257,7 +257,7 @@ class ChatWriter(Writer[replies.ChatChoice]):
         self._echo = ""
         continues = request.continue_final_message or request.add_generation_prompt is False
         if continues or request.echo:
-            [last] = normalize_messages(request.messages[-1:])
+            last = without_images(request.messages[-1])
             if continues:
                 self._role = last["role"]
             if request.echo and last["role"] == self._role:
