@@ -57,7 +57,7 @@ def test_each_form_of_a_prompt_gets_transformers_vector(embedder, tiny_embedder)
 def test_a_reranker_reads_the_pair_with_its_token_types(tiny_reranker):
     kind = transformers.BertForSequenceClassification
     expected = [logits_of(tiny_reranker, kind, "the tide", text) for text in TEXTS[:2]]
-    with LLM(tiny_reranker) as llm:
+    with LLM(tiny_reranker, dtype="float16") as llm:
         raw = llm.score("the tide", TEXTS[:2], pooling_params=PoolingParams(False), **QUIET)
         [one] = llm.score(["the tide"], TEXTS[1], **QUIET)
         [classified] = llm.classify(TEXTS[0], **QUIET)

@@ -37,7 +37,8 @@ def oracle(folder):
     return SentenceTransformer(str(folder), device="cpu", local_files_only=True)
 
 
-def test_minilm_gives_the_vectors_of_sentence_transformers_in_any_batch():
+def test_minilm_gives_the_vectors_of_sentence_transformers_in_any_batch(monkeypatch):
+    monkeypatch.delenv("EBBTIDE_ISA")  # in the format that this machine chooses
     folder = hub_folder(MINILM)
     texts = [*TEXTS, "Où est l'hôtel ? 東京", "The moon pulls the sea up the shore. " * 40]
     expected = oracle(folder).encode(texts)
