@@ -56,8 +56,8 @@ if(EBBTIDE_NATIVE_TESTS AND (is_sanitized OR CMAKE_CROSSCOMPILING))
   set_source_files_properties(
     csrc/cache/state_cache.cpp
     csrc/memory/page_pool.cpp
-    csrc/runtime/latent_attention.cpp
-    csrc/runtime/linear.cpp
-    csrc/runtime/recurrent.cpp
+    csrc/runtime/ops/latent_attention.cpp
+    csrc/runtime/ops/linear.cpp
+    csrc/runtime/ops/recurrent.cpp
     PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()

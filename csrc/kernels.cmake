@@ -1,25 +1,25 @@
 # The CPU kernels, the runtime that replays a step on them, and their module or tests.
 
 add_library(runtime STATIC
-  csrc/runtime/attention.cpp
-  csrc/runtime/cells.cpp
   csrc/runtime/dispatch.cpp
   csrc/runtime/encoder/program.cpp
   csrc/runtime/encoder/steps.cpp
-  csrc/runtime/experts.cpp
-  csrc/runtime/latent_attention.cpp
-  csrc/runtime/linear.cpp
-  csrc/runtime/logit_passes.cpp
-  csrc/runtime/lora.cpp
+  csrc/runtime/ops/attention.cpp
+  csrc/runtime/ops/cells.cpp
+  csrc/runtime/ops/experts.cpp
+  csrc/runtime/ops/latent_attention.cpp
+  csrc/runtime/ops/linear.cpp
+  csrc/runtime/ops/lora.cpp
+  csrc/runtime/ops/recurrent.cpp
   csrc/runtime/packing.cpp
   csrc/runtime/program.cpp
-  csrc/runtime/recurrent.cpp
-  csrc/runtime/sampler.cpp
-  csrc/runtime/sleepers.cpp
+  csrc/runtime/sampling/logit_passes.cpp
+  csrc/runtime/sampling/sampler.cpp
   csrc/runtime/step.cpp
-  csrc/runtime/task_trace.cpp
-  csrc/runtime/this_thread_linux.cpp
-  csrc/runtime/thread_pool.cpp)
+  csrc/runtime/threads/sleepers.cpp
+  csrc/runtime/threads/task_trace.cpp
+  csrc/runtime/threads/this_thread_linux.cpp
+  csrc/runtime/threads/thread_pool.cpp)
 target_link_libraries(runtime PUBLIC Threads::Threads)
 
 set(float_kernels csrc/kernels/table.cpp csrc/kernels/recurrent_table.cpp)

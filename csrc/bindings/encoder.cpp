@@ -1,6 +1,6 @@
 // An encoder's program and its steps, for Python.
 #include "bindings/topics.h"
-#include "kernels/bounded.h"
+#include "kernels/encoder/bounded.h"
 #include "runtime/encoder/steps.h"
 
 namespace ebbtide {

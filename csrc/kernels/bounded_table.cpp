@@ -1,10 +1,10 @@
 // Compiled for the instruction sets that multiply 16-bit integers faster than floats.
 #include EBBTIDE_SIMD_HEADER
 // The kernels are written against the header above.
-#include "kernels/bounded_attention.h"
-#include "kernels/bounded_matmul.h"
+#include "kernels/encoder/bounded_attention.h"
+#include "kernels/encoder/bounded_matmul.h"
 #ifdef EBBTIDE_OWN_INTEGER_LOOP
-#include "kernels/bounded_bytes.h"
+#include "kernels/encoder/bounded_bytes.h"
 #endif
 
 namespace ebbtide::EBBTIDE_ISA {

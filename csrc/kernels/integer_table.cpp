@@ -1,12 +1,12 @@
 // Compiled once for each instruction set, which EBBTIDE_ISA names.
 #include EBBTIDE_SIMD_HEADER
 // The kernels are written against the header above.
-#include "kernels/grouped_matmul.h"
 #include "kernels/probes.h"
-#include "kernels/quantize_inputs.h"
-#include "kernels/quantize_weights.h"
+#include "kernels/quantized/grouped_matmul.h"
+#include "kernels/quantized/quantize_inputs.h"
+#include "kernels/quantized/quantize_weights.h"
 #ifdef EBBTIDE_WIDEN_CODES
-#include "kernels/widened_matmul.h"
+#include "kernels/quantized/widened_matmul.h"
 #endif
 
 namespace ebbtide::EBBTIDE_ISA {

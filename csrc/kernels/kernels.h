@@ -7,8 +7,8 @@
 // library that could be emitted out of line, because the linker might give that copy to everyone.
 #pragma once
 
-#include "kernels/lora_terms.h"
-#include "kernels/packed.h"
+#include "kernels/matmul/lora_terms.h"
+#include "kernels/matmul/packed.h"
 
 namespace ebbtide {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/exponential.h"
-#include "kernels/tile.h"
+#include "kernels/matmul/tile.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 

@@ -1,7 +1,7 @@
 // Loops that do nothing but load or multiply, to find what the hardware can do.
 #pragma once
 
-#include "kernels/integer_matmul.h"
+#include "kernels/quantized/integer_matmul.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 

@@ -1,9 +1,9 @@
 // Compiled once for each instruction set, as table.cpp is.
 #include EBBTIDE_SIMD_HEADER
 // The kernels are written against the header above.
-#include "kernels/convolution.h"
-#include "kernels/gated_norm.h"
-#include "kernels/scan.h"
+#include "kernels/recurrent/convolution.h"
+#include "kernels/recurrent/gated_norm.h"
+#include "kernels/recurrent/scan.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 

@@ -1,8 +1,8 @@
 // The small ops that work on one token: its embedding, norms, and sums of rows.
 #pragma once
 
-#include "kernels/epilogue.h"
-#include "kernels/float16.h"
+#include "kernels/matmul/epilogue.h"
+#include "kernels/matmul/float16.h"
 
 namespace ebbtide::EBBTIDE_ISA {
 

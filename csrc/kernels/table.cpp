@@ -1,10 +1,10 @@
 // Compiled once for each instruction set, which EBBTIDE_ISA names.
 #include EBBTIDE_SIMD_HEADER
 // The kernels are written against the header above.
-#include "kernels/attention.h"
-#include "kernels/cache_write.h"
+#include "kernels/attention/attention.h"
+#include "kernels/attention/cache_write.h"
 #include "kernels/logits.h"
-#include "kernels/matmul.h"
+#include "kernels/matmul/matmul.h"
 #include "kernels/probes.h"
 #include "kernels/rowwise.h"
 

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/bounded.h"
+#include "kernels/encoder/bounded.h"
 
 namespace ebbtide {
 namespace {

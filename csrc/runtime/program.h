@@ -10,13 +10,13 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/attention.h"
-#include "runtime/experts.h"
-#include "runtime/latent_attention.h"
-#include "runtime/linear.h"
+#include "runtime/ops/attention.h"
+#include "runtime/ops/experts.h"
+#include "runtime/ops/latent_attention.h"
+#include "runtime/ops/linear.h"
+#include "runtime/ops/recurrent.h"
 #include "runtime/profile.h"
-#include "runtime/recurrent.h"
-#include "runtime/sampler.h"
+#include "runtime/sampling/sampler.h"
 #include "runtime/step.h"
 
 namespace ebbtide {

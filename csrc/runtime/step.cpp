@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "runtime/sampler.h"
+#include "runtime/sampling/sampler.h"
 
 namespace ebbtide {
 

@@ -6,8 +6,8 @@
 #include <span>
 
 #include "kernels/kernels.h"
-#include "runtime/task_trace.h"
-#include "runtime/thread_pool.h"
+#include "runtime/threads/task_trace.h"
+#include "runtime/threads/thread_pool.h"
 
 namespace ebbtide {
 

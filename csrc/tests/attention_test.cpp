@@ -1,5 +1,5 @@
 // RoPE, the cache write and attention against plain loops, over a cache whose free space is NaN.
-#include "runtime/attention.h"
+#include "runtime/ops/attention.h"
 
 #include <algorithm>
 #include <numbers>

@@ -1,7 +1,7 @@
 // An encoder's products and attention against plain loops in double precision.
-#include "kernels/bounded.h"
+#include "kernels/encoder/bounded.h"
 #include "runtime/encoder/steps.h"
-#include "runtime/linear.h"
+#include "runtime/ops/linear.h"
 #include "tests/plain_weights.h"
 
 namespace ebbtide::tests {

@@ -1,5 +1,5 @@
 // A mixture of experts against a plain loop over rows, in double precision.
-#include "runtime/experts.h"
+#include "runtime/ops/experts.h"
 
 #include <deque>
 #include <numeric>

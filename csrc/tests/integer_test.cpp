@@ -1,5 +1,5 @@
 // Products with integer weights against plain loops in double precision.
-#include "runtime/linear.h"
+#include "runtime/ops/linear.h"
 #include "runtime/packing.h"
 #include "tests/harness.h"
 

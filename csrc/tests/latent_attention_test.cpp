@@ -1,5 +1,5 @@
 // Latent attention against the plain form, which makes every head's keys and values.
-#include "runtime/latent_attention.h"
+#include "runtime/ops/latent_attention.h"
 
 #include <algorithm>
 #include <numeric>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
-#include "kernels/recurrent_layer.h"
+#include "kernels/recurrent/recurrent_layer.h"
 
 #undef EBBTIDE_INLINE
 #define EBBTIDE_INLINE inline

@@ -1,5 +1,5 @@
 // Products with LoRA adapters against plain loops in double precision.
-#include "runtime/linear.h"
+#include "runtime/ops/linear.h"
 #include "tests/plain_weights.h"
 
 namespace ebbtide::tests {

@@ -1,5 +1,5 @@
 // The recurrent layers against plain loops in double precision, over blocks that start as NaN.
-#include "runtime/recurrent.h"
+#include "runtime/ops/recurrent.h"
 
 #include <numeric>
 #include <stdexcept>

@@ -1,5 +1,5 @@
 // The sampler against a plain one that sorts, in double precision.
-#include "runtime/sampler.h"
+#include "runtime/sampling/sampler.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,5 +1,5 @@
 // The thread pool under quick successions of jobs, sleeps, rival callers and interruption.
-#include "runtime/thread_pool.h"
+#include "runtime/threads/thread_pool.h"
 
 #include <sched.h>
 
@@ -7,7 +7,7 @@
 #include <latch>
 #include <map>
 
-#include "runtime/cells.h"
+#include "runtime/ops/cells.h"
 #include "runtime/workers.h"
 #include "tests/harness.h"
 

@@ -3,8 +3,8 @@
 #include <bit>
 #include <cmath>
 
-#include "kernels/bounded.h"
-#include "runtime/linear.h"
+#include "kernels/encoder/bounded.h"
+#include "runtime/ops/linear.h"
 #include "runtime/step.h"
 
 namespace ebbtide::encoder {

@@ -26,8 +26,8 @@ Step linear(std::vector<std::pair<int, PackedMatrix>>, Epilogue, Nonlinearity, f
 // For each section, its cosines and then its sines. `axes` are columns of `positions`.
 Step rope_angles(std::vector<float> frequencies, std::vector<int> axes, int sections, float scale,
                  int positions, Tensor result);
-// The layer's blocks are single tiles. `kv` has a row for each. See kernels/bounded.h for the
-// other layout of `kv` and `queries`.
+// The layer's blocks are single tiles. `kv` has a row for each. See kernels/encoder/bounded.h for
+// the other layout of `kv` and `queries`.
 Step split_qkv(AttentionLayer, bool is_bounded, Tensor qkv, Tensor angles, Tensor queries,
                Tensor kv);
 // Gives activations.

@@ -49,7 +49,7 @@ class StateShape:
 
     @property
     def cache(self) -> RecurrentStateSpec:
-        """Of one layer. csrc/kernels/recurrent_layer.h has the layout."""
+        """Of one layer. csrc/kernels/recurrent/recurrent_layer.h has the layout."""
         channels, keys, values, decays = (
             round_up(size, _LINE_FLOATS)
             for size in (self.num_channels, self.key_size, self.value_size, self.num_heads)

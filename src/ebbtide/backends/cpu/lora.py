@@ -1,4 +1,4 @@
-"""Packs LoRA adapters for the CPU's kernels. csrc/kernels/lora_terms.h has the layout."""
+"""Packs LoRA adapters for the CPU's kernels. csrc/kernels/matmul/lora_terms.h has the layout."""
 
 import contextlib
 import mmap
