@@ -17,6 +17,7 @@ from tests.config.command_line import serve_settings
 
 VARIABLES = ("EBBTIDE_API_KEY", "VLLM_API_KEY", "EBBTIDE_ADMIN_API_KEY")
 ADMINISTRATIVE = {
+    *("POST /models/load", "POST /models/unload"),
     "POST /v1/load_lora_adapter",
     "POST /v1/unload_lora_adapter",
     *("POST /v1/models", "DELETE /v1/models/{model}", "POST /memory_limit"),
