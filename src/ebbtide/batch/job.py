@@ -17,9 +17,9 @@ from ebbtide.batch.progress import JobProgress
 from ebbtide.batch.reader import Input
 from ebbtide.batch.record import START_AGAIN, EngineFacts, Record, record_path_of
 from ebbtide.config.layers import ServeSettings
+from ebbtide.config.memory import limit_in_bytes
 from ebbtide.io.output_files import refuse_to_overwrite, sources_of
 from ebbtide.io.redaction import redacted
-from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.platform.system import HostLimits, HostMemory
 from ebbtide.types.errors import EbbtideError, SettingsError
 from ebbtide.version import __version__

@@ -12,9 +12,9 @@ from typing import Self
 from ebbtide.config.cluster import MAX_REPLICAS_PER_NODE, ClusterSettings
 from ebbtide.config.cpu import CpuSettings
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.memory import limit_in_bytes
 from ebbtide.config.parsing.checking import notice
 from ebbtide.config.server import KEY_VARIABLES
-from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.platform.placement import Placement, part_of
 from ebbtide.platform.system import HostLimits, HostMemory, default_num_threads
 from ebbtide.platform.thread_layout import AUTO, Role, cores_to_spare, parse_binding

@@ -1,16 +1,27 @@
 """Settings of the KV cache, for each model, and of the memory budget, for the whole process."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ebbtide.config.declare import setting
 from ebbtide.config.parsing.values import parse_bytes, parse_seconds
 from ebbtide.types.errors import SettingsError
 from ebbtide.types.sizes import GIB
 
+if TYPE_CHECKING:
+    from ebbtide.platform.system import HostMemory
+
 # Far more than any machine has, and small enough for the ledger's 64-bit counters.
 MAX_BYTES = 1 << 50
 _LEAST_BARE_BYTES = 1 << 20  # whoever writes less has left out the unit
+_DEFAULT_SHARE = 0.92  # of the host, and of what it has available
+
+
+def limit_in_bytes(limit: int | float | None, host: "HostMemory") -> int:
+    """An int is bytes, a float is a share of the host, and None follows what is available."""
+    if limit is None:
+        return int(_DEFAULT_SHARE * host.available)
+    return int(limit * host.total) if isinstance(limit, float) else limit
 
 
 def parse_memory_limit(given: Any) -> int | float:

@@ -14,7 +14,6 @@ from ebbtide.types.sizes import GIB, format_bytes, size_flag
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_SHARE = 0.92  # of the host, and of what it has available
 # On a busy host the default limit is raised until this much context fits.
 _USEFUL_CONTEXT = 2048
 _AMPLE_CONTEXT = 32_768  # that is worth smaller steps than a backend would choose
@@ -40,13 +39,6 @@ class Candidate:
     @property
     def modest_context(self) -> int:
         return self.context if self.context_was_set else min(self.context, _USEFUL_CONTEXT)
-
-
-def limit_in_bytes(limit: int | float | None, host: HostMemory) -> int:
-    """An int is bytes, a float is a share of the host, and None follows what is available."""
-    if limit is None:
-        return int(_DEFAULT_SHARE * host.available)
-    return int(limit * host.total) if isinstance(limit, float) else limit
 
 
 def _raise_default_limit(

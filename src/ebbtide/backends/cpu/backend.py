@@ -27,11 +27,10 @@ from ebbtide.config.cpu import (
     kv_space_from_environment,
 )
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.memory import BudgetSettings
+from ebbtide.config.memory import BudgetSettings, limit_in_bytes
 from ebbtide.config.presets import Machine
 from ebbtide.config.scheduler import DEFAULT_TOKEN_BUDGET
 from ebbtide.memory.disk_store import open_disk_store
-from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import DEFAULT_RESERVE_BYTES, Ledger, PageLayout, PagePool
 from ebbtide.memory.plan import MemoryPlan, RankCount

@@ -15,8 +15,8 @@ from ebbtide.backends.cuda.planning import GpuHardware
 from ebbtide.backends.cuda.runner import CudaRunner
 from ebbtide.backends.interface import Backend, Footprint, KvMemory, StepShape, TpGroup
 from ebbtide.config.engine import EngineSettings
+from ebbtide.config.memory import limit_in_bytes
 from ebbtide.memory.disk_store import open_disk_store
-from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.pages import Ledger
 from ebbtide.ops import Model

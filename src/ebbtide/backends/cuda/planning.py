@@ -10,9 +10,8 @@ from typing import ClassVar, Self
 from ebbtide.backends.interface import Hardware
 from ebbtide.config.choices import Choice, derived
 from ebbtide.config.engine import EngineSettings
-from ebbtide.config.memory import BudgetSettings
+from ebbtide.config.memory import BudgetSettings, limit_in_bytes
 from ebbtide.config.presets import Machine
-from ebbtide.memory.fitting import limit_in_bytes
 from ebbtide.memory.lease import LEAST_REQUEST_BYTES, Lease
 from ebbtide.memory.needs import ModelNeeds
 from ebbtide.memory.plan import SHARE_FOR_STEPS, MemoryPlan, RankCount, Row, format_rows

@@ -4,10 +4,11 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from ebbtide.config.memory import limit_in_bytes
 from ebbtide.engine_core.hosting.background import run_now
 from ebbtide.engine_core.hosting.hosted_model import HostedModel
 from ebbtide.engine_core.hosting.kv_sharing import KvSharing
-from ebbtide.memory.fitting import Sizer, limit_in_bytes
+from ebbtide.memory.fitting import Sizer
 from ebbtide.memory.pages import Ledger
 from ebbtide.memory.plan import MemoryPlan
 from ebbtide.platform.system import HostLimits, HostMemory, trim_heap
