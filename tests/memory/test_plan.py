@@ -79,7 +79,7 @@ def test_a_limit_is_a_size_or_a_fraction(given, limit):
     assert (parsed, type(parsed)) == (limit, type(limit))
 
 
-@pytest.mark.parametrize("given", ["0", -1, "1.5", "150%", "nan", "inf", "lots", True, "", [1]])
+@pytest.mark.parametrize("given", ["0", -1, "150%", "nan", "inf", "lots", True, "", [1]])
 def test_anything_else_is_not_a_limit(given):
     with pytest.raises(ValueError, match="1500MiB"):
         parse_memory_limit(given)

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from ebbtide.platform import socket_files
+from ebbtide.platform import owned_files
 
 GRACE_SECONDS = 0.6
 _REAP_SECONDS = 0.2
@@ -88,7 +88,7 @@ def _silence_tracebacks() -> None:
 
 def _end(status: int) -> NoReturn:
     try:
-        socket_files.remove_all()
+        owned_files.remove_all()
         if os.isatty(2):
             os.write(2, _SHOW_CURSOR + b"\n")
         _kill_children()

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from ebbtide.platform import owned_files
 from ebbtide.platform.children import signals_blocked
 from ebbtide.types.errors import SettingsError
 
@@ -146,7 +147,8 @@ def _start(stack: contextlib.ExitStack) -> None:
     # it runs, even with usage statistics off. Workers get the real home back, for the hub's cache.
     real_home = Path.home()
     daemons = stack.enter_context(_ending_with_its_processes())
-    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ebbtide-ray-")))
+    home = Path(tempfile.mkdtemp(prefix="ebbtide-ray-"))
+    stack.enter_context(owned_files.owning(str(home)))
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").symlink_to(real_home / ".ray")  # the user's own token, if there is one
     others = psutil.Process().children()

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 
 from ebbtide.config.server import ServerSettings
-from ebbtide.platform import socket_files
+from ebbtide.platform import owned_files
 from ebbtide.types.errors import EbbtideError, SettingsError
 
 BACKLOG = 8_192  # the kernel may cap it: net.core.somaxconn
@@ -89,7 +89,7 @@ def _bind_unix(path: str, stack: contextlib.ExitStack) -> socket.socket:
         os.unlink(path)
     sock = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     sock.bind(path)
-    stack.enter_context(socket_files.owning(path))
+    stack.enter_context(owned_files.owning(path))
     return sock
 
 

@@ -1,7 +1,8 @@
-"""The files of this process's Unix sockets, which must go even if it ends without unwinding."""
+"""Sockets' files and scratch folders, which must go even if the process ends without unwinding."""
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 
 _owned: set[str] = set()
@@ -9,7 +10,7 @@ _owned: set[str] = set()
 
 @contextlib.contextmanager
 def owning(path: str) -> Iterator[None]:
-    """Removes the file after the block, or sooner if `remove_all` is called."""
+    """Removes the file or the folder after the block, or sooner if `remove_all` is called."""
     _owned.add(path)
     try:
         yield
@@ -26,5 +27,8 @@ def remove_all() -> None:
 def _remove(path: str) -> None:
     if path in _owned:  # once it is gone, the name may be another server's
         with contextlib.suppress(OSError):
-            os.unlink(path)
+            if os.path.isdir(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
         _owned.discard(path)
