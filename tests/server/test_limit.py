@@ -114,18 +114,6 @@ def test_a_long_echo_in_many_choices_is_written_piece_by_piece(server, closing, 
     assert (response.status, size // 500_000) == (200, 1000)
 
 
-def test_vectors_that_would_not_fit_in_the_limit_wait_on_disk(server, closing, tmp_path):
-    def embed(count, encoding):
-        body = {"input": ["cat"] * count, "encoding_format": encoding}
-        response = closing(server.send("POST", "/v1/embeddings", body)).getresponse()
-        return response.status, sum(map(len, iter(lambda: response.read(MIB), b"")))
-
-    wide = write_modules(write_encoder(tmp_path, num_hidden_layers=1), dense=[5120])
-    with server.also_serving(wide, "embedder", max_num_batched_tokens=128, max_num_seqs=32):
-        assert embed(10_000, "bytes_only") == (200, 10_000 * 5120 * 4)
-        assert embed(52_429, "float")[0] == 400
-
-
 @pytest.mark.parametrize(
     "prompt",
     ["1" * 15_000_000, "😀." * 400_000, " " * 15_000_000, [[]] * 3_000_000, [300] * 3_000_000],
@@ -141,6 +129,19 @@ def test_the_largest_bodies_are_parsed_and_tokenised_within_the_limit(server, pr
     assert {reply.status for reply in replies} <= {200, 400, 429}
     if isinstance(prompt, str) and not prompt.isspace():
         assert send("/v1/completions").status == send("/tokenize").status == 200
+
+
+# After the largest bodies: adding a model leaves its code in the HTTP process, which has less room.
+def test_vectors_that_would_not_fit_in_the_limit_wait_on_disk(server, closing, tmp_path):
+    def embed(count, encoding):
+        body = {"input": ["cat"] * count, "encoding_format": encoding}
+        response = closing(server.send("POST", "/v1/embeddings", body)).getresponse()
+        return response.status, sum(map(len, iter(lambda: response.read(MIB), b"")))
+
+    wide = write_modules(write_encoder(tmp_path, num_hidden_layers=1), dense=[5120])
+    with server.also_serving(wide, "embedder", max_num_batched_tokens=128, max_num_seqs=32):
+        assert embed(10_000, "bytes_only") == (200, 10_000 * 5120 * 4)
+        assert embed(52_429, "float")[0] == 400
 
 
 def test_long_new_words_leave_nothing_in_the_tokenizer(server):
