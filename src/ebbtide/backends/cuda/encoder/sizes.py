@@ -14,8 +14,8 @@ from ebbtide.ops.encoder import (
     RowInput,
 )
 from ebbtide.ops.trace import MatMul, Op
+from ebbtide.types.sizes import FLOAT_BYTES
 
-_FLOAT_BYTES = 4
 _INPUT_BYTES = 128  # of a row: ids, positions and factors, and its part of the tiles
 
 
@@ -26,7 +26,7 @@ class TensorSizes:
         ropes = {op.rope for op in encoder.ops if isinstance(op, EncoderAttention) and op.rope}
         floats = sum(4 * len(rope.frequencies) for rope in ropes)
         floats += sum(op.size for op in encoder.ops if isinstance(op, RowInput))
-        self._lasting_row_bytes = _INPUT_BYTES + _FLOAT_BYTES * floats
+        self._lasting_row_bytes = _INPUT_BYTES + FLOAT_BYTES * floats
         # Each as bytes for a row of the batch, and bytes for a sequence.
         self._peaks = set(self._while_each_op_runs())
 
@@ -39,10 +39,10 @@ class TensorSizes:
         live: dict[Op, float] = {}  # bytes in one of its own rows
         for op, frees in with_frees(self._encoder.ops):
             is_pooled = self._encoder.rows_per_result[op] == PER_SEQUENCE
-            element_bytes = _FLOAT_BYTES if is_pooled else self._element_bytes
+            element_bytes = FLOAT_BYTES if is_pooled else self._element_bytes
             passing = self._passing_bytes(op, element_bytes)
             if op in self._encoder.outputs.values():
-                passing = max(passing, _FLOAT_BYTES * op.width)
+                passing = max(passing, FLOAT_BYTES * op.width)
             if isinstance(op, MatMul) and op.residual is not None and not is_pooled:
                 del live[op.residual]
             live[op] = op.width * element_bytes
@@ -59,8 +59,8 @@ class TensorSizes:
     def _passing_bytes(op: Op, element_bytes: int) -> int:
         """What the op takes for a row, besides its inputs and its result."""
         if isinstance(op, MatMul):
-            rounded = op.x.width if element_bytes == _FLOAT_BYTES else 0
+            rounded = op.x.width if element_bytes == FLOAT_BYTES else 0
             return element_bytes * (rounded + op.width * (2 if op.weight.gated else 1))
         if isinstance(op, AddTableRows | Normalize | Standardize | Pool):
-            return 2 * _FLOAT_BYTES * op.width
+            return 2 * FLOAT_BYTES * op.width
         return 0

@@ -9,10 +9,9 @@ from ebbtide.backends.cuda.step.inputs import ExtraInput, Layout
 from ebbtide.ops import Model
 from ebbtide.types.arrays import Int32Array
 from ebbtide.types.cache import RecurrentStateSpec
-from ebbtide.types.sizes import round_up
+from ebbtide.types.sizes import FLOAT_BYTES, round_up
 from ebbtide.types.step import StateRows, StepBatch
 
-_FLOAT_BYTES = 4
 _ALIGNMENT_WORDS = 4
 # A tile of the scan costs about as much as this many tokens one by one.
 _MOST_STEPWISE_ROWS = 8
@@ -29,14 +28,14 @@ class States:
         spec = model.cache_specs[-1]
         assert isinstance(spec, RecurrentStateSpec)
         self.pages = Pages(
-            blocks.shape[1], blocks.stride(0) // _FLOAT_BYTES, spec.block_bytes // _FLOAT_BYTES
+            blocks.shape[1], blocks.stride(0) // FLOAT_BYTES, spec.block_bytes // FLOAT_BYTES
         )
-        first, layer_floats = blocks[0, 0].view(torch.float32), spec.layer_bytes // _FLOAT_BYTES
+        first, layer_floats = blocks[0, 0].view(torch.float32), spec.layer_bytes // FLOAT_BYTES
         self.layers = [first[index * layer_floats :] for index in range(spec.num_layers)]
         self.hidden = KeptRows(
             self.pages,
             first[spec.num_layers * layer_floats :],
-            spec.hidden_row_bytes // _FLOAT_BYTES,
+            spec.hidden_row_bytes // FLOAT_BYTES,
             guessed=blocks.new_zeros((max_slots + 1, model.hidden_width), dtype=dtype),
         )
         self._max_slots = max_slots
